@@ -1,0 +1,1 @@
+"""Ray actors and their supervision. Private: only the `instep` package is public."""

@@ -1,0 +1,1 @@
+"""What router and workers share. Private: only the `instep` package is public."""

@@ -1,0 +1,30 @@
+"""How one worker loads and runs its model."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+DType = Literal["auto", "float32", "float16", "bfloat16"]
+Quantization = Literal["q8_0"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineConfig:
+    model: str
+    """A hub name or a local path."""
+    revision: str | None = None
+    dtype: DType = "auto"
+    """Precision of the weights; `auto` keeps the checkpoint's. The cache is float32 with
+    `float32`, and float16 otherwise."""
+    quantize: Quantization | None = None
+    threads: int | None = None
+    """None takes this worker's share of the cores."""
+    cache_tokens: int | None = None
+    """None sizes the cache from this worker's share of free memory."""
+    max_context: int | None = None
+    """None takes the model's own. The context is never longer than the cache."""
+    host_workers: int = 1
+    """How many workers share this machine's cores and memory."""
+    step_tokens: int = 256
+    """The most tokens in one step: more prefill faster, fewer keep running streams smoother."""
+    max_running: int = 256
+    """The most sequences that hold cache pages at once."""

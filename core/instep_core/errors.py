@@ -1,0 +1,56 @@
+"""Every failure that a user or operator is meant to read.
+
+Errors cross process boundaries inside reports, so each must survive pickling.
+"""
+
+
+class InstepError(Exception):
+    """A failure whose message says what was found, what was expected and what to do."""
+
+
+class ConfigError(InstepError):
+    """The server cannot start with these settings or this model."""
+
+
+class InvalidRequestError(InstepError):
+    """The request is wrong, and sending it again will not help."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class ContextLengthError(InvalidRequestError):
+    """The prompt, or the prompt and its answer, do not fit the context."""
+
+
+class RequestTooLargeError(InvalidRequestError):
+    """The request is past a stated size limit."""
+
+
+class ModelNotFoundError(InvalidRequestError):
+    """The request names a model that is not served here."""
+
+
+class RetryableError(InstepError):
+    """The same request may succeed after `retry_after` seconds."""
+
+    def __init__(self, message: str, retry_after: float = 1.0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class OverloadedError(RetryableError):
+    """The queue is full."""
+
+
+class UnavailableError(RetryableError):
+    """No worker can serve now: the cluster is starting or draining, or has lost its workers."""
+
+
+class EngineError(InstepError):
+    """A worker could not compute this request. Other requests go on."""
+
+
+class PositionError(EngineError):
+    """A step plan disagreed with what a sequence's position table stores."""

@@ -1,0 +1,133 @@
+"""What a router sends to a worker, and what comes back."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from instep_core.errors import InstepError
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sampling:
+    """Options with every default resolved and every range checked by the router."""
+
+    seed: int
+    """Any integer; it is used modulo 2**64."""
+    max_tokens: int
+    """Counts `Job.generated` too. Zero only computes (and perhaps scores) the prompt."""
+    temperature: float = 1.0
+    """Zero is greedy."""
+    top_k: int = 0
+    """Zero keeps every token."""
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    """Covers the prompt and the answer; the other two penalties cover the answer alone."""
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()
+    """Includes the model's end tokens, unless the caller asked to ignore them."""
+    logprobs: int | None = None
+    """How many alternatives come with each log-probability. None reports no scores."""
+    score_prompt: bool = False
+    """Also score the prompt's tokens, with `logprobs` alternatives."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Job:
+    """One choice of one request. It holds all that any worker needs to go on with it."""
+
+    id: str
+    prompt: tuple[int, ...]
+    sampling: Sampling
+    choice: int = 0
+    generated: tuple[int, ...] = ()
+    """The answer so far, when the job moves from another worker."""
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel:
+    """Ends a job without a further word from the worker. An unknown id is ignored."""
+
+    id: str
+
+
+Command = Job | Cancel
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """The model's own log-probability of one token, before penalties and filters."""
+
+    logprob: float
+    alternatives: tuple[tuple[int, float], ...] = ()
+    """The likeliest token ids with their log-probabilities, best first."""
+
+
+@dataclass(frozen=True, slots=True)
+class Started:
+    """Sent once, with a job's first progress."""
+
+    cached_tokens: int
+    queue_seconds: float
+    prompt_scores: tuple[Score, ...] = ()
+    """With `score_prompt`, one for each prompt token but the first."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Progress:
+    """What one job gained. `finish` or `error` makes it the job's last."""
+
+    id: str
+    position: int
+    """Where `tokens[0]` stands, counted from the start of the prompt."""
+    tokens: tuple[int, ...] = ()
+    """A stop token is the last of these."""
+    scores: tuple[Score, ...] = ()
+    """One for each token, if the job asked for them."""
+    started: Started | None = None
+    finish: FinishReason | None = None
+    error: InstepError | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Load:
+    """A worker's live state. The totals count from that worker's start."""
+
+    running: int = 0
+    waiting: int = 0
+    uncomputed_tokens: int = 0
+    pages_in_use: int = 0
+    """Held by live requests. Pages that only the prefix cache holds are `pages_cached`."""
+    pages_cached: int = 0
+    pages_total: int = 0
+    steps_total: int = 0
+    computed_tokens_total: int = 0
+    preemptions_total: int = 0
+    position_violations_total: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """One message for all jobs. A job may appear several times, in order."""
+
+    progress: tuple[Progress, ...]
+    load: Load
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WorkerInfo:
+    """What a worker knows once its model is loaded."""
+
+    pid: int
+    fingerprint: str
+    vocab_size: int
+    """Rows of the embedding, which may be more than the tokenizer has tokens."""
+    max_context: int
+    """The most tokens in a prompt and its answer together."""
+    cache_tokens: int
+    threads: int
+    kernels: str
+    """For example `cpu/avx2`."""

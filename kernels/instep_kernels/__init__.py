@@ -1,0 +1,1 @@
+"""One set of ops, several back ends. Private: only the `instep` package is public."""

@@ -1,0 +1,1 @@
+"""The engine of one model replica. Private: only the `instep` package is public."""
