@@ -1,0 +1,60 @@
+"""What every front reads from the router."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from instep_core.messages import FinishReason, Load, Score, WorkerInfo
+
+
+@dataclass(slots=True)
+class Delta:
+    """What one choice gained. A whole choice is the sum of its deltas."""
+
+    index: int
+    text: str
+    """May lag behind `tokens`, while a character or a possible stop string is incomplete."""
+    tokens: tuple[int, ...]
+    scores: tuple[Score, ...] = ()
+    """One for each token, if the request asked for them. They are always finite."""
+    finish: FinishReason | None = None
+    echo: "Echo | None" = None
+    """On a choice's first delta, if the request asked for it. It comes before `text`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Echo:
+    text: str
+    tokens: tuple[int, ...]
+    scores: tuple[Score, ...]
+    """One for each token but the first, if the request asked for them."""
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Each prompt counts once, however many choices it has."""
+
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+
+@dataclass(frozen=True, slots=True)
+class ModelCard:
+    name: str
+    created: int
+    max_context: int | None
+    """None until the first worker is ready, as is `fingerprint`."""
+    fingerprint: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerStatus:
+    id: str
+    state: Literal["starting", "ready", "draining", "lost"]
+    info: WorkerInfo | None
+    """None while the worker is starting."""
+    load: Load
