@@ -1,0 +1,124 @@
+"""Reads the files of a model's folder, and says in one line what is wrong with them."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from instep_core.errors import ConfigError
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+WEIGHT_INDEX = "model.safetensors.index.json"
+
+_LFS_POINTER = b"version https://git-lfs"
+_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split()).rstrip(".") or type(error).__name__
+
+
+def read_text(path: Path) -> str:
+    """The file's text, without a byte-order mark and with plain line ends."""
+    try:
+        _refuse_lfs_pointer(path)
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ConfigError(
+            f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8 or fetch it again."
+        ) from error
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(
+            f"{path} is not valid JSON: {one_line(error)}. Repair it or fetch it again."
+        ) from error
+    if not isinstance(value, dict):
+        raise ConfigError(f"{path} holds a {type(value).__name__}; expected a JSON object.")
+    return value
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def list_files(folder: Path) -> set[str]:
+    try:
+        return {path.name for path in folder.iterdir() if path.is_file()}
+    except OSError as error:
+        raise ConfigError(f"Cannot read the folder {folder}: {error.strerror}.") from error
+
+
+def weight_names(model: str, folder: Path, available: Collection[str]) -> list[str]:
+    """Which files hold the weights. An index that is `available` must already be in `folder`."""
+    if WEIGHTS in available:
+        return [WEIGHTS]
+    if WEIGHT_INDEX in available:
+        return _shard_names(folder / WEIGHT_INDEX)
+    found = f"Model {model!r} has neither {WEIGHTS} nor {WEIGHT_INDEX}"
+    if any(name.endswith(".safetensors") for name in available):
+        raise ConfigError(f"{found}. Fetch the index that lists its safetensors files.")
+    if pickles := sorted(name for name in available if name.endswith(_PICKLE_SUFFIXES)):
+        raise ConfigError(
+            f"{found}, only pickled weights ({pickles[0]}), which can run code when loaded. "
+            "Convert them to safetensors."
+        )
+    raise ConfigError(f"{found}. Use a model with weights in the safetensors format.")
+
+
+def missing_shard(model: str, name: str) -> ConfigError:
+    return ConfigError(
+        f"Model {model!r} lacks {name!r}, which {WEIGHT_INDEX} lists. "
+        "Fetch that file, or use a complete copy of the model."
+    )
+
+
+def check_weight_file(path: Path) -> None:
+    """Compares the header with the file's size; no tensor is read."""
+    try:
+        _refuse_lfs_pointer(path)
+        with safe_open(path, framework="numpy"):
+            pass
+    except SafetensorError as error:
+        raise ConfigError(
+            f"{path} is damaged or cut off: {one_line(error)}. Delete it and fetch it again."
+        ) from error
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {one_line(error)}.") from error
+
+
+def _shard_names(index: Path) -> list[str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise ConfigError(f"{index} has no 'weight_map' of tensors to files. Fetch it again.")
+    for name in weight_map.values():
+        if not _is_shard_name(name):
+            raise ConfigError(
+                f"{index} lists {name!r}; expected a .safetensors file inside the model's folder."
+            )
+    return sorted(set(weight_map.values()))
+
+
+def _is_shard_name(name: object) -> bool:
+    # Judged by spelling, as every file in the hub's cache is a link that leaves its folder.
+    if not isinstance(name, str) or not name.isprintable() or "\\" in name:
+        return False
+    path = PurePosixPath(name)
+    return path.suffix == ".safetensors" and not path.is_absolute() and ".." not in path.parts
+
+
+def _refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ConfigError(
+                f"{path} is a Git LFS pointer, not the file itself. "
+                "Run `git lfs pull` in the model's folder."
+            )

@@ -1,0 +1,106 @@
+"""Brings the files that serving needs from the Hugging Face hub into its local cache."""
+
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import TypeVar
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+
+from instep_core.errors import ConfigError
+from instep_core.model_folder import (
+    CONFIG,
+    WEIGHT_INDEX,
+    WEIGHTS,
+    list_files,
+    missing_shard,
+    one_line,
+    weight_names,
+)
+
+_T = TypeVar("_T")
+
+_SETTINGS = (
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    WEIGHT_INDEX,
+)
+_OLDER_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt")
+
+
+def cached_folder(repo: str, revision: str | None) -> Path | None:
+    """The model's folder if all of it is here. Makes no network call."""
+    config = hub.try_to_load_from_cache(repo, CONFIG, revision=revision)
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    present = list_files(folder)
+    if present.isdisjoint({WEIGHTS, WEIGHT_INDEX}):
+        return None
+    # Another program may have cached the weights without the tokenizer.
+    if present.isdisjoint({"tokenizer.json", *_OLDER_VOCABULARIES}):
+        return None
+    shards = weight_names(repo, folder, present)
+    return folder if all((folder / name).is_file() for name in shards) else None
+
+
+def download(repo: str, revision: str | None, check_config: Callable[[Path], object]) -> Path:
+    """Fetches what the cache lacks. `check_config` sees config.json before anything else moves."""
+    available = set(_ask_hub(repo, revision, lambda: hub.list_repo_files(repo, revision=revision)))
+    if CONFIG not in available:
+        raise ConfigError(
+            f"Model {repo!r} has no {CONFIG}. Use a model saved in the transformers format."
+        )
+    config = _fetch(repo, revision, CONFIG)
+    check_config(config)
+    folder = config.parent
+    commit = folder.name  # A branch may move while we download.
+    for name in _small_files(available):
+        _fetch(repo, commit, name)
+    shards = weight_names(repo, folder, available)
+    if missing := [name for name in shards if name not in available]:
+        raise missing_shard(repo, missing[0])
+    # Weights come last, so a folder that has them all has everything.
+    for name in shards:
+        _fetch(repo, commit, name)
+    return folder
+
+
+def _small_files(available: Collection[str]) -> list[str]:
+    vocabulary = ("tokenizer.json",) if "tokenizer.json" in available else _OLDER_VOCABULARIES
+    return [name for name in (*_SETTINGS, *vocabulary) if name in available]
+
+
+def _fetch(repo: str, revision: str | None, name: str) -> Path:
+    return Path(
+        _ask_hub(repo, revision, lambda: hub.hf_hub_download(repo, name, revision=revision))
+    )
+
+
+def _ask_hub(repo: str, revision: str | None, call: Callable[[], _T]) -> _T:
+    try:
+        return call()
+    except errors.GatedRepoError as error:
+        raise ConfigError(
+            f"Model {repo!r} is gated. Ask for access on its hub page, "
+            "then set HF_TOKEN or run `hf auth login`."
+        ) from error
+    except errors.RepositoryNotFoundError as error:
+        raise ConfigError(
+            f"Model {repo!r} is neither a folder here nor a repository on the hub. "
+            "Check the spelling; for a private model, set HF_TOKEN."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise ConfigError(
+            f"Model {repo!r} has no revision {revision or 'main'!r}. "
+            "Name one of its branches, tags or commits."
+        ) from error
+    except Exception as error:  # The hub's transports share no base class.
+        raise ConfigError(
+            f"Model {repo!r} is not a folder, is not fully cached, and cannot be downloaded: "
+            f"{one_line(error)}. Check the name, the network and the disk, then try again."
+        ) from error

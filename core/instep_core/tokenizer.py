@@ -1,0 +1,208 @@
+"""Text to token ids and back."""
+
+import re
+import secrets
+import threading
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import tokenizers
+
+from instep_core.errors import ConfigError, InvalidRequestError
+from instep_core.model_files import ModelFiles
+from instep_core.model_folder import one_line
+from instep_core.tokenizer_files import read_pipeline, steps_of
+
+Span = tuple[int, int]  # of characters: start, and one past the end
+
+_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells visible Latin-1 bytes as themselves and the rest from U+0100 on."""
+    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    hidden = sorted(set(range(256)).difference(visible))
+    return {chr(byte): byte for byte in visible} | {
+        chr(0x100 + rank): byte for rank, byte in enumerate(hidden)
+    }
+
+
+_BYTE_OF = _byte_level_alphabet()
+
+
+@dataclass(frozen=True, slots=True)
+class _LiteralPipeline:
+    """Reads special spellings as text. A special token is written by its secret alias instead.
+
+    One pass over the whole text then applies prefix spaces and stripping exactly as usual.
+    """
+
+    pipeline: tokenizers.Tokenizer
+    alias_of: Mapping[str, str]
+    real_ids: Mapping[int, int]
+
+
+class Tokenizer:
+    """Safe to share among threads. Encoding releases the GIL."""
+
+    def __init__(
+        self,
+        pipeline: tokenizers.Tokenizer,
+        named_tokens: Mapping[str, str],
+        end_token_ids: Iterable[int] = (),
+    ) -> None:
+        pipeline.no_truncation()
+        pipeline.no_padding()
+        self._pipeline = pipeline
+        self._added = pipeline.get_added_tokens_decoder()
+        self._literal: _LiteralPipeline | None = None
+        self._literal_lock = threading.Lock()
+
+        self.size: int = max(pipeline.get_vocab().values()) + 1
+        self.named_tokens = dict(named_tokens)  # such as {"bos_token": "<s>"}
+        self.special_tokens: dict[str, int] = {
+            token.content: token_id for token_id, token in self._added.items() if token.special
+        }
+        self.special_ids = frozenset(self.special_tokens.values())
+        eos = self.special_tokens.get(named_tokens.get("eos_token", ""))
+        self.end_token_ids = frozenset(end_token_ids).union(() if eos is None else (eos,))
+
+        steps = {step["type"]: step for step in steps_of(pipeline.decoder)}
+        self._byte_level = "ByteLevel" in steps
+        self._byte_fallback = "ByteFallback" in steps
+        # SentencePiece puts a space before a text, and takes it off again when decoding.
+        self.strips_first_space: bool = (
+            steps.get("Strip", {}).get("start", 0) > 0
+            or steps.get("Metaspace", {}).get("prepend_scheme", "never") != "never"
+        )
+
+    def encode(
+        self, text: str, *, add_special_tokens: bool = True, parse_special: bool = True
+    ) -> list[int]:
+        """With `parse_special` off, the spelling of a special token is ordinary text."""
+        pipeline = self._pipeline if parse_special else self._literal_pipeline().pipeline
+        return list(_encode(pipeline, text, add_special_tokens).ids)
+
+    def encode_with_offsets(
+        self, text: str, *, special_spans: Sequence[Span] | None = None
+    ) -> tuple[list[int], list[int]]:
+        """The ids, with nothing added around them, and the character at which each starts.
+
+        If `special_spans` is given, in order, only the spellings there are special tokens.
+        """
+        if special_spans is None:
+            encoding = _encode(self._pipeline, text, False)
+            return encoding.ids, [start for start, _ in encoding.offsets]
+
+        literal = self._literal_pipeline()
+        pieces, done = [], 0
+        moved_from, moved_by = [0], [0]
+        for start, end in special_spans:
+            alias = literal.alias_of[text[start:end]]
+            pieces += [text[done:start], alias]
+            moved_by.append(moved_by[-1] + len(alias) - (end - start))
+            moved_from.append(end + moved_by[-1])
+            done = end
+        encoding = _encode(literal.pipeline, "".join([*pieces, text[done:]]), False)
+        return (
+            [literal.real_ids.get(token, token) for token in encoding.ids],
+            [at - moved_by[bisect_right(moved_from, at) - 1] for at, _ in encoding.offsets],
+        )
+
+    def decode(self, ids: Iterable[int], *, skip_special: bool = True) -> str:
+        """Bytes that are not UTF-8 become U+FFFD."""
+        skipped = self.special_ids if skip_special else frozenset()
+        data = b"".join(self.token_bytes(token) for token in ids if token not in skipped)
+        if self.strips_first_space:
+            data = data.removeprefix(b" ")
+        return data.decode(errors="replace")
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token stands for in the middle of a text; nothing if it has no spelling."""
+        piece: str | None = self._pipeline.id_to_token(token) if 0 <= token < self.size else None
+        if piece is None:
+            return b""
+        if token in self._added:
+            piece = self._added[token].content
+            if self._byte_level or token in self.special_ids:
+                return piece.encode()
+        if self._byte_level:
+            if all(character in _BYTE_OF for character in piece):
+                return bytes(_BYTE_OF[character] for character in piece)
+            return piece.encode()
+        if self._byte_fallback and (byte := _BYTE_PIECE.fullmatch(piece)):
+            return bytes.fromhex(byte[1])
+        return piece.replace("▁", " ").encode()
+
+    def _literal_pipeline(self) -> _LiteralPipeline:
+        # A second copy, since the switch is not per call. Most servers never need it.
+        with self._literal_lock:
+            if self._literal is None:
+                self._literal = self._build_literal_pipeline()
+            return self._literal
+
+    def _build_literal_pipeline(self) -> _LiteralPipeline:
+        pipeline = tokenizers.Tokenizer.from_str(self._pipeline.to_str())
+        pipeline.encode_special_tokens = True
+        secret = secrets.token_hex(16)
+        aliases = {
+            token_id: tokenizers.AddedToken(
+                f"\0{secret}{token_id}\0",
+                lstrip=self._added[token_id].lstrip,
+                rstrip=self._added[token_id].rstrip,
+                normalized=False,
+            )
+            for token_id in self.special_ids
+        }
+        pipeline.add_tokens(list(aliases.values()))
+        return _LiteralPipeline(
+            pipeline,
+            alias_of={text: aliases[real].content for text, real in self.special_tokens.items()},
+            real_ids={pipeline.token_to_id(alias.content): real for real, alias in aliases.items()},
+        )
+
+
+def load_tokenizer(files: ModelFiles) -> Tokenizer:
+    end_token_ids = [
+        *_end_token_ids(files.generation_config, f"generation_config.json of {files.name!r}"),
+        *_end_token_ids(files.config, f"config.json of {files.name!r}"),
+    ]
+    try:
+        return Tokenizer(*read_pipeline(files), end_token_ids)
+    except ConfigError:
+        raise
+    except Exception as error:  # `tokenizers` raises nothing narrower.
+        raise ConfigError(
+            f"The tokenizer of {files.name!r} cannot be loaded: {one_line(error)}. "
+            "Fetch its tokenizer.json and tokenizer_config.json again."
+        ) from error
+
+
+def _end_token_ids(config: Mapping[str, object], source: str) -> list[int]:
+    value = config.get("eos_token_id")
+    if value is None:
+        return []
+    ids = value if isinstance(value, list) else [value]
+    if not all(type(token) is int for token in ids):
+        raise ConfigError(
+            f"eos_token_id in {source} is {value!r}; expected a token id or a list of them."
+        )
+    return [token for token in ids if token >= 0]
+
+
+def _encode(
+    pipeline: tokenizers.Tokenizer, text: str, add_special_tokens: bool
+) -> tokenizers.Encoding:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(
+            f"The text holds half of a surrogate pair, U+{ord(text[error.start]):04X}; "
+            "expected whole Unicode characters."
+        ) from None
+    # Unlike `encode`, the batch call lets other threads run.
+    encodings: list[tokenizers.Encoding] = pipeline.encode_batch(
+        [text], add_special_tokens=add_special_tokens
+    )
+    return encodings[0]

@@ -1,0 +1,1 @@
+"""Chats to tokens, and tokens to streamed text."""

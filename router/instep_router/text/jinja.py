@@ -1,0 +1,83 @@
+"""Finds a model's chat template, and compiles it in a sandbox with what transformers offers."""
+
+import json
+from collections.abc import Callable
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from instep_core.errors import ConfigError, InvalidRequestError
+from instep_core.model_folder import read_optional_json, read_text
+
+
+def read_template(folder: Path) -> str | None:
+    if (folder / "chat_template.jinja").exists():
+        return read_text(folder / "chat_template.jinja")
+    for path in (folder / "chat_template.json", folder / "tokenizer_config.json"):
+        if found := read_optional_json(path).get("chat_template"):
+            return _default_template(found, path)
+    return None
+
+
+def _default_template(found: object, path: Path) -> str:
+    if isinstance(found, list):
+        found = {item.get("name"): item.get("template") for item in found if isinstance(item, dict)}
+    if isinstance(found, dict):
+        found = found.get("default")
+    if not isinstance(found, str):
+        raise ConfigError(
+            f"chat_template in {path} is neither a template nor a list with one named 'default'. "
+            "Put the template to use in chat_template.jinja beside it."
+        )
+    return found
+
+
+class _GenerationBlocks(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes no output."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it as an instance variable)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise InvalidRequestError(
+        f"The model's chat template refuses these messages: {message}", "messages"
+    )
+
+
+def _strftime_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)
+
+
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    # Jinja's own filter escapes for HTML, which no model was trained on.
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def compile_template(source: str) -> tuple[Callable[..., str], set[str]]:
+    """A function from variables to text, and the strings that the template's code mentions."""
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlocks, loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    functions: dict[str, Any] = {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
+    constants = environment.parse(source).find_all(nodes.Const)
+    strings = {node.value for node in constants if isinstance(node.value, str)}
+    return environment.from_string(source, globals=functions).render, strings
