@@ -1,0 +1,67 @@
+# Needs Python 3.11 or newer, make and a C++20 compiler. Everything else goes into .venv.
+
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+ARGS ?=
+
+BIN := .venv/bin
+PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+BUILD_TOOLS := .venv/.build-tools
+INSTALLED := .venv/.installed
+# Folders are listed too, so that removing a file also rebuilds.
+KERNEL_SOURCES := kernels/CMakeLists.txt $(shell find kernels/instep_kernels/cpu/src)
+# No isolation and a lasting build folder: only what changed is compiled again.
+BUILD_FLAGS := --no-build-isolation --config-settings 'build-dir=build/{wheel_tag}'
+
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: install run test lint test-neon test-grpcurl test-wheel test-peers bench proto format
+
+install: $(INSTALLED)
+
+run: $(INSTALLED)
+	exec $(BIN)/instep serve "$(MODEL)" $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python proto/generate.py --check
+
+# Needs qemu-aarch64 and aarch64-linux-gnu-g++.
+test-neon: $(INSTALLED)
+	$(BIN)/pytest -m qemu $(ARGS)
+
+# Needs grpcurl.
+test-grpcurl: $(INSTALLED)
+	$(BIN)/pytest -m grpcurl $(ARGS)
+
+test-wheel: $(INSTALLED)
+	$(BIN)/pytest -m wheel $(ARGS)
+
+test-peers: $(INSTALLED)
+	$(BIN)/pytest -m peers $(ARGS)
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+proto: $(INSTALLED)
+	$(BIN)/python proto/generate.py
+
+format: $(INSTALLED)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+$(BUILD_TOOLS): constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("instep needs Python 3.11 or newer, not " + sys.version.split()[0] + ". Try: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(PIP_INSTALL) scikit-build-core nanobind cmake ninja
+	touch $@
+
+$(INSTALLED): $(BUILD_TOOLS) pyproject.toml $(KERNEL_SOURCES)
+	$(PIP_INSTALL) $(BUILD_FLAGS) --editable '.[dev]'
+	touch $@

@@ -1,0 +1,3 @@
+from instep._cli import main
+
+main()

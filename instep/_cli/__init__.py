@@ -1,0 +1,53 @@
+"""The `instep` command. Each subcommand imports its heavy parts late, so `--help` is quick."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from instep import __version__
+from instep._cli.chat import chat
+from instep._cli.serve import serve
+from instep._cli.status import status
+from instep._cli.terminal import print_error
+from instep_core.errors import InstepError
+
+USAGE_ERROR = 2
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app.command()(serve)
+app.command()(chat)
+app.command()(status)
+
+
+@app.callback(invoke_without_command=True)
+def root(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Serve a language model. The same request and seed always give the same bits."""
+    if version:
+        print(f"instep {__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        typer.echo(context.get_help())
+
+
+def main() -> None:
+    _forget_service_links()
+    try:
+        sys.exit(app(prog_name="instep", standalone_mode=False))
+    except typer.TyperException as error:
+        print_error(error.format_message())
+        sys.exit(USAGE_ERROR)
+    except InstepError as error:
+        print_error(str(error))
+        sys.exit(1)
+
+
+def _forget_service_links() -> None:
+    """Kubernetes sets INSTEP_HTTP_PORT=tcp://10.0.0.1:80 for a service named `instep-http`."""
+    for name, value in list(os.environ.items()):
+        if name.startswith("INSTEP_") and value.startswith(("tcp://", "udp://", "sctp://")):
+            del os.environ[name]

@@ -1,0 +1,17 @@
+"""Shows text from a model, a server or a file without letting it drive the terminal."""
+
+import sys
+
+_C0, _DELETE_AND_C1 = range(0x20), range(0x7F, 0xA0)
+_VISIBLE = {code: f"\\x{code:02x}" for code in (*_C0, *_DELETE_AND_C1) if chr(code) not in "\n\t"}
+# Alone it would overwrite the line, and before a line feed it adds nothing.
+_VISIBLE[ord("\r")] = ""
+
+
+def printable(text: str) -> str:
+    """Spells out control characters. It works by character, so a stream may be cut anywhere."""
+    return text.translate(_VISIBLE)
+
+
+def print_error(message: str) -> None:
+    print("instep: error:", *printable(message).split(), file=sys.stderr)

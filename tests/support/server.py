@@ -1,0 +1,143 @@
+"""Real `instep serve` processes, for tests."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import httpx
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+INSTEP = (sys.executable, "-P", "-m", "instep")
+FREE_PORTS = ("--http-port", "0", "--grpc-port", "0")
+READY = re.compile(r"^Ready: serving .+ at http://.+:(\d+)/v1 and gRPC .+:(\d+)$", re.MULTILINE)
+
+
+def eventually(condition, seconds=60):
+    """Returns the first true value of `condition()`."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"The condition did not hold within {seconds} s."
+        time.sleep(0.02)
+    return value
+
+
+def environment(extra=None):
+    """This process's environment, without any settings of the developer's own server."""
+    inherited = {name: value for name, value in os.environ.items() if "INSTEP_" not in name}
+    return inherited | (extra or {})
+
+
+class Server:
+    """One `instep serve`, in a session of its own and with a temporary folder of its own."""
+
+    def __init__(self, folder, arguments, env, command, cwd):
+        self.temp = folder / "t"
+        self.temp.mkdir()
+        self._stdout, self._stderr = folder / "stdout", folder / "stderr"
+        with self._stdout.open("w") as stdout, self._stderr.open("w") as stderr:
+            self.process = subprocess.Popen(
+                [*command, "serve", *map(str, arguments)],
+                env=environment({"TMPDIR": str(self.temp), **(env or {})}),
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+                start_new_session=True,
+            )
+        self._sessions = {self.process.pid}
+        self.http = httpx.Client(
+            timeout=120, trust_env=False, limits=httpx.Limits(max_connections=None)
+        )
+
+    def wait_until_ready(self):
+        def ready():
+            self._note_sessions()
+            assert self.process.poll() is None, f"The server ended:\n{self.output()}"
+            return READY.search(self.stdout())
+
+        http_port, grpc_port = eventually(ready, 240).groups()
+        self.url = self.http.base_url = f"http://127.0.0.1:{http_port}"
+        self.grpc_target = f"127.0.0.1:{grpc_port}"
+
+    def wait_for_exit(self, seconds=90):
+        def ended():
+            self._note_sessions()
+            return self.process.poll() is not None
+
+        eventually(ended, seconds)
+        return self.process.returncode
+
+    def stdout(self):
+        return self._stdout.read_text()
+
+    def stderr(self):
+        return self._stderr.read_text()
+
+    def output(self):
+        return self.stdout() + self.stderr()
+
+    def workers(self):
+        return self.http.get("/v1/cluster").raise_for_status().json()["workers"]
+
+    def metrics(self):
+        """Each sample by its name, summed over labels, and also by `name{label=value}`."""
+        values = defaultdict(float)
+        text = self.http.get("/metrics").raise_for_status().text
+        for family in text_string_to_metric_families(text):
+            for sample in family.samples:
+                values[sample.name] += sample.value
+                for label, value in sample.labels.items():
+                    values[f"{sample.name}{{{label}={value}}}"] += sample.value
+        return dict(values)
+
+    def processes(self):
+        """Every live process that the server started, even one whose parent has gone."""
+        self._note_sessions()
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, OSError):
+                if os.getsid(process.pid) in self._sessions and process.status() != "zombie":
+                    found.append(process)
+        return found
+
+    def _note_sessions(self):
+        if self.process.poll() is None:
+            with contextlib.suppress(psutil.Error, OSError):
+                for child in psutil.Process(self.process.pid).children():
+                    self._sessions.add(os.getsid(child.pid))
+
+    def close(self):
+        self.http.close()
+        self.process.terminate()
+        try:
+            self.wait_for_exit()
+        finally:
+            for process in self.processes():
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+
+
+@contextlib.contextmanager
+def launch(*arguments, env=None, command=INSTEP, cwd=None):
+    """Starts `instep serve ARGUMENTS`, and does not wait for it."""
+    with tempfile.TemporaryDirectory() as folder:
+        server = Server(Path(folder), arguments, env, command, cwd)
+        try:
+            yield server
+        finally:
+            server.close()
+
+
+@contextlib.contextmanager
+def serve(model, *flags, **options):
+    """A ready server on free ports."""
+    with launch(model, *FREE_PORTS, *flags, **options) as server:
+        server.wait_until_ready()
+        yield server
