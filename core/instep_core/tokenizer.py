@@ -1,5 +1,6 @@
 """Text to token ids and back."""
 
+import json
 import re
 import secrets
 import threading
@@ -143,7 +144,13 @@ class Tokenizer:
             return self._literal
 
     def _build_literal_pipeline(self) -> _LiteralPipeline:
-        pipeline = tokenizers.Tokenizer.from_str(self._pipeline.to_str())
+        saved = json.loads(self._pipeline.to_str())
+        # Merges derived from a SentencePiece vocabulary can build "<s>" out of "<s" and ">".
+        if merges := saved["model"].get("merges"):
+            saved["model"]["merges"] = [
+                pair for pair in merges if "".join(pair) not in self.special_tokens
+            ]
+        pipeline = tokenizers.Tokenizer.from_str(json.dumps(saved))
         pipeline.encode_special_tokens = True
         secret = secrets.token_hex(16)
         aliases = {

@@ -57,7 +57,7 @@ class ChatTemplate:
         except TemplateSyntaxError as error:
             raise ConfigError(
                 f"The chat template of {files.name!r} is broken at line {error.lineno}: "
-                f"{one_line(Exception(error.message))}. Repair it or fetch it again."
+                f"{one_line(error)}. Repair it or fetch it again."
             ) from error
 
     def render(
@@ -70,7 +70,11 @@ class ChatTemplate:
         mark = fresh_mark(message.content + (message.name or "") for message in messages)
         masked = [self._mask(message, mark) for message in messages]
 
-        text, spans = self._spellings.unmask(self._run(masked, add_generation_prompt), mark)
+        try:
+            text, spans = self._spellings.unmask(self._run(masked, add_generation_prompt), mark)
+        except InvalidRequestError as error:  # It may quote a message.
+            reason, _ = self._spellings.unmask(str(error), mark)
+            raise InvalidRequestError(reason, error.field) from error
         own_specials = [text[start:end] for start, end in spans]
         special_spans: list[Span] | None = spans
         if self._spellings.find(text) == own_specials:
