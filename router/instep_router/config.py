@@ -10,6 +10,8 @@ MAX_MESSAGES = 4096
 MAX_STOP_STRINGS = 32
 MAX_STOP_CHARACTERS = 1024
 MAX_STOP_TOKENS = 256
+MAX_SCORES = 4_000_000
+"""Log-probabilities that one reply may hold, alternatives included."""
 MAX_JSON_DEPTH = 32
 
 

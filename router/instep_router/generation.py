@@ -1,0 +1,142 @@
+"""One admitted request: the event stream that a front reads, and its single way of ending."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from typing import Literal, Self
+
+from instep_core.errors import PositionError
+from instep_core.messages import Progress
+from instep_router.choice import Choice
+from instep_router.events import Delta, Usage
+from instep_router.metrics import Metrics
+
+Outcome = Literal["completed", "cancelled", "failed"]
+
+
+class Generation:
+    """Use it in a `with` block: leaving the block, however that happens, releases the request."""
+
+    def __init__(
+        self,
+        *,
+        id: str,
+        model: str,
+        fingerprint: str,
+        choices: Sequence[Choice],
+        n: int,
+        arrived: float,
+        metrics: Metrics,
+        stop_jobs: Callable[["Generation"], None],
+        release: Callable[["Generation"], None],
+    ) -> None:
+        self.id = id
+        self.created = int(time.time())
+        self.model = model
+        self.seed = choices[0].job.sampling.seed
+        self.fingerprint = fingerprint
+        self.choices = choices
+        self.n = n
+        self.prompts = tuple(choice.job.prompt for choice in choices[::n])
+        self._arrived = arrived
+        self._metrics = metrics
+        self._stop_jobs = stop_jobs
+        self._release = release
+        self._unfinished = len(choices)
+        self._last_token_times: dict[int, float] = {}
+        self._unread: dict[int, Choice] = {}
+        self._news = asyncio.Event()
+        self._ended = asyncio.Event()
+        self._error: Exception | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self._ended.is_set()
+
+    @property
+    def usage(self) -> Usage:
+        cached = 0
+        for first in range(0, len(self.choices), self.n):
+            # Later choices may hit what the first one computed, which saved the caller nothing.
+            starts = (choice.started for choice in self.choices[first : first + self.n])
+            cached += min((start.cached_tokens for start in starts if start), default=0)
+        return Usage(
+            prompt_tokens=sum(map(len, self.prompts)),
+            completion_tokens=sum(len(choice.tokens) for choice in self.choices),
+            cached_tokens=cached,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._end("cancelled")
+        self._release(self)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[Delta]:
+        """All that arrived since the last read, so a slow reader gets fewer, larger deltas."""
+        while not self._unread:
+            if self._error:
+                raise self._error
+            if self.ended:
+                raise StopAsyncIteration
+            self._news.clear()
+            await self._news.wait()
+        unread, self._unread = self._unread, {}
+        return [choice.read() for choice in unread.values()]
+
+    async def collect(self) -> list[Delta]:
+        """Waits for the end, and returns each choice whole. Use it instead of iterating."""
+        await self._ended.wait()
+        if self._error:
+            raise self._error
+        return [choice.read() for choice in self.choices]
+
+    def advance(self, choice: Choice, progress: Progress) -> None:
+        was_started, before = choice.started is not None, len(choice.tokens)
+        try:
+            choice.advance(progress)
+        except Exception as error:
+            # A worker counts the breaches that it finds itself.
+            if isinstance(error, PositionError) and error is not progress.error:
+                self._metrics.count_position_violation()
+            self.fail(error)
+            return
+        if choice.started and not was_started:
+            self._metrics.observe_start(len(choice.job.prompt), choice.started)
+        if gained := len(choice.tokens) - before:
+            self._observe_tokens(choice.index, gained)
+        self._unread[choice.index] = choice
+        self._news.set()
+        if choice.finish:
+            self._unfinished -= 1
+            if not self._unfinished:
+                self._end("completed")
+
+    def fail(self, error: Exception) -> None:
+        if not self.ended:
+            self._error = error
+            self._end("failed")
+
+    def _end(self, outcome: Outcome) -> None:
+        if self.ended:
+            return
+        self._ended.set()
+        self._news.set()
+        self._stop_jobs(self)
+        self._metrics.finished.labels(outcome).inc()
+        if outcome == "completed":
+            self._metrics.request_seconds.observe(time.monotonic() - self._arrived)
+
+    def _observe_tokens(self, index: int, count: int) -> None:
+        now = time.monotonic()
+        self._metrics.generated_tokens.inc(count)
+        if not self._last_token_times:
+            self._metrics.first_token_seconds.observe(now - self._arrived)
+        if (last := self._last_token_times.get(index)) is not None:
+            for _ in range(count):
+                self._metrics.between_tokens_seconds.observe((now - last) / count)
+        self._last_token_times[index] = now

@@ -1,0 +1,92 @@
+"""Sends a generation to an HTTP client, and stops it as soon as the client has gone."""
+
+import asyncio
+from collections.abc import Iterable, Mapping
+
+import orjson
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from instep_core.errors import InvalidRequestError
+from instep_router.error_table import describe
+from instep_router.generation import Generation
+from instep_router.http.replies import ChatLayout, CompletionLayout, Json, Layout, error_object
+from instep_router.http.schemas import ChatBody, CompletionBody
+from instep_router.router import Router
+
+_STREAM_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # Or nginx holds the tokens back.
+)
+
+
+class Answer(Response):
+    """Starlette would notice a disconnect only while streaming, so this watches for it itself."""
+
+    def __init__(self, router: Router, request_body: ChatBody | CompletionBody) -> None:
+        super().__init__()
+        self._router = router
+        self._request_body = request_body
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answering = asyncio.create_task(self._answer(scope, receive, send))
+        # The body has been read, so the only message left to receive is the disconnect.
+        gone = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait((answering, gone), return_when=asyncio.FIRST_COMPLETED)
+            if answering.done():
+                answering.result()
+        finally:
+            answering.cancel()
+            gone.cancel()
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body = self._request_body
+        try:
+            generation = await self._router.generate(body.to_request())
+        except InvalidRequestError as error:
+            raise _respell(error, body.spellings() if isinstance(body, ChatBody) else {}) from None
+        with generation:
+            kind = ChatLayout if isinstance(body, ChatBody) else CompletionLayout
+            layout = kind(generation, body, self._router.tokenizer)
+            if body.stream:
+                await self._stream(generation, layout, send)
+                return
+            choices = await generation.collect()
+            if any(choice.scores or choice.echo for choice in choices):
+                # Laying out thousands of scores would hold up every other stream.
+                reply = await asyncio.to_thread(layout.whole, choices)
+            else:
+                reply = layout.whole(choices)
+            await Response(orjson.dumps(reply), media_type="application/json")(scope, receive, send)
+
+    async def _stream(self, generation: Generation, layout: Layout, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        ending: list[Json] = []
+        try:
+            async for deltas in generation:
+                chunks = (chunk for delta in deltas for chunk in layout.chunks(delta))
+                if any(delta.echo for delta in deltas):
+                    events = await asyncio.to_thread(_events, chunks)
+                else:
+                    events = _events(chunks)
+                if events:
+                    await send({"type": "http.response.body", "body": events, "more_body": True})
+            if self._request_body.stream_options.include_usage:
+                ending.append(layout.with_usage([]))
+        except Exception as error:
+            # The status has gone out already. OpenAI's clients raise on an event like this.
+            ending.append(error_object(describe(error)))
+        await send({"type": "http.response.body", "body": _events(ending) + b"data: [DONE]\n\n"})
+
+
+def _events(chunks: Iterable[Json]) -> bytes:
+    return b"".join([b"data: %b\n\n" % orjson.dumps(chunk) for chunk in chunks])
+
+
+def _respell(error: InvalidRequestError, spellings: Mapping[str, str]) -> InvalidRequestError:
+    if error.field is None or error.field not in spellings:
+        return error
+    spelling = spellings[error.field]
+    return type(error)(str(error).replace(error.field, spelling), spelling)

@@ -1,0 +1,117 @@
+"""Reads a request's JSON within the stated limits, and says plainly what is wrong with it."""
+
+import json
+from typing import Any, TypeVar
+
+from fastapi import Request
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+from starlette.requests import ClientDisconnect
+
+from instep_core.errors import InvalidRequestError, RequestTooLargeError
+from instep_router.checks import quote
+from instep_router.config import MAX_JSON_DEPTH
+
+Schema = TypeVar("Schema", bound=BaseModel)
+
+_LONGEST_FIELD = 120
+_EXPECTED = {
+    "bool_type": "true or false",
+    "dict_type": "an object",
+    "float_type": "a number",
+    "int_type": "an integer",
+    "list_type": "an array",
+    "model_type": "an object",
+    "string_type": "a string",
+    "string_unicode": "valid Unicode, without lone surrogates",
+}
+
+
+async def read_body(request: Request, schema: type[Schema], max_bytes: int) -> Schema:
+    document = _parse(await _read(request, max_bytes))
+    try:
+        return schema.model_validate(document)
+    except ValidationError as error:
+        raise _explain(error.errors(include_url=False)[0]) from None
+
+
+async def _read(request: Request, max_bytes: int) -> bytearray:
+    def refuse(size: str) -> RequestTooLargeError:
+        return RequestTooLargeError(
+            f"The request body has {size} bytes; the limit is {max_bytes}. Send less at once."
+        )
+
+    declared = int(request.headers.get("content-length", 0))
+    if declared > max_bytes:
+        raise refuse(str(declared))
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > max_bytes:
+                raise refuse(f"at least {len(body)}")
+    except ClientDisconnect:
+        raise InvalidRequestError("The connection closed before the body ended.") from None
+    return body
+
+
+def _parse(body: bytearray) -> Any:
+    too_deep = InvalidRequestError(
+        f"The request body is nested too deeply; the limit is {MAX_JSON_DEPTH} levels."
+    )
+    try:
+        # This parser lets NaN and lone surrogates through, so later checks can name their field.
+        document = json.loads(body)
+    except RecursionError:
+        raise too_deep from None
+    except json.JSONDecodeError as error:
+        raise InvalidRequestError(f"The request body is not valid JSON: {error}.") from None
+    except UnicodeDecodeError as error:
+        raise InvalidRequestError(
+            f"The request body is not valid JSON: byte {error.start} is not UTF-8."
+        ) from None
+    except ValueError:
+        raise InvalidRequestError(
+            "The request body has an integer with thousands of digits; the limit is 64 bits."
+        ) from None
+    if not isinstance(document, dict):
+        raise InvalidRequestError(f"The request body is {quote(document)}; expected a JSON object.")
+
+    level: list[Any] = [document]
+    for _ in range(MAX_JSON_DEPTH):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, (dict, list))
+        ]
+        if not level:
+            return document
+    raise too_deep
+
+
+def _explain(detail: ErrorDetails) -> InvalidRequestError:
+    cause = detail.get("ctx", {}).get("error")
+    path = list(detail["loc"])
+    if isinstance(cause, FieldError) and cause.name is not None:
+        path.append(cause.name)
+    field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
+    field = field[1:_LONGEST_FIELD].encode(errors="backslashreplace").decode()
+    if isinstance(cause, FieldError):
+        problem = cause.problem
+    elif detail["type"] == "missing":
+        problem = "is required."
+    elif expected := _EXPECTED.get(detail["type"]):
+        problem = f"is {quote(detail['input'])}; expected {expected}."
+    else:
+        problem = f"is {quote(detail['input'])}. {detail['msg']}."
+    return InvalidRequestError(f"{field} {problem}", field)
+
+
+class FieldError(ValueError):
+    """Raised by a schema. `problem` completes a sentence that begins with the field's path."""
+
+    def __init__(self, problem: str, name: str | None = None) -> None:
+        super().__init__("invalid field")
+        self.problem = problem
+        self.name = name

@@ -1,0 +1,151 @@
+"""Lays a generation out as OpenAI's chat and completion objects, whole or in chunks."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+from instep_core.tokenizer import Tokenizer
+from instep_router.error_table import Failure
+from instep_router.events import Delta
+from instep_router.generation import Generation
+from instep_router.http.logprobs import CompletionLogprobs, chat_logprobs
+from instep_router.http.schemas import GenerationBody
+
+Json = dict[str, Any]
+
+
+def error_object(failure: Failure) -> Json:
+    return {
+        "error": {
+            "message": failure.message,
+            "type": failure.type,
+            "param": failure.field,
+            "code": failure.code,
+        }
+    }
+
+
+class Layout(ABC):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, generation: Generation, body: GenerationBody, tokenizer: Tokenizer) -> None:
+        self._generation = generation
+        self._tokenizer = tokenizer
+        self._with_ids = body.return_token_ids
+        self._with_scores = generation.choices[0].job.sampling.logprobs is not None
+        self._begun: set[int] = set()
+        self._head: Json = {
+            "id": f"{self.id_prefix}-{generation.id}",
+            "object": self.chunk_object if body.stream else self.whole_object,
+            "created": generation.created,
+            "model": generation.model,
+            "system_fingerprint": generation.fingerprint,
+            "seed": generation.seed,
+        }
+        if body.stream_options.include_usage:
+            self._head["usage"] = None
+
+    @abstractmethod
+    def whole(self, choices: Sequence[Delta]) -> Json: ...
+
+    @abstractmethod
+    def chunks(self, delta: Delta) -> Iterator[Json]: ...
+
+    def with_usage(self, choices: list[Json]) -> Json:
+        usage = self._generation.usage
+        return self._head | {
+            "choices": choices,
+            "usage": {
+                "prompt_tokens": usage.prompt_tokens,
+                "completion_tokens": usage.completion_tokens,
+                "total_tokens": usage.total_tokens,
+                "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            },
+        }
+
+    def _begin(self, delta: Delta) -> bool:
+        first = delta.index not in self._begun
+        self._begun.add(delta.index)
+        return first
+
+    def _prompt_ids(self, index: int) -> Json:
+        prompt = self._generation.prompts[index // self._generation.n]
+        return {"prompt_token_ids": prompt} if self._with_ids else {}
+
+    def _token_ids(self, delta: Delta) -> Json:
+        return {"token_ids": delta.tokens} if self._with_ids else {}
+
+    def _shows_tokens(self, delta: Delta) -> bool:
+        return bool(delta.text or (delta.tokens and (self._with_ids or self._with_scores)))
+
+
+class ChatLayout(Layout):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def whole(self, choices: Sequence[Delta]) -> Json:
+        laid_out = [
+            {
+                "index": choice.index,
+                "message": {"role": "assistant", "content": choice.text, "refusal": None},
+                "logprobs": self._logprobs(choice),
+                "finish_reason": choice.finish,
+                **self._token_ids(choice),
+            }
+            for choice in choices
+        ]
+        return self.with_usage(laid_out) | self._prompt_ids(0)
+
+    def chunks(self, delta: Delta) -> Iterator[Json]:
+        def chunk(change: Json, **fields: Any) -> Json:
+            choice = {
+                "index": delta.index,
+                "delta": change,
+                "logprobs": None,
+                "finish_reason": None,
+            }
+            return self._head | {"choices": [choice | fields]}
+
+        if self._begin(delta):
+            yield chunk({"role": "assistant", "content": ""}) | self._prompt_ids(0)
+        if self._shows_tokens(delta):
+            yield chunk(
+                {"content": delta.text}, logprobs=self._logprobs(delta), **self._token_ids(delta)
+            )
+        if delta.finish:
+            yield chunk({}, finish_reason=delta.finish)
+
+    def _logprobs(self, delta: Delta) -> Json | None:
+        return chat_logprobs(self._tokenizer, delta) if self._with_scores else None
+
+
+class CompletionLayout(Layout):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, generation: Generation, body: GenerationBody, tokenizer: Tokenizer) -> None:
+        super().__init__(generation, body, tokenizer)
+        self._logprobs: dict[int, CompletionLogprobs] = defaultdict(
+            lambda: CompletionLogprobs(tokenizer)
+        )
+
+    def whole(self, choices: Sequence[Delta]) -> Json:
+        return self.with_usage([self._choice(choice) for choice in choices])
+
+    def chunks(self, delta: Delta) -> Iterator[Json]:
+        if delta.echo or delta.finish or self._shows_tokens(delta):
+            yield self._head | {"choices": [self._choice(delta)]}
+
+    def _choice(self, delta: Delta) -> Json:
+        return {
+            "index": delta.index,
+            "text": delta.echo.text + delta.text if delta.echo else delta.text,
+            "logprobs": self._logprobs[delta.index].format(delta) if self._with_scores else None,
+            "finish_reason": delta.finish,
+            **self._token_ids(delta),
+            **(self._prompt_ids(delta.index) if self._begin(delta) else {}),
+        }

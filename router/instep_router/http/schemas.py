@@ -1,0 +1,268 @@
+"""The JSON that callers send. Only types are checked here; the router checks the values."""
+
+from typing import Annotated, Any, ClassVar, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, FailFast, field_validator, model_validator
+
+from instep_router.checks import quote, suggest
+from instep_router.config import MAX_LOGIT_BIASES, MAX_MESSAGES
+from instep_router.http.body import FieldError
+from instep_router.request import Chat, Options, Prompt, Request
+from instep_router.text.chat import Message
+
+T = TypeVar("T")
+Array = Annotated[list[T], FailFast()]
+
+_LONGEST_TOKEN_ID = 10
+
+
+class _Object(BaseModel):
+    """Null means absent. An option that we lack is refused, unless it cannot change the result."""
+
+    model_config = ConfigDict(strict=True)
+
+    harmless: ClassVar[frozenset[str]] = frozenset()
+    """Accepted with any value."""
+    neutral: ClassVar[dict[str, tuple[object, ...]]] = {}
+    """Not supported, but accepted with one of these values, which ask for nothing."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        kept = {}
+        fields = cls.model_fields
+        for name, value in given.items():
+            if value is None or name in cls.harmless:
+                continue
+            if name in fields:
+                kept[name] = value
+            elif name not in cls.neutral:
+                hint = suggest(name, fields) or " Remove it."
+                raise FieldError(f"is not a supported option.{hint}", name)
+            elif value not in cls.neutral[name]:
+                raise FieldError(f"is {quote(value)}, which is not supported. Remove it.", name)
+        return kept
+
+
+class ChatMessage(_Object):
+    neutral: ClassVar = {"tool_calls": ([],), "annotations": ([],), "reasoning_content": ("",)}
+
+    role: str
+    content: str | None = None
+    name: str | None = None
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _join_parts(cls, content: Any) -> Any:
+        if not isinstance(content, list):
+            return content
+        for part in content:
+            kind = part.get("type") if isinstance(part, dict) else None
+            if kind != "text" or not isinstance(part.get("text"), str):
+                raise FieldError(
+                    f"has the part {quote(part)}, which is not supported; "
+                    'expected {"type": "text", "text": "..."}.'
+                )
+        return "\n".join(part["text"] for part in content)
+
+    @model_validator(mode="after")
+    def _require_content(self) -> Self:
+        if self.content is None and self.role != "assistant":
+            raise FieldError("is required, except in an assistant's message.", "content")
+        return self
+
+
+class _WithMessages(_Object):
+    add_generation_prompt: bool = True
+
+    @field_validator("messages", mode="before", check_fields=False)
+    @classmethod
+    def _limit_messages(cls, messages: Any) -> Any:
+        if isinstance(messages, list) and len(messages) > MAX_MESSAGES:
+            raise FieldError(f"has {len(messages)} items; the limit is {MAX_MESSAGES}.")
+        return messages
+
+    def _chat(self, messages: list[ChatMessage]) -> Chat:
+        return Chat(
+            tuple(Message(m.role, m.content or "", m.name) for m in messages),
+            self.add_generation_prompt,
+        )
+
+
+class StreamOptions(_Object):
+    neutral: ClassVar = {"include_obfuscation": (False,), "continuous_usage_stats": (False,)}
+
+    include_usage: bool = False
+
+
+class GenerationBody(_Object):
+    harmless: ClassVar = frozenset(
+        {
+            "user",
+            "metadata",
+            "safety_identifier",
+            "service_tier",
+            "prompt_cache_key",
+            "prompt_cache_retention",
+            "parallel_tool_calls",
+            "prediction",
+        }
+    )
+    neutral: ClassVar = {
+        "store": (False,),
+        "best_of": (1,),
+        "suffix": ("",),
+        "response_format": ({"type": "text"},),
+        "modalities": (["text"],),
+        "tools": ([],),
+        "tool_choice": ("none", "auto"),
+        "functions": ([],),
+        "function_call": ("none", "auto"),
+        "chat_template_kwargs": ({},),
+        "skip_special_tokens": (True,),
+        "min_tokens": (0,),
+        "cache_prompt": (True,),
+        "echo": (False,),
+    }
+
+    model: str = ""
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] = {}
+    seed: int | None = None
+    n: int | None = None
+    stop: Array[str] = []
+    stop_token_ids: Array[int] = []
+    ignore_eos: bool = False
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _wrap_lone_stop(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _read_bias_keys(cls, biases: Any) -> Any:
+        if not isinstance(biases, dict):
+            return biases
+        if len(biases) > MAX_LOGIT_BIASES:
+            raise FieldError(f"has {len(biases)} items; the limit is {MAX_LOGIT_BIASES}.")
+        for key in biases:
+            if len(key) > _LONGEST_TOKEN_ID or not key.removeprefix("-").isdecimal():
+                raise FieldError(f"has the key {quote(key)}; expected a token id.")
+        return {int(key): bias for key, bias in biases.items()}
+
+    def _request(
+        self, prompts: tuple[Prompt, ...], max_tokens: int | None, logprobs: int | None, echo: bool
+    ) -> Request:
+        options = Options(
+            max_tokens=max_tokens,
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            logit_bias=self.logit_bias,
+            seed=self.seed,
+            n=self.n,
+            stop=tuple(self.stop),
+            stop_token_ids=tuple(self.stop_token_ids),
+            ignore_eos=self.ignore_eos,
+            logprobs=logprobs,
+            echo=echo,
+        )
+        return Request(prompts=prompts, options=options, model=self.model)
+
+
+class ChatBody(GenerationBody, _WithMessages):
+    messages: Array[ChatMessage]
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+
+    @model_validator(mode="after")
+    def _check_agreement(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise FieldError("needs logprobs to be true.", "top_logprobs")
+        if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
+            raise FieldError("differs from max_tokens. Send only one.", "max_completion_tokens")
+        return self
+
+    def to_request(self) -> Request:
+        max_tokens = self.max_completion_tokens if self.max_tokens is None else self.max_tokens
+        logprobs = self.top_logprobs if self.logprobs else None
+        return self._request((self._chat(self.messages),), max_tokens, logprobs, echo=False)
+
+    def spellings(self) -> dict[str, str]:
+        """The caller's names for options that the router knows by another."""
+        length = "max_completion_tokens" if self.max_tokens is None else "max_tokens"
+        return {"max_tokens": length, "logprobs": "top_logprobs"}
+
+
+class CompletionBody(GenerationBody):
+    prompt: Any
+    logprobs: int | None = None
+    echo: bool = False
+
+    @field_validator("prompt")
+    @classmethod
+    def _split_prompts(cls, prompt: Any) -> tuple[Prompt, ...]:
+        prompts = prompt if isinstance(prompt, list) and not _is_token_ids(prompt) else [prompt]
+        if not all(isinstance(one, str) or _is_token_ids(one) for one in prompts):
+            raise FieldError(
+                f"is {quote(prompt)}; expected a string, an array of token ids, "
+                "or an array of either."
+            )
+        return tuple(one if isinstance(one, str) else tuple(one) for one in prompts)
+
+    def to_request(self) -> Request:
+        return self._request(self.prompt, self.max_tokens, self.logprobs, self.echo)
+
+
+class TokenizeBody(_WithMessages):
+    neutral: ClassVar = {
+        "with_pieces": (False,),
+        "parse_special": (True,),
+        "return_token_strs": (False,),
+    }
+
+    model: str = ""
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    content: str | None = None
+    add_special: bool | None = None
+    messages: Array[ChatMessage] | None = None
+
+    def source(self) -> str | Chat | None:
+        """None unless exactly one was given."""
+        chat = None if self.messages is None else self._chat(self.messages)
+        given = [one for one in (self.prompt, self.content, chat) if one is not None]
+        return given[0] if len(given) == 1 else None
+
+    def adds_special_tokens(self) -> bool:
+        # vLLM adds them to `prompt` by default, and llama.cpp does not add them to `content`.
+        stated = self.add_special if self.add_special_tokens is None else self.add_special_tokens
+        return self.content is None if stated is None else stated
+
+
+class DetokenizeBody(_Object):
+    model: str = ""
+    tokens: Array[int]
+    skip_special_tokens: bool = False
+
+
+def _is_token_ids(value: object) -> bool:
+    return isinstance(value, list) and all(type(item) is int for item in value)

@@ -1,0 +1,117 @@
+"""The whole cluster's Prometheus metrics. No label holds anything that a caller chose."""
+
+from collections.abc import Callable, Sequence
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from instep_core.messages import Load, Started
+from instep_router.events import WorkerStatus
+
+_WAIT_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
+_TOKEN_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        self.first_token_seconds = self._histogram(
+            "time_to_first_token_seconds", "From a request's arrival to its first token."
+        )
+        self.between_tokens_seconds = self._histogram(
+            "time_between_tokens_seconds", "From one token of a choice to the next.", _TOKEN_BUCKETS
+        )
+        self.request_seconds = self._histogram(
+            "request_duration_seconds", "From arrival to the last token, for completed requests."
+        )
+        self._queue_seconds = self._histogram(
+            "queue_time_seconds", "How long a choice waited in a worker's queue."
+        )
+        self.finished = self._counter(
+            "requests_finished_total", "Admitted requests that have ended.", "outcome"
+        )
+        self.rejected = self._counter(
+            "requests_rejected_total", "Valid requests that found no room or no worker.", "reason"
+        )
+        for outcome in ("completed", "cancelled", "failed"):
+            self.finished.labels(outcome)
+        for reason in ("overloaded", "unavailable"):
+            self.rejected.labels(reason)
+        self.generated_tokens = self._counter("generated_tokens_total", "Tokens in answers.")
+        self.failovers = self._counter("failovers_total", "Choices moved from a lost worker.")
+        self._prompt_tokens = self._counter("prompt_tokens_total", "Prompt tokens of each choice.")
+        self._cached_tokens = self._counter(
+            "cached_prompt_tokens_total", "Prompt tokens that the prefix cache supplied."
+        )
+        self._computed_tokens = self._counter(
+            "computed_tokens_total", "Tokens that went through the model."
+        )
+        self._steps = self._counter("steps_total", "Batches that went through the model.")
+        self._preemptions = self._counter(
+            "preemptions_total", "Times that a running choice gave up its cache pages."
+        )
+        self._position_violations = self._counter(
+            "position_violations_total", "Steps or tokens at a wrong position. It should be zero."
+        )
+
+    def watch(self, workers: Callable[[], list[WorkerStatus]], stranded: Callable[[], int]) -> None:
+        """Gauges are read when scraped, so none can be left stale by an idle cluster."""
+
+        def total(field: str) -> float:
+            return sum(getattr(worker.load, field) for worker in workers())
+
+        def gauge(name: str, meaning: str, read: Callable[[], float]) -> None:
+            Gauge(f"instep_{name}", meaning, registry=self.registry).set_function(read)
+
+        gauge("requests_running", "Choices being computed.", lambda: total("running"))
+        gauge(
+            "requests_waiting",
+            "Choices in a worker's queue, or waiting for a lost worker's replacement.",
+            lambda: total("waiting") + stranded(),
+        )
+        gauge("kv_pages_in_use", "Pages held by live requests.", lambda: total("pages_in_use"))
+        gauge(
+            "kv_pages_cached",
+            "Pages held by the prefix cache alone.",
+            lambda: total("pages_cached"),
+        )
+        gauge("kv_pages_capacity", "Pages in all caches.", lambda: total("pages_total"))
+        gauge(
+            "kv_cache_usage_ratio",
+            "The share of all pages that live requests hold.",
+            lambda: total("pages_in_use") / max(total("pages_total"), 1),
+        )
+        gauge(
+            "workers_ready",
+            "Workers that take new requests.",
+            lambda: sum(worker.state == "ready" for worker in workers()),
+        )
+
+    def observe_start(self, prompt_tokens: int, started: Started) -> None:
+        self._prompt_tokens.inc(prompt_tokens)
+        self._cached_tokens.inc(started.cached_tokens)
+        self._queue_seconds.observe(started.queue_seconds)
+
+    def observe_load(self, before: Load, now: Load) -> None:
+        """Adds what one worker's totals gained, so the counters outlive that worker."""
+        for counter, gain in (
+            (self._steps, now.steps_total - before.steps_total),
+            (self._computed_tokens, now.computed_tokens_total - before.computed_tokens_total),
+            (self._preemptions, now.preemptions_total - before.preemptions_total),
+            (
+                self._position_violations,
+                now.position_violations_total - before.position_violations_total,
+            ),
+        ):
+            if gain > 0:
+                counter.inc(gain)
+
+    def count_position_violation(self) -> None:
+        self._position_violations.inc()
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"instep_{name}", meaning, labels, registry=self.registry)
+
+    def _histogram(
+        self, name: str, meaning: str, buckets: Sequence[float] = _WAIT_BUCKETS
+    ) -> Histogram:
+        return Histogram(f"instep_{name}", meaning, buckets=buckets, registry=self.registry)

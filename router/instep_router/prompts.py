@@ -1,0 +1,115 @@
+"""Turns prompts into token ids and back, without holding up the event loop."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from instep_core.errors import ContextLengthError, InvalidRequestError, OverloadedError
+from instep_core.tokenizer import Tokenizer
+from instep_router.checks import check_count, check_text, check_token_ids
+from instep_router.config import MAX_MESSAGES
+from instep_router.request import Chat, Prompt
+from instep_router.text.chat import ChatTemplate
+
+T = TypeVar("T")
+
+# Sizes are in characters or ids. Small work is done sooner than a thread would wake.
+_LARGEST_INLINE_SIZE = 2048
+_LARGEST_BACKLOG_SIZE = 32 * 1024 * 1024
+_TEMPLATE_SIZE_PER_MESSAGE = 64
+
+
+class PromptCodec:
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
+        self._tokenizer = tokenizer
+        self._template = template
+        self._longest_token = max(len(tokenizer.token_bytes(id_)) for id_ in range(tokenizer.size))
+        self._threads = ThreadPoolExecutor(2, "instep-tokenizer")
+        self._backlog_size = 0
+
+    async def encode_for_model(
+        self, prompts: Sequence[Prompt], max_context: int, vocab_size: int
+    ) -> list[tuple[int, ...]]:
+        for prompt in prompts:
+            self._refuse_hopeless(prompt, max_context)
+
+        def encode(prompt: Prompt) -> tuple[int, ...]:
+            tokens = self._encode(prompt, add_special_tokens=True)
+            if not tokens or prompt == "":
+                raise InvalidRequestError("prompt is empty; expected at least 1 token.", "prompt")
+            check_token_ids(_field(prompt), tokens, vocab_size)
+            return tokens
+
+        return await self._run(sum(map(_size, prompts)), lambda: list(map(encode, prompts)))
+
+    async def encode(self, prompt: Prompt, *, add_special_tokens: bool) -> tuple[int, ...]:
+        return await self._run(_size(prompt), lambda: self._encode(prompt, add_special_tokens))
+
+    async def decode(self, tokens: Sequence[int], *, skip_special: bool) -> str:
+        return await self._run(
+            len(tokens), lambda: self._tokenizer.decode(list(tokens), skip_special=skip_special)
+        )
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _refuse_hopeless(self, prompt: Prompt, max_context: int) -> None:
+        if isinstance(prompt, tuple):
+            return
+        characters = _characters(prompt)
+        fewest_tokens = -(-characters // self._longest_token)
+        if fewest_tokens > max_context:
+            field = _field(prompt)
+            raise ContextLengthError(
+                f"The {field} came to {characters} characters, which is at least {fewest_tokens} "
+                f"tokens, but the context holds {max_context}. Shorten the {field}.",
+                field,
+            )
+
+    def _encode(self, prompt: Prompt, add_special_tokens: bool) -> tuple[int, ...]:
+        if isinstance(prompt, tuple):
+            return prompt
+        if isinstance(prompt, str):
+            check_text("prompt", prompt)
+            return tuple(self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens))
+        if not prompt.messages:
+            raise InvalidRequestError("messages is empty; expected at least 1 message.", "messages")
+        check_count("messages", len(prompt.messages), MAX_MESSAGES)
+        for index, message in enumerate(prompt.messages):
+            check_text(f"messages[{index}].role", message.role)
+            check_text(f"messages[{index}].content", message.content)
+            check_text(f"messages[{index}].name", message.name or "")
+        return self._template.render(
+            prompt.messages, add_generation_prompt=prompt.add_generation_prompt
+        ).tokens
+
+    async def _run(self, size: int, work: Callable[[], T]) -> T:
+        if size <= _LARGEST_INLINE_SIZE:
+            return work()
+        if self._backlog_size > _LARGEST_BACKLOG_SIZE:
+            raise OverloadedError(
+                f"{self._backlog_size} characters are waiting for the tokenizer; the limit is "
+                f"{_LARGEST_BACKLOG_SIZE}. Try again shortly."
+            )
+        self._backlog_size += size
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        finally:
+            self._backlog_size -= size
+
+
+def _field(prompt: Prompt) -> str:
+    return "messages" if isinstance(prompt, Chat) else "prompt"
+
+
+def _characters(prompt: str | Chat) -> int:
+    if isinstance(prompt, str):
+        return len(prompt)
+    return sum(len(message.content) for message in prompt.messages)
+
+
+def _size(prompt: Prompt) -> int:
+    if isinstance(prompt, Chat):
+        return _characters(prompt) + _TEMPLATE_SIZE_PER_MESSAGE * len(prompt.messages)
+    return len(prompt)

@@ -1,0 +1,217 @@
+"""What every front calls. It checks a request, admits it and hands it to the workers."""
+
+import asyncio
+import contextlib
+import time
+import uuid
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import replace
+
+from instep_core.errors import (
+    InvalidRequestError,
+    ModelNotFoundError,
+    OverloadedError,
+    UnavailableError,
+)
+from instep_core.messages import Job, WorkerInfo
+from instep_core.model_files import ModelFiles
+from instep_core.tokenizer import load_tokenizer
+from instep_router.admission import Admission
+from instep_router.checks import check_count, check_token_ids, quote
+from instep_router.choice import Choice
+from instep_router.config import MAX_CHOICES, MAX_SCORES, RouterConfig
+from instep_router.events import ModelCard, WorkerStatus
+from instep_router.generation import Generation
+from instep_router.metrics import Metrics
+from instep_router.options import answer_length, model_defaults, resolve_sampling
+from instep_router.pool import WorkerPool
+from instep_router.prompts import PromptCodec
+from instep_router.request import Chat, Request
+from instep_router.text.chat import ChatTemplate
+from instep_router.text.stream import TextStream
+
+
+class Router:
+    """Building one reads the tokenizer, so it blocks. All later calls belong on one event loop."""
+
+    def __init__(self, config: RouterConfig, files: ModelFiles) -> None:
+        self.config = config
+        self.tokenizer = load_tokenizer(files)
+        self.metrics = Metrics()
+        self._changed = asyncio.Event()
+        self.pool = WorkerPool(config, self.metrics, self._changed)
+        self._defaults = model_defaults(files.generation_config, self.tokenizer.end_token_ids)
+        self._codec = PromptCodec(self.tokenizer, ChatTemplate.load(files, self.tokenizer))
+        self._admission = Admission(config)
+        self._open: set[Generation] = set()
+        self._idle = asyncio.Event()
+        self._draining = False
+        self._created = int(time.time())
+
+    @property
+    def serving(self) -> bool:
+        return not self._draining and bool(self.pool.ready())
+
+    async def watch_health(self) -> AsyncGenerator[bool, None]:
+        """Yields `serving` now, and again whenever it changes."""
+        last = None
+        while True:
+            while self.serving == last:
+                await self._changed.wait()
+            last = self.serving
+            yield last
+
+    def require_serving(self) -> list[WorkerInfo]:
+        if self._draining:
+            raise UnavailableError("The server is shutting down, and takes no new requests.")
+        if workers := self.pool.ready():
+            return workers
+        raise UnavailableError(
+            "No worker is ready: the model is loading, or a lost worker is being replaced. "
+            "Try again shortly."
+        )
+
+    def models(self) -> list[ModelCard]:
+        return [self.model("")]
+
+    def model(self, name: str) -> ModelCard:
+        served = self.config.model_name
+        if name and name != served:
+            raise ModelNotFoundError(
+                f"The model {quote(name)} is not served here. Ask for {served!r}, "
+                "or leave the model empty.",
+                "model",
+            )
+        workers = self.pool.ready()
+        return ModelCard(
+            name=served,
+            created=self._created,
+            max_context=min((worker.max_context for worker in workers), default=None),
+            fingerprint=workers[0].fingerprint if workers else None,
+        )
+
+    def cluster(self) -> list[WorkerStatus]:
+        return [
+            replace(status, state="draining")
+            if self._draining and status.state == "ready"
+            else status
+            for status in self.pool.statuses()
+        ]
+
+    async def tokenize(
+        self, prompt: str | Chat, *, model: str = "", add_special_tokens: bool = True
+    ) -> tuple[int, ...]:
+        self.model(model)
+        return await self._codec.encode(prompt, add_special_tokens=add_special_tokens)
+
+    async def detokenize(
+        self, tokens: Sequence[int], *, model: str = "", skip_special_tokens: bool = False
+    ) -> str:
+        self.model(model)
+        vocab_size = max([self.tokenizer.size, *(w.vocab_size for w in self.pool.ready())])
+        check_token_ids("tokens", tokens, vocab_size)
+        return await self._codec.decode(tokens, skip_special=skip_special_tokens)
+
+    async def generate(self, request: Request) -> Generation:
+        """Raises every refusal before any work starts. Enter the result in a `with` at once."""
+        arrived = time.monotonic()
+        self.model(request.model)
+        try:
+            id_ = uuid.uuid4().hex
+            choices = await self._build_choices(id_, request)
+            return self._admit(id_, choices, request.options.n or 1, arrived)
+        except OverloadedError:
+            self.metrics.rejected.labels("overloaded").inc()
+            raise
+        except UnavailableError:
+            self.metrics.rejected.labels("unavailable").inc()
+            raise
+
+    async def drain(self, timeout: float) -> None:  # noqa: ASYNC109
+        """Refuses new requests, and fails those that are still running after `timeout`."""
+        self._draining = True
+        self._changed.set()
+        self._changed.clear()
+        if self._open:
+            self._idle.clear()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._idle.wait(), timeout)
+        for generation in self._open:
+            generation.fail(
+                UnavailableError("The server shut down before this answer ended. Send it again.")
+            )
+
+    async def close(self) -> None:
+        await self.drain(0)
+        await self.pool.close()
+        self._codec.close()
+
+    async def _build_choices(self, id_: str, request: Request) -> list[Choice]:
+        workers = self.require_serving()
+        max_context = min(worker.max_context for worker in workers)
+        options = request.options
+        sampling = resolve_sampling(options, self._defaults, workers[0].vocab_size)
+        n = options.n or 1
+        if not request.prompts:
+            raise InvalidRequestError("prompt is empty; expected at least 1 token.", "prompt")
+        check_count("prompt", len(request.prompts) * n, MAX_CHOICES, "choices (prompts times n)")
+        encoded = await self._codec.encode_for_model(
+            request.prompts, max_context, workers[0].vocab_size
+        )
+
+        choices: list[Choice] = []
+        for prompt, tokens in zip(request.prompts, encoded, strict=True):
+            chat = isinstance(prompt, Chat)
+            length = answer_length(options.max_tokens, len(tokens), max_context, chat=chat)
+            echo_text = None
+            if options.echo and isinstance(prompt, str):
+                echo_text = prompt
+            elif options.echo:
+                echo_text = await self._codec.decode(tokens, skip_special=False)
+            for choice in range(n):
+                job = Job(
+                    id=f"{id_}-{len(choices)}",
+                    prompt=tokens,
+                    sampling=replace(sampling, max_tokens=length),
+                    choice=choice,
+                )
+                # A chat's answer is a text of its own; a completion continues its prompt.
+                text = TextStream(self.tokenizer, stop=options.stop, prompt=() if chat else tokens)
+                choices.append(Choice(len(choices), job, text, echo_text))
+        scores = sum(_most_scores(choice.job) for choice in choices)
+        check_count("logprobs", scores, MAX_SCORES, "possible scores in this reply")
+        return choices
+
+    def _admit(self, id_: str, choices: list[Choice], n: int, arrived: float) -> Generation:
+        # Asked again, because workers may have come or gone while the prompt was tokenized.
+        workers = self.require_serving()
+        generation = Generation(
+            id=id_,
+            model=self.config.model_name,
+            fingerprint=self.pool.best_for(choices[0].job.prompt).fingerprint,
+            choices=choices,
+            n=n,
+            arrived=arrived,
+            metrics=self.metrics,
+            stop_jobs=self.pool.stop_jobs,
+            release=self._release,
+        )
+        self._admission.admit([choice.job for choice in choices], workers)
+        self._open.add(generation)
+        self.pool.submit(generation)
+        return generation
+
+    def _release(self, generation: Generation) -> None:
+        # Its place is kept until now so that unread answers count against the queue's bound.
+        self._open.remove(generation)
+        self._admission.release([choice.job for choice in generation.choices])
+        if not self._open:
+            self._idle.set()
+
+
+def _most_scores(job: Job) -> int:
+    sampling = job.sampling
+    if sampling.logprobs is None:
+        return 0
+    scored_tokens = sampling.max_tokens + (len(job.prompt) if sampling.score_prompt else 0)
+    return scored_tokens * (sampling.logprobs + 1)

@@ -1,0 +1,65 @@
+"""A router with its HTTP and gRPC fronts, as the cluster runs it."""
+
+import asyncio
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+
+from instep_core.messages import WorkerInfo
+from instep_core.model_files import resolve_model
+from instep_router.config import RouterConfig
+from instep_router.grpc.server import GrpcFront
+from instep_router.http.server import HttpFront, listen
+from instep_router.link import WorkerLink
+from instep_router.router import Router
+
+
+@dataclass(frozen=True, slots=True)
+class Addresses:
+    http_port: int
+    grpc_port: int
+
+
+class RouterServer:
+    """All calls belong on one event loop, `start` first. Signals are left to the owner."""
+
+    router: Router
+
+    def __init__(self, config: RouterConfig) -> None:
+        self._config = config
+        self._running = AsyncExitStack()
+
+    async def start(self) -> Addresses:
+        config = self._config
+        async with AsyncExitStack() as started:
+            # Bound first, so that a busy port is reported before any download.
+            listener = started.enter_context(listen(config.host, config.http_port))
+            self.router = await asyncio.to_thread(
+                lambda: Router(config, resolve_model(config.model, config.revision))
+            )
+            grpc, http = GrpcFront(self.router, config), HttpFront(self.router, listener)
+            started.push_async_callback(grpc.stop)
+            started.push_async_callback(http.stop)
+            # Closed first, so that open requests hear why they ended while the fronts still run.
+            started.push_async_callback(self.router.close)
+            grpc_port = await grpc.start()
+            addresses = Addresses(await http.start(), grpc_port)
+            self._running = started.pop_all()
+        return addresses
+
+    def expect(self, worker_id: str) -> None:
+        """Shows the worker as starting."""
+        self.router.pool.expect(worker_id)
+
+    def attach(self, worker_id: str, info: WorkerInfo, link: WorkerLink) -> None:
+        self.router.pool.attach(worker_id, info, link)
+
+    def detach(self, worker_id: str) -> None:
+        """Forgets the worker. Its jobs go on elsewhere, or wait for a replacement."""
+        self.router.pool.detach(worker_id)
+
+    async def drain(self, timeout: float) -> None:  # noqa: ASYNC109
+        """Reports unhealthy, refuses new requests, and lets running ones end for `timeout`."""
+        await self.router.drain(timeout)
+
+    async def stop(self) -> None:
+        await self._running.aclose()
