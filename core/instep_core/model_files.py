@@ -2,7 +2,6 @@
 
 import difflib
 import os
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,8 +18,6 @@ from instep_core.model_folder import (
     read_optional_json,
     weight_names,
 )
-
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,7 +90,7 @@ def _local_folder(model: str, revision: str | None) -> Path | None:
         raise ConfigError(
             f"Model {model!r} is a file; expected a folder with {CONFIG} and safetensors weights."
         )
-    if _HUB_NAME.fullmatch(model):
+    if model_hub.is_hub_name(model):
         return None
     raise ConfigError(
         f"Model {model!r} is not a folder, nor a hub name such as 'owner/model'. "

@@ -32,6 +32,14 @@ _SETTINGS = (
 _OLDER_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt")
 
 
+def is_hub_name(name: str) -> bool:
+    try:
+        hub.try_to_load_from_cache(name, CONFIG)  # Checks the name, and reads only the disk.
+    except errors.HFValidationError:
+        return False
+    return True
+
+
 def cached_folder(repo: str, revision: str | None) -> Path | None:
     """The model's folder if all of it is here. Makes no network call."""
     config = hub.try_to_load_from_cache(repo, CONFIG, revision=revision)
@@ -100,7 +108,8 @@ def _ask_hub(repo: str, revision: str | None, call: Callable[[], _T]) -> _T:
             "Name one of its branches, tags or commits."
         ) from error
     except Exception as error:  # The hub's transports share no base class.
+        at = "" if revision is None else f" at revision {revision!r}"
         raise ConfigError(
-            f"Model {repo!r} is not a folder, is not fully cached, and cannot be downloaded: "
-            f"{one_line(error)}. Check the name, the network and the disk, then try again."
+            f"Model {repo!r}{at} is not a folder, is not fully cached, and cannot be downloaded: "
+            f"{one_line(error)}. Check the spelling, the network and the disk, then try again."
         ) from error

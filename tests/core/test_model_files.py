@@ -127,6 +127,8 @@ def test_a_wrong_path_is_never_sent_to_the_hub(tmp_path, hub):
     assert "Check the path" in refusal(str(tmp_path / "no" / "such"))
     assert "is a file" in refusal(f"{folder}/config.json")
     assert "has no revision" in refusal(folder, "v2")
+    assert "nor a hub name" in refusal("owner/a..b")
+    assert "nor a hub name" in refusal("./nothing")
     assert "empty" in refusal("")
     assert hub.calls == 0
 

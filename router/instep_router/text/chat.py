@@ -3,7 +3,7 @@
 import difflib
 import re
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from os.path import commonprefix
 
@@ -47,7 +47,10 @@ class ChatTemplate:
 
     def __init__(self, source: str | None, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._template, strings = compile_template(source) if source else (None, set[str]())
+        self._template: Callable[..., str] | None = None
+        strings: set[str] = set()
+        if source:
+            self._template, strings = compile_template(source)
         self._spellings = SpecialSpellings(tokenizer.special_tokens, strings)
 
     @classmethod
