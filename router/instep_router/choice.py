@@ -44,6 +44,7 @@ class Choice:
         if progress.started and self.started is None:
             self._start(progress.started)
 
+        scores = [_finite(score) for score in progress.scores]
         before = len(self.tokens)
         finish = progress.finish
         for token in progress.tokens:
@@ -53,7 +54,7 @@ class Choice:
             if self._text.stopped:
                 finish = "stop"
                 break
-        self._scores += map(_finite, progress.scores[: len(self.tokens) - before])
+        self._scores += scores[: len(self.tokens) - before]
         if finish:
             self._unread_text.append(self._text.finish())
             self.finish = "stop" if self._text.stopped else finish

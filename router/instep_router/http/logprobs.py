@@ -36,8 +36,9 @@ class CompletionLogprobs:
             # Nothing comes before the first token, so it has no score.
             scored += zip(echo.tokens, (None, *echo.scores), strict=True)
             for token in echo.tokens:
-                offsets.append(self._advance(token, shown=self._spelling(token) in echo.text))
-            offsets = [min(offset, len(echo.text)) for offset in offsets]
+                # The tokenizer may have added a special token that the caller never wrote.
+                shown = echo.text.startswith(self._spelling(token), self._offset)
+                offsets.append(min(self._advance(token, shown=shown), len(echo.text)))
             self._offset = len(echo.text)
         scored += zip(delta.tokens, delta.scores, strict=True)
         offsets += (self._advance(token, shown=False) for token in delta.tokens)
@@ -51,9 +52,8 @@ class CompletionLogprobs:
     def _advance(self, token: int, *, shown: bool) -> int:
         """Returns where the token starts. A special token takes room only if it is `shown`."""
         start = self._offset
-        raw = self._tokenizer.token_bytes(token)
-        if shown or raw.isspace() or self._tokenizer.decode([token]):
-            self._offset += len(self._decoder.decode(raw))
+        if shown or token not in self._tokenizer.special_ids:
+            self._offset += len(self._decoder.decode(self._tokenizer.token_bytes(token)))
         return start
 
     def _likeliest(self, token: int, score: Score) -> dict[str, float]:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, FailFast, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from instep_router.checks import quote, suggest
 from instep_router.config import MAX_LOGIT_BIASES, MAX_MESSAGES
@@ -11,7 +11,7 @@ from instep_router.request import Chat, Options, Prompt, Request
 from instep_router.text.chat import Message
 
 T = TypeVar("T")
-Array = Annotated[list[T], FailFast()]
+Array = Annotated[list[T], Field(fail_fast=True)]
 
 _LONGEST_TOKEN_ID = 10
 

@@ -59,7 +59,7 @@ class HttpFront:
         self._task: asyncio.Task[None] | None = None
 
     async def start(self) -> int:
-        """The socket is listening already, so a caller that connects at once just waits a moment."""
+        """The socket listens already, so a caller that connects at once just waits a moment."""
         self._task = asyncio.create_task(self._server.serve([self._listener]))
         port: int = self._listener.getsockname()[1]
         return port
