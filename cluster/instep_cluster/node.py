@@ -24,7 +24,7 @@ LOOPBACK = "127.0.0.1"
 OBJECT_STORE_BYTES = 128 * 2**20
 PR_SET_CHILD_SUBREAPER = 36
 
-SYSTEM_CONFIG = {
+SYSTEM_CONFIG: dict[str, Any] = {
     # Ray's default of 15 would give the cores to any other program first.
     "worker_niceness": 0,
     # A worker fills free memory with its cache on purpose; Ray would kill it for that.

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
 
 import ray
 from ray.exceptions import RayError, RayTaskError
@@ -14,6 +14,7 @@ from instep_cluster.actors import spawn_router, spawn_worker
 from instep_cluster.backoff import Backoff
 from instep_cluster.config import ClusterConfig
 from instep_core.errors import InstepError
+from instep_core.messages import WorkerInfo
 
 # What the router gets, after the drain, to close its connections.
 CLOSE_SECONDS = 10.0
@@ -27,10 +28,10 @@ class Supervisor:
         self._config = config
         self._on_ready = on_ready
         self._router = spawn_router()
-        self._started = self._router.start.remote(config.router)
+        self._started: Awaitable[tuple[int, int]] = self._router.start.remote(config.router)
         # A replacement gets a new id, so nothing of a dead worker's can pass for its own.
-        self._worker_ids = (f"worker-{number}" for number in itertools.count())
-        self._loaded = [asyncio.Event() for _ in range(config.workers)]
+        self._worker_ids: Iterator[str] = map("worker-{}".format, itertools.count())
+        self._loaded: list[asyncio.Event] = [asyncio.Event() for _ in range(config.workers)]
 
     async def run(self, stop: asyncio.Event) -> None:
         """Serves until `stop` is set, then drains. Cancelling it skips the drain.
@@ -80,7 +81,7 @@ class Supervisor:
     async def _run_worker(self, worker_id: str, loaded: asyncio.Event) -> InstepError:
         """One worker's whole life. Returns what ended it."""
         actor = spawn_worker(worker_id)
-        loading = actor.load.remote(self._config.engine)
+        loading: Awaitable[WorkerInfo] = actor.load.remote(self._config.engine)
         ports = await self._started
         await self._router.expect.remote(worker_id)
         try:

@@ -39,11 +39,19 @@ def main() -> None:
     try:
         sys.exit(app(prog_name="instep", standalone_mode=False))
     except typer.TyperException as error:
-        print_error(error.format_message())
+        print_error(error.format_message() + _variable_note(error))
         sys.exit(USAGE_ERROR)
     except InstepError as error:
         print_error(str(error))
         sys.exit(1)
+
+
+def _variable_note(error: typer.TyperException) -> str:
+    """A bad value may come from a variable that was set long ago."""
+    name = error.param.envvar if isinstance(error, typer.BadParameter) and error.param else None
+    if isinstance(name, str) and name in os.environ:
+        return f" ({name} is {os.environ[name]!r})"
+    return ""
 
 
 def _forget_service_links() -> None:

@@ -162,9 +162,8 @@ def serve(
 
 def _with_model_folder(config: ClusterConfig) -> ClusterConfig:
     """Downloads once, here, so that every actor and every replacement reads the same files."""
-    from instep_workers.models.registry import check_supported
-
     from instep_core.model_files import resolve_model
+    from instep_workers.models.registry import check_supported
 
     files = resolve_model(config.engine.model, config.engine.revision, check=check_supported)
     folder = str(files.folder.absolute())

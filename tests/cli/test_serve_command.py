@@ -1,0 +1,178 @@
+"""All that `instep serve` does before Ray starts."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+
+import instep
+import instep_cluster.serve
+from instep._cli import main
+from tests.support.server import FREE_PORTS, environment
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Runs the command line in this process. `run.started` lists the clusters it asked for."""
+
+    def run(*arguments, **variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, str(value))
+        monkeypatch.setattr(sys, "argv", ["instep", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code or 0, *capsys.readouterr()
+
+    run.started = []
+    for name in [name for name in os.environ if name.startswith("INSTEP_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setattr(instep_cluster.serve, "serve", lambda config, _: run.started.append(config))
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    return run
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    from tests.support.models import save_random_model
+
+    return save_random_model(tmp_path_factory.mktemp("model"))
+
+
+def assert_one_line(run, result, *words):
+    status, stdout, stderr = result
+    (line,) = stderr.splitlines()
+    assert status != 0
+    assert stdout == ""
+    assert line.startswith("instep: error: ")
+    assert all(word in line for word in words), line
+    assert run.started == []
+
+
+SETTINGS = {
+    "workers": 3,
+    "threads": 2,
+    "host": "localhost",
+    "http-port": 0,
+    "grpc-port": 0,
+    "quantize": "q8_0",
+    "cache-tokens": 4096,
+    "max-context": 512,
+    "dtype": "float32",
+    "served-model-name": "mine",
+    "drain-timeout": 1.5,
+}
+
+
+def test_flags_and_variables_give_the_same_cluster(run, model):
+    run("serve", model, *(f"--{name}={value}" for name, value in SETTINGS.items()))
+    variables = {"INSTEP_" + name.upper().replace("-", "_"): SETTINGS[name] for name in SETTINGS}
+    run("serve", INSTEP_MODEL=model, **variables)
+
+    by_flags, by_variables = run.started
+    engine, router = by_flags.engine, by_flags.router
+    assert by_flags == by_variables
+    assert (by_flags.workers, engine.host_workers, by_flags.drain_timeout) == (3, 3, 1.5)
+    assert (engine.threads, engine.quantize, engine.dtype) == (2, "q8_0", "float32")
+    assert (engine.cache_tokens, engine.max_context) == (4096, 512)
+    assert (router.host, router.http_port, router.model_name) == ("localhost", 0, "mine")
+
+
+def test_a_flag_beats_its_variable(run, model):
+    run("serve", model, *FREE_PORTS, "--workers", 2, INSTEP_WORKERS=5)
+    assert run.started[0].workers == 2
+
+
+def test_defaults_hold_beside_kubernetes_service_links(run, model, monkeypatch):
+    monkeypatch.setattr(sys.modules["instep._cli.serve"], "check_ports", lambda *_: None)
+    run("serve", model, INSTEP_PORT="tcp://10.0.0.1:80", INSTEP_GRPC_PORT="tcp://10.0.0.1:81")
+
+    router = run.started[0].router
+    assert (router.host, router.http_port, router.grpc_port) == ("127.0.0.1", 8000, 50051)
+    assert router.model_name == str(model)
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--workers=0",
+        "--threads=many",
+        "--http-port=70000",
+        "--quantize=q4",
+        "--dtype=int3",
+        "--cache-tokens=-1",
+        "--max-context=0",
+        "--drain-timeout=nan",
+        "--drain-timeout=inf",
+        "--served-model-name=",
+        "--host=",
+        "--wrokers=2",
+    ],
+)
+def test_a_bad_flag_is_one_line(run, flag):
+    assert_one_line(run, run("serve", "./model", flag), flag.split("=")[0])
+
+
+def test_a_bad_variable_is_named(run):
+    assert_one_line(run, run("serve", "./model", INSTEP_WORKERS="two"), "INSTEP_WORKERS", "two")
+
+
+def test_no_model_is_one_line(run):
+    assert_one_line(run, run("serve"), "MODEL")
+
+
+@pytest.mark.parametrize("flag", ["--http-port", "--grpc-port"])
+def test_a_busy_port_is_one_line(run, flag):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = str(busy.getsockname()[1])
+        assert_one_line(run, run("serve", "./model", *FREE_PORTS, flag, port), port, flag)
+
+
+def test_one_port_for_both_fronts_is_one_line(run):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    assert_one_line(run, run("serve", "./model", "--http-port", port, "--grpc-port", port), port)
+
+
+def test_a_missing_model_is_one_line(run, tmp_path):
+    assert_one_line(run, run("serve", tmp_path / "absent", *FREE_PORTS), "absent")
+
+
+def test_an_unsupported_model_is_one_line(run, tmp_path):
+    config = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    status, stdout, stderr = run("serve", tmp_path, *FREE_PORTS)
+    assert_one_line(run, (status, stdout, stderr.lower()), "gpt2")
+
+
+def test_a_damaged_model_is_one_line(run, model, tmp_path):
+    (tmp_path / "config.json").write_bytes((model / "config.json").read_bytes())
+    (tmp_path / "model.safetensors").write_bytes((model / "model.safetensors").read_bytes()[:9000])
+    assert_one_line(run, run("serve", tmp_path, *FREE_PORTS), "model.safetensors")
+
+
+def test_version_and_help(run):
+    assert run("--version") == (0, f"instep {instep.__version__}\n", "")
+    status, stdout, _ = run()
+    assert status == 0
+    assert all(command in stdout for command in ("serve", "chat", "status"))
+
+
+@pytest.mark.parametrize(
+    ("imports", "unwanted"),
+    [
+        ("instep._cli", {"ray", "httpx", "huggingface_hub", "torch", "transformers"}),
+        (
+            "instep_cluster.supervisor, instep_core.model_files, instep_workers.models.registry",
+            {"torch", "transformers", "fastapi"},
+        ),
+    ],
+)
+def test_the_command_line_and_the_driver_import_nothing_slow(imports, unwanted):
+    command = [sys.executable, "-c", f"import sys, {imports}; print(*sys.modules)"]
+    modules = subprocess.check_output(command, env=environment(), text=True).split()
+    assert "instep_core.errors" in modules
+    assert unwanted.isdisjoint(modules)
