@@ -1,0 +1,52 @@
+cmake_minimum_required(VERSION 3.20)
+project(instep_kernels LANGUAGES CXX)
+
+option(INSTEP_PYTHON "Build the Python extension" ON)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+find_package(Threads REQUIRED)
+
+# Equal bits on every CPU: the compiler may not fuse a multiply and an add on its own.
+add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra)
+
+set(SRC ${CMAKE_CURRENT_SOURCE_DIR}/instep_kernels/cpu/src)
+include_directories(${SRC})
+file(GLOB COMMON_SOURCES CONFIGURE_DEPENDS ${SRC}/*.cpp ${SRC}/ops/*.cpp)
+file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS ${SRC}/kernels/*.cpp)
+
+add_library(instep_cpu STATIC ${COMMON_SOURCES})
+target_include_directories(instep_cpu PUBLIC ${SRC})
+target_link_libraries(instep_cpu PUBLIC Threads::Threads)
+
+# Every kernel is compiled once for each instruction set, into a namespace of that name.
+function(add_instruction_set name)
+  string(TOUPPER ${name} upper)
+  add_library(kernels_${name} OBJECT ${KERNEL_SOURCES})
+  target_compile_definitions(kernels_${name} PRIVATE INSTEP_ISA=${name} INSTEP_ISA_${upper})
+  target_compile_options(kernels_${name} PRIVATE ${ARGN})
+  target_sources(instep_cpu PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
+endfunction()
+
+add_instruction_set(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  add_instruction_set(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512vl -mavx512vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_instruction_set(neon)
+  add_instruction_set(neon_dot -march=armv8.2-a+dotprod)
+endif()
+
+if(INSTEP_PYTHON)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  file(GLOB BINDING_SOURCES CONFIGURE_DEPENDS ${SRC}/bindings/*.cpp)
+  nanobind_add_module(_native NB_SUPPRESS_WARNINGS ${BINDING_SOURCES})
+  target_link_libraries(_native PRIVATE instep_cpu)
+  install(TARGETS _native LIBRARY DESTINATION instep_kernels/cpu)
+endif()

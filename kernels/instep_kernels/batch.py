@@ -1,0 +1,48 @@
+"""One step's inputs, in the form that every back end reads."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+
+NO_SLOT = -1
+"""In a page table, a page that was given back. For recurrent state, no slot."""
+
+
+def _no_ints() -> Ints:
+    return np.zeros(0, np.int32)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Batch:
+    """A row for each token. A span is one sequence's rows, at consecutive positions."""
+
+    tokens: Ints
+    positions: Ints
+    span_starts: Ints
+    """Each span's first row, then the number of rows."""
+    outputs: Ints = field(default_factory=_no_ints)
+    """The rows that `Ops.select_outputs` keeps."""
+    pages: Ints = field(default_factory=_no_ints)
+    """Page tables, end to end: the first span's for each cache group, then the next span's."""
+    page_starts: Ints = field(default_factory=lambda: np.zeros(1, np.int32))
+    """Where each table starts in `pages`, then the length of `pages`."""
+    state_reads: Ints = field(default_factory=_no_ints)
+    """For each span, the slot with its recurrent state, or NO_SLOT to start from zeros."""
+    state_writes: Ints = field(default_factory=_no_ints)
+    """For each row, a slot for the state after it, or NO_SLOT. A span's last row always has one,
+    and no slot is both read and written."""
+    inputs: tuple[NDArray[np.float32], ...] = ()
+    """What `Ops.input` reads, each with a row for each token."""
+
+    @property
+    def spans(self) -> list[range]:
+        starts = self.span_starts.tolist()
+        return [range(starts[i], starts[i + 1]) for i in range(len(starts) - 1)]
+
+    def page_table(self, span: int, group: int) -> Ints:
+        groups = (len(self.page_starts) - 1) // (len(self.span_starts) - 1)
+        table = span * groups + group
+        return self.pages[self.page_starts[table] : self.page_starts[table + 1]]

@@ -1,0 +1,56 @@
+"""What a layer keeps between steps, and where in memory it keeps it.
+
+A model declares layers and hands them to ops. Only the back end learns where they were placed.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+PAGE_TOKENS = 16
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class KvLayer:
+    heads: int
+    head_size: int
+    window: int | None = None
+    """How many keys a query sees, its own included. None sees all."""
+
+    def page_bytes(self, dtype: torch.dtype) -> int:
+        # Heads are padded to whole vectors.
+        padded = -(-self.head_size // 16) * 16
+        return self.heads * 2 * PAGE_TOKENS * padded * dtype.itemsize
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class StateLayer:
+    """Recurrent state: a fixed number of float32 values for each sequence."""
+
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
+class KvPlace:
+    group: int
+    """Whose page table addresses the layer."""
+    offset: int
+    """Bytes from the start of a page."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CacheMemory:
+    pages: torch.Tensor
+    """uint8, one row for each page."""
+    kv_dtype: torch.dtype
+    kv_places: Mapping[KvLayer, KvPlace]
+    states: torch.Tensor
+    """uint8, one row for each recurrent slot."""
+    state_offsets: Mapping[StateLayer, int]
+    """Bytes from the start of a slot."""
+
+
+def first_visible(position: int, window: int | None) -> int:
+    """The position of the first key that the query at `position` sees."""
+    return 0 if window is None else max(0, position - window + 1)

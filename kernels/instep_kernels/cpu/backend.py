@@ -1,0 +1,94 @@
+"""Holds packed weights and threads, and turns a model into a native program."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from instep_core.config import Quantization
+from instep_core.errors import ConfigError
+from instep_kernels.batch import Batch
+from instep_kernels.cache_layers import CacheMemory
+from instep_kernels.cpu import _native
+from instep_kernels.cpu.recorder import Recorder
+from instep_kernels.host_memory import Arena, untouched_bytes
+from instep_kernels.ops import Backend, Forward, Program
+from instep_kernels.sampling import Draw, Pick
+
+_FLOAT_FORMATS = {
+    torch.float32: _native.Format.float32,
+    torch.float16: _native.Format.float16,
+    torch.bfloat16: _native.Format.bfloat16,
+}
+
+
+def supported_isas() -> list[str]:
+    """The instruction sets that this CPU runs, fastest first."""
+    return _native.supported_isas()
+
+
+@dataclass(frozen=True, slots=True)
+class _NativeProgram:
+    program: _native.Program
+    device: _native.Device
+    borrowed: tuple[Arena, CacheMemory | None]
+    """The memory that the recorded ops point into."""
+
+    def __call__(self, batch: Batch) -> list[torch.Tensor]:
+        return [torch.from_numpy(rows) for rows in self.program.run(self.device, batch)]
+
+
+class CpuBackend(Backend):
+    kind = "cpu"
+
+    def __init__(self, threads: int = 1, isa: str | None = None) -> None:
+        supported = supported_isas()
+        isa = isa or supported[0]
+        if isa not in supported:
+            raise ConfigError(
+                f"This CPU does not run the instruction set {isa!r}; "
+                f"choose one of {', '.join(supported)}."
+            )
+        self.name = f"cpu/{isa}"
+        self._device = _native.Device(isa, threads)
+        self._arena = Arena()
+
+    def matrix(
+        self,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        quantize: Quantization | None = None,
+    ) -> _native.Weight:
+        source = _FLOAT_FORMATS[weight.dtype]
+        outputs, inputs = weight.shape
+        packed = _native.Weight(_native.Format[quantize] if quantize else source, outputs, inputs)
+        packed.pack(
+            self._device,
+            self._arena.take(packed.bytes),
+            weight.detach().reshape(-1).view(torch.uint8).numpy(),
+            source,
+            None if bias is None else self.vector(bias),
+        )
+        return packed
+
+    def vector(self, values: torch.Tensor) -> _native.Vector:
+        kept = self._arena.take(4 * values.numel()).view(np.float32)
+        kept[:] = values.detach().reshape(-1).float().numpy()
+        return _native.Vector(kept)
+
+    def reserve(self, rows: int, row_bytes: int) -> torch.Tensor:
+        return torch.from_numpy(untouched_bytes(rows * row_bytes).reshape(rows, row_bytes))
+
+    def copy_row(self, memory: torch.Tensor, source: int, destination: int) -> None:
+        # Torch would wake its own threads, which then spin on the kernels' cores.
+        rows = memory.numpy()
+        rows[destination] = rows[source]
+
+    def compile(self, forward: Forward, cache: CacheMemory | None = None) -> Program:
+        program = _native.Program()
+        program.finish(forward(Recorder(program, cache)))
+        return _NativeProgram(program, self._device, (self._arena, cache))
+
+    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Pick]:
+        return [Pick(*pick) for pick in _native.sample(self._device, logits.numpy(), draws)]

@@ -1,0 +1,65 @@
+"""Appends each op that a model calls to a native program."""
+
+from collections.abc import Sequence
+
+import torch
+
+from instep_kernels.cache_layers import CacheMemory, KvLayer
+from instep_kernels.cpu import _native
+from instep_kernels.cpu._native import Pairing, Tensor, Vector, Weight
+from instep_kernels.ops import Ops
+
+
+class Recorder(Ops):
+    def __init__(self, program: _native.Program, cache: CacheMemory | None) -> None:
+        self._program = program
+        self._cache = cache
+
+    def input(self, index: int, width: int) -> Tensor:
+        return self._program.input(index, width)
+
+    def embed(self, table: Weight) -> Tensor:
+        return self._program.embed(table)
+
+    def project(self, x: Tensor, *weights: Weight) -> Sequence[Tensor]:
+        return self._program.project(x, weights)
+
+    def columns(self, x: Tensor, first: int, count: int) -> Tensor:
+        return x.columns(first, count)
+
+    def rms_norm(self, x: Tensor, weight: Vector, epsilon: float) -> Tensor:
+        return self._program.rms_norm(x, weight, epsilon)
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        return self._program.pairwise(a, b, Pairing.add)
+
+    def silu_multiply(self, gate: Tensor, x: Tensor) -> Tensor:
+        return self._program.pairwise(gate, x, Pairing.silu_multiply)
+
+    def rotary_angles(self, frequencies: Vector, scale: float) -> Tensor:
+        return self._program.rotary_angles(frequencies, scale)
+
+    def rotate(self, x: Tensor, angles: Tensor, head_size: int) -> Tensor:
+        return self._program.rotate(x, angles, head_size)
+
+    def store_kv(self, keys: Tensor, values: Tensor, layer: KvLayer) -> None:
+        self._program.store_kv(keys, values, self._placed(layer))
+
+    def attend(self, queries: Tensor, layer: KvLayer, scale: float) -> Tensor:
+        return self._program.attend(queries, self._placed(layer), scale)
+
+    def select_outputs(self, x: Tensor) -> Tensor:
+        return self._program.select_outputs(x)
+
+    def _placed(self, layer: KvLayer) -> _native.KvLayer:
+        assert self._cache is not None, "a model with attention is compiled with a cache"
+        place = self._cache.kv_places[layer]
+        return _native.KvLayer(
+            self._cache.pages.numpy(),
+            offset=place.offset,
+            group=place.group,
+            heads=layer.heads,
+            head_size=layer.head_size,
+            window=layer.window or 0,
+            half=self._cache.kv_dtype == torch.float16,
+        )

@@ -1,0 +1,314 @@
+// Each query walks the keys in blocks fixed by absolute position, and keeps a running softmax.
+// Queries that share a tile share loads but no arithmetic, so one query alone gives the same bits.
+#include "ops/attention.h"
+
+#include "simd/simd.h"
+
+namespace instep::INSTEP_ISA {
+namespace {
+
+static_assert(kPageTokens == kLanes, "one vector holds one dimension of a page's keys");
+constexpr int kKeyBlock = 128;
+constexpr int kTaskQueries = 48;
+constexpr int kTileQueries = std::min(kRegisterVectors, 6);
+
+constexpr int tile_vectors(int queries) { return std::clamp(kRegisterVectors / queries, 1, 4); }
+
+// One head of one sequence.
+template <class Element>
+struct PagedHead {
+  PagedHead(const KvLayer& layer, const int32_t* pages, int head)
+      : size(layer.head_size),
+        padded(layer.padded_size()),
+        table(pages),
+        stride(layer.page_stride),
+        data(layer.data + size_t(head) * 2 * kPageTokens * padded * sizeof(Element)) {}
+
+  Element* keys(int page) const { return reinterpret_cast<Element*>(data + table[page] * stride); }
+  Element* values(int page) const { return keys(page) + kPageTokens * padded; }
+
+  int size, padded;
+  const int32_t* table;
+  size_t stride;
+  uint8_t* data;
+};
+
+struct Query {
+  F32 weight_sums;  // Lane i adds up the keys at positions i modulo 16.
+  float peak;
+  int first_key, end_key;
+};
+
+// Queries that are processed together; their vectors and sums lie `padded` floats apart.
+struct Tile {
+  Query* queries;
+  const float* vectors;
+  float* sums;
+};
+
+using Scores = float[kKeyBlock];
+
+template <int Queries, int Pages, class Element>
+INSTEP_INLINE void score_pages(const PagedHead<Element>& head, const float* vectors, int page,
+                               Scores* scores) {
+  F32 sums[Queries][Pages];
+  const Element* keys[Pages];
+  INSTEP_UNROLL
+  for (int p = 0; p < Pages; ++p) {
+    keys[p] = head.keys(page + p);
+    INSTEP_UNROLL
+    for (int q = 0; q < Queries; ++q) sums[q][p] = splat(0);
+  }
+  const size_t padded = head.padded;
+  for (int d = 0; d < head.size; ++d) {
+    F32 key[Pages];
+    INSTEP_UNROLL
+    for (int p = 0; p < Pages; ++p) {
+      key[p] = load(keys[p] + d * kPageTokens);
+      // The page's values are next, and pages lie too far apart for the hardware to guess.
+      __builtin_prefetch(keys[p] + (padded + d) * kPageTokens, 0, 2);
+    }
+    INSTEP_UNROLL
+    for (int q = 0; q < Queries; ++q) {
+      const F32 query = splat(vectors[q * padded + d]);
+      INSTEP_UNROLL
+      for (int p = 0; p < Pages; ++p) sums[q][p] = fma(query, key[p], sums[q][p]);
+    }
+  }
+  INSTEP_UNROLL
+  for (int q = 0; q < Queries; ++q) {
+    INSTEP_UNROLL
+    for (int p = 0; p < Pages; ++p) {
+      store(scores[q] + (page + p) * kPageTokens % kKeyBlock, sums[q][p]);
+    }
+  }
+}
+
+// Turns the scores at [first, end) of a block into weights, and rescales what came before.
+void weigh(Query& query, float* scores, int first, int end, float* sums, int padded) {
+  const int from = first / kLanes * kLanes, to = round_up(end, kLanes);
+  for (int i = from; i < first; ++i) scores[i] = -kInfinity;
+  for (int i = end; i < to; ++i) scores[i] = -kInfinity;
+  F32 peaks = splat(query.peak);
+  for (int i = from; i < to; i += kLanes) peaks = max(load(scores + i), peaks);
+  const float peak = max_lane(peaks);
+  F32 weight_sums = query.weight_sums;
+  if (peak > query.peak) {
+    const F32 shrink = exp(splat(query.peak - peak));
+    weight_sums = weight_sums * shrink;
+    for (int d = 0; d < padded; d += kLanes) store(sums + d, load(sums + d) * shrink);
+    query.peak = peak;
+  }
+  for (int i = from; i < to; i += kLanes) {
+    const F32 weights = exp(load(scores + i) - splat(peak));
+    store(scores + i, weights);
+    weight_sums = weight_sums + weights;
+  }
+  query.weight_sums = weight_sums;
+}
+
+template <int Queries, int Vectors, class Element>
+INSTEP_INLINE void add_value_columns(const PagedHead<Element>& head, const Scores* weights,
+                                     int first, int end, int column, int last_page, float* out) {
+  const size_t padded = head.padded;
+  F32 sums[Queries][Vectors];
+  INSTEP_UNROLL
+  for (int q = 0; q < Queries; ++q) {
+    INSTEP_UNROLL
+    for (int v = 0; v < Vectors; ++v) sums[q][v] = load(out + q * padded + column + v * kLanes);
+  }
+  for (int key = first; key < end;) {
+    const int page = key / kPageTokens, stop = std::min(end, (page + 1) * kPageTokens);
+    const size_t offset = key % kPageTokens * padded + column;
+    const Element* values = head.values(page) + offset;
+    const Element* next_keys =
+        head.keys(std::min(page + kKeyBlock / kPageTokens, last_page)) + offset;
+    const float* weight = weights[0] + key % kKeyBlock;
+    for (; key < stop; ++key, values += padded, next_keys += padded, ++weight) {
+      F32 value[Vectors];
+      INSTEP_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        value[v] = load(values + v * kLanes);
+        if (v * kLanes * sizeof(Element) % kCacheLine == 0)
+          __builtin_prefetch(next_keys + v * kLanes, 0, 2);
+      }
+      INSTEP_UNROLL
+      for (int q = 0; q < Queries; ++q) {
+        const F32 share = splat(weight[q * kKeyBlock]);
+        INSTEP_UNROLL
+        for (int v = 0; v < Vectors; ++v) sums[q][v] = fma(share, value[v], sums[q][v]);
+      }
+    }
+  }
+  INSTEP_UNROLL
+  for (int q = 0; q < Queries; ++q) {
+    INSTEP_UNROLL
+    for (int v = 0; v < Vectors; ++v) store(out + q * padded + column + v * kLanes, sums[q][v]);
+  }
+}
+
+template <int Queries, class Element>
+__attribute__((noinline)) void add_values(const PagedHead<Element>& head, const Scores* weights,
+                                          int first, int end, int last_page, float* sums) {
+  if (first >= end) return;
+  constexpr int kVectors = tile_vectors(Queries);
+  int column = 0;
+  for (; column + kVectors * kLanes <= head.padded; column += kVectors * kLanes) {
+    add_value_columns<Queries, kVectors>(head, weights, first, end, column, last_page, sums);
+  }
+  for (; column < head.padded; column += kLanes) {
+    add_value_columns<Queries, 1>(head, weights, first, end, column, last_page, sums);
+  }
+}
+
+template <int Queries, class Element>
+__attribute__((noinline)) void attend_block(const PagedHead<Element>& head, Tile tile, int block) {
+  int first[Queries], end[Queries];
+  int any_first = block + kKeyBlock, any_end = block, all_first = block,
+      all_end = block + kKeyBlock;
+  for (int q = 0; q < Queries; ++q) {
+    first[q] = std::max(tile.queries[q].first_key, block);
+    end[q] = std::min(tile.queries[q].end_key, block + kKeyBlock);
+    any_first = std::min(any_first, first[q]), any_end = std::max(any_end, end[q]);
+    all_first = std::max(all_first, first[q]), all_end = std::min(all_end, end[q]);
+  }
+  if (any_first >= any_end) return;
+
+  alignas(kCacheLine) Scores scores[Queries];
+  constexpr int kPages = tile_vectors(Queries);
+  const int end_page = ceil_div(any_end, kPageTokens);
+  int page = any_first / kPageTokens;
+  for (; page + kPages <= end_page; page += kPages)
+    score_pages<Queries, kPages>(head, tile.vectors, page, scores);
+  for (; page < end_page; ++page) score_pages<Queries, 1>(head, tile.vectors, page, scores);
+
+  // Keys that only some queries see are added query by query, before and after the common ones.
+  // A weight of zero would not do: a reused page may hold NaN.
+  const int last_page = (tile.queries[Queries - 1].end_key - 1) / kPageTokens;
+  const auto add_alone = [&](int q, int from, int to) {
+    if (from < to)
+      add_values<1>(head, scores + q, from, to, last_page, tile.sums + q * head.padded);
+  };
+  all_end = std::max(all_end, all_first);
+  for (int q = 0; q < Queries; ++q) {
+    if (first[q] >= end[q]) continue;
+    weigh(tile.queries[q], scores[q], first[q] - block, end[q] - block, tile.sums + q * head.padded,
+          head.padded);
+    add_alone(q, first[q], std::min(all_first, end[q]));
+  }
+  add_values<Queries>(head, scores, all_first, all_end, last_page, tile.sums);
+  for (int q = 0; q < Queries; ++q) add_alone(q, all_end, end[q]);
+}
+
+// Some consecutive tokens of one span.
+struct Task {
+  int span, first_row, rows;
+};
+
+template <class Element>
+void attend_task(const Attend& op, const Context& context, Task task, int kv_head) {
+  const Step& step = *context.step;
+  const Matrix in = context[op.queries], out = context[op.out];
+  const PagedHead<Element> head(op.layer, step.page_table(task.span, op.layer.group).data(),
+                                kv_head);
+  const int sharing = in.width / (op.layer.heads * head.size), count = task.rows * sharing;
+  const auto locate = [&](const Matrix& matrix, int q) {
+    return matrix.row(task.first_row + q / sharing) + (kv_head * sharing + q % sharing) * head.size;
+  };
+
+  Query* queries = reinterpret_cast<Query*>(
+      task_scratch().reserve<uint8_t>(count * (sizeof(Query) + 2 * head.padded * sizeof(float))));
+  float* vectors = reinterpret_cast<float*>(queries + count);
+  float* sums = vectors + count * head.padded;
+  for (int q = 0; q < count; ++q) {
+    const int position = step.positions[task.first_row + q / sharing];
+    queries[q] = {splat(0), -kInfinity, op.layer.first_key(position), position + 1};
+    for (int d = 0; d < head.padded; d += kLanes) {
+      store(vectors + q * head.padded + d,
+            load(locate(in, q) + d, head.size - d) * splat(op.scale));
+      store(sums + q * head.padded + d, splat(0));
+    }
+  }
+
+  const int end_key = queries[count - 1].end_key;
+  for (int block = queries[0].first_key / kKeyBlock * kKeyBlock; block < end_key;
+       block += kKeyBlock) {
+    for (int q = 0; q < count; q += kTileQueries) {
+      const Tile tile{queries + q, vectors + q * head.padded, sums + q * head.padded};
+      with_constant<kTileQueries>(count - q,
+                                  [&](auto size) { attend_block<size>(head, tile, block); });
+    }
+  }
+
+  for (int q = 0; q < count; ++q) {
+    const F32 total = splat(sum_lanes(queries[q].weight_sums));
+    for (int d = 0; d < head.size; d += kLanes) {
+      store(locate(out, q) + d, load(sums + q * head.padded + d) / total, head.size - d);
+    }
+  }
+}
+
+template <class Element>
+void store_token(const PagedHead<Element>& head, int position, const float* key,
+                 const float* value) {
+  // Float16 saturates: one infinite key would turn every later score into NaN.
+  constexpr float kLargest = std::is_same_v<Element, Half> ? 65504.0f : kInfinity;
+  const int page = position / kPageTokens, slot = position % kPageTokens;
+  Element* keys = head.keys(page) + slot;
+  Element* values = head.values(page) + slot * head.padded;
+  for (int d = 0; d < head.size; d += kLanes) {
+    Element rounded[kLanes];
+    store(rounded, clamp(load(key + d, head.size - d), -kLargest, kLargest));
+    for (int i = 0; i < kLanes; ++i) keys[(d + i) * kPageTokens] = rounded[i];
+    store(values + d, clamp(load(value + d, head.size - d), -kLargest, kLargest));
+  }
+}
+
+// Cuts each span into tasks of at most `rows` rows, and calls `body(task, head, Element{})`.
+template <class Body>
+void for_tasks(const Context& context, const KvLayer& layer, int rows, const Body& body) {
+  const Step& step = *context.step;
+  Task* tasks = context.device.scratch.reserve<Task>(step.rows());
+  int count = 0;
+  for (int span = 0; span < step.spans(); ++span) {
+    const int end = step.span_starts[span + 1];
+    for (int row = step.span_starts[span]; row < end; row += rows) {
+      tasks[count++] = {span, row, std::min(rows, end - row)};
+    }
+  }
+  // Head by head, so that neighbouring tasks read the same keys.
+  context.device.pool.for_ranges(count * layer.heads, [&](int begin, int end) {
+    for (int i = begin; i < end; ++i) {
+      if (layer.half) {
+        body(tasks[i % count], i / count, Half{});
+      } else {
+        body(tasks[i % count], i / count, float{});
+      }
+    }
+  });
+}
+
+}  // namespace
+
+void run(const StoreKv& op, const Context& context) {
+  const Step& step = *context.step;
+  const Matrix keys = context[op.keys], values = context[op.values];
+  for_tasks(context, op.layer, step.rows(), [&]<class Element>(Task task, int kv_head, Element) {
+    const PagedHead<Element> head(op.layer, step.page_table(task.span, op.layer.group).data(),
+                                  kv_head);
+    const int column = kv_head * head.size;
+    for (int row = task.first_row; row < task.first_row + task.rows; ++row) {
+      store_token(head, step.positions[row], keys.row(row) + column, values.row(row) + column);
+    }
+  });
+}
+
+void run(const Attend& op, const Context& context) {
+  const int sharing = op.queries.width / (op.layer.heads * op.layer.head_size);
+  for_tasks(context, op.layer, ceil_div(kTaskQueries, sharing),
+            [&]<class Element>(Task task, int head, Element) {
+              attend_task<Element>(op, context, task, head);
+            });
+}
+
+}  // namespace instep::INSTEP_ISA

@@ -1,0 +1,52 @@
+#include "ops/attention.h"
+
+namespace instep {
+namespace {
+
+// The kernels trust the page tables, so a wrong one must not reach them.
+void append_page_check(Program& program, const KvLayer& layer) {
+  program.append_call({}, [layer](const Context& context) {
+    const Step& step = *context.step;
+    require(size_t(layer.group + 1) * step.spans() < step.page_starts.size(),
+            "a group has no page table");
+    for (int span = 0; span < step.spans(); ++span) {
+      const int first_row = step.span_starts[span], rows = step.span_starts[span + 1] - first_row;
+      const int start = step.positions[first_row];
+      require(start >= 0, "a position is negative");
+      for (int i = 1; i < rows; ++i) {
+        require(step.positions[first_row + i] == start + i,
+                "a span's positions are not consecutive");
+      }
+      const auto table = step.page_table(span, layer.group);
+      const int end = ceil_div(start + rows, kPageTokens);
+      require(size_t(end) <= table.size(), "a page table is shorter than its sequence");
+      bool inside = true;
+      for (int i = layer.first_key(start) / kPageTokens; i < end; ++i) {
+        inside &= table[i] >= 0 && table[i] < layer.pages;
+      }
+      require(inside, "a page is outside the cache");
+    }
+  });
+}
+
+}  // namespace
+
+void store_kv(Program& program, Tensor keys, Tensor values, const KvLayer& layer) {
+  for (Tensor tensor : {keys, values}) {
+    require(tensor.width == layer.heads * layer.head_size && tensor.rows == RowSet::tokens,
+            "keys or values do not fit the cache layer");
+  }
+  append_page_check(program, layer);
+  program.append({keys, values}, StoreKv{keys, values, layer});
+}
+
+Tensor attend(Program& program, Tensor queries, const KvLayer& layer, float scale) {
+  require(queries.width % (layer.heads * layer.head_size) == 0 && queries.rows == RowSet::tokens,
+          "queries do not fit the cache layer");
+  append_page_check(program, layer);
+  const Tensor out = program.new_like(queries);
+  program.append({queries, out}, Attend{queries, out, layer, scale});
+  return out;
+}
+
+}  // namespace instep

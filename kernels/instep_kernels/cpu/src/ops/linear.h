@@ -1,0 +1,24 @@
+// Products with weight matrices, and rows looked up in them.
+#pragma once
+
+#include "program.h"
+#include "weights.h"
+
+namespace instep {
+
+struct Projection {
+  Weight weight;
+  Tensor out;
+};
+
+// Several products of one input: it is quantised once, and the threads meet once.
+struct Linear {
+  Tensor x;
+  std::vector<Projection> projections;
+};
+INSTEP_KERNEL(Linear)
+
+std::vector<Tensor> project(Program& program, Tensor x, const std::vector<Weight>& weights);
+Tensor embed(Program& program, const Weight& table);
+
+}  // namespace instep

@@ -1,0 +1,51 @@
+// Picks and scores tokens. instep_kernels.sampling documents the fields and the arithmetic.
+#pragma once
+
+#include <utility>
+
+#include "program.h"
+
+namespace instep {
+
+struct Peak {
+  float value;
+  bool finite;  // Whether every element is.
+};
+
+struct FindPeak {
+  std::span<const float> x;
+  Peak* result;
+};
+INSTEP_KERNEL(FindPeak)
+
+// out[i] = exp((x[i] - peak) * scale), and their sum.
+struct Exponentiate {
+  std::span<const float> x;
+  float peak, scale;
+  float* out;
+  float* sum;
+};
+INSTEP_KERNEL(Exponentiate)
+
+struct Draw {
+  uint64_t noise_key = 0;
+  double temperature = 0;
+  int top_k = 0;
+  double top_p = 1, min_p = 0;
+  double presence_penalty = 0, frequency_penalty = 0, repetition_penalty = 1;
+  std::vector<std::pair<int, double>> logit_bias;
+  std::vector<int> prompt, answer;
+  int given = -1;
+  int alternatives = -1;
+};
+
+struct Pick {
+  int token = -1;  // Stays negative if the logits are not finite.
+  float logprob = 0;
+  std::vector<std::pair<int, float>> alternatives;
+};
+
+// One draw for each row of `logits`.
+std::vector<Pick> sample(Device& device, const Matrix& logits, const std::vector<Draw>& draws);
+
+}  // namespace instep

@@ -1,0 +1,85 @@
+#include "program.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace instep {
+namespace {
+
+int count_rows(const Step& step, RowSet rows) {
+  return rows == RowSet::tokens ? step.rows() : int(step.outputs.size());
+}
+
+void check(const Step& step) {
+  const auto& starts = step.span_starts;
+  require(step.positions.size() == step.tokens.size(), "a step needs a position for each token");
+  require(
+      starts.size() >= 2 && starts.front() == 0 && starts.back() == step.rows() &&
+          std::adjacent_find(starts.begin(), starts.end(), std::greater_equal()) == starts.end(),
+      "a step's spans must cover its tokens, and none may be empty");
+  for (int row : step.outputs)
+    require(row >= 0 && row < step.rows(), "an output row is out of range");
+  const auto& tables = step.page_starts;
+  require(!tables.empty() && (tables.size() - 1) % step.spans() == 0 && tables.front() == 0 &&
+              size_t(tables.back()) == step.pages.size() &&
+              std::is_sorted(tables.begin(), tables.end()),
+          "a step needs a page table for each span and group");
+}
+
+}  // namespace
+
+void require(bool holds, const char* what) {
+  if (!holds) throw std::invalid_argument(what);
+}
+
+Tensor Tensor::columns(int first, int count) const {
+  require(first >= 0 && count > 0 && first + count <= width, "columns are out of range");
+  return {value, offset + first, count, rows};
+}
+
+Matrix Context::operator[](Tensor tensor) const {
+  const auto& value = program->values_[tensor.value];
+  float* data = static_cast<float*>(program->buffers_[value.buffer].data());
+  return {data + tensor.offset, count_rows(*step, tensor.rows), tensor.width, value.width};
+}
+
+Tensor Program::new_tensor(int width, RowSet rows) {
+  require(width > 0, "a tensor needs columns");
+  values_.push_back({width, rows, calls_.size(), calls_.size()});
+  return {int(values_.size()) - 1, 0, width, rows};
+}
+
+void Program::append_call(const std::vector<Tensor>& touched, Call call) {
+  for (Tensor tensor : touched) values_.at(tensor.value).last_call = calls_.size();
+  calls_.push_back(std::move(call));
+}
+
+void Program::finish(const std::vector<Tensor>& results) {
+  results_ = results;
+  for (Tensor tensor : results) values_.at(tensor.value).last_call = calls_.size();
+  std::vector<size_t> busy_until;
+  for (Value& value : values_) {
+    const auto idle = std::find_if(busy_until.begin(), busy_until.end(),
+                                   [&](size_t call) { return call < value.first_call; });
+    value.buffer = int(idle - busy_until.begin());
+    if (idle == busy_until.end()) busy_until.emplace_back();
+    busy_until[value.buffer] = value.last_call;
+  }
+  buffers_.resize(busy_until.size());
+}
+
+std::vector<Matrix> Program::run(Device& device, const Step& step) {
+  require(!results_.empty(), "the program has no results");
+  check(step);
+  for (const Value& value : values_) {
+    buffers_[value.buffer].reserve<float>(size_t(std::max(count_rows(step, value.rows), 1)) *
+                                          value.width);
+  }
+  const Context context{device, &step, this};
+  for (const Call& call : calls_) call(context);
+  std::vector<Matrix> results;
+  for (Tensor tensor : results_) results.push_back(context[tensor]);
+  return results;
+}
+
+}  // namespace instep

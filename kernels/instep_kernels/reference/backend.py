@@ -1,0 +1,41 @@
+"""Runs a model's ops anew for every step."""
+
+from collections.abc import Sequence
+
+import torch
+
+from instep_core.config import Quantization
+from instep_kernels.cache_layers import CacheMemory
+from instep_kernels.ops import Backend, Forward, Program
+from instep_kernels.reference.ops import ReferenceOps
+from instep_kernels.reference.sampling import pick
+from instep_kernels.reference.weights import ReferenceMatrix, round_weights
+from instep_kernels.sampling import Draw, Pick
+
+
+class ReferenceBackend(Backend):
+    kind = name = "reference"
+
+    def matrix(
+        self,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        quantize: Quantization | None = None,
+    ) -> ReferenceMatrix:
+        return ReferenceMatrix(
+            round_weights(weight.float()) if quantize else weight.float(),
+            None if bias is None else bias.float(),
+            quantized=quantize is not None,
+        )
+
+    def vector(self, values: torch.Tensor) -> torch.Tensor:
+        return values.float().reshape(-1)
+
+    def reserve(self, rows: int, row_bytes: int) -> torch.Tensor:
+        return torch.empty(rows, row_bytes, dtype=torch.uint8)
+
+    def compile(self, forward: Forward, cache: CacheMemory | None = None) -> Program:
+        return lambda batch: forward(ReferenceOps(batch, cache))
+
+    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Pick]:
+        return [pick(row, draw) for row, draw in zip(logits, draws, strict=True)]

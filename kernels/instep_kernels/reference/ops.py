@@ -1,0 +1,88 @@
+"""Each op, computed at once."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from instep_kernels.batch import Batch
+from instep_kernels.cache_layers import PAGE_TOKENS, CacheMemory, KvLayer, first_visible
+from instep_kernels.ops import Ops
+from instep_kernels.reference.weights import ReferenceMatrix
+
+
+class ReferenceOps(Ops):
+    def __init__(self, batch: Batch, cache: CacheMemory | None) -> None:
+        self._batch = batch
+        self._cache = cache
+        self._positions = torch.from_numpy(batch.positions).long()
+
+    def input(self, index: int, width: int) -> Tensor:
+        return torch.from_numpy(self._batch.inputs[index]).view(-1, width)
+
+    def embed(self, table: ReferenceMatrix) -> Tensor:
+        return table.weight[torch.from_numpy(self._batch.tokens)]
+
+    def project(self, x: Tensor, *weights: ReferenceMatrix) -> Sequence[Tensor]:
+        return [weight.multiply(x) for weight in weights]
+
+    def columns(self, x: Tensor, first: int, count: int) -> Tensor:
+        return x[:, first : first + count]
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        runs = x.unflatten(1, (-1, len(weight)))
+        return (runs * (runs.square().mean(-1, keepdim=True) + epsilon).rsqrt() * weight).flatten(1)
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        return a + b
+
+    def silu_multiply(self, gate: Tensor, x: Tensor) -> Tensor:
+        return silu(gate) * x
+
+    def rotary_angles(self, frequencies: Tensor, scale: float) -> Tensor:
+        angles = self._positions.float()[:, None] * frequencies
+        return torch.cat([angles.cos(), angles.sin()], 1) * scale
+
+    def rotate(self, x: Tensor, angles: Tensor, head_size: int) -> Tensor:
+        cos, sin = angles[:, None].chunk(2, -1)
+        pairs = cos.shape[-1]
+        a, b, rest = x.unflatten(1, (-1, head_size)).tensor_split([pairs, 2 * pairs], -1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1).flatten(1)
+
+    def store_kv(self, keys: Tensor, values: Tensor, layer: KvLayer) -> None:
+        stored = self._stored(layer)
+        pairs = torch.stack([keys, values], 1).unflatten(2, (layer.heads, layer.head_size))
+        largest = torch.finfo(stored.dtype).max
+        for span, rows in enumerate(self._batch.spans):
+            places = self._places(span, layer, self._positions[rows])
+            stored[places] = pairs[rows].clamp(-largest, largest).to(stored.dtype)
+
+    def attend(self, queries: Tensor, layer: KvLayer, scale: float) -> Tensor:
+        grouped = queries.unflatten(1, (layer.heads, -1, layer.head_size))
+        results = []
+        for span, rows in enumerate(self._batch.spans):
+            at = self._positions[rows]
+            seen = torch.arange(first_visible(int(at[0]), layer.window), int(at[-1]) + 1)
+            keys, values = self._stored(layer)[self._places(span, layer, seen)].float().unbind(1)
+            distance = at[:, None] - seen
+            hidden = (distance < 0) | (distance >= (layer.window or torch.inf))
+            scores = torch.einsum("qhgd,khd->hgqk", grouped[rows], keys) * scale
+            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+            results.append(torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1))
+        return torch.cat(results)
+
+    def select_outputs(self, x: Tensor) -> Tensor:
+        return x[torch.from_numpy(self._batch.outputs)]
+
+    def _stored(self, layer: KvLayer) -> Tensor:
+        """[page, token, key or value, head, dimension]"""
+        assert self._cache is not None, "a model with attention is compiled with a cache"
+        offset, dtype = self._cache.kv_places[layer].offset, self._cache.kv_dtype
+        share = self._cache.pages[:, offset : offset + layer.page_bytes(dtype)].view(dtype)
+        return share.unflatten(1, (PAGE_TOKENS, 2, layer.heads, -1))[..., : layer.head_size]
+
+    def _places(self, span: int, layer: KvLayer, positions: Tensor) -> tuple[Tensor, Tensor]:
+        assert self._cache is not None
+        table = self._batch.page_table(span, self._cache.kv_places[layer].group)
+        return torch.from_numpy(table).long()[positions // PAGE_TOKENS], positions % PAGE_TOKENS
