@@ -22,6 +22,8 @@ class EngineConfig:
     """None sizes the cache from this worker's share of free memory."""
     max_context: int | None = None
     """None takes the model's own. The context is never longer than the cache."""
+    snapshot_memory: int | None = None
+    """Bytes for saved recurrent state. None takes a quarter of the cache's memory."""
     host_workers: int = 1
     """How many workers share this machine's cores and memory."""
     step_tokens: int = 256

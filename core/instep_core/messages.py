@@ -45,6 +45,8 @@ class Job:
     choice: int = 0
     generated: tuple[int, ...] = ()
     """The answer so far, when the job moves from another worker."""
+    message_ends: tuple[int, ...] = ()
+    """The prompt's length at the end of each message, where later requests may branch off."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,61 @@
+"""Groups a model's layers so that one pool of equal pages serves all of them."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from instep_kernels.cache_layers import KvLayer, KvPlace, StateLayer
+
+_SYSTEM_PAGE = 4096
+_CACHE_LINE = 64
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CacheLayout:
+    windows: tuple[int | None, ...]
+    """One for each group. A group's layers have the same window and share a page table."""
+    page_bytes: int
+    kv_dtype: torch.dtype
+    kv_places: dict[KvLayer, KvPlace]
+    slot_bytes: int
+    """Zero for a model with no recurrent state."""
+    state_offsets: dict[StateLayer, int]
+
+
+def plan_layout(layers: Sequence[KvLayer | StateLayer], kv_dtype: torch.dtype) -> CacheLayout:
+    by_window: dict[int | None, list[KvLayer]] = defaultdict(list)
+    state_offsets: dict[StateLayer, int] = {}
+    slot_bytes = 0
+    for layer in layers:
+        if isinstance(layer, KvLayer):
+            by_window[layer.window].append(layer)
+        else:
+            state_offsets[layer] = slot_bytes
+            slot_bytes += -(-4 * layer.size // _CACHE_LINE) * _CACHE_LINE
+
+    sizes = [[layer.page_bytes(kv_dtype) for layer in kind] for kind in by_window.values()]
+    # The smallest kind of layer fills one page, and larger kinds are cut into several groups.
+    capacity = max([min(map(sum, sizes), default=0), *map(max, sizes)])
+    windows: list[int | None] = []
+    kv_places: dict[KvLayer, KvPlace] = {}
+    for window, kind in by_window.items():
+        used = capacity
+        for layer in kind:
+            if used + layer.page_bytes(kv_dtype) > capacity:
+                windows.append(window)
+                used = 0
+            kv_places[layer] = KvPlace(len(windows) - 1, used)
+            used += layer.page_bytes(kv_dtype)
+
+    return CacheLayout(
+        windows=tuple(windows),
+        # An odd number of system pages, or one layer's keys would all compete for the same few
+        # sets of the processor's cache.
+        page_bytes=(-(-capacity // _SYSTEM_PAGE) | 1) * _SYSTEM_PAGE,
+        kv_dtype=kv_dtype,
+        kv_places=kv_places,
+        slot_bytes=slot_bytes,
+        state_offsets=state_offsets,
+    )

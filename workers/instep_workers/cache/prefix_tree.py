@@ -1,0 +1,60 @@
+"""A tree of computed items, with a node for each page's worth."""
+
+from bisect import bisect_left, insort
+from collections.abc import Sequence
+
+from instep_kernels.batch import NO_SLOT
+
+Key = tuple[int, ...]
+
+
+def common_length(a: Sequence[int], b: Sequence[int]) -> int:
+    differences = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
+    return next(differences, min(len(a), len(b)))
+
+
+class Node:
+    """Children are found by their items themselves, so there is no hash to collide.
+
+    No child's key is a prefix of a sibling's, and a key shorter than a page is a leaf.
+    """
+
+    __slots__ = ("_sorted_keys", "children", "key", "pages", "parent", "snapshots")
+
+    def __init__(self, parent: "Node | None", key: Key, groups: int) -> None:
+        self.parent = parent
+        """None for the root, and once the node is removed."""
+        self.key = key
+        self.pages = [NO_SLOT] * groups
+        self.children: dict[Key, Node] = {}
+        self.snapshots: dict[Key, int] = {}
+        """Slots with the recurrent state after this node and up to a page of further items."""
+        self._sorted_keys: list[Key] = []
+
+    def closest_child(self, key: Key) -> "tuple[Node, int] | None":
+        """The child that shares the most of `key`, and how much."""
+        # In sorted order, the longest common prefix is with a neighbour.
+        at = bisect_left(self._sorted_keys, key)
+        neighbours = self._sorted_keys[max(at - 1, 0) : at + 1]
+        shared, best = max(((common_length(key, k), k) for k in neighbours), default=(0, ()))
+        return (self.children[best], shared) if shared else None
+
+    def add_child(self, key: Key) -> "Node":
+        child = self.children[key] = Node(self, key, len(self.pages))
+        insort(self._sorted_keys, key)
+        return child
+
+    def remove(self) -> None:
+        assert self.parent is not None
+        del self.parent.children[self.key]
+        del self.parent._sorted_keys[bisect_left(self.parent._sorted_keys, self.key)]
+        self.parent = None
+
+    def prune(self) -> None:
+        """Removes this node, and each one above it, for as long as they lead to nothing."""
+        node = self
+        while (parent := node.parent) and not (node.children or node.snapshots):
+            if any(page != NO_SLOT for page in node.pages):
+                return
+            node.remove()
+            node = parent

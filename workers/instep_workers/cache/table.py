@@ -1,0 +1,168 @@
+"""The one owner of a sequence's positions."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from instep_kernels.batch import NO_SLOT
+from instep_kernels.cache_layers import PAGE_TOKENS
+from instep_workers.cache.prefix_tree import Node
+from instep_workers.cache.storage import Storage, first_live_page, pages_for
+
+
+@dataclass(frozen=True, slots=True)
+class Prefix:
+    """Computed items that a table can start from. It holds nothing, so use it at once."""
+
+    length: int
+    pages: Sequence[Sequence[int]]
+    state: int = NO_SLOT
+
+
+class PositionTable:
+    """A sequence's items, how many are computed, and where the results are stored.
+
+    `committed <= scheduled <= len(items)`. Other modules read the attributes and never set them.
+    """
+
+    def __init__(self, storage: Storage, items: Iterable[int] = ()) -> None:
+        self._storage = storage
+        self.items = list(items)
+        self.committed = 0
+        self.scheduled = 0
+        self.pages: list[list[int]] = [[] for _ in storage.windows]
+        """For each group, the page of each run of 16 positions; NO_SLOT behind its window."""
+        self.state = NO_SLOT
+        """The slot with the recurrent state after `committed` items."""
+        self.state_writes: dict[int, int] = {}
+        """The slots that the scheduled step writes, by how many items each will cover."""
+        self.kept_path: list[Node] = []
+        """The prefix cache's bookmark: its node for each whole page that it has seen."""
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    @property
+    def unscheduled(self) -> int:
+        return len(self.items) - self.scheduled
+
+    def append(self, items: Iterable[int]) -> None:
+        self.items.extend(items)
+
+    def start_from(self, prefix: Prefix) -> None:
+        """Shares what was computed elsewhere for this table's first items."""
+        assert self.scheduled == 0 and prefix.length <= len(self.items)
+        self.pages = [list(group) for group in prefix.pages]
+        for group in self.pages:
+            for page in group:
+                if page != NO_SLOT:
+                    self._storage.pages.hold(page)
+        self.state = prefix.state
+        if self._storage.slots and self.state != NO_SLOT:
+            self._storage.slots.hold(self.state)
+        self.committed = self.scheduled = prefix.length
+
+    def fork(self) -> "PositionTable":
+        """A table with the same items that shares the committed pages."""
+        assert self.scheduled == self.committed
+        twin = PositionTable(self._storage, self.items)
+        twin.start_from(Prefix(self.committed, self.pages, self.state))
+        return twin
+
+    def pages_wanted(self, count: int) -> int:
+        """How many pages `schedule(count)` takes from the pool."""
+        fresh = pages_for(self.scheduled + count) - pages_for(self.scheduled)
+        return fresh * len(self.pages) + len(self._groups_with_shared_tail())
+
+    def schedule(self, count: int, snapshots: Sequence[int] = ()) -> None:
+        """Finds private storage for the next `count` items.
+
+        Recurrent state is also saved at each length in `snapshots`.
+        """
+        assert self.scheduled == self.committed and 0 < count <= self.unscheduled
+        pool = self._storage.pages
+        for group in self._groups_with_shared_tail():
+            shared, group[-1] = group[-1], pool.allocate()
+            self._storage.copy_page(shared, group[-1])
+            pool.release(shared)
+        self.scheduled += count
+        for group in self.pages:
+            while len(group) < pages_for(self.scheduled):
+                group.append(pool.allocate())
+        if slots := self._storage.slots:
+            lengths = sorted({*snapshots, self.scheduled})
+            self.state_writes = {length: slots.allocate() for length in lengths}
+
+    def commit(self) -> None:
+        """Records that the scheduled step has finished."""
+        self.committed = self.scheduled
+        if self.state_writes:
+            self._replace_state(self.state_writes.pop(self.committed))
+            self._release_state_writes()
+        for group, window in zip(self.pages, self._storage.windows, strict=True):
+            index = first_live_page(self.committed, window) - 1
+            while index >= 0 and group[index] != NO_SLOT:
+                self._storage.pages.release(group[index])
+                group[index] = NO_SLOT
+                index -= 1
+
+    def abort(self) -> None:
+        """Records that the scheduled step failed or never ran."""
+        self._release_state_writes()
+        self._keep_computed(self.committed)
+
+    def truncate(self, length: int) -> None:
+        """Drops the items from `length` on.
+
+        If a view cannot go back that far, everything is to be computed again; the prefix cache
+        may then give the table a head start.
+        """
+        self.abort()
+        del self.items[length:]
+        if length < self.committed:
+            if self._can_go_back_to(length):
+                self._keep_computed(length)
+            else:
+                self.release()
+
+    def release(self) -> None:
+        """Gives back all storage. The items stay."""
+        self._release_state_writes()
+        self._replace_state(NO_SLOT)
+        self._keep_computed(0)
+
+    def share_page(self, group: int, index: int, page: int) -> None:
+        """Swaps a finished page for one with the same contents, so that one copy is stored."""
+        own, self.pages[group][index] = self.pages[group][index], page
+        self._storage.pages.hold(page)
+        self._storage.pages.release(own)
+
+    def _groups_with_shared_tail(self) -> list[list[int]]:
+        if self.scheduled % PAGE_TOKENS == 0:
+            return []
+        return [group for group in self.pages if not self._storage.pages.is_private(group[-1])]
+
+    def _can_go_back_to(self, length: int) -> bool:
+        return self.state == NO_SLOT and all(
+            NO_SLOT not in group[first_live_page(length, window) : pages_for(length)]
+            for group, window in zip(self.pages, self._storage.windows, strict=True)
+        )
+
+    def _keep_computed(self, length: int) -> None:
+        # Last pages first: they are evicted in this order, and a prefix outlives what follows it.
+        for _ in range(pages_for(self.scheduled) - pages_for(length)):
+            for group in self.pages:
+                if (page := group.pop()) != NO_SLOT:
+                    self._storage.pages.release(page)
+        del self.kept_path[length // PAGE_TOKENS :]
+        self.committed = self.scheduled = length
+
+    def _replace_state(self, slot: int) -> None:
+        if self._storage.slots and self.state != NO_SLOT:
+            self._storage.slots.release(self.state)
+        self.state = slot
+
+    def _release_state_writes(self) -> None:
+        if slots := self._storage.slots:
+            for slot in self.state_writes.values():
+                slots.release(slot)
+            self.state_writes = {}

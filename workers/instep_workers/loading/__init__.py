@@ -1,0 +1,1 @@
+"""From the files of a model to weights on a back end."""

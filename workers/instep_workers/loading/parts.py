@@ -1,0 +1,88 @@
+"""What a model is built from: checked weights on a back end, and layers of the cache."""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from instep_core.config import EngineConfig
+from instep_core.errors import ConfigError
+from instep_kernels.cache_layers import KvLayer, StateLayer
+from instep_kernels.ops import Backend, Matrix, Vector
+from instep_workers.loading.checkpoint import Checkpoint
+
+_FLOATS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+
+
+@dataclass(slots=True, kw_only=True)
+class Assembly:
+    """One model's source and destination, and what it has taken so far."""
+
+    checkpoint: Checkpoint
+    backend: Backend
+    config: EngineConfig
+    on_read: Callable[[], None] = lambda: None
+    checksums: dict[str, str] = field(default_factory=dict)
+    cache_layers: list[KvLayer | StateLayer] = field(default_factory=list)
+
+
+class Parts:
+    """A view of the checkpoint under a prefix: `parts["model"]["layers.0"]`."""
+
+    def __init__(self, assembly: Assembly, prefix: str = "") -> None:
+        self._assembly = assembly
+        self._prefix = prefix
+
+    def __getitem__(self, name: str) -> "Parts":
+        return Parts(self._assembly, f"{self._prefix}{name}.")
+
+    def __contains__(self, name: str) -> bool:
+        return self._prefix + name in self._assembly.checkpoint.names
+
+    def tensor(self, name: str, *shape: int) -> torch.Tensor:
+        """For weights that a model reshapes or combines before it hands them to the back end."""
+        assembly, full_name = self._assembly, self._prefix + name
+        if name not in self:
+            raise ConfigError(
+                f"The weights of {assembly.config.model} have no tensor {full_name}, which its "
+                "configuration calls for. The files may be incomplete, or from different models."
+            )
+        tensor = assembly.checkpoint.read(full_name)
+        if tuple(tensor.shape) != shape or tensor.dtype not in _FLOATS.values():
+            raise ConfigError(
+                f"The tensor {full_name} of {assembly.config.model} is {tensor.dtype} of shape "
+                f"{list(tensor.shape)}; its configuration calls for floats of shape {list(shape)}."
+            )
+        if full_name not in assembly.checksums:
+            checksum = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data)
+            assembly.checksums[full_name] = f"{tensor.dtype}/{checksum}"
+            assembly.on_read()
+        return tensor
+
+    def matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
+        """`name.weight`, with `name.bias` if the checkpoint has one."""
+        bias = self.tensor(f"{name}.bias", outputs) if f"{name}.bias" in self else None
+        return self.as_matrix(self.tensor(f"{name}.weight", outputs, inputs), bias)
+
+    def as_matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
+        config = self._assembly.config
+        if config.dtype != "auto" and not config.quantize:
+            weight = weight.to(_FLOATS[config.dtype])
+        return self._assembly.backend.matrix(weight, bias, config.quantize)
+
+    def vector(self, name: str, size: int) -> Vector:
+        return self.as_vector(self.tensor(name, size))
+
+    def as_vector(self, values: torch.Tensor) -> Vector:
+        return self._assembly.backend.vector(values)
+
+    def kv_layer(self, heads: int, head_size: int, window: int | None = None) -> KvLayer:
+        layer = KvLayer(heads, head_size, window)
+        self._assembly.cache_layers.append(layer)
+        return layer
+
+    def state_layer(self, size: int) -> StateLayer:
+        layer = StateLayer(size)
+        self._assembly.cache_layers.append(layer)
+        return layer

@@ -1,0 +1,69 @@
+"""What every architecture has: an embedding, a stack of layers, and a head."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+
+from instep_kernels.ops import Act, Matrix, Ops
+from instep_workers.loading.parts import Parts
+
+ModelConfig: TypeAlias = Any
+"""One of transformers' configuration objects."""
+
+
+class Pass:
+    """One walk through a model: its ops, and values that several layers read."""
+
+    def __init__(self, ops: Ops) -> None:
+        self.ops = ops
+        self.shared: dict[object, Act] = {}
+
+
+Layer = Callable[[Pass, Act], Act]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoder:
+    vocab_size: int
+    max_context: int
+    embed: Callable[[Pass], Act]
+    layers: Sequence[Layer]
+    head: Layer
+    """From the last layer's output to logits."""
+
+    def forward(self, ops: Ops) -> Sequence[Act]:
+        """The logits of the step's output rows."""
+        run = Pass(ops)
+        x = self.embed(run)
+        for layer in self.layers:
+            x = layer(run, x)
+        return [self.head(run, ops.select_outputs(x))]
+
+
+def load_embeddings(config: ModelConfig, parts: Parts, table_name: str) -> tuple[Matrix, Matrix]:
+    """The input table and the output matrix, which are one object if the model ties them."""
+    shape = config.vocab_size, config.hidden_size
+    names = [table_name, "lm_head"]
+    if config.tie_word_embeddings:
+        # A tied model is saved under either name, or under both.
+        saved = [name for name in names if f"{name}.weight" in parts] or names[:1]
+        if len(saved) == 1 or torch.equal(*(parts.tensor(f"{n}.weight", *shape) for n in saved)):
+            tied = parts.matrix(saved[0], *shape)
+            return tied, tied
+    return parts.matrix(table_name, *shape), parts.matrix("lm_head", *shape)
+
+
+def standard_decoder(
+    config: ModelConfig, parts: Parts, table_name: str, layers: Sequence[Layer], norm: Layer
+) -> Decoder:
+    """A plain table lookup, the layers, a last norm and one matrix."""
+    table, output = load_embeddings(config, parts, table_name)
+    return Decoder(
+        vocab_size=config.vocab_size,
+        max_context=config.max_position_embeddings,
+        embed=lambda run: run.ops.embed(table),
+        layers=layers,
+        head=lambda run, x: run.ops.linear(norm(run, x), output),
+    )

@@ -1,0 +1,100 @@
+"""Layers that several architectures share."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from instep_core.errors import ConfigError
+from instep_kernels.ops import Act, Vector
+from instep_workers.loading.parts import Parts
+from instep_workers.models.decoder import Layer, ModelConfig, Pass
+
+
+@dataclass(frozen=True, slots=True)
+class RmsNorm:
+    weight: Vector
+    epsilon: float
+
+    @classmethod
+    def load(cls, parts: Parts, size: int, epsilon: float) -> "RmsNorm":
+        return cls(parts.vector("weight", size), epsilon)
+
+    def __call__(self, run: Pass, x: Act) -> Act:
+        return run.ops.rms_norm(x, self.weight, self.epsilon)
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    """Adds each branch's output to the residual stream in turn. A branch is a chain of layers."""
+
+    branches: Sequence[Sequence[Layer]]
+
+    def __call__(self, run: Pass, x: Act) -> Act:
+        for branch in self.branches:
+            x = run.ops.add(x, apply_all(run, branch, x))
+        return x
+
+
+def apply_all(run: Pass, layers: Sequence[Layer], x: Act) -> Act:
+    for layer in layers:
+        x = layer(run, x)
+    return x
+
+
+def head_size_of(config: ModelConfig) -> int:
+    size: int = (
+        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    )
+    return size
+
+
+class Attention:
+    """Causal attention with grouped heads."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        parts: Parts,
+        *,
+        on_queries: Sequence[Layer] = (),
+        on_keys: Sequence[Layer] = (),
+        window: int | None = None,
+        output_name: str = "o_proj",
+    ) -> None:
+        hidden, size = config.hidden_size, head_size_of(config)
+        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+        if heads % kv_heads:
+            raise ConfigError(f"{heads} attention heads cannot share {kv_heads} key heads evenly.")
+        self._projections = (
+            parts.matrix("q_proj", heads * size, hidden),
+            parts.matrix("k_proj", kv_heads * size, hidden),
+            parts.matrix("v_proj", kv_heads * size, hidden),
+        )
+        self._output = parts.matrix(output_name, hidden, heads * size)
+        self._on_queries, self._on_keys = on_queries, on_keys
+        self._cache = parts.kv_layer(kv_heads, size, window)
+        self._scale = 1 / math.sqrt(size)
+
+    def __call__(self, run: Pass, x: Act) -> Act:
+        ops = run.ops
+        queries, keys, values = ops.project(x, *self._projections)
+        ops.store_kv(apply_all(run, self._on_keys, keys), values, self._cache)
+        queries = apply_all(run, self._on_queries, queries)
+        return ops.linear(ops.attend(queries, self._cache, self._scale), self._output)
+
+
+class GatedMlp:
+    def __init__(
+        self,
+        parts: Parts,
+        hidden: int,
+        inner: int,
+        names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+    ) -> None:
+        self._gate = parts.matrix(names[0], inner, hidden)
+        self._up = parts.matrix(names[1], inner, hidden)
+        self._down = parts.matrix(names[2], hidden, inner)
+
+    def __call__(self, run: Pass, x: Act) -> Act:
+        gate, up = run.ops.project(x, self._gate, self._up)
+        return run.ops.linear(run.ops.silu_multiply(gate, up), self._down)

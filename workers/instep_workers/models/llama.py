@@ -1,0 +1,58 @@
+"""Llama, and the families that differ from it only in biases, windows and norms on heads."""
+
+from collections.abc import Sequence
+
+from instep_core.errors import ConfigError
+from instep_workers.loading.parts import Parts
+from instep_workers.models.decoder import Decoder, Layer, ModelConfig, standard_decoder
+from instep_workers.models.layers import Attention, Block, GatedMlp, RmsNorm, head_size_of
+from instep_workers.models.rotary import Rotary
+
+
+def build(config: ModelConfig, parts: Parts) -> Decoder:
+    return _build(config, parts, [None] * config.num_hidden_layers)
+
+
+def build_mistral(config: ModelConfig, parts: Parts) -> Decoder:
+    return _build(config, parts, [config.sliding_window] * config.num_hidden_layers)
+
+
+def build_qwen(config: ModelConfig, parts: Parts) -> Decoder:
+    windows = [
+        config.sliding_window if kind == "sliding_attention" else None
+        for kind in config.layer_types
+    ]
+    return _build(config, parts, windows)
+
+
+def _build(config: ModelConfig, parts: Parts, windows: Sequence[int | None]) -> Decoder:
+    if config.hidden_act not in ("silu", "swish"):
+        raise ConfigError(f"The activation {config.hidden_act!r} is not supported; expected silu.")
+    hidden, head_size = config.hidden_size, head_size_of(config)
+    rotary = Rotary(parts, config.rope_parameters, head_size)
+
+    def norm(source: Parts, size: int = hidden) -> Layer:
+        return RmsNorm.load(source, size, config.rms_norm_eps)
+
+    def on_heads(norm_parts: Parts) -> list[Layer]:
+        return [norm(norm_parts, head_size), rotary] if config.model_type == "qwen3" else [rotary]
+
+    def block(layer: Parts, window: int | None) -> Layer:
+        heads = layer["self_attn"]
+        attention = Attention(
+            config,
+            heads,
+            on_queries=on_heads(heads["q_norm"]),
+            on_keys=on_heads(heads["k_norm"]),
+            window=window,
+        )
+        mlp = GatedMlp(layer["mlp"], hidden, config.intermediate_size)
+        return Block(
+            [
+                [norm(layer["input_layernorm"]), attention],
+                [norm(layer["post_attention_layernorm"]), mlp],
+            ]
+        )
+
+    layers = [block(parts[f"model.layers.{i}"], window) for i, window in enumerate(windows)]
+    return standard_decoder(config, parts, "model.embed_tokens", layers, norm(parts["model.norm"]))

@@ -1,0 +1,44 @@
+"""The supported architectures. Importing this module does not import torch."""
+
+from collections.abc import Callable, Mapping
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
+
+from instep_core.errors import ConfigError
+
+if TYPE_CHECKING:
+    from instep_workers.loading.parts import Parts
+    from instep_workers.models.decoder import Decoder, ModelConfig
+
+# From a configuration's `model_type` to the function that builds it.
+_BUILDERS = {
+    "llama": "llama:build",
+    "mistral": "llama:build_mistral",
+    "qwen2": "llama:build_qwen",
+    "qwen3": "llama:build_qwen",
+}
+
+
+def check_supported(config: Mapping[str, Any]) -> None:
+    """Refuses what can be told from config.json alone, before any weights are fetched."""
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str) or model_type not in _BUILDERS:
+        raise ConfigError(
+            f"The architecture {model_type!r} is not supported; "
+            f"expected a model_type among {', '.join(_BUILDERS)}."
+        )
+    if quantization := config.get("quantization_config"):
+        method = (
+            quantization.get("quant_method") if isinstance(quantization, dict) else quantization
+        )
+        raise ConfigError(
+            f"Checkpoints quantised with {method!r} are not supported. "
+            "Use the unquantised model, with --quantize q8_0 if it must be smaller."
+        )
+
+
+def builder_for(config: Mapping[str, Any]) -> "Callable[[ModelConfig, Parts], Decoder]":
+    check_supported(config)
+    builder: Callable[[ModelConfig, Parts], Decoder]
+    builder = resolve_name(f"{__package__}.{_BUILDERS[config['model_type']]}")
+    return builder

@@ -1,0 +1,97 @@
+"""Rotary position embeddings.
+
+Frequencies use decimals and single float operations, never the platform's `pow` or `log`, so
+that every machine gets the same bits.
+"""
+
+import math
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from instep_core.errors import ConfigError
+from instep_kernels.ops import Act
+from instep_workers.loading.parts import Parts
+from instep_workers.models.decoder import Pass
+
+Floats = NDArray[np.float32]
+
+
+class Rotary:
+    def __init__(self, parts: Parts, settings: Mapping[str, Any], head_size: int) -> None:
+        """`settings` is a configuration's `rope_parameters`."""
+        frequencies, self._scale = rotary_frequencies(settings, head_size)
+        self._frequencies = parts.as_vector(torch.from_numpy(frequencies))
+        self._head_size = head_size
+
+    def __call__(self, run: Pass, x: Act) -> Act:
+        if self not in run.shared:
+            run.shared[self] = run.ops.rotary_angles(self._frequencies, self._scale)
+        return run.ops.rotate(x, run.shared[self], self._head_size)
+
+
+def rotary_frequencies(settings: Mapping[str, Any], head_size: int) -> tuple[Floats, float]:
+    """A frequency for each pair of columns, and the factor on cosines and sines."""
+    size = int(head_size * settings.get("partial_rotary_factor", 1))
+    base = Decimal(settings["rope_theta"])
+    exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
+    plain = 1 / np.array([float(base ** Decimal(e)) for e in exponents.tolist()], np.float32)
+    match kind := settings.get("rope_type", "default"):
+        # Dynamic scaling starts only past the model's context, which is never served.
+        case "default" | "dynamic":
+            return plain, 1.0
+        case "linear":
+            return plain / np.float32(settings["factor"]), 1.0
+        case "llama3":
+            return _slow_down(plain, settings["factor"], _llama3_shares(plain, settings)), 1.0
+        case "yarn":
+            shares = _yarn_shares(settings, size)
+            return _slow_down(plain, settings["factor"], shares), _yarn_scale(settings)
+    raise ConfigError(
+        f"Rotary scaling of type {kind!r} is not supported; "
+        "expected default, dynamic, linear, llama3 or yarn."
+    )
+
+
+def _log(x: float) -> float:
+    return float(Decimal(x).ln())
+
+
+def _slow_down(plain: Floats, factor: float, shares: NDArray[np.floating]) -> Floats:
+    """Each frequency goes its share of the way from itself to itself over `factor`."""
+    slowed = shares.clip(0, 1).astype(np.float32)
+    return np.asarray(plain / np.float32(factor) * slowed + plain * (1 - slowed), np.float32)
+
+
+def _llama3_shares(plain: Floats, settings: Mapping[str, Any]) -> NDArray[np.floating]:
+    turns = plain.astype(np.float64) * (settings["original_max_position_embeddings"] / math.tau)
+    low, high = settings["low_freq_factor"], settings["high_freq_factor"]
+    return np.asarray((high - turns) / max(high - low, 1e-9))
+
+
+def _yarn_shares(settings: Mapping[str, Any], size: int) -> NDArray[np.floating]:
+    def pair_that_turns(times: float) -> float:
+        period = settings["original_max_position_embeddings"] / (times * math.tau)
+        return size * _log(period) / (2 * _log(settings["rope_theta"]))
+
+    first = pair_that_turns(settings.get("beta_fast") or 32)
+    last = pair_that_turns(settings.get("beta_slow") or 1)
+    if settings.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, size - 1)
+    return (np.arange(size // 2, dtype=np.float64) - first) / ((last - first) or 0.001)
+
+
+def _yarn_scale(settings: Mapping[str, Any]) -> float:
+    def growth(rate: float) -> float:
+        return 1 + 0.1 * rate * _log(max(settings["factor"], 1))
+
+    if (given := settings.get("attention_factor")) is not None:
+        return float(given)
+    if settings.get("mscale") and settings.get("mscale_all_dim"):
+        return growth(settings["mscale"]) / growth(settings["mscale_all_dim"])
+    return growth(1)

@@ -1,0 +1,79 @@
+"""What one step computes. The scheduler decides it, and the runner only executes it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from instep_core.errors import PositionError
+from instep_kernels.batch import NO_SLOT
+from instep_kernels.cache_layers import PAGE_TOKENS
+from instep_workers.cache.storage import Storage, pages_for
+from instep_workers.sequence import Sequence
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Span:
+    """Some consecutive items of one sequence."""
+
+    seq: str
+    start: int
+    """The position of `tokens[0]`."""
+    tokens: tuple[int, ...]
+    pages: tuple[tuple[int, ...], ...]
+    """The sequence's page table in each cache group."""
+    outputs: range
+    """The positions whose logits are wanted."""
+    state_read: int = NO_SLOT
+    state_writes: tuple[tuple[int, int], ...] = ()
+    """A sequence length, and the slot for the recurrent state at that length."""
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+StepPlan = tuple[Span, ...]
+
+
+def check_plan(
+    plan: StepPlan, sequences: Mapping[str, Sequence], storage: Storage, vocab_size: int
+) -> dict[str, PositionError]:
+    """The error of each sequence whose span disagrees with its position table."""
+    breaches: dict[str, PositionError] = {}
+    seen: set[str] = set()
+    for span in plan:
+        if span.seq not in sequences:
+            problem: str | None = "no such sequence is running"
+        elif span.seq in seen:
+            problem = "the step already has a span of this sequence"
+        else:
+            problem = _find_problem(span, sequences[span.seq], storage, vocab_size)
+        seen.add(span.seq)
+        if problem:
+            breaches[span.seq] = PositionError(
+                f"A step asked for positions [{span.start}, {span.end}) of sequence {span.seq!r}, "
+                f"but {problem}. This is a fault in instep; the request can be sent again."
+            )
+    return breaches
+
+
+def _find_problem(span: Span, sequence: Sequence, storage: Storage, vocab_size: int) -> str | None:
+    table = sequence.table
+    if not span.tokens:
+        return "a span may not be empty"
+    if (span.start, span.end) != (table.committed, table.scheduled):
+        return f"{table.committed} are stored and {table.scheduled} scheduled"
+    if list(span.tokens) != table.items[span.start : span.end]:
+        return "its tokens are not the ones stored there"
+    if min(span.tokens) < 0 or max(span.tokens) >= vocab_size:
+        return f"a token is outside the vocabulary of {vocab_size}"
+    if span.outputs and not span.start <= span.outputs[0] <= span.outputs[-1] < span.end:
+        return f"it wants logits at [{span.outputs.start}, {span.outputs.stop})"
+    if span.pages != tuple(map(tuple, table.pages)):
+        return "its pages are not the sequence's"
+    for group in span.pages:
+        for page in group[span.start // PAGE_TOKENS : pages_for(span.end)]:
+            if not storage.pages.is_private(page):
+                return f"it would write to page {page}, which is shared"
+    if span.state_read != table.state or dict(span.state_writes) != table.state_writes:
+        return "its recurrent slots are not the sequence's"
+    return None

@@ -1,0 +1,174 @@
+"""Decides which items each step computes.
+
+There is no prefill phase and no decode phase: a step gives each sequence, oldest first, some of
+its uncomputed items. Chunked prefill, cache hits, preemption and failover are all this one case.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from instep_kernels.cache_layers import PAGE_TOKENS
+from instep_workers.cache.prefix_cache import PrefixCache
+from instep_workers.cache.storage import Storage, pages_for, peak_pages
+from instep_workers.plan import Span, StepPlan
+from instep_workers.sequence import Sequence
+
+# A row of logits takes 600 kB with a large vocabulary.
+_SCORED_ROWS_PER_STEP = 128
+SNAPSHOTS_PER_STEP = 8
+
+
+@dataclass(slots=True)
+class _Budget:
+    tokens: int
+    scored_rows: int = _SCORED_ROWS_PER_STEP
+    snapshots: int = SNAPSHOTS_PER_STEP
+
+
+class Scheduler:
+    def __init__(
+        self, storage: Storage, step_tokens: int, max_running: int, clock: Callable[[], float]
+    ) -> None:
+        self._storage = storage
+        self._cache = PrefixCache(storage)
+        self._step_tokens = step_tokens
+        self._max_running = max_running
+        self._clock = clock
+        self.running: dict[str, Sequence] = {}
+        """Oldest first. Only these hold pages."""
+        self.waiting: dict[str, Sequence] = {}
+        self.preemptions = 0
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting[sequence.job.id] = sequence
+
+    def remove(self, job_id: str, *, keep: bool = True) -> Sequence | None:
+        """The one way out, whatever the ending. `keep` leaves its work to the prefix cache."""
+        sequence = self.running.pop(job_id, None) or self.waiting.pop(job_id, None)
+        if sequence:
+            sequence.table.abort()
+            if keep:
+                self._cache.keep_all(sequence.table)
+            sequence.table.release()
+        return sequence
+
+    def plan(self) -> StepPlan:
+        """Schedules a step. Each span must be committed, or its sequence removed."""
+        budget = _Budget(self._step_tokens)
+        spans = []
+        preemptions = self.preemptions
+        for sequence in list(self.running.values()):
+            if sequence.job.id in self.running and (span := self._schedule(sequence, budget)):
+                spans.append(span)
+        # Whatever was just preempted would only be preempted again.
+        if self.waiting and self.preemptions == preemptions:
+            spans += self._admit(budget)
+        return tuple(spans)
+
+    def commit(self, span: Span) -> None:
+        sequence = self.running[span.seq]
+        self._cache.commit(sequence.table, _snapshots_in(sequence, span.start, span.end))
+        if span.start < len(sequence.job.prompt) == span.end:
+            # Other choices, and repeats, can start from the prompt while this one still runs.
+            self._cache.keep_all(sequence.table)
+
+    def _schedule(self, sequence: Sequence, budget: _Budget) -> Span | None:
+        table = sequence.table
+        start = table.scheduled
+        end = start + min(table.unscheduled, budget.tokens)
+        if len(sequence.unscored) > budget.scored_rows:
+            end = min(end, start + budget.scored_rows)
+        # The state at a span's end is saved anyway, so a snapshot past the budget ends the span.
+        snapshots = _snapshots_in(sequence, start, end - 1)
+        if len(snapshots) > budget.snapshots:
+            end, snapshots = snapshots[budget.snapshots], snapshots[: budget.snapshots]
+        if end == start or not self._make_room(sequence, end - start):
+            return None
+
+        table.schedule(end - start, snapshots)
+        scored = range(start, min(end, sequence.unscored.stop)) if sequence.unscored else range(0)
+        budget.tokens -= end - start
+        budget.scored_rows -= len(scored)
+        budget.snapshots -= len(snapshots)
+        return Span(
+            seq=sequence.job.id,
+            start=start,
+            tokens=tuple(table.items[start:end]),
+            pages=tuple(map(tuple, table.pages)),
+            outputs=_outputs(scored, end, samples=end == len(table) and sequence.tokens_left > 0),
+            state_read=table.state,
+            state_writes=tuple(table.state_writes.items()),
+        )
+
+    def _make_room(self, sequence: Sequence, count: int) -> bool:
+        """Preempts the youngest until there are pages. The oldest always fits, so all finish."""
+        while sequence.table.pages_wanted(count) > self._storage.pages.available:
+            youngest = next(reversed(self.running.values()))
+            self.remove(youngest.job.id)
+            self.waiting = {youngest.job.id: youngest, **self.waiting}
+            self.preemptions += 1
+            if youngest is sequence:
+                return False
+        return True
+
+    def _admit(self, budget: _Budget) -> list[Span]:
+        spans = []
+        promised = sum(self._pages_to_come(sequence) for sequence in self.running.values())
+        for sequence in list(self.waiting.values()):
+            if not budget.tokens or len(self.running) >= self._max_running:
+                break
+            table = sequence.table
+            match = self._cache.match(table.items, sequence.reusable)
+            if self._is_being_computed(sequence, match.prefix.length):
+                break
+            table.start_from(match.prefix)
+            if promised + self._pages_to_come(sequence) > self._storage.pages.available:
+                table.release()
+                break
+            self.running[sequence.job.id] = self.waiting.pop(sequence.job.id)
+            if sequence.admitted_at is None:
+                sequence.admitted_at = self._clock()
+                sequence.cached_tokens = min(table.committed, len(sequence.job.prompt))
+            if self._storage.max_snapshots:
+                last = len(sequence.job.prompt) - 1
+                sequence.snapshot_lengths = sorted({*sequence.job.message_ends, last, match.seen})
+            if span := self._schedule(sequence, budget):
+                spans.append(span)
+            promised += self._pages_to_come(sequence)
+        return spans
+
+    def _pages_to_come(self, sequence: Sequence) -> int:
+        """How many more pages it needs, at most, for the items that it already has."""
+        table, windows = sequence.table, self._storage.windows
+        if not table.unscheduled:
+            return 0
+        held = sum(pages_for(table.scheduled) if window is None else 0 for window in windows)
+        most = peak_pages(windows, len(table), self._step_tokens) - held + len(windows)
+        return min(table.pages_wanted(table.unscheduled), most)
+
+    def _is_being_computed(self, sequence: Sequence, cached: int) -> bool:
+        """Whether this step computes a page's worth of its items for another sequence.
+
+        It then waits a step and takes them from the cache.
+        """
+        end = cached + PAGE_TOKENS
+        if end > sequence.reusable:
+            return False
+        return any(
+            other.table.committed < end <= other.table.scheduled
+            and other.table.items[:end] == sequence.table.items[:end]
+            for other in self.running.values()
+        )
+
+
+def _snapshots_in(sequence: Sequence, start: int, end: int) -> list[int]:
+    """The snapshot lengths in (start, end]."""
+    lengths = sequence.snapshot_lengths
+    return lengths[bisect_right(lengths, start) : bisect_left(lengths, end + 1)]
+
+
+def _outputs(scored: range, end: int, *, samples: bool) -> range:
+    if not samples:
+        return scored
+    return range(scored.start if scored else end - 1, end)

@@ -1,0 +1,76 @@
+"""Shares memory between pages, recurrent slots and snapshots."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+
+from instep_core.config import EngineConfig
+from instep_core.errors import ConfigError
+from instep_kernels.cache_layers import PAGE_TOKENS
+from instep_workers.cache.layout import CacheLayout
+from instep_workers.cache.storage import pages_for, peak_pages
+from instep_workers.scheduler import SNAPSHOTS_PER_STEP
+
+# The rest is left to activations, the router, Ray and whatever else the machine runs.
+_SHARE_OF_FREE_MEMORY = 0.5
+_MIB = 2**20
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CacheSize:
+    pages: int
+    tokens: int
+    max_context: int
+    max_running: int
+    slots: int = 0
+    max_snapshots: int = 0
+
+
+def size_cache(
+    layout: CacheLayout, config: EngineConfig, model_context: int, free_bytes: int
+) -> CacheSize:
+    if config.max_context and config.max_context > model_context:
+        raise ConfigError(
+            f"--max-context is {config.max_context}, but the model's context is {model_context} "
+            "tokens. Lower it, or leave it out."
+        )
+    context = config.max_context or model_context
+    free_bytes //= config.host_workers
+    budget = int(free_bytes * _SHARE_OF_FREE_MEMORY)
+
+    max_running, max_snapshots, slots = config.max_running, 0, 0
+    if layout.slot_bytes:
+        snapshot_bytes = budget // 4 if config.snapshot_memory is None else config.snapshot_memory
+        max_snapshots = snapshot_bytes // layout.slot_bytes
+        # A step reads one slot and writes another.
+        max_running = max(1, min(max_running, budget // 4 // (2 * layout.slot_bytes)))
+        slots = 2 * max_running + max_snapshots + SNAPSHOTS_PER_STEP
+    slot_bytes = slots * layout.slot_bytes
+
+    groups = max(len(layout.windows), 1)
+    tokens = config.cache_tokens
+    if tokens is None:
+        affordable = (budget - slot_bytes) // (groups * layout.page_bytes) - 1
+        tokens = max(min(affordable * PAGE_TOKENS, config.max_running * context), PAGE_TOKENS)
+    # One more page for each group, so that a sequence that fills the cache can copy its last one.
+    pages = groups * (pages_for(tokens) + 1)
+    needed = pages * layout.page_bytes + slot_bytes
+    if needed > free_bytes:
+        raise ConfigError(
+            f"A cache of {tokens} tokens needs {needed // _MIB} MiB, but {free_bytes // _MIB} MiB "
+            f"are free for each worker. Lower --cache-tokens"
+            f"{', --snapshot-memory' if slots else ''} or --workers, or use --quantize."
+        )
+
+    longest = bisect_right(
+        range(1, context + 1),
+        pages - groups,
+        key=lambda length: peak_pages(layout.windows, length, config.step_tokens),
+    )
+    return CacheSize(
+        pages=pages,
+        tokens=tokens,
+        max_context=min(longest, config.cache_tokens or longest),
+        max_running=max_running,
+        slots=slots,
+        max_snapshots=max_snapshots,
+    )

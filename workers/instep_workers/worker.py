@@ -1,0 +1,94 @@
+"""An engine on its own thread, behind a mailbox."""
+
+import logging
+import threading
+import time
+from collections.abc import Sequence
+
+from instep_core.config import EngineConfig
+from instep_core.errors import EngineError
+from instep_core.messages import Cancel, Command, Progress, Report
+from instep_workers.startup import start_engine
+
+_log = logging.getLogger(__name__)
+
+# A report costs Ray and the router about 2 ms of the cores that the kernels need, so tokens of
+# short steps travel together. First tokens and endings never wait.
+_JOIN_SECONDS = 0.05
+
+
+class Worker:
+    def __init__(self, config: EngineConfig) -> None:
+        self._engine, self.info = start_engine(config)
+        lock = threading.Lock()
+        self._has_commands = threading.Condition(lock)
+        self._has_news = threading.Condition(lock)
+        self._commands: list[Command] = []
+        self._progress: list[Progress] = []
+        self._load = self._engine.load()
+        self._report_due: float | None = None
+        self._last_report = 0.0
+        self._closed = False
+        self._failure: EngineError | None = None
+        self._thread = threading.Thread(target=self._serve, name="instep-engine", daemon=True)
+        self._thread.start()
+
+    def send(self, commands: Sequence[Command]) -> None:
+        """Safe from any thread. Commands take effect, in order, before the next step."""
+        with self._has_commands:
+            self._commands += commands
+            self._has_commands.notify()
+
+    def receive(self, timeout: float) -> Report:
+        """Waits for news, or returns only the load after `timeout`. For one reader."""
+        deadline = time.monotonic() + timeout
+        with self._has_news:
+            while not self._failure:
+                due = deadline if self._report_due is None else min(deadline, self._report_due)
+                if (left := due - time.monotonic()) <= 0:
+                    report = Report(tuple(self._progress), self._load)
+                    self._progress = []
+                    self._report_due, self._last_report = None, time.monotonic()
+                    return report
+                self._has_news.wait(left)
+            raise self._failure
+
+    def close(self) -> None:
+        """Stops after the step that is running."""
+        with self._has_commands:
+            self._closed = True
+            self._has_commands.notify()
+        self._thread.join()
+
+    def _serve(self) -> None:
+        try:
+            while (commands := self._next_commands()) is not None:
+                for command in commands:
+                    if isinstance(command, Cancel):
+                        self._engine.cancel(command.id)
+                    else:
+                        self._engine.submit(command)
+                self._publish(self._engine.step())
+            failure = EngineError("The worker was closed.")
+        except Exception as error:
+            _log.exception("The engine stopped")
+            failure = EngineError(f"The engine stopped: {type(error).__name__}: {error}")
+        with self._has_news:
+            self._failure = failure
+            self._has_news.notify()
+
+    def _next_commands(self) -> list[Command] | None:
+        with self._has_commands:
+            self._has_commands.wait_for(lambda: self._commands or self._engine.busy or self._closed)
+            commands, self._commands = self._commands, []
+            return None if self._closed else commands
+
+    def _publish(self, progress: list[Progress]) -> None:
+        load = self._engine.load()
+        urgent = not self._engine.busy or any(p.started or p.finish or p.error for p in progress)
+        with self._has_news:
+            self._progress += progress
+            self._load = load
+            if urgent or self._report_due is None:
+                self._report_due = 0.0 if urgent else self._last_report + _JOIN_SECONDS
+                self._has_news.notify()
