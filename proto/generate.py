@@ -31,7 +31,7 @@ def generate() -> dict[str, str]:
     return {
         name: module.sub("instep_proto.v1", text)
         for name, text in files.items()
-        if "_grpc" not in name or "Servicer" in text
+        if "_grpc" not in name or "Servicer_to_server" in text
     }
 
 

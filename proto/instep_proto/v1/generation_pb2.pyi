@@ -120,7 +120,7 @@ class Options(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     ECHO_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
-    """The most tokens in each choice. If unset, as many as the context has room for.
+    """The most tokens in each choice. If unset, the rest of the context in a chat, and otherwise 16.
     Zero only computes the prompt, which `echo` and `logprobs` can then score.
     """
     temperature: _builtins.float
@@ -138,7 +138,9 @@ class Options(_message.Message):
     repetition_penalty: _builtins.float
     """Above 1, makes tokens of the prompt and of the answer so far less likely."""
     seed: _builtins.int
-    """Fixes every random draw. If unset, the server draws one, and the reply carries it."""
+    """Fixes every random draw. If unset, the server draws one, and the reply carries it.
+    Seeds count modulo 2^64, so an unsigned one may be sent as the int64 with the same bits.
+    """
     n: _builtins.int
     """How many choices to give. One if unset."""
     ignore_eos: _builtins.bool

@@ -1,0 +1,62 @@
+"""Turns the protocol's requests into the router's, which does the checking."""
+
+from typing import Any
+
+from google.protobuf.message import Message as Protobuf
+
+from instep_core.errors import InvalidRequestError
+from instep_proto.v1 import generation_pb2
+from instep_proto.v1 import inference_pb2 as pb
+from instep_router.config import MAX_MESSAGES
+from instep_router.request import Chat, Options, Request
+from instep_router.text.chat import Message
+
+
+def chat_request(request: pb.ChatRequest | pb.StreamChatRequest) -> Request:
+    return Request(
+        prompts=(_chat(request),), options=_options(request.options), model=request.model
+    )
+
+
+def generate_request(request: pb.GenerateRequest | pb.StreamGenerateRequest) -> Request:
+    _require_prompt_or("prompt_token_ids", request)
+    prompt = tuple(request.prompt_token_ids) or request.prompt
+    return Request(prompts=(prompt,), options=_options(request.options), model=request.model)
+
+
+def tokenize_prompt(request: pb.TokenizeRequest) -> str | Chat:
+    _require_prompt_or("messages", request)
+    return _chat(request) if request.messages else request.prompt
+
+
+def true_unless_set(request: Protobuf, field: str) -> bool:
+    return _optional(request, field) is not False
+
+
+def _require_prompt_or(other: str, request: Protobuf) -> None:
+    has_prompt = request.HasField("prompt")
+    if has_prompt == bool(getattr(request, other)):
+        found = "Both are set" if has_prompt else "Neither is set"
+        raise InvalidRequestError(f"Expected one of prompt and {other}. {found}.", "prompt")
+
+
+def _chat(request: pb.ChatRequest | pb.StreamChatRequest | pb.TokenizeRequest) -> Chat:
+    # An empty message takes two bytes, so copying them all first could stall every stream.
+    if len(request.messages) > MAX_MESSAGES:
+        raise InvalidRequestError(
+            f"messages has {len(request.messages)} entries; the limit is {MAX_MESSAGES}.",
+            "messages",
+        )
+    messages = tuple(Message(m.role, m.content, _optional(m, "name")) for m in request.messages)
+    return Chat(messages, true_unless_set(request, "add_generation_prompt"))
+
+
+def _options(options: generation_pb2.Options) -> Options:
+    """The two types name their fields alike, and only the fields that were set are listed."""
+    given: dict[str, Any] = {field.name: value for field, value in options.ListFields()}
+    given |= {"stop": tuple(options.stop), "stop_token_ids": tuple(options.stop_token_ids)}
+    return Options(**given)
+
+
+def _optional(message: Protobuf, field: str) -> Any:
+    return getattr(message, field) if message.HasField(field) else None
