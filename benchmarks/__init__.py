@@ -1,0 +1,1 @@
+"""Compares instep with llama.cpp's server through streaming HTTP: `python -m benchmarks --help`."""

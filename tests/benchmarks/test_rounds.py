@@ -1,0 +1,121 @@
+import asyncio
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from typer.testing import CliRunner
+
+from benchmarks import __main__ as command_line
+from benchmarks.load import BenchmarkError
+from benchmarks.report import markdown, summarize
+from benchmarks.rounds import Sample, run_rounds
+from benchmarks.servers import INSTEP, LLAMA_CPP, Server, running
+from benchmarks.workloads import WORKLOADS, Measurement
+
+SINGLE, PREFILL = WORKLOADS[:2]
+
+
+def toy(name, *flags):
+    return Server(
+        name=name,
+        settings=" ".join(flags),
+        command=(sys.executable, str(Path(__file__).with_name("toy_server.py")), *flags),
+        port_flags=("--port",),
+        tokenize_body=lambda text: {"text": text},
+    )
+
+
+def toys_alive():
+    children = psutil.Process().children(recursive=True)
+    return sum("toy_server.py" in " ".join(child.cmdline()) for child in children)
+
+
+def run(servers, workloads, rounds=1):
+    async def collect():
+        samples = []
+        async for sample in run_rounds(servers, workloads, rounds):
+            assert toys_alive() == 1
+            samples.append(sample)
+        return samples
+
+    return asyncio.run(collect())
+
+
+def test_servers_take_turns_and_each_workload_keeps_its_best_settings():
+    servers = [toy(INSTEP), *(toy(LLAMA_CPP, "--slow-prompt", n) for n in ("16", "2048"))]
+    samples = run(servers, [SINGLE, PREFILL], rounds=2)
+
+    assert [sample.round for sample in samples] == [1] * 6 + [2] * 4
+    assert [(s.server, s.settings, s.workload) for s in samples[6:]] == [
+        (INSTEP, "", "single"),
+        (INSTEP, "", "prefill"),
+        (LLAMA_CPP, "--slow-prompt 16", "prefill"),
+        (LLAMA_CPP, "--slow-prompt 2048", "single"),
+    ]
+    assert all(sample.resident_bytes > 2**20 for sample in samples)
+    assert toys_alive() == 0
+
+
+def test_a_server_that_does_less_work_spoils_the_run():
+    with pytest.raises(BenchmarkError, match="16 tokens in and 100 out; expected 16 and 128"):
+        run([toy(INSTEP, "--longest-answer", "100")], [SINGLE])
+    assert toys_alive() == 0
+
+
+def test_servers_with_different_tokenizers_are_not_compared():
+    with pytest.raises(BenchmarkError, match="same model"):
+        run([toy(INSTEP), toy(LLAMA_CPP, "--first-token", "1")], [SINGLE])
+
+
+def test_a_server_that_cannot_start_shows_its_log():
+    async def start():
+        async with running(toy(INSTEP, "--misspelt")):
+            pass
+
+    with pytest.raises(BenchmarkError, match=r"(?s)status 2.*unrecognized arguments"):
+        asyncio.run(start())
+
+
+def test_the_table_has_medians_spread_and_the_ratio_to_the_best_settings():
+    speeds = {(INSTEP, "a"): [60, 90, 66], (LLAMA_CPP, "b"): [10], (LLAMA_CPP, "c"): [40, 44, 50]}
+    samples = [
+        Sample(
+            round=number,
+            server=server,
+            settings=settings,
+            workload=SINGLE.name,
+            measurement=Measurement(
+                tokens_per_second=speed,
+                seconds=128 / speed,
+                median_first_event_seconds=0.1,
+                prompt_tokens=16,
+                completion_tokens=128,
+                cached_tokens=0,
+            ),
+            startup_seconds=number,
+            resident_bytes=number * 2**20,
+        )
+        for (server, settings), rounds in speeds.items()
+        for number, speed in enumerate(rounds, 1)
+    ]
+    table = markdown([summarize(samples, SINGLE)])
+    assert "| 1 stream: 16 in, 128 out | 66.0 (60.0–90.0) | 44.0 (40.0–50.0) | 1.50× |" in table
+    assert "| single | llama.cpp | `c` | 2.0 s | 3 MiB |" in table
+
+
+def test_a_gguf_model_goes_to_both_servers_as_it_is(monkeypatch, tmp_path):
+    planned = []
+
+    async def plan(model, servers, *rest):
+        planned.extend(servers)
+
+    monkeypatch.setattr(command_line, "_measure", plan)
+    gguf = str(tmp_path / "my model.gguf")
+    arguments = [gguf, "--llama-server", sys.executable]
+    result = CliRunner().invoke(command_line.app, arguments, env={"LLAMA_GGUF": None})
+
+    assert result.exit_code == 0, result.output
+    assert [server.name for server in planned] == [INSTEP] + [LLAMA_CPP] * 4
+    assert all(gguf in server.command for server in planned)
+    assert "--quantize" not in planned[0].command
