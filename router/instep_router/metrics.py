@@ -30,7 +30,7 @@ class Metrics:
             "requests_finished_total", "Admitted requests that have ended.", "outcome"
         )
         self.rejected = self._counter(
-            "requests_rejected_total", "Valid requests that found no room or no worker.", "reason"
+            "requests_rejected_total", "Requests that found no room or no worker.", "reason"
         )
         for outcome in ("completed", "cancelled", "failed"):
             self.finished.labels(outcome)
@@ -82,7 +82,7 @@ class Metrics:
         )
         gauge(
             "workers_ready",
-            "Workers that take new requests.",
+            "Workers that have loaded the model and are connected.",
             lambda: sum(worker.state == "ready" for worker in workers()),
         )
 

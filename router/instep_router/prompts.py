@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from instep_core.errors import ContextLengthError, InvalidRequestError, OverloadedError
 from instep_core.tokenizer import Tokenizer
@@ -20,6 +20,11 @@ _LARGEST_BACKLOG_SIZE = 32 * 1024 * 1024
 _TEMPLATE_SIZE_PER_MESSAGE = 64
 
 
+class Encoded(NamedTuple):
+    tokens: tuple[int, ...]
+    message_ends: tuple[int, ...] = ()
+
+
 class PromptCodec:
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
         self._tokenizer = tokenizer
@@ -30,21 +35,22 @@ class PromptCodec:
 
     async def encode_for_model(
         self, prompts: Sequence[Prompt], max_context: int, vocab_size: int
-    ) -> list[tuple[int, ...]]:
+    ) -> list[Encoded]:
         for prompt in prompts:
             self._refuse_hopeless(prompt, max_context)
 
-        def encode(prompt: Prompt) -> tuple[int, ...]:
-            tokens = self._encode(prompt, add_special_tokens=True)
-            if not tokens or prompt == "":
+        def encode(prompt: Prompt) -> Encoded:
+            encoded = self._encode(prompt, add_special_tokens=True)
+            if not encoded.tokens or prompt == "":
                 raise InvalidRequestError("prompt is empty; expected at least 1 token.", "prompt")
-            check_token_ids(_field(prompt), tokens, vocab_size)
-            return tokens
+            check_token_ids(_field(prompt), encoded.tokens, vocab_size)
+            return encoded
 
         return await self._run(sum(map(_size, prompts)), lambda: list(map(encode, prompts)))
 
     async def encode(self, prompt: Prompt, *, add_special_tokens: bool) -> tuple[int, ...]:
-        return await self._run(_size(prompt), lambda: self._encode(prompt, add_special_tokens))
+        encoded = await self._run(_size(prompt), lambda: self._encode(prompt, add_special_tokens))
+        return encoded.tokens
 
     async def decode(self, tokens: Sequence[int], *, skip_special: bool) -> str:
         return await self._run(
@@ -67,12 +73,13 @@ class PromptCodec:
                 field,
             )
 
-    def _encode(self, prompt: Prompt, add_special_tokens: bool) -> tuple[int, ...]:
+    def _encode(self, prompt: Prompt, add_special_tokens: bool) -> Encoded:
         if isinstance(prompt, tuple):
-            return prompt
+            return Encoded(prompt)
         if isinstance(prompt, str):
             check_text("prompt", prompt)
-            return tuple(self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens))
+            tokens = self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+            return Encoded(tuple(tokens))
         if not prompt.messages:
             raise InvalidRequestError("messages is empty; expected at least 1 message.", "messages")
         check_count("messages", len(prompt.messages), MAX_MESSAGES)
@@ -80,9 +87,10 @@ class PromptCodec:
             check_text(f"messages[{index}].role", message.role)
             check_text(f"messages[{index}].content", message.content)
             check_text(f"messages[{index}].name", message.name or "")
-        return self._template.render(
+        chat = self._template.render(
             prompt.messages, add_generation_prompt=prompt.add_generation_prompt
-        ).tokens
+        )
+        return Encoded(chat.tokens, chat.message_ends)
 
     async def _run(self, size: int, work: Callable[[], T]) -> T:
         if size <= _LARGEST_INLINE_SIZE:

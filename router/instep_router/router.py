@@ -160,7 +160,7 @@ class Router:
         )
 
         choices: list[Choice] = []
-        for prompt, tokens in zip(request.prompts, encoded, strict=True):
+        for prompt, (tokens, message_ends) in zip(request.prompts, encoded, strict=True):
             chat = isinstance(prompt, Chat)
             length = answer_length(options.max_tokens, len(tokens), max_context, chat=chat)
             echo_text = None
@@ -174,6 +174,7 @@ class Router:
                     prompt=tokens,
                     sampling=replace(sampling, max_tokens=length),
                     choice=choice,
+                    message_ends=message_ends,
                 )
                 # A chat's answer is a text of its own; a completion continues its prompt.
                 text = TextStream(self.tokenizer, stop=options.stop, prompt=() if chat else tokens)

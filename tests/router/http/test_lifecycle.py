@@ -9,6 +9,9 @@ from instep_core.errors import ConfigError, EngineError
 from tests.support.fake_worker import FakeWorker, serve, wait_until
 from tests.support.router_client import CHAT, HELLO, events
 
+# The openai client calls its completions method deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 
 @pytest.fixture
 def background():

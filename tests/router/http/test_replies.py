@@ -10,6 +10,9 @@ from tests.support.router_client import HELLO, events
 
 TEXT = "café 🙂 red green blue"
 
+# The openai client calls its completions method deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 
 @pytest.fixture
 def script(worker, tokenizer):
@@ -29,6 +32,7 @@ def test_whole_chat(client, worker, script):
     assert reply.usage.total_tokens == len(job.prompt) + len(script)
     assert reply.usage.prompt_tokens_details.cached_tokens == 5
     assert job.sampling.max_tokens == 512 - len(job.prompt)
+    assert 0 < job.message_ends[-1] < len(job.prompt)
     assert worker.cancelled == []
 
 
@@ -213,7 +217,7 @@ def test_models(client, worker):
     assert client.get(f"/v1/models/{MODEL}").json()["id"] == MODEL
     with pytest.raises(openai.NotFoundError, match=MODEL):
         client.openai.models.retrieve("other/model")
-    with pytest.raises(openai.NotFoundError, match="model_not_found"):
+    with pytest.raises(openai.NotFoundError, match="'other' is not served"):
         client.openai.completions.create(model="other", prompt="Hello")
 
 
