@@ -10,12 +10,13 @@ BUILD_TOOLS := .venv/.build-tools
 INSTALLED := .venv/.installed
 # Folders are listed too, so that removing a file also rebuilds.
 KERNEL_SOURCES := kernels/CMakeLists.txt $(shell find kernels/instep_kernels/cpu/src)
+CPP_FILES := $(shell find kernels tests -name '*.h' -o -name '*.cpp')
 # No isolation and a lasting build folder: only what changed is compiled again.
 BUILD_FLAGS := --no-build-isolation --config-settings 'build-dir=build/{wheel_tag}'
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install run test lint test-neon test-grpcurl test-wheel test-peers bench proto format
+.PHONY: install run test lint test-neon test-grpcurl test-wheel test-peers bench proto stubs format
 
 install: $(INSTALLED)
 
@@ -28,6 +29,7 @@ test: lint
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run -Werror $(CPP_FILES)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python proto/generate.py --check
@@ -52,9 +54,14 @@ bench: $(INSTALLED)
 proto: $(INSTALLED)
 	$(BIN)/python proto/generate.py
 
+stubs: $(INSTALLED)
+	$(BIN)/python -m nanobind.stubgen -m instep_kernels.cpu._native \
+		-o kernels/instep_kernels/cpu/_native.pyi
+
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CPP_FILES)
 
 $(BUILD_TOOLS): constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("instep needs Python 3.11 or newer, not " + sys.version.split()[0] + ". Try: make PYTHON=python3.11")'
