@@ -24,6 +24,10 @@ class EngineConfig:
     """None takes the model's own. The context is never longer than the cache."""
     snapshot_memory: int | None = None
     """Bytes for saved recurrent state. None takes a quarter of the cache's memory."""
+    mmproj: str | None = None
+    """The vision projector of a GGUF model."""
+    encoder_cache_memory: int = 256 * 2**20
+    """Bytes for the embeddings of images seen before."""
     host_workers: int = 1
     """How many workers share this machine's cores and memory."""
     step_tokens: int = 256

@@ -1,11 +1,12 @@
 """What a router sends to a worker, and what comes back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from instep_core.errors import InstepError
 
 FinishReason = Literal["stop", "length"]
+MissReason = Literal["new", "no_snapshot", "evicted", "inside_image"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -36,6 +37,21 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class ImageSpan:
+    """An image, or one tile of it, already at the size that the model's encoder takes."""
+
+    start: int
+    """The position of the first of its placeholder tokens, which are consecutive."""
+    length: int
+    width: int
+    height: int
+    pixels: bytes = field(repr=False)
+    """8-bit RGB, row by row."""
+    digest: bytes
+    """A collision-resistant hash of the size and the pixels."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Job:
     """One choice of one request. It holds all that any worker needs to go on with it."""
 
@@ -47,6 +63,8 @@ class Job:
     """The answer so far, when the job moves from another worker."""
     message_ends: tuple[int, ...] = ()
     """The prompt's length at the end of each message, where later requests may branch off."""
+    images: tuple[ImageSpan, ...] = ()
+    """In the prompt's order."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +127,11 @@ class Load:
     computed_tokens_total: int = 0
     preemptions_total: int = 0
     position_violations_total: int = 0
+    snapshot_bytes: int = 0
+    missed_tokens_total: tuple[tuple[MissReason, int], ...] = ()
+    """Prompt tokens that were computed rather than taken from the prefix cache."""
+    encoder_cache_bytes: int = 0
+    images_encoded_total: int = 0
 
 
 @dataclass(frozen=True, slots=True)

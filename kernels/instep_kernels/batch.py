@@ -34,6 +34,14 @@ class Batch:
     state_writes: Ints = field(default_factory=_no_ints)
     """For each row, a slot for the state after it, or NO_SLOT. A span's last row always has one,
     and no slot is both read and written."""
+    image_rows: Ints = field(default_factory=_no_ints)
+    image_embeddings: NDArray[np.float32] = field(
+        default_factory=lambda: np.zeros((0, 0), np.float32)
+    )
+    """What `Ops.place_images` puts in `image_rows`."""
+    visible_ends: Ints = field(default_factory=_no_ints)
+    """For each row, the position after the last key that bidirectional attention lets it see. It
+    never falls within a span, nor passes the span's end. Empty if every row is causal."""
     inputs: tuple[NDArray[np.float32], ...] = ()
     """What `Ops.input` reads, each with a row for each token."""
 

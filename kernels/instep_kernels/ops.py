@@ -5,24 +5,20 @@ as opaque and never branch on a step's contents.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Protocol
 
 import torch
 
 from instep_core.config import Quantization
 from instep_kernels.batch import Batch
+from instep_kernels.blocks import Blocks
 from instep_kernels.cache_layers import CacheMemory, KvLayer
+from instep_kernels.handles import Act, Matrix, Vector
+from instep_kernels.mixer_ops import MixerOps
 from instep_kernels.sampling import Draw, Pick
 
-Act: TypeAlias = Any
-"""Float32 activations, with a row for each token or for each output of the step."""
-Matrix: TypeAlias = Any
-"""A weight of shape [outputs, inputs] and its bias, from `Backend.matrix`."""
-Vector: TypeAlias = Any
-"""Float32 weights, from `Backend.vector`."""
 
-
-class Ops(Protocol):
+class Ops(MixerOps, Protocol):
     """No row's result may depend on which other sequences, or how many rows, a step has."""
 
     def input(self, index: int, width: int) -> Act:
@@ -77,11 +73,11 @@ class Backend(Protocol):
 
     def matrix(
         self,
-        weight: torch.Tensor,
+        weight: torch.Tensor | Blocks,
         bias: torch.Tensor | None = None,
         quantize: Quantization | None = None,
     ) -> Matrix:
-        """Keeps the weight in its own float type, or quantises it."""
+        """Keeps the weight in its own format, or quantises floats."""
 
     def vector(self, values: torch.Tensor) -> Vector: ...
 

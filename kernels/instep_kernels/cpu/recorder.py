@@ -7,10 +7,11 @@ import torch
 from instep_kernels.cache_layers import CacheMemory, KvLayer
 from instep_kernels.cpu import _native
 from instep_kernels.cpu._native import Pairing, Tensor, Vector, Weight
+from instep_kernels.cpu.mixers import MixerRecorder
 from instep_kernels.ops import Ops
 
 
-class Recorder(Ops):
+class Recorder(MixerRecorder, Ops):
     def __init__(self, program: _native.Program, cache: CacheMemory | None) -> None:
         self._program = program
         self._cache = cache

@@ -9,10 +9,11 @@ from torch.nn.functional import silu
 from instep_kernels.batch import Batch
 from instep_kernels.cache_layers import PAGE_TOKENS, CacheMemory, KvLayer, first_visible
 from instep_kernels.ops import Ops
+from instep_kernels.reference.mixers import ReferenceMixers
 from instep_kernels.reference.weights import ReferenceMatrix
 
 
-class ReferenceOps(Ops):
+class ReferenceOps(ReferenceMixers, Ops):
     def __init__(self, batch: Batch, cache: CacheMemory | None) -> None:
         self._batch = batch
         self._cache = cache

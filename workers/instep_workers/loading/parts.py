@@ -9,7 +9,8 @@ import torch
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
 from instep_kernels.cache_layers import KvLayer, StateLayer
-from instep_kernels.ops import Backend, Matrix, Vector
+from instep_kernels.handles import Matrix, Vector
+from instep_kernels.ops import Backend
 from instep_workers.loading.checkpoint import Checkpoint
 
 _FLOATS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -40,6 +41,11 @@ class Parts:
     def __contains__(self, name: str) -> bool:
         return self._prefix + name in self._assembly.checkpoint.names
 
+    @property
+    def backend(self) -> Backend:
+        """For an image encoder, which runs as a program of its own."""
+        return self._assembly.backend
+
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
         """For weights that a model reshapes or combines before it hands them to the back end."""
         assembly, full_name = self._assembly, self._prefix + name
@@ -64,6 +70,10 @@ class Parts:
         """`name.weight`, with `name.bias` if the checkpoint has one."""
         bias = self.tensor(f"{name}.bias", outputs) if f"{name}.bias" in self else None
         return self.as_matrix(self.tensor(f"{name}.weight", outputs, inputs), bias)
+
+    def stacked(self, name: str, count: int, outputs: int, inputs: int) -> list[Matrix]:
+        """The matrices in one tensor of shape [count, outputs, inputs]."""
+        return [self.as_matrix(weight) for weight in self.tensor(name, count, outputs, inputs)]
 
     def as_matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
         config = self._assembly.config

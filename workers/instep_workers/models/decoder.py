@@ -4,9 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from instep_kernels.ops import Act, Matrix, Ops
+from instep_core.messages import ImageSpan
+from instep_kernels.handles import Act, Matrix
+from instep_kernels.ops import Ops
 from instep_workers.loading.parts import Parts
 
 ModelConfig: TypeAlias = Any
@@ -25,6 +29,16 @@ Layer = Callable[[Pass, Act], Act]
 
 
 @dataclass(frozen=True, kw_only=True)
+class Vision:
+    encode: Callable[[ImageSpan], NDArray[np.float32]]
+    """One image at a time, to a row of input embeddings for each of its placeholder tokens."""
+    token_id: int
+    """What `Ops.embed` looks up in an image's rows."""
+    bidirectional: bool
+    """Whether an image's tokens see one another in some layer, so that it must run whole."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Decoder:
     vocab_size: int
     max_context: int
@@ -32,6 +46,7 @@ class Decoder:
     layers: Sequence[Layer]
     head: Layer
     """From the last layer's output to logits."""
+    vision: Vision | None = None
 
     def forward(self, ops: Ops) -> Sequence[Act]:
         """The logits of the step's output rows."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from instep_core.errors import ConfigError
-from instep_kernels.ops import Act, Vector
+from instep_kernels.handles import Act, Vector
 from instep_workers.loading.parts import Parts
 from instep_workers.models.decoder import Layer, ModelConfig, Pass
 

@@ -16,6 +16,15 @@ _BUILDERS = {
     "mistral": "llama:build_mistral",
     "qwen2": "llama:build_qwen",
     "qwen3": "llama:build_qwen",
+    "qwen3_moe": "qwen3_moe:build",
+    "qwen3_5": "qwen3_5:build",
+    "qwen3_5_text": "qwen3_5:build",
+    "lfm2": "lfm2:build",
+    "nemotron_h": "nemotron_h:build",
+    "gemma4": "gemma4:build",
+    "gemma4_text": "gemma4:build",
+    "idefics3": "idefics3:build",
+    "smolvlm": "idefics3:build",
 }
 
 

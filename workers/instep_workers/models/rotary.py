@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from instep_core.errors import ConfigError
-from instep_kernels.ops import Act
+from instep_kernels.handles import Act
 from instep_workers.loading.parts import Parts
 from instep_workers.models.decoder import Pass
 

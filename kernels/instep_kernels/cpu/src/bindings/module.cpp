@@ -55,6 +55,8 @@ NB_MODULE(_native, module) {
 
   nb::class_<Program> program(module, "Program");
   program.def(nb::init<>()).def("finish", &Program::finish).def("run", &run);
+  bind_weights(module);
   bind_dense_ops(module, program);
+  bind_mixer_ops(module, program);
   bind_sampling(module);
 }

@@ -1,0 +1,10 @@
+"""Values that belong to a back end. A model only passes them from one op to the next."""
+
+from typing import Any, TypeAlias
+
+Act: TypeAlias = Any
+"""Float32 activations, with a row for each token or for each output of the step."""
+Matrix: TypeAlias = Any
+"""A weight of shape [outputs, inputs] and its bias, from `Backend.matrix`."""
+Vector: TypeAlias = Any
+"""Float32 weights, from `Backend.vector`."""

@@ -1,0 +1,7 @@
+"""Recurrent layers and experts."""
+
+from typing import Protocol
+
+
+class MixerOps(Protocol):
+    pass
