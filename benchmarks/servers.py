@@ -103,7 +103,7 @@ async def running(server: Server) -> AsyncIterator[RunningServer]:
     with tempfile.TemporaryFile() as log:
         start = time.perf_counter()
         process = await asyncio.create_subprocess_exec(
-            *command, stdin=asyncio.subprocess.DEVNULL, stdout=log, stderr=log, process_group=0
+            *command, stdin=asyncio.subprocess.DEVNULL, stdout=log, stderr=log
         )
         try:
             await _until_healthy(client, process)
