@@ -13,6 +13,8 @@ MAX_STOP_TOKENS = 256
 MAX_SCORES = 4_000_000
 """Log-probabilities that one reply may hold, alternatives included."""
 MAX_JSON_DEPTH = 32
+MAX_JSON_CONTAINERS = 65536
+"""Arrays and objects in one body. Building a million would stall every stream for a second."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,6 +1,7 @@
 """Reads a request's JSON within the stated limits, and says plainly what is wrong with it."""
 
 import json
+import re
 from typing import Any, TypeVar
 
 from fastapi import Request
@@ -10,11 +11,13 @@ from starlette.requests import ClientDisconnect
 
 from instep_core.errors import InvalidRequestError, RequestTooLargeError
 from instep_router.checks import quote
-from instep_router.config import MAX_JSON_DEPTH
+from instep_router.config import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
 _LONGEST_FIELD = 120
+# The closing quote is optional so that a string without one is scanned only once.
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
 _EXPECTED = {
     "bool_type": "true or false",
     "dict_type": "an object",
@@ -55,7 +58,21 @@ async def _read(request: Request, max_bytes: int) -> bytearray:
     return body
 
 
+def _check_containers(body: bytearray) -> None:
+    def brackets(data: bytes | bytearray) -> int:
+        return data.count(b"[") + data.count(b"{")
+
+    if brackets(body) <= MAX_JSON_CONTAINERS:
+        return
+    if (count := brackets(_STRING.sub(b"", body))) > MAX_JSON_CONTAINERS:
+        raise InvalidRequestError(
+            f"The request body has {count} arrays and objects; the limit is "
+            f"{MAX_JSON_CONTAINERS}, nested at most {MAX_JSON_DEPTH} levels deep."
+        )
+
+
 def _parse(body: bytearray) -> Any:
+    _check_containers(body)
     too_deep = InvalidRequestError(
         f"The request body is nested too deeply; the limit is {MAX_JSON_DEPTH} levels."
     )

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from instep_router.checks import quote, suggest
-from instep_router.config import MAX_LOGIT_BIASES, MAX_MESSAGES
+from instep_router.config import MAX_CHOICES, MAX_LOGIT_BIASES, MAX_MESSAGES
 from instep_router.http.body import FieldError
 from instep_router.request import Chat, Options, Prompt, Request
 from instep_router.text.chat import Message
@@ -221,6 +221,11 @@ class CompletionBody(GenerationBody):
     @classmethod
     def _split_prompts(cls, prompt: Any) -> tuple[Prompt, ...]:
         prompts = prompt if isinstance(prompt, list) and not _is_token_ids(prompt) else [prompt]
+        if len(prompts) > MAX_CHOICES:
+            raise FieldError(
+                f"has {len(prompts)} items that are not all token ids; "
+                f"the limit is {MAX_CHOICES} prompts."
+            )
         if not all(isinstance(one, str) or _is_token_ids(one) for one in prompts):
             raise FieldError(
                 f"is {quote(prompt)}; expected a string, an array of token ids, "

@@ -121,7 +121,8 @@ def test_the_default_length_shrinks_to_fit_the_context(client, worker):
         (b"[1]", "expected a JSON object"),
         (b'{"seed": %s}' % (b"9" * 5000), "64 bits"),
         (b'{"metadata": %s%s}' % (b"[" * 32, b"]" * 32), "32 levels"),
-        (b"[" * 1_000_000, "32 levels"),
+        (b"[" * 50_000, "32 levels"),
+        (b'{"metadata": [%s1]}' % (b"[]," * 70_000), "70002 arrays and objects"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -132,6 +133,10 @@ def test_malformed_bodies(client, worker, body, words):
 def test_a_byte_order_mark_and_the_deepest_allowed_nesting_are_read(client, worker):
     body = b'{"prompt": "a",\r\n"metadata": %s%s}\r\n' % (b"[" * 31, b"]" * 31)
     assert client.post(COMPLETIONS, content=codecs.BOM_UTF8 + body).status_code == 200
+
+
+def test_brackets_inside_strings_are_not_nesting(client, worker):
+    assert client.complete(user='"[{\\' * 70_000).status_code == 200
 
 
 @pytest.mark.parametrize("declared", [True, False])
