@@ -3,7 +3,7 @@
 import difflib
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from instep_core.model_folder import (
     missing_shard,
     read_json,
     read_optional_json,
+    read_preprocessor_config,
     weight_names,
 )
 
@@ -27,6 +28,7 @@ class ModelFiles:
     config: dict[str, Any]
     generation_config: dict[str, Any]  # empty if the model has none
     weight_files: tuple[Path, ...]
+    preprocessor_config: dict[str, Any] = field(default_factory=dict)  # the image processor's
 
 
 def resolve_model(
@@ -67,6 +69,7 @@ def resolve_model(
         config=config,
         generation_config=read_optional_json(folder / "generation_config.json"),
         weight_files=tuple(folder / name for name in shards),
+        preprocessor_config=read_preprocessor_config(folder),
     )
 
 

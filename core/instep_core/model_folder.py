@@ -50,6 +50,14 @@ def read_optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
 
+def read_preprocessor_config(folder: Path) -> dict[str, Any]:
+    """Newer saves nest the image processor's settings in the processor's; those win."""
+    nested = read_optional_json(folder / "processor_config.json").get("image_processor")
+    if isinstance(nested, dict):
+        return nested
+    return read_optional_json(folder / "preprocessor_config.json")
+
+
 def list_files(folder: Path) -> set[str]:
     try:
         return {path.name for path in folder.iterdir() if path.is_file()}

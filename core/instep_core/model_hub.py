@@ -27,6 +27,8 @@ _SETTINGS = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     WEIGHT_INDEX,
 )
 _OLDER_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt")

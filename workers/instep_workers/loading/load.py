@@ -39,7 +39,11 @@ def load_model(config: EngineConfig, backend: Backend) -> LoadedModel:
     checkpoint = SafetensorsCheckpoint(files)
     with tqdm(total=len(checkpoint.names), desc="Loading weights", unit=" tensors") as bar:
         assembly = Assembly(
-            checkpoint=checkpoint, backend=backend, config=config, on_read=lambda: bar.update()
+            checkpoint=checkpoint,
+            backend=backend,
+            config=config,
+            preprocessor=files.preprocessor_config,
+            on_read=lambda: bar.update(),
         )
         try:
             model = build(model_config, Parts(assembly))

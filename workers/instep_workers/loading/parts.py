@@ -1,8 +1,9 @@
 """What a model is built from: checked weights on a back end, and layers of the cache."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -23,6 +24,7 @@ class Assembly:
     checkpoint: Checkpoint
     backend: Backend
     config: EngineConfig
+    preprocessor: Mapping[str, Any] = field(default_factory=dict)
     on_read: Callable[[], None] = lambda: None
     checksums: dict[str, str] = field(default_factory=dict)
     cache_layers: list[KvLayer | StateLayer] = field(default_factory=list)
@@ -46,6 +48,11 @@ class Parts:
         """For an image encoder, which runs as a program of its own."""
         return self._assembly.backend
 
+    @property
+    def preprocessor(self) -> Mapping[str, Any]:
+        """The image processor's settings."""
+        return self._assembly.preprocessor
+
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
         """For weights that a model reshapes or combines before it hands them to the back end."""
         assembly, full_name = self._assembly, self._prefix + name
@@ -66,10 +73,18 @@ class Parts:
             assembly.on_read()
         return tensor
 
-    def matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
-        """`name.weight`, with `name.bias` if the checkpoint has one."""
+    def matrix(
+        self, name: str, outputs: int, inputs: int, *, keep_precision: bool = False
+    ) -> Matrix:
+        """`name.weight`, with `name.bias` if the checkpoint has one.
+
+        With `keep_precision` it is never quantised, as suits a router of experts.
+        """
         bias = self.tensor(f"{name}.bias", outputs) if f"{name}.bias" in self else None
-        return self.as_matrix(self.tensor(f"{name}.weight", outputs, inputs), bias)
+        weight = self.tensor(f"{name}.weight", outputs, inputs)
+        if keep_precision:
+            return self._assembly.backend.matrix(weight, bias)
+        return self.as_matrix(weight, bias)
 
     def stacked(self, name: str, count: int, outputs: int, inputs: int) -> list[Matrix]:
         """The matrices in one tensor of shape [count, outputs, inputs]."""
