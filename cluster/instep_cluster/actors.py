@@ -4,7 +4,9 @@ Each imports what it wraps only as it starts: the driver needs neither, and the 
 """
 
 import asyncio
+import contextlib
 import os
+import sys
 import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,6 +15,7 @@ import ray
 from ray.actor import ActorHandle
 
 from instep_cluster.link import RayWorkerLink
+from instep_cluster.progress import BarAsLines
 from instep_core.config import EngineConfig
 from instep_core.messages import Command, Report, WorkerInfo
 from instep_router.config import RouterConfig
@@ -37,7 +40,8 @@ class WorkerActor:
         os.environ.pop("OMP_NUM_THREADS", None)
         from instep_workers.worker import Worker
 
-        self._worker = Worker(config)
+        with contextlib.redirect_stderr(BarAsLines(sys.stderr)):
+            self._worker = Worker(config)
         return self._worker.info
 
     def send(self, commands: Sequence[Command]) -> None:

@@ -1,0 +1,37 @@
+"""Makes a progress bar readable after Ray has carried it, line by line, to the terminal."""
+
+import io
+import time
+from collections.abc import Callable
+from typing import TextIO
+
+SECONDS_BETWEEN_LINES = 2.0
+
+
+class BarAsLines(io.StringIO):
+    """Writes a bar's redrawings as a line now and then, and its last state. Other text passes."""
+
+    def __init__(self, target: TextIO, clock: Callable[[], float] = time.monotonic) -> None:
+        super().__init__()
+        self._target = target
+        self._clock = clock
+        self._next_line = clock()
+        self._in_bar = False
+        self._unshown = ""
+
+    def write(self, text: str) -> int:
+        if text.startswith("\r"):
+            self._in_bar, self._unshown = True, text.strip()
+            if self._clock() >= self._next_line:
+                self._show()
+        elif text:
+            self._show()
+            self._target.write(text.removeprefix("\n") if self._in_bar else text)
+            self._in_bar = False
+        self._target.flush()
+        return len(text)
+
+    def _show(self) -> None:
+        if self._unshown:
+            self._target.write(self._unshown + "\n")
+            self._unshown, self._next_line = "", self._clock() + SECONDS_BETWEEN_LINES
