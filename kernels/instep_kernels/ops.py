@@ -13,7 +13,7 @@ from instep_core.config import Quantization
 from instep_kernels.batch import Batch
 from instep_kernels.blocks import Blocks
 from instep_kernels.cache_layers import CacheMemory, KvLayer
-from instep_kernels.handles import Act, Matrix, Vector
+from instep_kernels.handles import Act, Activation, Matrix, Vector
 from instep_kernels.mixer_ops import MixerOps
 from instep_kernels.sampling import Draw, Pick
 
@@ -36,24 +36,52 @@ class Ops(MixerOps, Protocol):
     def columns(self, x: Act, first: int, count: int) -> Act:
         """A view of some columns."""
 
-    def rms_norm(self, x: Act, weight: Vector, epsilon: float) -> Act:
-        """Normalises each run of `len(weight)` columns by itself."""
+    def concat(self, *pieces: Act) -> Act:
+        """Their columns, side by side."""
+
+    def place_images(self, x: Act) -> Act:
+        """`x`, with `Batch.image_embeddings` in the rows `Batch.image_rows`."""
+
+    def rms_norm(
+        self, x: Act, weight: Vector | None, epsilon: float, size: int | None = None
+    ) -> Act:
+        """Normalises each run of `size` columns by itself; by default a run is as wide as the
+        weight, or else as `x`. The weight covers one run or all of them."""
+
+    def layer_norm(self, x: Act, weight: Vector, bias: Vector, epsilon: float) -> Act: ...
 
     def add(self, a: Act, b: Act) -> Act: ...
 
-    def silu_multiply(self, gate: Act, x: Act) -> Act:
-        """`silu(gate) * x`."""
+    def multiply(self, a: Act, b: Act) -> Act: ...
+
+    def scale(self, x: Act, factor: float) -> Act: ...
+
+    def clamp(self, x: Act, low: float, high: float) -> Act: ...
+
+    def activate(self, x: Act, kind: Activation) -> Act: ...
+
+    def gate(self, gate: Act, x: Act, kind: Activation) -> Act:
+        """`activate(gate, kind) * x`."""
 
     def rotary_angles(self, frequencies: Vector, scale: float) -> Act:
         """The cosines, then the sines, of each token's position times each frequency."""
 
-    def rotate(self, x: Act, angles: Act, head_size: int) -> Act:
-        """With n frequencies, turns column i of each head with column i + n, for i < n."""
+    def rotate(self, x: Act, angles: Act, head_size: int, axes: int = 1) -> Act:
+        """With n frequencies, turns column i of each head with column i + n, for i < n.
+
+        With several axes, heads and angles are cut into that many parts, each turned by itself.
+        """
 
     def store_kv(self, keys: Act, values: Act, layer: KvLayer) -> None: ...
 
-    def attend(self, queries: Act, layer: KvLayer, scale: float) -> Act:
-        """Causal attention over what the layer stores, this step's keys included."""
+    def attend(
+        self, queries: Act, layer: KvLayer, scale: float, *, bidirectional: bool = False
+    ) -> Act:
+        """Attention over what the layer stores, this step's keys included.
+
+        It is causal, but if `bidirectional` it reaches as far as `Batch.visible_ends`. A window
+        always counts back from the query.
+        """
 
     def select_outputs(self, x: Act) -> Act:
         """The rows in `Batch.outputs`."""

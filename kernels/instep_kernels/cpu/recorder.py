@@ -8,6 +8,7 @@ from instep_kernels.cache_layers import CacheMemory, KvLayer
 from instep_kernels.cpu import _native
 from instep_kernels.cpu._native import Pairing, Tensor, Vector, Weight
 from instep_kernels.cpu.mixers import MixerRecorder
+from instep_kernels.handles import Activation
 from instep_kernels.ops import Ops
 
 
@@ -28,26 +29,51 @@ class Recorder(MixerRecorder, Ops):
     def columns(self, x: Tensor, first: int, count: int) -> Tensor:
         return x.columns(first, count)
 
-    def rms_norm(self, x: Tensor, weight: Vector, epsilon: float) -> Tensor:
-        return self._program.rms_norm(x, weight, epsilon)
+    def concat(self, *pieces: Tensor) -> Tensor:
+        return self._program.concat(pieces)
+
+    def place_images(self, x: Tensor) -> Tensor:
+        return self._program.place_images(x)
+
+    def rms_norm(
+        self, x: Tensor, weight: Vector | None, epsilon: float, size: int | None = None
+    ) -> Tensor:
+        return self._program.rms_norm(x, weight, epsilon, size)
+
+    def layer_norm(self, x: Tensor, weight: Vector, bias: Vector, epsilon: float) -> Tensor:
+        return self._program.layer_norm(x, weight, bias, epsilon)
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return self._program.pairwise(a, b, Pairing.add)
 
-    def silu_multiply(self, gate: Tensor, x: Tensor) -> Tensor:
-        return self._program.pairwise(gate, x, Pairing.silu_multiply)
+    def multiply(self, a: Tensor, b: Tensor) -> Tensor:
+        return self._program.pairwise(a, b, Pairing.multiply)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return self._program.scale(x, factor)
+
+    def clamp(self, x: Tensor, low: float, high: float) -> Tensor:
+        return self._program.clamp(x, low, high)
+
+    def activate(self, x: Tensor, kind: Activation) -> Tensor:
+        return self._program.activate(x, _native.Activation[kind])
+
+    def gate(self, gate: Tensor, x: Tensor, kind: Activation) -> Tensor:
+        return self._program.gate(gate, x, _native.Activation[kind])
 
     def rotary_angles(self, frequencies: Vector, scale: float) -> Tensor:
         return self._program.rotary_angles(frequencies, scale)
 
-    def rotate(self, x: Tensor, angles: Tensor, head_size: int) -> Tensor:
-        return self._program.rotate(x, angles, head_size)
+    def rotate(self, x: Tensor, angles: Tensor, head_size: int, axes: int = 1) -> Tensor:
+        return self._program.rotate(x, angles, head_size, axes)
 
     def store_kv(self, keys: Tensor, values: Tensor, layer: KvLayer) -> None:
         self._program.store_kv(keys, values, self._placed(layer))
 
-    def attend(self, queries: Tensor, layer: KvLayer, scale: float) -> Tensor:
-        return self._program.attend(queries, self._placed(layer), scale)
+    def attend(
+        self, queries: Tensor, layer: KvLayer, scale: float, *, bidirectional: bool = False
+    ) -> Tensor:
+        return self._program.attend(queries, self._placed(layer), scale, bidirectional)
 
     def select_outputs(self, x: Tensor) -> Tensor:
         return self._program.select_outputs(x)

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import layer_norm
 
 from instep_kernels.batch import Batch
 from instep_kernels.cache_layers import PAGE_TOKENS, CacheMemory, KvLayer, first_visible
+from instep_kernels.handles import Activation
 from instep_kernels.ops import Ops
+from instep_kernels.reference.activations import ACTIVATIONS
 from instep_kernels.reference.mixers import ReferenceMixers
 from instep_kernels.reference.weights import ReferenceMatrix
 
@@ -31,24 +33,53 @@ class ReferenceOps(ReferenceMixers, Ops):
     def columns(self, x: Tensor, first: int, count: int) -> Tensor:
         return x[:, first : first + count]
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        runs = x.unflatten(1, (-1, len(weight)))
-        return (runs * (runs.square().mean(-1, keepdim=True) + epsilon).rsqrt() * weight).flatten(1)
+    def concat(self, *pieces: Tensor) -> Tensor:
+        return torch.cat(pieces, 1)
+
+    def place_images(self, x: Tensor) -> Tensor:
+        rows = torch.from_numpy(self._batch.image_rows).long()
+        embeddings = torch.tensor(self._batch.image_embeddings).view(len(rows), x.shape[1])
+        return x.index_copy(0, rows, embeddings)
+
+    def rms_norm(
+        self, x: Tensor, weight: Tensor | None, epsilon: float, size: int | None = None
+    ) -> Tensor:
+        if weight is None:
+            weight = torch.ones(x.shape[1])
+        runs = x.unflatten(1, (-1, size or len(weight)))
+        normed = runs * (runs.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+        return (normed * weight.view(-1, runs.shape[-1])).flatten(1)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+        return layer_norm(x, weight.shape, weight, bias, epsilon)
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return a + b
 
-    def silu_multiply(self, gate: Tensor, x: Tensor) -> Tensor:
-        return silu(gate) * x
+    def multiply(self, a: Tensor, b: Tensor) -> Tensor:
+        return a * b
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
+
+    def clamp(self, x: Tensor, low: float, high: float) -> Tensor:
+        return x.clamp(low, high)
+
+    def activate(self, x: Tensor, kind: Activation) -> Tensor:
+        return ACTIVATIONS[kind](x)
+
+    def gate(self, gate: Tensor, x: Tensor, kind: Activation) -> Tensor:
+        return ACTIVATIONS[kind](gate) * x
 
     def rotary_angles(self, frequencies: Tensor, scale: float) -> Tensor:
         angles = self._positions.float()[:, None] * frequencies
         return torch.cat([angles.cos(), angles.sin()], 1) * scale
 
-    def rotate(self, x: Tensor, angles: Tensor, head_size: int) -> Tensor:
-        cos, sin = angles[:, None].chunk(2, -1)
+    def rotate(self, x: Tensor, angles: Tensor, head_size: int, axes: int = 1) -> Tensor:
+        cos, sin = angles.unflatten(1, (1, axes, -1)).chunk(2, -1)
         pairs = cos.shape[-1]
-        a, b, rest = x.unflatten(1, (-1, head_size)).tensor_split([pairs, 2 * pairs], -1)
+        parts = x.unflatten(1, (-1, axes, head_size // axes))
+        a, b, rest = parts.tensor_split([pairs, 2 * pairs], -1)
         return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1).flatten(1)
 
     def store_kv(self, keys: Tensor, values: Tensor, layer: KvLayer) -> None:
@@ -59,7 +90,12 @@ class ReferenceOps(ReferenceMixers, Ops):
             places = self._places(span, layer, self._positions[rows])
             stored[places] = pairs[rows].clamp(-largest, largest).to(stored.dtype)
 
-    def attend(self, queries: Tensor, layer: KvLayer, scale: float) -> Tensor:
+    def attend(
+        self, queries: Tensor, layer: KvLayer, scale: float, *, bidirectional: bool = False
+    ) -> Tensor:
+        ends = self._positions + 1
+        if bidirectional and len(self._batch.visible_ends):
+            ends = torch.from_numpy(self._batch.visible_ends).long()
         grouped = queries.unflatten(1, (layer.heads, -1, layer.head_size))
         results = []
         for span, rows in enumerate(self._batch.spans):
@@ -67,7 +103,7 @@ class ReferenceOps(ReferenceMixers, Ops):
             seen = torch.arange(first_visible(int(at[0]), layer.window), int(at[-1]) + 1)
             keys, values = self._stored(layer)[self._places(span, layer, seen)].float().unbind(1)
             distance = at[:, None] - seen
-            hidden = (distance < 0) | (distance >= (layer.window or torch.inf))
+            hidden = (seen >= ends[rows][:, None]) | (distance >= (layer.window or torch.inf))
             scores = torch.einsum("qhgd,khd->hgqk", grouped[rows], keys) * scale
             weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
             results.append(torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1))

@@ -5,9 +5,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from instep_core.errors import ConfigError
-from instep_kernels.handles import Act, Vector
+from instep_kernels.handles import Act, Activation, Vector
 from instep_workers.loading.parts import Parts
 from instep_workers.models.decoder import Layer, ModelConfig, Pass
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "relu2": "relu2",
+}
+
+
+def activation_named(name: str) -> Activation:
+    """From a configuration's spelling."""
+    if name not in _ACTIVATIONS:
+        raise ConfigError(
+            f"The activation {name!r} is not supported; expected one of {', '.join(_ACTIVATIONS)}."
+        )
+    return _ACTIVATIONS[name]
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,11 +107,13 @@ class GatedMlp:
         hidden: int,
         inner: int,
         names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+        activation: Activation = "silu",
     ) -> None:
+        self._activation = activation
         self._gate = parts.matrix(names[0], inner, hidden)
         self._up = parts.matrix(names[1], inner, hidden)
         self._down = parts.matrix(names[2], hidden, inner)
 
     def __call__(self, run: Pass, x: Act) -> Act:
         gate, up = run.ops.project(x, self._gate, self._up)
-        return run.ops.linear(run.ops.silu_multiply(gate, up), self._down)
+        return run.ops.linear(run.ops.gate(gate, up, self._activation), self._down)

@@ -10,6 +10,21 @@ int count_rows(const Step& step, RowSet rows) {
   return rows == RowSet::tokens ? step.rows() : int(step.outputs.size());
 }
 
+// A row may look ahead only at keys that this step stores.
+void check_visible_ends(const Step& step) {
+  const auto& ends = step.visible_ends;
+  if (ends.empty()) return;
+  require(ends.size() == step.tokens.size(), "a step needs a visible end for each token, or none");
+  for (int span = 0; span < step.spans(); ++span) {
+    const int first = step.span_starts[span], last = step.span_starts[span + 1] - 1;
+    for (int row = first; row <= last; ++row) {
+      require(ends[row] > step.positions[row] && ends[row] - 1 <= step.positions[last] &&
+                  (row == first || ends[row] >= ends[row - 1]),
+              "a visible end must pass its own row, stay in its span and never fall");
+    }
+  }
+}
+
 void check(const Step& step) {
   const auto& starts = step.span_starts;
   require(step.positions.size() == step.tokens.size(), "a step needs a position for each token");
@@ -19,6 +34,9 @@ void check(const Step& step) {
       "a step's spans must cover its tokens, and none may be empty");
   for (int row : step.outputs)
     require(row >= 0 && row < step.rows(), "an output row is out of range");
+  for (int row : step.image_rows)
+    require(row >= 0 && row < step.rows(), "an image row is out of range");
+  check_visible_ends(step);
   const auto& tables = step.page_starts;
   require(!tables.empty() && (tables.size() - 1) % step.spans() == 0 && tables.front() == 0 &&
               size_t(tables.back()) == step.pages.size() &&

@@ -19,7 +19,8 @@ void require(bool holds, const char* what);
 // One step's inputs, as instep_kernels.batch.Batch documents them.
 struct Step {
   std::span<const int32_t> tokens, positions, span_starts, outputs, pages, page_starts;
-  std::span<const int32_t> state_reads, state_writes;
+  std::span<const int32_t> state_reads, state_writes, image_rows, visible_ends;
+  std::span<const float> image_embeddings;
   std::vector<std::span<const float>> inputs;
 
   int rows() const { return int(tokens.size()); }

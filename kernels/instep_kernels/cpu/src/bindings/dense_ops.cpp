@@ -31,14 +31,37 @@ void bind_dense_ops(nb::module_& module, nb::class_<Program>& program) {
            "head_size"_a, "window"_a, "half"_a);
   nb::enum_<Pairing>(module, "Pairing")
       .value("add", Pairing::add)
-      .value("silu_multiply", Pairing::silu_multiply);
+      .value("multiply", Pairing::multiply);
+  nb::enum_<Activation>(module, "Activation")
+      .value("silu", Activation::silu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("relu2", Activation::relu2)
+      .value("sigmoid", Activation::sigmoid)
+      .value("tanh", Activation::tanh);
 
   program.def("input", &input)
       .def("embed", &embed)
       .def("project", &project)
-      .def("rms_norm", [](Program& self, Tensor x, Vector weight,
-                          float epsilon) { return rms_norm(self, x, weight.values, epsilon); })
+      .def(
+          "rms_norm",
+          [](Program& self, Tensor x, std::optional<Vector> weight, float epsilon,
+             std::optional<int> size) {
+            const auto values = weight.value_or(Vector{}).values;
+            return rms_norm(self, x, values, size.value_or(weight ? int(values.size()) : x.width),
+                            epsilon);
+          },
+          "x"_a, "weight"_a.none(), "epsilon"_a, "size"_a.none())
+      .def("layer_norm",
+           [](Program& self, Tensor x, Vector weight, Vector bias, float epsilon) {
+             return layer_norm(self, x, weight.values, bias.values, epsilon);
+           })
       .def("pairwise", &pairwise)
+      .def("activate", &activate)
+      .def("gate", &gate)
+      .def("scale", &scale)
+      .def("clamp", &clamp)
+      .def("concat", &concat)
+      .def("place_images", &place_images)
       .def("rotary_angles",
            [](Program& self, Vector frequencies, float scale) {
              return rotary_angles(self, frequencies.values, scale);

@@ -220,9 +220,11 @@ void attend_task(const Attend& op, const Context& context, Task task, int kv_hea
       task_scratch().reserve<uint8_t>(count * (sizeof(Query) + 2 * head.padded * sizeof(float))));
   float* vectors = reinterpret_cast<float*>(queries + count);
   float* sums = vectors + count * head.padded;
+  const bool looks_ahead = op.bidirectional && !step.visible_ends.empty();
   for (int q = 0; q < count; ++q) {
-    const int position = step.positions[task.first_row + q / sharing];
-    queries[q] = {splat(0), -kInfinity, op.layer.first_key(position), position + 1};
+    const int row = task.first_row + q / sharing, position = step.positions[row];
+    queries[q] = {splat(0), -kInfinity, op.layer.first_key(position),
+                  looks_ahead ? step.visible_ends[row] : position + 1};
     for (int d = 0; d < head.padded; d += kLanes) {
       store(vectors + q * head.padded + d,
             load(locate(in, q) + d, head.size - d) * splat(op.scale));

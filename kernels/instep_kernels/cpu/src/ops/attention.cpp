@@ -40,12 +40,13 @@ void store_kv(Program& program, Tensor keys, Tensor values, const KvLayer& layer
   program.append({keys, values}, StoreKv{keys, values, layer});
 }
 
-Tensor attend(Program& program, Tensor queries, const KvLayer& layer, float scale) {
+Tensor attend(Program& program, Tensor queries, const KvLayer& layer, float scale,
+              bool bidirectional) {
   require(queries.width % (layer.heads * layer.head_size) == 0 && queries.rows == RowSet::tokens,
           "queries do not fit the cache layer");
   append_page_check(program, layer);
   const Tensor out = program.new_like(queries);
-  program.append({queries, out}, Attend{queries, out, layer, scale});
+  program.append({queries, out}, Attend{queries, out, layer, scale, bidirectional});
   return out;
 }
 

@@ -1,4 +1,4 @@
-// Causal attention over paged keys and values.
+// Attention over paged keys and values.
 #pragma once
 
 #include "program.h"
@@ -35,10 +35,12 @@ struct Attend {
   Tensor queries, out;
   KvLayer layer;
   float scale;
+  bool bidirectional;  // Whether rows see as far as Step::visible_ends.
 };
 INSTEP_KERNEL(Attend)
 
 void store_kv(Program& program, Tensor keys, Tensor values, const KvLayer& layer);
-Tensor attend(Program& program, Tensor queries, const KvLayer& layer, float scale);
+Tensor attend(Program& program, Tensor queries, const KvLayer& layer, float scale,
+              bool bidirectional);
 
 }  // namespace instep

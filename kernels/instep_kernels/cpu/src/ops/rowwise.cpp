@@ -6,18 +6,62 @@
 
 namespace instep {
 
-Tensor rms_norm(Program& program, Tensor x, std::span<const float> weight, float epsilon) {
-  require(!weight.empty() && x.width % weight.size() == 0,
-          "a norm's weight does not fit its input");
+namespace {
+
+void require_alike(Tensor a, Tensor b) {
+  require(a.width == b.width && a.rows == b.rows, "two activations differ in shape");
+}
+
+}  // namespace
+
+Tensor rms_norm(Program& program, Tensor x, std::span<const float> weight, int size,
+                float epsilon) {
+  const int width = int(weight.size());
+  require(size > 0 && x.width % size == 0 && (width == 0 || width == size || width == x.width),
+          "a norm does not fit its input");
   const Tensor out = program.new_like(x);
-  program.append({x, out}, RmsNorm{x, out, weight, epsilon});
+  program.append({x, out}, RmsNorm{x, out, weight, size, epsilon});
+  return out;
+}
+
+Tensor layer_norm(Program& program, Tensor x, std::span<const float> weight,
+                  std::span<const float> bias, float epsilon) {
+  require(int(weight.size()) == x.width && int(bias.size()) == x.width,
+          "a norm does not fit its input");
+  const Tensor out = program.new_like(x);
+  program.append({x, out}, LayerNorm{x, out, weight, bias, epsilon});
   return out;
 }
 
 Tensor pairwise(Program& program, Tensor a, Tensor b, Pairing pairing) {
-  require(a.width == b.width && a.rows == b.rows, "two activations differ in shape");
+  require_alike(a, b);
   const Tensor out = program.new_like(a);
   program.append({a, b, out}, Pairwise{a, b, out, pairing});
+  return out;
+}
+
+Tensor activate(Program& program, Tensor x, Activation kind) {
+  const Tensor out = program.new_like(x);
+  program.append({x, out}, Activate{x, out, kind});
+  return out;
+}
+
+Tensor gate(Program& program, Tensor gate, Tensor x, Activation kind) {
+  require_alike(gate, x);
+  const Tensor out = program.new_like(x);
+  program.append({gate, x, out}, Gate{gate, x, out, kind});
+  return out;
+}
+
+Tensor scale(Program& program, Tensor x, float factor) {
+  const Tensor out = program.new_like(x);
+  program.append({x, out}, Scale{x, out, factor});
+  return out;
+}
+
+Tensor clamp(Program& program, Tensor x, float low, float high) {
+  const Tensor out = program.new_like(x);
+  program.append({x, out}, Clamp{x, out, low, high});
   return out;
 }
 
@@ -38,12 +82,48 @@ Tensor rotary_angles(Program& program, std::span<const float> frequencies, float
   return result;
 }
 
-Tensor rotate(Program& program, Tensor x, Tensor angles, int head_size) {
-  require(x.rows == angles.rows && angles.width <= head_size && x.width % head_size == 0,
+Tensor rotate(Program& program, Tensor x, Tensor angles, int head_size, int axes) {
+  require(x.rows == angles.rows && angles.width <= head_size && x.width % head_size == 0 &&
+              axes > 0 && head_size % axes == 0 && angles.width % (2 * axes) == 0,
           "rotary angles do not fit the heads");
   const Tensor out = program.new_like(x);
-  program.append({x, angles, out}, Rotate{x, angles, out, head_size});
+  program.append({x, angles, out}, Rotate{x, angles, out, head_size, axes});
   return out;
+}
+
+Tensor concat(Program& program, const std::vector<Tensor>& pieces) {
+  int width = 0;
+  for (Tensor piece : pieces) {
+    require(piece.rows == pieces[0].rows, "joined activations differ in their rows");
+    width += piece.width;
+  }
+  require(width > 0, "there are no activations to join");
+  const Tensor result = program.new_tensor(width, pieces[0].rows);
+  std::vector<Tensor> touched = pieces;
+  touched.push_back(result);
+  program.append_call(touched, [=](const Context& context) {
+    const Matrix out = context[result];
+    context.device.pool.for_each(out.rows, width, [&](int row) {
+      float* next = out.row(row);
+      for (Tensor piece : pieces) next = std::copy_n(context[piece].row(row), piece.width, next);
+    });
+  });
+  return result;
+}
+
+Tensor place_images(Program& program, Tensor x) {
+  require(x.rows == RowSet::tokens, "images are placed in a tensor with a row for each token");
+  const Tensor result = concat(program, {x});
+  program.append_call({result}, [=](const Context& context) {
+    const Step& step = *context.step;
+    const Matrix out = context[result];
+    require(step.image_embeddings.size() == step.image_rows.size() * out.width,
+            "image embeddings have the wrong shape");
+    for (size_t i = 0; i < step.image_rows.size(); ++i) {
+      std::copy_n(&step.image_embeddings[i * out.width], out.width, out.row(step.image_rows[i]));
+    }
+  });
+  return result;
 }
 
 Tensor select_outputs(Program& program, Tensor x) {
