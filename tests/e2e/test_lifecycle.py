@@ -96,6 +96,21 @@ def test_a_signal_during_start_up_ends_it_cleanly(tiny_model, stage, number):
         assert_left_nothing(server)
 
 
+def test_sigterm_ends_a_stalled_download(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as hub:
+        hub.settimeout(60)
+        env = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}",
+            "HF_HOME": str(tmp_path),
+            "HF_HUB_OFFLINE": "0",
+        }
+        with launch("owner/model", *FREE_PORTS, env=env) as server, hub.accept()[0]:
+            server.process.terminate()
+
+            assert server.wait_for_exit() == 0
+            assert_left_nothing(server)
+
+
 def test_two_servers_share_a_machine_and_end_separately(tiny_model, tmp_path):
     # Run from a folder whose code would break any process that imported it.
     folder = shutil.copytree(tiny_model, tmp_path / "model")
