@@ -9,6 +9,7 @@ import torch
 from instep_core.config import Quantization
 from instep_core.errors import ConfigError
 from instep_kernels.batch import Batch
+from instep_kernels.blocks import Blocks
 from instep_kernels.cache_layers import CacheMemory
 from instep_kernels.cpu import _native
 from instep_kernels.cpu.recorder import Recorder
@@ -56,17 +57,22 @@ class CpuBackend(Backend):
 
     def matrix(
         self,
-        weight: torch.Tensor,
+        weight: torch.Tensor | Blocks,
         bias: torch.Tensor | None = None,
         quantize: Quantization | None = None,
     ) -> _native.Weight:
-        source = _FLOAT_FORMATS[weight.dtype]
-        outputs, inputs = weight.shape
-        packed = _native.Weight(_native.Format[quantize] if quantize else source, outputs, inputs)
+        if isinstance(weight, Blocks):
+            source = kept = _native.Format[weight.kind.lower()]
+            rows = np.ascontiguousarray(weight.rows)
+        else:
+            source = _FLOAT_FORMATS[weight.dtype]
+            kept = _native.Format[quantize] if quantize else source
+            rows = weight.detach().reshape(-1).view(torch.uint8).numpy()
+        packed = _native.Weight(kept, *weight.shape)
         packed.pack(
             self._device,
             self._arena.take(packed.bytes),
-            weight.detach().reshape(-1).view(torch.uint8).numpy(),
+            rows,
             source,
             None if bias is None else self.vector(bias),
         )

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import torch
 
 from instep_core.config import Quantization
+from instep_kernels.blocks import Blocks
 from instep_kernels.cache_layers import CacheMemory
 from instep_kernels.ops import Backend, Forward, Program
 from instep_kernels.reference.ops import ReferenceOps
 from instep_kernels.reference.sampling import pick
-from instep_kernels.reference.weights import ReferenceMatrix, round_weights
+from instep_kernels.reference.weights import ReferenceMatrix, dequantize, round_weights
 from instep_kernels.sampling import Draw, Pick
 
 
@@ -18,15 +19,16 @@ class ReferenceBackend(Backend):
 
     def matrix(
         self,
-        weight: torch.Tensor,
+        weight: torch.Tensor | Blocks,
         bias: torch.Tensor | None = None,
         quantize: Quantization | None = None,
     ) -> ReferenceMatrix:
-        return ReferenceMatrix(
-            round_weights(weight.float()) if quantize else weight.float(),
-            None if bias is None else bias.float(),
-            quantized=quantize is not None,
-        )
+        bias = None if bias is None else bias.float()
+        if isinstance(weight, Blocks):
+            return ReferenceMatrix(dequantize(weight), bias, quantized=True)
+        if quantize:
+            return ReferenceMatrix(round_weights(weight.float()), bias, quantized=True)
+        return ReferenceMatrix(weight.float(), bias, quantized=False)
 
     def vector(self, values: torch.Tensor) -> torch.Tensor:
         return values.float().reshape(-1)

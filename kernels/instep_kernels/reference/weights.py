@@ -2,14 +2,22 @@
 
 from dataclasses import dataclass
 
+import gguf
 import torch
 from torch.nn.functional import linear, pad
+
+from instep_kernels.blocks import Blocks
 
 _BLOCK = 32
 
 
 def _blocks(rows: torch.Tensor) -> torch.Tensor:
     return pad(rows, (0, -rows.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK))
+
+
+def dequantize(weight: Blocks) -> torch.Tensor:
+    floats = gguf.dequantize(weight.rows, gguf.GGMLQuantizationType[weight.kind])
+    return torch.from_numpy(floats).reshape(weight.shape)
 
 
 def round_weights(weight: torch.Tensor) -> torch.Tensor:

@@ -4,28 +4,15 @@
 #include <cmath>
 #include <cstring>
 
+#include "gguf_blocks.h"
 #include "program.h"
 
 namespace instep {
 namespace {
 
-template <class Body>
-void with_element(Format format, const Body& body) {
-  switch (format) {
-    case Format::float32:
-      return body(float{});
-    case Format::float16:
-      return body(Half{});
-    case Format::bfloat16:
-      return body(BFloat{});
-    default:
-      require(false, "expected a float format");
-  }
-}
-
 template <class Element>
-void quantize_row(const Element* row, int inputs, Q8Block* blocks, int column) {
-  for (int first = 0; first < inputs; first += kBlock, ++blocks) {
+void round_row(const Element* row, int inputs, CenteredStrip<8>* strips, int column) {
+  for (int first = 0; first < inputs; first += kBlock, ++strips) {
     float values[kBlock] = {};
     float peak = 0, poison = 0;
     for (int k = 0; k < std::min(kBlock, inputs - first); ++k) {
@@ -35,58 +22,118 @@ void quantize_row(const Element* row, int inputs, Q8Block* blocks, int column) {
     }
     const float scale = peak / 127;
     // A weight that is not finite makes the scale NaN, so that the damage is not hidden.
-    blocks->scales[column] = to_half(scale + poison);
-    const bool usable = poison == 0 && blocks->scales[column].bits != 0;
+    strips->scales[column] = to_half(scale + poison);
+    const bool usable = poison == 0 && strips->scales[column].bits != 0;
     const float inverse = usable ? 1 / scale : 0;
-    for (int k = 0; k < kBlock; ++k) {
+    put_codes(strips->codes[0], column, [&](int k) {
       // Ties go away from zero, as in GGUF's Q8_0.
       const double scaled = usable ? values[k] * inverse : 0;
-      blocks->quads[k / 4][column][k % 4] = uint8_t(128 + int(scaled + std::copysign(0.5, scaled)));
+      return 128 + int(scaled + std::copysign(0.5, scaled));
+    });
+  }
+}
+
+void pack_row(const Weight& weight, const uint8_t* row, Format source, uint8_t* panel, int column) {
+  with_element(source, [&]<class Element>(std::type_identity<Element>) {
+    const Element* elements = reinterpret_cast<const Element*>(row);
+    if (weight.quantized()) {
+      round_row(elements, weight.inputs, reinterpret_cast<CenteredStrip<8>*>(panel), column);
+    } else {
+      Element* out = reinterpret_cast<Element*>(panel) + column;
+      for (int k = 0; k < weight.inputs; ++k) out[k * kPanel] = elements[k];
     }
+  });
+  with_strip(source, [&]<class Strip>(std::type_identity<Strip>) {
+    for (int i = 0; i < weight.inputs / (Strip::kBlocks * kBlock); ++i) {
+      GgufBlock<Strip> block;
+      std::memcpy(&block, row + i * sizeof block, sizeof block);
+      block.put(reinterpret_cast<Strip*>(panel)[i], column);
+    }
+  });
+}
+
+template <class Strip>
+void unpack_block(const Strip& strip, int block, int column, float (&out)[kBlock]) {
+  uint32_t quads[kQuads] = {};
+#pragma GCC unroll 24
+  for (int i = 0; i < 3 * kQuads; ++i) {
+    const Piece piece = piece_of(Strip::kBits, i / 3, i % 3);
+    const uint32_t plane = strip.codes[block].planes[piece.plane][column];
+    quads[i / 3] |= plane >> piece.shift & piece.mask * 0x01010101u;
+  }
+  uint8_t codes[kBlock];
+  std::memcpy(codes, quads, sizeof codes);
+
+  constexpr int kScales = Strip::kScalesPerBlock, kGroup = kBlock / kScales;
+  for (int group = 0; group < kScales; ++group) {
+    float scale = to_float(strip.scales[column]);
+    if constexpr (Strip::kBlocks > 1)
+      scale *= strip.scale_multiples[block * kScales + group][column];
+    for (int k = group * kGroup; k < (group + 1) * kGroup; ++k) {
+      out[k] = scale * (codes[k] - Strip::kZero);
+    }
+  }
+  if constexpr (Strip::kHasMins) {
+    float min = to_float(strip.mins[column]);
+    if constexpr (Strip::kBlocks > 1) min *= strip.min_multiples[block][column];
+    for (float& value : out) value += min;
   }
 }
 
 }  // namespace
 
 size_t Weight::panel_bytes() const {
-  if (format == Format::q8_0) return ceil_div(inputs, kBlock) * sizeof(Q8Block);
-  return size_t(inputs) * kPanel * (format == Format::float32 ? 4 : 2);
+  size_t bytes = 0;
+  with_element(format, [&]<class Element>(std::type_identity<Element>) {
+    bytes = sizeof(Element) * kPanel * inputs;
+  });
+  with_strip(format, [&]<class Strip>(std::type_identity<Strip>) {
+    bytes = sizeof(Strip) * ceil_div(inputs, Strip::kBlocks * kBlock);
+  });
+  return bytes;
+}
+
+size_t source_row_bytes(Format source, int inputs) {
+  size_t bytes = 0;
+  with_element(source, [&]<class Element>(std::type_identity<Element>) {
+    bytes = sizeof(Element) * inputs;
+  });
+  with_strip(source, [&]<class Strip>(std::type_identity<Strip>) {
+    require(inputs % (Strip::kBlocks * kBlock) == 0, "a quantised row must be whole blocks");
+    bytes = sizeof(GgufBlock<Strip>) * (inputs / (Strip::kBlocks * kBlock));
+  });
+  return bytes;
 }
 
 void pack(const Weight& weight, const void* rows, Format source, ThreadPool& pool) {
-  require(weight.format == source || weight.format == Format::q8_0,
-          "cannot convert between floats");
-  with_element(source, [&]<class Element>(Element) {
-    pool.for_each(weight.panels(), long(kPanel) * weight.inputs, [&](int index) {
-      uint8_t* panel = weight.panel(index);
-      std::memset(panel, 0, weight.panel_bytes());
-      for (int column = 0; column < std::min(kPanel, weight.outputs - index * kPanel); ++column) {
-        const Element* row =
-            static_cast<const Element*>(rows) + size_t(index * kPanel + column) * weight.inputs;
-        if (weight.format == Format::q8_0) {
-          quantize_row(row, weight.inputs, reinterpret_cast<Q8Block*>(panel), column);
-        } else {
-          Element* out = reinterpret_cast<Element*>(panel) + column;
-          for (int k = 0; k < weight.inputs; ++k) out[k * kPanel] = row[k];
-        }
-      }
-    });
+  require(weight.format == source || (weight.format == Format::q8_0 && source < Format::q8_0),
+          "the only conversion is from floats to Q8_0");
+  const size_t row_bytes = source_row_bytes(source, weight.inputs);
+  pool.for_each(weight.panels(), long(kPanel) * weight.inputs, [&](int index) {
+    uint8_t* panel = weight.panel(index);
+    std::memset(panel, 0, weight.panel_bytes());
+    for (int column = 0; column < std::min(kPanel, weight.outputs - index * kPanel); ++column) {
+      const size_t output = index * kPanel + column;
+      pack_row(weight, static_cast<const uint8_t*>(rows) + output * row_bytes, source, panel,
+               column);
+    }
   });
 }
 
 void unpack_row(const Weight& weight, int output, float* out) {
   const uint8_t* panel = weight.panel(output / kPanel);
   const int column = output % kPanel;
-  if (weight.format == Format::q8_0) {
-    for (int k = 0; k < weight.inputs; ++k) {
-      const Q8Block& block = reinterpret_cast<const Q8Block*>(panel)[k / kBlock];
-      out[k] = to_float(block.scales[column]) * (block.quads[k % kBlock / 4][column][k % 4] - 128);
-    }
-    return;
-  }
-  with_element(weight.format, [&]<class Element>(Element) {
+  with_element(weight.format, [&]<class Element>(std::type_identity<Element>) {
     const Element* elements = reinterpret_cast<const Element*>(panel) + column;
     for (int k = 0; k < weight.inputs; ++k) out[k] = to_float(elements[k * kPanel]);
+  });
+  with_strip(weight.format, [&]<class Strip>(std::type_identity<Strip>) {
+    const Strip* strips = reinterpret_cast<const Strip*>(panel);
+    for (int block = 0, first = 0; first < weight.inputs; ++block, first += kBlock) {
+      float values[kBlock];
+      unpack_block(strips[block / Strip::kBlocks], block % Strip::kBlocks, column, values);
+      std::copy_n(values, std::min(kBlock, weight.inputs - first), out + first);
+    }
   });
 }
 

@@ -1,26 +1,41 @@
 // Weight matrices, repacked so that each vector lane owns one output column.
 //
 // Outputs are cut into panels of 32, padded with zeros. A float panel holds its 32 outputs'
-// weights for input 0, then for input 1, and so on. An 8-bit panel is a row of `Q8Block`s.
+// weights for input 0, then for input 1, and so on. A quantised panel is a row of strips.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "scalar.h"
+#include "strips.h"
 #include "thread_pool.h"
 
 namespace instep {
 
-enum class Format { float32, float16, bfloat16, q8_0 };
+enum class Format { float32, float16, bfloat16, q8_0, q4_0, q4_1, q5_0, q5_1, q4_k, q5_k, q6_k };
 
-constexpr int kPanel = 32;
-constexpr int kBlock = 32;  // Inputs that share one scale.
+// Calls `body` with the type of a float format's elements; does nothing for other formats.
+template <class Body>
+void with_element(Format format, const Body& body) {
+  if (format == Format::float32) body(std::type_identity<float>{});
+  if (format == Format::float16) body(std::type_identity<Half>{});
+  if (format == Format::bfloat16) body(std::type_identity<BFloat>{});
+}
 
-struct Q8Block {
-  Half scales[kPanel];
-  uint8_t quads[kBlock / 4][kPanel][4];  // Each weight plus 128.
-};
+// Calls `body` with the type of a quantised format's strips; does nothing for other formats.
+template <class Body>
+void with_strip(Format format, const Body& body) {
+  if (format == Format::q8_0) body(std::type_identity<CenteredStrip<8>>{});
+  if (format == Format::q4_0) body(std::type_identity<CenteredStrip<4>>{});
+  if (format == Format::q5_0) body(std::type_identity<CenteredStrip<5>>{});
+  if (format == Format::q4_1) body(std::type_identity<OffsetStrip<4>>{});
+  if (format == Format::q5_1) body(std::type_identity<OffsetStrip<5>>{});
+  if (format == Format::q4_k) body(std::type_identity<LongOffsetStrip<4>>{});
+  if (format == Format::q5_k) body(std::type_identity<LongOffsetStrip<5>>{});
+  if (format == Format::q6_k) body(std::type_identity<LongCenteredStrip>{});
+}
 
 // A view: whoever packs a weight keeps its memory alive.
 struct Weight {
@@ -29,14 +44,18 @@ struct Weight {
   uint8_t* data = nullptr;
   const float* bias = nullptr;
 
+  bool quantized() const { return format >= Format::q8_0; }
   int panels() const { return ceil_div(outputs, kPanel); }
   size_t panel_bytes() const;
   size_t bytes() const { return panels() * panel_bytes(); }
   uint8_t* panel(int index) const { return data + index * panel_bytes(); }
 };
 
-// Fills `weight.data` from row-major floats of format `source`. A float weight must have its
-// source's format; an 8-bit one is rounded from any of them.
+// The size of one output's weights before packing: plain floats, or blocks as GGUF stores them.
+size_t source_row_bytes(Format source, int inputs);
+
+// Fills `weight.data` from rows of format `source`. That is the weight's own format, except that
+// Q8_0 can also be rounded from floats.
 void pack(const Weight& weight, const void* rows, Format source, ThreadPool& pool);
 
 // One output's weights as floats.

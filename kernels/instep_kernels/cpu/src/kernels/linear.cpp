@@ -13,7 +13,7 @@ void run(const Linear& op, const Context& context) {
   bool quantized = false;
   for (const Projection& projection : op.projections) {
     panels += projection.weight.panels();
-    quantized |= projection.weight.format == Format::q8_0;
+    quantized |= projection.weight.quantized();
   }
   if (quantized) {
     const size_t per_row = ceil_div(x.floats.width, kBlock);

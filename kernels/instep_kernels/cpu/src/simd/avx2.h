@@ -13,9 +13,6 @@ struct F32 {
 struct I32 {
   __m256i lo, hi;
 };
-struct Quads {
-  __m256i lo, hi;
-};
 
 INSTEP_INLINE __m128i load_128(const void* p) { return _mm_loadu_si128((const __m128i*)p); }
 INSTEP_INLINE __m256i load_256(const void* p) { return _mm256_loadu_si256((const __m256i*)p); }
@@ -65,26 +62,6 @@ INSTEP_INLINE void store(int8_t* p, F32 a) {
       _mm256_packs_epi32(_mm256_cvtps_epi32(a.lo), _mm256_cvtps_epi32(a.hi)), 0xd8);
   _mm_storeu_si128((__m128i*)p, _mm_packs_epi16(_mm256_castsi256_si128(words),
                                                 _mm256_extracti128_si256(words, 1)));
-}
-
-INSTEP_INLINE Quads load_quads(const uint8_t* p) {
-  const __m256i offset = _mm256_set1_epi8(-128);
-  return {_mm256_xor_si256(load_256(p), offset), _mm256_xor_si256(load_256(p + 32), offset)};
-}
-INSTEP_INLINE I32 dot_start(int32_t) { return {_mm256_setzero_si256(), _mm256_setzero_si256()}; }
-INSTEP_INLINE I32 dot(I32 sum, Quads weights, const int8_t* four) {
-  const __m256i activations = _mm256_set1_epi32(load_four(four));
-  // With the sign moved to the activation, a pair of products is at most 2 * 128 * 127, and
-  // the 16-bit sum cannot saturate.
-  const auto add = [&](__m256i total, __m256i w) {
-    const __m256i pairs =
-        _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(activations, w));
-    total = _mm256_add_epi32(total, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-    // Or GCC regroups the additions of a block, and spills every product.
-    asm("" : "+x"(total));
-    return total;
-  };
-  return {add(sum.lo, weights.lo), add(sum.hi, weights.hi)};
 }
 
 }  // namespace instep::INSTEP_ISA

@@ -18,9 +18,6 @@ struct F32 {
 struct I32 {
   __m512i v;
 };
-struct Quads {
-  __m512i v;
-};
 
 INSTEP_INLINE __m256i load_256(const void* p) { return _mm256_loadu_si256((const __m256i*)p); }
 
@@ -49,15 +46,6 @@ INSTEP_INLINE F32 shift_to_exponent(F32 a) {
 INSTEP_INLINE F32 to_floats(I32 a) { return {_mm512_cvtepi32_ps(a.v)}; }
 INSTEP_INLINE void store(int8_t* p, F32 a) {
   _mm_storeu_si128((__m128i*)p, _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(a.v)));
-}
-
-INSTEP_INLINE Quads load_quads(const uint8_t* p) { return {_mm512_loadu_si512(p)}; }
-INSTEP_INLINE I32 dot_start(int32_t bias) { return {_mm512_set1_epi32(bias)}; }
-INSTEP_INLINE I32 dot(I32 sum, Quads weights, const int8_t* four) {
-  const __m512i activations = _mm512_set1_epi32(load_four(four));
-  // With the intrinsic, GCC copies every sum to a new register around each instruction.
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum.v) : "v"(weights.v), "v"(activations));
-  return sum;
 }
 
 }  // namespace instep::INSTEP_ISA

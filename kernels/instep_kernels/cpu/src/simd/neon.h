@@ -13,9 +13,6 @@ struct F32 {
 struct I32 {
   int32x4_t v[4];
 };
-struct Quads {
-  int8x16_t v[4];
-};
 
 #define INSTEP_PARTS(expression)                                        \
   const auto part = [&]([[maybe_unused]] int i) { return expression; }; \
@@ -61,21 +58,6 @@ INSTEP_INLINE void store(int8_t* p, F32 a) {
   const auto narrow = [&](int i) { return vmovn_s32(vcvtnq_s32_f32(a.v[i])); };
   vst1q_s8(p, vcombine_s8(vmovn_s16(vcombine_s16(narrow(0), narrow(1))),
                           vmovn_s16(vcombine_s16(narrow(2), narrow(3)))));
-}
-
-INSTEP_INLINE Quads load_quads(const uint8_t* p) {
-  INSTEP_PARTS(vreinterpretq_s8_u8(veorq_u8(vld1q_u8(p + 16 * i), vdupq_n_u8(128))));
-}
-INSTEP_INLINE I32 dot_start(int32_t) { INSTEP_PARTS(vdupq_n_s32(0)); }
-INSTEP_INLINE I32 dot(I32 sum, Quads weights, const int8_t* four) {
-  const int8x16_t x = vreinterpretq_s8_s32(vdupq_n_s32(load_four(four)));
-#if defined(INSTEP_ISA_NEON_DOT)
-  INSTEP_PARTS(vdotq_s32(sum.v[i], weights.v[i], x));
-#else
-  // A pair of products is at most 2 * 128 * 127, which fits 16 bits.
-  INSTEP_PARTS(vpadalq_s16(sum.v[i], vpaddq_s16(vmull_s8(vget_low_s8(weights.v[i]), vget_low_s8(x)),
-                                                vmull_high_s8(weights.v[i], x))));
-#endif
 }
 
 }  // namespace instep::INSTEP_ISA

@@ -15,10 +15,6 @@ struct F32 {
 struct I32 {
   int32_t lane[kLanes];
 };
-// Four consecutive 8-bit weights for each of 16 columns.
-struct Quads {
-  const uint8_t* bytes;
-};
 
 template <class Lane>
 INSTEP_INLINE F32 lanes(const Lane& lane) {
@@ -60,20 +56,6 @@ inline void store(int8_t* p, F32 a) {
   for (int i = 0; i < kLanes; ++i) {
     p[i] = a.lane[i] == a.lane[i] ? int8_t(__builtin_rintf(a.lane[i])) : 0;
   }
-}
-
-// Each byte is a weight plus 128.
-inline Quads load_quads(const uint8_t* p) { return {p}; }
-// The sum before any `dot`. `bias` is -128 times the sum of the activations to come, for
-// instruction sets that multiply the bytes as they are stored.
-inline I32 dot_start([[maybe_unused]] int32_t bias) { return {}; }
-// Adds, for each column, the exact dot product of its four weights with four activations.
-inline I32 dot(I32 sum, Quads weights, const int8_t* four) {
-#pragma GCC unroll 1
-  for (int i = 0; i < kLanes; ++i) {
-    for (int k = 0; k < 4; ++k) sum.lane[i] += (weights.bytes[4 * i + k] - 128) * four[k];
-  }
-  return sum;
 }
 
 }  // namespace instep::INSTEP_ISA

@@ -26,12 +26,6 @@ constexpr int kLanes = 16;
 constexpr int kCacheLine = 64;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-INSTEP_INLINE int32_t load_four(const int8_t* bytes) {
-  int32_t word;
-  std::memcpy(&word, bytes, sizeof word);
-  return word;
-}
-
 }  // namespace instep::INSTEP_ISA
 
 #if defined(INSTEP_ISA_AVX512)

@@ -1,0 +1,144 @@
+// The product with a quantised panel: exact integer sums for as long as the scales stay the
+// same, added up as floats in the order of the inputs.
+#include "kernels/tiles.h"
+
+namespace instep::INSTEP_ISA {
+namespace {
+
+template <int Bits, int Quad, int Index = 0>
+INSTEP_INLINE Quads load_codes(const Codes<Bits>& codes, int column) {
+  constexpr Piece kPiece = piece_of(Bits, Quad, Index);
+  const Quads piece =
+      bit_field<kPiece.shift, kPiece.mask>(load_quads(codes.planes[kPiece.plane] + column));
+  if constexpr (Index < 2 && piece_of(Bits, Quad, (Index + 1) % 3).mask != 0) {
+    return piece | load_codes<Bits, Quad, Index + 1>(codes, column);
+  } else {
+    return piece;
+  }
+}
+
+template <class Strip>
+INSTEP_INLINE int32_t start_of(const QuantizedBlock& x, int group) {
+  if (Strip::kZero == 0) return 0;
+  if (Strip::kBits == 4) return x.start_4_bits;
+  if (Strip::kBits == 5) return x.start_5_bits;
+  return Strip::kBits == 6 ? x.start_6_bits[group] : x.start_8_bits;
+}
+
+// One block of `Rows` rows times `Vectors` vectors of columns. Element i of each array of sums
+// belongs to row i / Vectors and vector i % Vectors.
+template <class Strip, int Rows, int Vectors>
+struct BlockProduct {
+  static constexpr int kBits = Strip::kBits, kSums = Rows * Vectors;
+  static constexpr int kGroupQuads = kQuads / Strip::kScalesPerBlock;
+
+  const Strip& strip;
+  int block, column;
+  const QuantizedBlock* rows;
+  size_t stride;
+
+  INSTEP_INLINE const QuantizedBlock& row_of(int i) const { return rows[i / Vectors * stride]; }
+  INSTEP_INLINE int column_of(int i) const { return column + i % Vectors * kLanes; }
+
+  template <int Quad, int End, class Sum>
+  INSTEP_INLINE void add_quads(Sum (&sums)[kSums]) const {
+    Quads codes[Vectors];
+    INSTEP_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      codes[v] = load_codes<kBits, Quad>(strip.codes[block], column_of(v));
+    }
+    INSTEP_UNROLL
+    for (int i = 0; i < kSums; ++i) {
+      if constexpr (kBits == 8) {
+        sums[i] = dot_bytes(sums[i], codes[i % Vectors], row_of(i).factors, Quad);
+      } else {
+        sums[i] = dot(sums[i], codes[i % Vectors], row_of(i).factors, Quad);
+      }
+    }
+    if constexpr (Quad + 1 < End) add_quads<Quad + 1, End>(sums);
+  }
+
+  template <int Quad, int End>
+  INSTEP_INLINE void add_runs(I32 (&dots)[kSums]) const {
+    constexpr int kNext = Quad + (128 >> kBits);
+    Run runs[kSums];
+    INSTEP_UNROLL
+    for (int i = 0; i < kSums; ++i) runs[i] = begin_run(dots[i]);
+    add_quads<Quad, kNext>(runs);
+    INSTEP_UNROLL
+    for (int i = 0; i < kSums; ++i) dots[i] = end_run(dots[i], runs[i]);
+    if constexpr (kNext < End) add_runs<kNext, End>(dots);
+  }
+
+  template <int Group = 0>
+  INSTEP_INLINE void add_to(float (*__restrict sums)[kPanel]) const {
+    constexpr int kFirst = Group * kGroupQuads;
+    I32 dots[kSums];
+    INSTEP_UNROLL
+    for (int i = 0; i < kSums; ++i) dots[i] = splat_integer(start_of<Strip>(row_of(i), Group));
+    if constexpr (kBits == 8) {
+      add_quads<kFirst, kFirst + kGroupQuads>(dots);
+    } else {
+      add_runs<kFirst, kFirst + kGroupQuads>(dots);
+    }
+
+    F32 scales[Vectors], mins[Vectors];
+    INSTEP_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      scales[v] = load(strip.scales + column_of(v));
+      if constexpr (Strip::kHasMins) mins[v] = load(strip.mins + column_of(v));
+      if constexpr (Strip::kBlocks > 1) {
+        const int group = block * Strip::kScalesPerBlock + Group;
+        scales[v] = scales[v] * load(strip.scale_multiples[group] + column_of(v));
+        if constexpr (Strip::kHasMins) {
+          mins[v] = mins[v] * load(strip.min_multiples[group] + column_of(v));
+        }
+      }
+    }
+    INSTEP_UNROLL
+    for (int i = 0; i < kSums; ++i) {
+      float* place = sums[i / Vectors] + column_of(i);
+      F32 sum = load(place);
+      if constexpr (Strip::kHasMins) sum = fma(mins[i % Vectors], splat(row_of(i).total), sum);
+      store(place, fma(to_floats(dots[i]), scales[i % Vectors] * splat(row_of(i).scale), sum));
+    }
+    if constexpr (Group + 1 < Strip::kScalesPerBlock) add_to<Group + 1>(sums);
+  }
+};
+
+template <class Strip>
+struct StripTile {
+  static constexpr int kMostRows = kDotRows;
+
+  // The float sums stay in memory, which leaves the registers to the integer ones.
+  template <int Rows>
+  __attribute__((noinline)) static void multiply(const Activations& x, int first_row,
+                                                 const uint8_t* panel, ReadAhead ahead,
+                                                 float (*sums)[kPanel]) {
+    constexpr int kVectors = Rows * kPanelVectors <= kDotVectors ? kPanelVectors : 1;
+    const size_t blocks = ceil_div(x.floats.width, kBlock);
+    const Strip* strip = reinterpret_cast<const Strip*>(panel);
+    const QuantizedBlock* rows = x.blocks + first_row * blocks;
+    std::memset(sums, 0, Rows * sizeof *sums);
+    for (const QuantizedBlock* end = rows + blocks; rows < end; ++strip) {
+#pragma GCC unroll 1
+      for (int block = 0; block < Strip::kBlocks; ++block, ++rows) {
+        ahead.advance();
+#pragma GCC unroll 1
+        for (int column = 0; column < kPanel; column += kVectors * kLanes) {
+          BlockProduct<Strip, Rows, kVectors>{*strip, block, column, rows, blocks}.add_to(sums);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace
+
+void multiply_strips(const Activations& x, const Weight& weight, int panel, const Matrix& out) {
+  with_strip(weight.format, [&]<class Strip>(std::type_identity<Strip>) {
+    multiply_tiles<StripTile<Strip>>(x, weight, panel, out);
+  });
+}
+
+}  // namespace instep::INSTEP_ISA

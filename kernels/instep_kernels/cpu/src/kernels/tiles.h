@@ -1,0 +1,59 @@
+// Cuts the product with one panel into tiles of a few rows, whose sums fit in registers.
+#pragma once
+
+#include "kernels/panel_product.h"
+
+namespace instep::INSTEP_ISA {
+
+constexpr int kPanelVectors = kPanel / kLanes;
+
+// Asks for weights before they are needed, at the pace at which a tile consumes them.
+struct ReadAhead {
+  const uint8_t* next;
+  int lines_per_block;
+
+  INSTEP_INLINE void advance() {
+    for (int i = 0; i < lines_per_block; ++i, next += kCacheLine) __builtin_prefetch(next, 0, 2);
+  }
+};
+
+// Adds the bias to `rows` rows of a panel's sums, and stores those that are not padding.
+INSTEP_INLINE void store_tile(const float (*sums)[kPanel], int rows, const Weight& weight,
+                              int panel, const Matrix& out, int first_row) {
+  for (int column = 0; column < kPanel; column += kLanes) {
+    const int output = panel * kPanel + column;
+    const int left = weight.outputs - output;
+    const F32 bias = weight.bias ? load(weight.bias + output, left) : splat(0);
+    for (int r = 0; r < rows; ++r) {
+      store(out.row(first_row + r) + output, load(sums[r] + column) + bias, left);
+    }
+  }
+}
+
+// `Tile::multiply<Rows>` reads the whole panel, and advances its `ReadAhead` once for each block.
+template <class Tile>
+void multiply_tiles(const Activations& x, const Weight& weight, int panel, const Matrix& out) {
+  constexpr int kStreamDistance = 4096;
+  if (out.rows == 0) return;
+  const int tiles = ceil_div(out.rows, Tile::kMostRows);
+  const int blocks = ceil_div(weight.inputs, kBlock);
+  const int bytes = int(weight.panel_bytes());
+  const uint8_t* weights = weight.data + size_t(panel) * bytes;
+  // A lone tile streams its own panel. Several tiles share the fetching of the next one, so that
+  // memory stays busy while they reuse this one.
+  ReadAhead ahead{weights + (tiles == 1 ? kStreamDistance : bytes),
+                  ceil_div(bytes, kCacheLine * blocks * tiles)};
+  const uint8_t* const enough = ahead.next + bytes;
+  for (int tile = 0, row = 0; tile < tiles; ++tile) {
+    const int rows = ceil_div(out.rows - row, tiles - tile);
+    alignas(kCacheLine) float sums[Tile::kMostRows][kPanel];
+    with_constant<Tile::kMostRows>(
+        rows, [&](auto count) { Tile::template multiply<count>(x, row, weights, ahead, sums); });
+    store_tile(sums, rows, weight, panel, out, row);
+    row += rows;
+    ahead.next += ahead.lines_per_block * blocks * kCacheLine;
+    if (ahead.next >= enough) ahead.lines_per_block = 0;
+  }
+}
+
+}  // namespace instep::INSTEP_ISA

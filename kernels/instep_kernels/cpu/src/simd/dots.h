@@ -1,0 +1,25 @@
+// Exact integer dot products of weights' codes with 8-bit activations, a column in each lane.
+#pragma once
+
+#include "simd/simd.h"
+#include "strips.h"
+
+namespace instep::INSTEP_ISA {
+
+INSTEP_INLINE int32_t load_four(const int8_t* bytes) {
+  int32_t word;
+  std::memcpy(&word, bytes, sizeof word);
+  return word;
+}
+
+}  // namespace instep::INSTEP_ISA
+
+#if defined(INSTEP_ISA_AVX512)
+#include "simd/dots_avx512.h"
+#elif defined(INSTEP_ISA_AVX2)
+#include "simd/dots_avx2.h"
+#elif defined(INSTEP_ISA_NEON) || defined(INSTEP_ISA_NEON_DOT)
+#include "simd/dots_neon.h"
+#else
+#include "simd/dots_portable.h"
+#endif

@@ -1,0 +1,77 @@
+// Integer dot products on AVX2. dots_portable.h says what each primitive means.
+#pragma once
+
+namespace instep::INSTEP_ISA {
+
+constexpr int kDotRows = 4, kDotVectors = 4;
+
+struct Quads {
+  __m256i lo, hi;
+};
+
+// Two products of whole bytes can saturate 16 bits, unless one side is a magnitude of at most 127
+// and the other is signed. So `dot_bytes` moves each activation's sign to the weight, with one
+// exclusive or that also removes the code's 128. A flipped weight is -w - 1, not -w, and the
+// starting sum makes up the difference.
+struct Factors {
+  int8_t values[kBlock], magnitudes[kBlock], flips[kBlock];
+};
+
+INSTEP_INLINE int32_t prepare(Factors& x, int32_t sum) {
+  int32_t magnitudes = 0;
+  for (int k = 0; k < kBlock; ++k) {
+    x.magnitudes[k] = int8_t(x.values[k] < 0 ? -x.values[k] : x.values[k]);
+    x.flips[k] = x.values[k] < 0 ? 127 : -128;
+    magnitudes += x.magnitudes[k];
+  }
+  return (magnitudes - sum) / 2;
+}
+
+INSTEP_INLINE F32 load(const int8_t* p) {
+  const auto widen = [](const int8_t* eight) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)eight)));
+  };
+  return {widen(p), widen(p + 8)};
+}
+INSTEP_INLINE I32 splat_integer(int32_t x) { return {_mm256_set1_epi32(x), _mm256_set1_epi32(x)}; }
+
+INSTEP_INLINE Quads load_quads(const uint32_t* p) { return {load_256(p), load_256(p + 8)}; }
+template <int Shift, int Mask>
+INSTEP_INLINE Quads bit_field(Quads a) {
+  const __m256i mask = _mm256_set1_epi32(Mask * 0x01010101u);
+  return {_mm256_and_si256(_mm256_srli_epi32(a.lo, Shift), mask),
+          _mm256_and_si256(_mm256_srli_epi32(a.hi, Shift), mask)};
+}
+INSTEP_INLINE Quads operator|(Quads a, Quads b) { INSTEP_BOTH(_mm256_or_si256); }
+
+// Or GCC regroups the additions of a block, and spills every product.
+INSTEP_INLINE __m256i in_order(__m256i sum) {
+  asm volatile("" : "+x"(sum));
+  return sum;
+}
+INSTEP_INLINE __m256i add_pairs(__m256i sum, __m256i pairs) {
+  return in_order(_mm256_add_epi32(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
+}
+
+// Two 16-bit sums for each column.
+struct Run {
+  __m256i lo, hi;
+};
+INSTEP_INLINE Run begin_run(I32) { return {_mm256_setzero_si256(), _mm256_setzero_si256()}; }
+INSTEP_INLINE I32 end_run(I32 sum, Run run) {
+  return {add_pairs(sum.lo, run.lo), add_pairs(sum.hi, run.hi)};
+}
+INSTEP_INLINE Run dot(Run run, Quads codes, const Factors& x, int quad) {
+  const __m256i four = _mm256_set1_epi32(load_four(x.values + 4 * quad));
+  return {in_order(_mm256_add_epi16(run.lo, _mm256_maddubs_epi16(codes.lo, four))),
+          in_order(_mm256_add_epi16(run.hi, _mm256_maddubs_epi16(codes.hi, four)))};
+}
+
+INSTEP_INLINE I32 dot_bytes(I32 sum, Quads codes, const Factors& x, int quad) {
+  const __m256i magnitudes = _mm256_set1_epi32(load_four(x.magnitudes + 4 * quad));
+  const __m256i flips = _mm256_set1_epi32(load_four(x.flips + 4 * quad));
+  return {add_pairs(sum.lo, _mm256_maddubs_epi16(magnitudes, _mm256_xor_si256(codes.lo, flips))),
+          add_pairs(sum.hi, _mm256_maddubs_epi16(magnitudes, _mm256_xor_si256(codes.hi, flips)))};
+}
+
+}  // namespace instep::INSTEP_ISA

@@ -1,0 +1,65 @@
+// Integer dot products in plain C++. This file defines what each primitive means.
+#pragma once
+
+namespace instep::INSTEP_ISA {
+
+// The tallest tile of a quantised product, and how many vectors of integer sums fit in registers.
+constexpr int kDotRows = 2, kDotVectors = 2;
+
+// Four consecutive codes for each of 16 columns.
+struct Quads {
+  uint32_t lane[kLanes];
+};
+
+// A block of activations in [-127, 127], in whatever forms the instruction set multiplies.
+struct Factors {
+  int8_t values[kBlock];
+};
+
+// Derives the other forms from `values`, which add up to `sum`. Returns the number from which a
+// whole block of `dot_bytes` must start to give the product with each code less 128.
+inline int32_t prepare(Factors&, int32_t sum) { return -128 * sum; }
+
+inline F32 load(const int8_t* p) { INSTEP_LANES(float(p[i])); }
+inline I32 splat_integer(int32_t x) {
+  I32 out;
+  for (int32_t& lane : out.lane) lane = x;
+  return out;
+}
+
+inline Quads load_quads(const uint32_t* p) {
+  Quads out;
+  std::memcpy(out.lane, p, sizeof out);
+  return out;
+}
+// `(byte >> Shift) & Mask` for every byte.
+template <int Shift, int Mask>
+Quads bit_field(Quads a) {
+  for (uint32_t& lane : a.lane) lane = lane >> Shift & Mask * 0x01010101u;
+  return a;
+}
+inline Quads operator|(Quads a, Quads b) {
+  for (int i = 0; i < kLanes; ++i) a.lane[i] |= b.lane[i];
+  return a;
+}
+
+// A run adds products of codes below 128 to a sum. It may work in 16 bits, so the largest code
+// times the number of quads must stay below 128.
+using Run = I32;
+inline Run begin_run(I32 sum) { return sum; }
+inline I32 end_run(I32 /*sum*/, Run run) { return run; }
+// Adds, for each column, the dot product of its four codes with one quad of activations.
+__attribute__((noinline)) inline Run dot(Run run, const Quads& codes, const Factors& x, int quad) {
+  for (int k = 0; k < 4; ++k) {
+    const int16_t value = x.values[4 * quad + k];
+    for (int i = 0; i < kLanes; ++i) run.lane[i] += int16_t((codes.lane[i] >> 8 * k & 255) * value);
+  }
+  return run;
+}
+
+// The same for codes of eight bits, up to the constant that `prepare` returns.
+inline I32 dot_bytes(I32 sum, const Quads& codes, const Factors& x, int quad) {
+  return dot(sum, codes, x, quad);
+}
+
+}  // namespace instep::INSTEP_ISA

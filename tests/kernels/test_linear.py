@@ -1,0 +1,258 @@
+"""Matrix products and embedding look-ups, in every weight format."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from instep_kernels.batch import Batch
+from instep_kernels.blocks import BLOCK_KINDS, Blocks
+from instep_kernels.cpu import _native
+from instep_kernels.cpu.backend import CpuBackend, supported_isas
+from instep_kernels.reference.backend import ReferenceBackend
+from instep_kernels.reference.weights import round_activations
+
+FLOAT_KINDS = ("float32", "float16", "bfloat16")
+KINDS = (*FLOAT_KINDS, "rounded", *BLOCK_KINDS)
+# Where a block keeps its float16 numbers. Any value of its other bytes is valid.
+HALF_OFFSETS = {
+    **dict.fromkeys(["Q8_0", "Q4_0", "Q5_0"], (0,)),
+    **dict.fromkeys(["Q4_1", "Q5_1", "Q4_K", "Q5_K"], (0, 2)),
+    "Q6_K": (208,),
+}
+
+every_isa = pytest.mark.parametrize("isa", supported_isas())
+
+
+def block_size(kind):
+    """In weights, and in bytes."""
+    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+
+
+def make_blocks(kind, outputs, inputs, *, fill=None, scale=None):
+    weights, size = block_size(kind)
+    random = np.random.default_rng(outputs)
+    blocks = random.integers(0, 256, (outputs, inputs // weights, size), np.uint8)
+    if fill is not None:
+        blocks[:] = fill
+    for offset in HALF_OFFSETS[kind]:
+        halves = blocks[..., offset : offset + 2].view(np.float16)
+        halves[:] = random.normal(0, 1e-3, halves.shape) if scale is None else scale
+    return Blocks(kind, inputs, blocks.reshape(outputs, -1))
+
+
+def as_floats(blocks):
+    return gguf.dequantize(blocks.rows, gguf.GGMLQuantizationType[blocks.kind])
+
+
+def normal(*shape):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def make_matrix(kind, outputs, inputs):
+    """The arguments of `Backend.matrix`."""
+    bias = normal(outputs)
+    if kind in BLOCK_KINDS:
+        return make_blocks(kind, outputs, inputs), bias
+    if kind == "rounded":
+        return normal(outputs, inputs), bias, "q8_0"
+    return normal(outputs, inputs).to(getattr(torch, kind)), bias
+
+
+def odd_width(kind, blocks=3):
+    return blocks * block_size(kind)[0] if kind in BLOCK_KINDS else blocks * 32 + 5
+
+
+def batch_of(tokens, *inputs):
+    tokens = np.array(tokens, np.int32)
+    starts = np.array([0, len(tokens)], np.int32)
+    return Batch(tokens=tokens, positions=tokens, span_starts=starts, inputs=inputs)
+
+
+def product(backend, *matrices):
+    """A function from activations to all the matrices' outputs, side by side."""
+    width = matrices[0][0].shape[1]
+    packed = [backend.matrix(*matrix) for matrix in matrices]
+    program = backend.compile(lambda ops: ops.project(ops.input(0, width), *packed))
+    return lambda x: np.hstack(program(batch_of(range(len(x)), x.contiguous().numpy())))
+
+
+def embeddings(backend, *matrix):
+    table = backend.matrix(*matrix)
+    program = backend.compile(lambda ops: [ops.embed(table)])
+    return program(batch_of(range(matrix[0].shape[0])))[0].numpy().copy()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("outputs", "blocks"), [(1, 1), (17, 2), (64, 5), (101, 3)])
+@pytest.mark.parametrize("with_bias", [False, True])
+def test_product_matches_the_reference(kind, outputs, blocks, with_bias):
+    width = odd_width(kind, blocks)
+    weight, bias, *quantize = make_matrix(kind, outputs, width)
+    matrix = (weight, bias if with_bias else None, *quantize)
+    x = normal(11, width) * normal(11, 1).exp()
+
+    expected = product(ReferenceBackend(), matrix)(x)
+
+    found = product(CpuBackend(), matrix)(x)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("kind", BLOCK_KINDS)
+def test_rounding_the_activations_costs_under_a_percent(kind):
+    blocks, x = make_blocks(kind, 64, 512), normal(8, 512)
+    exact = x.numpy() @ as_floats(blocks).T
+
+    error = product(CpuBackend(), (blocks,))(x) - exact
+
+    assert np.linalg.norm(error) < 0.01 * np.linalg.norm(exact)
+
+
+@every_isa
+@pytest.mark.parametrize("kind", KINDS)
+def test_bits_depend_on_neither_rows_nor_threads_nor_instruction_set(kind, isa):
+    width = odd_width(kind)
+    matrix, x = make_matrix(kind, 101, width), normal(41, width)
+    plain = product(CpuBackend(1, "portable"), matrix)
+    alone = np.vstack([plain(row[None]) for row in x])
+
+    for threads in (1, 3):
+        multiply = product(CpuBackend(threads, isa), matrix)
+        for rows in (*range(1, 18), 41):
+            assert multiply(x[-rows:]).tobytes() == alone[-rows:].tobytes(), (threads, rows)
+
+
+@every_isa
+@pytest.mark.parametrize("kind", BLOCK_KINDS)
+@pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
+def test_integer_sums_do_not_saturate(kind, fill, isa):
+    width = block_size(kind)[0]
+    blocks = make_blocks(kind, 33, width, fill=fill, scale=1)
+    signs = [[1, 1, 1, 1], [-1, -1, -1, -1], [1, -1, 1, -1], [1, 1, -1, -1], [-1, 1, 1, 1]]
+    x = 127.0 * torch.tensor(signs).repeat(1, width // 4)
+    exact = x.double().numpy() @ as_floats(blocks).T
+
+    found = product(CpuBackend(1, isa), (blocks,))(x)
+
+    # One block's sum fits a float. Those of a long block may round when they are added.
+    np.testing.assert_allclose(found, exact, rtol=0 if width == 32 else 5e-7, atol=0)
+
+
+@every_isa
+def test_one_op_may_mix_formats(isa):
+    matrices = [make_matrix(kind, 20 + 7 * i, 512) for i, kind in enumerate(KINDS)]
+    backend, x = CpuBackend(2, isa), normal(7, 512)
+
+    apart = np.hstack([product(backend, matrix)(x) for matrix in matrices])
+
+    assert product(backend, *matrices)(x).tobytes() == apart.tobytes()
+
+
+@every_isa
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
+def test_a_broken_activation_spoils_its_own_row_only(kind, poison, isa):
+    width = odd_width(kind)
+    multiply = product(CpuBackend(1, isa), make_matrix(kind, 40, width))
+    x = normal(5, width)
+    clean = multiply(x)
+    x[1, 0] = x[3, -1] = poison
+
+    found = multiply(x)
+
+    assert not np.isfinite(found[1::2]).any()
+    assert found[::2].tobytes() == clean[::2].tobytes()
+
+
+@every_isa
+@pytest.mark.parametrize(
+    ("kind", "offset"), [(kind, offset) for kind in BLOCK_KINDS for offset in HALF_OFFSETS[kind]]
+)
+def test_a_nan_scale_spoils_its_own_output_even_against_zeros(kind, offset, isa):
+    blocks = make_blocks(kind, 40, 256)
+    blocks.rows[21, offset : offset + 2].view(np.float16)[:] = np.nan
+
+    found = product(CpuBackend(1, isa), (blocks,))(torch.zeros(1, 256))
+
+    assert np.flatnonzero(found).tolist() == np.flatnonzero(np.isnan(found)).tolist() == [21]
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_rounding_does_not_hide_a_broken_weight(poison):
+    weight = normal(8, 64)
+    weight[3, 40] = poison
+
+    found = product(CpuBackend(), (weight, None, "q8_0"))(normal(1, 64))
+
+    assert np.flatnonzero(np.isnan(found)).tolist() == [3]
+
+
+@every_isa
+def test_activations_round_as_the_reference_does(isa):
+    identity = np.zeros((64, 2, 34), np.uint8)
+    identity[..., :2].view(np.float16)[:] = 1
+    identity[..., 2:] = np.eye(64).reshape(64, 2, 32)
+    ties = torch.cat([torch.arange(-15.5, 15), torch.tensor([127])]).repeat(1, 2)
+    x = torch.cat([normal(6, 64) * 1e-12, normal(5, 64) * 1e30, ties, torch.zeros(1, 64)])
+
+    found = product(CpuBackend(1, isa), (Blocks("Q8_0", 64, identity.reshape(64, -1)),))(x)
+
+    np.testing.assert_array_equal(found, round_activations(x))
+
+
+@pytest.mark.parametrize("kind", BLOCK_KINDS)
+def test_repacking_loses_no_bit(kind):
+    blocks = make_blocks(kind, 101, odd_width(kind))
+
+    assert embeddings(CpuBackend(3), blocks).tobytes() == as_floats(blocks).tobytes()
+
+
+@pytest.mark.parametrize("kind", FLOAT_KINDS)
+def test_float_embeddings_are_the_weights(kind):
+    weight, _ = make_matrix(kind, 37, 45)
+
+    assert embeddings(CpuBackend(), weight).tobytes() == weight.float().numpy().tobytes()
+
+
+@pytest.mark.parametrize("backend", [CpuBackend, ReferenceBackend])
+@pytest.mark.parametrize("kind", FLOAT_KINDS)
+def test_our_rounding_equals_ggufs(backend, kind):
+    weight = normal(70, 96) * normal(70, 1).exp()
+    weight[0] = 0
+    weight[1, :32] = torch.cat([torch.arange(-15.5, 15), torch.tensor([127])])
+    weight = weight.to(getattr(torch, kind))
+    theirs = gguf.quantize(weight.float().numpy(), gguf.GGMLQuantizationType.Q8_0)
+
+    ours = embeddings(backend(), weight, None, "q8_0")
+
+    np.testing.assert_array_equal(ours, as_floats(Blocks("Q8_0", 96, theirs)))
+
+
+@pytest.mark.parametrize("kind", BLOCK_KINDS)
+def test_packed_weights_are_hardly_larger_than_the_file(kind):
+    blocks = make_blocks(kind, 64, 512)
+
+    packed = CpuBackend().matrix(blocks, quantize="q8_0")
+
+    assert blocks.rows.nbytes <= packed.bytes <= 1.03 * blocks.rows.nbytes
+
+
+def test_blocks_may_be_a_read_only_view_at_an_odd_address():
+    blocks = make_blocks("Q6_K", 10, 256)
+    rows = np.frombuffer(b"\0" + blocks.rows.tobytes(), np.uint8, offset=1).reshape(10, -1)
+
+    for part in (slice(None), slice(None, None, 3)):
+        found = embeddings(CpuBackend(), Blocks("Q6_K", 256, rows[part]))
+        assert found.tobytes() == as_floats(blocks)[part].tobytes()
+
+
+@pytest.mark.parametrize(("inputs", "complaint"), [(512, "wrong size"), (288, "whole blocks")])
+def test_blocks_of_the_wrong_size_are_refused(inputs, complaint):
+    rows = make_blocks("Q4_K", 4, 256).rows
+
+    with pytest.raises(ValueError, match=complaint):
+        CpuBackend().matrix(Blocks("Q4_K", inputs, rows))
+
+
+def test_every_native_format_is_tested():
+    assert set(_native.Format.__members__) == {k.lower() for k in (*FLOAT_KINDS, *BLOCK_KINDS)}
