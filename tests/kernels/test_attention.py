@@ -1,0 +1,177 @@
+"""Paged attention. Every cache starts full of NaN, with its pages in a random order."""
+
+from dataclasses import replace
+from itertools import accumulate, pairwise
+
+import numpy as np
+import pytest
+import torch
+
+from instep_kernels.batch import NO_SLOT, Batch
+from instep_kernels.cache_layers import PAGE_TOKENS, CacheMemory, KvLayer, KvPlace, first_visible
+from instep_kernels.cpu.backend import CpuBackend, supported_isas
+from instep_kernels.reference.backend import ReferenceBackend
+
+LENGTH, SEQUENCES, PAGES_EACH = 300, 3, 19
+# The second is longer than a window, and crosses a block of keys.
+IMAGES = (range(3, 8), range(100, 170))
+WHOLE = [[(0, 0, LENGTH)]]
+
+SHAPES = {
+    "grouped": (KvLayer(2, 64), 3),
+    "ragged-head": (KvLayer(3, 20), 1),
+    "one-key-head": (KvLayer(1, 72), 7),
+    "head-of-512": (KvLayer(1, 512), 2),
+    "short-window": (KvLayer(2, 24, window=37), 2),
+    "long-window": (KvLayer(1, 256, window=131), 1),
+    "window-of-one": (KvLayer(1, 16, window=1), 2),
+}
+each_shape = pytest.mark.parametrize("shape", SHAPES)
+each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+each_direction = pytest.mark.parametrize("bidirectional", [False, True], ids=["causal", "images"])
+
+
+def ints(values):
+    return np.array(list(values), np.int32)
+
+
+def visible_end(position):
+    return next((image.stop for image in IMAGES if position in image), position + 1)
+
+
+class Bench:
+    """A step is a list of spans, each a sequence, a start and an end."""
+
+    def __init__(self, backend, shape="grouped", dtype=torch.float32, bidirectional=False):
+        self.layer, sharing = SHAPES[shape]
+        layer, random = self.layer, np.random.default_rng(0)
+        widths = [layer.heads * layer.head_size * times for times in (sharing, 1, 1)]
+        self.inputs = [random.standard_normal((SEQUENCES, LENGTH, w), np.float32) for w in widths]
+        self.tables = random.permutation(SEQUENCES * PAGES_EACH).reshape(SEQUENCES, -1)
+        self.pages = backend.reserve(self.tables.size, 64 + layer.page_bytes(dtype)).fill_(255)
+        memory = CacheMemory(
+            pages=self.pages,
+            kv_dtype=dtype,
+            kv_places={layer: KvPlace(group=0, offset=64)},
+            states=torch.empty(0, 0, dtype=torch.uint8),
+            state_offsets={},
+        )
+
+        def forward(ops):
+            queries, keys, values = (ops.input(i, width) for i, width in enumerate(widths))
+            ops.store_kv(keys, values, layer)
+            return [
+                ops.attend(queries, layer, 2 / layer.head_size**0.5, bidirectional=bidirectional)
+            ]
+
+        self.program, self._with_images = backend.compile(forward, memory), bidirectional
+
+    def batch(self, spans):
+        positions = [position for _, start, end in spans for position in range(start, end)]
+        tables = [self.tables[sequence].copy() for sequence, _, _ in spans]
+        for table, (sequence, start, _) in zip(tables, spans, strict=True):
+            given_back = first_visible(start, self.layer.window) // PAGE_TOKENS
+            self.pages[self.tables[sequence, :given_back]] = 255
+            table[:given_back] = NO_SLOT
+        return Batch(
+            tokens=ints(0 for _ in positions),
+            positions=ints(positions),
+            span_starts=ints(accumulate((end - start for _, start, end in spans), initial=0)),
+            pages=ints(np.concatenate(tables)),
+            page_starts=ints(accumulate(map(len, tables), initial=0)),
+            visible_ends=ints(map(visible_end, positions) if self._with_images else ()),
+            inputs=tuple(np.concatenate([x[s, a:b] for s, a, b in spans]) for x in self.inputs),
+        )
+
+    def run(self, steps=WHOLE):
+        """The rows of sequence 0."""
+        results = []
+        for spans in steps:
+            owners = np.concatenate([np.full(end - start, s) for s, start, end in spans])
+            results.append(self.program(self.batch(spans))[0].numpy()[owners == 0])
+        rows = np.concatenate(results)
+        assert np.isfinite(rows).all()
+        return rows
+
+
+@each_shape
+@each_dtype
+@each_direction
+def test_matches_the_reference(shape, dtype, bidirectional):
+    ours, expected = (
+        Bench(backend, shape, dtype, bidirectional).run()
+        for backend in (CpuBackend(), ReferenceBackend())
+    )
+    np.testing.assert_allclose(ours, expected, rtol=0, atol=2e-5)
+
+
+@each_shape
+@each_dtype
+@each_direction
+def test_bits_depend_on_the_sequence_alone(shape, dtype, bidirectional):
+    def bits(steps=WHOLE, threads=1, isa=None):
+        return Bench(CpuBackend(threads, isa), shape, dtype, bidirectional).run(steps).tobytes()
+
+    whole_images = [at for at in range(LENGTH + 1) if visible_end(at - 1) == at]
+    cuts = whole_images if bidirectional else range(LENGTH + 1)
+    uneven = [0, 1, 15, 16, 49, 97, 255, 257, LENGTH]
+    crowd = [[(1, a, b), (0, a, b), (2, 0, 9)] for a, b in pairwise(uneven)]
+    expected = bits()
+    assert bits([[(0, a, b)] for a, b in pairwise(cuts)]) == expected
+    for isa in supported_isas():
+        assert bits(crowd, 3, isa) == expected, isa
+
+
+@pytest.mark.parametrize("backend", [CpuBackend, ReferenceBackend])
+def test_a_window_counts_back_from_the_query_and_an_image_sees_to_its_end(backend):
+    """With keys of zero, each row is the mean of the values that it sees."""
+    bench = Bench(backend(), "short-window", bidirectional=True)
+    bench.inputs[1][:] = 0
+    values = bench.inputs[2][0, :, 0]
+    expected = [values[max(0, at - 36) : visible_end(at)].mean() for at in range(LENGTH)]
+    np.testing.assert_allclose(bench.run()[:, 0], expected, rtol=0, atol=1e-6)
+
+
+def test_only_a_bidirectional_op_with_visible_ends_looks_ahead():
+    causal, looking = Bench(CpuBackend()), Bench(CpuBackend(), bidirectional=True)
+    expected = causal.run()
+    assert np.array_equal(causal.program(looking.batch(WHOLE[0]))[0], expected)
+    assert np.array_equal(looking.program(causal.batch(WHOLE[0]))[0], expected)
+    changed = np.flatnonzero((looking.run() != expected).any(1))
+    assert changed.tolist() == [at for image in IMAGES for at in image[:-1]]
+
+
+def test_float16_saturates():
+    results = []
+    for backend in (CpuBackend(), ReferenceBackend()):
+        bench = Bench(backend, dtype=torch.float16)
+        bench.inputs[1][0, 5, 0], bench.inputs[2][0, 0, 0] = 1e6, -1e6
+        results.append(bench.run())
+    assert results[0][0, 0] == results[1][0, 0] == -65504
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"pages": [0, NO_SLOT]}, "outside the cache"),
+        ({"pages": [SEQUENCES * PAGES_EACH, 0]}, "outside the cache"),
+        ({"pages": [0], "page_starts": [0, 1]}, "shorter than its sequence"),
+        ({"pages": [], "page_starts": [0]}, "no page table"),
+        ({"page_starts": [0, 3]}, "a page table for each span"),
+        ({"positions": [15, 16, 18]}, "not consecutive"),
+        ({"positions": [-1, 0, 1]}, "negative"),
+        ({"span_starts": [0, 2]}, "must cover its tokens"),
+        ({"visible_ends": [18, 18]}, "a visible end for each token"),
+        ({"visible_ends": [15, 17, 18]}, "a visible end must"),
+        ({"visible_ends": [18, 17, 18]}, "a visible end must"),
+        ({"visible_ends": [16, 17, 19]}, "a visible end must"),
+    ],
+)
+def test_a_wrong_step_is_refused_before_anything_is_written(fields, message):
+    bench = Bench(CpuBackend())
+    good = replace(bench.batch([(0, 15, 18)]), pages=ints([0, 1]), page_starts=ints([0, 2]))
+    with pytest.raises(ValueError, match=message):
+        bench.program(replace(good, **{name: ints(values) for name, values in fields.items()}))
+    assert (bench.pages == 255).all()
+    bench.program(good)
+    assert not (bench.pages == 255).all()
