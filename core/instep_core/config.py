@@ -6,6 +6,8 @@ from typing import Literal
 DType = Literal["auto", "float32", "float16", "bfloat16"]
 Quantization = Literal["q8_0"]
 
+MAX_DRAFT_TOKENS = 16
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EngineConfig:
@@ -28,6 +30,12 @@ class EngineConfig:
     """The vision projector of a GGUF model."""
     encoder_cache_memory: int = 256 * 2**20
     """Bytes for the embeddings of images seen before."""
+    draft: str | None = None
+    """`ngram`, `mtp`, or the hub name or path of a drafter."""
+    draft_tokens: int | None = None
+    """A fixed depth, up to MAX_DRAFT_TOKENS. None adapts it to acceptance and load."""
+    draft_layers: tuple[int, ...] | None = None
+    """The target layers whose inputs an Eagle3 head reads, in place of those that it names."""
     host_workers: int = 1
     """How many workers share this machine's cores and memory."""
     step_tokens: int = 256

@@ -34,6 +34,8 @@ class Sampling:
     """How many alternatives come with each log-probability. None reports no scores."""
     score_prompt: bool = False
     """Also score the prompt's tokens, with `logprobs` alternatives."""
+    grammar: str | None = None
+    """An llguidance grammar that the answer must follow."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -65,6 +67,8 @@ class Job:
     """The prompt's length at the end of each message, where later requests may branch off."""
     images: tuple[ImageSpan, ...] = ()
     """In the prompt's order."""
+    cache_salt: str = ""
+    """Jobs share cached prefixes only if their salts are equal."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +78,32 @@ class Cancel:
     id: str
 
 
-Command = Job | Cancel
+@dataclass(frozen=True, slots=True)
+class ResetCache:
+    """Empties the prefix cache. Running jobs go on, and later jobs reuse nothing of theirs."""
+
+    id: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Probe:
+    """Asks how much of a prompt is in the prefix cache."""
+
+    id: str
+    prompt: tuple[int, ...]
+    images: tuple[ImageSpan, ...] = ()
+    cache_salt: str = ""
+
+
+Command = Job | Cancel | ResetCache | Probe
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """Says that a `ResetCache` or a `Probe` is done."""
+
+    id: str
+    cached_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,6 +139,8 @@ class Progress:
     started: Started | None = None
     finish: FinishReason | None = None
     error: InstepError | None = None
+    accepted_drafts: int = 0
+    rejected_drafts: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -132,6 +163,10 @@ class Load:
     """Prompt tokens that were computed rather than taken from the prefix cache."""
     encoder_cache_bytes: int = 0
     images_encoded_total: int = 0
+    proposed_drafts_total: tuple[int, ...] = ()
+    """By position in the chain."""
+    accepted_drafts_total: tuple[int, ...] = ()
+    drafter_failures_total: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,6 +175,7 @@ class Report:
 
     progress: tuple[Progress, ...]
     load: Load
+    replies: tuple[Reply, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

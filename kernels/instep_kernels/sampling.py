@@ -32,6 +32,8 @@ class Draw:
     """Tokens that the repetition penalty counts."""
     answer: Sequence[int] = ()
     """Tokens that all three penalties count."""
+    allowed: NDArray[np.int32] | None = None
+    """A bit for each token id, lowest first. Only tokens whose bit is set can be picked."""
     given: int | None = None
     """Score this token instead of picking one."""
     alternatives: int | None = None
@@ -40,7 +42,7 @@ class Draw:
 
 class Pick(NamedTuple):
     token: int
-    """Negative if the logits were not all finite."""
+    """Negative if the logits were not all finite, or no token was allowed."""
     logprob: float
     alternatives: list[tuple[int, float]]
 

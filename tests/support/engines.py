@@ -10,6 +10,7 @@ from instep_core.config import EngineConfig
 from instep_core.messages import Job, Sampling
 from instep_kernels.cpu.backend import CpuBackend
 from instep_workers.loading.load import load_model
+from instep_workers.speculation.sources import load_draft_source
 from instep_workers.startup import build_engine
 
 SMALL_VOCAB = 211
@@ -36,6 +37,8 @@ class Answer:
     started: object = None
     finish: object = None
     error: object = None
+    accepted: int = 0
+    rejected: int = 0
 
     @property
     def cached(self):
@@ -61,11 +64,11 @@ class Driver:
         self.answers = {}
         self._next_position = {}
 
-    def submit(self, prompt, sampling=GREEDY, **fields):
+    def submit(self, prompt, sampling=GREEDY, constraint=None, **fields):
         job = Job(id=f"job{len(self.answers)}", prompt=tuple(prompt), sampling=sampling, **fields)
         self.answers[job.id] = Answer()
         self._next_position[job.id] = len(job.prompt) + len(job.generated)
-        self.engine.submit(job)
+        self.engine.submit(job, constraint)
         return job.id
 
     def step(self):
@@ -77,6 +80,8 @@ class Driver:
             self._next_position[progress.id] += len(progress.tokens)
             answer.tokens += progress.tokens
             answer.scores += progress.scores
+            answer.accepted += progress.accepted_drafts
+            answer.rejected += progress.rejected_drafts
             answer.started = answer.started or progress.started
             answer.finish, answer.error = progress.finish, progress.error
 
@@ -110,12 +115,24 @@ def _loaded(model, dtype, quantize, threads, isa):
     return load_model(EngineConfig(model=model, dtype=dtype, quantize=quantize), backend), backend
 
 
-def fresh_engine(model, *, isa=None, threads=1, cache_tokens=4096, **settings):
+@cache
+def _draft_source(draft, draft_layers, *target):
+    model, dtype, quantize, *_ = target
+    config = EngineConfig(
+        model=model, dtype=dtype, quantize=quantize, draft=draft, draft_layers=draft_layers
+    )
+    return load_draft_source(config, *_loaded(*target))
+
+
+def fresh_engine(model, *, isa=None, threads=1, cache_tokens=4096, draft=None, **settings):
     """An engine with an empty cache. Weights are loaded once for each set-up."""
-    config = EngineConfig(model=str(model), cache_tokens=cache_tokens, **settings)
-    loaded, backend = _loaded(config.model, config.dtype, config.quantize, threads, isa)
-    return Driver(build_engine(loaded, backend, config)[0])
+    draft = draft and str(draft)
+    config = EngineConfig(model=str(model), cache_tokens=cache_tokens, draft=draft, **settings)
+    target = config.model, config.dtype, config.quantize, threads, isa
+    source = _draft_source(draft, config.draft_layers, *target)
+    return Driver(build_engine(*_loaded(*target), config, source)[0])
 
 
 def forget_models():
     _loaded.cache_clear()
+    _draft_source.cache_clear()

@@ -1,20 +1,22 @@
-"""The one path that every token takes: from a row of logits to a job's progress."""
+"""The one path that every token takes, drafted or not: from a row of logits to progress."""
+
+from dataclasses import dataclass
 
 from instep_core.errors import EngineError
 from instep_core.messages import FinishReason, Progress, Score, Started
 from instep_kernels.sampling import Draw, Pick, noise_key
-from instep_workers.plan import Span
 from instep_workers.sequence import Sequence
 
 
 def draw_at(sequence: Sequence, position: int) -> Draw:
-    """What to do with the logits at `position`: score the next item, or pick it."""
-    job, items = sequence.job, sequence.table.items
+    """What to do with the logits at `position`: score the prompt's next token, or pick one."""
+    job, constraint = sequence.job, sequence.constraint
     options = job.sampling
     if position + 1 < len(job.prompt):
-        return Draw(given=items[position + 1], alternatives=options.logprobs or 0)
+        return Draw(given=job.prompt[position + 1], alternatives=options.logprobs or 0)
     repetition = options.repetition_penalty != 1
     penalised = repetition or options.presence_penalty or options.frequency_penalty
+    answer = sequence.table.items[len(job.prompt) : position + 1] if penalised or constraint else []
     return Draw(
         noise_key=noise_key(options.seed, job.choice, position + 1),
         temperature=options.temperature,
@@ -26,39 +28,73 @@ def draw_at(sequence: Sequence, position: int) -> Draw:
         repetition_penalty=options.repetition_penalty,
         logit_bias=options.logit_bias,
         prompt=job.prompt if repetition else (),
-        answer=items[len(job.prompt) : position + 1] if penalised else (),
+        answer=answer if penalised else (),
+        allowed=constraint.allowed_after(answer) if constraint else None,
         alternatives=options.logprobs,
     )
 
 
-def accept(sequence: Sequence, span: Span, picks: list[Pick], max_context: int) -> Progress | None:
-    """Takes the picks of a committed span. None means that the router has nothing to hear yet."""
-    job, table = sequence.job, sequence.table
-    if any(pick.token < 0 for pick in picks):
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """What a step's picks mean for one sequence."""
+
+    scored: list[Pick]
+    """Scores of prompt tokens."""
+    new: list[Pick]
+    """The drafts that the model picked too, then one more token."""
+    accepted: int
+    rejected: int
+
+    @property
+    def drafts_kept(self) -> int:
+        # The last new token stays uncomputed, even if a draft had guessed it.
+        return max(len(self.new) - 1, 0)
+
+
+def judge(sequence: Sequence, picks: list[Pick]) -> Verdict:
+    """Reads the picks of the scheduled step, and changes nothing."""
+    table = sequence.table
+    scored = picks[: len(sequence.unscored)]
+    drafts = table.items[len(table) - table.drafted :]
+    new: list[Pick] = []
+    accepted = 0
+    for index, pick in enumerate(picks[len(scored) :]):
+        new.append(pick)
+        if drafts[index : index + 1] != [pick.token]:
+            break
+        accepted += 1
+        if pick.token in sequence.job.sampling.stop_token_ids:
+            break
+    if any(pick.token < 0 for pick in (*scored, *new)):
         raise EngineError(
-            f"The model's logits are not finite before position {span.end}. Its weights may be "
-            "damaged, or it may need a wider precision (--dtype float32)."
+            f"The model's logits are not finite before position {table.scheduled}. Its weights "
+            "may be damaged, or it may need a wider precision (--dtype float32)."
         )
-    scored = min(len(picks), len(sequence.unscored))
-    sequence.prompt_scores += map(_score, picks[:scored])
-    if span.end < len(table):
+    return Verdict(scored, new, accepted, len(drafts) - accepted)
+
+
+def advance(sequence: Sequence, verdict: Verdict) -> Progress | None:
+    """Follows the step's commit. None means that the router has nothing to hear yet."""
+    job, table = sequence.job, sequence.table
+    sequence.prompt_scores += map(_score, verdict.scored)
+    if table.unscheduled:
         return None
 
-    new = picks[scored:]
-    position = len(table)
-    table.append(pick.token for pick in new)
+    table.append(pick.token for pick in verdict.new[-1:])
     finish: FinishReason | None = None
-    if new and new[-1].token in job.sampling.stop_token_ids:
+    if verdict.new and verdict.new[-1].token in job.sampling.stop_token_ids:
         finish = "stop"
-    elif sequence.tokens_left <= 0 or len(table) >= max_context:
+    elif sequence.tokens_left <= 0:
         finish = "length"
     return Progress(
         id=job.id,
-        position=position,
-        tokens=tuple(table.items[position:]),
-        scores=() if job.sampling.logprobs is None else tuple(map(_score, new)),
+        position=len(table) - len(verdict.new),
+        tokens=tuple(pick.token for pick in verdict.new),
+        scores=() if job.sampling.logprobs is None else tuple(map(_score, verdict.new)),
         started=_announce(sequence),
         finish=finish,
+        accepted_drafts=verdict.accepted,
+        rejected_drafts=verdict.rejected,
     )
 
 

@@ -1,30 +1,26 @@
 """Runs jobs step by step. It has no threads, and knows nothing of Ray."""
 
+import hashlib
 import logging
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from itertools import chain, islice
 
-from instep_core.errors import ContextLengthError, EngineError, InstepError, InvalidRequestError
-from instep_core.messages import Job, Load, Progress
+from instep_core.errors import EngineError, InstepError, InvalidRequestError
+from instep_core.messages import Job, Load, Probe, Progress
+from instep_kernels.sampling import Pick
+from instep_workers.admission import Limits, check_job
+from instep_workers.cache.items import make_items, positions_of
 from instep_workers.cache.storage import Storage
 from instep_workers.cache.table import PositionTable
-from instep_workers.decoding import accept, draw_at
+from instep_workers.decoding import advance, draw_at, judge
 from instep_workers.plan import StepPlan, check_plan
 from instep_workers.runner import Runner
 from instep_workers.scheduler import Scheduler
-from instep_workers.sequence import Sequence
+from instep_workers.sequence import Constraint, Sequence
+from instep_workers.speculation.speculator import Speculator
 
 _log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Limits:
-    vocab_size: int
-    max_context: int
-    step_tokens: int
-    max_running: int
 
 
 class Engine:
@@ -33,14 +29,17 @@ class Engine:
         runner: Runner,
         storage: Storage,
         limits: Limits,
+        speculator: Speculator | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.limits = limits
         self._runner = runner
         self._storage = storage
+        self._speculator = speculator
         self._clock = clock
         self._scheduler = Scheduler(storage, limits.step_tokens, limits.max_running, clock)
         self._refusals: list[Progress] = []
+        self._resets = 0
         self._steps = 0
         self._computed_tokens = 0
         self._violations = 0
@@ -49,45 +48,79 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._scheduler.running or self._scheduler.waiting or self._refusals)
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: Job, constraint: Constraint | None = None) -> None:
         """Replaces any job of the same id. A bad job ends with an error in the next step."""
         self.cancel(job.id)
         try:
-            _check_job(job, self.limits)
+            check_job(job, self.limits, self._storage, sees_images=bool(self._runner.encoder))
         except InvalidRequestError as error:
             self._refusals.append(Progress(id=job.id, position=0, error=error))
             return
-        table = PositionTable(self._storage, chain(job.prompt, job.generated))
-        self._scheduler.add(Sequence(job, table, queued_at=self._clock()))
+        table = self._new_table(job, job.generated)
+        self._scheduler.add(
+            Sequence(job, table, self.limits.max_context, self._clock(), constraint)
+        )
 
     def cancel(self, job_id: str) -> None:
-        self._scheduler.remove(job_id)
+        self._remove(job_id)
+
+    def cached_tokens(self, probe: Probe) -> int:
+        return self._scheduler.cache.match(self._new_table(probe), len(probe.prompt)).prefix.length
+
+    def reset_cache(self) -> None:
+        # Jobs from before stay in their old namespace, where no later job looks.
+        self._resets += 1
+        self._scheduler.cache.clear()
 
     def step(self) -> list[Progress]:
         news, self._refusals = self._refusals, []
+        running = self._scheduler.running
         plan = self._scheduler.plan()
-        breaches = check_plan(plan, self._scheduler.running, self._storage, self.limits.vocab_size)
+        if self._speculator:
+            plan = self._speculator.add_drafts(plan, running)
+        breaches = check_plan(plan, running, self._storage, self.limits.vocab_size)
         self._violations += len(breaches)
         news += (self._fail(job_id, error) for job_id, error in breaches.items())
         if plan := tuple(span for span in plan if span.seq not in breaches):
             self._steps += 1
             news += self._run(plan)
+        if self._speculator:
+            self._speculator.finish_step()
         return news
 
     def load(self) -> Load:
-        scheduler, pages = self._scheduler, self._storage.pages
+        scheduler, storage = self._scheduler, self._storage
+        encoder, speculator = self._runner.encoder, self._speculator
         sequences = chain(scheduler.running.values(), scheduler.waiting.values())
         return Load(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             uncomputed_tokens=sum(sequence.table.unscheduled for sequence in sequences),
-            pages_in_use=pages.held,
-            pages_cached=pages.idle,
-            pages_total=pages.size,
+            pages_in_use=storage.pages.held,
+            pages_cached=storage.pages.idle,
+            pages_total=storage.pages.size,
             steps_total=self._steps,
             computed_tokens_total=self._computed_tokens,
             preemptions_total=scheduler.preemptions,
             position_violations_total=self._violations,
+            snapshot_bytes=storage.slots.kept * storage.slot_bytes if storage.slots else 0,
+            missed_tokens_total=tuple(scheduler.missed_tokens.items()),
+            encoder_cache_bytes=encoder.cached_bytes if encoder else 0,
+            images_encoded_total=encoder.images_encoded if encoder else 0,
+            proposed_drafts_total=tuple(speculator.proposed) if speculator else (),
+            accepted_drafts_total=tuple(speculator.accepted) if speculator else (),
+            drafter_failures_total=speculator.failures if speculator else 0,
+        )
+
+    def _new_table(self, source: Job | Probe, generated: Iterable[int] = ()) -> PositionTable:
+        encoder = self._runner.encoder
+        whole_images = source.images if encoder and encoder.vision.bidirectional else ()
+        salt = hashlib.sha256(source.cache_salt.encode(errors="surrogatepass")).digest()
+        return PositionTable(
+            self._storage,
+            make_items(chain(source.prompt, generated), source.images),
+            unbroken=map(positions_of, whole_images),
+            namespace=(self._resets, int.from_bytes(salt)),
         )
 
     def _run(self, plan: StepPlan) -> list[Progress]:
@@ -99,45 +132,34 @@ class Engine:
             if len(plan) > 1:
                 # Nothing was committed, so each span can try alone, and only the cause fails.
                 return [progress for span in plan for progress in self._run((span,))]
+            if isinstance(error, InstepError):
+                return [self._fail(plan[0].seq, error)]
             _log.exception("A step failed")
             failure = EngineError(f"The model step failed: {type(error).__name__}: {error}")
             return [self._fail(plan[0].seq, failure)]
+        news = (self._commit(running[s.seq], list(islice(picks, len(s.outputs)))) for s in plan)
+        return [progress for progress in news if progress]
 
-        news = []
-        for span in plan:
-            self._scheduler.commit(span)
-            self._computed_tokens += len(span.tokens)
-            own_picks = list(islice(picks, len(span.outputs)))
-            try:
-                progress = accept(running[span.seq], span, own_picks, self.limits.max_context)
-            except EngineError as error:
-                progress = self._fail(span.seq, error)
-            if progress:
-                news.append(progress)
-                if progress.finish:
-                    self._scheduler.remove(span.seq)
-        return news
+    def _commit(self, sequence: Sequence, picks: list[Pick]) -> Progress | None:
+        table = sequence.table
+        self._computed_tokens += table.scheduled - table.committed
+        try:
+            verdict = judge(sequence, picks)
+        except EngineError as error:
+            return self._fail(sequence.job.id, error)
+        table.reject_drafts(table.drafted - verdict.drafts_kept)
+        self._scheduler.commit(sequence)
+        progress = advance(sequence, verdict)
+        if progress and progress.finish:
+            self._remove(sequence.job.id)
+        return progress
+
+    def _remove(self, job_id: str, *, keep: bool = True) -> Sequence | None:
+        if self._speculator:
+            self._speculator.forget(job_id)
+        return self._scheduler.remove(job_id, keep=keep)
 
     def _fail(self, job_id: str, error: InstepError) -> Progress:
         _log.error("Job %r failed: %s", job_id, error)
-        sequence = self._scheduler.remove(job_id, keep=False)
+        sequence = self._remove(job_id, keep=False)
         return Progress(id=job_id, position=len(sequence.table) if sequence else 0, error=error)
-
-
-def _check_job(job: Job, limits: Limits) -> None:
-    if not job.prompt:
-        raise InvalidRequestError("The prompt is empty; expected at least one token.", "prompt")
-    length = len(job.prompt) + len(job.generated)
-    if length + (job.sampling.max_tokens > len(job.generated)) > limits.max_context:
-        raise ContextLengthError(
-            f"The prompt has {length} tokens, which leaves no room for an answer in a context of "
-            f"{limits.max_context}. Shorten the prompt.",
-            "prompt",
-        )
-    biased = [token for token, _ in job.sampling.logit_bias]
-    for name, tokens in (("prompt", (*job.prompt, *job.generated)), ("logit_bias", biased)):
-        for token in (min(tokens, default=0), max(tokens, default=0)):
-            if not 0 <= token < limits.vocab_size:
-                raise InvalidRequestError(
-                    f"{name} has the token id {token}; expected 0 to {limits.vocab_size - 1}.", name
-                )

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from instep_core.errors import PositionError
+from instep_core.messages import ImageSpan
 from instep_kernels.batch import NO_SLOT
 from instep_kernels.cache_layers import PAGE_TOKENS
+from instep_workers.cache.items import is_token, positions_of
 from instep_workers.cache.storage import Storage, pages_for
 from instep_workers.sequence import Sequence
 
@@ -16,22 +18,40 @@ class Span:
 
     seq: str
     start: int
-    """The position of `tokens[0]`."""
-    tokens: tuple[int, ...]
+    """The position of `items[0]`."""
+    items: tuple[int, ...]
     pages: tuple[tuple[int, ...], ...]
     """The sequence's page table in each cache group."""
     outputs: range
     """The positions whose logits are wanted."""
+    images: tuple[ImageSpan, ...] = ()
+    """Those that overlap the span."""
     state_read: int = NO_SLOT
     state_writes: tuple[tuple[int, int], ...] = ()
     """A sequence length, and the slot for the recurrent state at that length."""
 
     @property
     def end(self) -> int:
-        return self.start + len(self.tokens)
+        return self.start + len(self.items)
 
 
 StepPlan = tuple[Span, ...]
+
+
+def scheduled_span(sequence: Sequence, outputs: range, start: int | None = None) -> Span:
+    """What the sequence's table has scheduled, or the part of it from `start` on."""
+    table = sequence.table
+    start, end = table.committed if start is None else start, table.scheduled
+    return Span(
+        seq=sequence.job.id,
+        start=start,
+        items=tuple(table.items[start:end]),
+        pages=tuple(map(tuple, table.pages)),
+        outputs=outputs,
+        images=tuple(i for i in sequence.job.images if start - i.length < i.start < end),
+        state_read=table.state_writes.get(start, table.state),
+        state_writes=tuple(write for write in table.state_writes.items() if write[0] > start),
+    )
 
 
 def check_plan(
@@ -58,14 +78,18 @@ def check_plan(
 
 def _find_problem(span: Span, sequence: Sequence, storage: Storage, vocab_size: int) -> str | None:
     table = sequence.table
-    if not span.tokens:
+    if not span.items:
         return "a span may not be empty"
     if (span.start, span.end) != (table.committed, table.scheduled):
         return f"{table.committed} are stored and {table.scheduled} scheduled"
-    if list(span.tokens) != table.items[span.start : span.end]:
+    if list(span.items) != table.items[span.start : span.end]:
         return "its tokens are not the ones stored there"
-    if min(span.tokens) < 0 or max(span.tokens) >= vocab_size:
-        return f"a token is outside the vocabulary of {vocab_size}"
+    in_images = {position for image in span.images for position in positions_of(image)}
+    for position, item in enumerate(span.items, span.start):
+        if item >= vocab_size or not (is_token(item) or position in in_images):
+            return f"position {position} holds no token of the vocabulary of {vocab_size}"
+    if run := table.run_around(span.start) or table.run_around(span.end):
+        return f"it would cut the image at [{run.start}, {run.stop})"
     if span.outputs and not span.start <= span.outputs[0] <= span.outputs[-1] < span.end:
         return f"it wants logits at [{span.outputs.start}, {span.outputs.stop})"
     if span.pages != tuple(map(tuple, table.pages)):

@@ -1,6 +1,7 @@
 """Executes a step plan on a back end."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import accumulate, chain
 from typing import Protocol
 
@@ -9,21 +10,26 @@ import numpy as np
 from instep_kernels.batch import NO_SLOT, Batch, Ints
 from instep_kernels.ops import Backend, Program
 from instep_kernels.sampling import Draw, Pick
+from instep_workers.cache.items import is_token
+from instep_workers.image_encoder import ImageEncoder
 from instep_workers.plan import StepPlan
 
 
 class Runner(Protocol):
+    encoder: ImageEncoder | None = None
+
     def run(self, plan: StepPlan, draws: list[Draw]) -> list[Pick]:
         """Computes the spans, then makes one draw for each of their outputs, in order."""
 
 
 class ModelRunner(Runner):
-    def __init__(self, backend: Backend, program: Program) -> None:
+    def __init__(self, backend: Backend, program: Program, encoder: ImageEncoder | None) -> None:
         self._backend = backend
         self._program = program
+        self.encoder = encoder
 
     def run(self, plan: StepPlan, draws: list[Draw]) -> list[Pick]:
-        logits = self._program(build_batch(plan))[0]
+        logits = self._program(build_batch(plan, self.encoder))[0]
         return self._backend.sample(logits, draws) if draws else []
 
 
@@ -31,8 +37,8 @@ def _ints(values: Iterable[int]) -> Ints:
     return np.fromiter(values, np.int32)
 
 
-def build_batch(plan: StepPlan) -> Batch:
-    starts = list(accumulate((len(span.tokens) for span in plan), initial=0))
+def build_batch(plan: StepPlan, encoder: ImageEncoder | None = None) -> Batch:
+    starts = list(accumulate((len(span.items) for span in plan), initial=0))
     outputs: list[int] = []
     state_writes = np.full(starts[-1], NO_SLOT, np.int32)
     for span, first_row in zip(plan, starts, strict=False):
@@ -40,13 +46,37 @@ def build_batch(plan: StepPlan) -> Batch:
         for length, slot in span.state_writes:
             state_writes[first_row + length - 1 - span.start] = slot
     tables = [table for span in plan for table in span.pages]
-    return Batch(
-        tokens=_ints(chain.from_iterable(span.tokens for span in plan)),
+    stand_in = encoder.vision.token_id if encoder else 0
+    batch = Batch(
+        tokens=_ints(item if is_token(item) else stand_in for span in plan for item in span.items),
         positions=_ints(chain.from_iterable(range(span.start, span.end) for span in plan)),
         span_starts=_ints(starts),
         outputs=_ints(outputs),
         pages=_ints(chain.from_iterable(tables)),
         page_starts=_ints(accumulate(map(len, tables), initial=0)),
-        state_reads=_ints([span.state_read for span in plan]),
+        state_reads=_ints(span.state_read for span in plan),
         state_writes=state_writes,
+    )
+    if encoder and any(span.images for span in plan):
+        return _with_images(batch, plan, encoder)
+    return batch
+
+
+def _with_images(batch: Batch, plan: StepPlan, encoder: ImageEncoder) -> Batch:
+    rows: list[int] = []
+    embeddings = []
+    visible_ends = batch.positions + np.int32(1)
+    for span, first_row in zip(plan, batch.span_starts.tolist(), strict=False):
+        for image in span.images:
+            start, end = max(image.start, span.start), min(image.start + image.length, span.end)
+            own_rows = range(first_row + start - span.start, first_row + end - span.start)
+            rows += own_rows
+            embeddings.append(encoder.embeddings(image)[start - image.start : end - image.start])
+            if encoder.vision.bidirectional:
+                visible_ends[own_rows] = end
+    return replace(
+        batch,
+        image_rows=_ints(rows),
+        image_embeddings=np.concatenate(embeddings),
+        visible_ends=visible_ends,
     )

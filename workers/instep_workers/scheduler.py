@@ -5,18 +5,19 @@ its uncomputed items. Chunked prefill, cache hits, preemption and failover are a
 """
 
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from instep_core.messages import MissReason
 from instep_kernels.cache_layers import PAGE_TOKENS
 from instep_workers.cache.prefix_cache import PrefixCache
-from instep_workers.cache.storage import Storage, pages_for, peak_pages
-from instep_workers.plan import Span, StepPlan
+from instep_workers.cache.storage import SNAPSHOTS_PER_STEP, Storage, pages_for, peak_pages
+from instep_workers.plan import Span, StepPlan, scheduled_span
 from instep_workers.sequence import Sequence
 
 # A row of logits takes 600 kB with a large vocabulary.
 _SCORED_ROWS_PER_STEP = 128
-SNAPSHOTS_PER_STEP = 8
 
 
 @dataclass(slots=True)
@@ -31,7 +32,7 @@ class Scheduler:
         self, storage: Storage, step_tokens: int, max_running: int, clock: Callable[[], float]
     ) -> None:
         self._storage = storage
-        self._cache = PrefixCache(storage)
+        self.cache = PrefixCache(storage)
         self._step_tokens = step_tokens
         self._max_running = max_running
         self._clock = clock
@@ -39,6 +40,7 @@ class Scheduler:
         """Oldest first. Only these hold pages."""
         self.waiting: dict[str, Sequence] = {}
         self.preemptions = 0
+        self.missed_tokens: Counter[MissReason] = Counter()
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence.job.id] = sequence
@@ -49,7 +51,7 @@ class Scheduler:
         if sequence:
             sequence.table.abort()
             if keep:
-                self._cache.keep_all(sequence.table)
+                self.cache.keep_all(sequence.table)
             sequence.table.release()
         return sequence
 
@@ -66,12 +68,13 @@ class Scheduler:
             spans += self._admit(budget)
         return tuple(spans)
 
-    def commit(self, span: Span) -> None:
-        sequence = self.running[span.seq]
-        self._cache.commit(sequence.table, _snapshots_in(sequence, span.start, span.end))
-        if span.start < len(sequence.job.prompt) == span.end:
+    def commit(self, sequence: Sequence) -> None:
+        table = sequence.table
+        start, end = table.committed, table.scheduled
+        self.cache.commit(table, _snapshots_in(sequence, start, end))
+        if start < len(sequence.job.prompt) == end:
             # Other choices, and repeats, can start from the prompt while this one still runs.
-            self._cache.keep_all(sequence.table)
+            self.cache.keep_all(table)
 
     def _schedule(self, sequence: Sequence, budget: _Budget) -> Span | None:
         table = sequence.table
@@ -79,6 +82,9 @@ class Scheduler:
         end = start + min(table.unscheduled, budget.tokens)
         if len(sequence.unscored) > budget.scored_rows:
             end = min(end, start + budget.scored_rows)
+        if run := table.run_around(end):
+            # An image whose tokens see one another runs whole, even over the budget.
+            end = run.start if run.start > start else run.stop
         # The state at a span's end is saved anyway, so a snapshot past the budget ends the span.
         snapshots = _snapshots_in(sequence, start, end - 1)
         if len(snapshots) > budget.snapshots:
@@ -88,18 +94,11 @@ class Scheduler:
 
         table.schedule(end - start, snapshots)
         scored = range(start, min(end, sequence.unscored.stop)) if sequence.unscored else range(0)
-        budget.tokens -= end - start
-        budget.scored_rows -= len(scored)
+        budget.tokens = max(0, budget.tokens - (end - start))
+        budget.scored_rows = max(0, budget.scored_rows - len(scored))
         budget.snapshots -= len(snapshots)
-        return Span(
-            seq=sequence.job.id,
-            start=start,
-            tokens=tuple(table.items[start:end]),
-            pages=tuple(map(tuple, table.pages)),
-            outputs=_outputs(scored, end, samples=end == len(table) and sequence.tokens_left > 0),
-            state_read=table.state,
-            state_writes=tuple(table.state_writes.items()),
-        )
+        samples = end == len(table) and sequence.tokens_left > 0
+        return scheduled_span(sequence, _outputs(scored, end, samples=samples))
 
     def _make_room(self, sequence: Sequence, count: int) -> bool:
         """Preempts the youngest until there are pages. The oldest always fits, so all finish."""
@@ -119,7 +118,7 @@ class Scheduler:
             if not budget.tokens or len(self.running) >= self._max_running:
                 break
             table = sequence.table
-            match = self._cache.match(table.items, sequence.reusable)
+            match = self.cache.match(table, sequence.reusable)
             if self._is_being_computed(sequence, match.prefix.length):
                 break
             table.start_from(match.prefix)
@@ -130,6 +129,8 @@ class Scheduler:
             if sequence.admitted_at is None:
                 sequence.admitted_at = self._clock()
                 sequence.cached_tokens = min(table.committed, len(sequence.job.prompt))
+                self.missed_tokens += match.lost
+                self.missed_tokens["new"] += len(table) - match.seen
             if self._storage.max_snapshots:
                 last = len(sequence.job.prompt) - 1
                 sequence.snapshot_lengths = sorted({*sequence.job.message_ends, last, match.seen})
@@ -157,6 +158,7 @@ class Scheduler:
             return False
         return any(
             other.table.committed < end <= other.table.scheduled
+            and other.table.namespace == sequence.table.namespace
             and other.table.items[:end] == sequence.table.items[:end]
             for other in self.running.values()
         )

@@ -1,9 +1,23 @@
 """A job while a worker has it."""
 
 from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from instep_core.messages import Job, Score
 from instep_workers.cache.table import PositionTable
+
+
+class Constraint(Protocol):
+    """Limits what an answer may be. It is asked about any prefix, in any order."""
+
+    def allowed_after(self, answer: list[int]) -> NDArray[np.int32]:
+        """A bit for each token id, lowest first, set if that token may come next.
+
+        Raises InstepError to fail the job.
+        """
 
 
 @dataclass(slots=True, eq=False)
@@ -11,7 +25,9 @@ class Sequence:
     job: Job
     table: PositionTable
     """The prompt, then the answer so far."""
+    max_length: int
     queued_at: float
+    constraint: Constraint | None = None
     snapshot_lengths: list[int] = field(default_factory=list)
     """Where later requests are likely to branch off, in order."""
     cached_tokens: int = 0
@@ -22,7 +38,10 @@ class Sequence:
 
     @property
     def tokens_left(self) -> int:
-        return self.job.sampling.max_tokens - (len(self.table) - len(self.job.prompt))
+        """How many more tokens it may gain, beyond those in the table."""
+        return min(len(self.job.prompt) + self.job.sampling.max_tokens, self.max_length) - len(
+            self.table
+        )
 
     @property
     def unscored(self) -> range:

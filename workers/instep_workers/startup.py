@@ -1,23 +1,26 @@
-"""Puts an engine together: model, cache and back end."""
+"""Puts an engine together: model, drafter, cache and back end."""
 
 import logging
 import os
-
-import torch
+from dataclasses import replace
+from functools import partial
 
 from instep_core.config import EngineConfig
 from instep_core.messages import WorkerInfo
-from instep_kernels.cache_layers import CacheMemory
 from instep_kernels.ops import Backend
 from instep_workers import host
-from instep_workers.cache.layout import CacheLayout, plan_layout
-from instep_workers.cache.pool import Pool
-from instep_workers.cache.storage import Storage
-from instep_workers.engine import Engine, Limits
+from instep_workers.admission import Limits
+from instep_workers.cache.layout import kv_dtype_for, plan_layout
+from instep_workers.cache.reserve import reserve_cache
+from instep_workers.cache.sizing import CacheSize, size_cache
+from instep_workers.engine import Engine
 from instep_workers.fingerprint import fingerprint
+from instep_workers.image_encoder import ImageEncoder
 from instep_workers.loading.load import LoadedModel, load_model
 from instep_workers.runner import ModelRunner
-from instep_workers.sizing import CacheSize, size_cache
+from instep_workers.speculation.drafter import DraftSource, TargetCache
+from instep_workers.speculation.sources import load_draft_source
+from instep_workers.speculation.speculator import Speculator
 
 _log = logging.getLogger(__name__)
 
@@ -30,11 +33,12 @@ def start_engine(config: EngineConfig, backend: Backend | None = None) -> tuple[
 
         backend = CpuBackend(threads)
     loaded = load_model(config, backend)
-    engine, size = build_engine(loaded, backend, config)
+    engine, size = build_engine(loaded, backend, config, load_draft_source(config, loaded, backend))
     info = WorkerInfo(
         pid=os.getpid(),
+        # The drafter is no part of it: it cannot change an answer.
         fingerprint=fingerprint(
-            {"model": loaded.identity, "cache": _kv_dtype(config), "device": backend.kind}
+            {"model": loaded.identity, "cache": kv_dtype_for(config), "device": backend.kind}
         ),
         vocab_size=engine.limits.vocab_size,
         max_context=size.max_context,
@@ -46,44 +50,35 @@ def start_engine(config: EngineConfig, backend: Backend | None = None) -> tuple[
 
 
 def build_engine(
-    loaded: LoadedModel, backend: Backend, config: EngineConfig
+    loaded: LoadedModel, backend: Backend, config: EngineConfig, draft: DraftSource | None = None
 ) -> tuple[Engine, CacheSize]:
     """An engine with an empty cache of its own. Several can share one model."""
     model = loaded.model
-    layout = plan_layout(loaded.cache_layers, _kv_dtype(config))
-    size = size_cache(layout, config, model.max_context, host.free_memory())
+    layers = [*loaded.cache_layers, *(draft.cache_layers if draft else ())]
+    layout = plan_layout(layers, kv_dtype_for(config))
+    free_bytes = host.free_memory()
+    drafter_bytes = draft.own_token_bytes if draft else 0
+    own_bytes = free_bytes * layout.token_bytes // (layout.token_bytes + drafter_bytes)
+    size = size_cache(layout, config, model.max_context, own_bytes)
     if size.max_context < (config.max_context or model.max_context):
         _log.warning("The context is limited to %d tokens by the cache's size", size.max_context)
-    memory, storage = _reserve(backend, layout, size)
+    memory, storage = reserve_cache(backend, layout, size)
+
+    speculator = None
+    if draft:
+        resolved = replace(config, cache_tokens=size.tokens, max_context=size.max_context)
+        beside = TargetCache(memory=memory, config=resolved, free_bytes=free_bytes - own_bytes)
+        speculator = Speculator(
+            draft.start(beside), fixed_depth=config.draft_tokens, drafts_per_step=size.max_drafts
+        )
+    program = backend.compile(
+        partial(model.forward, follow=draft.follow if draft else None), memory
+    )
+    encoder = ImageEncoder(model.vision, config.encoder_cache_memory) if model.vision else None
     limits = Limits(
         vocab_size=model.vocab_size,
         max_context=size.max_context,
         step_tokens=config.step_tokens,
         max_running=size.max_running,
     )
-    runner = ModelRunner(backend, backend.compile(model.forward, memory))
-    return Engine(runner, storage, limits), size
-
-
-def _kv_dtype(config: EngineConfig) -> torch.dtype:
-    # Float16 keeps three more bits than bfloat16, and keys and values stay within its range.
-    return torch.float32 if config.dtype == "float32" else torch.float16
-
-
-def _reserve(backend: Backend, layout: CacheLayout, size: CacheSize) -> tuple[CacheMemory, Storage]:
-    pages = backend.reserve(size.pages, layout.page_bytes)
-    memory = CacheMemory(
-        pages=pages,
-        kv_dtype=layout.kv_dtype,
-        kv_places=layout.kv_places,
-        states=backend.reserve(size.slots, layout.slot_bytes),
-        state_offsets=layout.state_offsets,
-    )
-    storage = Storage(
-        windows=layout.windows,
-        pages=Pool(size.pages),
-        copy_page=lambda source, destination: backend.copy_row(pages, source, destination),
-        slots=Pool(size.slots) if size.slots else None,
-        max_snapshots=size.max_snapshots,
-    )
-    return memory, storage
+    return Engine(ModelRunner(backend, program, encoder), storage, limits, speculator), size

@@ -7,7 +7,16 @@ from collections.abc import Sequence
 
 from instep_core.config import EngineConfig
 from instep_core.errors import EngineError
-from instep_core.messages import Cancel, Command, Progress, Report
+from instep_core.messages import (
+    Cancel,
+    Command,
+    Job,
+    Probe,
+    Progress,
+    Reply,
+    Report,
+    ResetCache,
+)
 from instep_workers.startup import start_engine
 
 _log = logging.getLogger(__name__)
@@ -25,6 +34,7 @@ class Worker:
         self._has_news = threading.Condition(lock)
         self._commands: list[Command] = []
         self._progress: list[Progress] = []
+        self._replies: list[Reply] = []
         self._load = self._engine.load()
         self._report_due: float | None = None
         self._last_report = 0.0
@@ -46,8 +56,8 @@ class Worker:
             while not self._failure:
                 due = deadline if self._report_due is None else min(deadline, self._report_due)
                 if (left := due - time.monotonic()) <= 0:
-                    report = Report(tuple(self._progress), self._load)
-                    self._progress = []
+                    report = Report(tuple(self._progress), self._load, tuple(self._replies))
+                    self._progress, self._replies = [], []
                     self._report_due, self._last_report = None, time.monotonic()
                     return report
                 self._has_news.wait(left)
@@ -63,12 +73,9 @@ class Worker:
     def _serve(self) -> None:
         try:
             while (commands := self._next_commands()) is not None:
-                for command in commands:
-                    if isinstance(command, Cancel):
-                        self._engine.cancel(command.id)
-                    else:
-                        self._engine.submit(command)
-                self._publish(self._engine.step())
+                if replies := [reply for command in commands if (reply := self._obey(command))]:
+                    self._publish([], replies)
+                self._publish(self._engine.step(), [])
             failure = EngineError("The worker was closed.")
         except Exception as error:
             _log.exception("The engine stopped")
@@ -77,17 +84,32 @@ class Worker:
             self._failure = failure
             self._has_news.notify()
 
+    def _obey(self, command: Command) -> Reply | None:
+        match command:
+            case Job():
+                self._engine.submit(command)
+            case Cancel():
+                self._engine.cancel(command.id)
+            case ResetCache():
+                self._engine.reset_cache()
+                return Reply(command.id)
+            case Probe():
+                return Reply(command.id, self._engine.cached_tokens(command))
+        return None
+
     def _next_commands(self) -> list[Command] | None:
         with self._has_commands:
             self._has_commands.wait_for(lambda: self._commands or self._engine.busy or self._closed)
             commands, self._commands = self._commands, []
             return None if self._closed else commands
 
-    def _publish(self, progress: list[Progress]) -> None:
+    def _publish(self, progress: list[Progress], replies: list[Reply]) -> None:
         load = self._engine.load()
-        urgent = not self._engine.busy or any(p.started or p.finish or p.error for p in progress)
+        awaited = replies or any(p.started or p.finish or p.error for p in progress)
+        urgent = awaited or not self._engine.busy
         with self._has_news:
             self._progress += progress
+            self._replies += replies
             self._load = load
             if urgent or self._report_due is None:
                 self._report_due = 0.0 if urgent else self._last_report + _JOIN_SECONDS

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import numpy as np
 import torch
 
 from instep_kernels.sampling import Draw, Pick, uniform_noise
@@ -16,6 +17,9 @@ def adjusted_logits(logits: torch.Tensor, draw: Draw) -> torch.Tensor:
         adjusted[token] *= 1 / penalty if adjusted[token] > 0 else penalty
     for token, count in Counter(draw.answer).items():
         adjusted[token] -= count * draw.frequency_penalty + draw.presence_penalty
+    if draw.allowed is not None:
+        bits = np.unpackbits(draw.allowed.view(np.uint8), count=len(logits), bitorder="little")
+        adjusted[torch.from_numpy(bits == 0)] = -torch.inf
     return adjusted
 
 
@@ -33,6 +37,8 @@ def filtered_logits(logits: torch.Tensor, draw: Draw) -> torch.Tensor:
 
 def _choose(logits: torch.Tensor, draw: Draw) -> int:
     scores = adjusted_logits(logits, draw)
+    if scores.max() == -torch.inf:
+        return -1
     if draw.temperature > 0:
         uniform = torch.from_numpy(uniform_noise(draw.noise_key, len(logits)))
         scores = filtered_logits(scores, draw) - (-(-uniform).log1p()).log()
@@ -43,7 +49,7 @@ def pick(logits: torch.Tensor, draw: Draw) -> Pick:
     if not logits.isfinite().all():
         return Pick(-1, 0.0, [])
     token = _choose(logits, draw) if draw.given is None else draw.given
-    if draw.alternatives is None:
+    if draw.alternatives is None or token < 0:
         return Pick(token, 0.0, [])
     logprobs = logits.double().log_softmax(0).float()
     best = logits.argsort(descending=True, stable=True)[: draw.alternatives].tolist()

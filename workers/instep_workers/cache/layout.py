@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from instep_kernels.cache_layers import KvLayer, KvPlace, StateLayer
+from instep_core.config import EngineConfig
+from instep_kernels.cache_layers import PAGE_TOKENS, KvLayer, KvPlace, StateLayer
 
 _SYSTEM_PAGE = 4096
 _CACHE_LINE = 64
@@ -22,6 +23,15 @@ class CacheLayout:
     slot_bytes: int
     """Zero for a model with no recurrent state."""
     state_offsets: dict[StateLayer, int]
+
+    @property
+    def token_bytes(self) -> int:
+        return max(len(self.windows), 1) * self.page_bytes // PAGE_TOKENS
+
+
+def kv_dtype_for(config: EngineConfig) -> torch.dtype:
+    # Float16 keeps three more bits than bfloat16, and keys and values stay within its range.
+    return torch.float32 if config.dtype == "float32" else torch.float16
 
 
 def plan_layout(layers: Sequence[KvLayer | StateLayer], kv_dtype: torch.dtype) -> CacheLayout:

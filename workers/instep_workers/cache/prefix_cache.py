@@ -1,9 +1,11 @@
 """Keeps what sequences have computed, for later ones that start alike."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from instep_core.messages import MissReason
 from instep_kernels.batch import NO_SLOT
 from instep_kernels.cache_layers import PAGE_TOKENS
 from instep_workers.cache.prefix_tree import Key, Node
@@ -17,30 +19,40 @@ class Match:
     """The longest prefix that every cache group can serve."""
     seen: int
     """How many of the items an earlier sequence had too, whether or not they can be served."""
+    lost: Counter[MissReason]
+    """Why the prefix is shorter than what was seen, in items."""
 
 
 class PrefixCache:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
-        self._root = Node(None, (), len(storage.windows))
+        # Its children are the roots of the namespaces.
+        self._top = Node(None, (), len(storage.windows))
 
-    def match(self, items: Sequence[int], limit: int) -> Match:
-        """Looks for `items[:limit]`, to the token."""
-        path, seen = self._walk(items, limit)
+    def match(self, table: PositionTable, limit: int) -> Match:
+        """Looks for the table's first `limit` items, to the token."""
+        path, seen = self._walk(table, limit)
         length, state = seen, NO_SLOT
+        lost: Counter[MissReason] = Counter()
         while True:
+            reason: MissReason = "no_snapshot"
+            usable = length
             if self._storage.slots:
-                length, state = self._last_snapshot(path, items, length)
-            stored = self._stored_length(path, length)
-            if stored == length:
+                usable, state = self._last_snapshot(path, table, length)
+            if usable == length and (run := table.run_around(length)):
+                usable, reason = run.start, "inside_image"
+            if usable == length:
+                usable, reason = self._stored_length(path, length), "evicted"
+            if usable == length:
                 break
-            length = stored
+            lost[reason] += length - usable
+            length = usable
         pages = []
         for group, window in enumerate(self._storage.windows):
             first = first_live_page(length, window)
             live = [node.pages[group] for node in path[first : pages_for(length)]]
             pages.append([NO_SLOT] * first + live)
-        return Match(Prefix(length, pages, state), seen)
+        return Match(Prefix(length, pages, state), seen, lost)
 
     def commit(self, table: PositionTable, snapshots: Sequence[int] = ()) -> None:
         """Commits the table's step, and keeps its whole pages and its state at `snapshots`."""
@@ -57,9 +69,19 @@ class PrefixCache:
         if table.state != NO_SLOT:
             self._keep_snapshot(table, table.committed, table.state)
 
-    def _walk(self, items: Sequence[int], limit: int) -> tuple[list[Node], int]:
+    def clear(self) -> None:
+        for pool in (self._storage.pages, self._storage.slots):
+            while pool and pool.kept:
+                pool.evict()
+
+    def _root(self, table: PositionTable) -> Node:
+        return self._top.children.get(table.namespace) or self._top.add_child(table.namespace)
+
+    def _walk(self, table: PositionTable, limit: int) -> tuple[list[Node], int]:
+        items = table.items
         path: list[Node] = []
-        node = self._root
+        if (node := self._top.children.get(table.namespace)) is None:
+            return path, 0
         for start in range(0, limit, PAGE_TOKENS):
             key = tuple(items[start : min(start + PAGE_TOKENS, limit)])
             if len(key) == PAGE_TOKENS and key in node.children:
@@ -80,14 +102,15 @@ class PrefixCache:
         return length
 
     def _snapshot_place(
-        self, path: list[Node], items: Sequence[int], length: int
+        self, path: list[Node], table: PositionTable, length: int
     ) -> tuple[Node, Key]:
         whole = (length - 1) // PAGE_TOKENS
-        return path[whole - 1] if whole else self._root, tuple(items[whole * PAGE_TOKENS : length])
+        node = path[whole - 1] if whole else self._root(table)
+        return node, tuple(table.items[whole * PAGE_TOKENS : length])
 
-    def _last_snapshot(self, path: list[Node], items: Sequence[int], limit: int) -> tuple[int, int]:
+    def _last_snapshot(self, path: list[Node], table: PositionTable, limit: int) -> tuple[int, int]:
         for length in range(limit, 0, -1):
-            node, key = self._snapshot_place(path, items, length)
+            node, key = self._snapshot_place(path, table, length)
             if key in node.snapshots:
                 return length, node.snapshots[key]
         return 0, NO_SLOT
@@ -104,7 +127,7 @@ class PrefixCache:
         for index in range(len(path), pages_for(length)):
             start = index * PAGE_TOKENS
             key = tuple(table.items[start : min(start + PAGE_TOKENS, length)])
-            node = self._child_for(path[-1] if path else self._root, key)
+            node = self._child_for(path[-1] if path else self._root(table), key)
             if node is None:
                 break
             whole = len(key) == PAGE_TOKENS
@@ -143,7 +166,7 @@ class PrefixCache:
         assert slots is not None
         if slots.is_kept(slot) or len(path) < (length - 1) // PAGE_TOKENS:
             return
-        node, key = self._snapshot_place(path, table.items, length)
+        node, key = self._snapshot_place(path, table, length)
         if key not in node.snapshots:
             node.snapshots[key] = slot
             slots.keep(slot, partial(_lose_snapshot, node, key))

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from instep_kernels.cache_layers import PAGE_TOKENS, first_visible
 from instep_workers.cache.pool import Pool
 
+SNAPSHOTS_PER_STEP = 8
+
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
@@ -34,4 +36,5 @@ class Storage:
     """Takes the source, then the destination."""
     slots: Pool | None = None
     """Recurrent state, if the model has any."""
+    slot_bytes: int = 0
     max_snapshots: int = 0

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from instep_kernels.batch import NO_SLOT
 from instep_kernels.cache_layers import PAGE_TOKENS
-from instep_workers.cache.prefix_tree import Node
+from instep_workers.cache.prefix_tree import Key, Node
 from instep_workers.cache.storage import Storage, first_live_page, pages_for
 
 
@@ -24,9 +24,22 @@ class PositionTable:
     `committed <= scheduled <= len(items)`. Other modules read the attributes and never set them.
     """
 
-    def __init__(self, storage: Storage, items: Iterable[int] = ()) -> None:
+    def __init__(
+        self,
+        storage: Storage,
+        items: Iterable[int] = (),
+        *,
+        unbroken: Iterable[range] = (),
+        namespace: Key = (0,),
+    ) -> None:
         self._storage = storage
         self.items = list(items)
+        self.unbroken = list(unbroken)
+        """Runs of items that see one another, so that no step or cached prefix ends inside one."""
+        self.namespace = namespace
+        """Tables share cached prefixes only within one."""
+        self.drafted = 0
+        """How many of the last items are proposals that the scheduled step will check."""
         self.committed = 0
         self.scheduled = 0
         self.pages: list[list[int]] = [[] for _ in storage.windows]
@@ -45,7 +58,12 @@ class PositionTable:
     def unscheduled(self) -> int:
         return len(self.items) - self.scheduled
 
+    def run_around(self, length: int) -> range | None:
+        """The unbroken run that a cut after `length` items would break."""
+        return next((run for run in self.unbroken if run.start < length < run.stop), None)
+
     def append(self, items: Iterable[int]) -> None:
+        assert not self.drafted
         self.items.extend(items)
 
     def start_from(self, prefix: Prefix) -> None:
@@ -64,7 +82,9 @@ class PositionTable:
     def fork(self) -> "PositionTable":
         """A table with the same items that shares the committed pages."""
         assert self.scheduled == self.committed
-        twin = PositionTable(self._storage, self.items)
+        twin = PositionTable(
+            self._storage, self.items, unbroken=self.unbroken, namespace=self.namespace
+        )
         twin.start_from(Prefix(self.committed, self.pages, self.state))
         return twin
 
@@ -84,20 +104,32 @@ class PositionTable:
             shared, group[-1] = group[-1], pool.allocate()
             self._storage.copy_page(shared, group[-1])
             pool.release(shared)
-        self.scheduled += count
-        for group in self.pages:
-            while len(group) < pages_for(self.scheduled):
-                group.append(pool.allocate())
-        if slots := self._storage.slots:
-            lengths = sorted({*snapshots, self.scheduled})
-            self.state_writes = {length: slots.allocate() for length in lengths}
+        self._extend(count, snapshots)
+
+    def schedule_draft(self, token: int) -> bool:
+        """Adds a proposal to the end of the scheduled step, if there is room for it."""
+        assert self.committed < self.scheduled == len(self.items)
+        slots = self._storage.slots
+        if self.pages_wanted(1) > self._storage.pages.available or (slots and not slots.available):
+            return False
+        self.items.append(token)
+        self.drafted += 1
+        self._extend(1)
+        return True
+
+    def reject_drafts(self, count: int) -> None:
+        """Takes the last proposals out of the step. Its state before each of them was saved."""
+        assert 0 <= count <= self.drafted
+        self.drafted -= count
+        del self.items[len(self.items) - count :]
+        self._unschedule(self.scheduled - count)
 
     def commit(self) -> None:
         """Records that the scheduled step has finished."""
-        self.committed = self.scheduled
+        self.committed, self.drafted = self.scheduled, 0
         if self.state_writes:
             self._replace_state(self.state_writes.pop(self.committed))
-            self._release_state_writes()
+            self._release_state_writes(beyond=0)
         for group, window in zip(self.pages, self._storage.windows, strict=True):
             index = first_live_page(self.committed, window) - 1
             while index >= 0 and group[index] != NO_SLOT:
@@ -107,17 +139,20 @@ class PositionTable:
 
     def abort(self) -> None:
         """Records that the scheduled step failed or never ran."""
-        self._release_state_writes()
-        self._keep_computed(self.committed)
+        self.reject_drafts(self.drafted)
+        self._unschedule(self.committed)
 
     def truncate(self, length: int) -> None:
-        """Drops the items from `length` on.
+        """Drops the items from `length` on, and all of an unbroken run that reaches past it.
 
         If a view cannot go back that far, everything is to be computed again; the prefix cache
         may then give the table a head start.
         """
         self.abort()
+        if run := self.run_around(length):
+            length = run.start
         del self.items[length:]
+        self.unbroken = [run for run in self.unbroken if run.stop <= length]
         if length < self.committed:
             if self._can_go_back_to(length):
                 self._keep_computed(length)
@@ -126,7 +161,7 @@ class PositionTable:
 
     def release(self) -> None:
         """Gives back all storage. The items stay."""
-        self._release_state_writes()
+        self.abort()
         self._replace_state(NO_SLOT)
         self._keep_computed(0)
 
@@ -147,22 +182,35 @@ class PositionTable:
             for group, window in zip(self.pages, self._storage.windows, strict=True)
         )
 
-    def _keep_computed(self, length: int) -> None:
+    def _extend(self, count: int, snapshots: Sequence[int] = ()) -> None:
+        self.scheduled += count
+        for group in self.pages:
+            while len(group) < pages_for(self.scheduled):
+                group.append(self._storage.pages.allocate())
+        if slots := self._storage.slots:
+            for length in sorted({*snapshots, self.scheduled}):
+                self.state_writes[length] = slots.allocate()
+
+    def _unschedule(self, length: int) -> None:
+        self._release_state_writes(beyond=length)
         # Last pages first: they are evicted in this order, and a prefix outlives what follows it.
         for _ in range(pages_for(self.scheduled) - pages_for(length)):
             for group in self.pages:
                 if (page := group.pop()) != NO_SLOT:
                     self._storage.pages.release(page)
+        self.scheduled = length
+
+    def _keep_computed(self, length: int) -> None:
+        self._unschedule(length)
+        self.committed = length
         del self.kept_path[length // PAGE_TOKENS :]
-        self.committed = self.scheduled = length
 
     def _replace_state(self, slot: int) -> None:
         if self._storage.slots and self.state != NO_SLOT:
             self._storage.slots.release(self.state)
         self.state = slot
 
-    def _release_state_writes(self) -> None:
+    def _release_state_writes(self, beyond: int) -> None:
         if slots := self._storage.slots:
-            for slot in self.state_writes.values():
-                slots.release(slot)
-            self.state_writes = {}
+            for length in [length for length in self.state_writes if length > beyond]:
+                slots.release(self.state_writes.pop(length))

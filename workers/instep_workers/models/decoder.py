@@ -48,12 +48,19 @@ class Decoder:
     """From the last layer's output to logits."""
     vision: Vision | None = None
 
-    def forward(self, ops: Ops) -> Sequence[Act]:
-        """The logits of the step's output rows."""
+    def forward(
+        self, ops: Ops, follow: Callable[[Pass, Sequence[Act]], None] | None = None
+    ) -> Sequence[Act]:
+        """The logits of the step's output rows.
+
+        `follow` is given each layer's input, then the last layer's output.
+        """
         run = Pass(ops)
-        x = self.embed(run)
+        hidden = [x := self.embed(run)]
         for layer in self.layers:
-            x = layer(run, x)
+            hidden.append(x := layer(run, x))
+        if follow:
+            follow(run, hidden)
         return [self.head(run, ops.select_outputs(x))]
 
 

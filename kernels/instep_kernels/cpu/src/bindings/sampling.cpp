@@ -22,6 +22,10 @@ Draw read_draw(nb::handle source) {
   read("logit_bias", draw.logit_bias);
   read("prompt", draw.prompt);
   read("answer", draw.answer);
+  // The draw keeps its array alive, so the array may not be converted.
+  if (const nb::object allowed = source.attr("allowed"); !allowed.is_none()) {
+    draw.allowed = view(nb::cast<Array<const int32_t>>(allowed, false));
+  }
   read("given", draw.given);
   read("alternatives", draw.alternatives);
   return draw;

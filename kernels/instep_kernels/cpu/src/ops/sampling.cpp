@@ -1,7 +1,9 @@
 #include "ops/sampling.h"
 
 #include <algorithm>
+#include <bit>
 #include <cfloat>
+#include <cmath>
 
 #include "scalar.h"
 
@@ -39,8 +41,8 @@ class RowSampler {
     const Peak peak = find_peak(logits);
     if (!peak.finite) return result;
     require(draw.given < int(logits.size()), "a token is outside the vocabulary");
-    result.token = draw.given >= 0 ? draw.given : choose(adjust(logits, draw), draw);
-    if (draw.alternatives >= 0) {
+    result.token = draw.given >= 0 ? draw.given : choose(forbid(adjust(logits, draw), draw), draw);
+    if (draw.alternatives >= 0 && result.token >= 0) {
       const double log_total = natural_log(exponentiate(logits, peak.value, 1));
       const auto logprob = [&](int token) {
         return float(double(logits[token]) - peak.value - log_total);
@@ -88,6 +90,19 @@ class RowSampler {
         logit = logit > 0 ? logit / draw.repetition_penalty : logit * draw.repetition_penalty;
         if (count > 0) logit -= count * draw.frequency_penalty + draw.presence_penalty;
         set(token, logit);
+      }
+    }
+    return adjusted_;
+  }
+
+  std::span<const float> forbid(std::span<const float> logits, const Draw& draw) {
+    if (draw.allowed.empty()) return logits;
+    if (logits.data() != adjusted_.data()) adjusted_.assign(logits.begin(), logits.end());
+    for (size_t first = 0; first < logits.size(); first += 32) {
+      const uint32_t word = first / 32 < draw.allowed.size() ? draw.allowed[first / 32] : 0;
+      for (uint32_t barred = ~word; barred; barred &= barred - 1) {
+        const size_t token = first + std::countr_zero(barred);
+        if (token < logits.size()) adjusted_[token] = -INFINITY;
       }
     }
     return adjusted_;
@@ -151,6 +166,7 @@ class RowSampler {
 
   int choose(std::span<const float> logits, const Draw& draw) {
     const float peak = find_peak(logits).value;
+    if (peak == -INFINITY) return -1;
     int best = int(std::find(logits.begin(), logits.end(), peak) - logits.begin());
     if (draw.temperature == 0) return best;
     exponentiate(logits, peak,

@@ -35,12 +35,13 @@ struct Draw {
   double presence_penalty = 0, frequency_penalty = 0, repetition_penalty = 1;
   std::vector<std::pair<int, double>> logit_bias;
   std::vector<int> prompt, answer;
+  std::span<const int32_t> allowed;  // Empty allows all.
   int given = -1;
   int alternatives = -1;
 };
 
 struct Pick {
-  int token = -1;  // Stays negative if the logits are not finite.
+  int token = -1;  // Stays negative if the logits are not finite, or none is allowed.
   float logprob = 0;
   std::vector<std::pair<int, float>> alternatives;
 };

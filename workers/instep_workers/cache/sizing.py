@@ -3,12 +3,11 @@
 from bisect import bisect_right
 from dataclasses import dataclass
 
-from instep_core.config import EngineConfig
+from instep_core.config import MAX_DRAFT_TOKENS, EngineConfig
 from instep_core.errors import ConfigError
 from instep_kernels.cache_layers import PAGE_TOKENS
 from instep_workers.cache.layout import CacheLayout
-from instep_workers.cache.storage import pages_for, peak_pages
-from instep_workers.scheduler import SNAPSHOTS_PER_STEP
+from instep_workers.cache.storage import SNAPSHOTS_PER_STEP, pages_for, peak_pages
 
 # The rest is left to activations, the router, Ray and whatever else the machine runs.
 _SHARE_OF_FREE_MEMORY = 0.5
@@ -21,6 +20,8 @@ class CacheSize:
     tokens: int
     max_context: int
     max_running: int
+    max_drafts: int
+    """In one step, over all sequences."""
     slots: int = 0
     max_snapshots: int = 0
 
@@ -38,12 +39,15 @@ def size_cache(
     budget = int(free_bytes * _SHARE_OF_FREE_MEMORY)
 
     max_running, max_snapshots, slots = config.max_running, 0, 0
+    max_drafts = config.step_tokens if config.draft else 0
     if layout.slot_bytes:
         snapshot_bytes = budget // 4 if config.snapshot_memory is None else config.snapshot_memory
         max_snapshots = snapshot_bytes // layout.slot_bytes
         # A step reads one slot and writes another.
         max_running = max(1, min(max_running, budget // 4 // (2 * layout.slot_bytes)))
-        slots = 2 * max_running + max_snapshots + SNAPSHOTS_PER_STEP
+        # The state before each draft is saved, to go back to if that draft is rejected.
+        max_drafts = min(max_drafts, max(MAX_DRAFT_TOKENS, budget // 8 // layout.slot_bytes))
+        slots = 2 * max_running + max_snapshots + SNAPSHOTS_PER_STEP + max_drafts
     slot_bytes = slots * layout.slot_bytes
 
     groups = max(len(layout.windows), 1)
@@ -71,6 +75,7 @@ def size_cache(
         tokens=tokens,
         max_context=min(longest, config.cache_tokens or longest),
         max_running=max_running,
+        max_drafts=max_drafts,
         slots=slots,
         max_snapshots=max_snapshots,
     )

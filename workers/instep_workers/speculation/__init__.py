@@ -1,0 +1,1 @@
+"""Drafters propose tokens and the target checks them, so only speed can change."""

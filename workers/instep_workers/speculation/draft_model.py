@@ -1,0 +1,168 @@
+"""A small model with the target's tokenizer.
+
+It may lag behind the target, since it costs too much to run when its guesses are not wanted. So
+each sequence has a follower: a table whose items are only ever copied from the sequence's own,
+without the images, with pages and a prefix cache of its own.
+"""
+
+import time
+from dataclasses import dataclass, replace
+
+from instep_core.config import EngineConfig
+from instep_core.messages import Job, Sampling
+from instep_kernels.ops import Backend, Program
+from instep_workers.cache.items import is_token
+from instep_workers.cache.layout import CacheLayout, kv_dtype_for, plan_layout
+from instep_workers.cache.reserve import reserve_cache
+from instep_workers.cache.sizing import CacheSize, size_cache
+from instep_workers.cache.storage import Storage
+from instep_workers.cache.table import PositionTable
+from instep_workers.loading.load import LoadedModel
+from instep_workers.plan import Span, scheduled_span
+from instep_workers.runner import build_batch
+from instep_workers.scheduler import Scheduler
+from instep_workers.sequence import Sequence
+from instep_workers.speculation.drafter import (
+    Drafter,
+    DraftSource,
+    Guess,
+    GuessSampler,
+    TargetCache,
+)
+
+_PASSIVE = Sampling(seed=0, max_tokens=0)
+
+
+@dataclass(slots=True)
+class _Follower:
+    leader: Sequence
+    own: Sequence
+    copied: int
+    """How many of the leader's items it has taken."""
+
+
+class ModelDrafter(Drafter):
+    def __init__(
+        self,
+        program: Program,
+        sample: GuessSampler,
+        storage: Storage,
+        size: CacheSize,
+        step_tokens: int,
+        vocab_size: int,
+    ) -> None:
+        self._program, self._sample, self._storage = program, sample, storage
+        self._max_context, self._vocab_size = size.max_context, vocab_size
+        self._scheduler = Scheduler(storage, step_tokens, size.max_running, time.monotonic)
+        self._followers: dict[str, _Follower] = {}
+        self._in_step: list[_Follower] = []
+
+    def guess(self, sequences: list[Sequence]) -> list[Guess | None]:
+        first_round = not sequences[0].table.drafted
+        spans = self._catch_up(sequences) if first_round else self._extend(sequences)
+        if not spans:
+            return [None] * len(sequences)
+        try:
+            logits = self._program(build_batch(tuple(spans)))[0]
+            ready = [self._followers[span.seq].leader for span in spans if span.outputs]
+            guesses = dict(zip(ready, self._sample(logits, ready), strict=True)) if ready else {}
+        except Exception:
+            # What these spans were to store cannot be trusted, so their followers start again.
+            for span in spans:
+                self._drop(span.seq, keep=False)
+            raise
+        return [guesses.get(sequence) for sequence in sequences]
+
+    def finish_step(self) -> None:
+        for follower in self._in_step:
+            if self._followers.get(follower.own.job.id) is follower:
+                self._settle(follower)
+        self._in_step = []
+
+    def forget(self, job_id: str) -> None:
+        self._drop(job_id, keep=True)
+
+    def _drop(self, job_id: str, *, keep: bool) -> None:
+        self._followers.pop(job_id, None)
+        self._scheduler.remove(job_id, keep=keep)
+
+    def _readable(self, items: list[int]) -> list[int]:
+        return [item for item in items if is_token(item) and item < self._vocab_size]
+
+    def _catch_up(self, sequences: list[Sequence]) -> list[Span]:
+        # After a failure, the first round is asked for again, one sequence at a time.
+        for follower in self._in_step:
+            if follower.own.table.scheduled > follower.own.table.committed:
+                return []
+        wanted = {sequence.job.id for sequence in sequences if self._copy_items(sequence)}
+        spans = []
+        for span in self._scheduler.plan():
+            follower = self._followers[span.seq]
+            self._in_step.append(follower)
+            if span.seq in wanted and span.end == len(follower.own.table):
+                span = replace(span, outputs=range(span.end - 1, span.end))
+            spans.append(span)
+        return spans
+
+    def _copy_items(self, leader: Sequence) -> bool:
+        """Brings the follower's items up to date. False if they no longer fit its context."""
+        job_id, table = leader.job.id, leader.table
+        follower = self._followers.get(job_id)
+        items = self._readable(table.items[follower.copied if follower else 0 :])
+        if len(items) + (len(follower.own.table) if follower else 0) >= self._max_context:
+            self._drop(job_id, keep=True)
+            return False
+        if follower:
+            follower.own.table.append(items)
+            follower.copied = len(table)
+        elif items:
+            job = Job(
+                id=job_id,
+                prompt=tuple(items),
+                sampling=_PASSIVE,
+                message_ends=() if leader.job.images else leader.job.message_ends,
+            )
+            own_table = PositionTable(self._storage, items, namespace=table.namespace)
+            own = Sequence(job, own_table, self._max_context, queued_at=0.0)
+            self._followers[job_id] = _Follower(leader, own, len(table))
+            self._scheduler.add(own)
+        return True
+
+    def _extend(self, sequences: list[Sequence]) -> list[Span]:
+        spans = []
+        for sequence in sequences:
+            follower, token = self._followers.get(sequence.job.id), sequence.table.items[-1]
+            if not follower or token >= self._vocab_size:
+                continue
+            at = len(follower.own.table)
+            if at + 1 < self._max_context and follower.own.table.schedule_draft(token):
+                spans.append(scheduled_span(follower.own, range(at, at + 1), start=at))
+        return spans
+
+    def _settle(self, follower: _Follower) -> None:
+        table = follower.own.table
+        # The leader's last token stays uncomputed here too: its logits give the next guess.
+        kept = min(table.drafted, len(follower.leader.table) - 1 - follower.copied)
+        table.reject_drafts(table.drafted - max(kept, 0))
+        follower.copied += max(kept, 0)
+        self._scheduler.commit(follower.own)
+
+
+class ModelSource(DraftSource):
+    def __init__(
+        self, loaded: LoadedModel, backend: Backend, config: EngineConfig, target_vocab_size: int
+    ) -> None:
+        self._model, self._backend = loaded.model, backend
+        self._layout: CacheLayout = plan_layout(loaded.cache_layers, kv_dtype_for(config))
+        self._sample = GuessSampler(backend, target_vocab_size)
+        self.own_token_bytes = self._layout.token_bytes
+
+    def start(self, target: TargetCache) -> Drafter:
+        config = replace(target.config, max_context=None, snapshot_memory=None)
+        context = min(target.config.max_context or 0, self._model.max_context)
+        size = size_cache(self._layout, config, context, target.free_bytes)
+        memory, storage = reserve_cache(self._backend, self._layout, size)
+        program = self._backend.compile(self._model.forward, memory)
+        return ModelDrafter(
+            program, self._sample, storage, size, config.step_tokens, self._model.vocab_size
+        )

@@ -1,0 +1,103 @@
+"""What every kind of drafter does."""
+
+import math
+from collections.abc import Sequence as Several
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+from instep_core.config import EngineConfig
+from instep_kernels.cache_layers import CacheMemory, KvLayer, StateLayer
+from instep_kernels.handles import Act
+from instep_kernels.ops import Backend
+from instep_workers.decoding import draw_at
+from instep_workers.models.decoder import Pass
+from instep_workers.sequence import Sequence
+
+# Finite, since the sampler takes anything else for a damaged model.
+_NEVER = -1e30
+
+
+class Guess(NamedTuple):
+    token: int
+    confidence: float
+    """From 0 to 1. It need only rise with the chance of acceptance: that is then measured."""
+
+
+class Drafter(Protocol):
+    def guess(self, sequences: list[Sequence]) -> list[Guess | None]:
+        """The token after each table's last item, or None for no idea.
+
+        That item is scheduled and not yet computed. If `table.drafted`, it is this drafter's
+        previous guess in the same step. An exception switches the drafter off for the job that
+        causes it.
+        """
+
+    def finish_step(self) -> None:
+        """The target has checked this step's guesses, and the tables hold the outcome."""
+        return
+
+    def forget(self, job_id: str) -> None:
+        return
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TargetCache:
+    """What a drafter starts beside."""
+
+    memory: CacheMemory
+    config: EngineConfig
+    """With the cache's size and the context resolved."""
+    free_bytes: int
+    """What is left for a cache of the drafter's own."""
+
+
+class DraftSource(Protocol):
+    """A drafter's weights, which several engines can share."""
+
+    cache_layers: Several[KvLayer | StateLayer] = ()
+    """Layers that live in the target's pages, and so are always in step with them."""
+    own_token_bytes: int = 0
+    """What a token takes in a cache of the drafter's own."""
+
+    def follow(self, run: Pass, hidden: Several[Act]) -> None:
+        """Fills `cache_layers` at the end of each of the target's passes.
+
+        `hidden` has each layer's input, then the last layer's output.
+        """
+        return
+
+    def start(self, target: TargetCache) -> Drafter: ...
+
+
+class GuessSampler:
+    """Picks from a drafter's logits with the target's options and noise, so that they agree."""
+
+    def __init__(self, backend: Backend, vocab_size: int, token_ids: torch.Tensor | None = None):
+        """`token_ids` has the target's id for each of the drafter's logits, if they differ."""
+        self._backend = backend
+        self._vocab_size = vocab_size
+        self._token_ids = None if token_ids is None else token_ids.numpy()
+
+    def __call__(self, logits: torch.Tensor, sequences: list[Sequence]) -> list[Guess]:
+        draws = [draw_at(sequence, len(sequence.table) - 1) for sequence in sequences]
+        for draw in draws:
+            draw.alternatives = 0
+        picks = self._backend.sample(self._in_target_ids(logits), draws)
+        if any(pick.token < 0 for pick in picks):
+            raise FloatingPointError("the drafter's logits are not finite")
+        return [Guess(pick.token, math.exp(pick.logprob)) for pick in picks]
+
+    def _in_target_ids(self, logits: torch.Tensor) -> torch.Tensor:
+        if self._token_ids is None and logits.shape[1] == self._vocab_size:
+            return logits
+        wide = np.full((len(logits), self._vocab_size), _NEVER, np.float32)
+        if self._token_ids is None:
+            # Two models with one tokenizer may pad their embeddings differently.
+            shared = min(logits.shape[1], self._vocab_size)
+            wide[:, :shared] = logits.numpy()[:, :shared]
+        else:
+            wide[:, self._token_ids] = logits.numpy()
+        return torch.from_numpy(wide)
