@@ -61,6 +61,18 @@ class Program:
 
     def select_outputs(self, arg: Tensor, /) -> Tensor: ...
 
+    def convolve(self, x: Tensor, taps: Vector, bias: Vector | None, silu: bool, state: StateLayer) -> Tensor: ...
+
+    def mamba2(self, arg0: Tensor, arg1: Tensor, arg2: Tensor, arg3: Tensor, arg4: Decay, arg5: tuple[float, float], arg6: Vector, arg7: int, arg8: StateLayer, /) -> Tensor: ...
+
+    def gated_delta(self, arg0: Tensor, arg1: Tensor, arg2: Tensor, arg3: Tensor, arg4: Tensor, arg5: Decay, arg6: int, arg7: bool, arg8: StateLayer, /) -> Tensor: ...
+
+    def deinterleave(self, arg0: Tensor, arg1: int, /) -> tuple[Tensor, Tensor]: ...
+
+    def route(self, logits: Tensor, chosen: int, scoring: Scoring, selection_bias: Vector | None, groups: int, chosen_groups: int, renormalize: bool, scale: float, expert_scales: Vector | None) -> Tensor: ...
+
+    def experts(self, arg0: Tensor, arg1: Tensor, arg2: Sequence[Weight], arg3: Sequence[Weight], arg4: Sequence[Weight], arg5: Activation, /) -> Tensor: ...
+
 class Format(enum.Enum):
     float32 = 0
 
@@ -69,6 +81,20 @@ class Format(enum.Enum):
     bfloat16 = 2
 
     q8_0 = 3
+
+    q4_0 = 4
+
+    q4_1 = 5
+
+    q5_0 = 6
+
+    q5_1 = 7
+
+    q4_k = 8
+
+    q5_k = 9
+
+    q6_k = 10
 
 class Weight:
     def __init__(self, format: Format, outputs: int, inputs: int) -> None: ...
@@ -96,5 +122,16 @@ class Activation(enum.Enum):
     sigmoid = 3
 
     tanh = 4
+
+class StateLayer:
+    def __init__(self, slots: Annotated[NDArray[numpy.uint8], dict(shape=(None, None), order='C', device='cpu')], offset: int, size: int) -> None: ...
+
+class Decay:
+    def __init__(self, arg0: Vector, arg1: Vector, /) -> None: ...
+
+class Scoring(enum.Enum):
+    softmax = 0
+
+    sigmoid = 1
 
 def sample(arg0: Device, arg1: Annotated[NDArray[numpy.float32], dict(shape=(None, None), order='C', device='cpu')], arg2: Iterable, /) -> list: ...

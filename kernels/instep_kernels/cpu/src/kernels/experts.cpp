@@ -1,0 +1,124 @@
+// A visit's result depends on its own row alone, and a row's visits are summed in the order of
+// its routes, so the other rows of a step cannot change its bits.
+#include "ops/experts.h"
+
+#include "kernels/activations.h"
+#include "kernels/panel_product.h"
+
+namespace instep::INSTEP_ISA {
+namespace {
+
+// The input of a product, with a row for each visit, in the forms that its weights read.
+struct Rows {
+  Rows(const Context& context, Matrix memory, const Experts& op, std::span<const Weight> some,
+       std::span<const Weight> others = {})
+      : floats(memory), per_row(ceil_div(memory.width, kBlock)) {
+    bool quantized = false;
+    for (const BusyExpert& expert : op.busy) {
+      for (std::span<const Weight> weights : {some, others}) {
+        if (weights.empty()) continue;
+        const Format format = weights[expert.id].format;
+        const bool plain =
+            format == Format::float32 || format == Format::float16 || format == Format::bfloat16;
+        (plain ? read_as_floats : quantized) = true;
+      }
+    }
+    if (quantized) blocks = context.device.scratch.reserve<QuantizedBlock>(floats.rows * per_row);
+  }
+
+  void set(int visit, const float* values) const {
+    if (read_as_floats && values != floats.row(visit)) {
+      std::memcpy(floats.row(visit), values, floats.width * sizeof(float));
+    }
+    if (blocks) quantize_row(values, floats.width, blocks + visit * per_row);
+  }
+
+  void copy(int from, int to) const {
+    if (read_as_floats) std::memcpy(floats.row(to), floats.row(from), floats.width * sizeof(float));
+    if (blocks) {
+      std::memcpy(blocks + to * per_row, blocks + from * per_row, per_row * sizeof *blocks);
+    }
+  }
+
+  Activations of(const BusyExpert& expert) const {
+    return {{floats.row(expert.first_visit), expert.visits, floats.width, floats.stride},
+            blocks ? blocks + expert.first_visit * per_row : nullptr};
+  }
+
+  Matrix floats;
+  size_t per_row;
+  bool read_as_floats = false;
+  QuantizedBlock* blocks = nullptr;
+};
+
+// Multiplies each busy expert's rows by its weights. Those of `first`, if any, fill the first
+// columns of `out`.
+void multiply_all(const Context& context, const Experts& op, const Rows& in,
+                  std::span<const Weight> first, std::span<const Weight> last, Matrix out) {
+  const int panels = last[0].panels(), outputs = last[0].outputs;
+  const int matrices = first.empty() ? 1 : 2;
+  context.device.pool.for_ranges(int(op.busy.size()) * matrices * panels, [&](int begin, int end) {
+    for (int task = begin; task < end; ++task) {
+      const BusyExpert& expert = op.busy[task / panels / matrices];
+      const int matrix = task / panels % matrices;
+      multiply_panel(
+          in.of(expert), (matrix + 1 < matrices ? first : last)[expert.id], task % panels,
+          {out.row(expert.first_visit) + matrix * outputs, expert.visits, outputs, out.stride});
+    }
+  });
+}
+
+void activate_row(Activation kind, const float* raised, bool gated, int width, float* out) {
+  with_activation(kind, [&](auto function) {
+    for (int i = 0; i < width; i += kLanes) {
+      const int left = width - i;
+      const F32 value = function(load(raised + i, left));
+      store(out + i, gated ? value * load(raised + width + i, left) : value, left);
+    }
+  });
+}
+
+}  // namespace
+
+void run(const Experts& op, const Context& context) {
+  ThreadPool& pool = context.device.pool;
+  const Matrix x = context[op.x], routes = context[op.routes], out = context[op.out];
+  const int chosen = routes.width / 2;
+  const auto by_visit = [&](Tensor tensor) {
+    const int width = tensor.width / chosen;
+    return Matrix{context[tensor].data, x.rows * chosen, width, width};
+  };
+  const Matrix raised = by_visit(op.raised), lowered = by_visit(op.lowered);
+
+  const Rows gathered(context, by_visit(op.gathered), op, op.ups, op.gates);
+  pool.for_each(x.rows, op.gathered.width, [&](int row) {
+    const int* visits = &op.visits[row * chosen];
+    gathered.set(visits[0], x.row(row));
+    for (int rank = 1; rank < chosen; ++rank) gathered.copy(visits[0], visits[rank]);
+  });
+  multiply_all(context, op, gathered, op.gates, op.ups, raised);
+
+  // This takes over the scratch memory of `gathered`.
+  const Rows activated(context, by_visit(op.activated), op, op.downs);
+  const int inner = activated.floats.width;
+  pool.for_each(raised.rows, raised.width, [&](int visit) {
+    float* values = activated.floats.row(visit);
+    activate_row(op.activation, raised.row(visit), raised.width > inner, inner, values);
+    activated.set(visit, values);
+  });
+  multiply_all(context, op, activated, {}, op.downs, lowered);
+
+  pool.for_each(out.rows, op.lowered.width, [&](int row) {
+    const float* weights = routes.row(row) + chosen;
+    for (int i = 0; i < out.width; i += kLanes) {
+      F32 sum = splat(0);
+      for (int rank = 0; rank < chosen; ++rank) {
+        const float* result = lowered.row(op.visits[row * chosen + rank]);
+        sum = fma(load(result + i, out.width - i), splat(weights[rank]), sum);
+      }
+      store(out.row(row) + i, sum, out.width - i);
+    }
+  });
+}
+
+}  // namespace instep::INSTEP_ISA
