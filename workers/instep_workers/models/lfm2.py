@@ -1,0 +1,63 @@
+"""LFM2: gated short convolutions, with attention in a few layers."""
+
+from instep_kernels.handles import Act
+from instep_workers.loading.parts import Parts
+from instep_workers.models.decoder import Decoder, Layer, ModelConfig, Pass, standard_decoder
+from instep_workers.models.layers import Attention, Block, GatedMlp, RmsNorm, head_size_of
+from instep_workers.models.recurrent import load_convolution, split
+from instep_workers.models.rotary import Rotary
+
+
+class ShortConvolution:
+    def __init__(self, config: ModelConfig, parts: Parts) -> None:
+        self._width = hidden = config.hidden_size
+        self._input = parts.matrix("in_proj", 3 * hidden, hidden)
+        self._convolution = load_convolution(parts["conv"], hidden, config.conv_L_cache)
+        self._output = parts.matrix("out_proj", hidden, hidden)
+
+    def __call__(self, run: Pass, x: Act) -> Act:
+        ops, width = run.ops, self._width
+        before, after, values = split(run, ops.linear(x, self._input), width, width, width)
+        mixed = ops.convolve(ops.multiply(before, values), self._convolution)
+        return ops.linear(ops.multiply(after, mixed), self._output)
+
+
+def build(config: ModelConfig, parts: Parts) -> Decoder:
+    hidden, head_size = config.hidden_size, head_size_of(config)
+    rotary = Rotary(parts, config.rope_parameters, head_size)
+
+    def norm(source: Parts, size: int = hidden) -> Layer:
+        return RmsNorm.load(source, size, config.norm_eps)
+
+    def attention(heads: Parts) -> Layer:
+        return Attention(
+            config,
+            heads,
+            on_queries=[norm(heads["q_layernorm"], head_size), rotary],
+            on_keys=[norm(heads["k_layernorm"], head_size), rotary],
+            output_name="out_proj",
+        )
+
+    def block(layer: Parts, kind: str) -> Layer:
+        mixer = (
+            ShortConvolution(config, layer["conv"])
+            if kind == "conv"
+            else attention(layer["self_attn"])
+        )
+        mlp = GatedMlp(layer["feed_forward"], hidden, _mlp_width(config), ("w1", "w3", "w2"))
+        return Block([[norm(layer["operator_norm"]), mixer], [norm(layer["ffn_norm"]), mlp]])
+
+    layers = [block(parts[f"model.layers.{i}"], kind) for i, kind in enumerate(config.layer_types)]
+    # Its name notwithstanding, this norm comes after the last layer.
+    last_norm = norm(parts["model.embedding_norm"])
+    return standard_decoder(config, parts, "model.embed_tokens", layers, last_norm)
+
+
+def _mlp_width(config: ModelConfig) -> int:
+    width: int = config.intermediate_size
+    if config.block_auto_adjust_ff_dim:
+        width = 2 * width // 3
+        if config.block_ffn_dim_multiplier is not None:
+            width = int(width * config.block_ffn_dim_multiplier)
+            width += -width % config.block_multiple_of
+    return width

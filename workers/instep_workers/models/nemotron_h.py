@@ -1,0 +1,112 @@
+"""Nemotron-H: each layer is one of Mamba2, attention without positions, an MLP or experts."""
+
+from collections.abc import Callable
+
+from instep_kernels.handles import Act
+from instep_kernels.mixer_ops import Mamba2, Routing
+from instep_workers.loading.parts import Parts
+from instep_workers.models.decoder import Decoder, Layer, ModelConfig, Pass, standard_decoder
+from instep_workers.models.experts import load_experts
+from instep_workers.models.layers import Attention, Block, RmsNorm, activation_named
+from instep_workers.models.recurrent import load_convolution, load_decay, split
+
+
+class Mamba2Mixer:
+    def __init__(self, config: ModelConfig, parts: Parts) -> None:
+        hidden, heads, groups = config.hidden_size, config.mamba_num_heads, config.n_groups
+        inner, shared = heads * config.mamba_head_dim, groups * config.ssm_state_size
+        channels = inner + 2 * shared
+        self._widths = inner, shared, heads
+        self._input = parts.matrix("in_proj", inner + channels + heads, hidden)
+        self._convolution = load_convolution(
+            parts["conv1d"], channels, config.conv_kernel, config.mamba_hidden_act
+        )
+        least, most = config.time_step_limit
+        self._recurrence = Mamba2(
+            decay=load_decay(parts, heads),
+            step_limits=(least, most),
+            skip=parts.vector("D", heads),
+            groups=groups,
+            state=parts.state_layer(inner * config.ssm_state_size),
+        )
+        self._norm = parts.vector("norm.weight", inner)
+        self._epsilon = config.layer_norm_epsilon
+        self._output = parts.matrix("out_proj", hidden, inner)
+
+    def __call__(self, run: Pass, x: Act) -> Act:
+        ops, (inner, shared, heads) = run.ops, self._widths
+        gate, mixed, dt = split(run, ops.linear(x, self._input), inner, inner + 2 * shared, heads)
+        x, b, c = split(run, ops.convolve(mixed, self._convolution), inner, shared, shared)
+        gated = ops.gate(gate, ops.mamba2(x, b, c, dt, self._recurrence), "silu")
+        normed = ops.rms_norm(gated, self._norm, self._epsilon, inner // self._recurrence.groups)
+        return ops.linear(normed, self._output)
+
+
+class Mlp:
+    def __init__(self, config: ModelConfig, parts: Parts, inner: int) -> None:
+        self._up = parts.matrix("up_proj", inner, config.hidden_size)
+        self._activation = activation_named(config.mlp_hidden_act)
+        self._down = parts.matrix("down_proj", config.hidden_size, inner)
+
+    def __call__(self, run: Pass, x: Act) -> Act:
+        inner = run.ops.activate(run.ops.linear(x, self._up), self._activation)
+        return run.ops.linear(inner, self._down)
+
+
+class Mixture:
+    """Routed experts, which may work in a narrower space, beside one that takes every token."""
+
+    def __init__(self, config: ModelConfig, parts: Parts) -> None:
+        hidden, latent, count = config.hidden_size, config.moe_latent_size, config.n_routed_experts
+        self._router = parts.matrix("gate", count, hidden, keep_precision=True)
+        self._routing = Routing(
+            chosen=config.num_experts_per_tok,
+            scoring="sigmoid",
+            selection_bias=parts.vector("gate.e_score_correction_bias", count),
+            groups=config.n_group,
+            chosen_groups=config.topk_group,
+            renormalize=config.norm_topk_prob,
+            scale=config.routed_scaling_factor,
+        )
+        inner, activation = config.moe_intermediate_size, activation_named(config.mlp_hidden_act)
+        self._experts = load_experts(
+            parts["experts"], count, latent or hidden, inner, activation, gated=False
+        )
+        self._narrow = parts.matrix("fc1_latent_proj", latent, hidden) if latent else None
+        self._widen = parts.matrix("fc2_latent_proj", hidden, latent) if latent else None
+        self._shared = Mlp(
+            config, parts["shared_experts"], config.moe_shared_expert_intermediate_size
+        )
+
+    def __call__(self, run: Pass, x: Act) -> Act:
+        ops = run.ops
+        routes = ops.route(ops.linear(x, self._router), self._routing)
+        if self._narrow is None:
+            routed = ops.experts(x, routes, self._experts)
+        else:
+            latent = ops.experts(ops.linear(x, self._narrow), routes, self._experts)
+            routed = ops.linear(latent, self._widen)
+        return ops.add(routed, self._shared(run, x))
+
+
+_MIXERS: dict[str, Callable[[ModelConfig, Parts], Layer]] = {
+    "linear_attention": Mamba2Mixer,
+    "full_attention": Attention,
+    "mlp": lambda config, parts: Mlp(config, parts, config.intermediate_size),
+    "moe": Mixture,
+}
+
+
+def build(config: ModelConfig, parts: Parts) -> Decoder:
+    # The published name, unless the checkpoint was saved under transformers' own.
+    root = "model" if "model.norm_f.weight" in parts else "backbone"
+
+    def norm(source: Parts) -> Layer:
+        return RmsNorm.load(source, config.hidden_size, config.layer_norm_epsilon)
+
+    def block(layer: Parts, kind: str) -> Layer:
+        return Block([[norm(layer["norm"]), _MIXERS[kind](config, layer["mixer"])]])
+
+    layers = [block(parts[f"{root}.layers.{i}"], kind) for i, kind in enumerate(config.layer_types)]
+    last_norm = norm(parts[f"{root}.norm_f"])
+    return standard_decoder(config, parts, f"{root}.embeddings", layers, last_norm)

@@ -1,0 +1,107 @@
+"""Qwen3.5's text model: the gated delta rule in most layers, and gated attention in the rest."""
+
+import math
+
+from instep_kernels.handles import Act
+from instep_kernels.mixer_ops import GatedDelta
+from instep_workers.loading.parts import Parts
+from instep_workers.models.decoder import Decoder, Layer, ModelConfig, Pass, standard_decoder
+from instep_workers.models.layers import Block, GatedMlp, RmsNorm
+from instep_workers.models.recurrent import load_convolution, load_decay, split
+from instep_workers.models.rotary import Rotary
+
+
+def load_norm(config: ModelConfig, parts: Parts, size: int) -> Layer:
+    """The checkpoint holds each weight less one."""
+    return RmsNorm(parts.as_vector(parts.tensor("weight", size).float() + 1), config.rms_norm_eps)
+
+
+class GatedAttention:
+    def __init__(self, config: ModelConfig, parts: Parts, rotary: Rotary) -> None:
+        hidden, size = config.hidden_size, config.head_dim
+        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+        self._projections = (
+            parts.matrix("q_proj", 2 * heads * size, hidden),
+            parts.matrix("k_proj", kv_heads * size, hidden),
+            parts.matrix("v_proj", kv_heads * size, hidden),
+        )
+        self._query_norm = load_norm(config, parts["q_norm"], size)
+        self._key_norm = load_norm(config, parts["k_norm"], size)
+        self._rotary = rotary
+        self._cache = parts.kv_layer(kv_heads, size)
+        self._output = parts.matrix("o_proj", hidden, heads * size)
+
+    def __call__(self, run: Pass, x: Act) -> Act:
+        ops, size = run.ops, self._cache.head_size
+        paired, keys, values = ops.project(x, *self._projections)
+        queries, gates = ops.deinterleave(paired, size)
+        ops.store_kv(self._rotary(run, self._key_norm(run, keys)), values, self._cache)
+        queries = self._rotary(run, self._query_norm(run, queries))
+        attended = ops.attend(queries, self._cache, 1 / math.sqrt(size))
+        return ops.linear(ops.gate(gates, attended, "sigmoid"), self._output)
+
+
+class GatedDeltaMixer:
+    def __init__(self, config: ModelConfig, parts: Parts) -> None:
+        hidden, heads = config.hidden_size, config.linear_num_value_heads
+        keys = config.linear_num_key_heads * config.linear_key_head_dim
+        values = heads * config.linear_value_head_dim
+        self._widths = keys, keys, values
+        self._projections = (
+            parts.matrix("in_proj_qkv", 2 * keys + values, hidden),
+            parts.matrix("in_proj_z", values, hidden),
+            parts.matrix("in_proj_a", heads, hidden),
+            parts.matrix("in_proj_b", heads, hidden),
+        )
+        self._convolution = load_convolution(
+            parts["conv1d"], 2 * keys + values, config.linear_conv_kernel_dim, config.hidden_act
+        )
+        self._recurrence = GatedDelta(
+            decay=load_decay(parts, heads),
+            key_heads=config.linear_num_key_heads,
+            # GGUF files order value heads in this way, and quantised columns cannot be moved back.
+            tiled=getattr(config, "value_heads_tiled", False),
+            state=parts.state_layer(config.linear_key_head_dim * values),
+        )
+        # Unlike the model's other norms, this one is saved as it is used.
+        self._norm = RmsNorm.load(parts["norm"], config.linear_value_head_dim, config.rms_norm_eps)
+        self._output = parts.matrix("out_proj", hidden, values)
+
+    def __call__(self, run: Pass, x: Act) -> Act:
+        ops = run.ops
+        mixed, gate, dt, beta = ops.project(x, *self._projections)
+        queries, keys, values = split(run, ops.convolve(mixed, self._convolution), *self._widths)
+        read = ops.gated_delta(queries, keys, values, dt, beta, self._recurrence)
+        return ops.linear(ops.gate(gate, self._norm(run, read), "silu"), self._output)
+
+
+def load_layer(config: ModelConfig, parts: Parts, kind: str, rotary: Rotary) -> Layer:
+    """One whole layer, of the kind `linear_attention` or `full_attention`."""
+    hidden = config.hidden_size
+    mixer = (
+        GatedDeltaMixer(config, parts["linear_attn"])
+        if kind == "linear_attention"
+        else GatedAttention(config, parts["self_attn"], rotary)
+    )
+    mlp = GatedMlp(parts["mlp"], hidden, config.intermediate_size)
+    return Block(
+        [
+            [load_norm(config, parts["input_layernorm"], hidden), mixer],
+            [load_norm(config, parts["post_attention_layernorm"], hidden), mlp],
+        ]
+    )
+
+
+def build(config: ModelConfig, parts: Parts) -> Decoder:
+    text = config.get_text_config()
+    # A multimodal checkpoint may say so at either level.
+    text.tie_word_embeddings |= config.tie_word_embeddings
+    root = "model.language_model" if "model.language_model.norm.weight" in parts else "model"
+    # A text token has the same position on all three rotary axes, so they act as one.
+    rotary = Rotary(parts, text.rope_parameters, text.head_dim)
+    layers = [
+        load_layer(text, parts[f"{root}.layers.{i}"], kind, rotary)
+        for i, kind in enumerate(text.layer_types)
+    ]
+    last_norm = load_norm(text, parts[f"{root}.norm"], text.hidden_size)
+    return standard_decoder(text, parts, f"{root}.embed_tokens", layers, last_norm)

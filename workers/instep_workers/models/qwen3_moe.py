@@ -1,0 +1,70 @@
+"""Qwen3 with experts in place of its MLPs."""
+
+from instep_kernels.handles import Act
+from instep_kernels.mixer_ops import Routing
+from instep_workers.loading.parts import Parts
+from instep_workers.models.decoder import Decoder, Layer, ModelConfig, Pass, standard_decoder
+from instep_workers.models.experts import load_experts
+from instep_workers.models.layers import (
+    Attention,
+    Block,
+    GatedMlp,
+    RmsNorm,
+    activation_named,
+    head_size_of,
+)
+from instep_workers.models.rotary import Rotary
+
+
+class Mixture:
+    def __init__(self, config: ModelConfig, parts: Parts) -> None:
+        count, hidden, inner = config.num_experts, config.hidden_size, config.moe_intermediate_size
+        self._router = parts.matrix("gate", count, hidden, keep_precision=True)
+        self._routing = Routing(
+            chosen=config.num_experts_per_tok, renormalize=config.norm_topk_prob
+        )
+        activation = activation_named(config.hidden_act)
+        self._experts = load_experts(parts["experts"], count, hidden, inner, activation)
+
+    def __call__(self, run: Pass, x: Act) -> Act:
+        routes = run.ops.route(run.ops.linear(x, self._router), self._routing)
+        return run.ops.experts(x, routes, self._experts)
+
+
+def build(config: ModelConfig, parts: Parts) -> Decoder:
+    activation = activation_named(config.hidden_act)
+    hidden, head_size = config.hidden_size, head_size_of(config)
+    rotary = Rotary(parts, config.rope_parameters, head_size)
+
+    def norm(source: Parts, size: int = hidden) -> Layer:
+        return RmsNorm.load(source, size, config.rms_norm_eps)
+
+    def block(index: int) -> Layer:
+        layer = parts[f"model.layers.{index}"]
+        heads = layer["self_attn"]
+        attention = Attention(
+            config,
+            heads,
+            on_queries=[norm(heads["q_norm"], head_size), rotary],
+            on_keys=[norm(heads["k_norm"], head_size), rotary],
+            window=config.sliding_window,
+        )
+        mlp = (
+            Mixture(config, layer["mlp"])
+            if _has_experts(config, index)
+            else GatedMlp(layer["mlp"], hidden, config.intermediate_size, activation=activation)
+        )
+        return Block(
+            [
+                [norm(layer["input_layernorm"]), attention],
+                [norm(layer["post_attention_layernorm"]), mlp],
+            ]
+        )
+
+    layers = [block(index) for index in range(config.num_hidden_layers)]
+    return standard_decoder(config, parts, "model.embed_tokens", layers, norm(parts["model.norm"]))
+
+
+def _has_experts(config: ModelConfig, index: int) -> bool:
+    sparse: bool = config.num_experts > 0 and (index + 1) % config.decoder_sparse_step == 0
+    return sparse and index not in config.mlp_only_layers
