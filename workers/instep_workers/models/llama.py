@@ -9,8 +9,8 @@ from instep_workers.models.layers import Attention, Block, GatedMlp, RmsNorm, he
 from instep_workers.models.rotary import Rotary
 
 
-def build(config: ModelConfig, parts: Parts) -> Decoder:
-    return _build(config, parts, [None] * config.num_hidden_layers)
+def build(config: ModelConfig, parts: Parts, prefix: str = "model") -> Decoder:
+    return _build(config, parts, [None] * config.num_hidden_layers, prefix)
 
 
 def build_mistral(config: ModelConfig, parts: Parts) -> Decoder:
@@ -25,7 +25,9 @@ def build_qwen(config: ModelConfig, parts: Parts) -> Decoder:
     return _build(config, parts, windows)
 
 
-def _build(config: ModelConfig, parts: Parts, windows: Sequence[int | None]) -> Decoder:
+def _build(
+    config: ModelConfig, parts: Parts, windows: Sequence[int | None], prefix: str = "model"
+) -> Decoder:
     if config.hidden_act not in ("silu", "swish"):
         raise ConfigError(f"The activation {config.hidden_act!r} is not supported; expected silu.")
     hidden, head_size = config.hidden_size, head_size_of(config)
@@ -54,5 +56,7 @@ def _build(config: ModelConfig, parts: Parts, windows: Sequence[int | None]) -> 
             ]
         )
 
-    layers = [block(parts[f"model.layers.{i}"], window) for i, window in enumerate(windows)]
-    return standard_decoder(config, parts, "model.embed_tokens", layers, norm(parts["model.norm"]))
+    layers = [block(parts[f"{prefix}.layers.{i}"], window) for i, window in enumerate(windows)]
+    return standard_decoder(
+        config, parts, f"{prefix}.embed_tokens", layers, norm(parts[f"{prefix}.norm"])
+    )

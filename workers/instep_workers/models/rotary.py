@@ -5,7 +5,7 @@ that every machine gets the same bits.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -23,8 +23,13 @@ Floats = NDArray[np.float32]
 
 class Rotary:
     def __init__(self, parts: Parts, settings: Mapping[str, Any], head_size: int) -> None:
-        """`settings` is a configuration's `rope_parameters`."""
+        """`settings` is a configuration's `rope_parameters`.
+
+        It may hold `frequency_divisors`, one for each pair, which is how GGUF files scale them.
+        """
         frequencies, self._scale = rotary_frequencies(settings, head_size)
+        if (divisors := settings.get("frequency_divisors")) is not None:
+            frequencies = _divide(frequencies, divisors)
         self._frequencies = parts.as_vector(torch.from_numpy(frequencies))
         self._head_size = head_size
 
@@ -36,16 +41,21 @@ class Rotary:
 
 def rotary_frequencies(settings: Mapping[str, Any], head_size: int) -> tuple[Floats, float]:
     """A frequency for each pair of columns, and the factor on cosines and sines."""
-    size = int(head_size * settings.get("partial_rotary_factor", 1))
+    kind, share = settings.get("rope_type", "default"), settings.get("partial_rotary_factor", 1)
+    size = head_size if kind == "proportional" else int(head_size * share)
     base = Decimal(settings["rope_theta"])
     exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
     plain = 1 / np.array([float(base ** Decimal(e)) for e in exponents.tolist()], np.float32)
-    match kind := settings.get("rope_type", "default"):
+    match kind:
         # Dynamic scaling starts only past the model's context, which is never served.
         case "default" | "dynamic":
             return plain, 1.0
         case "linear":
             return plain / np.float32(settings["factor"]), 1.0
+        case "proportional":
+            # Pairs span the whole head, and only the fastest of them turn.
+            plain[int(share * head_size // 2) :] = 0
+            return plain / np.float32(settings.get("factor", 1)), 1.0
         case "llama3":
             return _slow_down(plain, settings["factor"], _llama3_shares(plain, settings)), 1.0
         case "yarn":
@@ -53,8 +63,17 @@ def rotary_frequencies(settings: Mapping[str, Any], head_size: int) -> tuple[Flo
             return _slow_down(plain, settings["factor"], shares), _yarn_scale(settings)
     raise ConfigError(
         f"Rotary scaling of type {kind!r} is not supported; "
-        "expected default, dynamic, linear, llama3 or yarn."
+        "expected default, dynamic, linear, proportional, llama3 or yarn."
     )
+
+
+def _divide(frequencies: Floats, divisors: Sequence[float]) -> Floats:
+    if len(divisors) != len(frequencies) or not all(divisor > 0 for divisor in divisors):
+        raise ConfigError(
+            f"The {len(divisors)} rotary frequency divisors do not fit the model; "
+            f"expected {len(frequencies)} positive numbers."
+        )
+    return frequencies / np.array(divisors, np.float32)
 
 
 def _log(x: float) -> float:

@@ -1,0 +1,183 @@
+"""Gemma 4's text model, alone or with its image encoder. Audio is left out."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from instep_core.errors import ConfigError
+from instep_kernels.cache_layers import KvLayer
+from instep_kernels.handles import Act
+from instep_kernels.mixer_ops import Routing
+from instep_workers.loading.parts import Parts
+from instep_workers.models.decoder import Decoder, Layer, ModelConfig, Pass, Vision, load_embeddings
+from instep_workers.models.experts import load_experts
+from instep_workers.models.gemma4_attention import Attention
+from instep_workers.models.gemma4_vision import ImageEncoder
+from instep_workers.models.layers import Block, GatedMlp, RmsNorm, activation_named, apply_all
+from instep_workers.models.rotary import Rotary
+
+_LAYER_INPUTS = object()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gemma4(Decoder):
+    embed_tokens: Callable[[Pass], Act]
+    """The scaled lookup alone, with no images and no per-layer inputs."""
+    last_kv: Mapping[str, KvLayer]
+    """For each layer type, the cache of the last layer that has its own."""
+
+
+def build(config: ModelConfig, parts: Parts) -> Gemma4:
+    text, prefix = config.get_text_config(), "model"
+    if text is not config:
+        text.tie_word_embeddings, prefix = config.tie_word_embeddings, "model.language_model"
+    if text.use_bidirectional_attention == "all":
+        raise ConfigError(
+            "use_bidirectional_attention is 'all', and such a model cannot generate text; "
+            "expected 'vision' or null."
+        )
+    model = parts[prefix]
+    table, output = load_embeddings(text, parts, f"{prefix}.embed_tokens")
+    layer_inputs = _layer_inputs(text, model) if text.hidden_size_per_layer_input else None
+    layers, last_kv = _layers(text, model)
+    norm, cap = _norm(text, model["norm"]), text.final_logit_softcapping
+    vision = _vision(config, parts["model"])
+    for audio in ("model.audio_tower", "model.embed_audio"):
+        parts[audio].ignore()
+
+    def embed_tokens(run: Pass) -> Act:
+        return run.ops.scale(run.ops.embed(table), math.sqrt(text.hidden_size))
+
+    def embed(run: Pass) -> Act:
+        x = run.ops.place_images(embed_tokens(run)) if vision else embed_tokens(run)
+        if layer_inputs:
+            run.shared[_LAYER_INPUTS] = layer_inputs(run, x)
+        return x
+
+    def head(run: Pass, x: Act) -> Act:
+        ops = run.ops
+        logits = ops.linear(norm(run, x), output)
+        return ops.scale(ops.activate(ops.scale(logits, 1 / cap), "tanh"), cap) if cap else logits
+
+    return Gemma4(
+        vocab_size=text.vocab_size,
+        max_context=text.max_position_embeddings,
+        embed=embed,
+        layers=layers,
+        head=head,
+        vision=vision,
+        embed_tokens=embed_tokens,
+        last_kv=last_kv,
+    )
+
+
+def _vision(config: ModelConfig, parts: Parts) -> Vision | None:
+    has_weights = "embed_vision.embedding_projection.weight" in parts
+    if not has_weights or getattr(config, "vision_config", None) is None:
+        return None
+    return Vision(
+        encode=ImageEncoder(config, parts),
+        # Per-layer embeddings see padding where an image is.
+        token_id=config.text_config.pad_token_id or 0,
+        bidirectional=config.text_config.use_bidirectional_attention == "vision",
+    )
+
+
+def _norm(config: ModelConfig, parts: Parts) -> Layer:
+    return RmsNorm.load(parts, config.hidden_size, config.rms_norm_eps)
+
+
+def _layers(config: ModelConfig, parts: Parts) -> tuple[list[Layer], dict[str, KvLayer]]:
+    rotaries = {
+        kind: Rotary(parts, config.rope_parameters[kind], config.per_layer_config[kind].head_dim)
+        for kind in dict.fromkeys(config.layer_types)
+    }
+    layers: list[Layer] = []
+    last_kv: dict[str, KvLayer] = {}
+    for index, kind in enumerate(config.layer_types):
+        layer = parts[f"layers.{index}"]
+        borrows = index >= config.num_hidden_layers - config.num_kv_shared_layers
+        attention = Attention(
+            config, layer["self_attn"], index, rotaries[kind], last_kv[kind] if borrows else None
+        )
+        last_kv[kind] = attention.cache
+        inner = config.intermediate_size * (2 if borrows and config.use_double_wide_mlp else 1)
+        layers.append(_block(config, layer, index, attention, inner))
+    return layers, last_kv
+
+
+def _block(config: ModelConfig, parts: Parts, index: int, attention: Layer, inner: int) -> Layer:
+    def norm(name: str) -> Layer:
+        return _norm(config, parts[name])
+
+    activation = activation_named(config.hidden_activation)
+    mlp = GatedMlp(parts["mlp"], config.hidden_size, inner, activation=activation)
+    feed_forward = [norm("pre_feedforward_layernorm"), mlp]
+    if config.enable_moe_block:
+        feed_forward = [_with_experts(config, parts, feed_forward)]
+    branches = [
+        [norm("input_layernorm"), attention, norm("post_attention_layernorm")],
+        [*feed_forward, norm("post_feedforward_layernorm")],
+    ]
+    if config.hidden_size_per_layer_input:
+        branches.append([_read_input(config, parts, index), norm("post_per_layer_input_norm")])
+    block, factor = Block(branches), float(parts.tensor("layer_scalar", 1))
+    return lambda run, x: run.ops.scale(block(run, x), factor)
+
+
+def _with_experts(config: ModelConfig, parts: Parts, dense: list[Layer]) -> Layer:
+    """The dense MLP, the router and the experts each read the stream through their own norm."""
+    hidden, count = config.hidden_size, config.num_experts
+    router_norm = RmsNorm(parts.vector("router.scale", hidden), config.rms_norm_eps)
+    router = parts.matrix("router.proj", count, hidden, keep_precision=True)
+    routing = Routing(
+        chosen=config.top_k_experts,
+        renormalize=True,
+        expert_scales=parts.vector("router.per_expert_scale", count),
+    )
+    activation = activation_named(config.hidden_activation)
+    weights = load_experts(
+        parts["experts"], count, hidden, config.moe_intermediate_size, activation
+    )
+    dense = [*dense, _norm(config, parts["post_feedforward_layernorm_1"])]
+    before = _norm(config, parts["pre_feedforward_layernorm_2"])
+    after = _norm(config, parts["post_feedforward_layernorm_2"])
+
+    def both(run: Pass, x: Act) -> Act:
+        ops = run.ops
+        logits = ops.linear(ops.scale(router_norm(run, x), 1 / math.sqrt(hidden)), router)
+        sparse = ops.experts(before(run, x), ops.route(logits, routing), weights)
+        return ops.add(apply_all(run, dense, x), after(run, sparse))
+
+    return both
+
+
+def _layer_inputs(config: ModelConfig, parts: Parts) -> Layer:
+    """From the embeddings to a few columns for each layer: half looked up and half projected."""
+    hidden, size = config.hidden_size, config.hidden_size_per_layer_input
+    width = config.num_hidden_layers * size
+    table = parts.matrix("embed_tokens_per_layer", config.vocab_size_per_layer_input, width)
+    projection = parts.matrix("per_layer_model_projection", width, hidden)
+    norm = RmsNorm.load(parts["per_layer_projection_norm"], size, config.rms_norm_eps)
+
+    def inputs(run: Pass, x: Act) -> Act:
+        ops = run.ops
+        projected = norm(run, ops.scale(ops.linear(x, projection), 1 / math.sqrt(hidden)))
+        looked_up = ops.scale(ops.embed(table), math.sqrt(size))
+        return ops.scale(ops.add(projected, looked_up), math.sqrt(0.5))
+
+    return inputs
+
+
+def _read_input(config: ModelConfig, parts: Parts, index: int) -> Layer:
+    hidden, size = config.hidden_size, config.hidden_size_per_layer_input
+    gate = parts.matrix("per_layer_input_gate", size, hidden)
+    output = parts.matrix("per_layer_projection", hidden, size)
+    activation = activation_named(config.hidden_activation)
+
+    def read(run: Pass, x: Act) -> Act:
+        ops = run.ops
+        own = ops.columns(run.shared[_LAYER_INPUTS], index * size, size)
+        return ops.linear(ops.gate(ops.linear(x, gate), own, activation), output)
+
+    return read

@@ -1,0 +1,28 @@
+"""Idefics3 and SmolVLM: a Llama that reads tiles of an image through a SigLIP encoder."""
+
+from dataclasses import replace
+
+from instep_core.errors import ConfigError
+from instep_workers.loading.parts import Parts
+from instep_workers.models import llama
+from instep_workers.models.decoder import Decoder, ModelConfig, Vision
+from instep_workers.models.idefics3_vision import TileEncoder
+
+
+def build(config: ModelConfig, parts: Parts) -> Decoder:
+    text = config.text_config
+    if text.model_type != "llama":
+        raise ConfigError(f"The text model {text.model_type!r} is not supported; expected llama.")
+    text.tie_word_embeddings = config.tie_word_embeddings
+    decoder = llama.build(text, parts, prefix="model.text_model")
+    if "model.connector.modality_projection.proj.weight" not in parts:
+        return decoder
+    return replace(
+        decoder,
+        embed=lambda run: run.ops.place_images(decoder.embed(run)),
+        vision=Vision(
+            encode=TileEncoder(config, parts["model"]),
+            token_id=config.image_token_id,
+            bidirectional=False,
+        ),
+    )
