@@ -1,0 +1,21 @@
+"""A real router with real workers, all in this process and without Ray."""
+
+import contextlib
+
+from instep._local_link import LocalLink
+from instep_core.config import EngineConfig
+from instep_workers.worker import Worker
+from tests.support.fake_worker import serve
+
+
+@contextlib.contextmanager
+def serve_local(model, *, workers=1, engine=None, **router):
+    """Yields a `Served`. `engine` overrides fields of EngineConfig, and the rest RouterConfig's."""
+    defaults = {"model": str(model), "threads": 1, "cache_tokens": 8192}
+    config = EngineConfig(**defaults | (engine or {}))
+    with contextlib.ExitStack() as stack:
+        links = [
+            stack.enter_context(contextlib.closing(LocalLink(Worker(config))))
+            for _ in range(workers)
+        ]
+        yield stack.enter_context(serve(*links, model=str(model), **router))
