@@ -32,6 +32,14 @@ class ModelNotFoundError(InvalidRequestError):
     """The request names a model that is not served here."""
 
 
+class NotFoundError(InvalidRequestError):
+    """The request names something that does not exist, or no longer does."""
+
+
+class ConflictError(InvalidRequestError):
+    """The request expects another state than the one that is stored."""
+
+
 class RetryableError(InstepError):
     """The same request may succeed after `retry_after` seconds."""
 

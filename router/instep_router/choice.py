@@ -6,6 +6,7 @@ from dataclasses import replace
 from instep_core.errors import EngineError, PositionError
 from instep_core.messages import FinishReason, Job, Progress, Score, Started
 from instep_router.events import Delta, Echo
+from instep_router.request import StopRule
 from instep_router.text.stream import TextStream
 
 # JSON has no infinity. This is the value that OpenAI sends for an impossible token.
@@ -13,12 +14,22 @@ IMPOSSIBLE_LOGPROB = -9999.0
 
 
 class Choice:
-    def __init__(self, index: int, job: Job, text: TextStream, echo_text: str | None) -> None:
+    def __init__(
+        self,
+        index: int,
+        job: Job,
+        text: TextStream,
+        echo_text: str | None,
+        rule: StopRule | None = None,
+    ) -> None:
         self.index = index
         self.job = job
         self.tokens: list[int] = []
         self.started: Started | None = None
         self.finish: FinishReason | None = None
+        self.accepted_drafts = 0
+        self.rejected_drafts = 0
+        self.rule = rule
         self._text = text
         self._echo_text = echo_text
         self._scores: list[Score] = []
@@ -43,6 +54,8 @@ class Choice:
             )
         if progress.started and self.started is None:
             self._start(progress.started)
+        self.accepted_drafts += progress.accepted_drafts
+        self.rejected_drafts += progress.rejected_drafts
 
         scores = [_finite(score) for score in progress.scores]
         before = len(self.tokens)
@@ -50,14 +63,17 @@ class Choice:
         for token in progress.tokens:
             self.tokens.append(token)
             if token not in self.job.sampling.stop_token_ids:
-                self._unread_text.append(self._text.push(token))
-            if self._text.stopped:
-                finish = "stop"
+                self._add_text(self._text.push(token))
+            if early := self._early_finish():
+                finish = early
                 break
         self._scores += scores[: len(self.tokens) - before]
         if finish:
-            self._unread_text.append(self._text.finish())
-            self.finish = "stop" if self._text.stopped else finish
+            if not (self.rule and self.rule.finish_reason):
+                self._add_text(self._text.finish())
+            if self.rule:
+                self._unread_text.append(self.rule.finish())
+            self.finish = self._early_finish() or finish
 
     def read(self) -> Delta:
         """Everything gained since the last call."""
@@ -74,6 +90,14 @@ class Choice:
         self._scores.clear()
         self._unread_echo = None
         return delta
+
+    def _add_text(self, text: str) -> None:
+        self._unread_text.append(self.rule.push(text) if self.rule else text)
+
+    def _early_finish(self) -> FinishReason | None:
+        if self.rule and self.rule.finish_reason:
+            return self.rule.finish_reason
+        return "stop" if self._text.stopped else None
 
     def _start(self, started: Started) -> None:
         self.started = started

@@ -7,6 +7,7 @@ MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 MAX_LOGIT_BIASES = 1024
 MAX_MESSAGES = 4096
+MAX_SALT_CHARACTERS = 256
 MAX_STOP_STRINGS = 32
 MAX_STOP_CHARACTERS = 1024
 MAX_STOP_TOKENS = 256
@@ -35,6 +36,8 @@ class RouterConfig:
     """Admitted tokens, as a multiple of what the workers' caches hold."""
     max_attempts: int = 3
     """How many workers one choice may be sent to."""
+    command_timeout: float = 120.0
+    """Seconds that a worker may take to empty its cache, or to say what is in it."""
     replacement_timeout: float = 120.0
     """Seconds that a request waits for another worker after losing its own."""
 

@@ -34,6 +34,8 @@ _TABLE: dict[type, tuple[int, StatusCode, str, str]] = {
     ),
     errors.RequestTooLargeError: (413, StatusCode.INVALID_ARGUMENT, _INVALID, "request_too_large"),
     errors.ModelNotFoundError: (404, StatusCode.NOT_FOUND, _INVALID, "model_not_found"),
+    errors.NotFoundError: (404, StatusCode.NOT_FOUND, _INVALID, "not_found"),
+    errors.ConflictError: (409, StatusCode.FAILED_PRECONDITION, _INVALID, "conflict"),
     errors.OverloadedError: (429, StatusCode.RESOURCE_EXHAUSTED, "rate_limit_error", "overloaded"),
     errors.UnavailableError: (503, StatusCode.UNAVAILABLE, "server_error", "unavailable"),
     errors.InstepError: (500, StatusCode.INTERNAL, "server_error", "internal_error"),

@@ -36,6 +36,8 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    accepted_drafts: int = 0
+    rejected_drafts: int = 0
 
     @property
     def total_tokens(self) -> int:

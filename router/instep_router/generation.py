@@ -64,6 +64,8 @@ class Generation:
             prompt_tokens=sum(map(len, self.prompts)),
             completion_tokens=sum(len(choice.tokens) for choice in self.choices),
             cached_tokens=cached,
+            accepted_drafts=sum(choice.accepted_drafts for choice in self.choices),
+            rejected_drafts=sum(choice.rejected_drafts for choice in self.choices),
         )
 
     def __enter__(self) -> Self:

@@ -49,6 +49,7 @@ def resolve_sampling(options: Options, defaults: Sampling, vocab_size: int) -> S
     check_range("seed", options.seed, -(2**63), 2**64 - 1)
     check_range("logprobs", options.logprobs, 0, config.MAX_LOGPROBS)
     _check_stop_strings(options.stop)
+    check_salt(options.cache_salt)
     check_count("stop_token_ids", len(options.stop_token_ids), config.MAX_STOP_TOKENS)
     check_token_ids("stop_token_ids", options.stop_token_ids, vocab_size)
     check_count("logit_bias", len(options.logit_bias), config.MAX_LOGIT_BIASES)
@@ -90,6 +91,11 @@ def answer_length(asked: int | None, prompt_length: int, max_context: int, *, ch
             "max_tokens",
         )
     return asked
+
+
+def check_salt(salt: str) -> None:
+    check_count("cache_salt", len(salt), config.MAX_SALT_CHARACTERS, "characters")
+    check_text("cache_salt", salt)
 
 
 def _override(base: Sampling, given: Mapping[str, Any]) -> Sampling:

@@ -7,8 +7,18 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from instep_core.errors import UnavailableError
-from instep_core.messages import Cancel, Command, Load, Report, WorkerInfo
+from instep_core.errors import OverloadedError, UnavailableError
+from instep_core.messages import (
+    Cancel,
+    Command,
+    Job,
+    Load,
+    Probe,
+    Reply,
+    Report,
+    ResetCache,
+    WorkerInfo,
+)
 from instep_router.choice import Choice
 from instep_router.config import RouterConfig
 from instep_router.events import WorkerStatus
@@ -35,6 +45,7 @@ class _Replica:
         self.load = Load()
         self.estimate = WorkEstimate(info.cache_tokens)
         self.tickets: dict[str, _Ticket] = {}
+        self.questions: dict[str, asyncio.Future[Reply | None]] = {}
 
     def can_run(self, ticket: _Ticket) -> bool:
         job = ticket.choice.job
@@ -47,6 +58,12 @@ class _Replica:
         # The reader learns of the loss too, and moves every job that was assigned here.
         with contextlib.suppress(WorkerLostError):
             self.link.send(commands)
+
+    def settle(self, question_id: str, reply: Reply | None) -> None:
+        """None means that the worker is gone, and its cache with it."""
+        waiting = self.questions.pop(question_id, None)
+        if waiting and not waiting.done():
+            waiting.set_result(reply)
 
     def forget(self, job_id: str) -> bool:
         self.estimate.end_prefill(job_id)
@@ -92,6 +109,8 @@ class WorkerPool:
         if replica is None:
             return
         self._readers.pop(worker_id).cancel()
+        for question_id in list(replica.questions):
+            replica.settle(question_id, None)
         if replica.tickets:
             # A worker that is detached while alive should not go on computing for nobody.
             replica.send([Cancel(job_id) for job_id in replica.tickets])
@@ -109,8 +128,36 @@ class WorkerPool:
                 self._strand(ticket)
         self._announce()
 
-    def best_for(self, prompt: tuple[int, ...]) -> WorkerInfo:
-        return _cheapest(list(self._ready.values()), len(prompt), prefix_keys(prompt)).info
+    def best_for(self, job: Job) -> WorkerInfo:
+        return _cheapest(list(self._ready.values()), len(job.prompt), prefix_keys(job)).info
+
+    async def ask_all(self, question: ResetCache | Probe) -> list[Reply]:
+        """The replies of the ready workers, leaving out any that is lost meanwhile."""
+        replicas = list(self._ready.values())
+        limit = self._config.max_jobs_per_worker
+        if any(len(replica.questions) >= limit for replica in replicas):
+            raise OverloadedError(
+                f"{limit} calls about the cache await a worker, which is the limit. "
+                "Try again shortly."
+            )
+        waiting = []
+        for replica in replicas:
+            replica.questions[question.id] = asyncio.get_running_loop().create_future()
+            waiting.append(replica.questions[question.id])
+            if isinstance(question, ResetCache):
+                replica.estimate.forget_cache()
+            replica.send([question])
+        try:
+            async with asyncio.timeout(self._config.command_timeout):
+                return [reply for reply in await asyncio.gather(*waiting) if reply]
+        except TimeoutError:
+            raise UnavailableError(
+                f"A worker did not answer within {self._config.command_timeout:g} seconds. "
+                "Try again."
+            ) from None
+        finally:
+            for replica in replicas:
+                replica.questions.pop(question.id, None)
 
     def submit(self, generation: Generation) -> None:
         """The choices of one prompt go to one worker, where they can share its pages."""
@@ -144,7 +191,7 @@ class WorkerPool:
         if not candidates:
             return False
         prompt = tickets[0].choice.job.prompt
-        keys = prefix_keys(prompt)
+        keys = prefix_keys(tickets[0].choice.job)
         replica = _cheapest(candidates, len(prompt), keys)
         for ticket in tickets:
             if ticket.attempts:
@@ -179,6 +226,8 @@ class WorkerPool:
     def _deliver(self, replica: _Replica, report: Report) -> None:
         self._metrics.observe_load(replica.load, report.load)
         replica.load = report.load
+        for reply in report.replies:
+            replica.settle(reply.id, reply)
         for progress in report.progress:
             ticket = replica.tickets.get(progress.id)
             if ticket is None:

@@ -3,13 +3,13 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from instep_core.errors import ContextLengthError, InvalidRequestError, OverloadedError
 from instep_core.tokenizer import Tokenizer
 from instep_router.checks import check_count, check_text, check_token_ids
 from instep_router.config import MAX_MESSAGES
-from instep_router.request import Chat, Prompt
+from instep_router.request import Chat, Encoded, Prompt
 from instep_router.text.chat import ChatTemplate
 
 T = TypeVar("T")
@@ -18,11 +18,6 @@ T = TypeVar("T")
 _LARGEST_INLINE_SIZE = 2048
 _LARGEST_BACKLOG_SIZE = 32 * 1024 * 1024
 _TEMPLATE_SIZE_PER_MESSAGE = 64
-
-
-class Encoded(NamedTuple):
-    tokens: tuple[int, ...]
-    message_ends: tuple[int, ...] = ()
 
 
 class PromptCodec:
@@ -48,9 +43,8 @@ class PromptCodec:
 
         return await self._run(sum(map(_size, prompts)), lambda: list(map(encode, prompts)))
 
-    async def encode(self, prompt: Prompt, *, add_special_tokens: bool) -> tuple[int, ...]:
-        encoded = await self._run(_size(prompt), lambda: self._encode(prompt, add_special_tokens))
-        return encoded.tokens
+    async def encode(self, prompt: Prompt, *, add_special_tokens: bool) -> Encoded:
+        return await self._run(_size(prompt), lambda: self._encode(prompt, add_special_tokens))
 
     async def decode(self, tokens: Sequence[int], *, skip_special: bool) -> str:
         return await self._run(
@@ -61,7 +55,7 @@ class PromptCodec:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _refuse_hopeless(self, prompt: Prompt, max_context: int) -> None:
-        if isinstance(prompt, tuple):
+        if isinstance(prompt, tuple | Encoded):
             return
         characters = _characters(prompt)
         fewest_tokens = -(-characters // self._longest_token)
@@ -74,6 +68,8 @@ class PromptCodec:
             )
 
     def _encode(self, prompt: Prompt, add_special_tokens: bool) -> Encoded:
+        if isinstance(prompt, Encoded):
+            return prompt
         if isinstance(prompt, tuple):
             return Encoded(prompt)
         if isinstance(prompt, str):
@@ -90,7 +86,7 @@ class PromptCodec:
         chat = self._template.render(
             prompt.messages, add_generation_prompt=prompt.add_generation_prompt
         )
-        return Encoded(chat.tokens, chat.message_ends)
+        return Encoded(chat.tokens, chat.message_ends, chat=True)
 
     async def _run(self, size: int, work: Callable[[], T]) -> T:
         if size <= _LARGEST_INLINE_SIZE:
@@ -120,4 +116,4 @@ def _characters(prompt: str | Chat) -> int:
 def _size(prompt: Prompt) -> int:
     if isinstance(prompt, Chat):
         return _characters(prompt) + _TEMPLATE_SIZE_PER_MESSAGE * len(prompt.messages)
-    return len(prompt)
+    return len(prompt.tokens if isinstance(prompt, Encoded) else prompt)

@@ -1,8 +1,10 @@
 """The one request type that every front builds. Nothing in it has been checked yet."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Protocol
 
+from instep_core.messages import FinishReason, ImageSpan
 from instep_router.text.chat import Message
 
 
@@ -12,8 +14,33 @@ class Chat:
     add_generation_prompt: bool = True
 
 
-Prompt = str | tuple[int, ...] | Chat
-"""Text, token ids, or messages for the chat template."""
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    """A prompt as a worker takes it."""
+
+    tokens: tuple[int, ...]
+    message_ends: tuple[int, ...] = ()
+    images: tuple[ImageSpan, ...] = ()
+    chat: bool = False
+    """A chat's answer is a text of its own, and by default may fill the context."""
+
+
+Prompt = str | tuple[int, ...] | Chat | Encoded
+"""Text, token ids, messages for the chat template, or what `Router.encode` made of those."""
+
+
+class StopRule(Protocol):
+    """A further reason to end one choice. It sees the text that the stop strings let through."""
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        """Set once the choice must end."""
+
+    def push(self, text: str) -> str:
+        """Called for each token, even with no text. Returns what may be sent now."""
+
+    def finish(self) -> str:
+        """What was held back and should still be sent."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -38,6 +65,8 @@ class Options:
     """How many alternatives come with each log-probability. None reports no scores."""
     echo: bool = False
     """Each choice begins with its prompt, which is scored if `logprobs` is set."""
+    cache_salt: str = ""
+    """Requests share cached prefixes only if their salts are equal."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -47,3 +76,5 @@ class Request:
     options: Options = field(default_factory=Options)
     model: str = ""
     """Empty means the served model."""
+    stop_rule: Callable[[], StopRule] | None = None
+    """Called once for each choice."""

@@ -13,7 +13,7 @@ from instep_core.errors import (
     OverloadedError,
     UnavailableError,
 )
-from instep_core.messages import Job, WorkerInfo
+from instep_core.messages import Job, Probe, ResetCache, WorkerInfo
 from instep_core.model_files import ModelFiles
 from instep_core.tokenizer import load_tokenizer
 from instep_router.admission import Admission
@@ -23,10 +23,10 @@ from instep_router.config import MAX_CHOICES, MAX_SCORES, RouterConfig
 from instep_router.events import ModelCard, WorkerStatus
 from instep_router.generation import Generation
 from instep_router.metrics import Metrics
-from instep_router.options import answer_length, model_defaults, resolve_sampling
+from instep_router.options import answer_length, check_salt, model_defaults, resolve_sampling
 from instep_router.pool import WorkerPool
 from instep_router.prompts import PromptCodec
-from instep_router.request import Chat, Request
+from instep_router.request import Chat, Encoded, Prompt, Request
 from instep_router.text.chat import ChatTemplate
 from instep_router.text.stream import TextStream
 
@@ -36,6 +36,7 @@ class Router:
 
     def __init__(self, config: RouterConfig, files: ModelFiles) -> None:
         self.config = config
+        self.files = files
         self.tokenizer = load_tokenizer(files)
         self.metrics = Metrics()
         self._changed = asyncio.Event()
@@ -102,7 +103,24 @@ class Router:
         self, prompt: str | Chat, *, model: str = "", add_special_tokens: bool = True
     ) -> tuple[int, ...]:
         self.model(model)
+        return (await self.encode(prompt, add_special_tokens=add_special_tokens)).tokens
+
+    async def encode(self, prompt: Prompt, *, add_special_tokens: bool = True) -> Encoded:
+        """Needs no worker, so neither the length nor the token ids are checked yet."""
         return await self._codec.encode(prompt, add_special_tokens=add_special_tokens)
+
+    async def reset_cache(self) -> int:
+        """Returns how many workers have emptied their prefix cache, once all have."""
+        self.require_serving()
+        return len(await self.pool.ask_all(ResetCache(uuid.uuid4().hex)))
+
+    async def cached_tokens(self, prompt: Encoded, cache_salt: str = "") -> int:
+        """The longest beginning of `prompt` that any worker has in its prefix cache."""
+        check_salt(cache_salt)
+        probe = Probe(
+            id=uuid.uuid4().hex, prompt=prompt.tokens, images=prompt.images, cache_salt=cache_salt
+        )
+        return max((reply.cached_tokens for reply in await self.pool.ask_all(probe)), default=0)
 
     async def detokenize(
         self, tokens: Sequence[int], *, model: str = "", skip_special_tokens: bool = False
@@ -160,8 +178,8 @@ class Router:
         )
 
         choices: list[Choice] = []
-        for prompt, (tokens, message_ends) in zip(request.prompts, encoded, strict=True):
-            chat = isinstance(prompt, Chat)
+        for prompt, ready in zip(request.prompts, encoded, strict=True):
+            tokens, chat = ready.tokens, ready.chat
             length = answer_length(options.max_tokens, len(tokens), max_context, chat=chat)
             echo_text = None
             if options.echo and isinstance(prompt, str):
@@ -174,11 +192,14 @@ class Router:
                     prompt=tokens,
                     sampling=replace(sampling, max_tokens=length),
                     choice=choice,
-                    message_ends=message_ends,
+                    message_ends=ready.message_ends,
+                    images=ready.images,
+                    cache_salt=options.cache_salt,
                 )
                 # A chat's answer is a text of its own; a completion continues its prompt.
                 text = TextStream(self.tokenizer, stop=options.stop, prompt=() if chat else tokens)
-                choices.append(Choice(len(choices), job, text, echo_text))
+                rule = request.stop_rule() if request.stop_rule else None
+                choices.append(Choice(len(choices), job, text, echo_text, rule))
         scores = sum(_most_scores(choice.job) for choice in choices)
         check_count("logprobs", scores, MAX_SCORES, "possible scores in this reply")
         return choices
@@ -189,7 +210,7 @@ class Router:
         generation = Generation(
             id=id_,
             model=self.config.model_name,
-            fingerprint=self.pool.best_for(choices[0].job.prompt).fingerprint,
+            fingerprint=self.pool.best_for(choices[0].job).fingerprint,
             choices=choices,
             n=n,
             arrived=arrived,

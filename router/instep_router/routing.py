@@ -1,7 +1,9 @@
 """Estimates how long a prompt would wait on one worker. The lowest estimate wins."""
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
+
+from instep_core.messages import Job, Probe
 
 _BLOCK_TOKENS = 16
 _MOST_BLOCKS = 65536
@@ -10,12 +12,17 @@ _MOST_BLOCKS = 65536
 _TOKENS_PER_JOB = 128
 
 
-def prefix_keys(prompt: tuple[int, ...]) -> list[int]:
-    """One key for each whole block, covering everything up to that block's end."""
+def prefix_keys(prompt: Job | Probe) -> list[int]:
+    """One key for each whole block, covering the salt and everything up to that block's end."""
+    # Every image has the same placeholder tokens, so only its digest tells it from another.
+    digests = defaultdict(list)
+    for image in prompt.images:
+        digests[image.start // _BLOCK_TOKENS].append(image.digest)
     keys = []
-    key = 0
-    for end in range(_BLOCK_TOKENS, len(prompt) + 1, _BLOCK_TOKENS):
-        key = hash((key, prompt[end - _BLOCK_TOKENS : end]))
+    key = hash(prompt.cache_salt)
+    for block in range(len(prompt.prompt) // _BLOCK_TOKENS):
+        start = block * _BLOCK_TOKENS
+        key = hash((key, prompt.prompt[start : start + _BLOCK_TOKENS], *digests.get(block, ())))
         keys.append(key)
     return keys
 
@@ -40,6 +47,9 @@ class WorkEstimate:
             self._blocks.move_to_end(key)
         while len(self._blocks) > self._capacity:
             self._blocks.popitem(last=False)
+
+    def forget_cache(self) -> None:
+        self._blocks.clear()
 
     def end_prefill(self, job_id: str) -> None:
         self._prefill.pop(job_id, None)

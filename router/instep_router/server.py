@@ -8,8 +8,10 @@ from instep_core.messages import WorkerInfo
 from instep_core.model_files import resolve_model
 from instep_router.config import RouterConfig
 from instep_router.grpc.server import GrpcFront
+from instep_router.http.app import create_app
 from instep_router.http.server import HttpFront, listen
 from instep_router.link import WorkerLink
+from instep_router.mounts import mount
 from instep_router.router import Router
 
 
@@ -36,7 +38,9 @@ class RouterServer:
             self.router = await asyncio.to_thread(
                 lambda: Router(config, resolve_model(config.model, config.revision))
             )
-            grpc, http = GrpcFront(self.router, config), HttpFront(self.router, listener)
+            mounts = await mount(self.router, started)
+            grpc = GrpcFront(self.router, config, mounts.services)
+            http = HttpFront(create_app(self.router, mounts), listener)
             started.push_async_callback(grpc.stop)
             started.push_async_callback(http.stop)
             # Closed first, so that open requests hear why they ended while the fronts still run.

@@ -7,7 +7,17 @@ import threading
 import time
 from dataclasses import dataclass
 
-from instep_core.messages import Cancel, Load, Progress, Report, Score, Started, WorkerInfo
+from instep_core.messages import (
+    Cancel,
+    Job,
+    Load,
+    Progress,
+    Reply,
+    Report,
+    Score,
+    Started,
+    WorkerInfo,
+)
 from instep_router.config import RouterConfig
 from instep_router.link import WorkerLostError
 from instep_router.server import RouterServer
@@ -41,6 +51,9 @@ class FakeWorker:
         self.totals = {}  # Extra fields of each report's `Load`.
         self.jobs = []
         self.cancelled = []
+        self.questions = []  # Each `ResetCache` and `Probe`.
+        self.answers_questions = True
+        self._replies = []
         self.live = {}
         self._started = set()
         self._last_load = None
@@ -60,6 +73,9 @@ class FakeWorker:
             if isinstance(command, Cancel):
                 self.cancelled.append(command.id)
                 self.live.pop(command.id, None)
+            elif not isinstance(command, Job):
+                self.questions.append(command)
+                self._replies.append(Reply(command.id, self.cached_tokens))
             else:
                 self.jobs.append(command)
                 self.live[command.id] = (command, list(command.generated))
@@ -77,9 +93,12 @@ class FakeWorker:
                 pages_total=self.info.cache_tokens // 16,
                 **self.totals,
             )
-            if progress or load != self._last_load:
+            replies = ()
+            if self.answers_questions:
+                replies, self._replies = tuple(self._replies), []
+            if progress or replies or load != self._last_load:
                 self._last_load = load
-                return Report(progress, load)
+                return Report(progress, load, replies)
             await asyncio.sleep(0.002)
         raise WorkerLostError("The fake worker was lost.")
 

@@ -40,6 +40,11 @@ class ClusterServiceStub:
                 request_serializer=instep_dot_v1_dot_cluster__pb2.GetClusterRequest.SerializeToString,
                 response_deserializer=instep_dot_v1_dot_cluster__pb2.GetClusterResponse.FromString,
                 _registered_method=True)
+        self.ResetCache = channel.unary_unary(
+                '/instep.v1.ClusterService/ResetCache',
+                request_serializer=instep_dot_v1_dot_cluster__pb2.ResetCacheRequest.SerializeToString,
+                response_deserializer=instep_dot_v1_dot_cluster__pb2.ResetCacheResponse.FromString,
+                _registered_method=True)
 
 
 class ClusterServiceServicer:
@@ -53,6 +58,13 @@ class ClusterServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ResetCache(self, request, context):
+        """Empties the prefix cache of every worker. Running requests go on unharmed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ClusterServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -60,6 +72,11 @@ def add_ClusterServiceServicer_to_server(servicer, server):
                     servicer.GetCluster,
                     request_deserializer=instep_dot_v1_dot_cluster__pb2.GetClusterRequest.FromString,
                     response_serializer=instep_dot_v1_dot_cluster__pb2.GetClusterResponse.SerializeToString,
+            ),
+            'ResetCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResetCache,
+                    request_deserializer=instep_dot_v1_dot_cluster__pb2.ResetCacheRequest.FromString,
+                    response_serializer=instep_dot_v1_dot_cluster__pb2.ResetCacheResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -90,6 +107,33 @@ class ClusterService:
             '/instep.v1.ClusterService/GetCluster',
             instep_dot_v1_dot_cluster__pb2.GetClusterRequest.SerializeToString,
             instep_dot_v1_dot_cluster__pb2.GetClusterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResetCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/instep.v1.ClusterService/ResetCache',
+            instep_dot_v1_dot_cluster__pb2.ResetCacheRequest.SerializeToString,
+            instep_dot_v1_dot_cluster__pb2.ResetCacheResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -35,6 +35,8 @@ class ClusterServiceStub:
     def __new__(cls, channel: _aio.Channel) -> ClusterServiceAsyncStub: ...
     GetCluster: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.GetClusterRequest, _cluster_pb2.GetClusterResponse]
     """Lists the workers and their load."""
+    ResetCache: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.ResetCacheRequest, _cluster_pb2.ResetCacheResponse]
+    """Empties the prefix cache of every worker. Running requests go on unharmed."""
 
 @_typing.type_check_only
 class ClusterServiceAsyncStub(ClusterServiceStub):
@@ -43,6 +45,8 @@ class ClusterServiceAsyncStub(ClusterServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetCluster: _aio.UnaryUnaryMultiCallable[_cluster_pb2.GetClusterRequest, _cluster_pb2.GetClusterResponse]  # type: ignore[assignment]
     """Lists the workers and their load."""
+    ResetCache: _aio.UnaryUnaryMultiCallable[_cluster_pb2.ResetCacheRequest, _cluster_pb2.ResetCacheResponse]  # type: ignore[assignment]
+    """Empties the prefix cache of every worker. Running requests go on unharmed."""
 
 class ClusterServiceServicer(metaclass=_abc_1.ABCMeta):
     """Shows operators the cluster behind a router."""
@@ -54,5 +58,13 @@ class ClusterServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_cluster_pb2.GetClusterResponse, _abc.Awaitable[_cluster_pb2.GetClusterResponse]]:
         """Lists the workers and their load."""
+
+    @_abc_1.abstractmethod
+    def ResetCache(
+        self,
+        request: _cluster_pb2.ResetCacheRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cluster_pb2.ResetCacheResponse, _abc.Awaitable[_cluster_pb2.ResetCacheResponse]]:
+        """Empties the prefix cache of every worker. Running requests go on unharmed."""
 
 def add_ClusterServiceServicer_to_server(servicer: ClusterServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

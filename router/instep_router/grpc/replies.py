@@ -32,6 +32,8 @@ def usage(counts: Usage) -> pb.Usage:
         completion_tokens=counts.completion_tokens,
         total_tokens=counts.total_tokens,
         cached_tokens=counts.cached_tokens,
+        accepted_prediction_tokens=counts.accepted_drafts,
+        rejected_prediction_tokens=counts.rejected_drafts,
     )
 
 

@@ -14,14 +14,14 @@ from instep_router.text.chat import Message
 
 def chat_request(request: pb.ChatRequest | pb.StreamChatRequest) -> Request:
     return Request(
-        prompts=(_chat(request),), options=_options(request.options), model=request.model
+        prompts=(_chat(request),), options=read_options(request.options), model=request.model
     )
 
 
 def generate_request(request: pb.GenerateRequest | pb.StreamGenerateRequest) -> Request:
     _require_prompt_or("prompt_token_ids", request)
     prompt = tuple(request.prompt_token_ids) or request.prompt
-    return Request(prompts=(prompt,), options=_options(request.options), model=request.model)
+    return Request(prompts=(prompt,), options=read_options(request.options), model=request.model)
 
 
 def tokenize_prompt(request: pb.TokenizeRequest) -> str | Chat:
@@ -51,7 +51,7 @@ def _chat(request: pb.ChatRequest | pb.StreamChatRequest | pb.TokenizeRequest) -
     return Chat(messages, true_unless_set(request, "add_generation_prompt"))
 
 
-def _options(options: generation_pb2.Options) -> Options:
+def read_options(options: generation_pb2.Options) -> Options:
     """The two types name their fields alike, and only the fields that were set are listed."""
     given: dict[str, Any] = {field.name: value for field, value in options.ListFields()}
     given |= {"stop": tuple(options.stop), "stop_token_ids": tuple(options.stop_token_ids)}

@@ -1,6 +1,7 @@
 """Binds the gRPC port, with explicit transport limits."""
 
 import socket
+from collections.abc import Callable, Mapping
 
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc  # type: ignore[import-untyped]
@@ -17,9 +18,13 @@ from instep_router.router import Router
 _SERVICES = ("instep.v1.InferenceService", "instep.v1.ClusterService")
 _STOP_GRACE_SECONDS = 1.0
 
+Services = Mapping[str, Callable[[grpc.aio.Server], None]]
+"""Further services by full name, each with the call that adds it to a server."""
+
 
 class GrpcFront:
-    def __init__(self, router: Router, config: RouterConfig) -> None:
+    def __init__(self, router: Router, config: RouterConfig, services: Services) -> None:
+        self._services = services
         self._router = router
         self._config = config
         self._server: grpc.aio.Server | None = None
@@ -32,9 +37,12 @@ class GrpcFront:
             InferenceService(self._router), server
         )
         cluster_pb2_grpc.add_ClusterServiceServicer_to_server(ClusterService(self._router), server)
-        health_pb2_grpc.add_HealthServicer_to_server(HealthService(self._router, _SERVICES), server)
+        for add in self._services.values():
+            add(server)
+        names = (*_SERVICES, *self._services)
+        health_pb2_grpc.add_HealthServicer_to_server(HealthService(self._router, names), server)
         reflection.enable_server_reflection(
-            (*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME), server
+            (*names, health.SERVICE_NAME, reflection.SERVICE_NAME), server
         )
         try:
             bound = server.add_insecure_port(_free_address(host, port))

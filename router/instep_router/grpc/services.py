@@ -111,6 +111,11 @@ class ClusterService(cluster_pb2_grpc.ClusterServiceServicer):
     ) -> cluster_pb2.GetClusterResponse:
         return cluster_pb2.GetClusterResponse(workers=map(replies.worker, self._router.cluster()))
 
+    async def ResetCache(
+        self, request: cluster_pb2.ResetCacheRequest, context: object
+    ) -> cluster_pb2.ResetCacheResponse:
+        return cluster_pb2.ResetCacheResponse(workers=await self._router.reset_cache())
+
 
 def _reply(reply_type: type[_Reply], generation: Generation, choices: Sequence[Choice]) -> _Reply:
     return reply_type(

@@ -1,7 +1,9 @@
 """Sends a generation to an HTTP client, and stops it as soon as the client has gone."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 
 import orjson
 from starlette.responses import Response
@@ -11,26 +13,25 @@ from instep_core.errors import InvalidRequestError
 from instep_router.error_table import describe
 from instep_router.generation import Generation
 from instep_router.http.replies import ChatLayout, CompletionLayout, Json, Layout, error_object
-from instep_router.http.schemas import ChatBody, CompletionBody
+from instep_router.http.schemas import ChatBody, GenerationBody
 from instep_router.router import Router
 
-_STREAM_HEADERS = (
+STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Or nginx holds the tokens back.
 )
 
 
-class Answer(Response):
+class Cancellable(Response, ABC):
     """Starlette would notice a disconnect only while streaming, so this watches for it itself."""
 
-    def __init__(self, router: Router, request_body: ChatBody | CompletionBody) -> None:
-        super().__init__()
-        self._router = router
-        self._request_body = request_body
+    @abstractmethod
+    async def answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Cancelled when the client goes."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answering = asyncio.create_task(self._answer(scope, receive, send))
+        answering = asyncio.create_task(self.answer(scope, receive, send))
         # The body has been read, so the only message left to receive is the disconnect.
         gone = asyncio.ensure_future(receive())
         try:
@@ -41,13 +42,28 @@ class Answer(Response):
             answering.cancel()
             gone.cancel()
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+
+class Answer(Cancellable):
+    """`start` admits the request, and leaving it releases the request."""
+
+    def __init__(
+        self,
+        router: Router,
+        request_body: GenerationBody,
+        start: Callable[[], AbstractAsyncContextManager[Generation]],
+    ) -> None:
+        super().__init__()
+        self._router = router
+        self._request_body = request_body
+        self._start = start
+
+    async def answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         body = self._request_body
-        try:
-            generation = await self._router.generate(body.to_request())
-        except InvalidRequestError as error:
-            raise _respell(error, body.spellings() if isinstance(body, ChatBody) else {}) from None
-        with generation:
+        async with AsyncExitStack() as admitted:
+            try:
+                generation = await admitted.enter_async_context(self._start())
+            except InvalidRequestError as error:
+                raise _respell(error, body.spellings()) from None
             kind = ChatLayout if isinstance(body, ChatBody) else CompletionLayout
             layout = kind(generation, body, self._router.tokenizer)
             if body.stream:
@@ -59,10 +75,10 @@ class Answer(Response):
                 reply = await asyncio.to_thread(layout.whole, choices)
             else:
                 reply = layout.whole(choices)
-            await Response(orjson.dumps(reply), media_type="application/json")(scope, receive, send)
+            await json_response(reply)(scope, receive, send)
 
     async def _stream(self, generation: Generation, layout: Layout, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         ending: list[Json] = []
         try:
             async for deltas in generation:
@@ -79,6 +95,12 @@ class Answer(Response):
             # The status has gone out already. OpenAI's clients raise on an event like this.
             ending.append(error_object(describe(error)))
         await send({"type": "http.response.body", "body": _events(ending) + b"data: [DONE]\n\n"})
+
+
+def json_response(
+    content: Json, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(orjson.dumps(content), status, headers, "application/json")
 
 
 def _events(chunks: Iterable[Json]) -> bytes:

@@ -1,10 +1,10 @@
 """The HTTP routes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import asdict, replace
 
-import orjson
 from fastapi import FastAPI, Request, Response
 from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
@@ -13,33 +13,58 @@ from instep_core.errors import InstepError, InvalidRequestError
 from instep_router.checks import quote, suggest
 from instep_router.error_table import describe
 from instep_router.events import ModelCard, WorkerStatus
-from instep_router.http.answer import Answer
+from instep_router.generation import Generation
+from instep_router.http.answer import Answer, json_response
 from instep_router.http.body import read_body
 from instep_router.http.replies import Json, error_object
 from instep_router.http.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from instep_router.mounts import Mounts
 from instep_router.router import Router
 
 
-def create_app(router: Router) -> FastAPI:
+def create_app(router: Router, mounts: Mounts) -> FastAPI:
     # Bodies are read by hand, within limits, so a generated schema would describe nothing.
     app = FastAPI(openapi_url=None)
     max_bytes = router.config.max_body_bytes
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return Answer(router, await read_body(request, ChatBody, max_bytes))
+        body = await read_body(request, ChatBody, max_bytes)
+
+        @asynccontextmanager
+        async def start() -> AsyncIterator[Generation]:
+            with await router.generate(body.to_request()) as generation:
+                yield generation
+
+        return Answer(router, body, start)
 
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
-        return Answer(router, await read_body(request, CompletionBody, max_bytes))
+        body = await read_body(request, CompletionBody, max_bytes)
+
+        @asynccontextmanager
+        async def start() -> AsyncIterator[Generation]:
+            asked = body.to_request()
+            if body.suffix:
+                if mounts.with_suffix is None:
+                    raise InvalidRequestError("suffix is not supported. Remove it.", "suffix")
+                asked = await mounts.with_suffix(asked, body.suffix)
+            with await router.generate(asked) as generation:
+                yield generation
+
+        return Answer(router, body, start)
+
+    @app.post("/v1/cache/reset")
+    async def reset_cache() -> Response:
+        return json_response({"workers": await router.reset_cache()})
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return _json({"object": "list", "data": [_model(card) for card in router.models()]})
+        return json_response({"object": "list", "data": [_model(card) for card in router.models()]})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        return _json(_model(router.model(name))) if name else await models()
+        return json_response(_model(router.model(name))) if name else await models()
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
@@ -51,7 +76,7 @@ def create_app(router: Router) -> FastAPI:
             source, model=body.model, add_special_tokens=body.adds_special_tokens()
         )
         max_context = router.model("").max_context
-        return _json({"tokens": tokens, "count": len(tokens), "max_model_len": max_context})
+        return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": max_context})
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
@@ -59,12 +84,12 @@ def create_app(router: Router) -> FastAPI:
         text = await router.detokenize(
             body.tokens, model=body.model, skip_special_tokens=body.skip_special_tokens
         )
-        return _json({"prompt": text, "content": text})
+        return json_response({"prompt": text, "content": text})
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         router.require_serving()
-        return _json({"status": "ok"})
+        return json_response({"status": "ok"})
 
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:
@@ -74,9 +99,12 @@ def create_app(router: Router) -> FastAPI:
     @app.get("/v1/cluster")
     async def cluster() -> Response:
         workers = [_worker(status) for status in router.cluster()]
-        return _json(
+        return json_response(
             {"model": router.config.model_name, "serving": router.serving, "workers": workers}
         )
+
+    for routes in mounts.routes:
+        app.include_router(routes)
 
     @app.exception_handler(HTTPException)
     async def wrong_route(request: Request, error: HTTPException) -> Response:
@@ -90,7 +118,7 @@ def create_app(router: Router) -> FastAPI:
             paths = (getattr(route, "path", "") for route in app.routes)
             message = f"There is no route {quote(path)}.{suggest(path, paths)}"
         failure = replace(describe(InvalidRequestError(message)), code=code)
-        return _json(error_object(failure), error.status_code, error.headers)
+        return json_response(error_object(failure), error.status_code, error.headers)
 
     app.add_exception_handler(InstepError, _refuse)
     app.add_exception_handler(Exception, _refuse)
@@ -102,11 +130,7 @@ async def _refuse(_: Request, error: Exception) -> Response:
     headers = {}
     if failure.retry_after is not None:
         headers["Retry-After"] = str(math.ceil(failure.retry_after))
-    return _json(error_object(failure), failure.http_status, headers)
-
-
-def _json(content: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(orjson.dumps(content), status, headers, "application/json")
+    return json_response(error_object(failure), failure.http_status, headers)
 
 
 def _model(card: ModelCard) -> Json:

@@ -63,6 +63,10 @@ class Layout(ABC):
                 "completion_tokens": usage.completion_tokens,
                 "total_tokens": usage.total_tokens,
                 "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+                "completion_tokens_details": {
+                    "accepted_prediction_tokens": usage.accepted_drafts,
+                    "rejected_prediction_tokens": usage.rejected_drafts,
+                },
             },
         }
 

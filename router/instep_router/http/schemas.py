@@ -16,7 +16,7 @@ Array = Annotated[list[T], Field(fail_fast=True)]
 _LONGEST_TOKEN_ID = 10
 
 
-class _Object(BaseModel):
+class JsonObject(BaseModel):
     """Null means absent. An option that we lack is refused, unless it cannot change the result."""
 
     model_config = ConfigDict(strict=True)
@@ -46,7 +46,7 @@ class _Object(BaseModel):
         return kept
 
 
-class ChatMessage(_Object):
+class ChatMessage(JsonObject):
     neutral: ClassVar = {"tool_calls": ([],), "annotations": ([],), "reasoning_content": ("",)}
 
     role: str
@@ -74,7 +74,7 @@ class ChatMessage(_Object):
         return self
 
 
-class _WithMessages(_Object):
+class _WithMessages(JsonObject):
     add_generation_prompt: bool = True
 
     @field_validator("messages", mode="before", check_fields=False)
@@ -91,13 +91,13 @@ class _WithMessages(_Object):
         )
 
 
-class StreamOptions(_Object):
+class StreamOptions(JsonObject):
     neutral: ClassVar = {"include_obfuscation": (False,), "continuous_usage_stats": (False,)}
 
     include_usage: bool = False
 
 
-class GenerationBody(_Object):
+class GenerationBody(JsonObject):
     harmless: ClassVar = frozenset(
         {
             "user",
@@ -145,6 +145,7 @@ class GenerationBody(_Object):
     stop: Array[str] = []
     stop_token_ids: Array[int] = []
     ignore_eos: bool = False
+    cache_salt: str = ""
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -163,7 +164,7 @@ class GenerationBody(_Object):
                 raise FieldError(f"has the key {quote(key)}; expected a token id.")
         return {int(key): bias for key, bias in biases.items()}
 
-    def _request(
+    def request_for(
         self, prompts: tuple[Prompt, ...], max_tokens: int | None, logprobs: int | None, echo: bool
     ) -> Request:
         options = Options(
@@ -183,8 +184,13 @@ class GenerationBody(_Object):
             ignore_eos=self.ignore_eos,
             logprobs=logprobs,
             echo=echo,
+            cache_salt=self.cache_salt,
         )
         return Request(prompts=prompts, options=options, model=self.model)
+
+    def spellings(self) -> dict[str, str]:
+        """The caller's names for options that the router knows by another."""
+        return {}
 
 
 class ChatBody(GenerationBody, _WithMessages):
@@ -204,16 +210,16 @@ class ChatBody(GenerationBody, _WithMessages):
     def to_request(self) -> Request:
         max_tokens = self.max_completion_tokens if self.max_tokens is None else self.max_tokens
         logprobs = self.top_logprobs if self.logprobs else None
-        return self._request((self._chat(self.messages),), max_tokens, logprobs, echo=False)
+        return self.request_for((self._chat(self.messages),), max_tokens, logprobs, echo=False)
 
     def spellings(self) -> dict[str, str]:
-        """The caller's names for options that the router knows by another."""
         length = "max_completion_tokens" if self.max_tokens is None else "max_tokens"
         return {"max_tokens": length, "logprobs": "top_logprobs"}
 
 
 class CompletionBody(GenerationBody):
     prompt: Any
+    suffix: str = ""
     logprobs: int | None = None
     echo: bool = False
 
@@ -234,7 +240,7 @@ class CompletionBody(GenerationBody):
         return tuple(one if isinstance(one, str) else tuple(one) for one in prompts)
 
     def to_request(self) -> Request:
-        return self._request(self.prompt, self.max_tokens, self.logprobs, self.echo)
+        return self.request_for(self.prompt, self.max_tokens, self.logprobs, self.echo)
 
 
 class TokenizeBody(_WithMessages):
@@ -263,7 +269,7 @@ class TokenizeBody(_WithMessages):
         return self.content is None if stated is None else stated
 
 
-class DetokenizeBody(_Object):
+class DetokenizeBody(JsonObject):
     model: str = ""
     tokens: Array[int]
     skip_special_tokens: bool = False

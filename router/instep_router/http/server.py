@@ -6,10 +6,9 @@ import socket
 from collections.abc import Iterator
 
 import uvicorn
+from fastapi import FastAPI
 
 from instep_core.errors import ConfigError
-from instep_router.http.app import create_app
-from instep_router.router import Router
 
 _BACKLOG = 2048
 _SHUTDOWN_SECONDS = 2
@@ -39,11 +38,11 @@ class _SignalFreeServer(uvicorn.Server):
 
 
 class HttpFront:
-    def __init__(self, router: Router, listener: socket.socket) -> None:
+    def __init__(self, app: FastAPI, listener: socket.socket) -> None:
         self._listener = listener
         self._server = _SignalFreeServer(
             uvicorn.Config(
-                create_app(router),
+                app,
                 http="httptools",
                 ws="none",
                 lifespan="off",

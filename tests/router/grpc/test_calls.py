@@ -11,6 +11,7 @@ from tests.support.fake_worker import END_TOKEN, MODEL, fake_score
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Café 🙂"}]
 # None of these fractions fits a 32-bit float.
 EVERY_OPTION = {
+    "cache_salt": "tenant",
     "max_tokens": 5,
     "temperature": 0.7,
     "top_k": 40,
