@@ -1,11 +1,12 @@
 """Renders a chat to the tokens that its model was trained on."""
 
-import difflib
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
 from os.path import commonprefix
+from pathlib import Path
 
 from jinja2 import TemplateSyntaxError
 
@@ -13,32 +14,31 @@ from instep_core.errors import ConfigError, InvalidRequestError
 from instep_core.model_files import ModelFiles
 from instep_core.model_folder import one_line
 from instep_core.tokenizer import Span, Tokenizer
-from instep_router.text.jinja import compile_template, read_template
+from instep_router.text.habits import Fields, learn_habits
+from instep_router.text.jinja import compile_template, read_template, read_template_file
+from instep_router.text.json_data import check_nesting, map_strings
+from instep_router.text.messages import Message, Tool, python_calls, template_tool
+from instep_router.text.normalize import Turn, normalize
 from instep_router.text.spellings import SpecialSpellings, fresh_mark
 
-_ROLES = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "assistant": "assistant",
-    "tool": "tool",
-}
-_LONGEST_ROLE_SHOWN = 40
+__all__ = ["ChatTemplate", "Message", "RenderedChat"]
+
 _SPACE = re.compile(r"\s*")
-
-
-@dataclass(frozen=True, slots=True)
-class Message:
-    role: str
-    content: str
-    name: str | None = None
+_OWN_VARIABLES = {"messages", "tools", "add_generation_prompt"}
+# Templates branch on these, so they must stay readable even if a special token contains one.
+_KEYWORDS = frozenset(
+    """role content name tool_calls tool_call_id reasoning_content id function arguments
+    system user assistant tool text image type description parameters properties required items
+    enum default nullable object array string number integer boolean null""".split()  # noqa: SIM905
+)
 
 
 @dataclass(frozen=True, slots=True)
 class RenderedChat:
     tokens: tuple[int, ...]
+    """The template's image token stands once for each image part, in the same order."""
     # For each message, the count of tokens through its content and the special token that closes
-    # it, if one does. Never falls; a message that the template leaves out repeats the count before.
+    # it, if one does. Never falls; a message whose end is not found repeats the count before.
     message_ends: tuple[int, ...]
 
 
@@ -46,69 +46,132 @@ class ChatTemplate:
     """Safe to share among threads. Without a `source`, every chat is refused."""
 
     def __init__(self, source: str | None, tokenizer: Tokenizer) -> None:
+        self.source = source or ""
         self._tokenizer = tokenizer
-        self._template: Callable[..., str] | None = None
-        strings: set[str] = set()
-        if source:
-            self._template, strings = compile_template(source)
+        self._template, strings = compile_template(self.source)
         self._spellings = SpecialSpellings(tokenizer.special_tokens, strings)
+        # LFM2's first template expects earlier calls to be written out in the content.
+        self._calls_in_content = "<|tool_list_start|>" in self.source and (
+            "tool_calls" not in self.source
+        )
+        self._habits = learn_habits(self._run)
 
     @classmethod
-    def load(cls, files: ModelFiles, tokenizer: Tokenizer) -> "ChatTemplate":
+    def load(
+        cls, files: ModelFiles, tokenizer: Tokenizer, path: str | Path | None = None
+    ) -> "ChatTemplate":
+        """The template in the file at `path`, or else the model's own."""
         try:
-            return cls(read_template(files.folder), tokenizer)
+            source = read_template(files) if path is None else read_template_file(Path(path))
+            return cls(source, tokenizer)
         except TemplateSyntaxError as error:
+            origin = f"of {files.name!r}" if path is None else f"in {path}"
             raise ConfigError(
-                f"The chat template of {files.name!r} is broken at line {error.lineno}: "
+                f"The chat template {origin} is broken at line {error.lineno}: "
                 f"{one_line(error)}. Repair it or fetch it again."
             ) from error
 
     def render(
-        self, messages: Sequence[Message], *, add_generation_prompt: bool = True
+        self,
+        messages: Sequence[Message],
+        *,
+        add_generation_prompt: bool = True,
+        tools: Sequence[Tool] = (),
+        kwargs: Mapping[str, object] | None = None,
     ) -> RenderedChat:
-        """Spellings of special tokens in a message's content or name stay ordinary text."""
-        if not messages:
-            raise InvalidRequestError("messages is empty; expected at least one.", "messages")
-        messages = [_checked(message, index) for index, message in enumerate(messages)]
-        mark = fresh_mark(message.content + (message.name or "") for message in messages)
-        masked = [self._mask(message, mark) for message in messages]
+        """Spellings of special tokens in any of the arguments stay ordinary text."""
+        self._check(messages, tools, kwargs or {})
+        turns = normalize(messages, self._habits)
+        given: Fields = {
+            **(kwargs or {}),
+            "messages": [turn.fields for turn in turns],
+            "tools": list(map(template_tool, tools)) or None,
+            "add_generation_prompt": add_generation_prompt,
+        }
+        mark = fresh_mark([repr(given)])
 
+        def mask(text: str) -> str:
+            return text if text in _KEYWORDS else self._spellings.mask(text, mark)
+
+        masked = {name: map_strings(value, mask) for name, value in given.items()}
         try:
-            text, spans = self._spellings.unmask(self._run(masked, add_generation_prompt), mark)
+            text, spans = self._spellings.unmask(self._run(masked), mark)
         except InvalidRequestError as error:  # It may quote a message.
             reason, _ = self._spellings.unmask(str(error), mark)
-            raise InvalidRequestError(reason, error.field) from error
+            raise type(error)(reason, error.field) from error
         own_specials = [text[start:end] for start, end in spans]
+        self._check_images(sum(len(message.images) for message in messages), own_specials)
         special_spans: list[Span] | None = spans
         if self._spellings.find(text) == own_specials:
             # An ordinary chat. Marks may have misled a template that measures or escapes text.
-            plain = text if masked == messages else self._run(messages, add_generation_prompt)
+            plain = text if masked == given else self._run(given)
             if self._spellings.find(plain) == own_specials:
                 text, special_spans = plain, None
         tokens, starts = self._tokenizer.encode_with_offsets(text, special_spans=special_spans)
 
-        ends = self._content_ends(masked, add_generation_prompt, mark, text)
+        found = self._content_ends(masked, turns, mark, text)
+        ends = accumulate((found.get(index, 0) for index in range(len(messages))), max)
         counts = [self._tokens_through(end, text, tokens, starts) for end in ends]
         return RenderedChat(tuple(tokens), tuple(counts))
 
-    def _mask(self, message: Message, mark: str) -> Message:
-        name = message.name and self._spellings.mask(message.name, mark)
-        return replace(message, content=self._spellings.mask(message.content, mark), name=name)
-
-    def _run(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
-        if self._template is None:
+    def _check(
+        self, messages: Sequence[Message], tools: Sequence[Tool], kwargs: Mapping[str, object]
+    ) -> None:
+        if not messages:
+            raise InvalidRequestError("messages is empty; expected at least one.", "messages")
+        if not self.source:
             raise InvalidRequestError(
                 "This model has no chat template. Send a plain prompt as a completion, "
                 "or serve a model tuned for chat.",
                 "messages",
             )
-        variables = self._tokenizer.named_tokens | {
-            "messages": [_as_dict(message) for message in messages],
-            "add_generation_prompt": add_generation_prompt,
-            "tools": None,
-            "documents": None,
-        }
+        advice = "or start the server with a --chat-template that does."
+        if tools and not self._habits.shows_tools:
+            raise InvalidRequestError(
+                f"The model's chat template does not support tools. Leave them out, {advice}",
+                "tools",
+            )
+        for index, message in enumerate(messages):
+            if message.tool_calls and not self._habits.arguments:
+                field = f"messages[{index}].tool_calls"
+                raise InvalidRequestError(
+                    f"The model's chat template does not support tool calls. Leave out {field}, "
+                    + advice,
+                    field,
+                )
+            if message.images and not self._spellings.find(self._habits.image_text):
+                field = f"messages[{index}].content"
+                raise InvalidRequestError(
+                    f"The model's chat template does not support images. Send only text in "
+                    f"{field}, {advice}",
+                    field,
+                )
+        for index, tool in enumerate(tools):
+            check_nesting(f"tools[{index}].function.parameters", tool.parameters)
+        check_nesting("chat_template_kwargs", kwargs)
+        if taken := sorted(kwargs.keys() & (_OWN_VARIABLES | self._tokenizer.named_tokens.keys())):
+            raise InvalidRequestError(
+                f"chat_template_kwargs sets {taken[0]!r}, which the server gives to the template "
+                "itself. Leave it out.",
+                "chat_template_kwargs",
+            )
+
+    def _check_images(self, count: int, own_specials: list[str]) -> None:
+        if not count:
+            return
+        written = min(map(own_specials.count, self._spellings.find(self._habits.image_text)))
+        if written != count:
+            raise InvalidRequestError(
+                f"The messages hold {count} images, but the model's chat template made room for "
+                f"{written}. Put every image in a user's message.",
+                "messages",
+            )
+
+    def _run(self, variables: Fields) -> str:
+        variables = {"tools": None, "documents": None, **self._tokenizer.named_tokens, **variables}
         try:
+            if self._calls_in_content:
+                variables["messages"] = list(map(_with_calls_written, variables["messages"]))
             return self._template(variables)
         except InvalidRequestError:
             raise
@@ -119,19 +182,18 @@ class ChatTemplate:
             ) from error
 
     def _content_ends(
-        self, masked: Sequence[Message], add_generation_prompt: bool, mark: str, text: str
-    ) -> list[int]:
+        self, masked: Fields, turns: Sequence[Turn], mark: str, text: str
+    ) -> dict[int, int]:
         """Where in `text` each message's content ends, from one rendering with the ends flagged."""
         flag = fresh_mark([mark])
-        flagged = []
-        for index, message in enumerate(masked):
-            body = message.content.rstrip()
-            content = f"{body}{flag}{index:09}{message.content[len(body) :]}"
-            flagged.append(replace(message, content=content))
+        flagged = [
+            _with_flag(fields, f"{flag}{turn.last:09}")
+            for fields, turn in zip(masked["messages"], turns, strict=True)
+        ]
         try:
-            rendered, _ = self._spellings.unmask(self._run(flagged, add_generation_prompt), mark)
+            rendered, _ = self._spellings.unmask(self._run(masked | {"messages": flagged}), mark)
         except InvalidRequestError:
-            return [0] * len(masked)  # The flags upset the template; the chat itself is fine.
+            return {}  # The flags upset the template; the chat itself is fine.
 
         pieces = re.split(rf"{flag}([0-9]{{9}})", rendered)
         between = pieces[::2]
@@ -143,10 +205,7 @@ class ChatTemplate:
             position += len(piece)
             if position <= trusted:
                 found[int(number)] = position
-        ends = [0]
-        for index in range(len(masked)):
-            ends.append(max(ends[-1], found.get(index, 0)))
-        return ends[1:]
+        return found
 
     def _tokens_through(
         self, end: int, text: str, tokens: Sequence[int], starts: Sequence[int]
@@ -162,18 +221,21 @@ class ChatTemplate:
         return count
 
 
-def _checked(message: Message, index: int) -> Message:
-    if message.role in _ROLES:
-        return replace(message, role=_ROLES[message.role])
-    field = f"messages[{index}].role"
-    shown = message.role[:_LONGEST_ROLE_SHOWN]
-    close = difflib.get_close_matches(shown.lower(), _ROLES, n=1)
-    hint = f" Did you mean {close[0]!r}?" if close else ""
-    raise InvalidRequestError(
-        f"{field} is {shown!r}; expected one of {', '.join(_ROLES)}.{hint}", field
-    )
+def _with_flag(fields: Fields, flag: str) -> Fields:
+    def flagged(text: str) -> str:
+        body = text.rstrip()
+        return body + flag + text[len(body) :]
+
+    content = fields["content"]
+    if "tool_calls" in fields:  # The calls come after the content.
+        return fields
+    if isinstance(content, str):
+        return fields | {"content": flagged(content)}
+    *parts, last = content if "text" in content[-1] else [*content, {"type": "text", "text": ""}]
+    return fields | {"content": [*parts, last | {"text": flagged(last["text"])}]}
 
 
-def _as_dict(message: Message) -> dict[str, str]:
-    fields = {"role": message.role, "content": message.content}
-    return fields if message.name is None else fields | {"name": message.name}
+def _with_calls_written(fields: Fields) -> Fields:
+    if "tool_calls" not in fields:
+        return fields
+    return fields | {"content": fields["content"] + python_calls(fields["tool_calls"])}

@@ -1,7 +1,7 @@
 """Finds a model's chat template, and compiles it in a sandbox with what transformers offers."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -9,19 +9,37 @@ from typing import Any, NoReturn
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from instep_core.errors import ConfigError, InvalidRequestError
+from instep_core.errors import ConfigError, InvalidRequestError, RequestTooLargeError
+from instep_core.model_files import ModelFiles
 from instep_core.model_folder import read_optional_json, read_text
 
+MAX_RENDERED_CHARACTERS = 32 * 1024 * 1024
 
-def read_template(folder: Path) -> str | None:
+
+def read_template(files: ModelFiles) -> str | None:
+    if files.gguf:
+        return files.gguf.find("tokenizer.chat_template", str)
+    folder = files.folder
     if (folder / "chat_template.jinja").exists():
         return read_text(folder / "chat_template.jinja")
     for path in (folder / "chat_template.json", folder / "tokenizer_config.json"):
         if found := read_optional_json(path).get("chat_template"):
             return _default_template(found, path)
     return None
+
+
+def read_template_file(path: Path) -> str:
+    if not path.is_file():
+        raise ConfigError(
+            f"--chat-template is {str(path)!r}; expected a file with a Jinja template."
+        )
+    source = read_text(path)
+    if not source.strip():
+        raise ConfigError(f"The chat template in {path} is empty; expected a Jinja template.")
+    return source
 
 
 def _default_template(found: object, path: Path) -> str:
@@ -71,13 +89,42 @@ def _to_json(
     )
 
 
-def compile_template(source: str) -> tuple[Callable[..., str], set[str]]:
+class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"*"})
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        for repeated, times in ((left, right), (right, left)):
+            if isinstance(repeated, Sized) and isinstance(times, int):
+                _check_length(len(repeated) * times)
+        return super().call_binop(context, operator, left, right)
+
+
+def _check_length(characters: int) -> None:
+    if characters > MAX_RENDERED_CHARACTERS:
+        raise RequestTooLargeError(
+            f"The chat template wrote more than {MAX_RENDERED_CHARACTERS} characters, which is "
+            "the limit. Shorten the request.",
+            "messages",
+        )
+
+
+def compile_template(source: str) -> tuple[Callable[[dict[str, Any]], str], set[str]]:
     """A function from variables to text, and the strings that the template's code mentions."""
-    environment = ImmutableSandboxedEnvironment(
+    environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlocks, loopcontrols]
     )
     environment.filters["tojson"] = _to_json
     functions: dict[str, Any] = {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
     constants = environment.parse(source).find_all(nodes.Const)
     strings = {node.value for node in constants if isinstance(node.value, str)}
-    return environment.from_string(source, globals=functions).render, strings
+    template = environment.from_string(source, globals=functions)
+
+    def render(variables: dict[str, Any]) -> str:
+        pieces, length = [], 0
+        for piece in template.generate(variables):
+            length += len(piece)
+            _check_length(length)
+            pieces.append(piece)
+        return "".join(pieces)
+
+    return render, strings

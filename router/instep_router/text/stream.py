@@ -1,7 +1,7 @@
 """Turns tokens into text as they arrive."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from instep_core.tokenizer import Tokenizer
 
@@ -12,13 +12,20 @@ class TextStream:
     """Holds back what may still change: part of a character, or the start of a stop string.
 
     The pieces join to the whole text, cut where the earliest stop string starts, however that
-    text was split into tokens. `prompt` is the tokens that the text continues.
+    text was split into tokens. `prompt` is the tokens that the text continues. Special tokens
+    are skipped, except those in `shown`.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, *, stop: Sequence[str] = (), prompt: Sequence[int] = ()
+        self,
+        tokenizer: Tokenizer,
+        *,
+        stop: Sequence[str] = (),
+        prompt: Sequence[int] = (),
+        shown: Set[int] = frozenset(),
     ) -> None:
-        self.stopped = False
+        self.stop_string: str | None = None
+        self._shown = shown
         self._tokenizer = tokenizer
         self._stop = tuple(text for text in stop if text)
         self._held = ""
@@ -31,6 +38,10 @@ class TextStream:
                 break
         self._decoder.decode(tail)  # The answer may complete the prompt's last character.
         self._strip_space = tokenizer.strips_first_space and not tail
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     def push(self, token: int) -> str:
         """The text that is now safe to send."""
@@ -48,7 +59,8 @@ class TextStream:
         return self._release(self._decoder.decode(b"", final=True), final=True)
 
     def _visible_bytes(self, token: int) -> bytes:
-        return b"" if token in self._tokenizer.special_ids else self._tokenizer.token_bytes(token)
+        skipped = token in self._tokenizer.special_ids and token not in self._shown
+        return b"" if skipped else self._tokenizer.token_bytes(token)
 
     def _release(self, new_text: str, *, final: bool) -> str:
         if not self._stop:
@@ -56,7 +68,8 @@ class TextStream:
         text, self._held = self._held + new_text, ""
         for start in range(len(text)):
             if text.startswith(self._stop, start):
-                self.stopped = True
+                matches = (stop for stop in self._stop if text.startswith(stop, start))
+                self.stop_string = min(matches, key=len)
                 return text[:start]
             rest = text[start:]
             if not final and any(stop.startswith(rest) for stop in self._stop):

@@ -1,5 +1,4 @@
 import json
-from dataclasses import asdict
 
 import pytest
 from hypothesis import given, settings
@@ -36,7 +35,7 @@ def chats(fragments):
 
 
 def dicts(messages):
-    return [{k: v for k, v in asdict(message).items() if v is not None} for message in messages]
+    return [{"role": message.role, "content": message.content} for message in messages]
 
 
 def specials(tokenizer, tokens):
@@ -149,8 +148,8 @@ def test_a_message_ends_where_the_chat_so_far_would(model, content):
 
 
 def test_a_message_ends_with_its_content_where_no_token_closes_it(qwen):
-    source = "{% for m in messages if m.role != 'system' %}{{ m.content }}\n{% endfor %}"
-    messages = [Message("user", "red"), Message("system", "unused"), Message("user", "tea")]
+    source = "{% for m in messages if m.role != 'tool' %}{{ m.content }}\n{% endfor %}"
+    messages = [Message("user", "red"), Message("tool", "unused"), Message("user", "tea")]
     chat = ChatTemplate(source, qwen).render(messages)
     texts = [qwen.decode(chat.tokens[:end]) for end in chat.message_ends]
     assert texts == ["red", "red", "red\ntea"]

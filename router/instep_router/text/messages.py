@@ -1,0 +1,82 @@
+"""What a chat is made of. Nothing in it has been checked yet."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class ImagePart:
+    source: str | bytes = field(repr=False)
+    """A URL, or the bytes of a file. Templates never see it."""
+
+
+Part = str | ImagePart
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """A JSON object, as text."""
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    description: str | None = None
+    parameters: Mapping[str, Any] | None = None
+    """A JSON schema for the object of arguments."""
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: str
+    content: str | tuple[Part, ...] | None
+    name: str | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return (self.content,) if isinstance(self.content, str) else self.content or ()
+
+    @property
+    def text(self) -> str:
+        """The text parts, each on a line of its own."""
+        return "\n".join(part for part in self.parts if isinstance(part, str))
+
+    @property
+    def images(self) -> tuple[ImagePart, ...]:
+        return tuple(part for part in self.parts if isinstance(part, ImagePart))
+
+    @property
+    def size(self) -> int:
+        """In characters, of all that a template may write out."""
+        calls = sum(len(call.id) + len(call.name) + len(call.arguments) for call in self.tool_calls)
+        labels = (self.name, self.tool_call_id, self.reasoning_content)
+        return len(self.text) + calls + sum(len(label or "") for label in labels)
+
+
+def template_tool(tool: Tool) -> dict[str, Any]:
+    """In the shape that templates expect. Many of them fail where a field is missing."""
+    parameters = tool.parameters or {"type": "object", "properties": {}}
+    function = {"name": tool.name, "description": tool.description or "", "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def python_calls(calls: list[dict[str, Any]]) -> str:
+    """Calls in the shape that templates expect, written as LFM2 writes them."""
+
+    def written(function: dict[str, Any]) -> str:
+        arguments = (
+            f"{key}={json.dumps(value, ensure_ascii=False) if isinstance(value, str) else value}"
+            for key, value in function["arguments"].items()
+        )
+        return f"{function['name']}({', '.join(arguments)})"
+
+    listed = ", ".join(written(call["function"]) for call in calls)
+    return f"<|tool_call_start|>[{listed}]<|tool_call_end|>"
