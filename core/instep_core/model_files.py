@@ -9,6 +9,12 @@ from typing import Any
 
 from instep_core import model_hub
 from instep_core.errors import ConfigError
+from instep_core.gguf import source
+from instep_core.gguf.config import generation_config, model_config
+from instep_core.gguf.file import GgufFile
+from instep_core.gguf.names import is_gguf
+from instep_core.gguf.projector import with_projector
+from instep_core.gguf.vocabulary import check_vocabulary, end_token_ids
 from instep_core.model_folder import (
     CONFIG,
     check_weight_file,
@@ -20,6 +26,8 @@ from instep_core.model_folder import (
     weight_names,
 )
 
+Check = Callable[[dict[str, Any]], object]
+
 
 @dataclass(frozen=True, slots=True)
 class ModelFiles:
@@ -27,35 +35,70 @@ class ModelFiles:
     folder: Path
     config: dict[str, Any]
     generation_config: dict[str, Any]  # empty if the model has none
-    weight_files: tuple[Path, ...]
+    weight_files: tuple[Path, ...]  # safetensors
     preprocessor_config: dict[str, Any] = field(default_factory=dict)  # the image processor's
+    gguf: GgufFile | None = None  # if set, nothing else in the folder is read
+    projector: GgufFile | None = None
+
+    @property
+    def location(self) -> str:
+        """A name for these very files, which another process resolves without the hub."""
+        return str(self.gguf.path if self.gguf else self.folder.absolute())
+
+    @property
+    def mmproj(self) -> str | None:
+        """The same for the projector."""
+        return str(self.projector.path) if self.projector else None
 
 
 def resolve_model(
     model: str,
     revision: str | None = None,
-    check: Callable[[dict[str, Any]], object] | None = None,
+    check: Check | None = None,
+    mmproj: str | None = None,
 ) -> ModelFiles:
-    """Finds a folder, or a hub model, which is downloaded unless it is fully cached.
+    """Finds a folder, a GGUF file or a hub model, which is downloaded unless it is fully cached.
 
-    `check` may refuse the contents of config.json by raising, before any weights are fetched.
+    `check` may refuse the configuration by raising, before any safetensors are fetched.
+    `mmproj` names the vision projector of a GGUF model, in the same ways.
     """
+    check = check or (lambda config: None)
+    path = _local_path(model, revision)
+    if (gguf := _find_gguf(model, path, revision)) is not None:
+        files = _gguf_files(model, gguf, mmproj)
+        check(files.config)
+        return files
+    if mmproj is not None:
+        raise ConfigError(
+            f"--mmproj is for GGUF models, and {model!r} is not one. Leave it out: "
+            "safetensors weights include their image encoder."
+        )
+    if path is not None and path.is_file():
+        raise ConfigError(
+            f"Model {model!r} is a file, but not a GGUF file; expected one of those, "
+            f"or a folder with {CONFIG} and safetensors weights."
+        )
+    return _safetensors_files(model, path, revision, check)
 
+
+def _safetensors_files(
+    model: str, folder: Path | None, revision: str | None, check: Check
+) -> ModelFiles:
     def read_config(path: Path) -> dict[str, Any]:
         config = read_json(path)
-        if check is not None:
-            check(config)
+        check(config)
         return config
 
     folder = (
-        _local_folder(model, revision)
+        folder
         or model_hub.cached_folder(model, revision)
         or model_hub.download(model, revision, read_config)
     )
     present = list_files(folder)
     if CONFIG not in present:
         raise ConfigError(
-            f"The folder {folder} has no {CONFIG}. Name the folder that holds it and the weights."
+            f"The folder {folder} has no {CONFIG}. "
+            "Name the folder that holds it and the weights, or a GGUF model."
         )
     config = read_config(folder / CONFIG)
     shards = weight_names(model, folder, present)
@@ -73,36 +116,70 @@ def resolve_model(
     )
 
 
-def _local_folder(model: str, revision: str | None) -> Path | None:
-    """The folder that `model` names, or None if it is to be looked up on the hub."""
+def _gguf_files(model: str, path: Path, mmproj: str | None) -> ModelFiles:
+    gguf = source.read_gguf(path)
+    config = model_config(gguf)
+    check_vocabulary(gguf)
+    projector, preprocessor = None, dict[str, Any]()
+    if mmproj is not None:
+        found = _find_gguf(mmproj, _local_path(mmproj, None), None, projector=True)
+        if found is None:
+            raise ConfigError(
+                f"--mmproj {mmproj!r} names no projector; "
+                "expected a GGUF file, or a hub name and a type, as in 'owner/model:F16'."
+            )
+        projector = source.read_gguf(found)
+        config, preprocessor = with_projector(config, gguf, projector)
+    return ModelFiles(
+        name=model,
+        folder=gguf.path.parent,
+        config=config,
+        generation_config=generation_config(gguf) | {"eos_token_id": end_token_ids(gguf)},
+        weight_files=(),
+        preprocessor_config=preprocessor,
+        gguf=gguf,
+        projector=projector,
+    )
+
+
+def _find_gguf(
+    name: str, path: Path | None, revision: str | None, *, projector: bool = False
+) -> Path | None:
+    if path is not None:
+        return source.in_path(path, projector=projector)
+    repo, colon, tag = name.partition(":")
+    return source.on_hub(repo, tag, revision, projector=projector) if colon else None
+
+
+def _local_path(model: str, revision: str | None) -> Path | None:
+    """The file or folder that `model` names, or None if it is to be looked up on the hub."""
     if not model.strip():
-        raise ConfigError("The model's name is empty; expected a folder or a hub name.")
+        raise ConfigError("The model's name is empty; expected a folder, a file or a hub name.")
     try:
         path = Path(model).expanduser()
         is_folder, is_file = path.is_dir(), path.is_file()
     except (OSError, RuntimeError) as error:
         raise ConfigError(f"Cannot look for the model {model!r}: {error}.") from error
-    if is_folder:
+    if is_folder or is_file:
         if revision is not None:
             raise ConfigError(
-                f"Model {model!r} is a folder, which has no revision {revision!r}. "
-                "Leave the revision out, or name a hub model."
+                f"Model {model!r} is a {'folder' if is_folder else 'file'}, which has no revision "
+                f"{revision!r}. Leave the revision out, or name a hub model."
             )
         return path.absolute()
-    if is_file:
-        raise ConfigError(
-            f"Model {model!r} is a file; expected a folder with {CONFIG} and safetensors weights."
-        )
-    if model_hub.is_hub_name(model):
+    repo = model.partition(":")[0]
+    # "models/a.gguf" would pass for a hub name, and some repositories do end in ".GGUF".
+    if repo == model and is_gguf(model):
+        raise ConfigError(f"There is no file {model!r}. {_suggest(path)}")
+    if model_hub.is_hub_name(repo):
         return None
     raise ConfigError(
-        f"Model {model!r} is not a folder, nor a hub name such as 'owner/model'. "
-        + _suggest_folder(path)
+        f"Model {model!r} is not a folder, nor a hub name such as 'owner/model'. {_suggest(path)}"
     )
 
 
-def _suggest_folder(path: Path) -> str:
-    _, siblings, _ = next(os.walk(path.parent), ("", list[str](), list[str]()))
-    if close := difflib.get_close_matches(path.name, siblings, n=1):
+def _suggest(path: Path) -> str:
+    _, folders, files = next(os.walk(path.parent), ("", list[str](), list[str]()))
+    if close := difflib.get_close_matches(path.name, [*folders, *filter(is_gguf, files)], n=1):
         return f"Did you mean {str(path.parent / close[0])!r}?"
     return "Check the path."

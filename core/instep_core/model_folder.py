@@ -24,7 +24,7 @@ def one_line(error: BaseException) -> str:
 def read_text(path: Path) -> str:
     """The file's text, without a byte-order mark and with plain line ends."""
     try:
-        _refuse_lfs_pointer(path)
+        refuse_lfs_pointer(path)
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise ConfigError(
@@ -92,7 +92,7 @@ def missing_shard(model: str, name: str) -> ConfigError:
 def check_weight_file(path: Path) -> None:
     """Compares the header with the file's size; no tensor is read."""
     try:
-        _refuse_lfs_pointer(path)
+        refuse_lfs_pointer(path)
         with safe_open(path, framework="numpy"):
             pass
     except SafetensorError as error:
@@ -123,7 +123,7 @@ def _is_shard_name(name: object) -> bool:
     return path.suffix == ".safetensors" and not path.is_absolute() and ".." not in path.parts
 
 
-def _refuse_lfs_pointer(path: Path) -> None:
+def refuse_lfs_pointer(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise ConfigError(

@@ -1,13 +1,15 @@
 """Brings the files that serving needs from the Hugging Face hub into its local cache."""
 
-from collections.abc import Callable, Collection
+import sys
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 import huggingface_hub as hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 
 from instep_core.errors import ConfigError
+from instep_core.gguf import names
 from instep_core.model_folder import (
     CONFIG,
     WEIGHT_INDEX,
@@ -15,6 +17,7 @@ from instep_core.model_folder import (
     list_files,
     missing_shard,
     one_line,
+    read_text,
     weight_names,
 )
 
@@ -58,9 +61,36 @@ def cached_folder(repo: str, revision: str | None) -> Path | None:
     return folder if all((folder / name).is_file() for name in shards) else None
 
 
+def cached_snapshot(repo: str, revision: str | None) -> Path | None:
+    """The folder of whatever is cached for a revision. Makes no network call."""
+    cache = Path(constants.HF_HUB_CACHE) / "--".join(["models", *repo.split("/")])
+    revision = revision or "main"
+    reference = cache / "refs" / revision
+    commit = read_text(reference).strip() if reference.is_file() else revision
+    folder = cache / "snapshots" / commit
+    return folder if commit.isalnum() and folder.is_dir() else None
+
+
+def list_remote(repo: str, revision: str | None) -> set[str]:
+    return set(_ask_hub(repo, revision, lambda: hub.list_repo_files(repo, revision=revision)))
+
+
+def fetch_together(repo: str, revision: str | None, files: Sequence[str]) -> Path:
+    """Fetches files of one commit, and returns its folder."""
+    folder = _fetch(repo, revision, files[0]).parents[files[0].count("/")]
+    for name in files[1:]:
+        _fetch(repo, folder.name, name)
+    return folder
+
+
 def download(repo: str, revision: str | None, check_config: Callable[[Path], object]) -> Path:
     """Fetches what the cache lacks. `check_config` sees config.json before anything else moves."""
-    available = set(_ask_hub(repo, revision, lambda: hub.list_repo_files(repo, revision=revision)))
+    available = list_remote(repo, revision)
+    choices = names.candidates(available, projector=False)
+    if choices and available.isdisjoint({WEIGHTS, WEIGHT_INDEX}):
+        raise names.not_one_choice(
+            repo, "holds GGUF files, so the name needs a quantisation", choices
+        )
     if CONFIG not in available:
         raise ConfigError(
             f"Model {repo!r} has no {CONFIG}. Use a model saved in the transformers format."
@@ -86,6 +116,9 @@ def _small_files(available: Collection[str]) -> list[str]:
 
 
 def _fetch(repo: str, revision: str | None, name: str) -> Path:
+    if name.lower().endswith((".safetensors", ".gguf")):
+        # The hub's client draws its bars only on a terminal, and a log would show nothing.
+        print(f"Fetching {name!r} of {repo}", file=sys.stderr, flush=True)
     return Path(
         _ask_hub(repo, revision, lambda: hub.hf_hub_download(repo, name, revision=revision))
     )

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import tokenizers
 
 from instep_core.errors import ConfigError, InvalidRequestError
+from instep_core.gguf import vocabulary
 from instep_core.model_files import ModelFiles
 from instep_core.model_folder import one_line
 from instep_core.tokenizer_files import read_pipeline, steps_of
@@ -176,13 +177,14 @@ def load_tokenizer(files: ModelFiles) -> Tokenizer:
         *_end_token_ids(files.config, f"config.json of {files.name!r}"),
     ]
     try:
-        return Tokenizer(*read_pipeline(files), end_token_ids)
+        parts = vocabulary.read_pipeline(files.gguf) if files.gguf else read_pipeline(files)
+        return Tokenizer(*parts, end_token_ids)
     except ConfigError:
         raise
     except Exception as error:  # `tokenizers` raises nothing narrower.
         raise ConfigError(
             f"The tokenizer of {files.name!r} cannot be loaded: {one_line(error)}. "
-            "Fetch its tokenizer.json and tokenizer_config.json again."
+            f"Fetch {'it' if files.gguf else 'its tokenizer.json and tokenizer_config.json'} again."
         ) from error
 
 

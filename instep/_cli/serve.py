@@ -166,11 +166,10 @@ def _with_model_folder(config: ClusterConfig) -> ClusterConfig:
     from instep_workers.models.registry import check_supported
 
     files = resolve_model(config.engine.model, config.engine.revision, check=check_supported)
-    folder = str(files.folder.absolute())
     return dataclasses.replace(
         config,
-        router=dataclasses.replace(config.router, model=folder),
-        engine=dataclasses.replace(config.engine, model=folder, revision=None),
+        router=dataclasses.replace(config.router, model=files.location),
+        engine=dataclasses.replace(config.engine, model=files.location, revision=None),
     )
 
 

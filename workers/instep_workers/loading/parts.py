@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from instep_core.config import EngineConfig
@@ -13,6 +14,7 @@ from instep_kernels.cache_layers import KvLayer, StateLayer
 from instep_kernels.handles import Matrix, Vector
 from instep_kernels.ops import Backend
 from instep_workers.loading.checkpoint import Checkpoint
+from instep_workers.loading.quantized import Quantized, Weight, as_floats
 
 _FLOATS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -27,6 +29,8 @@ class Assembly:
     preprocessor: Mapping[str, Any] = field(default_factory=dict)
     on_read: Callable[[], None] = lambda: None
     checksums: dict[str, str] = field(default_factory=dict)
+    ignored: set[str] = field(default_factory=set)
+    """Prefixes of tensors that the model leaves out on purpose."""
     cache_layers: list[KvLayer | StateLayer] = field(default_factory=list)
 
 
@@ -53,25 +57,32 @@ class Parts:
         """The image processor's settings."""
         return self._assembly.preprocessor
 
+    def ignore(self) -> None:
+        """Declares that the tensors under this prefix, if there are any, change no result."""
+        self._assembly.ignored.add(self._prefix)
+
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
-        """For weights that a model reshapes or combines before it hands them to the back end."""
+        """Floats, for small weights that a model reshapes or combines."""
+        return as_floats(self.weight(name, *shape))
+
+    def weight(self, name: str, *shape: int) -> Weight:
+        """As it is stored. A model may pick rows of it, and hands those to `as_matrix`."""
         assembly, full_name = self._assembly, self._prefix + name
         if name not in self:
             raise ConfigError(
                 f"The weights of {assembly.config.model} have no tensor {full_name}, which its "
                 "configuration calls for. The files may be incomplete, or from different models."
             )
-        tensor = assembly.checkpoint.read(full_name)
-        if tuple(tensor.shape) != shape or tensor.dtype not in _FLOATS.values():
+        weight = assembly.checkpoint.read(full_name)
+        if tuple(weight.shape) != shape:
             raise ConfigError(
-                f"The tensor {full_name} of {assembly.config.model} is {tensor.dtype} of shape "
-                f"{list(tensor.shape)}; its configuration calls for floats of shape {list(shape)}."
+                f"The tensor {full_name} of {assembly.config.model} has the shape "
+                f"{list(weight.shape)}; its configuration calls for {list(shape)}."
             )
         if full_name not in assembly.checksums:
-            checksum = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data)
-            assembly.checksums[full_name] = f"{tensor.dtype}/{checksum}"
+            assembly.checksums[full_name] = _checksum(weight)
             assembly.on_read()
-        return tensor
+        return weight
 
     def matrix(
         self, name: str, outputs: int, inputs: int, *, keep_precision: bool = False
@@ -81,20 +92,25 @@ class Parts:
         With `keep_precision` it is never quantised, as suits a router of experts.
         """
         bias = self.tensor(f"{name}.bias", outputs) if f"{name}.bias" in self else None
-        weight = self.tensor(f"{name}.weight", outputs, inputs)
+        weight = self.weight(f"{name}.weight", outputs, inputs)
         if keep_precision:
-            return self._assembly.backend.matrix(weight, bias)
+            return self._assembly.backend.matrix(as_floats(weight), bias)
         return self.as_matrix(weight, bias)
 
     def stacked(self, name: str, count: int, outputs: int, inputs: int) -> list[Matrix]:
         """The matrices in one tensor of shape [count, outputs, inputs]."""
-        return [self.as_matrix(weight) for weight in self.tensor(name, count, outputs, inputs)]
+        weights = self.weight(name, count, outputs, inputs)
+        return [self.as_matrix(weights[index]) for index in range(count)]
 
-    def as_matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
-        config = self._assembly.config
+    def as_matrix(self, weight: Weight, bias: torch.Tensor | None = None) -> Matrix:
+        config, backend = self._assembly.config, self._assembly.backend
         if config.dtype != "auto" and not config.quantize:
-            weight = weight.to(_FLOATS[config.dtype])
-        return self._assembly.backend.matrix(weight, bias, config.quantize)
+            dtype = _FLOATS[config.dtype]
+            floats = weight.floats(dtype) if isinstance(weight, Quantized) else weight.to(dtype)
+            return backend.matrix(floats, bias)
+        if isinstance(weight, Quantized):
+            return backend.matrix(weight.blocks(), bias)
+        return backend.matrix(weight, bias, config.quantize)
 
     def vector(self, name: str, size: int) -> Vector:
         return self.as_vector(self.tensor(name, size))
@@ -111,3 +127,10 @@ class Parts:
         layer = StateLayer(size)
         self._assembly.cache_layers.append(layer)
         return layer
+
+
+def _checksum(weight: Weight) -> str:
+    """Of the bytes as stored, so blocks are never expanded for it."""
+    if isinstance(weight, Quantized):
+        return f"{weight.kind}/{zlib.crc32(np.ascontiguousarray(weight.data).data)}"
+    return f"{weight.dtype}/{zlib.crc32(weight.reshape(-1).view(torch.uint8).numpy().data)}"

@@ -1,0 +1,45 @@
+"""The rules that cut text into words before byte-level BPE. A GGUF file only names them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Splitter:
+    patterns: tuple[str, ...]
+    """Each cuts further what the one before it left."""
+    whole_words: bool = False
+    """Whether a word that is in the vocabulary is taken without merging."""
+    adds_bos: bool = False
+    """Unless the file says otherwise."""
+
+
+_SPACES = r"\s+(?!\S)|\s+"
+_GPT2 = rf"'(?:[stmd]|re|ve|ll)| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}"
+# Spelt out, since a case-blind match would take the long s, "ſ", as well.
+_CONTRACTION = "'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_CAPITAL, _SMALL = r"[^\P{L}a-z]", r"[^\P{L}A-Z]"
+
+
+def _words(word: str, number: str, letters: str = r"\p{L}", tail: str = r"\r\n") -> tuple[str]:
+    return (rf"{word}|{number}| ?[^\s{letters}\p{{N}}]+[{tail}]*|\s*[\r\n]+|{_SPACES}",)
+
+
+_WORD = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+"
+_MARKED_WORD = rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+"
+_CASED_WORD = f"{_LEAD}{_CAPITAL}*{_SMALL}+|{_LEAD}{_CAPITAL}+{_SMALL}*"
+
+_GROUPS = {
+    "gpt-2 phi-2 mpt olmo granite-docling": Splitter((_GPT2,)),
+    "smollm starcoder refact command-r": Splitter((r"\p{N}", _GPT2)),
+    "qwen2 deepseek-r1-qwen": Splitter(_words(_WORD, r"\p{N}")),
+    "qwen35": Splitter(_words(_MARKED_WORD, r"\p{N}", letters=r"\p{L}\p{M}")),
+    "smaug-bpe dbrx": Splitter(_words(_WORD, r"\p{N}{1,3}")),
+    "llama-bpe llama3 llama-v3 falcon3 lfm2 pixtral": Splitter(
+        _words(_WORD, r"\p{N}{1,3}"), whole_words=True, adds_bos=True
+    ),
+    "tekken": Splitter(
+        _words(_CASED_WORD, r"\p{N}", tail=r"\r\n/"), whole_words=True, adds_bos=True
+    ),
+}
+SPLITTERS = {name: rules for names, rules in _GROUPS.items() for name in names.split()}

@@ -1,0 +1,237 @@
+"""A GGUF file gives the answers of the model that it was made from."""
+
+import logging
+import re
+import subprocess
+import sys
+from copy import deepcopy
+from dataclasses import replace
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from instep_core.config import EngineConfig
+from instep_core.errors import ConfigError
+from instep_core.model_files import resolve_model
+from instep_kernels.blocks import Blocks
+from instep_kernels.cpu.backend import CpuBackend
+from instep_workers import host
+from instep_workers.loading.checkpoint import FileCheckpoint
+from instep_workers.loading.gguf_entries import gguf_entries
+from instep_workers.loading.load import load_model
+from tests.support.gguf_files import (
+    TOKENS,
+    answer_bits,
+    convert,
+    logprobs,
+    stub_model,
+    stub_projector,
+)
+from tests.support.models import FAMILIES, save_random_model
+
+# GGUF has no setting for Qwen2's window.
+CASES = {name: (name, {}) for name in FAMILIES} | {
+    "qwen2": ("qwen2", {"use_sliding_window": False}),
+    "nemotron_h_dense": ("nemotron_h", {"hybrid_override_pattern": "M-*-"}),
+}
+# Rows of whole blocks, even of the types that hold 256 weights.
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4}
+
+
+def source(folder, family="llama", **overrides):
+    return save_random_model(folder / "source", family, vocab_size=len(TOKENS), **overrides)
+
+
+@pytest.fixture(scope="module")
+def _wide(tmp_path_factory):
+    return convert(source(tmp_path_factory.mktemp("wide"), attention_bias=True, **WIDE))
+
+
+@pytest.fixture
+def wide(_wide):
+    return deepcopy(_wide)
+
+
+class RecordingBackend(CpuBackend):
+    def __init__(self):
+        super().__init__()
+        self.kinds = []
+
+    def matrix(self, weight, bias=None, quantize=None):
+        self.kinds.append(weight.kind if isinstance(weight, Blocks) else weight.dtype)
+        return super().matrix(weight, bias, quantize)
+
+
+def load(path, backend=None, **settings):
+    return load_model(EngineConfig(model=str(path), **settings), backend or CpuBackend())
+
+
+def kinds_loaded(path, **settings):
+    load(path, backend := RecordingBackend(), **settings)
+    return backend.kinds
+
+
+def refusal(path, **settings):
+    with pytest.raises(ConfigError) as caught:
+        load(path, **settings)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def rounded(contents, kind):
+    """The floats that a file of this kind stands for."""
+    kind = gguf.GGMLQuantizationType[kind]
+    tensors = {
+        name: gguf.dequantize(gguf.quantize(t, kind), kind) if t.ndim > 1 else t
+        for name, t in contents.tensors.items()
+    }
+    return replace(contents, tensors=tensors)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_architecture_equals_its_source(tmp_path, case):
+    family, overrides = CASES[case]
+    folder = source(tmp_path, family, **overrides)
+    path = convert(folder).write(tmp_path / "model.gguf")
+    ours, expected = (logprobs(model, dtype="float32") for model in (path, folder))
+    np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"])
+def test_blocks_stay_quantised_unless_floats_are_asked_for(tmp_path, wide, kind):
+    path = wide.write(tmp_path / "blocks.gguf", kind)
+    floats = rounded(wide, kind).write(tmp_path / "floats.gguf")
+    assert set(kinds_loaded(path)) == set(kinds_loaded(path, quantize="q8_0")) == {kind}
+    assert set(kinds_loaded(path, dtype="float32")) == {torch.float32}
+    assert answer_bits(path, dtype="float32") == answer_bits(floats, dtype="float32")
+    # What is left is the rounding of activations.
+    assert np.abs(logprobs(path) - logprobs(floats)).mean() < 0.1
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gemma4_experts"])
+def test_stacked_experts_stay_quantised(tmp_path, family):
+    folder = source(tmp_path, family, **WIDE, moe_intermediate_size=32)
+    contents = convert(folder)
+    path = contents.write(tmp_path / "model.gguf", "Q8_0")
+    experts = sum(len(tensor) for tensor in contents.tensors.values() if tensor.ndim == 3)
+    assert kinds_loaded(path).count("Q8_0") > experts > 0
+    assert np.median(np.abs(logprobs(path) - logprobs(folder))) < 0.15
+
+
+def test_a_rare_type_becomes_q8_0_with_one_log_line(tmp_path, wide, caplog):
+    wide.tensors = {name: t / 2 if t.ndim > 1 else t for name, t in wide.tensors.items()}
+    path = wide.write(tmp_path / "rare.gguf", "MXFP4")
+    with caplog.at_level(logging.WARNING):
+        assert set(kinds_loaded(path)) == {"Q8_0"}
+    (line,) = caplog.messages
+    assert "16 MXFP4" in line and "Q8_0" in line
+    twice = rounded(wide, "MXFP4").write(tmp_path / "twice.gguf", "Q8_0")
+    assert answer_bits(path) == answer_bits(twice)
+
+
+def test_splits_give_the_same_bits_and_identity(tmp_path, wide):
+    whole = wide.write(tmp_path / "whole.gguf", "Q4_0")
+    wide.write(tmp_path / "part.gguf", "Q4_0", split_tensors=12)
+    member = tmp_path / "part-00002-of-00003.gguf"
+    assert answer_bits(member) == answer_bits(whole)
+    assert load(member).identity == load(whole).identity
+
+
+def test_one_changed_block_changes_the_identity(tmp_path, wide):
+    before = load(wide.write(tmp_path / "a.gguf", "Q4_0")).identity
+    wide.tensors["blk.1.attn_q.weight"][-1, -1] += 9
+    assert load(wide.write(tmp_path / "b.gguf", "Q4_0")).identity != before
+
+
+def test_tied_embeddings_are_held_once(tmp_path, wide):
+    untied = kinds_loaded(wide.write(tmp_path / "untied.gguf", "Q8_0"))
+    del wide.tensors["output.weight"]
+    assert len(kinds_loaded(wide.write(tmp_path / "tied.gguf", "Q8_0"))) == len(untied) - 1
+
+
+def test_the_prediction_layer_is_kept_under_its_usual_names(tmp_path):
+    contents = convert(source(tmp_path, "qwen3_5"))
+    plain = answer_bits(contents.write(tmp_path / "plain.gguf"))
+    contents.settings |= {".block_count": 4, ".nextn_predict_layers": 1}
+    contents.tensors |= {
+        "blk.3.nextn.eh_proj.weight": np.ones((72, 144)),
+        "blk.3.nextn.hnorm.weight": np.full(72, 1.25),
+        "blk.3.attn_q.weight": np.ones((384, 72)),
+    }
+    path = contents.write(tmp_path / "mtp.gguf")
+    files = resolve_model(str(path))
+    checkpoint = FileCheckpoint(gguf_entries(files.config, files.gguf, None))
+    assert {name for name in checkpoint.names if name.startswith("mtp.")} == {
+        "mtp.fc.weight",
+        "mtp.pre_fc_norm_hidden.weight",
+        "mtp.layers.0.self_attn.q_proj.weight",
+    }
+    assert set(checkpoint.read("mtp.pre_fc_norm_hidden.weight").tolist()) == {0.25}
+    assert files.config["mtp_num_hidden_layers"] == 1
+    assert answer_bits(path) == plain
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+def test_an_early_projector_has_its_mlp_put_right(tmp_path, swapped):
+    projector = stub_projector()
+    if swapped:
+        projector.tensors = {name: tensor.T for name, tensor in projector.tensors.items()}
+    model = stub_model().write(tmp_path / "model.gguf")
+    files = resolve_model(str(model), mmproj=str(projector.write(tmp_path / "mmproj.gguf")))
+    entries = gguf_entries(files.config, files.gguf, files.projector)
+    assert entries["model.vision_model.encoder.layers.0.mlp.fc1.weight"].stored.shape == (6, 4)
+    assert files.config["vision_config"]["intermediate_size"] == 6
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (lambda c: c.tensors.update({"blk.0.attn_sinks.weight": np.ones(4)}), "attn_sinks"),
+        (lambda c: c.tensors.update({"output_norm.bias": np.ones(256)}), "model.norm.bias"),
+        (lambda c: c.settings.update({".block_count": 1}), "model.layers.1."),
+        (lambda c: c.settings.update({".block_count": 3}), "no tensor model.layers.2."),
+        (lambda c: c.settings.update({".feed_forward_length": 128}), "calls for [128, 256]"),
+    ],
+)
+def test_tensors_and_settings_must_agree(tmp_path, wide, change, expected):
+    change(wide)
+    assert expected in refusal(wide.write(tmp_path / "model.gguf"))
+
+
+def test_safetensors_may_hold_only_harmless_extras(tmp_path, capsys):
+    weights = source(tmp_path) / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(weights).items()}
+    count = len(tensors)
+    tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(6)
+    save_file(tensors, weights)
+    load(weights.parent)
+    assert f"{count}/{count}" in capsys.readouterr().err.split("\r")[-1]
+
+    save_file(tensors | {"model.layers.0.self_attn.q_norm.weight": torch.ones(12)}, weights)
+    assert "model.layers.0.self_attn.q_norm.weight" in refusal(weights.parent)
+
+
+def test_a_model_that_cannot_fit_is_refused_before_it_is_read(tmp_path, wide, monkeypatch):
+    path = wide.write(tmp_path / "model.gguf", "Q4_0")
+    monkeypatch.setattr(host, "free_memory", lambda: 2**20)
+    load(path)
+    monkeypatch.delattr(FileCheckpoint, "read")
+    assert re.search("need 4 MiB, but 1 MiB .* --dtype", refusal(path, dtype="float32"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak of memory from /proc")
+@pytest.mark.parametrize("form", ["gguf", "safetensors"])
+def test_memory_stays_near_the_size_of_the_file(tmp_path, form):
+    shape = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 8}
+    model = source(tmp_path, **shape)
+    size = (model / "model.safetensors").stat().st_size
+    if form == "gguf":
+        model = convert(model).write(tmp_path / "model.gguf", "Q8_0")
+        size = model.stat().st_size
+    warm_up = source(tmp_path / "small")
+    command = [sys.executable, "-m", "tests.support.load_memory", warm_up, model]
+    after, peak = map(int, subprocess.check_output(command).split())
+    assert 0.9 * size < after <= peak < 1.25 * size

@@ -1,0 +1,88 @@
+"""Lists a GGUF model's tensors as transformers would have saved them."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from instep_core.gguf.file import GgufFile, StoredTensor
+from instep_core.gguf.projector import mlp_is_swapped
+from instep_workers.loading.checkpoint import Entry
+from instep_workers.loading.gguf_names import (
+    LAYOUTS,
+    QWEN35_PREDICTOR,
+    VISION_LAYOUTS,
+    Layout,
+    Target,
+    halves_apart,
+)
+
+_IN_LAYER = re.compile(r"(?:v\.)?blk\.(\d{1,6})\.(.+)")
+_MAX_EXPERTS = 4096
+
+_Tables = list[tuple[str, Mapping[str, Target]]]
+
+
+def gguf_entries(
+    config: Mapping[str, Any], model: GgufFile, projector: GgufFile | None
+) -> dict[str, Entry]:
+    """A tensor that no table knows keeps its name, so that it is reported as unused."""
+    layout = LAYOUTS[model.architecture]
+    if model.architecture == "llama":
+        restore = halves_apart(config.get("text_config", config)["head_dim"])
+        rotated = {f"attn_{x}": (f"self_attn.{x}_proj", restore) for x in "qk"}
+        layout = replace(layout, inner={**layout.inner, **rotated})
+    if projector is None:
+        return dict(_entries(model, layout, model.layer_count))
+
+    root, vision = VISION_LAYOUTS[config["model_type"]]
+    if config["model_type"] == "idefics3" and mlp_is_swapped(projector):
+        vision = replace(vision, inner={**vision.inner, "ffn_up": "mlp.fc2", "ffn_down": "mlp.fc1"})
+    entries = dict(_entries(model, replace(layout, root=root), model.layer_count))
+    return entries | dict(_entries(projector, vision, None))
+
+
+def _entries(file: GgufFile, layout: Layout, layers: int | None) -> Iterator[tuple[str, Entry]]:
+    predictors = range(0) if layers is None else range(layers, file.block_count)
+    for name, stored in file.tensors.items():
+        # Frequencies went into the configuration, and a projector's audio encoder is not served.
+        if name == "rope_freqs.weight" or name.startswith(("a.", "mm.a.")):
+            continue
+        tables: _Tables = [(layout.root, layout.outer), ("", layout.top)]
+        local_name, fallback = name, name
+        if in_layer := _IN_LAYER.fullmatch(name):
+            layer, local_name = int(in_layer[1]), in_layer[2]
+            tables = [(f"{layout.root}{layout.layers}{layer}.", layout.inner)]
+            if layer in predictors:
+                tables, fallback = [], f"mtp.{name}"
+                if file.architecture == "qwen35":
+                    prefix = f"mtp.layers.{layer - predictors.start}."
+                    tables = [("mtp.", QWEN35_PREDICTOR), (prefix, layout.inner)]
+        target, entry = _look_up(tables, local_name, stored) or (fallback, Entry(stored))
+        if "{}" in target and target != fallback:
+            yield from _each_expert(file, name, target)
+        else:
+            yield target, entry
+
+
+def _look_up(tables: _Tables, name: str, stored: StoredTensor) -> tuple[str, Entry] | None:
+    stem, _, ending = name.rpartition(".")
+    spellings = [(name, ""), *([(stem, f".{ending}")] if ending in ("weight", "bias") else [])]
+    for prefix, table in tables:
+        for key, suffix in spellings:
+            if (found := table.get(key)) is not None:
+                target, restore = (found, None) if isinstance(found, str) else found
+                return prefix + target + suffix, Entry(stored, restore)
+    return None
+
+
+def _each_expert(file: GgufFile, name: str, target: str) -> Iterator[tuple[str, Entry]]:
+    stored, count = file.tensors[name], file.shape(name, 3)[0]
+    if count > _MAX_EXPERTS:
+        raise file.invalid(f"{name} has {count} experts, and the limit is {_MAX_EXPERTS}")
+    size = stored.size // count
+    for expert in range(count):
+        one = replace(
+            stored, shape=stored.shape[1:], offset=stored.offset + expert * size, size=size
+        )
+        yield target.format(expert), Entry(one)
