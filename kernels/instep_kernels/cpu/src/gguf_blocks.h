@@ -47,9 +47,9 @@ struct GgufBlock<CenteredStrip<Bits>> {
   void put(CenteredStrip<Bits>& strip, int column) const {
     strip.scales[column] = scale;
     if constexpr (Bits == 8) {
-      put_codes(strip.codes[0], column, [&](int k) { return codes[k] ^ 128; });
+      put_codes(strip.blocks[0], column, [&](int k) { return codes[k] ^ 128; });
     } else {
-      put_nibbles(strip.codes[0], column, codes);
+      put_nibbles(strip.blocks[0], column, codes);
     }
   }
 };
@@ -62,7 +62,7 @@ struct GgufBlock<OffsetStrip<Bits>> {
   void put(OffsetStrip<Bits>& strip, int column) const {
     strip.scales[column] = scale;
     strip.mins[column] = min;
-    put_nibbles(strip.codes[0], column, codes);
+    put_nibbles(strip.blocks[0], column, codes);
   }
 };
 
@@ -78,15 +78,15 @@ struct GgufBlock<LongOffsetStrip<Bits>> {
     strip.scales[column] = scale;
     strip.mins[column] = {uint16_t(negated_min.bits ^ 0x8000)};
     for (int i = 0; i < 4; ++i) {
-      strip.scale_multiples[i][column] = scales[i] & 63;
-      strip.min_multiples[i][column] = mins[i] & 63;
-      strip.scale_multiples[i + 4][column] = scales[i] >> 6 << 4 | (rest[i] & 15);
-      strip.min_multiples[i + 4][column] = mins[i] >> 6 << 4 | rest[i] >> 4;
+      strip.blocks[i].scale_multiples[0][column] = scales[i] & 63;
+      strip.blocks[i].min_multiples[column] = mins[i] & 63;
+      strip.blocks[i + 4].scale_multiples[0][column] = scales[i] >> 6 << 4 | (rest[i] & 15);
+      strip.blocks[i + 4].min_multiples[column] = mins[i] >> 6 << 4 | rest[i] >> 4;
     }
 #pragma GCC unroll 8
     for (int block = 0; block < 8; ++block) {
       const uint8_t* nibbles = codes + kBlock * (Bits - 4 + block / 2);
-      put_codes(strip.codes[block], column, [&](int k) {
+      put_codes(strip.blocks[block], column, [&](int k) {
         const int fifth = Bits == 5 ? codes[k] >> block & 1 : 0;
         return (nibbles[k] >> block % 2 * 4 & 15) | fifth << 4;
       });
@@ -102,11 +102,11 @@ struct GgufBlock<LongCenteredStrip> {
 
   void put(LongCenteredStrip& strip, int column) const {
     strip.scales[column] = scale;
-    for (int i = 0; i < 16; ++i) strip.scale_multiples[i][column] = multiples[i];
+    for (int i = 0; i < 16; ++i) strip.blocks[i / 2].scale_multiples[i % 2][column] = multiples[i];
 #pragma GCC unroll 8
     for (int block = 0; block < 8; ++block) {
       const int half = block / 4, i = block % 4;
-      put_codes(strip.codes[block], column, [&](int k) {
+      put_codes(strip.blocks[block], column, [&](int k) {
         return (nibbles[half][i % 2][k] >> i / 2 * 4 & 15) | (top_bits[half][k] >> 2 * i & 3) << 4;
       });
     }

@@ -1,6 +1,7 @@
 // How quantised weights lie in a panel. A strip holds 32 or 256 inputs of all 32 columns.
 //
 // Every weight is `scale * (code - kZero) + min`, with an unsigned code of 4, 5, 6 or 8 bits.
+// Members lie in the order in which a product reads them, which the CPU's prefetcher can follow.
 #pragma once
 
 #include <cstdint>
@@ -42,8 +43,8 @@ template <int Bits>
 struct CenteredStrip {
   static constexpr int kBits = Bits, kZero = 1 << (Bits - 1), kBlocks = 1, kScalesPerBlock = 1;
   static constexpr bool kHasMins = false;
+  Codes<Bits> blocks[kBlocks];
   Half scales[kPanel];
-  Codes<Bits> codes[kBlocks];
 };
 
 // Q4_1 and Q5_1.
@@ -51,8 +52,8 @@ template <int Bits>
 struct OffsetStrip {
   static constexpr int kBits = Bits, kZero = 0, kBlocks = 1, kScalesPerBlock = 1;
   static constexpr bool kHasMins = true;
+  Codes<Bits> blocks[kBlocks];
   Half scales[kPanel], mins[kPanel];
-  Codes<Bits> codes[kBlocks];
 };
 
 // Q4_K and Q5_K. A block's scale and min are whole multiples of the strip's.
@@ -61,8 +62,9 @@ struct LongOffsetStrip {
   static constexpr int kBits = Bits, kZero = 0, kBlocks = 8, kScalesPerBlock = 1;
   static constexpr bool kHasMins = true;
   Half scales[kPanel], mins[kPanel];
-  int8_t scale_multiples[kBlocks][kPanel], min_multiples[kBlocks][kPanel];
-  Codes<Bits> codes[kBlocks];
+  struct Block : Codes<Bits> {
+    int8_t scale_multiples[kScalesPerBlock][kPanel], min_multiples[kPanel];
+  } blocks[kBlocks];
 };
 
 // Q6_K, which scales each half of a block.
@@ -70,8 +72,9 @@ struct LongCenteredStrip {
   static constexpr int kBits = 6, kZero = 32, kBlocks = 8, kScalesPerBlock = 2;
   static constexpr bool kHasMins = false;
   Half scales[kPanel];
-  int8_t scale_multiples[kBlocks * kScalesPerBlock][kPanel];
-  Codes<kBits> codes[kBlocks];
+  struct Block : Codes<kBits> {
+    int8_t scale_multiples[kScalesPerBlock][kPanel];
+  } blocks[kBlocks];
 };
 
 }  // namespace instep

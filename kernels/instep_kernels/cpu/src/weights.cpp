@@ -25,7 +25,7 @@ void round_row(const Element* row, int inputs, CenteredStrip<8>* strips, int col
     strips->scales[column] = to_half(scale + poison);
     const bool usable = poison == 0 && strips->scales[column].bits != 0;
     const float inverse = usable ? 1 / scale : 0;
-    put_codes(strips->codes[0], column, [&](int k) {
+    put_codes(strips->blocks[0], column, [&](int k) {
       // Ties go away from zero, as in GGUF's Q8_0.
       const double scaled = usable ? values[k] * inverse : 0;
       return 128 + int(scaled + std::copysign(0.5, scaled));
@@ -58,7 +58,7 @@ void unpack_block(const Strip& strip, int block, int column, float (&out)[kBlock
 #pragma GCC unroll 24
   for (int i = 0; i < 3 * kQuads; ++i) {
     const Piece piece = piece_of(Strip::kBits, i / 3, i % 3);
-    const uint32_t plane = strip.codes[block].planes[piece.plane][column];
+    const uint32_t plane = strip.blocks[block].planes[piece.plane][column];
     quads[i / 3] |= plane >> piece.shift & piece.mask * 0x01010101u;
   }
   uint8_t codes[kBlock];
@@ -67,15 +67,14 @@ void unpack_block(const Strip& strip, int block, int column, float (&out)[kBlock
   constexpr int kScales = Strip::kScalesPerBlock, kGroup = kBlock / kScales;
   for (int group = 0; group < kScales; ++group) {
     float scale = to_float(strip.scales[column]);
-    if constexpr (Strip::kBlocks > 1)
-      scale *= strip.scale_multiples[block * kScales + group][column];
+    if constexpr (Strip::kBlocks > 1) scale *= strip.blocks[block].scale_multiples[group][column];
     for (int k = group * kGroup; k < (group + 1) * kGroup; ++k) {
       out[k] = scale * (codes[k] - Strip::kZero);
     }
   }
   if constexpr (Strip::kHasMins) {
     float min = to_float(strip.mins[column]);
-    if constexpr (Strip::kBlocks > 1) min *= strip.min_multiples[block][column];
+    if constexpr (Strip::kBlocks > 1) min *= strip.blocks[block].min_multiples[column];
     for (float& value : out) value += min;
   }
 }

@@ -15,7 +15,7 @@ struct alignas(kCacheLine) QuantizedBlock {
   Factors factors;
   float scale;
   float total;  // Of the rounded activations, which a weight's min multiplies.
-  // Where integer sums start, so that they count codes from their zero and not from 0.
+  // Where integer sums start, so that they count codes from the middle of their range.
   int32_t start_4_bits, start_5_bits, start_6_bits[2], start_8_bits;
 };
 

@@ -34,10 +34,10 @@ INSTEP_INLINE void quantize_block(const float* values, QuantizedBlock& block) {
   // NaN or infinity must make the scale NaN, or the product would hide it.
   block.scale = peak / 127 + peak * 0;
   block.total = block.scale * float(sum);
-  block.start_4_bits = -8 * sum;
-  block.start_5_bits = -16 * sum;
-  block.start_6_bits[0] = -32 * first;
-  block.start_6_bits[1] = -32 * second;
+  block.start_4_bits = run_start(8, rounded, kBlock, sum);
+  block.start_5_bits = run_start(16, rounded, kBlock, sum);
+  block.start_6_bits[0] = run_start(32, rounded, kBlock / 2, first);
+  block.start_6_bits[1] = run_start(32, rounded + kBlock / 2, kBlock / 2, second);
   block.start_8_bits = prepare(block.factors, sum);
 }
 

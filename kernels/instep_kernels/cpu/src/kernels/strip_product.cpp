@@ -17,20 +17,14 @@ INSTEP_INLINE Quads load_codes(const Codes<Bits>& codes, int column) {
   }
 }
 
-template <class Strip>
-INSTEP_INLINE int32_t start_of(const QuantizedBlock& x, int group) {
-  if (Strip::kZero == 0) return 0;
-  if (Strip::kBits == 4) return x.start_4_bits;
-  if (Strip::kBits == 5) return x.start_5_bits;
-  return Strip::kBits == 6 ? x.start_6_bits[group] : x.start_8_bits;
-}
-
 // One block of `Rows` rows times `Vectors` vectors of columns. Element i of each array of sums
 // belongs to row i / Vectors and vector i % Vectors.
 template <class Strip, int Rows, int Vectors>
 struct BlockProduct {
   static constexpr int kBits = Strip::kBits, kSums = Rows * Vectors;
   static constexpr int kGroupQuads = kQuads / Strip::kScalesPerBlock;
+  // Five bits fit a run only if they count from their middle, and then the min moves with them.
+  static constexpr int kCenter = kBits == 5 ? 16 : Strip::kZero;
 
   const Strip& strip;
   int block, column;
@@ -45,7 +39,7 @@ struct BlockProduct {
     Quads codes[Vectors];
     INSTEP_UNROLL
     for (int v = 0; v < Vectors; ++v) {
-      codes[v] = load_codes<kBits, Quad>(strip.codes[block], column_of(v));
+      codes[v] = load_codes<kBits, Quad>(strip.blocks[block], column_of(v));
     }
     INSTEP_UNROLL
     for (int i = 0; i < kSums; ++i) {
@@ -58,29 +52,19 @@ struct BlockProduct {
     if constexpr (Quad + 1 < End) add_quads<Quad + 1, End>(sums);
   }
 
-  template <int Quad, int End>
-  INSTEP_INLINE void add_runs(I32 (&dots)[kSums]) const {
-    constexpr int kNext = Quad + (128 >> kBits);
-    Run runs[kSums];
-    INSTEP_UNROLL
-    for (int i = 0; i < kSums; ++i) runs[i] = begin_run(dots[i]);
-    add_quads<Quad, kNext>(runs);
-    INSTEP_UNROLL
-    for (int i = 0; i < kSums; ++i) dots[i] = end_run(dots[i], runs[i]);
-    if constexpr (kNext < End) add_runs<kNext, End>(dots);
+  INSTEP_INLINE int32_t start_of(int i, int group) const {
+    if (kCenter == 0) return 0;
+    if (kBits == 4) return row_of(i).start_4_bits;
+    if (kBits == 5) return row_of(i).start_5_bits;
+    return kBits == 6 ? row_of(i).start_6_bits[group] : row_of(i).start_8_bits;
   }
 
   template <int Group = 0>
   INSTEP_INLINE void add_to(float (*__restrict sums)[kPanel]) const {
-    constexpr int kFirst = Group * kGroupQuads;
-    I32 dots[kSums];
+    std::conditional_t<kBits == 8, I32, Run> dots[kSums];
     INSTEP_UNROLL
-    for (int i = 0; i < kSums; ++i) dots[i] = splat_integer(start_of<Strip>(row_of(i), Group));
-    if constexpr (kBits == 8) {
-      add_quads<kFirst, kFirst + kGroupQuads>(dots);
-    } else {
-      add_runs<kFirst, kFirst + kGroupQuads>(dots);
-    }
+    for (int i = 0; i < kSums; ++i) dots[i] = {splat_integer(start_of(i, Group))};
+    add_quads<Group * kGroupQuads, (Group + 1) * kGroupQuads>(dots);
 
     F32 scales[Vectors], mins[Vectors];
     INSTEP_UNROLL
@@ -88,12 +72,12 @@ struct BlockProduct {
       scales[v] = load(strip.scales + column_of(v));
       if constexpr (Strip::kHasMins) mins[v] = load(strip.mins + column_of(v));
       if constexpr (Strip::kBlocks > 1) {
-        const int group = block * Strip::kScalesPerBlock + Group;
-        scales[v] = scales[v] * load(strip.scale_multiples[group] + column_of(v));
+        scales[v] = scales[v] * load(strip.blocks[block].scale_multiples[Group] + column_of(v));
         if constexpr (Strip::kHasMins) {
-          mins[v] = mins[v] * load(strip.min_multiples[group] + column_of(v));
+          mins[v] = mins[v] * load(strip.blocks[block].min_multiples + column_of(v));
         }
       }
+      if constexpr (kCenter != Strip::kZero) mins[v] = fma(scales[v], splat(kCenter), mins[v]);
     }
     INSTEP_UNROLL
     for (int i = 0; i < kSums; ++i) {
@@ -126,6 +110,9 @@ struct StripTile {
         ahead.advance();
 #pragma GCC unroll 1
         for (int column = 0; column < kPanel; column += kVectors * kLanes) {
+          // Or GCC broadcasts all of a block's activations before this loop and spills them,
+          // and keeps a second copy of the sums.
+          if constexpr (kVectors < kPanelVectors) asm volatile("" ::: "memory");
           BlockProduct<Strip, Rows, kVectors>{*strip, block, column, rows, blocks}.add_to(sums);
         }
       }

@@ -10,10 +10,13 @@ constexpr int kPanelVectors = kPanel / kLanes;
 // Asks for weights before they are needed, at the pace at which a tile consumes them.
 struct ReadAhead {
   const uint8_t* next;
-  int lines_per_block;
+  int bytes_per_block, stride;
+  int owed = 0;
 
   INSTEP_INLINE void advance() {
-    for (int i = 0; i < lines_per_block; ++i, next += kCacheLine) __builtin_prefetch(next, 0, 2);
+    for (owed += bytes_per_block; owed > 0; owed -= stride, next += stride) {
+      __builtin_prefetch(next, 0, 2);
+    }
   }
 };
 
@@ -41,9 +44,11 @@ void multiply_tiles(const Activations& x, const Weight& weight, int panel, const
   const uint8_t* weights = weight.data + size_t(panel) * bytes;
   // A lone tile streams its own panel. Several tiles share the fetching of the next one, so that
   // memory stays busy while they reuse this one.
-  ReadAhead ahead{weights + (tiles == 1 ? kStreamDistance : bytes),
-                  ceil_div(bytes, kCacheLine * blocks * tiles)};
-  const uint8_t* const enough = ahead.next + bytes;
+  // One row reads fast enough to keep the CPU's own prefetcher going, which has more lines in
+  // flight than a program can: asking for every line would cost a quarter of the bandwidth.
+  const int stride = out.rows == 1 ? 2 * kCacheLine : kCacheLine;
+  ReadAhead ahead{weights + (tiles == 1 ? kStreamDistance : bytes), ceil_div(bytes, blocks * tiles),
+                  stride};
   for (int tile = 0, row = 0; tile < tiles; ++tile) {
     const int rows = ceil_div(out.rows - row, tiles - tile);
     alignas(kCacheLine) float sums[Tile::kMostRows][kPanel];
@@ -51,8 +56,7 @@ void multiply_tiles(const Activations& x, const Weight& weight, int panel, const
         rows, [&](auto count) { Tile::template multiply<count>(x, row, weights, ahead, sums); });
     store_tile(sums, rows, weight, panel, out, row);
     row += rows;
-    ahead.next += ahead.lines_per_block * blocks * kCacheLine;
-    if (ahead.next >= enough) ahead.lines_per_block = 0;
+    ahead.next += ahead.bytes_per_block * blocks;
   }
 }
 

@@ -3,7 +3,7 @@
 
 namespace instep::INSTEP_ISA {
 
-constexpr int kDotRows = 4, kDotVectors = 4;
+constexpr int kDotRows = 6, kDotVectors = 4;
 
 struct Quads {
   __m256i lo, hi;
@@ -53,18 +53,27 @@ INSTEP_INLINE __m256i add_pairs(__m256i sum, __m256i pairs) {
   return in_order(_mm256_add_epi32(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
 }
 
-// Two 16-bit sums for each column.
+// Two 16-bit sums for each column. They may wrap on the way, as long as they end within range.
 struct Run {
-  __m256i lo, hi;
+  I32 pairs;
 };
-INSTEP_INLINE Run begin_run(I32) { return {_mm256_setzero_si256(), _mm256_setzero_si256()}; }
-INSTEP_INLINE I32 end_run(I32 sum, Run run) {
-  return {add_pairs(sum.lo, run.lo), add_pairs(sum.hi, run.hi)};
+INSTEP_INLINE int32_t run_start(int center, const int8_t* values, int count, int32_t) {
+  const auto pairs = [](const int8_t* p) {
+    return _mm_maddubs_epi16(_mm_set1_epi8(1), load_128(p));
+  };
+  __m128i sums = count == 16 ? pairs(values) : _mm_add_epi16(pairs(values), pairs(values + 16));
+  sums = _mm_add_epi16(sums, _mm_srli_si128(sums, 8));
+  sums = _mm_add_epi16(sums, _mm_srli_si128(sums, 4));
+  return _mm_cvtsi128_si32(_mm_mullo_epi16(sums, _mm_set1_epi16(int16_t(-center))));
 }
 INSTEP_INLINE Run dot(Run run, Quads codes, const Factors& x, int quad) {
   const __m256i four = _mm256_set1_epi32(load_four(x.values + 4 * quad));
-  return {in_order(_mm256_add_epi16(run.lo, _mm256_maddubs_epi16(codes.lo, four))),
-          in_order(_mm256_add_epi16(run.hi, _mm256_maddubs_epi16(codes.hi, four)))};
+  return {{in_order(_mm256_add_epi16(run.pairs.lo, _mm256_maddubs_epi16(codes.lo, four))),
+           in_order(_mm256_add_epi16(run.pairs.hi, _mm256_maddubs_epi16(codes.hi, four)))}};
+}
+INSTEP_INLINE F32 to_floats(Run run) {
+  const __m256i zero = _mm256_setzero_si256();
+  return to_floats(I32{add_pairs(zero, run.pairs.lo), add_pairs(zero, run.pairs.hi)});
 }
 
 INSTEP_INLINE I32 dot_bytes(I32 sum, Quads codes, const Factors& x, int quad) {

@@ -27,8 +27,9 @@ INSTEP_INLINE Quads bit_field(Quads a) {
 INSTEP_INLINE Quads operator|(Quads a, Quads b) { return {_mm512_or_si512(a.v, b.v)}; }
 
 using Run = I32;
-INSTEP_INLINE Run begin_run(I32 sum) { return sum; }
-INSTEP_INLINE I32 end_run(I32, Run run) { return run; }
+INSTEP_INLINE int32_t run_start(int center, const int8_t*, int, int32_t sum) {
+  return -center * sum;
+}
 INSTEP_INLINE Run dot(Run run, Quads codes, const Factors& x, int quad) {
   const __m512i four = _mm512_set1_epi32(load_four(x.values + 4 * quad));
   // With the intrinsic, GCC copies every sum to a new register around each instruction.

@@ -31,8 +31,9 @@ INSTEP_INLINE Quads bit_field(Quads a) {
 INSTEP_INLINE Quads operator|(Quads a, Quads b) { INSTEP_PARTS(vorrq_u8(a.v[i], b.v[i])); }
 
 using Run = I32;
-INSTEP_INLINE Run begin_run(I32 sum) { return sum; }
-INSTEP_INLINE I32 end_run(I32, Run run) { return run; }
+INSTEP_INLINE int32_t run_start(int center, const int8_t*, int, int32_t sum) {
+  return -center * sum;
+}
 // Reads the codes as signed bytes.
 INSTEP_INLINE Run dot(Run run, Quads codes, const Factors& x, int quad) {
   const int8x16_t four = vreinterpretq_s8_s32(vdupq_n_s32(load_four(x.values + 4 * quad)));

@@ -43,11 +43,13 @@ inline Quads operator|(Quads a, Quads b) {
   return a;
 }
 
-// A run adds products of codes below 128 to a sum. It may work in 16 bits, so the largest code
-// times the number of quads must stay below 128.
+// A run adds up products of codes below 128, less a center. It may work in 16 bits, so a code's
+// largest distance from the center, times the number of quads, must not pass 128.
 using Run = I32;
-inline Run begin_run(I32 sum) { return sum; }
-inline I32 end_run(I32 /*sum*/, Run run) { return run; }
+// What to splat to start a run over `count` (16 or 32) values that add up to `sum`.
+inline int32_t run_start(int center, const int8_t* /*values*/, int /*count*/, int32_t sum) {
+  return -center * sum;
+}
 // Adds, for each column, the dot product of its four codes with one quad of activations.
 __attribute__((noinline)) inline Run dot(Run run, const Quads& codes, const Factors& x, int quad) {
   for (int k = 0; k < 4; ++k) {
