@@ -1,13 +1,17 @@
 """Routing and grouped expert products: right, and the same bits in any batch."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from instep_kernels.batch import Batch
+from instep_kernels.blocks import BLOCK_KINDS
 from instep_kernels.cpu.backend import CpuBackend, supported_isas
 from instep_kernels.mixer_ops import ExpertWeights, Routing
 from instep_kernels.reference.backend import ReferenceBackend
+from tests.kernels.test_linear import make_blocks
 
 ROWS, HIDDEN, INNER, EXPERTS, CHOSEN = 45, 72, 40, 20, 3
 
@@ -155,6 +159,30 @@ def test_fused_and_separate_gates_give_the_same_bits(precision):
         for form in ("fused", "separate")
     )
     assert torch.equal(fused, separate)
+
+
+@pytest.mark.parametrize("kind", BLOCK_KINDS)
+def test_an_expert_in_blocks_gives_the_bits_of_a_dense_mlp(kind):
+    """Its gate is in floats, so that its rows are gathered in both forms."""
+    backend, width = CpuBackend(2), 256
+    gates = [backend.matrix(weight) for weight in noise(2, width, width)]
+    stacked = make_blocks(kind, 4 * width, width)
+    matrices = [backend.matrix(replace(stacked, rows=rows)) for rows in np.split(stacked.rows, 4)]
+    weights = ExpertWeights(activation="silu", gate=gates, up=matrices[:2], down=matrices[2:])
+    x, ids = noise(9, width, seed=1), torch.arange(9.0)[:, None] % 2
+
+    def dense(expert):
+        def forward(ops):
+            gate, up = ops.project(ops.input(0, width), gates[expert], weights.up[expert])
+            return [ops.linear(ops.gate(gate, up, "silu"), weights.down[expert])]
+
+        return run(backend.compile(forward), x)
+
+    routed = backend.compile(
+        lambda ops: [ops.experts(ops.input(0, width), ops.input(1, 2), weights)]
+    )
+    found = run(routed, x, torch.cat([ids, torch.ones(9, 1)], 1))
+    assert torch.equal(found, torch.where(ids == 0, dense(0), dense(1)))
 
 
 @pytest.mark.parametrize("expert", [-1, EXPERTS, torch.nan])

@@ -17,10 +17,7 @@ struct Rows {
     for (const BusyExpert& expert : op.busy) {
       for (std::span<const Weight> weights : {some, others}) {
         if (weights.empty()) continue;
-        const Format format = weights[expert.id].format;
-        const bool plain =
-            format == Format::float32 || format == Format::float16 || format == Format::bfloat16;
-        (plain ? read_as_floats : quantized) = true;
+        (weights[expert.id].quantized() ? quantized : read_as_floats) = true;
       }
     }
     if (quantized) blocks = context.device.scratch.reserve<QuantizedBlock>(floats.rows * per_row);

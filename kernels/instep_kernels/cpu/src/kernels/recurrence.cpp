@@ -83,6 +83,12 @@ INSTEP_INLINE F32 update(const float* from, float* to, int depth, F32 decay, con
   });
 }
 
+// Rows lie too far apart for the processor to see the next one coming.
+INSTEP_INLINE void fetch_next(const Matrix& matrix, int row, int column, int count) {
+  if (row + 1 == matrix.rows) return;
+  for (int i = 0; i < count; i += kLanes) __builtin_prefetch(matrix.row(row + 1) + column + i);
+}
+
 // max(x, 0) + log(1 + e), with e = exp(-|x|). The logarithm is 2 atanh(e / (2 + e)), by its series.
 INSTEP_INLINE F32 softplus(F32 x) {
   const F32 e = exp(min(x, splat(0) - x));
@@ -148,6 +154,10 @@ void run(const Mamba2& op, const Context& context) {
   scan(context, op.state, heads, x.width / heads, depth,
        [&](Strip strip, int row, const float* from, float* to) {
          const int group = strip.head / sharing * depth;
+         fetch_next(b, row, group, depth);
+         fetch_next(c, row, group, depth);
+         fetch_next(x, row, strip.column, 1);
+         fetch_next(out, row, strip.column, 1);
          const F32 in = load(x.row(row) + strip.column, strip.width);
          const F32 read =
              update(from, to, depth, splat(decays.row(row)[strip.head]), b.row(row) + group,
@@ -183,6 +193,10 @@ void run(const GatedDelta& op, const Context& context) {
   scan(context, op.state, heads, values.width / heads, depth,
        [&](Strip strip, int row, const float* from, float* to) {
          const int paired = (op.tiled ? strip.head % op.key_heads : strip.head / sharing) * depth;
+         fetch_next(queries, row, paired, depth);
+         fetch_next(keys, row, paired, depth);
+         fetch_next(values, row, strip.column, 1);
+         fetch_next(out, row, strip.column, 1);
          const float* key = keys.row(row) + paired;
          const F32 decay = splat(decays.row(row)[strip.head]);
          const F32 recalled =
