@@ -12,7 +12,12 @@ constexpr int kKeyBlock = 128;
 constexpr int kTaskQueries = 48;
 constexpr int kTileQueries = std::min(kRegisterVectors, 6);
 
-constexpr int tile_vectors(int queries) { return std::clamp(kRegisterVectors / queries, 1, 4); }
+// How many vectors of sums each query keeps. Queries that share keys or values hold those in
+// registers too, and with AVX2's few a tile that spills loses a third of its speed.
+constexpr int tile_vectors(int queries) {
+  constexpr int kUsable = kRegisterVectors * 4 / 3 - 1;
+  return std::clamp(kUsable / (queries > 1 ? queries + 1 : 1), 1, 4);
+}
 
 // One head of one sequence.
 template <class Element>
