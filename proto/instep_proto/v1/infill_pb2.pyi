@@ -56,15 +56,12 @@ class InfillRequest(_message.Message):
     SUFFIX_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
     OPTIONS_FIELD_NUMBER: _builtins.int
-    CACHE_SALT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The served model's name. Empty means that model; any other name gets NOT_FOUND."""
     prefix: _builtins.str
     """The text before the gap."""
     suffix: _builtins.str
     """The text after the gap."""
-    cache_salt: _builtins.str
-    """Keeps this request from sharing cached prefixes with requests that have another salt."""
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___InfillFile]:
         """Other files, the most useful last."""
@@ -83,11 +80,10 @@ class InfillRequest(_message.Message):
         suffix: _builtins.str = ...,
         files: _abc.Iterable[Global___InfillFile] | None = ...,
         options: _generation_pb2.Options | None = ...,
-        cache_salt: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "files", b"files", "model", b"model", "options", b"options", "prefix", b"prefix", "suffix", b"suffix"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "model", b"model", "options", b"options", "prefix", b"prefix", "suffix", b"suffix"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -158,15 +154,12 @@ class StreamInfillRequest(_message.Message):
     SUFFIX_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
     OPTIONS_FIELD_NUMBER: _builtins.int
-    CACHE_SALT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The served model's name. Empty means that model; any other name gets NOT_FOUND."""
     prefix: _builtins.str
     """The text before the gap."""
     suffix: _builtins.str
     """The text after the gap."""
-    cache_salt: _builtins.str
-    """Keeps this request from sharing cached prefixes with requests that have another salt."""
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___InfillFile]:
         """Other files, the most useful last."""
@@ -185,11 +178,10 @@ class StreamInfillRequest(_message.Message):
         suffix: _builtins.str = ...,
         files: _abc.Iterable[Global___InfillFile] | None = ...,
         options: _generation_pb2.Options | None = ...,
-        cache_salt: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "files", b"files", "model", b"model", "options", b"options", "prefix", b"prefix", "suffix", b"suffix"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "model", b"model", "options", b"options", "prefix", b"prefix", "suffix", b"suffix"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
