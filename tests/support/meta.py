@@ -43,6 +43,9 @@ class ShapeParts:
     def __contains__(self, name):
         return self._prefix + name in self._saved
 
+    def ignore(self):
+        """What may go unread is for the test to say."""
+
     def tensor(self, name, *shape):
         self.asked[self._prefix + name] = shape
         return torch.zeros(()).expand(shape)

@@ -37,8 +37,10 @@ def saved(tmp_path_factory):
     return cache(lambda family: save_vision_model(tmp_path_factory.mktemp(family), family))
 
 
-def vision_of(folder, backend=None):
-    config = EngineConfig(model=str(folder), dtype="float32")
+def vision_of(folder, backend=None, quantize=None):
+    config = EngineConfig(
+        model=str(folder), dtype="auto" if quantize else "float32", quantize=quantize
+    )
     return load_model(config, backend or CpuBackend()).model.vision
 
 
@@ -60,10 +62,11 @@ def test_embeddings(saved, family, backend):
 
 
 @each_family
-def test_embeddings_have_the_same_bits_everywhere(saved, family):
+@pytest.mark.parametrize("quantize", [None, "q8_0"])
+def test_embeddings_have_the_same_bits_everywhere(saved, family, quantize):
     image, results = random_image(family), set()
     for threads, isa in enumerate(supported_isas(), 1):
-        encode = vision_of(saved(family), CpuBackend(threads, isa)).encode
+        encode = vision_of(saved(family), CpuBackend(threads, isa), quantize).encode
         first = encode(image)
         assert not np.array_equal(encode(random_image(family, 2)), first)
         results |= {first.tobytes(), encode(image).tobytes()}
