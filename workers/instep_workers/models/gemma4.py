@@ -112,10 +112,10 @@ def _block(config: ModelConfig, parts: Parts, index: int, attention: Layer, inne
 
     activation = activation_named(config.hidden_activation)
     mlp = GatedMlp(parts["mlp"], config.hidden_size, inner, activation=activation)
-    feed_forward = [norm("pre_feedforward_layernorm"), mlp]
+    feed_forward: list[Layer] = [norm("pre_feedforward_layernorm"), mlp]
     if config.enable_moe_block:
         feed_forward = [_with_experts(config, parts, feed_forward)]
-    branches = [
+    branches: list[list[Layer]] = [
         [norm("input_layernorm"), attention, norm("post_attention_layernorm")],
         [*feed_forward, norm("post_feedforward_layernorm")],
     ]

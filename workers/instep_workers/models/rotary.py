@@ -45,7 +45,8 @@ def rotary_frequencies(settings: Mapping[str, Any], head_size: int) -> tuple[Flo
     size = head_size if kind == "proportional" else int(head_size * share)
     base = Decimal(settings["rope_theta"])
     exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
-    plain = 1 / np.array([float(base ** Decimal(e)) for e in exponents.tolist()], np.float32)
+    powers = np.array([float(base ** Decimal(e)) for e in exponents.tolist()], np.float32)
+    plain = np.asarray(1 / powers, np.float32)
     match kind:
         # Dynamic scaling starts only past the model's context, which is never served.
         case "default" | "dynamic":
@@ -73,7 +74,7 @@ def _divide(frequencies: Floats, divisors: Sequence[float]) -> Floats:
             f"The {len(divisors)} rotary frequency divisors do not fit the model; "
             f"expected {len(frequencies)} positive numbers."
         )
-    return frequencies / np.array(divisors, np.float32)
+    return np.asarray(frequencies / np.array(divisors, np.float32), np.float32)
 
 
 def _log(x: float) -> float:

@@ -92,7 +92,7 @@ def run_rows(
     )
     program = backend.compile(
         lambda ops: [forward(Pass(ops), *(ops.input(i, x.shape[1]) for i, x in enumerate(flat)))],
-        scratch and _memory_for(backend, scratch, pages),
+        _memory_for(backend, scratch, pages) if scratch else None,
     )
     result: Floats = program(batch)[0].numpy().copy()
     return result
