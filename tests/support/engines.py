@@ -93,6 +93,10 @@ class Driver:
             self.step()
         raise AssertionError("the engine makes no progress")
 
+    def forget_answers(self):
+        self.answers.clear()
+        self._next_position.clear()
+
     def generate(self, prompt, sampling=GREEDY, **fields):
         job_id = self.submit(prompt, sampling, **fields)
         self.finish()

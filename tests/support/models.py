@@ -5,6 +5,8 @@ import shutil
 from pathlib import Path
 
 import torch
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from instep_core.model_files import resolve_model
@@ -61,3 +63,9 @@ def save_random_model(folder, family="llama", seed=0, **overrides):
     if settings["vocab_size"] == TOKENIZER_SIZE:
         copy_tokenizer(folder)
     return Path(folder)
+
+
+def save_small_tokenizer(folder, size, word="w"):
+    """One word for each id, for models with too few ids for a real tokenizer."""
+    tokenizer = Tokenizer(WordLevel({f"{word}{i}": i for i in range(size)}, unk_token=f"{word}0"))
+    tokenizer.save(str(Path(folder) / "tokenizer.json"))

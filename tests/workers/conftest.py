@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.engines import SMALL_VOCAB
 from tests.support.models import FAMILIES, save_random_model
+from tests.support.vision import save_vision_model
 
 
 @pytest.fixture(scope="session")
@@ -24,3 +25,8 @@ def model(request, small_model):
 @pytest.fixture
 def llama(small_model):
     return small_model("llama")
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    return cache(lambda family: save_vision_model(tmp_path_factory.mktemp(family), family))

@@ -1,0 +1,147 @@
+"""Sampling agrees with the reference, and draws from the right distribution."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scipy.stats import chisquare
+from transformers import (
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from instep_kernels.cpu.backend import CpuBackend, supported_isas
+from instep_kernels.reference.backend import ReferenceBackend
+from instep_kernels.sampling import Draw, noise_key
+
+CPU = CpuBackend(threads=2)
+
+
+def random_logits(rows, vocab, spread=3.0):
+    return torch.randn(rows, vocab, generator=torch.Generator().manual_seed(vocab)) * spread
+
+
+def allowing(tokens, vocab):
+    bits = np.zeros(-(-vocab // 32) * 32, np.uint8)
+    bits[list(tokens)] = 1
+    return np.packbits(bits, bitorder="little").view(np.int32)
+
+
+DRAWS = {
+    "greedy": Draw(),
+    "plain": Draw(temperature=1.0),
+    "top_k": Draw(temperature=1.5, top_k=7),
+    "top_p": Draw(temperature=0.8, top_p=0.9),
+    "min_p": Draw(temperature=2.0, min_p=0.2),
+    "all filters": Draw(temperature=1.3, top_k=50, top_p=0.7, min_p=0.05),
+    "penalties": Draw(
+        temperature=0.5,
+        repetition_penalty=1.7,
+        presence_penalty=0.5,
+        frequency_penalty=-0.8,
+        prompt=list(range(0, 1000, 2)),
+        answer=[3, 3, 3, 3, 3, 3, 3, 3, 4, 9, 9],
+    ),
+    "bias": Draw(temperature=1.0, logit_bias=[(5, 9.0), (6, 8.0), (7, -100.0)]),
+    "mask": Draw(temperature=1.0, top_k=20, top_p=0.95, allowed=allowing(range(3, 900, 70), 900)),
+}
+
+
+def keyed(draw, count, **changes):
+    return [replace(draw, noise_key=noise_key(7, 0, at), **changes) for at in range(count)]
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_picks_and_scores_equal_the_reference(name):
+    logits, draws = random_logits(60, 1003), keyed(DRAWS[name], 60, alternatives=5)
+    for ours, expected in zip(
+        CPU.sample(logits, draws), ReferenceBackend().sample(logits, draws), strict=True
+    ):
+        assert ours.token == expected.token
+        assert ours.logprob == pytest.approx(expected.logprob, abs=1e-5)
+        assert dict(ours.alternatives) == pytest.approx(dict(expected.alternatives), abs=1e-5)
+        assert list(dict(ours.alternatives)) == list(dict(expected.alternatives))
+
+
+@pytest.mark.parametrize("isa", supported_isas())
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_row_alone_gives_the_same_bits_on_any_instruction_set(name, isa):
+    logits, draws = random_logits(12, 1003), keyed(DRAWS[name], 12, alternatives=5)
+    alone = CpuBackend(isa=isa)
+    assert CPU.sample(logits, draws) == [
+        alone.sample(logits[i : i + 1], draws[i : i + 1])[0] for i in range(12)
+    ]
+
+
+@pytest.mark.parametrize("varying", ["seed", "choice", "position"])
+@pytest.mark.parametrize(
+    ("draw", "warpers"),
+    [
+        (Draw(temperature=1.0), []),
+        (Draw(temperature=0.7, top_k=9), [TemperatureLogitsWarper(0.7), TopKLogitsWarper(9)]),
+        (Draw(temperature=1.4, top_p=0.8), [TemperatureLogitsWarper(1.4), TopPLogitsWarper(0.8)]),
+        (Draw(temperature=1.0, min_p=0.1), [MinPLogitsWarper(0.1)]),
+        (
+            Draw(
+                temperature=1.0, repetition_penalty=2.0, prompt=list(range(20)), top_k=30, top_p=0.9
+            ),
+            [RepetitionPenaltyLogitsProcessor(2.0), TopKLogitsWarper(30), TopPLogitsWarper(0.9)],
+        ),
+    ],
+    ids=["plain", "top_k", "top_p", "min_p", "penalty"],
+)
+def test_tokens_follow_transformers_distribution(draw, warpers, varying):
+    count, logits = 20_000, random_logits(1, 40, spread=1.0)
+    scores = logits.clone()
+    for warper in warpers:
+        scores = warper(torch.arange(20)[None], scores)
+    shares = scores[0].double().softmax(0).numpy()
+    keys = (noise_key(**{"seed": 1, "choice": 0, "position": 5, varying: i}) for i in range(count))
+    picks = CPU.sample(logits.repeat(count, 1), [replace(draw, noise_key=key) for key in keys])
+    seen = np.bincount([pick.token for pick in picks], minlength=40)
+    assert not seen[shares == 0].any()
+    assert chisquare(seen[shares > 0], shares[shares > 0] * count).pvalue > 1e-3
+
+
+def test_the_long_tail_of_a_large_vocabulary_gets_its_share():
+    logits = torch.zeros(1, 50_000)
+    logits[0, 0] = np.log(49_999)
+    picks = [CPU.sample(logits, [draw])[0] for draw in keyed(Draw(temperature=1.0), 1000)]
+    assert 450 < sum(pick.token != 0 for pick in picks) < 550
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [Draw(), Draw(temperature=1.0, top_k=1), Draw(temperature=1.0, top_p=1e-9)],
+    ids=["greedy", "top_k", "top_p"],
+)
+def test_ties_go_to_the_lowest_id(draw):
+    logits = torch.tensor([[0.0, 2.0, 1.0, 2.0, 2.0]]).repeat(20, 1)
+    assert {pick.token for pick in CPU.sample(logits, keyed(draw, 20))} == {1}
+
+
+@pytest.mark.parametrize("temperature", [5e-324, 1e-30])
+def test_a_tiny_temperature_is_greedy(temperature):
+    logits = random_logits(8, 100)
+    picks = CPU.sample(logits, keyed(Draw(temperature=temperature), 8))
+    assert [pick.token for pick in picks] == logits.argmax(1).tolist()
+
+
+def test_scores_are_the_models_own_and_a_given_token_is_scored():
+    logits = random_logits(1, 100).repeat(2, 1)
+    forced = Draw(temperature=0.3, top_k=2, logit_bias=[(17, 100.0)], alternatives=0)
+    picked, given = CPU.sample(logits, [forced, Draw(given=17, alternatives=0)])
+    assert picked == given
+    assert picked.logprob == pytest.approx(float(logits[0].log_softmax(0)[17]), abs=1e-5)
+
+
+@pytest.mark.parametrize("backend", [CPU, ReferenceBackend()], ids=lambda backend: backend.kind)
+def test_damaged_logits_and_an_empty_mask_pick_nothing(backend):
+    logits = random_logits(4, 37)
+    logits[0, 36], logits[1, 2] = torch.nan, torch.inf
+    draws = [Draw(), Draw(), Draw(allowed=allowing([], 37), alternatives=1), Draw()]
+    assert [pick.token < 0 for pick in backend.sample(logits, draws)] == [True, True, True, False]

@@ -1,0 +1,209 @@
+// Generates from a random model that uses every kernel, and prints each token and the bits of
+// its log-probability. It needs no Python, so it can run under an emulator.
+#include <bit>
+#include <cstdio>
+#include <deque>
+#include <numeric>
+#include <random>
+
+#include "ops/attention.h"
+#include "ops/experts.h"
+#include "ops/linear.h"
+#include "ops/recurrent.h"
+#include "ops/rowwise.h"
+#include "ops/sampling.h"
+
+using namespace instep;
+
+constexpr int kVocab = 301, kWidth = 256, kHead = 24, kPrompt = 141, kAnswer = 6, kPages = 10;
+
+// Each format, with where its blocks keep their float16 scales and how large those should be.
+struct Source {
+  const char* name;
+  Format format;
+  int block_inputs;
+  std::vector<int> scale_offsets;
+  float scale;
+};
+
+class RandomModel {
+ public:
+  RandomModel(Device& device, const Source& source) : device_(device), source_(source) {
+    const Weight table = matrix(kVocab, kWidth);
+    Tensor x = embed(program, table);
+    for (auto layer : {&RandomModel::attention, &RandomModel::mamba, &RandomModel::delta,
+                       &RandomModel::mixture, &RandomModel::attention, &RandomModel::mlp}) {
+      const Tensor normed = rms_norm(program, x, floats(kWidth, 1), kWidth, 1e-6f);
+      x = pairwise(program, x, (this->*layer)(normed), Pairing::add);
+    }
+    const auto gain = floats(kWidth, 1), bias = floats(kWidth);
+    x = layer_norm(program, select_outputs(program, x), gain, bias, 1e-6f);
+    x = activate(program, project(program, x, {table})[0], Activation::tanh);
+    program.finish({clamp(program, scale(program, x, 6), -5, 5.9f)});
+  }
+
+  Program program;
+
+ private:
+  // The standard fixes this engine's output, but not that of its distributions. Nor does it fix
+  // the order of a call's arguments, so at most one of them may draw numbers, except within braces.
+  float uniform() { return float(int(random_() % 2001) - 1000) / 1000; }
+
+  std::span<const float> floats(int count, float around = 0) {
+    auto& values = floats_.emplace_back(count);
+    for (float& value : values) value = around + 0.5f * uniform();
+    return values;
+  }
+
+  Weight matrix(int outputs, int inputs) {
+    Weight weight{source_.format, outputs, inputs};
+    std::vector<uint8_t> rows(outputs * source_row_bytes(source_.format, inputs));
+    for (uint8_t& byte : rows) byte = uint8_t(random_());
+    const size_t step = source_row_bytes(source_.format, source_.block_inputs);
+    for (size_t block = 0; block < rows.size(); block += step) {
+      for (int offset : source_.scale_offsets) {
+        const float value = uniform() * source_.scale;
+        void* at = &rows[block + offset];
+        if (source_.format == Format::float32) {
+          *static_cast<float*>(at) = value;
+        } else if (source_.format == Format::bfloat16) {
+          *static_cast<uint16_t*>(at) = std::bit_cast<uint32_t>(value) >> 16;
+        } else {
+          *static_cast<Half*>(at) = to_half(value);
+        }
+      }
+    }
+    weight.data = memory_.emplace_back().reserve<uint8_t>(weight.bytes());
+    pack(weight, rows.data(), source_.format, device_.pool);
+    return weight;
+  }
+
+  Tensor linear(Tensor x, int outputs) {
+    return project(program, x, {matrix(outputs, x.width)})[0];
+  }
+
+  // Quantised rows are whole blocks, so a narrow result is repeated to the model's width.
+  Tensor widen(Tensor x) {
+    while (x.width < kWidth) x = concat(program, {x, x});
+    return linear(x.columns(0, kWidth), kWidth);
+  }
+
+  StateLayer state(int size) {
+    return {memory_.emplace_back().reserve<float>(2 * size), size_t(size), 2, size};
+  }
+
+  Decay decay(int heads) { return {floats(heads, -0.6f), floats(heads)}; }
+
+  Tensor attention(Tensor x) {
+    const bool first = attention_layers_++ == 0;
+    KvLayer layer{nullptr, 0, kPages, 0, 2, kHead, first ? 0 : 37, first};
+    layer.page_stride = layer.bytes();
+    layer.data = memory_.emplace_back().reserve<uint8_t>(kPages * layer.bytes());
+    const Tensor angles = rotary_angles(program, floats(kHead / 2, 0.5f), 1);
+    const Tensor keys = rotate(program, linear(x, 2 * kHead), angles, kHead, 1);
+    store_kv(program, keys, linear(x, 2 * kHead), layer);
+    const Tensor queries = rotate(program, linear(x, 6 * kHead), angles, kHead, 1);
+    return widen(attend(program, queries, layer, 0.3f, false));
+  }
+
+  Tensor mamba(Tensor x) {
+    const Tensor in =
+        convolve(program, {linear(x, 72), {}, floats(4 * 72), floats(72), true, state(3 * 72)});
+    return widen(mamba2(program, {in.columns(0, 40),
+                                  in.columns(40, 16),
+                                  in.columns(56, 16),
+                                  linear(x, 2),
+                                  {},
+                                  decay(2),
+                                  0.001f,
+                                  100,
+                                  floats(2),
+                                  1,
+                                  state(40 * 16)}));
+  }
+
+  Tensor delta(Tensor x) {
+    return widen(gated_delta(program, {linear(x, 24),
+                                       linear(x, 24),
+                                       linear(x, 80),
+                                       linear(x, 4),
+                                       linear(x, 4),
+                                       {},
+                                       decay(4),
+                                       2,
+                                       false,
+                                       state(80 * 12)}));
+  }
+
+  Tensor mixture(Tensor x) {
+    const Tensor routes =
+        route(program, {linear(x, 4), {}, 2, Scoring::softmax, {}, 1, 1, true, 1, {}});
+    std::vector<Weight> gates, ups, downs;
+    for (auto* kind : {&gates, &ups, &downs}) {
+      for (int i = 0; i < 4; ++i) kind->push_back(matrix(kWidth, kWidth));
+    }
+    return experts(program, x, routes, gates, ups, downs, Activation::gelu_tanh);
+  }
+
+  Tensor mlp(Tensor x) {
+    const Tensor up = activate(program, linear(x, kWidth), Activation::relu2);
+    return linear(gate(program, linear(x, kWidth), up, Activation::silu), kWidth);
+  }
+
+  Device& device_;
+  const Source& source_;
+  std::mt19937 random_{1};
+  std::deque<std::vector<float>> floats_;
+  std::deque<Buffer> memory_;
+  int attention_layers_ = 0;
+};
+
+void generate(Device& device, const Source& source) {
+  RandomModel model(device, source);
+  std::vector<int32_t> tokens(kPrompt), positions(kPrompt + kAnswer), pages(kPages);
+  std::iota(tokens.begin(), tokens.end(), 5);
+  std::iota(positions.begin(), positions.end(), 0);
+  std::iota(pages.rbegin(), pages.rend(), 0);
+  for (int turn = 0, done = 0; turn < kAnswer; ++turn) {
+    const int rows = int(tokens.size()) - done;
+    std::vector<int32_t> writes(rows, -1);
+    writes.back() = turn % 2;
+    const int32_t starts[] = {0, rows}, last[] = {rows - 1}, tables[] = {0, kPages};
+    const int32_t reads[] = {turn ? (turn - 1) % 2 : -1};
+    Step step;
+    step.tokens = std::span(tokens).subspan(done);
+    step.positions = std::span(positions).subspan(done, rows);
+    step.span_starts = starts, step.outputs = last, step.pages = pages, step.page_starts = tables;
+    step.state_reads = reads, step.state_writes = writes;
+
+    Draw draw;
+    draw.noise_key = turn, draw.temperature = turn % 2 ? 0.9 : 0, draw.top_p = 0.95;
+    draw.repetition_penalty = 1.2, draw.answer = {tokens.begin(), tokens.end()};
+    draw.alternatives = kVocab;
+    const Pick pick = sample(device, model.program.run(device, step)[0], {draw})[0];
+    uint32_t all = 0;
+    for (auto [token, logprob] : pick.alternatives)
+      all = all * 31 + std::bit_cast<uint32_t>(logprob);
+    std::printf("%s %d %08x %08x\n", source.name, pick.token, std::bit_cast<uint32_t>(pick.logprob),
+                all);
+    done += rows;
+    tokens.push_back(pick.token);
+  }
+}
+
+int main(int count, char** arguments) {
+  if (count < 2) {
+    for (const std::string& isa : supported_isas()) std::puts(isa.c_str());
+    return 0;
+  }
+  Device device(arguments[1], 2);
+  const Source sources[] = {
+      {"float32", Format::float32, 1, {0}, 0.1f},   {"float16", Format::float16, 1, {0}, 0.1f},
+      {"bfloat16", Format::bfloat16, 1, {0}, 0.1f}, {"q8_0", Format::q8_0, 32, {0}, 1e-3f},
+      {"q4_0", Format::q4_0, 32, {0}, 0.02f},       {"q4_1", Format::q4_1, 32, {0, 2}, 0.01f},
+      {"q5_0", Format::q5_0, 32, {0}, 0.01f},       {"q5_1", Format::q5_1, 32, {0, 2}, 5e-3f},
+      {"q4_k", Format::q4_k, 256, {0, 2}, 3e-4f},   {"q5_k", Format::q5_k, 256, {0, 2}, 1e-4f},
+      {"q6_k", Format::q6_k, 256, {208}, 5e-5f},
+  };
+  for (const Source& source : sources) generate(device, source);
+}
