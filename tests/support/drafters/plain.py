@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.engines import SMALL_VOCAB
-from tests.support.models import save_random_model, save_small_tokenizer
+from tests.support.models import FAMILIES, save_random_model, save_small_tokenizer
 from tests.support.vision import save_vision_model
 
 
@@ -40,10 +40,17 @@ def draft_model(target_family):
     return save
 
 
-def with_vision(family, draft):
+def save_vision_target(folder):
+    # With tied embeddings, a random Gemma only ever repeats its last token.
+    untied = {"tie_word_embeddings": False}
+    save_vision_model(folder, "gemma4", text_config=FAMILIES["gemma4"] | untied, **untied)
+    save_small_tokenizer(folder, SMALL_VOCAB)
+    return folder
+
+
+def with_vision(draft):
     def save(folder):
-        target = save_vision_model(folder / "target", family)
-        save_small_tokenizer(target, SMALL_VOCAB)
+        target = save_vision_target(folder / "target")
         return target, draft or save_blurred_copy(target, folder / "draft")
 
     return save
@@ -54,6 +61,6 @@ _TEXT = {"dense": "llama", "sliding": "mistral", "hybrid": "nemotron_h"}
 PAIRS = {
     **{f"ngram-{kind}": ngram(family) for kind, family in _TEXT.items()},
     **{f"model-{kind}": draft_model(family) for kind, family in _TEXT.items()},
-    "ngram-vision": with_vision("gemma4", "ngram"),
-    "model-vision": with_vision("gemma4", None),
+    "ngram-vision": with_vision("ngram"),
+    "model-vision": with_vision(None),
 }

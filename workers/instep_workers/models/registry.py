@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from instep_core.errors import ConfigError
 
@@ -48,6 +48,5 @@ def check_supported(config: Mapping[str, Any]) -> None:
 
 def builder_for(config: Mapping[str, Any]) -> "Callable[[ModelConfig, Parts], Decoder]":
     check_supported(config)
-    builder: Callable[[ModelConfig, Parts], Decoder]
     builder = resolve_name(f"{__package__}.{_BUILDERS[config['model_type']]}")
-    return builder
+    return cast("Callable[[ModelConfig, Parts], Decoder]", builder)
