@@ -3,46 +3,27 @@
 import contextlib
 import dataclasses
 import logging
-import math
 import os
 import signal
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from instep._cli.flags import finite, layer_numbers, not_blank, option, size, valid_size, words
 from instep._cli.ports import check_ports
 from instep._cli.terminal import printable
 from instep_cluster.config import ClusterConfig
-from instep_core.config import DType, EngineConfig, Quantization
+from instep_core.config import MAX_DRAFT_TOKENS, DType, EngineConfig, Quantization
+from instep_core.errors import ConfigError
 from instep_router.config import RouterConfig
 
 MAX_WORKERS = 256
 MAX_THREADS = 1024
 MAX_PORT = 65535
 
-
-def _option(
-    name: str, help: str, metavar: str | None = None, **checks: int | Callable[[Any], Any]
-) -> Any:
-    """A flag, and the environment variable of the same name."""
-    variable = "INSTEP_" + name.upper().replace("-", "_")
-    settings: dict[str, Any] = {"envvar": variable, "help": help, "metavar": metavar, **checks}
-    return typer.Option(f"--{name}", show_envvar=False, **settings)
-
-
-def _not_blank(value: str | None) -> str | None:
-    if value is not None and not value.strip():
-        raise typer.BadParameter("it is empty.")
-    return value
-
-
-def _finite(value: float) -> float:
-    if not math.isfinite(value):
-        raise typer.BadParameter(f"{value} is not a number of seconds.")
-    return value
+_ROUTER = RouterConfig(model="")
 
 
 def serve(
@@ -51,16 +32,16 @@ def serve(
         typer.Argument(
             envvar="INSTEP_MODEL",
             metavar="MODEL",
-            help="A Hugging Face name, or a folder of safetensors.",
-            callback=_not_blank,
+            help="A Hugging Face name, a folder of safetensors, a GGUF file or owner/repo:Q4_K_M.",
+            callback=not_blank,
         ),
     ],
     workers: Annotated[
-        int, _option("workers", "Copies of the model.", "N", min=1, max=MAX_WORKERS)
+        int, option("workers", "Copies of the model.", "N", min=1, max=MAX_WORKERS)
     ] = 1,
     threads: Annotated[
         int | None,
-        _option(
+        option(
             "threads",
             "Threads for each worker. By default they share the cores.",
             "N",
@@ -69,20 +50,20 @@ def serve(
         ),
     ] = None,
     host: Annotated[
-        str, _option("host", "The address to listen on.", "HOST", callback=_not_blank)
+        str, option("host", "The address to listen on.", "HOST", callback=not_blank)
     ] = "127.0.0.1",
     http_port: Annotated[
-        int, _option("http-port", "0 picks a free port.", "PORT", min=0, max=MAX_PORT)
+        int, option("http-port", "0 picks a free port.", "PORT", min=0, max=MAX_PORT)
     ] = 8000,
     grpc_port: Annotated[
-        int, _option("grpc-port", "0 picks a free port.", "PORT", min=0, max=MAX_PORT)
+        int, option("grpc-port", "0 picks a free port.", "PORT", min=0, max=MAX_PORT)
     ] = 50051,
     quantize: Annotated[
-        Quantization | None, _option("quantize", "Quantise the weights as they load.")
+        Quantization | None, option("quantize", "Quantise the weights as they load.")
     ] = None,
     cache_tokens: Annotated[
         int | None,
-        _option(
+        option(
             "cache-tokens",
             "Tokens in each worker's KV cache. By default it is sized from free memory.",
             "N",
@@ -91,7 +72,7 @@ def serve(
     ] = None,
     max_context: Annotated[
         int | None,
-        _option(
+        option(
             "max-context",
             "The most tokens in a prompt and its answer. By default, the model's own limit.",
             "N",
@@ -99,29 +80,139 @@ def serve(
         ),
     ] = None,
     dtype: Annotated[
-        DType, _option("dtype", "Precision of the weights. auto keeps the checkpoint's.")
+        DType, option("dtype", "Precision of the weights. auto keeps the checkpoint's.")
     ] = "auto",
     served_model_name: Annotated[
         str | None,
-        _option(
+        option(
             "served-model-name",
             "The model's name in the API. By default, MODEL.",
             "NAME",
-            callback=_not_blank,
+            callback=not_blank,
         ),
     ] = None,
     revision: Annotated[
         str | None,
-        _option("revision", "A branch, tag or commit on the hub.", "REV", callback=_not_blank),
+        option("revision", "A branch, tag or commit on the hub.", "REV", callback=not_blank),
     ] = None,
+    snapshot_memory: Annotated[
+        str | None,
+        option(
+            "snapshot-memory",
+            "Each worker's memory for saved recurrent state, such as 64MiB.",
+            "SIZE",
+            callback=valid_size,
+        ),
+    ] = None,
+    chat_template: Annotated[
+        str | None,
+        option(
+            "chat-template",
+            "A Jinja file that replaces the model's chat template.",
+            "FILE",
+            callback=not_blank,
+        ),
+    ] = None,
+    mmproj: Annotated[
+        str | None,
+        option(
+            "mmproj",
+            "A GGUF model's vision projector: a file, or owner/repo:F16.",
+            "SOURCE",
+            callback=not_blank,
+        ),
+    ] = None,
+    image_hosts: Annotated[
+        str | None,
+        option(
+            "image-hosts", "Hosts that images may be fetched from. By default, none.", "HOST,..."
+        ),
+    ] = None,
+    encoder_cache_memory: Annotated[
+        str,
+        option(
+            "encoder-cache-memory",
+            "Each worker's memory for images that it has seen.",
+            "SIZE",
+            callback=valid_size,
+        ),
+    ] = "256MiB",
+    draft: Annotated[
+        str | None,
+        option(
+            "draft",
+            "A drafter: ngram, mtp, a hub name, a folder or a GGUF file.",
+            "SOURCE",
+            callback=not_blank,
+        ),
+    ] = None,
+    draft_tokens: Annotated[
+        int | None,
+        option(
+            "draft-tokens",
+            "A fixed depth of drafting. By default it adapts.",
+            "N",
+            min=1,
+            max=MAX_DRAFT_TOKENS,
+        ),
+    ] = None,
+    draft_layers: Annotated[
+        str | None,
+        option(
+            "draft-layers",
+            "The layers that an Eagle3 head reads. By default, its own choice.",
+            "N,...",
+            callback=layer_numbers,
+        ),
+    ] = None,
+    infill_window: Annotated[
+        int | None,
+        option(
+            "infill-window",
+            "The most tokens in an infill prompt. By default, the context.",
+            "N",
+            min=64,
+        ),
+    ] = None,
+    context_store: Annotated[
+        str | None,
+        option(
+            "context-store",
+            "A redis:// URL to keep contexts at. By default, they stay in memory.",
+            "URL",
+            callback=not_blank,
+        ),
+    ] = None,
+    max_contexts: Annotated[
+        int, option("max-contexts", "The most contexts at once.", "N", min=1)
+    ] = _ROUTER.max_contexts,
+    context_memory: Annotated[
+        str,
+        option(
+            "context-memory",
+            "Memory for the tokens and images of all contexts.",
+            "SIZE",
+            callback=valid_size,
+        ),
+    ] = "512MiB",
+    context_idle_timeout: Annotated[
+        float,
+        option(
+            "context-idle-timeout",
+            "How long an unused context is kept.",
+            "SECONDS",
+            min=1,
+            callback=finite,
+        ),
+    ] = _ROUTER.context_idle_timeout,
     drain_timeout: Annotated[
         float,
-        _option(
+        option(
             "drain-timeout",
             "How long running requests get to finish after SIGTERM or Ctrl-C.",
             "SECONDS",
             min=0,
-            callback=_finite,
+            callback=finite,
         ),
     ] = 30.0,
 ) -> None:
@@ -129,12 +220,22 @@ def serve(
 
     Each flag has an environment variable: INSTEP_HTTP_PORT for --http-port, and so on.
     """
+    if draft is None and (draft_tokens or draft_layers):
+        given = "--draft-tokens" if draft_tokens else "--draft-layers"
+        raise typer.BadParameter("it needs --draft.", param_hint=given)
     router = RouterConfig(
         model=model,
         served_model_name=served_model_name or model,
         host=host,
         http_port=http_port,
         grpc_port=grpc_port,
+        chat_template=chat_template and str(Path(chat_template).expanduser().absolute()),
+        image_hosts=words(image_hosts),
+        infill_window=infill_window,
+        context_store=context_store,
+        max_contexts=max_contexts,
+        context_memory=size(context_memory),
+        context_idle_timeout=context_idle_timeout,
     )
     engine = EngineConfig(
         model=model,
@@ -144,6 +245,12 @@ def serve(
         threads=threads,
         cache_tokens=cache_tokens,
         max_context=max_context,
+        snapshot_memory=size(snapshot_memory) if snapshot_memory else None,
+        mmproj=mmproj,
+        encoder_cache_memory=size(encoder_cache_memory),
+        draft=draft,
+        draft_tokens=draft_tokens,
+        draft_layers=tuple(map(int, words(draft_layers))) or None,
         host_workers=workers,
     )
     config = ClusterConfig(
@@ -154,22 +261,37 @@ def serve(
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         check_ports(host, {"--http-port": http_port, "--grpc-port": grpc_port})
-        _run(_with_model_folder(config))
+        _run(_with_local_files(config))
     except KeyboardInterrupt:
         pass
     print("Stopped.", file=sys.stderr)
 
 
-def _with_model_folder(config: ClusterConfig) -> ClusterConfig:
+def _with_local_files(config: ClusterConfig) -> ClusterConfig:
     """Downloads once, here, so that every actor and every replacement reads the same files."""
     from instep_core.model_files import resolve_model
+    from instep_router.images.urls import parse_hosts
     from instep_workers.models.registry import check_supported
 
-    files = resolve_model(config.engine.model, config.engine.revision, check=check_supported)
+    router, engine = config.router, config.engine
+    # The router would refuse these too, but only after the downloads and Ray's start.
+    parse_hosts(router.image_hosts)
+    if router.chat_template and not Path(router.chat_template).is_file():
+        raise ConfigError(f"--chat-template is {router.chat_template!r}, which is not a file.")
+
+    files = resolve_model(engine.model, engine.revision, check_supported, engine.mmproj)
+    draft = engine.draft
+    if draft is not None and draft not in ("ngram", "mtp"):
+        try:
+            draft = resolve_model(draft).location
+        except ConfigError as error:
+            raise ConfigError(f"--draft: {error}") from None
     return dataclasses.replace(
         config,
-        router=dataclasses.replace(config.router, model=files.location),
-        engine=dataclasses.replace(config.engine, model=files.location, revision=None),
+        router=dataclasses.replace(router, model=files.location, mmproj=files.mmproj),
+        engine=dataclasses.replace(
+            engine, model=files.location, revision=None, mmproj=files.mmproj, draft=draft
+        ),
     )
 
 

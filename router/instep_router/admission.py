@@ -16,6 +16,7 @@ class Admission:
         self._config = config
         self._jobs = 0
         self._tokens = 0
+        self._image_bytes = 0
 
     def admit(self, jobs: Sequence[Job], workers: Sequence[WorkerInfo]) -> None:
         tokens = sum(map(_charge, jobs))
@@ -32,12 +33,25 @@ class Admission:
                 f"The queue is full: it holds {self._tokens} tokens, this request adds "
                 f"{tokens}, and the limit is {token_limit}. Try again shortly."
             )
+        image_bytes, image_limit = _image_bytes(jobs), self._config.max_queued_image_bytes
+        if image_bytes and self._image_bytes and self._image_bytes + image_bytes > image_limit:
+            raise OverloadedError(
+                f"The queue is full: it holds {self._image_bytes} bytes of pixels, this request "
+                f"adds {image_bytes}, and the limit is {image_limit}. Try again shortly."
+            )
+        self._image_bytes += image_bytes
         self._jobs += len(jobs)
         self._tokens += tokens
 
     def release(self, jobs: Sequence[Job]) -> None:
+        self._image_bytes -= _image_bytes(jobs)
         self._jobs -= len(jobs)
         self._tokens -= sum(map(_charge, jobs))
+
+
+def _image_bytes(jobs: Sequence[Job]) -> int:
+    """The choices of one prompt share its pixels."""
+    return sum(len(image.pixels) for job in jobs if job.choice == 0 for image in job.images)
 
 
 def _charge(job: Job) -> int:

@@ -3,7 +3,8 @@
 import difflib
 from collections.abc import Iterable, Sequence
 
-from instep_core.errors import InvalidRequestError
+from instep_core.errors import InvalidRequestError, RequestTooLargeError
+from instep_router.config import MAX_BYTES_BESIDE_IMAGES
 
 _LONGEST_QUOTE = 60
 
@@ -30,6 +31,13 @@ def check_range(field: str, value: float | None, low: float, high: float) -> Non
 def check_count(field: str, count: int, limit: int, unit: str = "items") -> None:
     if count > limit:
         raise InvalidRequestError(f"{field} has {count} {unit}; the limit is {limit}.", field)
+
+
+def too_much_beside_images(size: int) -> RequestTooLargeError:
+    return RequestTooLargeError(
+        f"The request has {size} bytes apart from its images; the limit is "
+        f"{MAX_BYTES_BESIDE_IMAGES}. Send less at once."
+    )
 
 
 def check_token_ids(field: str, tokens: Sequence[int], vocab_size: int) -> None:

@@ -37,6 +37,10 @@ class Choice:
         self._unread_echo: Echo | None = None
         self._read_tokens = 0
 
+    @property
+    def stop_string(self) -> str | None:
+        return self._text.stop_string
+
     def remaining_job(self) -> Job:
         if self.started is None:
             return self.job

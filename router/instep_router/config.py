@@ -32,6 +32,8 @@ class RouterConfig:
     mmproj: str | None = None
     """The vision projector of a GGUF model."""
     served_model_name: str | None = None
+    chat_template: str | None = None
+    """The path of a Jinja file that replaces the model's template."""
     host: str = "127.0.0.1"
     http_port: int = 8000
     """Zero picks a free port, as it does for `grpc_port`."""

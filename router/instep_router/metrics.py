@@ -1,10 +1,12 @@
 """The whole cluster's Prometheus metrics. No label holds anything that a caller chose."""
 
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from instep_core.messages import Load, Started
+from instep_core.messages import Load, MissReason, Started
 from instep_router.events import WorkerStatus
 
 _WAIT_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
@@ -52,6 +54,23 @@ class Metrics:
         self._position_violations = self._counter(
             "position_violations_total", "Steps or tokens at a wrong position. It should be zero."
         )
+        self._missed_tokens = self._counter(
+            "missed_prompt_tokens_total", "Prompt tokens that the prefix cache lacked.", "reason"
+        )
+        for reason in get_args(MissReason):
+            self._missed_tokens.labels(reason)
+        self._images = self._counter(
+            "images_encoded_total", "Images, or tiles of one, that went through the encoder."
+        )
+        self._proposed = self._counter(
+            "draft_tokens_proposed_total", "Drafted tokens that the model checked.", "position"
+        )
+        self._accepted = self._counter(
+            "draft_tokens_accepted_total", "Drafted tokens that the model agreed with.", "position"
+        )
+        self._drafter_failures = self._counter(
+            "drafter_failures_total", "Times that a drafter failed and was switched off."
+        )
 
     def watch(self, workers: Callable[[], list[WorkerStatus]], stranded: Callable[[], int]) -> None:
         """Gauges are read when scraped, so none can be left stale by an idle cluster."""
@@ -80,6 +99,12 @@ class Metrics:
             "The share of all pages that live requests hold.",
             lambda: total("pages_in_use") / max(total("pages_total"), 1),
         )
+        gauge("snapshot_bytes", "Saved recurrent state.", lambda: total("snapshot_bytes"))
+        gauge(
+            "encoder_cache_bytes",
+            "Embeddings of images seen before.",
+            lambda: total("encoder_cache_bytes"),
+        )
         gauge(
             "workers_ready",
             "Workers that have loaded the model and are connected.",
@@ -96,6 +121,8 @@ class Metrics:
         for counter, gain in (
             (self._steps, now.steps_total - before.steps_total),
             (self._computed_tokens, now.computed_tokens_total - before.computed_tokens_total),
+            (self._images, now.images_encoded_total - before.images_encoded_total),
+            (self._drafter_failures, now.drafter_failures_total - before.drafter_failures_total),
             (self._preemptions, now.preemptions_total - before.preemptions_total),
             (
                 self._position_violations,
@@ -104,6 +131,17 @@ class Metrics:
         ):
             if gain > 0:
                 counter.inc(gain)
+        missed_before = dict(before.missed_tokens_total)
+        for reason, total in now.missed_tokens_total:
+            if (gain := total - missed_before.get(reason, 0)) > 0:
+                self._missed_tokens.labels(reason).inc(gain)
+        for counter, old, new in (
+            (self._proposed, before.proposed_drafts_total, now.proposed_drafts_total),
+            (self._accepted, before.accepted_drafts_total, now.accepted_drafts_total),
+        ):
+            for position, (was, total) in enumerate(zip_longest(old, new, fillvalue=0), 1):
+                if total > was:
+                    counter.labels(position).inc(total - was)
 
     def count_position_violation(self) -> None:
         self._position_violations.inc()

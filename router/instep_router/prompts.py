@@ -9,19 +9,22 @@ from instep_core.errors import ContextLengthError, InvalidRequestError, Overload
 from instep_core.tokenizer import Tokenizer
 from instep_router.checks import check_count, check_text, check_token_ids
 from instep_router.config import MAX_MESSAGES
+from instep_router.images.loader import ImageLoader, Source
 from instep_router.request import Chat, Encoded, Prompt
 from instep_router.text.chat import ChatTemplate
+from instep_router.text.messages import ImagePart, Message
 
 T = TypeVar("T")
 
 # Sizes are in characters or ids. Small work is done sooner than a thread would wake.
 _LARGEST_INLINE_SIZE = 2048
 _LARGEST_BACKLOG_SIZE = 32 * 1024 * 1024
-_TEMPLATE_SIZE_PER_MESSAGE = 64
+_TEMPLATE_SIZE_PER_PIECE = 32
 
 
 class PromptCodec:
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, images: ImageLoader) -> None:
+        self._images = images
         self._tokenizer = tokenizer
         self._template = template
         self._longest_token = max(len(tokenizer.token_bytes(id_)) for id_ in range(tokenizer.size))
@@ -41,18 +44,33 @@ class PromptCodec:
             check_token_ids(_field(prompt), encoded.tokens, vocab_size)
             return encoded
 
-        return await self._run(sum(map(_size, prompts)), lambda: list(map(encode, prompts)))
+        texts = await self.offload(sum(map(_size, prompts)), lambda: list(map(encode, prompts)))
+        return [
+            await self._add_images(prompt, text, max_context)
+            for prompt, text in zip(prompts, texts, strict=True)
+        ]
 
     async def encode(self, prompt: Prompt, *, add_special_tokens: bool) -> Encoded:
-        return await self._run(_size(prompt), lambda: self._encode(prompt, add_special_tokens))
+        text = await self.offload(_size(prompt), lambda: self._encode(prompt, add_special_tokens))
+        return await self._add_images(prompt, text, None)
+
+    async def encode_images(self, sources: Sequence[str | bytes]) -> Encoded:
+        named = [(f"images[{index}]", source) for index, source in enumerate(sources)]
+        return await self._images.alone(named) if named else Encoded(())
 
     async def decode(self, tokens: Sequence[int], *, skip_special: bool) -> str:
-        return await self._run(
+        return await self.offload(
             len(tokens), lambda: self._tokenizer.decode(list(tokens), skip_special=skip_special)
         )
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
+        self._images.close()
+
+    async def _add_images(self, prompt: Prompt, text: Encoded, max_context: int | None) -> Encoded:
+        if isinstance(prompt, Chat) and (sources := _image_sources(prompt)):
+            return await self._images.add(text, sources, max_context)
+        return text
 
     def _refuse_hopeless(self, prompt: Prompt, max_context: int) -> None:
         if isinstance(prompt, tuple | Encoded):
@@ -80,15 +98,15 @@ class PromptCodec:
             raise InvalidRequestError("messages is empty; expected at least 1 message.", "messages")
         check_count("messages", len(prompt.messages), MAX_MESSAGES)
         for index, message in enumerate(prompt.messages):
-            check_text(f"messages[{index}].role", message.role)
-            check_text(f"messages[{index}].content", message.content)
-            check_text(f"messages[{index}].name", message.name or "")
+            _check_message(f"messages[{index}]", message)
+        self._images.check(_image_sources(prompt))
         chat = self._template.render(
             prompt.messages, add_generation_prompt=prompt.add_generation_prompt
         )
         return Encoded(chat.tokens, chat.message_ends, chat=True)
 
-    async def _run(self, size: int, work: Callable[[], T]) -> T:
+    async def offload(self, size: int, work: Callable[[], T]) -> T:
+        """Runs large work on a thread. `size` counts characters or token ids."""
         if size <= _LARGEST_INLINE_SIZE:
             return work()
         if self._backlog_size > _LARGEST_BACKLOG_SIZE:
@@ -103,6 +121,23 @@ class PromptCodec:
             self._backlog_size -= size
 
 
+def _check_message(field: str, message: Message) -> None:
+    check_text(f"{field}.content", message.text)
+    for name in ("role", "name", "tool_call_id", "reasoning_content"):
+        check_text(f"{field}.{name}", getattr(message, name) or "")
+    for call in message.tool_calls:
+        check_text(f"{field}.tool_calls", call.id + call.name + call.arguments)
+
+
+def _image_sources(chat: Chat) -> list[Source]:
+    return [
+        (f"messages[{index}].content[{place}]", part.source)
+        for index, message in enumerate(chat.messages)
+        for place, part in enumerate(message.parts)
+        if isinstance(part, ImagePart)
+    ]
+
+
 def _field(prompt: Prompt) -> str:
     return "messages" if isinstance(prompt, Chat) else "prompt"
 
@@ -110,10 +145,13 @@ def _field(prompt: Prompt) -> str:
 def _characters(prompt: str | Chat) -> int:
     if isinstance(prompt, str):
         return len(prompt)
-    return sum(len(message.content) for message in prompt.messages)
+    return sum(message.size for message in prompt.messages)
 
 
 def _size(prompt: Prompt) -> int:
     if isinstance(prompt, Chat):
-        return _characters(prompt) + _TEMPLATE_SIZE_PER_MESSAGE * len(prompt.messages)
+        return sum(
+            message.size + _TEMPLATE_SIZE_PER_PIECE * (1 + len(message.parts + message.tool_calls))
+            for message in prompt.messages
+        )
     return len(prompt.tokens if isinstance(prompt, Encoded) else prompt)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from instep_core.messages import FinishReason, ImageSpan
-from instep_router.text.chat import Message
+from instep_router.text.messages import Message
 
 
 @dataclass(frozen=True, slots=True)

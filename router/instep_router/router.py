@@ -22,6 +22,7 @@ from instep_router.choice import Choice
 from instep_router.config import MAX_CHOICES, MAX_SCORES, RouterConfig
 from instep_router.events import ModelCard, WorkerStatus
 from instep_router.generation import Generation
+from instep_router.images.loader import ImageLoader
 from instep_router.metrics import Metrics
 from instep_router.options import answer_length, check_salt, model_defaults, resolve_sampling
 from instep_router.pool import WorkerPool
@@ -42,7 +43,12 @@ class Router:
         self._changed = asyncio.Event()
         self.pool = WorkerPool(config, self.metrics, self._changed)
         self._defaults = model_defaults(files.generation_config, self.tokenizer.end_token_ids)
-        self._codec = PromptCodec(self.tokenizer, ChatTemplate.load(files, self.tokenizer))
+        self._codec = PromptCodec(
+            self.tokenizer,
+            ChatTemplate.load(files, self.tokenizer, config.chat_template),
+            ImageLoader(config, files, self.tokenizer),
+        )
+        self.offload = self._codec.offload
         self._admission = Admission(config)
         self._open: set[Generation] = set()
         self._idle = asyncio.Event()
@@ -108,6 +114,10 @@ class Router:
     async def encode(self, prompt: Prompt, *, add_special_tokens: bool = True) -> Encoded:
         """Needs no worker, so neither the length nor the token ids are checked yet."""
         return await self._codec.encode(prompt, add_special_tokens=add_special_tokens)
+
+    async def encode_images(self, sources: Sequence[str | bytes]) -> Encoded:
+        """URLs or files outside any message. Nothing is added around their tokens."""
+        return await self._codec.encode_images(sources)
 
     async def reset_cache(self) -> int:
         """Returns how many workers have emptied their prefix cache, once all have."""

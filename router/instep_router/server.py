@@ -36,7 +36,9 @@ class RouterServer:
             # Bound first, so that a busy port is reported before any download.
             listener = started.enter_context(listen(config.host, config.http_port))
             self.router = await asyncio.to_thread(
-                lambda: Router(config, resolve_model(config.model, config.revision))
+                lambda: Router(
+                    config, resolve_model(config.model, config.revision, mmproj=config.mmproj)
+                )
             )
             mounts = await mount(self.router, started)
             grpc = GrpcFront(self.router, config, mounts.services)

@@ -12,6 +12,8 @@ import pytest
 import instep
 import instep_cluster.serve
 from instep._cli import main
+from instep_core.config import EngineConfig
+from instep_router.config import RouterConfig
 from tests.support.server import FREE_PORTS, environment
 
 
@@ -64,6 +66,17 @@ SETTINGS = {
     "dtype": "float32",
     "served-model-name": "mine",
     "drain-timeout": 1.5,
+    "snapshot-memory": "64MiB",
+    "encoder-cache-memory": "1.5 kB",
+    "image-hosts": "a.example, b.example:81",
+    "draft": "ngram",
+    "draft-tokens": 4,
+    "draft-layers": "2,16,29",
+    "infill-window": 256,
+    "context-store": "redis://127.0.0.1:1/0",
+    "max-contexts": 7,
+    "context-memory": "1Gi",
+    "context-idle-timeout": 60,
 }
 
 
@@ -79,6 +92,33 @@ def test_flags_and_variables_give_the_same_cluster(run, model):
     assert (engine.threads, engine.quantize, engine.dtype) == (2, "q8_0", "float32")
     assert (engine.cache_tokens, engine.max_context) == (4096, 512)
     assert (router.host, router.http_port, router.model_name) == ("localhost", 0, "mine")
+    assert (engine.snapshot_memory, engine.encoder_cache_memory) == (64 * 2**20, 1500)
+    assert (engine.draft, engine.draft_tokens, engine.draft_layers) == ("ngram", 4, (2, 16, 29))
+    assert (router.image_hosts, router.infill_window) == (("a.example", "b.example:81"), 256)
+    assert (router.context_store, router.max_contexts) == (SETTINGS["context-store"], 7)
+    assert (router.context_memory, router.context_idle_timeout) == (2**30, 60)
+
+
+def test_the_defaults_are_those_of_the_configurations(run, model):
+    run("serve", model, *FREE_PORTS)
+    name = str(model)
+    assert run.started[0].engine == EngineConfig(model=name)
+    assert run.started[0].router == RouterConfig(
+        model=name, served_model_name=name, http_port=0, grpc_port=0
+    )
+
+
+def test_actors_get_absolute_paths(run, model, monkeypatch):
+    monkeypatch.chdir(model.parent)
+    template = f"{model.name}/config.json"
+    run("serve", model, *FREE_PORTS, "--draft", f"./{model.name}", "--chat-template", template)
+    assert run.started[0].engine.draft == str(model)
+    assert run.started[0].router.chat_template == str(model / "config.json")
+
+
+@pytest.mark.parametrize("flag", ["--draft", "--chat-template", "--mmproj", "--image-hosts"])
+def test_a_value_that_names_nothing_is_one_line(run, model, flag):
+    assert_one_line(run, run("serve", model, *FREE_PORTS, flag, "./absent"), flag)
 
 
 def test_a_flag_beats_its_variable(run, model):
@@ -109,6 +149,13 @@ def test_defaults_hold_beside_kubernetes_service_links(run, model, monkeypatch):
         "--drain-timeout=inf",
         "--served-model-name=",
         "--host=",
+        "--snapshot-memory=lots",
+        "--encoder-cache-memory=-1",
+        "--context-memory=",
+        "--draft-tokens=17",
+        "--draft-tokens=2",
+        "--draft-layers=a,b",
+        "--infill-window=63",
         "--wrokers=2",
     ],
 )

@@ -12,6 +12,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from instep_core.errors import InvalidRequestError
 from instep_router.config import MAX_MESSAGES
+from instep_router.grpc.size import check_size_beside_images
 from instep_router.grpc.status import abort
 
 _Context = grpc.aio.ServicerContext[Any, Any]
@@ -64,6 +65,7 @@ def _guard_stream(handler: Any) -> Any:
 
 
 def _parse(deserialize: Callable[[bytes], Message], data: bytes) -> Message:
+    check_size_beside_images(data, deserialize(b"").DESCRIPTOR)
     try:
         request = deserialize(data)
     except DecodeError as error:

@@ -1,5 +1,6 @@
 """Turns the protocol's requests into the router's, which does the checking."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from google.protobuf.message import Message as Protobuf
@@ -7,9 +8,10 @@ from google.protobuf.message import Message as Protobuf
 from instep_core.errors import InvalidRequestError
 from instep_proto.v1 import generation_pb2
 from instep_proto.v1 import inference_pb2 as pb
-from instep_router.config import MAX_MESSAGES
+from instep_router.checks import check_count
+from instep_router.config import MAX_JSON_CONTAINERS, MAX_MESSAGES
 from instep_router.request import Chat, Options, Request
-from instep_router.text.chat import Message
+from instep_router.text.messages import ImagePart, Message, Part, ToolCall
 
 
 def chat_request(request: pb.ChatRequest | pb.StreamChatRequest) -> Request:
@@ -41,14 +43,36 @@ def _require_prompt_or(other: str, request: Protobuf) -> None:
 
 
 def _chat(request: pb.ChatRequest | pb.StreamChatRequest | pb.TokenizeRequest) -> Chat:
-    # An empty message takes two bytes, so copying them all first could stall every stream.
-    if len(request.messages) > MAX_MESSAGES:
-        raise InvalidRequestError(
-            f"messages has {len(request.messages)} entries; the limit is {MAX_MESSAGES}.",
-            "messages",
-        )
-    messages = tuple(Message(m.role, m.content, _optional(m, "name")) for m in request.messages)
-    return Chat(messages, true_unless_set(request, "add_generation_prompt"))
+    return Chat(read_messages(request.messages), true_unless_set(request, "add_generation_prompt"))
+
+
+def read_messages(messages: Sequence[generation_pb2.Message]) -> tuple[Message, ...]:
+    # An empty entry takes two bytes, so copying them all first could stall every stream.
+    check_count("messages", len(messages), MAX_MESSAGES, "entries")
+    pieces = sum(len(message.parts) + len(message.tool_calls) for message in messages)
+    check_count("messages", pieces, MAX_JSON_CONTAINERS, "parts and tool calls")
+    return tuple(_message(message, f"messages[{at}]") for at, message in enumerate(messages))
+
+
+def _message(message: generation_pb2.Message, field: str) -> Message:
+    if message.content and message.parts:
+        raise InvalidRequestError(f"{field} has both content and parts; expected one.", field)
+    parts = tuple(_part(part, f"{field}.parts[{at}]") for at, part in enumerate(message.parts))
+    return Message(
+        message.role,
+        parts or message.content,
+        _optional(message, "name"),
+        tuple(ToolCall(call.id, call.name, call.arguments) for call in message.tool_calls),
+        _optional(message, "tool_call_id"),
+        _optional(message, "reasoning_content"),
+    )
+
+
+def _part(part: generation_pb2.ContentPart, field: str) -> Part:
+    kind = part.WhichOneof("kind")
+    if kind is None:
+        raise InvalidRequestError(f"{field} is empty; expected text, image or image_url.", field)
+    return part.text if kind == "text" else ImagePart(getattr(part, kind))
 
 
 def read_options(options: generation_pb2.Options) -> Options:

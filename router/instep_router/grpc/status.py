@@ -19,7 +19,10 @@ async def abort(
     context: grpc.aio.ServicerContext[Any, Any], error: Exception, request: Message | None
 ) -> None:
     failure = describe(error)
-    message = _shorten(failure.message)
+    message = failure.message
+    if failure.field is not None:
+        message = message.replace(failure.field, _as_part(failure.field), 1)
+    message = _shorten(message)
     status = status_pb2.Status(code=failure.grpc_code.value[0], message=message)
     status.details.add().Pack(
         error_details_pb2.ErrorInfo(reason=failure.code.upper(), domain="instep")
@@ -45,7 +48,11 @@ def _field_path(field: str, request: Message | None) -> str:
         return f"options.{field}"
     if head == "prompt" and getattr(request, "prompt_token_ids", None):
         return field.replace("prompt", "prompt_token_ids", 1)
-    return field
+    return _as_part(field)
+
+
+def _as_part(field: str) -> str:
+    return field.replace("].content[", "].parts[")
 
 
 def _shorten(text: str) -> str:

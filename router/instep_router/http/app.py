@@ -146,4 +146,5 @@ def _model(card: ModelCard) -> Json:
 
 def _worker(status: WorkerStatus) -> Json:
     info = asdict(status.info) if status.info else {"pid": None}
-    return {"id": status.id, "state": status.state, **info, **asdict(status.load)}
+    load = asdict(status.load) | {"missed_tokens_total": dict(status.load.missed_tokens_total)}
+    return {"id": status.id, "state": status.state, **info, **load}

@@ -1,5 +1,6 @@
 """Reads a request's JSON within the stated limits, and says plainly what is wrong with it."""
 
+import itertools
 import json
 import re
 from typing import Any, TypeVar
@@ -10,14 +11,16 @@ from pydantic_core import ErrorDetails
 from starlette.requests import ClientDisconnect
 
 from instep_core.errors import InvalidRequestError, RequestTooLargeError
-from instep_router.checks import quote
-from instep_router.config import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
+from instep_router.checks import quote, too_much_beside_images
+from instep_router.config import MAX_BYTES_BESIDE_IMAGES, MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
 _LONGEST_FIELD = 120
 # The closing quote is optional so that a string without one is scanned only once.
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
+_DATA_URL = re.compile(rb'url"\s{0,64}:\s{0,64}"data:')
+_MOST_DATA_URLS = 1024
 _EXPECTED = {
     "bool_type": "true or false",
     "dict_type": "an object",
@@ -58,6 +61,16 @@ async def _read(request: Request, max_bytes: int) -> bytearray:
     return body
 
 
+def _check_size_beside_images(body: bytearray) -> None:
+    size = len(body)
+    if size <= MAX_BYTES_BESIDE_IMAGES:
+        return
+    for url in itertools.islice(_DATA_URL.finditer(body), _MOST_DATA_URLS):
+        size -= max(body.find(b'"', url.end()) - url.end(), 0)
+    if size > MAX_BYTES_BESIDE_IMAGES:
+        raise too_much_beside_images(size)
+
+
 def _check_containers(body: bytearray) -> None:
     def brackets(data: bytes | bytearray) -> int:
         return data.count(b"[") + data.count(b"{")
@@ -72,6 +85,7 @@ def _check_containers(body: bytearray) -> None:
 
 
 def _parse(body: bytearray) -> Any:
+    _check_size_beside_images(body)
     _check_containers(body)
     too_deep = InvalidRequestError(
         f"The request body is nested too deeply; the limit is {MAX_JSON_DEPTH} levels."

@@ -1,94 +1,17 @@
 """The JSON that callers send. Only types are checked here; the router checks the values."""
 
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from instep_router.checks import quote, suggest
-from instep_router.config import MAX_CHOICES, MAX_LOGIT_BIASES, MAX_MESSAGES
+from instep_router.checks import quote
+from instep_router.config import MAX_CHOICES, MAX_LOGIT_BIASES
 from instep_router.http.body import FieldError
+from instep_router.http.messages import ChatMessage, WithMessages
+from instep_router.http.objects import Array, JsonObject
 from instep_router.request import Chat, Options, Prompt, Request
-from instep_router.text.chat import Message
-
-T = TypeVar("T")
-Array = Annotated[list[T], Field(fail_fast=True)]
 
 _LONGEST_TOKEN_ID = 10
-
-
-class JsonObject(BaseModel):
-    """Null means absent. An option that we lack is refused, unless it cannot change the result."""
-
-    model_config = ConfigDict(strict=True)
-
-    harmless: ClassVar[frozenset[str]] = frozenset()
-    """Accepted with any value."""
-    neutral: ClassVar[dict[str, tuple[object, ...]]] = {}
-    """Not supported, but accepted with one of these values, which ask for nothing."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _screen(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        kept = {}
-        fields = cls.model_fields
-        for name, value in given.items():
-            if value is None or name in cls.harmless:
-                continue
-            if name in fields:
-                kept[name] = value
-            elif name not in cls.neutral:
-                hint = suggest(name, fields) or " Remove it."
-                raise FieldError(f"is not a supported option.{hint}", name)
-            elif value not in cls.neutral[name]:
-                raise FieldError(f"is {quote(value)}, which is not supported. Remove it.", name)
-        return kept
-
-
-class ChatMessage(JsonObject):
-    neutral: ClassVar = {"tool_calls": ([],), "annotations": ([],), "reasoning_content": ("",)}
-
-    role: str
-    content: str | None = None
-    name: str | None = None
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        for part in content:
-            kind = part.get("type") if isinstance(part, dict) else None
-            if kind != "text" or not isinstance(part.get("text"), str):
-                raise FieldError(
-                    f"has the part {quote(part)}, which is not supported; "
-                    'expected {"type": "text", "text": "..."}.'
-                )
-        return "\n".join(part["text"] for part in content)
-
-    @model_validator(mode="after")
-    def _require_content(self) -> Self:
-        if self.content is None and self.role != "assistant":
-            raise FieldError("is required, except in an assistant's message.", "content")
-        return self
-
-
-class _WithMessages(JsonObject):
-    add_generation_prompt: bool = True
-
-    @field_validator("messages", mode="before", check_fields=False)
-    @classmethod
-    def _limit_messages(cls, messages: Any) -> Any:
-        if isinstance(messages, list) and len(messages) > MAX_MESSAGES:
-            raise FieldError(f"has {len(messages)} items; the limit is {MAX_MESSAGES}.")
-        return messages
-
-    def _chat(self, messages: list[ChatMessage]) -> Chat:
-        return Chat(
-            tuple(Message(m.role, m.content or "", m.name) for m in messages),
-            self.add_generation_prompt,
-        )
 
 
 class StreamOptions(JsonObject):
@@ -139,11 +62,11 @@ class GenerationBody(JsonObject):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[int, float] = {}
+    logit_bias: dict[int, float] = Field(default_factory=dict)
     seed: int | None = None
     n: int | None = None
-    stop: Array[str] = []
-    stop_token_ids: Array[int] = []
+    stop: Array[str] = Field(default_factory=list)
+    stop_token_ids: Array[int] = Field(default_factory=list)
     ignore_eos: bool = False
     cache_salt: str = ""
 
@@ -193,7 +116,7 @@ class GenerationBody(JsonObject):
         return {}
 
 
-class ChatBody(GenerationBody, _WithMessages):
+class ChatBody(GenerationBody, WithMessages):
     messages: Array[ChatMessage]
     max_completion_tokens: int | None = None
     logprobs: bool = False
@@ -243,7 +166,7 @@ class CompletionBody(GenerationBody):
         return self.request_for(self.prompt, self.max_tokens, self.logprobs, self.echo)
 
 
-class TokenizeBody(_WithMessages):
+class TokenizeBody(WithMessages):
     neutral: ClassVar = {
         "with_pieces": (False,),
         "parse_special": (True,),

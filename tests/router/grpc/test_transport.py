@@ -105,9 +105,10 @@ def test_the_message_limit_is_the_body_limit(empty_front):
     front.served.attach("w0", front.worker)
 
     def code_at(size):
-        request = pb.GenerateRequest(model="m" * (size - 9), prompt="Hi")
+        message = {"role": "user", "parts": [{"image": bytes(size - 24)}]}
+        request = pb.ChatRequest(model="m", messages=[message])
         assert request.ByteSize() == size
-        return front.stub.Generate.future(request).code()
+        return front.stub.Chat.future(request).code()
 
     assert code_at(limit) == StatusCode.NOT_FOUND
     assert code_at(limit + 1) == StatusCode.RESOURCE_EXHAUSTED

@@ -72,7 +72,7 @@ def refusal(response, status=400):
         (CHAT, {"messages": []}, "messages", "empty"),
         (CHAT, {"messages": HELLO * 4097}, "messages", "4096"),
         (CHAT, said("Hi", "assisstent"), "messages[0].role", "'assistant'"),
-        (CHAT, said(None), "messages[0].content", "required"),
+        (CHAT, said(None), "messages[0].content", "a string or an array"),
         (CHAT, said("\udc00"), "messages[0].content", "surrogate"),
         (CHAT, said([{"type": "image_url"}]), "messages[0].content", "image_url"),
         (CHAT, {"tools": [{"type": "function"}]}, "tools", "not supported"),

@@ -1,0 +1,93 @@
+"""Chat messages in the shapes that real clients send."""
+
+import json
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field, field_validator
+
+from instep_router.checks import quote
+from instep_router.config import MAX_MESSAGES
+from instep_router.http.body import FieldError
+from instep_router.http.objects import Array, JsonObject
+from instep_router.request import Chat
+from instep_router.text.messages import ImagePart, Message, Part, ToolCall
+
+
+class CalledFunction(JsonObject):
+    harmless: ClassVar = frozenset({"parsed_arguments"})
+
+    name: str
+    arguments: str = "{}"
+
+    @field_validator("arguments", mode="before")
+    @classmethod
+    def _write_object(cls, arguments: Any) -> Any:
+        if isinstance(arguments, dict):
+            return json.dumps(arguments, ensure_ascii=False)
+        return arguments
+
+
+class ChatToolCall(JsonObject):
+    harmless: ClassVar = frozenset({"index"})
+
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class ChatMessage(JsonObject):
+    harmless: ClassVar = frozenset({"parsed", "cache_control", "annotations"})
+
+    role: str
+    content: Any = None
+    name: str | None = None
+    tool_calls: Array[ChatToolCall] = Field(default_factory=list)
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    """What some clients call `reasoning_content`."""
+
+    @field_validator("content")
+    @classmethod
+    def _read_content(cls, content: Any) -> str | tuple[Part, ...]:
+        if isinstance(content, str):
+            return content
+        if isinstance(content, list):
+            return tuple(map(_read_part, content))
+        raise FieldError(f"is {quote(content)}; expected a string or an array of parts.")
+
+    def to_message(self) -> Message:
+        return Message(
+            self.role,
+            self.content,
+            self.name,
+            tuple(ToolCall(c.id, c.function.name, c.function.arguments) for c in self.tool_calls),
+            self.tool_call_id,
+            self.reasoning if self.reasoning_content is None else self.reasoning_content,
+        )
+
+
+class WithMessages(JsonObject):
+    add_generation_prompt: bool = True
+
+    @field_validator("messages", mode="before", check_fields=False)
+    @classmethod
+    def _limit_messages(cls, messages: Any) -> Any:
+        if isinstance(messages, list) and len(messages) > MAX_MESSAGES:
+            raise FieldError(f"has {len(messages)} items; the limit is {MAX_MESSAGES}.")
+        return messages
+
+    def _chat(self, messages: list[ChatMessage]) -> Chat:
+        return Chat(tuple(m.to_message() for m in messages), self.add_generation_prompt)
+
+
+def _read_part(part: Any) -> Part:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+        case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
+            return ImagePart(url)
+    raise FieldError(
+        f"has the part {quote(part)}, which is not supported; expected "
+        '{"type": "text", "text": "..."} or {"type": "image_url", "image_url": {"url": "..."}}.'
+    )

@@ -1,0 +1,41 @@
+"""What every JSON object that callers send has in common."""
+
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from instep_router.checks import quote, suggest
+from instep_router.http.body import FieldError
+
+T = TypeVar("T")
+Array = Annotated[list[T], Field(fail_fast=True)]
+
+
+class JsonObject(BaseModel):
+    """Null means absent. An option that we lack is refused, unless it cannot change the result."""
+
+    model_config = ConfigDict(strict=True)
+
+    harmless: ClassVar[frozenset[str]] = frozenset()
+    """Accepted with any value."""
+    neutral: ClassVar[dict[str, tuple[object, ...]]] = {}
+    """Not supported, but accepted with one of these values, which ask for nothing."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        kept = {}
+        fields = cls.model_fields
+        for name, value in given.items():
+            if value is None or name in cls.harmless:
+                continue
+            if name in fields:
+                kept[name] = value
+            elif name not in cls.neutral:
+                hint = suggest(name, fields) or " Remove it."
+                raise FieldError(f"is not a supported option.{hint}", name)
+            elif value not in cls.neutral[name]:
+                raise FieldError(f"is {quote(value)}, which is not supported. Remove it.", name)
+        return kept

@@ -1,0 +1,1 @@
+"""Turns the images in a chat into the pixels and placeholder tokens that a worker takes."""

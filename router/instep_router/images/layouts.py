@@ -1,0 +1,158 @@
+"""How each family resizes an image, and which tokens stand for it.
+
+The sizes must come out as they did in training, so the order of each rounding matters.
+"""
+
+import hashlib
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from PIL import Image
+
+from instep_core.errors import ConfigError
+from instep_core.messages import ImageSpan
+from instep_core.model_files import ModelFiles
+from instep_core.tokenizer import Tokenizer
+
+Size = tuple[int, int]
+
+_LONGEST_IDEFICS3_SIDE = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    """What takes the place of the one token that a chat template writes for an image."""
+
+    tokens: tuple[int, ...]
+    spans: tuple[ImageSpan, ...]
+    """Their starts count from the first of `tokens`."""
+
+    @property
+    def size(self) -> int:
+        return sum(len(span.pixels) for span in self.spans)
+
+
+class Gemma4Layout:
+    """One span: as many whole squares of patches as the budget allows, in the image's shape."""
+
+    def __init__(
+        self, config: Mapping[str, Any], settings: Mapping[str, Any], _: Tokenizer
+    ) -> None:
+        self.image_token: int = config["image_token_id"]
+        self._open, self._close = config["boi_token_id"], config["eoi_token_id"]
+        self._square: int = settings.get("patch_size", 16) * settings.get("pooling_kernel_size", 3)
+        self._budget: int = settings.get("max_soft_tokens", 280)
+        self._filter = Image.Resampling(settings.get("resample", Image.Resampling.BICUBIC))
+
+    def prepare(self, image: Image.Image) -> Prepared:
+        width, height = image.size
+        scale = math.sqrt(self._budget * self._square**2 / (width * height))
+        across, down = (math.floor(scale * side / self._square) for side in image.size)
+        if down == 0:
+            across, down = min(width // height, self._budget), 1
+        elif across == 0:
+            across, down = 1, min(height // width, self._budget)
+        resized = image.resize((across * self._square, down * self._square), self._filter)
+        count = across * down
+        tokens = (self._open, *[self.image_token] * count, self._close)
+        return Prepared(tokens, (_span(resized, 1, count),))
+
+
+class Idefics3Layout:
+    """A span for each square tile, row by row, and then one for the whole image."""
+
+    def __init__(
+        self, config: Mapping[str, Any], settings: Mapping[str, Any], tokenizer: Tokenizer
+    ) -> None:
+        self.image_token: int = config["image_token_id"]
+        self._tokenizer = tokenizer
+        self._tile: int = settings.get("max_image_size", {}).get("longest_edge", 364)
+        self._longest: int = settings.get("size", {"longest_edge": 4 * 364})["longest_edge"]
+        self._resizes = settings.get("do_resize", True)
+        self._splits = settings.get("do_image_splitting", True)
+        self._filter = Image.Resampling(settings.get("resample", Image.Resampling.LANCZOS))
+        patches = self._tile // config["vision_config"].get("patch_size", 32)
+        self._tile_tokens: int = (patches // config.get("scale_factor", 2)) ** 2
+
+    def prepare(self, image: Image.Image) -> Prepared:
+        tile = self._tile
+        if self._resizes:
+            size = _with_longest(image.size, self._longest, lambda short: short + short % 2)
+            if max(size) > _LONGEST_IDEFICS3_SIDE:
+                size = _with_longest(size, _LONGEST_IDEFICS3_SIDE, int)
+            image = image.resize(size, self._filter)
+        if self._splits:
+            size = _with_longest(image.size, self._whole_tiles(max(image.size)), self._whole_tiles)
+            image = image.resize(size, self._filter)
+
+        tokens: list[int] = []
+        spans = []
+
+        def add(text: str, pixels: Image.Image | None) -> None:
+            tokens.extend(self._tokenizer.encode(text, add_special_tokens=False))
+            if pixels is not None:
+                spans.append(_span(pixels, len(tokens), self._tile_tokens))
+                tokens.extend([self.image_token] * self._tile_tokens)
+
+        edge, gap = "<fake_token_around_image>", ""
+        if self._splits and max(image.size) > tile:
+            for row in range(image.height // tile):
+                for column in range(image.width // tile):
+                    box = (column * tile, row * tile, (column + 1) * tile, (row + 1) * tile)
+                    add(f"{gap}{edge}<row_{row + 1}_col_{column + 1}>", image.crop(box))
+                    gap = ""
+                gap = "\n"
+            gap = "\n\n"
+        add(f"{gap}{edge}<global-img>", image.resize((tile, tile), self._filter))
+        add(edge, None)
+        return Prepared(tuple(tokens), tuple(spans))
+
+    def _whole_tiles(self, side: int) -> int:
+        return max(math.ceil(side / self._tile), 1) * self._tile
+
+
+Layout = Gemma4Layout | Idefics3Layout
+_LAYOUTS: dict[str, type[Layout]] = {
+    "gemma4": Gemma4Layout,
+    "idefics3": Idefics3Layout,
+    "smolvlm": Idefics3Layout,
+}
+
+
+def layout_of(files: ModelFiles, tokenizer: Tokenizer) -> Layout | None:
+    """None for a model that is served without an image encoder."""
+    kind = _LAYOUTS.get(files.config.get("model_type", ""))
+    if kind is None or not files.config.get("vision_config"):
+        return None
+    settings = {key: value for key, value in files.preprocessor_config.items() if value is not None}
+    try:
+        return kind(files.config, settings, tokenizer)
+    except (AttributeError, KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+        raise ConfigError(
+            f"The image settings of {files.name!r} are incomplete or wrong ({error!r}). "
+            "Fetch its config.json and preprocessor_config.json again."
+        ) from None
+
+
+def _with_longest(size: Size, longest: int, adjust_shorter: Callable[[int], int]) -> Size:
+    width, height = size
+    ratio = width / height
+    if width >= height:
+        return longest, max(adjust_shorter(int(longest / ratio)), 1)
+    return max(adjust_shorter(int(longest * ratio)), 1), longest
+
+
+def _span(image: Image.Image, start: int, length: int) -> ImageSpan:
+    pixels = image.tobytes()
+    digest = hashlib.sha256(f"{image.width}x{image.height}".encode())
+    digest.update(pixels)
+    return ImageSpan(
+        start=start,
+        length=length,
+        width=image.width,
+        height=image.height,
+        pixels=pixels,
+        digest=digest.digest(),
+    )

@@ -1,0 +1,192 @@
+"""Images over both fronts, up to the job that a worker gets."""
+
+import base64
+import dataclasses
+import io
+import threading
+
+import grpc
+import pytest
+from PIL import ExifTags, Image
+
+from instep_proto.v1 import inference_pb2 as pb
+from instep_router.images import loader
+from instep_router.routing import prefix_keys
+from tests.support.fake_worker import MODEL, wait_until
+from tests.support.pictures import asking, image_part, noise, saved
+from tests.support.router_client import CHAT
+
+
+def over_grpc(*files):
+    parts = [*({"image": file} for file in files), {"text": "What is this?"}]
+    return pb.ChatRequest(messages=[{"role": "user", "parts": parts}], options={"max_tokens": 1})
+
+
+def seen(job):
+    return job.prompt, job.images
+
+
+@pytest.fixture
+def decodes(monkeypatch):
+    """The name of the thread on which each file was decoded."""
+    threads, decode = [], loader.decode
+
+    def counted(data):
+        threads.append(threading.current_thread().name)
+        return decode(data)
+
+    monkeypatch.setattr(loader, "decode", counted)
+    return threads
+
+
+def test_a_turned_jpeg_equals_its_upright_pixels(front):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    jpeg = saved(noise(90, 30), "JPEG", exif=exif)
+    upright = Image.open(io.BytesIO(jpeg)).rotate(-90, expand=True)
+
+    job = front.job_for(asking(jpeg))
+    assert job.images[0].height > job.images[0].width
+    assert seen(job) == seen(front.job_for(asking(upright)))
+
+
+def test_a_large_image_passes_both_fronts_and_a_larger_message_neither(front):
+    file = saved(noise(1500, 1400), "BMP")
+    assert len(file) > 6 * 2**20
+    by_http = front.job_for(asking(file))
+    front.stub.Chat(over_grpc(file))
+    assert front.worker.jobs[-1].id != by_http.id
+    assert seen(front.worker.jobs[-1]) == seen(by_http)
+
+    too_large = bytes(32 * 2**20)
+    assert front.stub.Chat.future(over_grpc(too_large)).code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+    assert front.client.post(CHAT, content=too_large + b" ").status_code == 413
+    assert front.stub.Chat(over_grpc(saved(noise()))).usage.completion_tokens == 1
+
+
+def test_only_images_may_fill_a_large_request(front):
+    reply = front.client.chat([asking(noise(), text="a" * 2**22)])
+    assert reply.status_code == 413
+    assert "apart from its images; the limit is 4194304" in reply.text
+
+    for request in (over_grpc(saved(noise())), pb.ChatRequest()):
+        request.MergeFromString(b"\x1a\x00" * 2**16)
+        request.messages.add(role="user", content="a" * 2**22)
+        assert "apart from its images" in front.stub.Chat.future(request).details()
+
+
+def test_later_turns_decode_only_new_images_and_never_on_the_event_loop(front, decodes):
+    turns = [asking(noise(seed=11)), {"role": "assistant", "content": "No"}, asking(noise(seed=12))]
+    first, second = front.job_for(turns[0]), front.job_for(*turns)
+
+    assert [name.startswith("instep-images") for name in decodes] == [True, True]
+    assert second.images[0] == first.images[0]
+    assert second.images[1].digest != first.images[0].digest
+
+
+def test_kept_and_queued_pixels_are_bounded(front, folders, make_front, decodes):
+    size = len(front.job_for(asking(noise())).images[0].pixels)
+    decodes.clear()
+    limits = {"prepared_image_bytes": 2 * size, "max_queued_image_bytes": size}
+    with make_front(folders["gemma4"], **limits) as small:
+        counts = []
+        for seed in (0, 1, 0, 2, 0, 1):
+            small.job_for(asking(noise(seed=seed)))
+            counts.append(len(decodes))
+        assert counts == [1, 2, 2, 3, 3, 4]
+
+        small.worker.hold_after = 0
+        with small.client.open_request(CHAT, messages=[asking(noise())]):
+            wait_until(lambda: small.worker.live)
+            assert "bytes of pixels" in small.client.chat([asking(noise())]).text
+        wait_until(lambda: not small.worker.live)
+        small.worker.hold_after = None
+        small.job_for(asking(noise()))
+
+
+def test_routing_tells_images_and_salts_apart(front):
+    text = {"role": "system", "content": "Be brief. " * 12}
+    one, other = (front.job_for(text, asking(noise(seed=seed))) for seed in (0, 1))
+    keys, before = prefix_keys(one), one.images[0].start // 16
+
+    assert one.prompt == other.prompt
+    assert 0 < before < len(keys)
+    assert set(keys) & set(prefix_keys(other)) == set(keys[:before])
+    assert set(keys).isdisjoint(prefix_keys(dataclasses.replace(one, cache_salt="tenant")))
+
+
+def test_data_urls_as_clients_write_them(front):
+    file = saved(noise())
+    plain = base64.b64encode(file).decode()
+    expected = seen(front.job_for(asking(file)))
+    for url in (
+        "DATA:image/jpeg;BASE64," + plain,
+        "data:;base64," + base64.encodebytes(file).decode().replace("\n", "\r\n"),
+        "data:image/png;charset=utf-8;base64," + plain.replace("+", "%2B"),
+        "data:image/png;base64," + base64.urlsafe_b64encode(file).decode().rstrip("="),
+    ):
+        assert seen(front.job_for(asking(url))) == expected
+    for value in ({"url": image_part(file)["image_url"]["url"], "detail": "auto"}, url):
+        message = asking(file)
+        message["content"][0]["image_url"] = value
+        assert seen(front.job_for(message)) == expected
+
+
+def test_the_spelling_of_the_image_token_stays_text(front):
+    job = front.job_for(asking(noise(), text="<|image|>"))
+    (span,) = job.images
+    assert job.prompt.count(job.prompt[span.start]) == span.length
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        (b"", "has 0 bytes"),
+        (b"<html>", "begin with b'<html>'"),
+        (saved(noise())[:900], "damaged or cut off"),
+        (saved(Image.new("1", (40000, 1))), "40000x1 pixels; the limit is"),
+        ("data:image/png;base64,@@@@", "not valid base64"),
+        ("data:image/png;base64,é", "not valid base64"),
+        ("data:image/png,abc", "expected data:image/png;base64"),
+        ("picture.png", "expected a URL that begins with data:"),
+    ],
+    ids=range(8),
+)
+def test_a_bad_image_is_named_with_its_fault(front, source, reason):
+    error = front.refusal({"role": "system", "content": "Hi"}, asking(noise(), source))
+    assert error["param"] == "messages[1].content[1]"
+    assert "messages[1].content[1]" in error["message"]
+    assert reason in error["message"]
+
+
+def test_grpc_names_the_part(front):
+    call = front.stub.Chat.future(over_grpc(saved(noise()), b"junk"))
+    assert call.code() == grpc.StatusCode.INVALID_ARGUMENT
+    assert "The image in messages[0].parts[1] has 4 bytes" in call.details()
+
+    for message, words in (
+        ({"parts": [{}]}, "is empty"),
+        ({"content": "a", "parts": [{}]}, "both"),
+    ):
+        assert words in front.stub.Chat.future(pb.ChatRequest(messages=[message])).details()
+
+
+def test_too_many_images_are_refused_early(front, decodes):
+    assert "33 images; the limit is 32" in front.refusal(asking(*[b"junk"] * 33))["message"]
+    assert decodes == []
+    error = front.refusal(asking(*[noise(70, 1)] * 31, b"never read"))
+    assert error["code"] == "context_length_exceeded"
+
+
+def test_a_text_model_refuses_an_image(make_front):
+    with make_front(MODEL) as front:
+        error = front.refusal(asking(noise()))
+    assert error["param"] == "messages[0].content[0]"
+    assert "reads only text" in error["message"]
+
+
+def test_an_image_that_the_template_drops_is_refused(folders, make_front, tmp_path):
+    for path in folders["gemma4"].iterdir():
+        (tmp_path / path.name).write_bytes(path.read_bytes().replace(b"'<|image|>' if", b"'' if"))
+    with make_front(tmp_path) as front:
+        assert "does not support images" in front.refusal(asking(noise()))["message"]
