@@ -15,7 +15,7 @@ OPTIONS = {
     "greedy": FEW,
     "sampled": SAMPLED,
     "penalties": replace(SAMPLED, repetition_penalty=1.1, frequency_penalty=0.1),
-    "stop": replace(SAMPLED, stop_token_ids=frozenset({8}), logit_bias=(*FEW.logit_bias, (8, 5.0))),
+    "stop": replace(SAMPLED, stop_token_ids=frozenset({8})),
     "edge": replace(SAMPLED, max_tokens=500),
 }
 CONTEXT = 128
@@ -44,8 +44,11 @@ def test_cold_cached_crowded_and_preempted(saved_pair, pair_name, option):
     prompts, sampling = requests(pair_name), OPTIONS[option]
     plain = fresh_engine(target, max_context=CONTEXT)
     expected = one_by_one(plain, prompts, sampling)
-    if option == "stop":
-        assert any(answer.finish == "stop" for answer in expected)
+    # Just enough bias towards the stop token that some answers reach it.
+    biases = iter(range(8, 30))
+    while option == "stop" and not any(answer.finish == "stop" for answer in expected):
+        sampling = replace(sampling, logit_bias=(*FEW.logit_bias, (8, next(biases) / 2)))
+        expected = one_by_one(plain, prompts, sampling)
     if option == "edge":
         assert len(prompts[0][0]) + len(expected[0].tokens) == CONTEXT
 
