@@ -1,0 +1,147 @@
+"""Decides, for one prompt, which grammar the reply follows and how it is parsed."""
+
+import asyncio
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from instep_core.deep_thread import deep_thread
+from instep_core.errors import InvalidRequestError, OverloadedError, RequestTooLargeError
+from instep_core.tokenizer import Tokenizer
+from instep_router.replies.calls import NAME_CHARACTERS
+from instep_router.replies.dialects import GEMMA_QUOTE, call_format, reasoning_format
+from instep_router.replies.grammars import ReplyGrammar
+from instep_router.replies.parser import ReplyLayout, ReplyParser
+from instep_router.replies.stream import ReplyStream
+from instep_router.replies.structures import checked_schema, compiled, structure_grammar
+from instep_router.replies.wishes import Structure, ToolUse
+from instep_router.text.chat import ChatTemplate
+from instep_router.text.stream import TextStream
+
+MAX_TOOLS = 512
+_MOST_WAITING = 256
+_NAME = re.compile(f"{NAME_CHARACTERS}{{1,128}}")
+_TAIL_TOKENS = 24  # Enough for a marker that is spelled byte by byte.
+
+
+@dataclass(frozen=True, slots=True)
+class ReplyPlan:
+    tokenizer: Tokenizer
+    layout: ReplyLayout
+    markers: frozenset[int]
+    """Special tokens that the parser must see."""
+    grammar: str | None = None
+
+    def stream(self, *, stop: Sequence[str] = (), prompt: Sequence[int] = ()) -> ReplyStream:
+        text = TextStream(self.tokenizer, stop=stop, prompt=prompt, shown=self.markers)
+        return ReplyStream(text, ReplyParser(self.layout))
+
+
+class ReplyPlanner:
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._reasoning = reasoning_format(template.source)
+        self._calls = call_format(template.source)
+        self._thread = deep_thread("instep-grammar")
+        self._waiting = 0
+
+    async def plan(
+        self,
+        prompt: Sequence[int],
+        *,
+        tool_use: ToolUse | None = None,
+        structure: Structure | None = None,
+    ) -> ReplyPlan:
+        """Without `tool_use`, the prompt is not a chat, and the whole reply is content."""
+        tail = self._tokenizer.decode(prompt[-_TAIL_TOKENS:], skip_special=False).rstrip()
+        layout = ReplyLayout() if tool_use is None else self._layout(tail, tool_use, structure)
+        plan = ReplyPlan(self._tokenizer, layout, frozenset(self._markers(layout).values()))
+        if structure is None and not (tool_use and tool_use.forced):
+            return plan
+        if self._waiting >= _MOST_WAITING:
+            raise OverloadedError(
+                f"{self._waiting} grammars are waiting to be checked, which is the limit. "
+                "Try again shortly."
+            )
+        self._waiting += 1
+        try:
+            grammar = await asyncio.get_running_loop().run_in_executor(
+                self._thread, self._grammar, layout, tail, tool_use or ToolUse(), structure
+            )
+        finally:
+            self._waiting -= 1
+        return replace(plan, grammar=grammar)
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _layout(self, tail: str, use: ToolUse, structure: Structure | None) -> ReplyLayout:
+        _check_tools(use)
+        if use.offered and self._calls is None:
+            raise InvalidRequestError(
+                "The model's chat template writes tool calls in a format that this server cannot "
+                "read; it knows those of Qwen, Hermes, Llama 3, LFM2, Nemotron and Gemma 4. "
+                "Leave out tools, or start the server with another --chat-template.",
+                "tools",
+            )
+        return ReplyLayout(
+            reasoning=self._reasoning,
+            reasoning_open=self._reasoning is not None and tail.endswith(self._reasoning.open),
+            calls=self._calls if use.offered else None,
+            tools=use.offered,
+            one_call=use.name is not None or not use.parallel,
+            calls_come_first=structure is not None,
+        )
+
+    def _markers(self, layout: ReplyLayout) -> dict[str, int]:
+        texts = [GEMMA_QUOTE] if layout.calls else []
+        for form in (layout.reasoning, layout.calls):
+            texts += re.findall("<[^>]+>", form.open + form.close) if form else ()
+        special = self._tokenizer.special_tokens
+        return {text: special[text] for text in texts if text in special}
+
+    def _grammar(
+        self, layout: ReplyLayout, tail: str, use: ToolUse, structure: Structure | None
+    ) -> str:
+        content = None
+        if structure:
+            content = structure_grammar(structure)
+            alone = compiled(structure.field, [content])
+            if layout == ReplyLayout():
+                return alone
+        tools = [tool for tool in use.offered if use.name in (None, tool.name)]
+        checked_schema("tools", {tool.name: tool.parameters for tool in tools})
+        thinks = layout.reasoning is not None and not tail.endswith(layout.reasoning.close)
+        writer = ReplyGrammar(layout, self._markers(layout))
+        grammars = writer.write(None if use.forced else content, tools, thinks)
+        return compiled(structure.field if structure and not tools else "tools", grammars)
+
+
+def _check_tools(use: ToolUse) -> None:
+    if len(use.tools) > MAX_TOOLS:
+        raise RequestTooLargeError(
+            f"tools has {len(use.tools)} items; the limit is {MAX_TOOLS}.", "tools"
+        )
+    names = set()
+    for index, tool in enumerate(use.tools):
+        field = f"tools[{index}].function.name"
+        if not _NAME.fullmatch(tool.name):
+            raise InvalidRequestError(
+                f"{field} is {tool.name[:40]!r}; expected 1 to 128 letters, digits or _ . : -",
+                field,
+            )
+        if tool.name in names:
+            raise InvalidRequestError(
+                f"{field} is {tool.name!r} again; expected a name of its own.", field
+            )
+        names.add(tool.name)
+    if use.forced and not names:
+        raise InvalidRequestError(
+            "tool_choice demands a call, but tools is empty. Offer at least one tool.",
+            "tool_choice",
+        )
+    if use.name is not None and use.name not in names:
+        raise InvalidRequestError(
+            f"tool_choice names {use.name[:40]!r}; expected the name of one of the tools.",
+            "tool_choice",
+        )
