@@ -128,14 +128,18 @@ def test_bits_depend_on_neither_rows_nor_threads_nor_instruction_set(kind, isa):
 def test_integer_sums_do_not_saturate(kind, fill, isa):
     width = block_size(kind)[0]
     blocks = make_blocks(kind, 33, width, fill=fill, scale=1)
+    # With every inner scale at one too, no sum needs rounding.
+    if kind == "Q6_K":
+        blocks.rows[:, 192:208] = 1
+    elif kind.endswith("K"):
+        blocks.rows[:, 4:16] = [1] * 8 + [0x11] * 4
     signs = [[1, 1, 1, 1], [-1, -1, -1, -1], [1, -1, 1, -1], [1, 1, -1, -1], [-1, 1, 1, 1]]
     x = 127.0 * torch.tensor(signs).repeat(1, width // 4)
     exact = x.double().numpy() @ as_floats(blocks).T
 
     found = product(CpuBackend(1, isa), (blocks,))(x)
 
-    # One block's sum fits a float. Those of a long block may round when they are added.
-    np.testing.assert_allclose(found, exact, rtol=0 if width == 32 else 5e-7, atol=0)
+    np.testing.assert_array_equal(found, exact)
 
 
 @every_isa

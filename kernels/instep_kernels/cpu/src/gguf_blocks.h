@@ -8,18 +8,18 @@
 namespace instep {
 
 // Stores `code_at(k)` for each of a block's inputs.
-template <int Bits, class CodeAt>
-void put_codes(Codes<Bits>& codes, int column, const CodeAt& code_at) {
+template <class Block, class CodeAt>
+void put_codes(Block& block, int column, const CodeAt& code_at) {
   uint8_t bytes[kBlock];
   for (int k = 0; k < kBlock; ++k) bytes[k] = uint8_t(code_at(k));
-  uint32_t quads[kQuads], planes[Bits] = {};
+  uint32_t quads[kQuads], planes[Block::kBits] = {};
   std::memcpy(quads, bytes, sizeof quads);
 #pragma GCC unroll 24
   for (int i = 0; i < 3 * kQuads; ++i) {
-    const Piece piece = piece_of(Bits, i / 3, i % 3);
+    const Piece piece = piece_of(Block::kBits, i / 3, i % 3);
     planes[piece.plane] |= (quads[i / 3] & piece.mask * 0x01010101u) << piece.shift;
   }
-  for (int plane = 0; plane < Bits; ++plane) codes.planes[plane][column] = planes[plane];
+  for (int i = 0; i < Block::kBits; ++i) block.plane(i)[column] = planes[i];
 }
 
 // Sixteen bytes of nibbles, the first 16 inputs in the low ones. Fifth bits come before them.

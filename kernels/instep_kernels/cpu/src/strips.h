@@ -32,10 +32,17 @@ static constexpr Piece piece_of(int bits, int quad, int index) {
   return {bits == 6 ? quad - quad / 4 : quad, 0, (1 << bits) - 1};
 }
 
-// One block's codes. A word has a byte for each of a quad's four consecutive inputs.
+// For each column, a byte for each of a quad's four consecutive inputs.
+using Plane = uint32_t[kPanel];
+
+// One block's codes.
 template <int Bits>
 struct Codes {
-  uint32_t planes[Bits][kPanel];
+  static constexpr int kBits = Bits;
+  Plane planes[Bits];
+
+  Plane& plane(int index) { return planes[index]; }
+  const Plane& plane(int index) const { return planes[index]; }
 };
 
 // Q4_0, Q5_0 and Q8_0.
@@ -72,8 +79,16 @@ struct LongCenteredStrip {
   static constexpr int kBits = 6, kZero = 32, kBlocks = 8, kScalesPerBlock = 2;
   static constexpr bool kHasMins = false;
   Half scales[kPanel];
-  struct Block : Codes<kBits> {
+  struct Block {
+    static constexpr int kBits = 6;
+    Plane first_half[3];
     int8_t scale_multiples[kScalesPerBlock][kPanel];
+    Plane second_half[3];
+
+    Plane& plane(int index) { return (index < 3 ? first_half : second_half)[index % 3]; }
+    const Plane& plane(int index) const {
+      return (index < 3 ? first_half : second_half)[index % 3];
+    }
   } blocks[kBlocks];
 };
 

@@ -58,7 +58,7 @@ void unpack_block(const Strip& strip, int block, int column, float (&out)[kBlock
 #pragma GCC unroll 24
   for (int i = 0; i < 3 * kQuads; ++i) {
     const Piece piece = piece_of(Strip::kBits, i / 3, i % 3);
-    const uint32_t plane = strip.blocks[block].planes[piece.plane][column];
+    const uint32_t plane = strip.blocks[block].plane(piece.plane)[column];
     quads[i / 3] |= plane >> piece.shift & piece.mask * 0x01010101u;
   }
   uint8_t codes[kBlock];

@@ -5,13 +5,13 @@
 namespace instep::INSTEP_ISA {
 namespace {
 
-template <int Bits, int Quad, int Index = 0>
-INSTEP_INLINE Quads load_codes(const Codes<Bits>& codes, int column) {
-  constexpr Piece kPiece = piece_of(Bits, Quad, Index);
+template <int Quad, int Index = 0, class Block>
+INSTEP_INLINE Quads load_codes(const Block& block, int column) {
+  constexpr Piece kPiece = piece_of(Block::kBits, Quad, Index);
   const Quads piece =
-      bit_field<kPiece.shift, kPiece.mask>(load_quads(codes.planes[kPiece.plane] + column));
-  if constexpr (Index < 2 && piece_of(Bits, Quad, (Index + 1) % 3).mask != 0) {
-    return piece | load_codes<Bits, Quad, Index + 1>(codes, column);
+      bit_field<kPiece.shift, kPiece.mask>(load_quads(block.plane(kPiece.plane) + column));
+  if constexpr (Index < 2 && piece_of(Block::kBits, Quad, (Index + 1) % 3).mask != 0) {
+    return piece | load_codes<Quad, Index + 1>(block, column);
   } else {
     return piece;
   }
@@ -39,7 +39,7 @@ struct BlockProduct {
     Quads codes[Vectors];
     INSTEP_UNROLL
     for (int v = 0; v < Vectors; ++v) {
-      codes[v] = load_codes<kBits, Quad>(strip.blocks[block], column_of(v));
+      codes[v] = load_codes<Quad>(strip.blocks[block], column_of(v));
     }
     INSTEP_UNROLL
     for (int i = 0; i < kSums; ++i) {
