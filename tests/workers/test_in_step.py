@@ -197,3 +197,16 @@ def test_sliding_layers_give_back_pages_behind_the_window(small_model):
     for _ in range(8):
         driver.step()
     assert driver.engine.load().pages_in_use <= 40 // 16 + 2
+
+
+def test_a_sliding_model_serves_a_context_longer_than_its_cache(small_model, monkeypatch):
+    model, prompt = small_model("mistral"), random_prompt(900)
+    expected = fresh_engine(model).generate(prompt).bits
+    # Just the pages for a window and a step.
+    monkeypatch.setattr("instep_workers.host.free_memory", lambda: 2 * 8 * 4096)
+    driver = fresh_engine(model, cache_tokens=None, step_tokens=48)
+    assert driver.engine.load().pages_total == 8
+    driver.generate(prompt[:300], replace(GREEDY, max_tokens=1))
+    answer = driver.generate(prompt)
+    assert answer.cached == 300
+    assert answer.bits == expected

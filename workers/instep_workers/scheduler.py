@@ -12,7 +12,13 @@ from dataclasses import dataclass
 from instep_core.messages import MissReason
 from instep_kernels.cache_layers import PAGE_TOKENS
 from instep_workers.cache.prefix_cache import PrefixCache
-from instep_workers.cache.storage import SNAPSHOTS_PER_STEP, Storage, pages_for, peak_pages
+from instep_workers.cache.storage import (
+    SNAPSHOTS_PER_STEP,
+    Storage,
+    first_live_page,
+    pages_for,
+    peak_pages,
+)
 from instep_workers.plan import Span, StepPlan, scheduled_span
 from instep_workers.sequence import Sequence
 
@@ -144,7 +150,10 @@ class Scheduler:
         table, windows = sequence.table, self._storage.windows
         if not table.unscheduled:
             return 0
-        held = sum(pages_for(table.scheduled) if window is None else 0 for window in windows)
+        held = sum(
+            pages_for(table.scheduled) - first_live_page(table.committed, window)
+            for window in windows
+        )
         most = peak_pages(windows, len(table), self._step_tokens) - held + len(windows)
         return min(table.pages_wanted(table.unscheduled), most)
 
