@@ -7,6 +7,7 @@ import threading
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import tokenizers
 
@@ -164,10 +165,11 @@ class Tokenizer:
             for token_id in self.special_ids
         }
         pipeline.add_tokens(list(aliases.values()))
+        ids = {token.content: i for i, token in pipeline.get_added_tokens_decoder().items()}
         return _LiteralPipeline(
             pipeline,
             alias_of={text: aliases[real].content for text, real in self.special_tokens.items()},
-            real_ids={pipeline.token_to_id(alias.content): real for real, alias in aliases.items()},
+            real_ids={ids[alias.content]: real for real, alias in aliases.items()},
         )
 
 
@@ -192,7 +194,7 @@ def _end_token_ids(config: Mapping[str, object], source: str) -> list[int]:
     value = config.get("eos_token_id")
     if value is None:
         return []
-    ids = value if isinstance(value, list) else [value]
+    ids: list[Any] = value if isinstance(value, list) else [value]
     if not all(type(token) is int for token in ids):
         raise ConfigError(
             f"eos_token_id in {source} is {value!r}; expected a token id or a list of them."

@@ -193,6 +193,7 @@ def test_an_early_projector_has_its_mlp_put_right(tmp_path, swapped):
         (lambda c: c.tensors.update({"output_norm.bias": np.ones(256)}), "model.norm.bias"),
         (lambda c: c.settings.update({".block_count": 1}), "model.layers.1."),
         (lambda c: c.settings.update({".block_count": 3}), "no tensor model.layers.2."),
+        (lambda c: c.settings.update({".attention.key_length": 24}), "does not suit"),
         (lambda c: c.settings.update({".feed_forward_length": 128}), "calls for [128, 256]"),
     ],
 )

@@ -5,7 +5,7 @@ from pathlib import Path
 from instep_core import model_hub
 from instep_core.errors import ConfigError
 from instep_core.gguf import names
-from instep_core.gguf.file import GgufFile
+from instep_core.gguf.file import GgufFile, StoredTensor
 from instep_core.gguf.header import MAGIC, read_header
 from instep_core.model_folder import WEIGHT_INDEX, WEIGHTS, list_files
 
@@ -62,7 +62,7 @@ def read_gguf(path: Path) -> GgufFile:
                 "Fetch it into that folder."
             )
     first = read_header(paths[0])
-    tensors = {}
+    tensors: dict[str, StoredTensor] = {}
     for number, member in enumerate(paths):
         split = read_header(member) if number else first
         claimed = split.get("split.no", int, 0) + 1, split.get("split.count", int, 1) or 1

@@ -57,7 +57,13 @@ class FileCheckpoint(Checkpoint):
                 f"The tensor {name} in {stored.path} is of type {stored.kind}; "
                 f"expected {', '.join(FLOAT_KINDS)} or one of GGUF's quantisations."
             )
-        return entry.restore(weight) if entry.restore else weight
+        try:
+            return entry.restore(weight) if entry.restore else weight
+        except (ArithmeticError, IndexError, RuntimeError) as error:
+            raise ConfigError(
+                f"The tensor {name} in {stored.path}, of shape {list(stored.shape)}, does not suit "
+                "the file's settings. Fetch or convert the model again."
+            ) from error
 
 
 def is_quantized(kind: str) -> bool:

@@ -59,7 +59,7 @@ def load_model(config: EngineConfig, backend: Backend) -> LoadedModel:
             backend=backend,
             config=config,
             preprocessor=files.preprocessor_config,
-            on_read=lambda: bar.update(),
+            on_read=bar.update,
         )
         try:
             model = build(model_config, Parts(assembly))

@@ -27,7 +27,7 @@ class Assembly:
     backend: Backend
     config: EngineConfig
     preprocessor: Mapping[str, Any] = field(default_factory=dict)
-    on_read: Callable[[], None] = lambda: None
+    on_read: Callable[[], object] = lambda: None
     checksums: dict[str, str] = field(default_factory=dict)
     ignored: set[str] = field(default_factory=set)
     """Prefixes of tensors that the model leaves out on purpose."""

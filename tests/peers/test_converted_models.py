@@ -1,0 +1,131 @@
+"""Files from llama.cpp's own converter and quantiser equal the models that they were made from."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from instep_core.config import EngineConfig
+from instep_core.model_files import resolve_model
+from instep_kernels.cpu.backend import CpuBackend
+from instep_workers.loading.checkpoint import FileCheckpoint
+from instep_workers.loading.gguf_entries import gguf_entries
+from instep_workers.loading.load import load_model
+from instep_workers.startup import build_engine
+from tests.support import llama_cpp
+from tests.support.engines import GREEDY, Driver
+from tests.support.gguf_files import logprobs
+from tests.support.models import FAMILIES, TOKENIZER_SIZE, save_random_model
+from tests.support.vision import (
+    SMALL_IMAGE_TOKEN,
+    VISION_FAMILIES,
+    image_prompt,
+    save_vision_model,
+)
+
+pytestmark = [pytest.mark.peers, pytest.mark.timeout(1200)]
+
+_LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+_YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0}
+# The converter drops Mistral's and Qwen2's windows, and wants Mamba2's width a multiple of 64.
+CASES = {name: (name, {}) for name in FAMILIES} | {
+    "mistral": ("mistral", {"sliding_window": None}),
+    "qwen2": ("qwen2", {"use_sliding_window": False}),
+    "nemotron_h": ("nemotron_h", {"mamba_head_dim": 32}),
+    "nemotron_h_latent": (
+        "nemotron_h",
+        {"mamba_head_dim": 32, "moe_latent_size": 24, "n_group": 3, "topk_group": 2},
+    ),
+    "llama3": ("llama", {"rope_parameters": _LLAMA3, "attention_bias": True}),
+    "yarn": ("qwen3", {"rope_parameters": _YARN | {"original_max_position_embeddings": 2048}}),
+    "wide": ("llama", {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4}),
+}
+
+
+def add_prediction_layer(folder):
+    """Qwen3.5 is published with one, and transformers does not save it."""
+    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    added = {
+        f"mtp.layers.0.{name.partition('.layers.1.')[2]}": tensor * 2
+        for name, tensor in tensors.items()
+        if ".layers.1." in name
+    }
+    norms = "norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"
+    added |= {f"mtp.{name}.weight": torch.randn(72) for name in norms}
+    added["mtp.fc.weight"] = torch.randn(72, 144)
+    save_file(tensors | added, folder / "model.safetensors")
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    """Holds each source as NAME, and its conversion as NAME.gguf."""
+    llama_cpp.folder("LLAMA_CPP_SOURCE")
+    root = tmp_path_factory.mktemp("converted")
+    for name, (family, overrides) in CASES.items():
+        save_random_model(root / name, family, **overrides)
+    add_prediction_layer(root / "qwen3_5")
+    llama_cpp.convert(*(in_float32(root / name, root / f"{name}.gguf") for name in CASES))
+    return root
+
+
+def in_float32(source, destination):
+    return [source, "--outtype", "f32", "--outfile", destination]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_text_models(root, name):
+    ours, expected = (logprobs(root / n, dtype="float32") for n in (f"{name}.gguf", name))
+    np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_projectors(tmp_path, family):
+    llama_cpp.folder("LLAMA_CPP_SOURCE")
+    # As SmolVLM is published. Of Gemma's embeddings, the converter drops those without a token.
+    change = {"vocab_size": TOKENIZER_SIZE + 3}
+    if family == "idefics3":
+        change = {"architectures": ["VLlama3ForCausalLM"]}
+    text = VISION_FAMILIES[family]["text_config"] | change
+    source = save_vision_model(tmp_path / "source", family, tokenizer=True, text_config=text)
+    converted, projector = tmp_path / "model.gguf", tmp_path / "mmproj.gguf"
+    llama_cpp.convert(in_float32(source, converted), [*in_float32(source, projector), "--mmproj"])
+
+    def scores(model, mmproj=None):
+        config = EngineConfig(model=str(model), mmproj=mmproj, dtype="float32", cache_tokens=512)
+        backend = CpuBackend()
+        engine = Driver(build_engine(load_model(config, backend), backend, config)[0])
+        image_token = resolve_model(config.model, mmproj=mmproj).config["image_token_id"]
+        tokens, spans = image_prompt(family)
+        tokens = [image_token if token == SMALL_IMAGE_TOKEN else token for token in tokens]
+        answer = engine.generate(tokens, replace(GREEDY, score_prompt=True), images=spans)
+        return [score.logprob for score in (*answer.started.prompt_scores, *answer.scores)]
+
+    ours = scores(converted, str(projector))
+    np.testing.assert_allclose(ours, scores(source), rtol=0, atol=1e-4)
+
+
+def test_the_prediction_layer_comes_back_whole(root):
+    files = resolve_model(str(root / "qwen3_5.gguf"))
+    checkpoint = FileCheckpoint(gguf_entries(files.config, files.gguf, None))
+    saved = load_file(root / "qwen3_5/model.safetensors")
+    torch.testing.assert_close(
+        {name: checkpoint.read(name) for name in checkpoint.names if name.startswith("mtp.")},
+        {name: tensor for name, tensor in saved.items() if name.startswith("mtp.")},
+    )
+
+
+@pytest.mark.parametrize("kind", ["Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K"])
+def test_types_that_only_llama_cpp_can_write(root, kind):
+    path = root / f"wide-{kind}.gguf"
+    llama_cpp.run("llama-quantize", "--pure", root / "wide.gguf", path, kind)
+    assert resolve_model(str(path)).gguf.tensors["blk.0.attn_q.weight"].kind == kind
+    assert np.abs(logprobs(path) - logprobs(path, dtype="float32")).mean() < 0.1

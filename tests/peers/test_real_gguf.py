@@ -1,0 +1,85 @@
+"""On published vocabularies and real weights, instep reads a GGUF file as llama.cpp does."""
+
+import re
+import subprocess
+import sys
+from pydoc_data.topics import topics
+
+import numpy as np
+import pytest
+
+from instep_core.gguf.header import read_header
+from instep_core.gguf.vocabulary import end_token_ids, read_pipeline
+from instep_core.model_files import resolve_model
+from instep_core.tokenizer import Tokenizer, load_tokenizer
+from tests.support import llama_cpp
+from tests.support.engines import forget_models, fresh_engine
+from tests.support.models import save_random_model
+
+pytestmark = [pytest.mark.peers, pytest.mark.timeout(1200)]
+
+PROSE = topics["types"]
+AWKWARD = (
+    "  Naïve café, e\u0301, नमस्ते, 你好, Привет 🦙\u200d⬛ it'S they'LL 1234567.890\t\tx\r\n"
+    "<s> a</s>b<|im_end|> <|endoftext|>c<|eot_id|><turn|>\u00a0"
+    + "".join(" " * n + "x" + "\n" * n for n in range(1, 40))
+    + "end"
+)
+CHUNK, CHUNKS = 512, 2
+
+
+@pytest.fixture(params=["135M-Q8_0", "135M-Q4_K_M", "1.7B-Q8_0", "1.7B-Q4_K_M"])
+def model(request):
+    size, kind = request.param.split("-")
+    yield llama_cpp.quantized(f"HuggingFaceTB/SmolLM2-{size}-Instruct", kind)
+    forget_models()
+
+
+def text_file(folder, text):
+    (folder / "text").write_bytes(text.encode())
+    return folder / "text"
+
+
+@pytest.mark.parametrize(
+    "name", ["gpt-2", "llama-bpe", "llama-spm", "gemma-4", "qwen2", "qwen35", "starcoder"]
+)
+def test_published_vocabularies(tmp_path, name):
+    path = llama_cpp.folder("LLAMA_CPP_SOURCE") / f"models/ggml-vocab-{name}.gguf"
+    file = read_header(path)
+    tokenizer = Tokenizer(*read_pipeline(file), end_token_ids(file))
+    text = PROSE + path.with_suffix(".gguf.inp").read_text(encoding="utf-8") + AWKWARD
+    if name.startswith("qwen"):
+        # llama.cpp takes this ordinary word for an end token, and Qwen's own tokenizer does not.
+        text = text.replace("</s>", "")
+    assert tokenizer.encode(text) == llama_cpp.tokenize(path, text_file(tmp_path, text))
+
+
+def test_token_ids(tmp_path, model):
+    ours = load_tokenizer(resolve_model(str(model))).encode(PROSE + AWKWARD)
+    assert ours == llama_cpp.tokenize(model, text_file(tmp_path, PROSE + AWKWARD))
+
+
+def test_perplexity(tmp_path, model):
+    flags = "-c", CHUNK, "-b", CHUNK, "--chunks", CHUNKS, "--no-warmup", "-t", 1
+    done = llama_cpp.run("llama-perplexity", "-m", model, "-f", text_file(tmp_path, PROSE), *flags)
+    theirs = float(re.search(r"Final estimate: PPL = ([\d.]+)", done.stderr + done.stdout)[1])
+
+    tokens, engine = load_tokenizer(resolve_model(str(model))).encode(PROSE), fresh_engine(model)
+    # llama.cpp scores what follows the middle token of each chunk.
+    scores = [
+        engine.prompt_logprobs(tokens[start : start + CHUNK])[CHUNK // 2 :]
+        for start in range(0, CHUNK * CHUNKS, CHUNK)
+    ]
+    ours = np.exp(-np.mean(scores))
+    print(f"{model.name}: perplexity {ours:.4f}, and {theirs:.4f} in llama.cpp")
+    assert ours == pytest.approx(theirs, rel=0.01)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak of memory from /proc")
+def test_memory(tmp_path, model):
+    warm_up = save_random_model(tmp_path, vocab_size=64)
+    command = [sys.executable, "-m", "tests.support.load_memory", warm_up, model]
+    after, peak = map(int, subprocess.check_output(command).split())
+    size, base = model.stat().st_size, 64 * 2**20
+    print(f"{model.name}: {size >> 20} MiB take {after >> 20} MiB, and {peak >> 20} at the peak")
+    assert 0.9 * size < after <= peak < 1.25 * size + base

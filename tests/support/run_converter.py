@@ -1,0 +1,22 @@
+"""Usage: python run_converter.py LLAMA_CPP_SOURCE JSON_LIST_OF_ARGUMENT_LISTS
+
+The converter knows only published tokenizers, and every test model has SmolLM2's or one made
+from it. So it is told the pre-tokenizer, and that this Gemma has a byte-level vocabulary.
+"""
+
+import json
+import runpy
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    source, conversions = Path(sys.argv[1]), json.loads(sys.argv[2])
+    sys.path[:1] = [str(source), str(source / "gguf-py")]
+    from conversion.base import TextModel
+    from conversion.gemma import Gemma4Model
+
+    TextModel.get_vocab_base_pre = lambda self, tokenizer: "smollm"
+    Gemma4Model.set_vocab = TextModel._set_vocab_gpt2
+    for arguments in conversions:
+        sys.argv = ["convert_hf_to_gguf.py", *arguments]
+        runpy.run_path(str(source / "convert_hf_to_gguf.py"), run_name="__main__")
