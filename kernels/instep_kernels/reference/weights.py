@@ -17,7 +17,7 @@ def _blocks(rows: torch.Tensor) -> torch.Tensor:
 
 def dequantize(weight: Blocks) -> torch.Tensor:
     floats = gguf.dequantize(weight.rows, gguf.GGMLQuantizationType[weight.kind])
-    return torch.from_numpy(floats).reshape(weight.shape)
+    return torch.as_tensor(floats).reshape(weight.shape)
 
 
 def round_weights(weight: torch.Tensor) -> torch.Tensor:
