@@ -16,7 +16,7 @@ BUILD_FLAGS := --no-build-isolation --config-settings 'build-dir=build/{wheel_ta
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install run test lint test-neon test-grpcurl test-wheel test-peers bench proto stubs format
+.PHONY: install run test lint test-neon test-grpcurl test-redis test-wheel test-peers bench proto stubs format
 
 install: $(INSTALLED)
 
@@ -41,6 +41,10 @@ test-neon: $(INSTALLED)
 # Needs grpcurl.
 test-grpcurl: $(INSTALLED)
 	$(BIN)/pytest -m grpcurl $(ARGS)
+
+# Needs redis-server.
+test-redis: $(INSTALLED)
+	$(BIN)/pytest -m redis $(ARGS)
 
 test-wheel: $(INSTALLED)
 	$(BIN)/pytest -m wheel $(ARGS)

@@ -1,12 +1,22 @@
 """What is served on top of the router's own calls."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
+from functools import partial
 
 from fastapi import APIRouter
 
+from instep_proto.v1.contexts_pb2_grpc import add_ContextServiceServicer_to_server
+from instep_proto.v1.infill_pb2_grpc import add_InfillServiceServicer_to_server
+from instep_router.contexts.grpc import ContextService
+from instep_router.contexts.http import context_routes
+from instep_router.contexts.service import open_contexts
 from instep_router.grpc.server import Services
+from instep_router.infill.grpc import InfillService
+from instep_router.infill.http import infill_routes
+from instep_router.infill.service import Infill
 from instep_router.request import Request
 from instep_router.router import Router
 
@@ -21,4 +31,17 @@ class Mounts:
 
 async def mount(router: Router, cleanup: AsyncExitStack) -> Mounts:
     """`cleanup` is closed after both fronts have stopped."""
-    return Mounts()
+    contexts = await open_contexts(router, cleanup)
+    infill = await asyncio.to_thread(Infill, router)
+    return Mounts(
+        routes=(context_routes(router, contexts), infill_routes(router, infill)),
+        services={
+            "instep.v1.ContextService": partial(
+                add_ContextServiceServicer_to_server, ContextService(router, contexts)
+            ),
+            "instep.v1.InfillService": partial(
+                add_InfillServiceServicer_to_server, InfillService(router, infill)
+            ),
+        },
+        with_suffix=infill.with_suffix,
+    )

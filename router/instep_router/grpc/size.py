@@ -6,7 +6,11 @@ from instep_router.checks import too_much_beside_images
 from instep_router.config import MAX_BYTES_BESIDE_IMAGES
 
 _MOST_FIELDS = 65536
-_IMAGE_FIELDS = {"instep.v1.ContentPart.image", "instep.v1.ContentPart.image_url"}
+_IMAGE_FIELDS = {
+    "instep.v1.ContentPart.image",
+    "instep.v1.ContentPart.image_url",
+    "instep.v1.ContextContents.images",
+}
 _VARINT, _SIZED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 

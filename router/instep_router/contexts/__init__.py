@@ -1,0 +1,1 @@
+"""Named token sequences that the cluster keeps warm."""

@@ -1,0 +1,48 @@
+"""A generation whose tokens join a context."""
+
+from collections.abc import Awaitable, Callable
+from typing import Self
+
+from instep_router.contexts.context import Context
+from instep_router.events import Delta
+from instep_router.generation import Generation
+from instep_router.request import Encoded
+
+
+class ContextAnswer:
+    """Read it as a `Generation`. Its end is seen only once the context has been stored."""
+
+    def __init__(
+        self, generation: Generation, context: Context, save: Callable[[Context], Awaitable[None]]
+    ) -> None:
+        self.generation = generation
+        self.context = context
+        """As stored."""
+        self._save = save
+        self._unsaved: list[int] = []
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[Delta]:
+        return await self._take(await anext(self.generation))
+
+    async def collect(self) -> list[Delta]:
+        return await self._take(await self.generation.collect())
+
+    async def keep_read_tokens(self) -> None:
+        await self._keep(tuple(self._unsaved))
+
+    async def _take(self, deltas: list[Delta]) -> list[Delta]:
+        [delta] = deltas
+        if delta.finish:
+            await self._keep((*self._unsaved, *delta.tokens))
+        else:
+            self._unsaved += delta.tokens
+        return deltas
+
+    async def _keep(self, tokens: tuple[int, ...]) -> None:
+        if tokens:
+            longer = self.context.extended(Encoded(tokens))
+            await self._save(longer)
+            self.context, self._unsaved = longer, []

@@ -1,0 +1,78 @@
+"""What can be appended to a context."""
+
+from dataclasses import dataclass
+
+from instep_core.errors import ContextLengthError, InvalidRequestError
+from instep_router.checks import check_text, check_token_ids
+from instep_router.contexts.context import Context
+from instep_router.contexts.conversation import append_messages
+from instep_router.continuation import encode_continuation
+from instep_router.request import Chat, Encoded
+from instep_router.router import Router
+from instep_router.text.messages import Message
+
+_KINDS = ("text", "tokens", "messages", "images")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Contents:
+    """One of `text`, `tokens`, `messages` and `images`. Nothing in it has been checked yet."""
+
+    text: str = ""
+    tokens: tuple[int, ...] = ()
+    messages: tuple[Message, ...] = ()
+    images: tuple[str | bytes, ...] = ()
+    """URLs or the bytes of files."""
+    parse_special: bool = True
+    add_generation_prompt: bool | None = None
+    """None opens the assistant's turn after a message from the user or a tool."""
+
+    @property
+    def kinds(self) -> list[str]:
+        return [kind for kind in _KINDS if getattr(self, kind)]
+
+
+async def append_contents(router: Router, context: Context, contents: Contents) -> Context:
+    if not (kinds := contents.kinds):
+        raise InvalidRequestError(
+            "The append is empty; expected one of text, tokens, messages and images."
+        )
+    if len(kinds) > 1:
+        raise InvalidRequestError(
+            f"The append has {' and '.join(kinds)}; expected only one, since their order would "
+            "be unclear. Append them one after another.",
+            kinds[1],
+        )
+    workers = router.require_serving()
+    if contents.messages:
+        opens = contents.add_generation_prompt
+        if opens is None:
+            opens = contents.messages[-1].role in ("user", "tool")
+        longer = await append_messages(router, context, Chat(contents.messages, opens))
+    elif contents.images:
+        longer = context.extended(await router.encode_images(contents.images))
+    elif contents.text:
+        longer = context.extended(await _encode_text(router, contents, first=not context.tokens))
+    else:
+        check_token_ids("tokens", contents.tokens, workers[0].vocab_size)
+        longer = context.extended(Encoded(contents.tokens))
+
+    if longer.length > (limit := min(worker.max_context for worker in workers)):
+        raise ContextLengthError(
+            f"The context holds {context.length} tokens, and would hold {longer.length} with "
+            f"the {kinds[0]}; the model's limit is {limit}. Append less, or truncate first.",
+            kinds[0],
+        )
+    return longer
+
+
+async def _encode_text(router: Router, contents: Contents, *, first: bool) -> Encoded:
+    text, parse_special = contents.text, contents.parse_special
+
+    def encode() -> list[int]:
+        check_text("text", text)
+        if first:
+            return router.tokenizer.encode(text, parse_special=parse_special)
+        return encode_continuation(router.tokenizer, text, parse_special=parse_special)
+
+    return Encoded(tuple(await router.offload(len(text), encode)))

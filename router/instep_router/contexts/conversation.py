@@ -1,0 +1,105 @@
+"""Appends messages to tokens, as the chat template would have written the whole conversation.
+
+A template renders only whole conversations, and a context keeps no messages. So new messages are
+rendered after stand-ins for the earlier ones, and all that follows the last stand-in's content is
+appended.
+"""
+
+import re
+from dataclasses import replace
+
+from instep_core.errors import InvalidRequestError
+from instep_core.tokenizer import Tokenizer
+from instep_router.contexts.context import OPENING, Context, Turn
+from instep_router.request import Chat, Encoded
+from instep_router.router import Router
+from instep_router.text.messages import Message
+
+# Tokenizers seldom join a digit to what follows it.
+_MARK = "stand-in 7391"
+_STAND_INS = {
+    "system": ("system",),
+    "user": ("user",),
+    "assistant": ("user", "assistant"),
+    "tool": ("user", "assistant", "tool"),
+}
+
+
+async def append_messages(router: Router, context: Context, chat: Chat) -> Context:
+    if context.turns and context.turns[-1].role == OPENING and _ends_with_turn(context):
+        context = context.truncated(context.turns[-1].start)  # The assistant said nothing.
+    if context.tokens:
+        context, rendered, skip = await _render_after(router, context, chat)
+    else:
+        rendered, skip = await router.encode(chat), 0
+
+    whole = context.extended(rendered, skip)
+    end = whole.length
+    if chat.add_generation_prompt:
+        opening = await _opening(router, chat)
+        if rendered.tokens[len(rendered.tokens) - len(opening) :] == opening:
+            end -= len(opening)
+    role = chat.messages[-1].role
+    turns = (
+        Turn(context.length, end, role if role in _STAND_INS else "system"),
+        Turn(end, whole.length, OPENING),
+    )
+    return replace(whole, turns=whole.turns + tuple(t for t in turns if t.start < t.end))
+
+
+def _ends_with_turn(context: Context) -> bool:
+    return bool(context.turns) and context.turns[-1].end == context.length
+
+
+async def _render_after(
+    router: Router, context: Context, chat: Chat
+) -> tuple[Context, Encoded, int]:
+    """The context to go on from, a rendering, and how many of its tokens the context has."""
+    *earlier, last = _STAND_INS[context.turns[-1].role if _ends_with_turn(context) else "assistant"]
+    stand_ins = (*(Message(role, "earlier") for role in earlier), Message(last, _MARK))
+    try:
+        rendered = await router.encode(replace(chat, messages=stand_ins + chat.messages))
+    except InvalidRequestError as error:
+        raise _renumbered(error, len(stand_ins)) from None
+    alone = await router.encode(replace(chat, messages=stand_ins, add_generation_prompt=False))
+
+    start = _after_mark(router.tokenizer, rendered.tokens)
+    closing = alone.tokens[_after_mark(router.tokenizer, alone.tokens) :]
+    closing = closing[: _shared(closing, rendered.tokens[start:])]
+    written = next((n for n in range(len(closing), 0, -1) if context.tokens[-n:] == closing[:n]), 0)
+    if not written and closing and context.tokens[-1] in router.tokenizer.end_token_ids:
+        # The answer ended with another end token than the one that the template closes it with.
+        context = context.truncated(context.length - 1)
+    return context, rendered, start + written
+
+
+async def _opening(router: Router, chat: Chat) -> tuple[int, ...]:
+    asked = replace(chat, messages=(Message("user", _MARK),))
+    opened = (await router.encode(asked)).tokens
+    closed = (await router.encode(replace(asked, add_generation_prompt=False))).tokens
+    return opened[_shared(opened, closed) :]
+
+
+def _after_mark(tokenizer: Tokenizer, tokens: tuple[int, ...]) -> int:
+    mark, tail = _MARK.encode(), b""
+    for count, token in enumerate(tokens, 1):
+        tail = tail[-len(mark) :] + tokenizer.token_bytes(token)
+        if mark in tail:
+            return count
+    raise InvalidRequestError(
+        "This model's chat template cannot go on from the message that the context ends with. "
+        "Reset the context, and append the whole conversation at once.",
+        "messages",
+    )
+
+
+def _shared(one: tuple[int, ...], other: tuple[int, ...]) -> int:
+    differences = (i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differences, min(len(one), len(other)))
+
+
+def _renumbered(error: InvalidRequestError, stand_ins: int) -> InvalidRequestError:
+    def shift(text: str) -> str:
+        return re.sub(r"^messages\[(\d+)", lambda m: f"messages[{int(m[1]) - stand_ins}", text)
+
+    return type(error)(shift(str(error)), error.field and shift(error.field))

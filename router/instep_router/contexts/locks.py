@@ -1,0 +1,59 @@
+"""Lets one call at a time hold a context."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+from instep_core.errors import ConflictError
+from instep_router.contexts.store import Store
+
+MAX_WAITERS = 64
+
+
+class BusyError(ConflictError):
+    """Another call holds the context."""
+
+    @classmethod
+    def of(cls, name: str) -> "BusyError":
+        return cls(
+            f"The context {name!r} is busy with another change, so this call changed nothing. "
+            "Let that one end or cancel it, and read the context first."
+        )
+
+
+@dataclass(slots=True)
+class _Queue:
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    members: int = 0
+
+
+class Locks:
+    """This router's calls queue in order of arrival, and the first takes the store's lease."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._queues: dict[str, _Queue] = {}
+
+    @asynccontextmanager
+    async def hold(self, name: str, patience: float) -> AsyncIterator[None]:
+        deadline = asyncio.get_running_loop().time() + patience
+        queue = self._queues.setdefault(name, _Queue())
+        if queue.members > MAX_WAITERS:
+            raise BusyError.of(name)
+        queue.members += 1
+        try:
+            try:
+                async with asyncio.timeout_at(deadline):
+                    await queue.lock.acquire()
+            except TimeoutError:
+                raise BusyError.of(name) from None
+            try:
+                async with self._store.lease(name, deadline):
+                    yield
+            finally:
+                queue.lock.release()
+        finally:
+            queue.members -= 1
+            if not queue.members:
+                del self._queues[name]

@@ -1,0 +1,244 @@
+"""The calls on contexts, the same for every front."""
+
+import asyncio
+import logging
+import re
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+
+from instep_core.errors import (
+    ConflictError,
+    InstepError,
+    InvalidRequestError,
+    NotFoundError,
+    RequestTooLargeError,
+)
+from instep_router.checks import quote
+from instep_router.contexts import format
+from instep_router.contexts.answer import ContextAnswer
+from instep_router.contexts.contents import Contents, append_contents
+from instep_router.contexts.context import Context
+from instep_router.contexts.locks import BusyError, Locks
+from instep_router.contexts.redis_store import RedisStore
+from instep_router.contexts.store import MemoryStore, Store
+from instep_router.contexts.warming import Warmer
+from instep_router.options import check_salt
+from instep_router.request import Request
+from instep_router.router import Router
+
+logger = logging.getLogger(__name__)
+
+MAX_CONTEXT_BYTES = 64 * 2**20
+WRITE_PATIENCE = 15.0
+"""Seconds that a change waits for the one before it. This outlasts a dead router's lease."""
+READ_PATIENCE = 2.0
+"""Seconds that a read waits for a change, so that it sees what a cancelled one has kept."""
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}")
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    id: str
+    length: int
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    context: Context
+    cached_tokens: int
+    busy: bool
+    """A change is running, and `context` is the state before it."""
+
+
+class Contexts:
+    """With `expected_length`, a call is refused unless the context has that many tokens."""
+
+    def __init__(self, router: Router, store: Store, vocabulary: str) -> None:
+        self._router = router
+        self._store = store
+        self._vocabulary = vocabulary
+        self._locks = Locks(store)
+        self._warmer = Warmer(router)
+
+    async def create(
+        self,
+        name: str | None = None,
+        contents: Contents | None = None,
+        *,
+        cache_salt: str = "",
+        model: str = "",
+    ) -> Summary:
+        self._router.model(model)
+        name = _new_name(name)
+        check_salt(cache_salt)
+        context = Context(cache_salt=cache_salt)
+        if contents and contents.kinds:
+            context = await append_contents(self._router, context, contents)
+        await self._add(name, context)
+        self._warmer.warm(name, context)
+        return Summary(name, context.length)
+
+    async def read(self, name: str) -> Reading:
+        try:
+            async with self._hold(name, None, READ_PATIENCE) as context:
+                busy = False
+        except BusyError:
+            context, busy = await self._load(name), True
+        cached = 0
+        if context.tokens:
+            cached = await self._router.cached_tokens(context.prompt(), context.cache_salt)
+        return Reading(context, cached, busy)
+
+    async def append(
+        self, name: str, contents: Contents, expected_length: int | None = None
+    ) -> Summary:
+        async with self._hold(name, expected_length) as context:
+            longer = await append_contents(self._router, context, contents)
+            await self._save(name, longer)
+            self._warmer.warm(name, longer)
+        return Summary(name, longer.length)
+
+    @asynccontextmanager
+    async def generate(
+        self, name: str, request: Request, expected_length: int | None = None
+    ) -> AsyncIterator[ContextAnswer]:
+        """The context is the request's prompt. Leaving early keeps the tokens read so far."""
+        options = request.options
+        if options.n not in (None, 1):
+            raise InvalidRequestError(
+                f"n is {options.n}, but a context takes one answer. Fork it for more.", "n"
+            )
+        async with self._hold(name, expected_length) as context:
+            if not context.tokens:
+                raise InvalidRequestError(f"The context {name!r} is empty. Append to it first.")
+            if options.cache_salt not in ("", context.cache_salt):
+                raise InvalidRequestError(
+                    "cache_salt differs from the one that the context was created with. Remove it.",
+                    "cache_salt",
+                )
+            options = replace(options, cache_salt=context.cache_salt)
+            request = replace(request, prompts=(context.prompt(),), options=options)
+            self._warmer.stop(name)
+            generation = await self._router.generate(request)
+            answer = ContextAnswer(generation, context, partial(self._save, name))
+            try:
+                with generation:
+                    yield answer
+            finally:
+                try:
+                    await answer.keep_read_tokens()
+                except InstepError as error:
+                    logger.warning("Context %s did not keep an unfinished answer: %s", name, error)
+
+    async def truncate(self, name: str, length: int, expected_length: int | None = None) -> Summary:
+        async with self._hold(name, expected_length) as context:
+            await self._save(name, context.truncated(length))
+            if length < context.length:
+                self._warmer.stop(name)
+        return Summary(name, length)
+
+    async def reset(self, name: str, expected_length: int | None = None) -> Summary:
+        return await self.truncate(name, 0, expected_length)
+
+    async def fork(
+        self, name: str, new_name: str | None = None, expected_length: int | None = None
+    ) -> Summary:
+        new_name = _new_name(new_name)
+        async with self._hold(name, expected_length) as context:
+            pass  # Holding both names at once could deadlock with a fork in the other direction.
+        await self._add(new_name, context)
+        return Summary(new_name, context.length)
+
+    async def delete(self, name: str, expected_length: int | None = None) -> None:
+        async with self._locks.hold(self._possible(name), WRITE_PATIENCE):
+            # Read only if it must be, so that one which cannot be read can still be deleted.
+            if expected_length is not None:
+                _check_length(name, await self._load(name), expected_length)
+            elif await self._store.load(name) is None:
+                raise self._not_found(name)
+            await self._store.delete(name)
+            self._warmer.stop(name)
+
+    async def close(self) -> None:
+        await self._warmer.close()
+
+    @asynccontextmanager
+    async def _hold(
+        self, name: str, expected_length: int | None, patience: float | None = None
+    ) -> AsyncIterator[Context]:
+        async with self._locks.hold(self._possible(name), patience or WRITE_PATIENCE):
+            context = await self._load(name)
+            _check_length(name, context, expected_length)
+            yield context
+
+    async def _add(self, name: str, context: Context) -> None:
+        async with self._locks.hold(name, WRITE_PATIENCE):
+            if await self._store.load(name) is not None:
+                raise ConflictError(
+                    f"The context {name!r} exists already. Choose another name, or delete it first."
+                )
+            await self._save(name, context)
+
+    async def _load(self, name: str) -> Context:
+        if (data := await self._store.load(name)) is None:
+            raise self._not_found(name)
+        return format.load(name, data, self._vocabulary)
+
+    async def _save(self, name: str, context: Context) -> None:
+        data = format.dump(context, self._vocabulary)
+        if len(data) > MAX_CONTEXT_BYTES:
+            raise RequestTooLargeError(
+                f"The context {name!r} would take {len(data)} bytes with its images; the limit is "
+                f"{MAX_CONTEXT_BYTES}. Truncate it, or send fewer images."
+            )
+        await self._store.save(name, data)
+
+    def _possible(self, name: str) -> str:
+        if not _NAME.fullmatch(name):
+            raise self._not_found(name)
+        return name
+
+    def _not_found(self, name: str) -> NotFoundError:
+        return NotFoundError(
+            f"There is no context {quote(name)}. It was never created, was deleted, or expired "
+            f"after {self._router.config.context_idle_timeout:g} idle seconds. Create it again."
+        )
+
+
+async def open_contexts(router: Router, cleanup: AsyncExitStack) -> Contexts:
+    config = router.config
+    if config.context_store is None:
+        # These contexts end with the process, so they never meet another tokenizer.
+        contexts = Contexts(router, MemoryStore(config), vocabulary="")
+    else:
+        store = RedisStore(config.context_store, config)
+        cleanup.push_async_callback(store.close)
+        await store.check()
+        vocabulary = await asyncio.to_thread(format.vocabulary_digest, router.tokenizer)
+        contexts = Contexts(router, store, vocabulary)
+    cleanup.push_async_callback(contexts.close)
+    return contexts
+
+
+def _new_name(name: str | None) -> str:
+    if name is None:
+        return f"ctx-{secrets.token_hex(16)}"
+    if not _NAME.fullmatch(name):
+        raise InvalidRequestError(
+            f"The context's name is {quote(name)}; expected up to 128 letters, digits and -_.: "
+            "that start with a letter or digit."
+        )
+    return name
+
+
+def _check_length(name: str, context: Context, expected: int | None) -> None:
+    if expected is not None and expected != context.length:
+        raise ConflictError(
+            f"The context {name!r} holds {context.length} tokens, but expected_length is "
+            f"{quote(expected)}. Nothing was changed. Truncate it or read it first.",
+            "expected_length",
+        )

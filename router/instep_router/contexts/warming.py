@@ -1,0 +1,48 @@
+"""Computes what was appended before anybody asks, so that generating starts at once."""
+
+import asyncio
+import contextlib
+
+from instep_core.errors import InstepError
+from instep_router.contexts.context import Context
+from instep_router.request import Options, Request
+from instep_router.router import Router
+
+MAX_RUNNING = 2
+MAX_PENDING = 32
+
+
+class Warmer:
+    """Warming only saves time, so one that is skipped or fails is no error."""
+
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        self._places = asyncio.Semaphore(MAX_RUNNING)
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    def warm(self, name: str, context: Context) -> None:
+        self.stop(name)
+        if context.tokens and len(self._tasks) < MAX_PENDING:
+            self._tasks[name] = asyncio.create_task(self._compute(name, context))
+
+    def stop(self, name: str) -> None:
+        """What has been computed so far stays in the cache."""
+        if task := self._tasks.pop(name, None):
+            task.cancel()
+
+    async def close(self) -> None:
+        tasks = list(self._tasks.values())
+        for name in list(self._tasks):
+            self.stop(name)
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _compute(self, name: str, context: Context) -> None:
+        options = Options(max_tokens=0, cache_salt=context.cache_salt)
+        request = Request(prompts=(context.prompt(),), options=options)
+        try:
+            async with self._places:
+                with contextlib.suppress(InstepError), await self._router.generate(request) as job:
+                    await job.collect()
+        finally:
+            if self._tasks.get(name) is asyncio.current_task():
+                del self._tasks[name]

@@ -1,0 +1,27 @@
+"""Sends JSON objects as server-sent events."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+import orjson
+from starlette.types import Send
+
+from instep_router.error_table import describe
+from instep_router.http.answer import STREAM_HEADERS
+from instep_router.http.replies import Json, error_object
+
+
+async def send_events(send: Send, chunks: AsyncGenerator[Json, None], ending: bytes = b"") -> None:
+    await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+    try:
+        async with aclosing(chunks):
+            async for chunk in chunks:
+                await send({"type": "http.response.body", "body": _event(chunk), "more_body": True})
+    except Exception as error:
+        # The status has gone out already.
+        ending = _event(error_object(describe(error))) + ending
+    await send({"type": "http.response.body", "body": ending})
+
+
+def _event(chunk: Json) -> bytes:
+    return b"data: %b\n\n" % orjson.dumps(chunk)

@@ -1,0 +1,1 @@
+"""Code infill, and the routes that llama.cpp's editor plugins call."""
