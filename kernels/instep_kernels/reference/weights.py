@@ -12,12 +12,13 @@ _BLOCK = 32
 
 
 def _blocks(rows: torch.Tensor) -> torch.Tensor:
-    return pad(rows, (0, -rows.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK))
+    padded = pad(rows, (0, -rows.shape[1] % _BLOCK))
+    return padded.reshape(len(rows), padded.shape[1] // _BLOCK, _BLOCK)
 
 
 def dequantize(weight: Blocks) -> torch.Tensor:
     floats = gguf.dequantize(weight.rows, gguf.GGMLQuantizationType[weight.kind])
-    return torch.as_tensor(floats).reshape(weight.shape)
+    return torch.from_numpy(floats).reshape(weight.shape)
 
 
 def round_weights(weight: torch.Tensor) -> torch.Tensor:
