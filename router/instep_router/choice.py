@@ -6,8 +6,9 @@ from dataclasses import replace
 from instep_core.errors import EngineError, PositionError
 from instep_core.messages import FinishReason, Job, Progress, Score, Started
 from instep_router.events import Delta, Echo
+from instep_router.replies.deltas import ReplyDelta, join_calls, join_deltas
+from instep_router.replies.stream import ReplyFinish, ReplyStream
 from instep_router.request import StopRule
-from instep_router.text.stream import TextStream
 
 # JSON has no infinity. This is the value that OpenAI sends for an impossible token.
 IMPOSSIBLE_LOGPROB = -9999.0
@@ -18,7 +19,7 @@ class Choice:
         self,
         index: int,
         job: Job,
-        text: TextStream,
+        reply: ReplyStream,
         echo_text: str | None,
         rule: StopRule | None = None,
     ) -> None:
@@ -26,20 +27,20 @@ class Choice:
         self.job = job
         self.tokens: list[int] = []
         self.started: Started | None = None
-        self.finish: FinishReason | None = None
+        self.finish: ReplyFinish | None = None
         self.accepted_drafts = 0
         self.rejected_drafts = 0
         self.rule = rule
-        self._text = text
+        self._reply = reply
         self._echo_text = echo_text
         self._scores: list[Score] = []
-        self._unread_text: list[str] = []
+        self._unread: list[ReplyDelta] = []
         self._unread_echo: Echo | None = None
         self._read_tokens = 0
 
     @property
     def stop_string(self) -> str | None:
-        return self._text.stop_string
+        return self._reply.stop_string
 
     def remaining_job(self) -> Job:
         if self.started is None:
@@ -67,41 +68,51 @@ class Choice:
         for token in progress.tokens:
             self.tokens.append(token)
             if token not in self.job.sampling.stop_token_ids:
-                self._add_text(self._text.push(token))
-            if early := self._early_finish():
-                finish = early
+                self._reply.push(token)
+                self._take_reply()
+            if self._reply.stopped or self._rule_finish():
+                finish = "stop"
                 break
         self._scores += scores[: len(self.tokens) - before]
         if finish:
-            if not (self.rule and self.rule.finish_reason):
-                self._add_text(self._text.finish())
-            if self.rule:
-                self._unread_text.append(self.rule.finish())
-            self.finish = self._early_finish() or finish
+            self._end(finish)
 
-    def read(self) -> Delta:
-        """Everything gained since the last call."""
+    def read(self, *, whole: bool = False) -> Delta:
+        """Everything gained since the last call. `whole` says that this is the only call."""
+        unread, self._unread = self._unread, []
+        if whole:
+            unread = [join_deltas(unread)]
         delta = Delta(
             self.index,
-            "".join(self._unread_text),
+            "".join(piece.content for piece in unread),
             tuple(self.tokens[self._read_tokens :]),
             tuple(self._scores),
             self.finish,
             self._unread_echo,
+            "".join(piece.reasoning for piece in unread),
+            join_calls(call for piece in unread for call in piece.calls),
         )
         self._read_tokens = len(self.tokens)
-        self._unread_text.clear()
         self._scores.clear()
         self._unread_echo = None
         return delta
 
-    def _add_text(self, text: str) -> None:
-        self._unread_text.append(self.rule.push(text) if self.rule else text)
+    def _take_reply(self) -> None:
+        piece = self._reply.read()
+        if self.rule:
+            piece = replace(piece, content=self.rule.push(piece.content))
+        self._unread.append(piece)
 
-    def _early_finish(self) -> FinishReason | None:
-        if self.rule and self.rule.finish_reason:
-            return self.rule.finish_reason
-        return "stop" if self._text.stopped else None
+    def _rule_finish(self) -> FinishReason | None:
+        return self.rule.finish_reason if self.rule else None
+
+    def _end(self, reason: FinishReason) -> None:
+        if not self._rule_finish():
+            self.finish = self._reply.finish(reason)
+            self._take_reply()
+        if self.rule:
+            self._unread.append(ReplyDelta(self.rule.finish()))
+        self.finish = self._rule_finish() or self.finish
 
     def _start(self, started: Started) -> None:
         self.started = started

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from instep_core.messages import FinishReason, Load, Score, WorkerInfo
+from instep_core.messages import Load, Score, WorkerInfo
+from instep_router.replies.deltas import CallDelta
+from instep_router.replies.stream import ReplyFinish
 
 
 @dataclass(slots=True)
@@ -16,9 +18,12 @@ class Delta:
     tokens: tuple[int, ...]
     scores: tuple[Score, ...] = ()
     """One for each token, if the request asked for them. They are always finite."""
-    finish: FinishReason | None = None
+    finish: ReplyFinish | None = None
     echo: "Echo | None" = None
     """On a choice's first delta, if the request asked for it. It comes before `text`."""
+    reasoning: str = ""
+    calls: tuple[CallDelta, ...] = ()
+    """Like `reasoning`, only in a chat, where neither is part of `text`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -95,7 +95,7 @@ class Generation:
         await self._ended.wait()
         if self._error:
             raise self._error
-        return [choice.read() for choice in self.choices]
+        return [choice.read(whole=True) for choice in self.choices]
 
     def advance(self, choice: Choice, progress: Progress) -> None:
         was_started, before = choice.started is not None, len(choice.tokens)

@@ -10,6 +10,7 @@ from instep_core.tokenizer import Tokenizer
 from instep_router.checks import check_count, check_text, check_token_ids
 from instep_router.config import MAX_MESSAGES
 from instep_router.images.loader import ImageLoader, Source
+from instep_router.replies.planner import MAX_TOOLS
 from instep_router.request import Chat, Encoded, Prompt
 from instep_router.text.chat import ChatTemplate
 from instep_router.text.messages import ImagePart, Message
@@ -97,11 +98,15 @@ class PromptCodec:
         if not prompt.messages:
             raise InvalidRequestError("messages is empty; expected at least 1 message.", "messages")
         check_count("messages", len(prompt.messages), MAX_MESSAGES)
+        check_count("tools", len(prompt.tool_use.tools), MAX_TOOLS)
         for index, message in enumerate(prompt.messages):
             _check_message(f"messages[{index}]", message)
         self._images.check(_image_sources(prompt))
         chat = self._template.render(
-            prompt.messages, add_generation_prompt=prompt.add_generation_prompt
+            prompt.messages,
+            add_generation_prompt=prompt.add_generation_prompt,
+            tools=prompt.tool_use.offered,
+            kwargs=prompt.template_kwargs,
         )
         return Encoded(chat.tokens, chat.message_ends, chat=True)
 
@@ -150,7 +155,9 @@ def _characters(prompt: str | Chat) -> int:
 
 def _size(prompt: Prompt) -> int:
     if isinstance(prompt, Chat):
-        return sum(
+        # Measuring nested data is itself work for a thread.
+        nested = len(prompt.tool_use.offered) + len(prompt.template_kwargs)
+        return min(nested, MAX_TOOLS) * _LARGEST_INLINE_SIZE + sum(
             message.size + _TEMPLATE_SIZE_PER_PIECE * (1 + len(message.parts + message.tool_calls))
             for message in prompt.messages
         )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from instep_core.messages import FinishReason, ImageSpan
+from instep_router.replies.wishes import Structure, ToolUse
 from instep_router.text.messages import Message
 
 
@@ -12,6 +13,8 @@ from instep_router.text.messages import Message
 class Chat:
     messages: tuple[Message, ...]
     add_generation_prompt: bool = True
+    tool_use: ToolUse = field(default_factory=ToolUse)
+    template_kwargs: Mapping[str, object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +70,8 @@ class Options:
     """Each choice begins with its prompt, which is scored if `logprobs` is set."""
     cache_salt: str = ""
     """Requests share cached prefixes only if their salts are equal."""
+    structure: Structure | None = None
+    """The form that the answer must take."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -8,28 +8,28 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import replace
 
 from instep_core.errors import (
-    InvalidRequestError,
     ModelNotFoundError,
     OverloadedError,
     UnavailableError,
 )
-from instep_core.messages import Job, Probe, ResetCache, WorkerInfo
+from instep_core.messages import Probe, ResetCache, WorkerInfo
 from instep_core.model_files import ModelFiles
 from instep_core.tokenizer import load_tokenizer
 from instep_router.admission import Admission
-from instep_router.checks import check_count, check_token_ids, quote
+from instep_router.builder import ChoiceBuilder
+from instep_router.checks import check_token_ids, quote
 from instep_router.choice import Choice
-from instep_router.config import MAX_CHOICES, MAX_SCORES, RouterConfig
+from instep_router.config import RouterConfig
 from instep_router.events import ModelCard, WorkerStatus
 from instep_router.generation import Generation
 from instep_router.images.loader import ImageLoader
 from instep_router.metrics import Metrics
-from instep_router.options import answer_length, check_salt, model_defaults, resolve_sampling
+from instep_router.options import check_salt, model_defaults
 from instep_router.pool import WorkerPool
 from instep_router.prompts import PromptCodec
+from instep_router.replies.planner import ReplyPlanner
 from instep_router.request import Chat, Encoded, Prompt, Request
 from instep_router.text.chat import ChatTemplate
-from instep_router.text.stream import TextStream
 
 
 class Router:
@@ -42,12 +42,12 @@ class Router:
         self.metrics = Metrics()
         self._changed = asyncio.Event()
         self.pool = WorkerPool(config, self.metrics, self._changed)
-        self._defaults = model_defaults(files.generation_config, self.tokenizer.end_token_ids)
-        self._codec = PromptCodec(
-            self.tokenizer,
-            ChatTemplate.load(files, self.tokenizer, config.chat_template),
-            ImageLoader(config, files, self.tokenizer),
-        )
+        template = ChatTemplate.load(files, self.tokenizer, config.chat_template)
+        images = ImageLoader(config, files, self.tokenizer)
+        self._codec = PromptCodec(self.tokenizer, template, images)
+        self._planner = ReplyPlanner(template, self.tokenizer)
+        defaults = model_defaults(files.generation_config, self.tokenizer.end_token_ids)
+        self._builder = ChoiceBuilder(self._codec, self._planner, defaults)
         self.offload = self._codec.offload
         self._admission = Admission(config)
         self._open: set[Generation] = set()
@@ -146,7 +146,7 @@ class Router:
         self.model(request.model)
         try:
             id_ = uuid.uuid4().hex
-            choices = await self._build_choices(id_, request)
+            choices = await self._builder.build(id_, request, self.require_serving())
             return self._admit(id_, choices, request.options.n or 1, arrived)
         except OverloadedError:
             self.metrics.rejected.labels("overloaded").inc()
@@ -173,46 +173,7 @@ class Router:
         await self.drain(0)
         await self.pool.close()
         self._codec.close()
-
-    async def _build_choices(self, id_: str, request: Request) -> list[Choice]:
-        workers = self.require_serving()
-        max_context = min(worker.max_context for worker in workers)
-        options = request.options
-        sampling = resolve_sampling(options, self._defaults, workers[0].vocab_size)
-        n = options.n or 1
-        if not request.prompts:
-            raise InvalidRequestError("prompt is empty; expected at least 1 token.", "prompt")
-        check_count("prompt", len(request.prompts) * n, MAX_CHOICES, "choices (prompts times n)")
-        encoded = await self._codec.encode_for_model(
-            request.prompts, max_context, workers[0].vocab_size
-        )
-
-        choices: list[Choice] = []
-        for prompt, ready in zip(request.prompts, encoded, strict=True):
-            tokens, chat = ready.tokens, ready.chat
-            length = answer_length(options.max_tokens, len(tokens), max_context, chat=chat)
-            echo_text = None
-            if options.echo and isinstance(prompt, str):
-                echo_text = prompt
-            elif options.echo:
-                echo_text = await self._codec.decode(tokens, skip_special=False)
-            for choice in range(n):
-                job = Job(
-                    id=f"{id_}-{len(choices)}",
-                    prompt=tokens,
-                    sampling=replace(sampling, max_tokens=length),
-                    choice=choice,
-                    message_ends=ready.message_ends,
-                    images=ready.images,
-                    cache_salt=options.cache_salt,
-                )
-                # A chat's answer is a text of its own; a completion continues its prompt.
-                text = TextStream(self.tokenizer, stop=options.stop, prompt=() if chat else tokens)
-                rule = request.stop_rule() if request.stop_rule else None
-                choices.append(Choice(len(choices), job, text, echo_text, rule))
-        scores = sum(_most_scores(choice.job) for choice in choices)
-        check_count("logprobs", scores, MAX_SCORES, "possible scores in this reply")
-        return choices
+        self._planner.close()
 
     def _admit(self, id_: str, choices: list[Choice], n: int, arrived: float) -> Generation:
         # Asked again, because workers may have come or gone while the prompt was tokenized.
@@ -239,11 +200,3 @@ class Router:
         self._admission.release([choice.job for choice in generation.choices])
         if not self._open:
             self._idle.set()
-
-
-def _most_scores(job: Job) -> int:
-    sampling = job.sampling
-    if sampling.logprobs is None:
-        return 0
-    scored_tokens = sampling.max_tokens + (len(job.prompt) if sampling.score_prompt else 0)
-    return scored_tokens * (sampling.logprobs + 1)

@@ -45,6 +45,7 @@ class FakeWorker:
         self.step_seconds = 0.0
         self.hold_after = None  # Jobs pause at this many tokens; at zero they stay queued.
         self.cached_tokens = 0
+        self.drafts_per_report = (0, 0)  # Accepted and rejected.
         self.score = fake_score
         self.error = None  # Ends every live job with this.
         self.lost = False
@@ -141,6 +142,8 @@ class FakeWorker:
             scores=scores(tokens),
             started=started,
             finish=finish,
+            accepted_drafts=self.drafts_per_report[0],
+            rejected_drafts=self.drafts_per_report[1],
         )
 
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from instep_proto.v1 import generation_pb2 as instep_dot_v1_dot_generation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19instep/v1/inference.proto\x12\tinstep.v1\x1a\x1ainstep/v1/generation.proto\"\xa5\x01\n\x0b\x43hatRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12$\n\x08messages\x18\x02 \x03(\x0b\x32\x12.instep.v1.Message\x12#\n\x07options\x18\x03 \x01(\x0b\x32\x12.instep.v1.Options\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x04 \x01(\x08H\x00\x88\x01\x01\x42\x18\n\x16_add_generation_prompt\"\xa9\x01\n\x0c\x43hatResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0f\n\x07\x63reated\x18\x03 \x01(\x03\x12\x0c\n\x04seed\x18\x04 \x01(\x03\x12\x1a\n\x12system_fingerprint\x18\x05 \x01(\t\x12\"\n\x07\x63hoices\x18\x06 \x03(\x0b\x32\x11.instep.v1.Choice\x12\x1f\n\x05usage\x18\x07 \x01(\x0b\x32\x10.instep.v1.Usage\"\xab\x01\n\x11StreamChatRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12$\n\x08messages\x18\x02 \x03(\x0b\x32\x12.instep.v1.Message\x12#\n\x07options\x18\x03 \x01(\x0b\x32\x12.instep.v1.Options\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x04 \x01(\x08H\x00\x88\x01\x01\x42\x18\n\x16_add_generation_prompt\"\xaf\x01\n\x12StreamChatResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0f\n\x07\x63reated\x18\x03 \x01(\x03\x12\x0c\n\x04seed\x18\x04 \x01(\x03\x12\x1a\n\x12system_fingerprint\x18\x05 \x01(\t\x12\"\n\x07\x63hoices\x18\x06 \x03(\x0b\x32\x11.instep.v1.Choice\x12\x1f\n\x05usage\x18\x07 \x01(\x0b\x32\x10.instep.v1.Usage\"\x7f\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x06prompt\x18\x02 \x01(\tH\x00\x88\x01\x01\x12#\n\x07options\x18\x03 \x01(\x0b\x32\x12.instep.v1.Options\x12\x18\n\x10prompt_token_ids\x18\x04 \x03(\x05\x42\t\n\x07_prompt\"\xad\x01\n\x10GenerateResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0f\n\x07\x63reated\x18\x03 \x01(\x03\x12\x0c\n\x04seed\x18\x04 \x01(\x03\x12\x1a\n\x12system_fingerprint\x18\x05 \x01(\t\x12\"\n\x07\x63hoices\x18\x06 \x03(\x0b\x32\x11.instep.v1.Choice\x12\x1f\n\x05usage\x18\x07 \x01(\x0b\x32\x10.instep.v1.Usage\"\x85\x01\n\x15StreamGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x06prompt\x18\x02 \x01(\tH\x00\x88\x01\x01\x12#\n\x07options\x18\x03 \x01(\x0b\x32\x12.instep.v1.Options\x12\x18\n\x10prompt_token_ids\x18\x04 \x03(\x05\x42\t\n\x07_prompt\"\xb3\x01\n\x16StreamGenerateResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0f\n\x07\x63reated\x18\x03 \x01(\x03\x12\x0c\n\x04seed\x18\x04 \x01(\x03\x12\x1a\n\x12system_fingerprint\x18\x05 \x01(\t\x12\"\n\x07\x63hoices\x18\x06 \x03(\x0b\x32\x11.instep.v1.Choice\x12\x1f\n\x05usage\x18\x07 \x01(\x0b\x32\x10.instep.v1.Usage\"\xdc\x01\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x06prompt\x18\x02 \x01(\tH\x00\x88\x01\x01\x12$\n\x08messages\x18\x03 \x03(\x0b\x32\x12.instep.v1.Message\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x04 \x01(\x08H\x01\x88\x01\x01\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x05 \x01(\x08H\x02\x88\x01\x01\x42\t\n\x07_promptB\x15\n\x13_add_special_tokensB\x18\n\x16_add_generation_prompt\"\"\n\x10TokenizeResponse\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\"l\n\x11\x44\x65tokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x03(\x05\x12 \n\x13skip_special_tokens\x18\x03 \x01(\x08H\x00\x88\x01\x01\x42\x16\n\x14_skip_special_tokens\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x13\n\x11ListModelsRequest\"6\n\x12ListModelsResponse\x12 \n\x06models\x18\x01 \x03(\x0b\x32\x10.instep.v1.Model\"\x86\x01\n\x05Model\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x63reated\x18\x02 \x01(\x03\x12\x18\n\x0bmax_context\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x1f\n\x12system_fingerprint\x18\x04 \x01(\tH\x01\x88\x01\x01\x42\x0e\n\x0c_max_contextB\x15\n\x13_system_fingerprint2\xa0\x04\n\x10InferenceService\x12\x37\n\x04\x43hat\x12\x16.instep.v1.ChatRequest\x1a\x17.instep.v1.ChatResponse\x12K\n\nStreamChat\x12\x1c.instep.v1.StreamChatRequest\x1a\x1d.instep.v1.StreamChatResponse0\x01\x12\x43\n\x08Generate\x12\x1a.instep.v1.GenerateRequest\x1a\x1b.instep.v1.GenerateResponse\x12W\n\x0eStreamGenerate\x12 .instep.v1.StreamGenerateRequest\x1a!.instep.v1.StreamGenerateResponse0\x01\x12H\n\x08Tokenize\x12\x1a.instep.v1.TokenizeRequest\x1a\x1b.instep.v1.TokenizeResponse\"\x03\x90\x02\x01\x12N\n\nDetokenize\x12\x1c.instep.v1.DetokenizeRequest\x1a\x1d.instep.v1.DetokenizeResponse\"\x03\x90\x02\x01\x12N\n\nListModels\x12\x1c.instep.v1.ListModelsRequest\x1a\x1d.instep.v1.ListModelsResponse\"\x03\x90\x02\x01\x42\x14Z\x12instep/v1;instepv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19instep/v1/inference.proto\x12\tinstep.v1\x1a\x1ainstep/v1/generation.proto\"\xe7\x02\n\x0b\x43hatRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12$\n\x08messages\x18\x02 \x03(\x0b\x32\x12.instep.v1.Message\x12#\n\x07options\x18\x03 \x01(\x0b\x32\x12.instep.v1.Options\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x04 \x01(\x08H\x00\x88\x01\x01\x12\x1e\n\x05tools\x18\x05 \x03(\x0b\x32\x0f.instep.v1.Tool\x12*\n\x0btool_choice\x18\x06 \x01(\x0b\x32\x15.instep.v1.ToolChoice\x12 \n\x13parallel_tool_calls\x18\x07 \x01(\x08H\x01\x88\x01\x01\x12!\n\x14\x63hat_template_kwargs\x18\x08 \x01(\tH\x02\x88\x01\x01\x42\x18\n\x16_add_generation_promptB\x16\n\x14_parallel_tool_callsB\x17\n\x15_chat_template_kwargs\"\xa9\x01\n\x0c\x43hatResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0f\n\x07\x63reated\x18\x03 \x01(\x03\x12\x0c\n\x04seed\x18\x04 \x01(\x03\x12\x1a\n\x12system_fingerprint\x18\x05 \x01(\t\x12\"\n\x07\x63hoices\x18\x06 \x03(\x0b\x32\x11.instep.v1.Choice\x12\x1f\n\x05usage\x18\x07 \x01(\x0b\x32\x10.instep.v1.Usage\"\xed\x02\n\x11StreamChatRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12$\n\x08messages\x18\x02 \x03(\x0b\x32\x12.instep.v1.Message\x12#\n\x07options\x18\x03 \x01(\x0b\x32\x12.instep.v1.Options\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x04 \x01(\x08H\x00\x88\x01\x01\x12\x1e\n\x05tools\x18\x05 \x03(\x0b\x32\x0f.instep.v1.Tool\x12*\n\x0btool_choice\x18\x06 \x01(\x0b\x32\x15.instep.v1.ToolChoice\x12 \n\x13parallel_tool_calls\x18\x07 \x01(\x08H\x01\x88\x01\x01\x12!\n\x14\x63hat_template_kwargs\x18\x08 \x01(\tH\x02\x88\x01\x01\x42\x18\n\x16_add_generation_promptB\x16\n\x14_parallel_tool_callsB\x17\n\x15_chat_template_kwargs\"\xaf\x01\n\x12StreamChatResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0f\n\x07\x63reated\x18\x03 \x01(\x03\x12\x0c\n\x04seed\x18\x04 \x01(\x03\x12\x1a\n\x12system_fingerprint\x18\x05 \x01(\t\x12\"\n\x07\x63hoices\x18\x06 \x03(\x0b\x32\x11.instep.v1.Choice\x12\x1f\n\x05usage\x18\x07 \x01(\x0b\x32\x10.instep.v1.Usage\"\x7f\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x06prompt\x18\x02 \x01(\tH\x00\x88\x01\x01\x12#\n\x07options\x18\x03 \x01(\x0b\x32\x12.instep.v1.Options\x12\x18\n\x10prompt_token_ids\x18\x04 \x03(\x05\x42\t\n\x07_prompt\"\xad\x01\n\x10GenerateResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0f\n\x07\x63reated\x18\x03 \x01(\x03\x12\x0c\n\x04seed\x18\x04 \x01(\x03\x12\x1a\n\x12system_fingerprint\x18\x05 \x01(\t\x12\"\n\x07\x63hoices\x18\x06 \x03(\x0b\x32\x11.instep.v1.Choice\x12\x1f\n\x05usage\x18\x07 \x01(\x0b\x32\x10.instep.v1.Usage\"\x85\x01\n\x15StreamGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x06prompt\x18\x02 \x01(\tH\x00\x88\x01\x01\x12#\n\x07options\x18\x03 \x01(\x0b\x32\x12.instep.v1.Options\x12\x18\n\x10prompt_token_ids\x18\x04 \x03(\x05\x42\t\n\x07_prompt\"\xb3\x01\n\x16StreamGenerateResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0f\n\x07\x63reated\x18\x03 \x01(\x03\x12\x0c\n\x04seed\x18\x04 \x01(\x03\x12\x1a\n\x12system_fingerprint\x18\x05 \x01(\t\x12\"\n\x07\x63hoices\x18\x06 \x03(\x0b\x32\x11.instep.v1.Choice\x12\x1f\n\x05usage\x18\x07 \x01(\x0b\x32\x10.instep.v1.Usage\"\x9e\x03\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x06prompt\x18\x02 \x01(\tH\x00\x88\x01\x01\x12$\n\x08messages\x18\x03 \x03(\x0b\x32\x12.instep.v1.Message\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x04 \x01(\x08H\x01\x88\x01\x01\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x05 \x01(\x08H\x02\x88\x01\x01\x12\x1e\n\x05tools\x18\x06 \x03(\x0b\x32\x0f.instep.v1.Tool\x12*\n\x0btool_choice\x18\x07 \x01(\x0b\x32\x15.instep.v1.ToolChoice\x12 \n\x13parallel_tool_calls\x18\x08 \x01(\x08H\x03\x88\x01\x01\x12!\n\x14\x63hat_template_kwargs\x18\t \x01(\tH\x04\x88\x01\x01\x42\t\n\x07_promptB\x15\n\x13_add_special_tokensB\x18\n\x16_add_generation_promptB\x16\n\x14_parallel_tool_callsB\x17\n\x15_chat_template_kwargs\"\"\n\x10TokenizeResponse\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\"l\n\x11\x44\x65tokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x03(\x05\x12 \n\x13skip_special_tokens\x18\x03 \x01(\x08H\x00\x88\x01\x01\x42\x16\n\x14_skip_special_tokens\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x13\n\x11ListModelsRequest\"6\n\x12ListModelsResponse\x12 \n\x06models\x18\x01 \x03(\x0b\x32\x10.instep.v1.Model\"\x86\x01\n\x05Model\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x63reated\x18\x02 \x01(\x03\x12\x18\n\x0bmax_context\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x1f\n\x12system_fingerprint\x18\x04 \x01(\tH\x01\x88\x01\x01\x42\x0e\n\x0c_max_contextB\x15\n\x13_system_fingerprint2\xa0\x04\n\x10InferenceService\x12\x37\n\x04\x43hat\x12\x16.instep.v1.ChatRequest\x1a\x17.instep.v1.ChatResponse\x12K\n\nStreamChat\x12\x1c.instep.v1.StreamChatRequest\x1a\x1d.instep.v1.StreamChatResponse0\x01\x12\x43\n\x08Generate\x12\x1a.instep.v1.GenerateRequest\x1a\x1b.instep.v1.GenerateResponse\x12W\n\x0eStreamGenerate\x12 .instep.v1.StreamGenerateRequest\x1a!.instep.v1.StreamGenerateResponse0\x01\x12H\n\x08Tokenize\x12\x1a.instep.v1.TokenizeRequest\x1a\x1b.instep.v1.TokenizeResponse\"\x03\x90\x02\x01\x12N\n\nDetokenize\x12\x1c.instep.v1.DetokenizeRequest\x1a\x1d.instep.v1.DetokenizeResponse\"\x03\x90\x02\x01\x12N\n\nListModels\x12\x1c.instep.v1.ListModelsRequest\x1a\x1d.instep.v1.ListModelsResponse\"\x03\x90\x02\x01\x42\x14Z\x12instep/v1;instepv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,35 +40,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_INFERENCESERVICE'].methods_by_name['ListModels']._loaded_options = None
   _globals['_INFERENCESERVICE'].methods_by_name['ListModels']._serialized_options = b'\220\002\001'
   _globals['_CHATREQUEST']._serialized_start=69
-  _globals['_CHATREQUEST']._serialized_end=234
-  _globals['_CHATRESPONSE']._serialized_start=237
-  _globals['_CHATRESPONSE']._serialized_end=406
-  _globals['_STREAMCHATREQUEST']._serialized_start=409
-  _globals['_STREAMCHATREQUEST']._serialized_end=580
-  _globals['_STREAMCHATRESPONSE']._serialized_start=583
-  _globals['_STREAMCHATRESPONSE']._serialized_end=758
-  _globals['_GENERATEREQUEST']._serialized_start=760
-  _globals['_GENERATEREQUEST']._serialized_end=887
-  _globals['_GENERATERESPONSE']._serialized_start=890
-  _globals['_GENERATERESPONSE']._serialized_end=1063
-  _globals['_STREAMGENERATEREQUEST']._serialized_start=1066
-  _globals['_STREAMGENERATEREQUEST']._serialized_end=1199
-  _globals['_STREAMGENERATERESPONSE']._serialized_start=1202
-  _globals['_STREAMGENERATERESPONSE']._serialized_end=1381
-  _globals['_TOKENIZEREQUEST']._serialized_start=1384
-  _globals['_TOKENIZEREQUEST']._serialized_end=1604
-  _globals['_TOKENIZERESPONSE']._serialized_start=1606
-  _globals['_TOKENIZERESPONSE']._serialized_end=1640
-  _globals['_DETOKENIZEREQUEST']._serialized_start=1642
-  _globals['_DETOKENIZEREQUEST']._serialized_end=1750
-  _globals['_DETOKENIZERESPONSE']._serialized_start=1752
-  _globals['_DETOKENIZERESPONSE']._serialized_end=1786
-  _globals['_LISTMODELSREQUEST']._serialized_start=1788
-  _globals['_LISTMODELSREQUEST']._serialized_end=1807
-  _globals['_LISTMODELSRESPONSE']._serialized_start=1809
-  _globals['_LISTMODELSRESPONSE']._serialized_end=1863
-  _globals['_MODEL']._serialized_start=1866
-  _globals['_MODEL']._serialized_end=2000
-  _globals['_INFERENCESERVICE']._serialized_start=2003
-  _globals['_INFERENCESERVICE']._serialized_end=2547
+  _globals['_CHATREQUEST']._serialized_end=428
+  _globals['_CHATRESPONSE']._serialized_start=431
+  _globals['_CHATRESPONSE']._serialized_end=600
+  _globals['_STREAMCHATREQUEST']._serialized_start=603
+  _globals['_STREAMCHATREQUEST']._serialized_end=968
+  _globals['_STREAMCHATRESPONSE']._serialized_start=971
+  _globals['_STREAMCHATRESPONSE']._serialized_end=1146
+  _globals['_GENERATEREQUEST']._serialized_start=1148
+  _globals['_GENERATEREQUEST']._serialized_end=1275
+  _globals['_GENERATERESPONSE']._serialized_start=1278
+  _globals['_GENERATERESPONSE']._serialized_end=1451
+  _globals['_STREAMGENERATEREQUEST']._serialized_start=1454
+  _globals['_STREAMGENERATEREQUEST']._serialized_end=1587
+  _globals['_STREAMGENERATERESPONSE']._serialized_start=1590
+  _globals['_STREAMGENERATERESPONSE']._serialized_end=1769
+  _globals['_TOKENIZEREQUEST']._serialized_start=1772
+  _globals['_TOKENIZEREQUEST']._serialized_end=2186
+  _globals['_TOKENIZERESPONSE']._serialized_start=2188
+  _globals['_TOKENIZERESPONSE']._serialized_end=2222
+  _globals['_DETOKENIZEREQUEST']._serialized_start=2224
+  _globals['_DETOKENIZEREQUEST']._serialized_end=2332
+  _globals['_DETOKENIZERESPONSE']._serialized_start=2334
+  _globals['_DETOKENIZERESPONSE']._serialized_end=2368
+  _globals['_LISTMODELSREQUEST']._serialized_start=2370
+  _globals['_LISTMODELSREQUEST']._serialized_end=2389
+  _globals['_LISTMODELSRESPONSE']._serialized_start=2391
+  _globals['_LISTMODELSRESPONSE']._serialized_end=2445
+  _globals['_MODEL']._serialized_start=2448
+  _globals['_MODEL']._serialized_end=2582
+  _globals['_INFERENCESERVICE']._serialized_start=2585
+  _globals['_INFERENCESERVICE']._serialized_end=3129
 # @@protoc_insertion_point(module_scope)

@@ -12,6 +12,7 @@ _FINISH_REASONS = {
     None: pb.FINISH_REASON_UNSPECIFIED,
     "stop": pb.FINISH_REASON_STOP,
     "length": pb.FINISH_REASON_LENGTH,
+    "tool_calls": pb.FINISH_REASON_TOOL_CALLS,
 }
 
 
@@ -23,6 +24,11 @@ def choice(delta: Delta, tokenizer: Tokenizer, *, scored: bool) -> pb.Choice:
         logprobs=_logprobs(delta.tokens, delta.scores, tokenizer) if scored else (),
         finish_reason=_FINISH_REASONS[delta.finish],
         prompt=_echo(delta.echo, tokenizer, scored) if delta.echo else None,
+        reasoning_content=delta.reasoning,
+        tool_calls=[
+            pb.ToolCall(index=call.index, id=call.id, name=call.name, arguments=call.arguments)
+            for call in delta.calls
+        ],
     )
 
 

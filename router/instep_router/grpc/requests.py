@@ -10,6 +10,7 @@ from instep_proto.v1 import generation_pb2
 from instep_proto.v1 import inference_pb2 as pb
 from instep_router.checks import check_count
 from instep_router.config import MAX_JSON_CONTAINERS, MAX_MESSAGES
+from instep_router.grpc.wishes import AnyChat, read_structure, read_template_kwargs, read_tool_use
 from instep_router.request import Chat, Options, Request
 from instep_router.text.messages import ImagePart, Message, Part, ToolCall
 
@@ -42,8 +43,13 @@ def _require_prompt_or(other: str, request: Protobuf) -> None:
         raise InvalidRequestError(f"Expected one of prompt and {other}. {found}.", "prompt")
 
 
-def _chat(request: pb.ChatRequest | pb.StreamChatRequest | pb.TokenizeRequest) -> Chat:
-    return Chat(read_messages(request.messages), true_unless_set(request, "add_generation_prompt"))
+def _chat(request: AnyChat) -> Chat:
+    return Chat(
+        read_messages(request.messages),
+        true_unless_set(request, "add_generation_prompt"),
+        read_tool_use(request),
+        read_template_kwargs(request),
+    )
 
 
 def read_messages(messages: Sequence[generation_pb2.Message]) -> tuple[Message, ...]:
@@ -79,6 +85,8 @@ def read_options(options: generation_pb2.Options) -> Options:
     """The two types name their fields alike, and only the fields that were set are listed."""
     given: dict[str, Any] = {field.name: value for field, value in options.ListFields()}
     given |= {"stop": tuple(options.stop), "stop_token_ids": tuple(options.stop_token_ids)}
+    if "structure" in given:
+        given["structure"] = read_structure(options.structure)
     return Options(**given)
 
 

@@ -21,7 +21,7 @@ async def abort(
     failure = describe(error)
     message = failure.message
     if failure.field is not None:
-        message = message.replace(failure.field, _as_part(failure.field), 1)
+        message = message.replace(failure.field, _respelled(failure.field), 1)
     message = _shorten(message)
     status = status_pb2.Status(code=failure.grpc_code.value[0], message=message)
     status.details.add().Pack(
@@ -48,11 +48,12 @@ def _field_path(field: str, request: Message | None) -> str:
         return f"options.{field}"
     if head == "prompt" and getattr(request, "prompt_token_ids", None):
         return field.replace("prompt", "prompt_token_ids", 1)
-    return _as_part(field)
+    return _respelled(field)
 
 
-def _as_part(field: str) -> str:
-    return field.replace("].content[", "].parts[")
+def _respelled(field: str) -> str:
+    """The router names fields as HTTP does."""
+    return field.replace("].content[", "].parts[").replace("].function.", "].")
 
 
 def _shorten(text: str) -> str:

@@ -9,6 +9,7 @@ from instep_router.checks import quote
 from instep_router.config import MAX_MESSAGES
 from instep_router.http.body import FieldError
 from instep_router.http.objects import Array, JsonObject
+from instep_router.http.tools import WithTools
 from instep_router.request import Chat
 from instep_router.text.messages import ImagePart, Message, Part, ToolCall
 
@@ -67,8 +68,9 @@ class ChatMessage(JsonObject):
         )
 
 
-class WithMessages(JsonObject):
+class WithMessages(WithTools):
     add_generation_prompt: bool = True
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     @field_validator("messages", mode="before", check_fields=False)
     @classmethod
@@ -78,7 +80,12 @@ class WithMessages(JsonObject):
         return messages
 
     def _chat(self, messages: list[ChatMessage]) -> Chat:
-        return Chat(tuple(m.to_message() for m in messages), self.add_generation_prompt)
+        return Chat(
+            tuple(m.to_message() for m in messages),
+            self.add_generation_prompt,
+            self.tool_use(),
+            self.chat_template_kwargs,
+        )
 
 
 def _read_part(part: Any) -> Part:

@@ -1,5 +1,6 @@
 """What every JSON object that callers send has in common."""
 
+from functools import cache
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -27,7 +28,7 @@ class JsonObject(BaseModel):
         if not isinstance(given, dict):
             return given
         kept = {}
-        fields = cls.model_fields
+        fields = cls._names()
         for name, value in given.items():
             if value is None or name in cls.harmless:
                 continue
@@ -39,3 +40,8 @@ class JsonObject(BaseModel):
             elif value not in cls.neutral[name]:
                 raise FieldError(f"is {quote(value)}, which is not supported. Remove it.", name)
         return kept
+
+    @classmethod
+    @cache
+    def _names(cls) -> frozenset[str]:
+        return frozenset(field.alias or name for name, field in cls.model_fields.items())

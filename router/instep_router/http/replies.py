@@ -11,6 +11,7 @@ from instep_router.events import Delta
 from instep_router.generation import Generation
 from instep_router.http.logprobs import CompletionLogprobs, chat_logprobs
 from instep_router.http.schemas import GenerationBody
+from instep_router.replies.deltas import CallDelta
 
 Json = dict[str, Any]
 
@@ -95,7 +96,7 @@ class ChatLayout(Layout):
         laid_out = [
             {
                 "index": choice.index,
-                "message": {"role": "assistant", "content": choice.text, "refusal": None},
+                "message": _message(choice),
                 "logprobs": self._logprobs(choice),
                 "finish_reason": choice.finish,
                 **self._token_ids(choice),
@@ -116,10 +117,8 @@ class ChatLayout(Layout):
 
         if self._begin(delta):
             yield chunk({"role": "assistant", "content": ""}) | self._prompt_ids(0)
-        if self._shows_tokens(delta):
-            yield chunk(
-                {"content": delta.text}, logprobs=self._logprobs(delta), **self._token_ids(delta)
-            )
+        if delta.reasoning or delta.calls or self._shows_tokens(delta):
+            yield chunk(_change(delta), logprobs=self._logprobs(delta), **self._token_ids(delta))
         if delta.finish:
             yield chunk({}, finish_reason=delta.finish)
 
@@ -153,3 +152,25 @@ class CompletionLayout(Layout):
             **self._token_ids(delta),
             **(self._prompt_ids(delta.index) if self._begin(delta) else {}),
         }
+
+
+def _message(choice: Delta) -> Json:
+    message: Json = {"role": "assistant", "content": choice.text, "refusal": None}
+    if choice.reasoning:
+        message["reasoning_content"] = choice.reasoning
+    if choice.calls:
+        message |= {"content": choice.text or None, "tool_calls": list(map(_call, choice.calls))}
+    return message
+
+
+def _change(delta: Delta) -> Json:
+    calls = [{"index": call.index, **_call(call)} for call in delta.calls]
+    gains = {"reasoning_content": delta.reasoning, "content": delta.text, "tool_calls": calls}
+    return {name: gain for name, gain in gains.items() if gain} or {"content": ""}
+
+
+def _call(call: CallDelta) -> Json:
+    if call.id is None:
+        return {"function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}

@@ -9,6 +9,7 @@ from instep_router.config import MAX_CHOICES, MAX_LOGIT_BIASES
 from instep_router.http.body import FieldError
 from instep_router.http.messages import ChatMessage, WithMessages
 from instep_router.http.objects import Array, JsonObject
+from instep_router.http.structures import WithStructure
 from instep_router.request import Chat, Options, Prompt, Request
 
 _LONGEST_TOKEN_ID = 10
@@ -20,7 +21,7 @@ class StreamOptions(JsonObject):
     include_usage: bool = False
 
 
-class GenerationBody(JsonObject):
+class GenerationBody(WithStructure):
     harmless: ClassVar = frozenset(
         {
             "user",
@@ -29,7 +30,6 @@ class GenerationBody(JsonObject):
             "service_tier",
             "prompt_cache_key",
             "prompt_cache_retention",
-            "parallel_tool_calls",
             "prediction",
         }
     )
@@ -37,7 +37,7 @@ class GenerationBody(JsonObject):
         "store": (False,),
         "best_of": (1,),
         "suffix": ("",),
-        "response_format": ({"type": "text"},),
+        "parallel_tool_calls": (True, False),
         "modalities": (["text"],),
         "tools": ([],),
         "tool_choice": ("none", "auto"),
@@ -108,6 +108,7 @@ class GenerationBody(JsonObject):
             logprobs=logprobs,
             echo=echo,
             cache_salt=self.cache_salt,
+            structure=self.structure(),
         )
         return Request(prompts=prompts, options=options, model=self.model)
 

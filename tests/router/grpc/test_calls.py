@@ -40,7 +40,8 @@ def take_jobs(worker):
 
 def test_the_protocol_has_every_option_of_the_router():
     names = {field.name for field in dataclasses.fields(Options)}
-    assert set(generation_pb2.Options.DESCRIPTOR.fields_by_name) == names == set(EVERY_OPTION)
+    assert set(generation_pb2.Options.DESCRIPTOR.fields_by_name) == names
+    assert names == {*EVERY_OPTION, "structure"}  # HTTP spells that one in other ways.
 
 
 @pytest.mark.parametrize(
