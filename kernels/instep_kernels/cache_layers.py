@@ -5,6 +5,7 @@ A model declares layers and hands them to ops. Only the back end learns where th
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import torch
 
@@ -17,6 +18,10 @@ class KvLayer:
     head_size: int
     window: int | None = None
     """How many keys a query sees, its own included. None sees all."""
+    first_key: int = 0
+    """No query sees the keys before this position."""
+    sees_own: bool = True
+    """Whether a query sees the key at its own position. The window counts that key either way."""
 
     def page_bytes(self, dtype: torch.dtype) -> int:
         # Heads are padded to whole vectors.
@@ -25,10 +30,26 @@ class KvLayer:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class RowLayer:
+    """A row for each position: float32 in a float32 cache, and otherwise bfloat16, since hidden
+    states overflow float16."""
+
+    width: int
+
+    def page_bytes(self, dtype: torch.dtype) -> int:
+        # An even width ends on a cache line.
+        return PAGE_TOKENS * (self.width + self.width % 2) * dtype.itemsize
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class StateLayer:
     """Recurrent state: a fixed number of float32 values for each sequence."""
 
     size: int
+
+
+PagedLayer: TypeAlias = KvLayer | RowLayer
+CacheLayer: TypeAlias = PagedLayer | StateLayer
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +65,7 @@ class CacheMemory:
     pages: torch.Tensor
     """uint8, one row for each page."""
     kv_dtype: torch.dtype
-    kv_places: Mapping[KvLayer, KvPlace]
+    kv_places: Mapping[PagedLayer, KvPlace]
     states: torch.Tensor
     """uint8, one row for each recurrent slot."""
     state_offsets: Mapping[StateLayer, int]

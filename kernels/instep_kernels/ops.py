@@ -12,7 +12,7 @@ import torch
 from instep_core.config import Quantization
 from instep_kernels.batch import Batch
 from instep_kernels.blocks import Blocks
-from instep_kernels.cache_layers import CacheMemory, KvLayer
+from instep_kernels.cache_layers import CacheMemory, KvLayer, RowLayer
 from instep_kernels.handles import Act, Activation, Matrix, Vector
 from instep_kernels.mixer_ops import MixerOps
 from instep_kernels.sampling import Draw, Pick
@@ -82,6 +82,11 @@ class Ops(MixerOps, Protocol):
         It is causal, but if `bidirectional` it reaches as far as `Batch.visible_ends`. A window
         always counts back from the query.
         """
+
+    def store_rows(self, x: Act, layer: RowLayer) -> None: ...
+
+    def previous_rows(self, layer: RowLayer) -> Act:
+        """For each token, the row stored at the position before its own; zeros at position 0."""
 
     def select_outputs(self, x: Act) -> Act:
         """The rows in `Batch.outputs`."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from instep_kernels.cache_layers import CacheMemory, KvLayer
+from instep_kernels.cache_layers import CacheMemory, KvLayer, RowLayer
 from instep_kernels.cpu import _native
 from instep_kernels.cpu._native import Pairing, Tensor, Vector, Weight
 from instep_kernels.cpu.mixers import MixerRecorder
@@ -75,6 +75,12 @@ class Recorder(MixerRecorder, Ops):
     ) -> Tensor:
         return self._program.attend(queries, self._placed(layer), scale, bidirectional)
 
+    def store_rows(self, x: Tensor, layer: RowLayer) -> None:
+        self._program.store_rows(x, self._placed_rows(layer))
+
+    def previous_rows(self, layer: RowLayer) -> Tensor:
+        return self._program.previous_rows(self._placed_rows(layer))
+
     def select_outputs(self, x: Tensor) -> Tensor:
         return self._program.select_outputs(x)
 
@@ -89,4 +95,17 @@ class Recorder(MixerRecorder, Ops):
             head_size=layer.head_size,
             window=layer.window or 0,
             half=self._cache.kv_dtype == torch.float16,
+            first_position=layer.first_key,
+            sees_own=layer.sees_own,
+        )
+
+    def _placed_rows(self, layer: RowLayer) -> _native.RowLayer:
+        assert self._cache is not None, "a model that stores rows is compiled with a cache"
+        place = self._cache.kv_places[layer]
+        return _native.RowLayer(
+            self._cache.pages.numpy(),
+            offset=place.offset,
+            group=place.group,
+            width=layer.width,
+            bfloat=self._cache.kv_dtype != torch.float32,
         )

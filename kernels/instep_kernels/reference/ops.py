@@ -7,7 +7,14 @@ from torch import Tensor
 from torch.nn.functional import layer_norm
 
 from instep_kernels.batch import Batch
-from instep_kernels.cache_layers import PAGE_TOKENS, CacheMemory, KvLayer, first_visible
+from instep_kernels.cache_layers import (
+    PAGE_TOKENS,
+    CacheMemory,
+    KvLayer,
+    PagedLayer,
+    RowLayer,
+    first_visible,
+)
 from instep_kernels.handles import Activation
 from instep_kernels.ops import Ops
 from instep_kernels.reference.activations import ACTIVATIONS
@@ -93,14 +100,15 @@ class ReferenceOps(ReferenceMixers, Ops):
     def attend(
         self, queries: Tensor, layer: KvLayer, scale: float, *, bidirectional: bool = False
     ) -> Tensor:
-        ends = self._positions + 1
+        ends = self._positions + layer.sees_own
         if bidirectional and len(self._batch.visible_ends):
             ends = torch.from_numpy(self._batch.visible_ends).long()
         grouped = queries.unflatten(1, (layer.heads, -1, layer.head_size))
         results = []
         for span, rows in enumerate(self._batch.spans):
             at = self._positions[rows]
-            seen = torch.arange(first_visible(int(at[0]), layer.window), int(at[-1]) + 1)
+            first = max(first_visible(int(at[0]), layer.window), layer.first_key)
+            seen = torch.arange(first, int(ends[rows[-1]]))
             keys, values = self._stored(layer)[self._places(span, layer, seen)].float().unbind(1)
             distance = at[:, None] - seen
             hidden = (seen >= ends[rows][:, None]) | (distance >= (layer.window or torch.inf))
@@ -108,6 +116,19 @@ class ReferenceOps(ReferenceMixers, Ops):
             weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
             results.append(torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1))
         return torch.cat(results)
+
+    def store_rows(self, x: Tensor, layer: RowLayer) -> None:
+        stored = self._stored_rows(layer)
+        for span, rows in enumerate(self._batch.spans):
+            stored[self._places(span, layer, self._positions[rows])] = x[rows].to(stored.dtype)
+
+    def previous_rows(self, layer: RowLayer) -> Tensor:
+        stored, before = self._stored_rows(layer), self._positions - 1
+        found = [
+            stored[self._places(span, layer, before[rows].clamp(min=0))]
+            for span, rows in enumerate(self._batch.spans)
+        ]
+        return torch.cat(found).float().masked_fill(before[:, None] < 0, 0)
 
     def select_outputs(self, x: Tensor) -> Tensor:
         return x[torch.from_numpy(self._batch.outputs)]
@@ -119,7 +140,14 @@ class ReferenceOps(ReferenceMixers, Ops):
         share = self._cache.pages[:, offset : offset + layer.page_bytes(dtype)].view(dtype)
         return share.unflatten(1, (PAGE_TOKENS, 2, layer.heads, -1))[..., : layer.head_size]
 
-    def _places(self, span: int, layer: KvLayer, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def _stored_rows(self, layer: RowLayer) -> Tensor:
+        """[page, token, column]"""
+        assert self._cache is not None, "a model that stores rows is compiled with a cache"
+        dtype = torch.float32 if self._cache.kv_dtype == torch.float32 else torch.bfloat16
+        share = self._cache.pages[:, self._cache.kv_places[layer].offset :].view(dtype)
+        return share[:, : PAGE_TOKENS * layer.width].unflatten(1, (PAGE_TOKENS, layer.width))
+
+    def _places(self, span: int, layer: PagedLayer, positions: Tensor) -> tuple[Tensor, Tensor]:
         assert self._cache is not None
         table = self._batch.page_table(span, self._cache.kv_places[layer].group)
         return torch.from_numpy(table).long()[positions // PAGE_TOKENS], positions % PAGE_TOKENS

@@ -1,5 +1,6 @@
 """Groups a model's layers so that one pool of equal pages serves all of them."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +8,15 @@ from dataclasses import dataclass
 import torch
 
 from instep_core.config import EngineConfig
-from instep_kernels.cache_layers import PAGE_TOKENS, KvLayer, KvPlace, StateLayer
+from instep_kernels.cache_layers import (
+    PAGE_TOKENS,
+    CacheLayer,
+    KvLayer,
+    KvPlace,
+    PagedLayer,
+    RowLayer,
+    StateLayer,
+)
 
 _SYSTEM_PAGE = 4096
 _CACHE_LINE = 64
@@ -19,7 +28,7 @@ class CacheLayout:
     """One for each group. A group's layers have the same window and share a page table."""
     page_bytes: int
     kv_dtype: torch.dtype
-    kv_places: dict[KvLayer, KvPlace]
+    kv_places: dict[PagedLayer, KvPlace]
     slot_bytes: int
     """Zero for a model with no recurrent state."""
     state_offsets: dict[StateLayer, int]
@@ -34,22 +43,27 @@ def kv_dtype_for(config: EngineConfig) -> torch.dtype:
     return torch.float32 if config.dtype == "float32" else torch.float16
 
 
-def plan_layout(layers: Sequence[KvLayer | StateLayer], kv_dtype: torch.dtype) -> CacheLayout:
-    by_window: dict[int | None, list[KvLayer]] = defaultdict(list)
+def plan_layout(layers: Sequence[CacheLayer], kv_dtype: torch.dtype) -> CacheLayout:
+    by_window: dict[int | None, list[PagedLayer]] = defaultdict(list)
     state_offsets: dict[StateLayer, int] = {}
     slot_bytes = 0
     for layer in layers:
         if isinstance(layer, KvLayer):
             by_window[layer.window].append(layer)
-        else:
+        elif isinstance(layer, StateLayer):
             state_offsets[layer] = slot_bytes
             slot_bytes += -(-4 * layer.size // _CACHE_LINE) * _CACHE_LINE
+    for layer in layers:
+        if isinstance(layer, RowLayer):
+            # Only a step's previous row is read, but a kind of its own would make every page small.
+            widest = max(by_window, key=lambda window: window or math.inf, default=None)
+            by_window[widest].append(layer)
 
     sizes = [[layer.page_bytes(kv_dtype) for layer in kind] for kind in by_window.values()]
     # The smallest kind of layer fills one page, and larger kinds are cut into several groups.
     capacity = max([min(map(sum, sizes), default=0), *map(max, sizes)])
     windows: list[int | None] = []
-    kv_places: dict[KvLayer, KvPlace] = {}
+    kv_places: dict[PagedLayer, KvPlace] = {}
     for window, kind in by_window.items():
         used = capacity
         for layer in kind:

@@ -2,6 +2,7 @@
 #include "ops/attention.h"
 #include "ops/linear.h"
 #include "ops/rowwise.h"
+#include "ops/stored_rows.h"
 
 namespace instep {
 namespace {
@@ -9,7 +10,7 @@ namespace {
 using namespace nb::literals;
 
 void place_kv_layer(KvLayer* self, Bytes pages, size_t offset, int group, int heads, int head_size,
-                    int window, bool half) {
+                    int window, bool half, int first_position, bool sees_own) {
   const KvLayer layer{pages.data() + offset,
                       pages.shape(1),
                       int(pages.shape(0)),
@@ -17,10 +18,23 @@ void place_kv_layer(KvLayer* self, Bytes pages, size_t offset, int group, int he
                       heads,
                       head_size,
                       window,
-                      half};
-  require(group >= 0 && heads > 0 && head_size > 0 && window >= 0, "a cache layer has no size");
+                      half,
+                      first_position,
+                      sees_own};
+  require(group >= 0 && heads > 0 && head_size > 0 && window >= 0 && first_position >= 0,
+          "a cache layer has no size");
   require(offset + layer.bytes() <= layer.page_stride, "a cache layer does not fit its page");
   new (self) KvLayer(layer);
+}
+
+void place_row_layer(RowLayer* self, Bytes pages, size_t offset, int group, int width,
+                     bool bfloat) {
+  const RowLayer layer{
+      pages.data() + offset, pages.shape(1), int(pages.shape(0)), group, width, bfloat};
+  require(group >= 0 && width > 0, "a cache layer has no size");
+  require(offset + kPageTokens * layer.row_bytes() <= layer.page_stride,
+          "a cache layer does not fit its page");
+  new (self) RowLayer(layer);
 }
 
 }  // namespace
@@ -28,7 +42,10 @@ void place_kv_layer(KvLayer* self, Bytes pages, size_t offset, int group, int he
 void bind_dense_ops(nb::module_& module, nb::class_<Program>& program) {
   nb::class_<KvLayer>(module, "KvLayer")
       .def("__init__", &place_kv_layer, "pages"_a.noconvert(), "offset"_a, "group"_a, "heads"_a,
-           "head_size"_a, "window"_a, "half"_a);
+           "head_size"_a, "window"_a, "half"_a, "first_position"_a = 0, "sees_own"_a = true);
+  nb::class_<RowLayer>(module, "RowLayer")
+      .def("__init__", &place_row_layer, "pages"_a.noconvert(), "offset"_a, "group"_a, "width"_a,
+           "bfloat"_a);
   nb::enum_<Pairing>(module, "Pairing")
       .value("add", Pairing::add)
       .value("multiply", Pairing::multiply);
@@ -69,6 +86,8 @@ void bind_dense_ops(nb::module_& module, nb::class_<Program>& program) {
       .def("rotate", &rotate)
       .def("store_kv", &store_kv)
       .def("attend", &attend)
+      .def("store_rows", &store_rows)
+      .def("previous_rows", &previous_rows)
       .def("select_outputs", &select_outputs);
 }
 

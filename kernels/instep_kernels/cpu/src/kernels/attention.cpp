@@ -229,7 +229,7 @@ void attend_task(const Attend& op, const Context& context, Task task, int kv_hea
   for (int q = 0; q < count; ++q) {
     const int row = task.first_row + q / sharing, position = step.positions[row];
     queries[q] = {splat(0), -kInfinity, op.layer.first_key(position),
-                  looks_ahead ? step.visible_ends[row] : position + 1};
+                  looks_ahead ? step.visible_ends[row] : position + op.layer.sees_own};
     for (int d = 0; d < head.padded; d += kLanes) {
       store(vectors + q * head.padded + d,
             load(locate(in, q) + d, head.size - d) * splat(op.scale));

@@ -17,11 +17,14 @@ struct KvLayer {
   int heads, head_size;
   int window;  // How many keys a query sees, its own included; 0 for all.
   bool half;
+  int first_position = 0;  // No query sees the keys before it.
+  bool sees_own = true;    // Whether a query sees the key at its own position.
 
   int padded_size() const { return round_up(head_size, 16); }
   size_t bytes() const { return size_t(heads) * 2 * kPageTokens * padded_size() * (half ? 2 : 4); }
   int first_key(int position) const {
-    return window && position >= window ? position - window + 1 : 0;
+    const int first = window ? position - window + 1 : 0;
+    return first > first_position ? first : first_position;
   }
 };
 
