@@ -63,8 +63,8 @@ def resolve_model(
     `mmproj` names the vision projector of a GGUF model, in the same ways.
     """
     check = check or (lambda config: None)
-    path = _local_path(model, revision)
-    if (gguf := _find_gguf(model, path, revision)) is not None:
+    path = local_path(model, revision)
+    if (gguf := find_gguf(model, path, revision)) is not None:
         files = _gguf_files(model, gguf, mmproj)
         check(files.config)
         return files
@@ -122,7 +122,7 @@ def _gguf_files(model: str, path: Path, mmproj: str | None) -> ModelFiles:
     check_vocabulary(gguf)
     projector, preprocessor = None, dict[str, Any]()
     if mmproj is not None:
-        found = _find_gguf(mmproj, _local_path(mmproj, None), None, projector=True)
+        found = find_gguf(mmproj, local_path(mmproj, None), None, projector=True)
         if found is None:
             raise ConfigError(
                 f"--mmproj {mmproj!r} names no projector; "
@@ -142,7 +142,7 @@ def _gguf_files(model: str, path: Path, mmproj: str | None) -> ModelFiles:
     )
 
 
-def _find_gguf(
+def find_gguf(
     name: str, path: Path | None, revision: str | None, *, projector: bool = False
 ) -> Path | None:
     if path is not None:
@@ -151,7 +151,7 @@ def _find_gguf(
     return source.on_hub(repo, tag, revision, projector=projector) if colon else None
 
 
-def _local_path(model: str, revision: str | None) -> Path | None:
+def local_path(model: str, revision: str | None) -> Path | None:
     """The file or folder that `model` names, or None if it is to be looked up on the hub."""
     if not model.strip():
         raise ConfigError("The model's name is empty; expected a folder, a file or a hub name.")

@@ -116,7 +116,7 @@ def _small_files(available: Collection[str]) -> list[str]:
 
 
 def _fetch(repo: str, revision: str | None, name: str) -> Path:
-    if name.lower().endswith((".safetensors", ".gguf")):
+    if name.lower().endswith((".safetensors", ".gguf", ".bin")):
         # The hub's client draws its bars only on a terminal, and a log would show nothing.
         print(f"Fetching {name!r} of {repo}", file=sys.stderr, flush=True)
     return Path(

@@ -26,6 +26,11 @@ def model_config(file: GgufFile) -> Config:
             f"{file.path} is a vision projector, not a model. "
             "Name the model's own file, and give this one with --mmproj."
         )
+    if architecture in ("eagle3", "gemma4-assistant"):
+        raise ConfigError(
+            f"{file.path} is a drafter, not a model. "
+            "Name the model's own file, and give this one with --draft."
+        )
     if (kind := file.get("general.type", str, "model")) != "model":
         raise ConfigError(f"{file.path} is of type {kind!r}; expected a whole model.")
     if architecture not in _ARCHITECTURES:
@@ -38,6 +43,26 @@ def model_config(file: GgufFile) -> Config:
     return _common(file) | _ARCHITECTURES[architecture](file)
 
 
+def eagle3_config(file: GgufFile) -> Config:
+    config = _common(file) | _llama(file)
+    return config | {
+        "draft_vocab_size": file.shape("d2t", 1)[0] if "d2t" in file.tensors else None,
+        "eagle_aux_hidden_state_layer_ids": file.array(".target_layers", int),
+        "target_hidden_size": file.size(".target_hidden_size", config["hidden_size"]),
+        "norm_before_residual": file.get(".norm_before_residual", bool, False),
+        "norm_before_fc": file.get(".norm_before_fc", bool, False),
+    }
+
+
+def assistant_config(file: GgufFile) -> Config:
+    return {
+        "model_type": "gemma4_assistant",
+        "backbone_hidden_size": file.size(".embedding_length_out"),
+        "text_config": _common(file) | _gemma4(file),
+        "tie_word_embeddings": "output.weight" not in file.tensors,
+    }
+
+
 def generation_config(file: GgufFile) -> Config:
     found: Config = {
         name: file.find(f"general.sampling.{key}", float) for name, key in _SAMPLING.items()
@@ -47,7 +72,10 @@ def generation_config(file: GgufFile) -> Config:
 
 
 def _common(file: GgufFile) -> Config:
-    vocab_size, hidden = file.shape("token_embd.weight", 2)
+    if file.architecture == "eagle3" and "token_embd.weight" not in file.tensors:
+        vocab_size, hidden = file.size(".vocab_size"), file.size(".embedding_length")
+    else:
+        vocab_size, hidden = file.shape("token_embd.weight", 2)
     heads = max(file.per_layer(".attention.head_count", int))
     if heads <= 0:
         raise file.invalid("it has no attention heads")

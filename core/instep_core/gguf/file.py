@@ -75,6 +75,8 @@ class GgufFile:
     @property
     def layer_count(self) -> int:
         """The blocks of the model itself. Those after them predict further tokens."""
+        if self.architecture == "gemma4-assistant":
+            return self.block_count  # It calls them all prediction layers.
         extra = self.get(".nextn_predict_layers", int, 0)
         if not 0 <= extra < self.block_count:
             raise self.invalid(f"{extra} of its {self.block_count} layers are prediction layers")

@@ -36,8 +36,11 @@ class Entry:
 class FileCheckpoint(Checkpoint):
     """Maps each tensor by itself, so its pages leave this process when the caller drops it."""
 
-    def __init__(self, entries: Mapping[str, Entry]) -> None:
+    def __init__(
+        self, entries: Mapping[str, Entry], kinds: Mapping[str, torch.dtype] = FLOAT_KINDS
+    ) -> None:
         self.entries = entries
+        self._kinds = kinds
 
     @property
     def names(self) -> Collection[str]:
@@ -47,7 +50,7 @@ class FileCheckpoint(Checkpoint):
         entry = self.entries[name]
         stored, data = entry.stored, _map(entry.stored)
         weight: Weight
-        if (dtype := FLOAT_KINDS.get(stored.kind)) is not None:
+        if (dtype := self._kinds.get(stored.kind)) is not None:
             aligned = data.copy() if stored.offset % dtype.itemsize else data
             weight = torch.from_numpy(aligned).view(dtype).reshape(stored.shape)
         elif is_quantized(stored.kind):

@@ -28,7 +28,7 @@ def gguf_entries(
 ) -> dict[str, Entry]:
     """A tensor that no table knows keeps its name, so that it is reported as unused."""
     layout = LAYOUTS[model.architecture]
-    if model.architecture == "llama":
+    if model.architecture in ("llama", "eagle3"):
         restore = halves_apart(config.get("text_config", config)["head_dim"])
         rotated = {f"attn_{x}": (f"self_attn.{x}_proj", restore) for x in "qk"}
         layout = replace(layout, inner={**layout.inner, **rotated})

@@ -183,6 +183,22 @@ _GEMMA4 = Layout(
     },
 )
 
+_EAGLE3 = Layout(
+    root="",
+    outer={**_OUTER, "fc": "fc", "enc.output_norm": "input_norm", "d2t": "token_ids"},
+    inner={**_DENSE, "attn_norm_2": "hidden_norm"},
+)
+
+_GEMMA4_ASSISTANT = Layout(
+    outer=_OUTER,
+    inner=_GEMMA4.inner,
+    top={
+        "output": "lm_head",
+        "nextn.pre_projection": "pre_projection",
+        "nextn.post_projection": "post_projection",
+    },
+)
+
 LAYOUTS = {
     "llama": _LLAMA,
     "qwen2": _LLAMA,
@@ -193,6 +209,8 @@ LAYOUTS = {
     "nemotron_h": _NEMOTRON_H,
     "nemotron_h_moe": _NEMOTRON_H,
     "gemma4": _GEMMA4,
+    "eagle3": _EAGLE3,
+    "gemma4-assistant": _GEMMA4_ASSISTANT,
 }
 
 _GEMMA4_LINEARS = {

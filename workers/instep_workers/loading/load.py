@@ -11,11 +11,11 @@ from transformers import AutoConfig
 
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
-from instep_core.model_files import resolve_model
+from instep_core.model_files import ModelFiles, resolve_model
 from instep_kernels.cache_layers import KvLayer, StateLayer
 from instep_kernels.ops import Backend
 from instep_workers import host
-from instep_workers.loading.checkpoint import FileCheckpoint, safetensors_entries
+from instep_workers.loading.checkpoint import Entry, FileCheckpoint, safetensors_entries
 from instep_workers.loading.footprint import check_fits, log_conversions
 from instep_workers.loading.gguf_entries import gguf_entries
 from instep_workers.loading.parts import Assembly, Parts
@@ -37,6 +37,7 @@ class LoadedModel:
     cache_layers: Sequence[KvLayer | StateLayer]
     identity: Mapping[str, object]
     """Equal for two loads that compute the same bits."""
+    files: ModelFiles
 
 
 def load_model(config: EngineConfig, backend: Backend) -> LoadedModel:
@@ -44,12 +45,8 @@ def load_model(config: EngineConfig, backend: Backend) -> LoadedModel:
         config.model, config.revision, check=check_supported, mmproj=config.mmproj
     )
     build = builder_for(files.config)
-    model_config = _read_config(config.model, files.config)
-    entries = (
-        gguf_entries(files.config, files.gguf, files.projector)
-        if files.gguf
-        else safetensors_entries(files.weight_files)
-    )
+    model_config = read_config(config.model, files.config)
+    entries = list_entries(files)
     needed = [entry.stored for name, entry in entries.items() if not _SPARE.match(name)]
     check_fits(needed, config, host.free_memory())
     log_conversions(needed, config)
@@ -64,8 +61,8 @@ def load_model(config: EngineConfig, backend: Backend) -> LoadedModel:
         try:
             model = build(model_config, Parts(assembly))
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
-            raise _bad_config(config.model, error) from error
-        _refuse_unused(assembly)
+            raise bad_config(config.model, error) from error
+        refuse_unused(assembly)
         bar.total = bar.n  # The model may have left out some on purpose.
     identity = {
         "config": {k: v for k, v in files.config.items() if k not in _INCIDENTAL_KEYS},
@@ -73,10 +70,16 @@ def load_model(config: EngineConfig, backend: Backend) -> LoadedModel:
         "tensors": assembly.checksums,
         "precision": config.quantize or config.dtype,
     }
-    return LoadedModel(model, assembly.cache_layers, identity)
+    return LoadedModel(model, assembly.cache_layers, identity, files)
 
 
-def _refuse_unused(assembly: Assembly) -> None:
+def list_entries(files: ModelFiles) -> dict[str, Entry]:
+    if files.gguf:
+        return gguf_entries(files.config, files.gguf, files.projector)
+    return safetensors_entries(files.weight_files)
+
+
+def refuse_unused(assembly: Assembly) -> None:
     """Leaving out a bias, a norm or a layer would give wrong answers that look right."""
     unused = sorted(
         name
@@ -94,12 +97,12 @@ def _refuse_unused(assembly: Assembly) -> None:
         )
 
 
-def _read_config(model: str, saved: Mapping[str, Any]) -> ModelConfig:
+def read_config(model: str, saved: Mapping[str, Any]) -> ModelConfig:
     """Fills in defaults and older spellings. It uses transformers' own classes only."""
     try:
         return AutoConfig.for_model(**json.loads(json.dumps(saved), object_hook=_special_float))
     except Exception as error:
-        raise _bad_config(model, error) from error
+        raise bad_config(model, error) from error
 
 
 def _special_float(value: dict[str, Any]) -> object:
@@ -107,7 +110,7 @@ def _special_float(value: dict[str, Any]) -> object:
     return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
-def _bad_config(model: str, error: Exception) -> ConfigError:
+def bad_config(model: str, error: Exception) -> ConfigError:
     cause = " ".join(str(error).split())
     return ConfigError(
         f"The configuration of {model} is not valid: {type(error).__name__}: {cause}"

@@ -31,6 +31,8 @@ class Assembly:
     checksums: dict[str, str] = field(default_factory=dict)
     ignored: set[str] = field(default_factory=set)
     """Prefixes of tensors that the model leaves out on purpose."""
+    first_key: int = 0
+    """Where the model's attention starts."""
     cache_layers: list[KvLayer | StateLayer] = field(default_factory=list)
 
 
@@ -119,7 +121,7 @@ class Parts:
         return self._assembly.backend.vector(values)
 
     def kv_layer(self, heads: int, head_size: int, window: int | None = None) -> KvLayer:
-        layer = KvLayer(heads, head_size, window)
+        layer = KvLayer(heads, head_size, window, self._assembly.first_key)
         self._assembly.cache_layers.append(layer)
         return layer
 

@@ -41,11 +41,16 @@ class Vision:
 @dataclass(frozen=True, kw_only=True)
 class Decoder:
     vocab_size: int
+    hidden_size: int
     max_context: int
     embed: Callable[[Pass], Act]
+    embed_tokens: Callable[[Pass], Act]
+    """The lookup alone, with no images and nothing that the layers read."""
     layers: Sequence[Layer]
+    norm: Layer
+    """For the last layer's output."""
     head: Layer
-    """From the last layer's output to logits."""
+    """From that norm's output to logits."""
     vision: Vision | None = None
 
     def forward(
@@ -61,7 +66,7 @@ class Decoder:
             hidden.append(x := layer(run, x))
         if follow:
             follow(run, hidden)
-        return [self.head(run, ops.select_outputs(x))]
+        return [self.head(run, self.norm(run, ops.select_outputs(x)))]
 
 
 def load_embeddings(config: ModelConfig, parts: Parts, table_name: str) -> tuple[Matrix, Matrix]:
@@ -84,8 +89,11 @@ def standard_decoder(
     table, output = load_embeddings(config, parts, table_name)
     return Decoder(
         vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
         max_context=config.max_position_embeddings,
         embed=lambda run: run.ops.embed(table),
+        embed_tokens=lambda run: run.ops.embed(table),
         layers=layers,
-        head=lambda run, x: run.ops.linear(norm(run, x), output),
+        norm=norm,
+        head=lambda run, x: run.ops.linear(x, output),
     )

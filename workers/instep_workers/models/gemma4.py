@@ -1,7 +1,7 @@
 """Gemma 4's text model, alone or with its image encoder. Audio is left out."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from instep_core.errors import ConfigError
@@ -21,8 +21,6 @@ _LAYER_INPUTS = object()
 
 @dataclass(frozen=True, kw_only=True)
 class Gemma4(Decoder):
-    embed_tokens: Callable[[Pass], Act]
-    """The scaled lookup alone, with no images and no per-layer inputs."""
     last_kv: Mapping[str, KvLayer]
     """For each layer type, the cache of the last layer that has its own."""
 
@@ -56,14 +54,16 @@ def build(config: ModelConfig, parts: Parts) -> Gemma4:
 
     def head(run: Pass, x: Act) -> Act:
         ops = run.ops
-        logits = ops.linear(norm(run, x), output)
+        logits = ops.linear(x, output)
         return ops.scale(ops.activate(ops.scale(logits, 1 / cap), "tanh"), cap) if cap else logits
 
     return Gemma4(
         vocab_size=text.vocab_size,
+        hidden_size=text.hidden_size,
         max_context=text.max_position_embeddings,
         embed=embed,
         layers=layers,
+        norm=norm,
         head=head,
         vision=vision,
         embed_tokens=embed_tokens,
@@ -102,11 +102,13 @@ def _layers(config: ModelConfig, parts: Parts) -> tuple[list[Layer], dict[str, K
         )
         last_kv[kind] = attention.cache
         inner = config.intermediate_size * (2 if borrows and config.use_double_wide_mlp else 1)
-        layers.append(_block(config, layer, index, attention, inner))
+        layers.append(load_block(config, layer, index, attention, inner))
     return layers, last_kv
 
 
-def _block(config: ModelConfig, parts: Parts, index: int, attention: Layer, inner: int) -> Layer:
+def load_block(
+    config: ModelConfig, parts: Parts, index: int, attention: Layer, inner: int
+) -> Layer:
     def norm(name: str) -> Layer:
         return _norm(config, parts[name])
 

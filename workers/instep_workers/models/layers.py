@@ -77,15 +77,16 @@ class Attention:
         on_keys: Sequence[Layer] = (),
         window: int | None = None,
         output_name: str = "o_proj",
+        inputs: int | None = None,
     ) -> None:
         hidden, size = config.hidden_size, head_size_of(config)
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
         if heads % kv_heads:
             raise ConfigError(f"{heads} attention heads cannot share {kv_heads} key heads evenly.")
         self._projections = (
-            parts.matrix("q_proj", heads * size, hidden),
-            parts.matrix("k_proj", kv_heads * size, hidden),
-            parts.matrix("v_proj", kv_heads * size, hidden),
+            parts.matrix("q_proj", heads * size, inputs or hidden),
+            parts.matrix("k_proj", kv_heads * size, inputs or hidden),
+            parts.matrix("v_proj", kv_heads * size, inputs or hidden),
         )
         self._output = parts.matrix(output_name, hidden, heads * size)
         self._on_queries, self._on_keys = on_queries, on_keys
@@ -95,9 +96,16 @@ class Attention:
     def __call__(self, run: Pass, x: Act) -> Act:
         ops = run.ops
         queries, keys, values = ops.project(x, *self._projections)
-        ops.store_kv(apply_all(run, self._on_keys, keys), values, self._cache)
+        self._store(run, keys, values)
         queries = apply_all(run, self._on_queries, queries)
         return ops.linear(ops.attend(queries, self._cache, self._scale), self._output)
+
+    def remember(self, run: Pass, x: Act) -> None:
+        """Stores the keys and values, and does not attend."""
+        self._store(run, *run.ops.project(x, *self._projections[1:]))
+
+    def _store(self, run: Pass, keys: Act, values: Act) -> None:
+        run.ops.store_kv(apply_all(run, self._on_keys, keys), values, self._cache)
 
 
 class GatedMlp:

@@ -35,10 +35,17 @@ class GatedAttention:
         ops, size = run.ops, self._cache.head_size
         paired, keys, values = ops.project(x, *self._projections)
         queries, gates = ops.deinterleave(paired, size)
-        ops.store_kv(self._rotary(run, self._key_norm(run, keys)), values, self._cache)
+        self._store(run, keys, values)
         queries = self._rotary(run, self._query_norm(run, queries))
         attended = ops.attend(queries, self._cache, 1 / math.sqrt(size))
         return ops.linear(ops.gate(gates, attended, "sigmoid"), self._output)
+
+    def remember(self, run: Pass, x: Act) -> None:
+        """Stores the keys and values, and does not attend."""
+        self._store(run, *run.ops.project(x, *self._projections[1:]))
+
+    def _store(self, run: Pass, keys: Act, values: Act) -> None:
+        run.ops.store_kv(self._rotary(run, self._key_norm(run, keys)), values, self._cache)
 
 
 class GatedDeltaMixer:

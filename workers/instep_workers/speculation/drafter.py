@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from instep_core.config import EngineConfig
-from instep_kernels.cache_layers import CacheMemory, KvLayer, StateLayer
+from instep_kernels.cache_layers import CacheLayer, CacheMemory
 from instep_kernels.handles import Act
 from instep_kernels.ops import Backend
 from instep_workers.decoding import draw_at
@@ -17,7 +17,7 @@ from instep_workers.models.decoder import Pass
 from instep_workers.sequence import Sequence
 
 # Finite, since the sampler takes anything else for a damaged model.
-_NEVER = -1e30
+NEVER = -1e30
 
 
 class Guess(NamedTuple):
@@ -57,7 +57,7 @@ class TargetCache:
 class DraftSource(Protocol):
     """A drafter's weights, which several engines can share."""
 
-    cache_layers: Several[KvLayer | StateLayer] = ()
+    cache_layers: Several[CacheLayer] = ()
     """Layers that live in the target's pages, and so are always in step with them."""
     own_token_bytes: int = 0
     """What a token takes in a cache of the drafter's own."""
@@ -93,7 +93,7 @@ class GuessSampler:
     def _in_target_ids(self, logits: torch.Tensor) -> torch.Tensor:
         if self._token_ids is None and logits.shape[1] == self._vocab_size:
             return logits
-        wide = np.full((len(logits), self._vocab_size), _NEVER, np.float32)
+        wide = np.full((len(logits), self._vocab_size), NEVER, np.float32)
         if self._token_ids is None:
             # Two models with one tokenizer may pad their embeddings differently.
             shared = min(logits.shape[1], self._vocab_size)

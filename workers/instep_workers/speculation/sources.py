@@ -3,13 +3,18 @@
 from dataclasses import replace
 
 from instep_core.config import EngineConfig
+from instep_core.draft_files import resolve_draft
 from instep_core.errors import ConfigError
-from instep_core.model_files import resolve_model
+from instep_core.model_files import ModelFiles, resolve_model
 from instep_core.tokenizer import load_tokenizer
 from instep_kernels.ops import Backend
 from instep_workers.loading.load import LoadedModel, load_model
+from instep_workers.models.registry import check_supported
 from instep_workers.speculation.draft_model import ModelSource
 from instep_workers.speculation.drafter import DraftSource
+from instep_workers.speculation.heads.assistant import load_assistant
+from instep_workers.speculation.heads.eagle3 import load_eagle3
+from instep_workers.speculation.heads.mtp import load_mtp
 from instep_workers.speculation.ngram import NgramSource
 
 
@@ -18,8 +23,20 @@ def load_draft_source(
 ) -> DraftSource | None:
     if config.draft is None:
         return None
-    if config.draft == "ngram":
-        return NgramSource()
+    draft = resolve_draft(config.draft, check_supported)
+    if config.draft_layers is not None and draft.kind != "eagle3":
+        raise ConfigError(
+            f"--draft-layers is for Eagle3 heads, and {config.draft!r} is not one. Leave it out."
+        )
+    match draft.kind, draft.files:
+        case "ngram", _:
+            return NgramSource()
+        case "mtp", _:
+            return load_mtp(config, target, backend)
+        case "eagle3", ModelFiles() as files:
+            return load_eagle3(files, config, target.model, backend)
+        case "assistant", ModelFiles() as files:
+            return load_assistant(files, config, target.model, backend)
     draft_config = replace(config, model=config.draft, revision=None, mmproj=None, draft=None)
     _check_same_tokenizer(config, draft_config)
     return ModelSource(load_model(draft_config, backend), backend, config, target.model.vocab_size)

@@ -1,0 +1,114 @@
+"""Recognises what `--draft` names, and brings its files to this machine."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from instep_core import model_hub
+from instep_core.errors import ConfigError
+from instep_core.gguf.config import assistant_config, eagle3_config
+from instep_core.gguf.source import read_gguf
+from instep_core.model_files import Check, ModelFiles, find_gguf, local_path, resolve_model
+from instep_core.model_folder import (
+    CONFIG,
+    WEIGHT_INDEX,
+    WEIGHTS,
+    check_weight_file,
+    list_files,
+    missing_shard,
+    read_json,
+    weight_names,
+)
+
+PICKLED_WEIGHTS = "pytorch_model.bin"
+"""All that the original Eagle3 heads ship."""
+
+_GGUF_HEADS = {"eagle3": eagle3_config, "gemma4-assistant": assistant_config}
+
+DraftKind = Literal["ngram", "mtp", "model", "eagle3", "assistant"]
+
+
+@dataclass(frozen=True, slots=True)
+class DraftFiles:
+    kind: DraftKind
+    files: ModelFiles | None = None
+    """None for the kinds that have no files of their own. A head has no tokenizer."""
+
+    @property
+    def location(self) -> str:
+        """A name that another process resolves without the hub."""
+        return self.files.location if self.files else self.kind
+
+
+def resolve_draft(source: str, check: Check | None = None) -> DraftFiles:
+    """Takes `ngram`, `mtp`, or any name that `resolve_model` takes. `check` is for draft models."""
+    if source == "ngram":
+        return DraftFiles("ngram")
+    if source == "mtp":
+        return DraftFiles("mtp")
+    files = _head_files(source) or resolve_model(source, check=check)
+    return DraftFiles(_kind_of(source, files.config), files)
+
+
+def _kind_of(source: str, config: Mapping[str, Any]) -> DraftKind:
+    if (method := config.get("speculators_model_type", "eagle3")) != "eagle3":
+        raise ConfigError(
+            f"The drafter {source} is a speculator of type {method!r}; expected 'eagle3'."
+        )
+    if "speculators_model_type" in config or "draft_vocab_size" in config:
+        return "eagle3"
+    return "assistant" if config.get("model_type") == "gemma4_assistant" else "model"
+
+
+def _head_files(source: str) -> ModelFiles | None:
+    """None for anything but a head."""
+    path = local_path(source, None)
+    if (found := find_gguf(source, path, None)) is not None:
+        gguf = read_gguf(found)
+        if (read_config := _GGUF_HEADS.get(gguf.architecture)) is None:
+            return None
+        return ModelFiles(source, found.parent, read_config(gguf), {}, (), gguf=gguf)
+    folder = path or _cached(source) or _download(source)
+    if folder is None or not (folder / CONFIG).is_file():
+        return None
+    config = read_json(folder / CONFIG)
+    if _kind_of(source, config) == "model":
+        return None
+    names = _weight_names(source, folder, list_files(folder))
+    for name in names:
+        if not (folder / name).is_file():
+            raise missing_shard(source, name)
+        if name != PICKLED_WEIGHTS:
+            check_weight_file(folder / name)
+    return ModelFiles(source, folder, config, {}, tuple(folder / name for name in names))
+
+
+def _weight_names(source: str, folder: Path, available: Collection[str]) -> list[str]:
+    if PICKLED_WEIGHTS in available and {WEIGHTS, WEIGHT_INDEX}.isdisjoint(available):
+        return [PICKLED_WEIGHTS]
+    return weight_names(source, folder, available)
+
+
+def _cached(repo: str) -> Path | None:
+    folder = model_hub.cached_snapshot(repo, None)
+    present = list_files(folder) if folder else set()
+    if folder is None or CONFIG not in present:
+        return None
+    if present.isdisjoint({WEIGHTS, WEIGHT_INDEX, PICKLED_WEIGHTS}):
+        return None
+    names = _weight_names(repo, folder, present)
+    return folder if all((folder / name).is_file() for name in names) else None
+
+
+def _download(repo: str) -> Path | None:
+    """Of a whole model, it fetches only the configuration."""
+    available = model_hub.list_remote(repo, None)
+    if CONFIG not in available:
+        return None
+    folder = model_hub.fetch_together(repo, None, [CONFIG])
+    if _kind_of(repo, read_json(folder / CONFIG)) != "model":
+        if WEIGHT_INDEX in available:
+            model_hub.fetch_together(repo, folder.name, [WEIGHT_INDEX])
+        model_hub.fetch_together(repo, folder.name, _weight_names(repo, folder, available))
+    return folder

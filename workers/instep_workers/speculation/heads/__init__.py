@@ -1,0 +1,1 @@
+"""Drafters that read the target's hidden states, and keep their cache in its pages."""

@@ -1,0 +1,79 @@
+"""What all heads share.
+
+The target's own pass stores a feature for each position p, and the head's keys and values for p
+from feature p - 1 and item p. So a page depends on no later item, and a head is exactly as far on
+as the target, whatever the cache, the chunks or the images.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from collections.abc import Sequence as Several
+from dataclasses import replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from instep_kernels.cache_layers import CacheMemory, RowLayer
+from instep_kernels.handles import Act
+from instep_kernels.ops import Backend, Ops, Program
+from instep_workers.models.decoder import Pass
+from instep_workers.plan import Span, scheduled_span
+from instep_workers.runner import build_batch
+from instep_workers.sequence import Sequence
+from instep_workers.speculation.drafter import Drafter, DraftSource, Guess, TargetCache
+
+
+class Head(DraftSource):
+    def __init__(self, backend: Backend, feature_size: int) -> None:
+        self._backend = backend
+        self.features = RowLayer(feature_size)
+
+    @abstractmethod
+    def predict(self, run: Pass, feature: Act) -> tuple[Act, Act]:
+        """From each token and the feature before it, to scores and a guess at its own feature."""
+
+    @abstractmethod
+    def pick(self, scores: torch.Tensor, sequences: list[Sequence]) -> list[Guess]: ...
+
+    def span_of(self, sequence: Sequence) -> Span:
+        """Its slot is scheduled, and so private, and the target's pass will overwrite it."""
+        last = len(sequence.table) - 1
+        return scheduled_span(sequence, range(0), start=last)
+
+    def view_of(self, memory: CacheMemory) -> CacheMemory:
+        return memory
+
+    def start(self, target: TargetCache) -> Drafter:
+        def compile_from(feature: Callable[[Ops], Act]) -> Program:
+            def forward(ops: Ops) -> Several[Act]:
+                return self.predict(Pass(ops), feature(ops))
+
+            return self._backend.compile(forward, self.view_of(target.memory))
+
+        return _HeadDrafter(
+            self,
+            first=compile_from(lambda ops: ops.previous_rows(self.features)),
+            later=compile_from(lambda ops: ops.input(0, self.features.width)),
+        )
+
+
+class _HeadDrafter(Drafter):
+    def __init__(self, head: Head, *, first: Program, later: Program) -> None:
+        self._head, self._first, self._later = head, first, later
+        self._features: dict[Sequence, NDArray[np.float32]] = {}
+
+    def guess(self, sequences: list[Sequence]) -> list[Guess | None]:
+        batch = build_batch(tuple(map(self._head.span_of, sequences)))
+        if sequences[0].table.drafted:
+            own = np.stack([self._features[sequence] for sequence in sequences])
+            scores, features = self._later(replace(batch, inputs=(own,)))
+        else:
+            scores, features = self._first(batch)
+        guesses = self._head.pick(scores, sequences)
+        # Only now, so that a round that failed can be asked for again.
+        self._features.update(zip(sequences, features.numpy().copy(), strict=True))
+        return list(guesses)
+
+    def finish_step(self) -> None:
+        self._features.clear()

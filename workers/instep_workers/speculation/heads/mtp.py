@@ -1,0 +1,85 @@
+"""Qwen3.5's multi-token prediction layer, which its checkpoints hold under `mtp.`."""
+
+from collections.abc import Sequence as Several
+
+import torch
+
+from instep_core.config import EngineConfig
+from instep_core.errors import ConfigError
+from instep_kernels.handles import Act
+from instep_kernels.ops import Backend
+from instep_workers.loading.checkpoint import FileCheckpoint
+from instep_workers.loading.load import LoadedModel, list_entries, read_config
+from instep_workers.loading.parts import Parts
+from instep_workers.models.decoder import Decoder, ModelConfig, Pass
+from instep_workers.models.layers import Block, GatedMlp
+from instep_workers.models.qwen3_5 import GatedAttention, load_norm
+from instep_workers.models.rotary import Rotary
+from instep_workers.sequence import Sequence
+from instep_workers.speculation.drafter import Guess, GuessSampler
+from instep_workers.speculation.heads.head import Head
+from instep_workers.speculation.heads.loading import assemble, require_one_layer
+
+
+class Mtp(Head):
+    def __init__(self, config: ModelConfig, parts: Parts, target: Decoder) -> None:
+        hidden, layer = config.hidden_size, parts["layers.0"]
+        super().__init__(parts.backend, hidden)
+        self._target = target
+        self._token_norm = load_norm(config, parts["pre_fc_norm_embedding"], hidden)
+        self._feature_norm = load_norm(config, parts["pre_fc_norm_hidden"], hidden)
+        self._blend = parts.matrix("fc", hidden, 2 * hidden)
+        self._input_norm = load_norm(config, layer["input_layernorm"], hidden)
+        rotary = Rotary(parts, config.rope_parameters, config.head_dim)
+        self._attention = GatedAttention(config, layer["self_attn"], rotary)
+        mlp = GatedMlp(layer["mlp"], hidden, config.intermediate_size)
+        self._block = Block(
+            [
+                [self._input_norm, self._attention],
+                [load_norm(config, layer["post_attention_layernorm"], hidden), mlp],
+            ]
+        )
+        self._norm = load_norm(config, parts["norm"], hidden)
+        self._sample = GuessSampler(parts.backend, target.vocab_size)
+
+    def follow(self, run: Pass, hidden: Several[Act]) -> None:
+        run.ops.store_rows(self._target.norm(run, hidden[-1]), self.features)
+        x = self._join(run, hidden[0], run.ops.previous_rows(self.features))
+        self._attention.remember(run, self._input_norm(run, x))
+
+    def predict(self, run: Pass, feature: Act) -> tuple[Act, Act]:
+        x = self._join(run, self._target.embed_tokens(run), feature)
+        out = self._norm(run, self._block(run, x))
+        return self._target.head(run, out), out
+
+    def pick(self, scores: torch.Tensor, sequences: list[Sequence]) -> list[Guess]:
+        return self._sample(scores, sequences)
+
+    def _join(self, run: Pass, tokens: Act, feature: Act) -> Act:
+        both = run.ops.concat(self._token_norm(run, tokens), self._feature_norm(run, feature))
+        return run.ops.linear(both, self._blend)
+
+
+def load_mtp(config: EngineConfig, target: LoadedModel, backend: Backend) -> Mtp:
+    files = target.files
+    text = read_config(files.name, files.config).get_text_config()
+    entries = {n: entry for n, entry in list_entries(files).items() if n.startswith("mtp.")}
+    layers = {name.split(".")[2] for name in entries if name.startswith("mtp.layers.")}
+    if text.model_type != "qwen3_5_text":
+        raise ConfigError(
+            f"--draft mtp needs a Qwen3.5 model, and {files.name} is a {text.model_type}. "
+            "Name a drafter (for Gemma 4, its assistant), or use --draft ngram."
+        )
+    if not layers:
+        raise ConfigError(
+            f"--draft mtp needs the mtp.* tensors, and {files.name} has none. "
+            "Use a checkpoint that kept them, or --draft ngram."
+        )
+    require_one_layer(files.name, len(layers))
+    return assemble(
+        files.name,
+        FileCheckpoint(entries),
+        config,
+        backend,
+        lambda parts: Mtp(text, parts["mtp"], target.model),
+    )
