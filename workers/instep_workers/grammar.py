@@ -82,7 +82,9 @@ class GrammarCompiler:
     def constraint(self, grammar: str) -> GrammarConstraint:
         """Raises InvalidRequestError for a grammar that cannot be used with this model."""
         start, end_tokens = self._start_of(grammar)
-        return GrammarConstraint(start, end_tokens, self._vocab_size)
+        constraint = GrammarConstraint(start, end_tokens, self._vocab_size)
+        constraint.allowed_after([])  # The first mask is kept, and is often the dearest.
+        return constraint
 
     def _compile(self, grammar: str) -> tuple[LLMatcher, frozenset[int]]:
         if self._vocabulary is None:

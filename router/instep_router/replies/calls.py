@@ -88,7 +88,8 @@ def _xml_call(reader: Reader, sink: CallSink) -> Reading[None]:
     separator = ""
     while (yield from reader.expect("<parameter=", "</function>")) == "<parameter=":
         key = yield from reader.run(_XML_KEY)
-        yield from reader.expect(">")
+        if (yield from reader.character()) != ">":
+            raise MalformedError
         sink.add_arguments(f'{separator}"{escaped(key)}": ')
         yield from _xml_value(reader, sink.add_arguments, schemas.get(key), tool)
         separator = ", "
@@ -99,15 +100,13 @@ def _xml_value(reader: Reader, write: Write, schema: object, tool: Tool) -> Read
     """Strings have no quotes here, so only the schema can tell 12 from "12"."""
     yield from reader.accept("\n")
     ends = ("\n" + XML_VALUE_END, XML_VALUE_END)
-    if parameters.is_any_text(schema) or parameters.text_choices(schema):
+    if parameters.is_any(schema, "string") or parameters.text_choices(schema):
         write('"')
-        if not (yield from reader.copy_until(ends, lambda text: write(escaped(text)))):
-            raise MalformedError
+        yield from reader.copy_through(ends, lambda text: write(escaped(text)))
         write('"')
         return
     pieces: list[str] = []
-    if not (yield from reader.copy_until(ends, pieces.append)):
-        raise MalformedError
+    yield from reader.copy_through(ends, pieces.append)
     text = "".join(pieces)
     value = _as_json(text)
     # Only the type matters, and Python refuses integers of thousands of digits.

@@ -42,7 +42,7 @@ _SIGNS = (
     (LFM2, ("List of tools: ", "<|im_start|>")),
     (NEMOTRON, (NEMOTRON.open,)),
     (XML, (XML.open, "<function=", "<parameter=")),
-    (HERMES, (HERMES.open, '"arguments": ')),
+    (HERMES, (HERMES.open, HERMES.close, '"arguments": ')),
     (LLAMA, ("<|start_header_id|>", '"parameters": ', '{"name": ')),
 )
 

@@ -116,7 +116,7 @@ class ReplyGrammar:
 
     def _argument(self, form: CallFormat, key: str, schema: Any, tool: Tool) -> str:
         choices = " | ".join(map(literal, parameters.text_choices(schema)))
-        any_text = parameters.is_any_text(schema)
+        any_text = parameters.is_any(schema, "string")
         if form.syntax == "xml":
             head = literal(f"<parameter={key}>\n")
             if any_text:
@@ -129,7 +129,8 @@ class ReplyGrammar:
             quote = self._marker(GEMMA_QUOTE)
             rest = self._text_through(GEMMA_QUOTE) if any_text else f"({choices}) {quote}"
             return f"{head} {quote} {rest}"
-        return f"{head} {self._value(schema, tool)}"
+        spellings = _python_spellings(schema) if form.syntax == "python" else []
+        return f"{head} ({' | '.join([self._value(schema, tool), *spellings])})"
 
     def _value(self, schema: Any, tool: Tool) -> str:
         whole = dict(schema) if isinstance(schema, Mapping) else {"allOf": [schema]}
@@ -137,6 +138,15 @@ class ReplyGrammar:
             root = tool.parameters or {}
             whole |= {key: root[key] for key in ("$defs", "definitions") if key in root}
         return self._embed(schema_grammar(whole))
+
+
+def _python_spellings(schema: Any) -> list[str]:
+    """Where Python differs from JSON in the commonest kinds of argument."""
+    if parameters.is_any(schema, "string"):
+        return [r"/'([^'\\\n]|\\['\\nrt])*'/"]
+    if parameters.is_any(schema, "boolean"):
+        return ['"True"', '"False"']
+    return [literal(repr(text)) for text in parameters.text_choices(schema) if text.isprintable()]
 
 
 def _no_arguments() -> dict[str, Any]:

@@ -26,10 +26,11 @@ def properties(tool: Tool) -> dict[str, Any]:
     return {name: _followed(schema, tool) for name, schema in listed.items()}
 
 
-def is_any_text(schema: object) -> bool:
+def is_any(schema: object, type_name: str) -> bool:
+    """Whether the schema asks for this type and nothing more."""
     return (
         isinstance(schema, Mapping)
-        and schema.get("type") == "string"
+        and schema.get("type") == type_name
         and schema.keys() <= {"type", *_NOTES}
     )
 

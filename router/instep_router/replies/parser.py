@@ -29,17 +29,24 @@ class _Trimmed:
 
     def __init__(self) -> None:
         self._pieces: list[str] = []
-        self.held = ""
+        self._held = ""
+        self._gap: str | None = None  # None until there is text.
 
     def write(self, text: str) -> None:
         if body := text.rstrip():
-            self._pieces += [self.held, body]
-            self.held = ""
-        self.held += text[len(body) :]
+            self._pieces += [self._gap or "", self._held, body]
+            self._gap = self._held = ""
+        self._held += text[len(body) :]
+
+    def interrupt(self) -> None:
+        """What is held back now counts only if there is text on both sides of it."""
+        if self._gap is not None:
+            self._gap += self._held
+        self._held = ""
 
     def release(self) -> None:
-        self._pieces.append(self.held)
-        self.held = ""
+        self._pieces.append(self._held)
+        self._held = ""
 
     def read(self) -> str:
         text, self._pieces = "".join(self._pieces), []
@@ -144,7 +151,8 @@ class ReplyParser:
             while more:
                 yield from READ_CALL[form.syntax](reader, self)
                 self._complete += 1
-                opening, begun, self._content.held = "", self._begun, ""
+                self._content.interrupt()
+                opening, begun = "", self._begun
                 reader.taken()
                 if self._layout.one_call:
                     self.done = True

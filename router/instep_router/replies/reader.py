@@ -92,14 +92,26 @@ class Reader:
 
     def copy_until(self, markers: tuple[str, ...], write: Write) -> Reading[str]:
         """Writes the text before the earliest marker, and reads that too. Nothing at the end."""
+        try:
+            return (yield from self.copy_through(markers, write))
+        except MalformedError:
+            write(self._take(len(self._unread)))
+            return ""
+
+    def copy_through(self, markers: tuple[str, ...], write: Write) -> Reading[str]:
+        """Like `copy_until`, but one of the markers must come."""
         while True:
             found = [(at, text) for text in markers if (at := self._unread.find(text)) >= 0]
             at, marker = min(found, default=(len(self._unread), ""))
-            undecided = len(self._unread) if self.ended else self._first_unfinished(markers)
-            write(self._take(min(at, undecided)))
-            if (marker and at < undecided) or self.ended:
-                self.starved = not marker
+            undecided = self._first_unfinished(markers)
+            if marker and (at < undecided or self.ended):
+                write(self._take(at))
+                self.starved = False
                 return self._take(len(marker))
+            write(self._take(undecided))
+            if self.ended:
+                self.starved = True
+                raise MalformedError
             yield
 
     def _first_unfinished(self, markers: tuple[str, ...]) -> int:

@@ -14,6 +14,7 @@ from instep_router.text.json_data import check_nesting
 
 MAX_CHARACTERS = 128 * 1024
 _LONGEST_REASON = 300
+_STOP_ATTRIBUTE = re.compile(r"^[ \t?!]*[\w-]+[ \t]*\[[^\n]{0,200}\bstop[ \t]*=", re.MULTILINE)
 # Given the freedom, small models write white space until they run out of tokens.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -105,6 +106,9 @@ def _choices(field: str, value: object) -> list[str]:
 
 def _lark(field: str, text: str) -> str:
     try:
-        return any_to_lark(text.removeprefix("\ufeff").replace("\r\n", "\n"))
+        lark = any_to_lark(text.removeprefix("\ufeff").replace("\r\n", "\n"))
     except Exception as error:  # The converter raises nothing narrower.
         raise _unusable(field, f"it has no Lark rule 'start', and as GBNF: {error}") from None
+    if _STOP_ATTRIBUTE.search(lark):
+        raise _unusable(field, "stop= would take back text that was sent; use suffix= or lazy")
+    return lark

@@ -88,9 +88,7 @@ def _copy_items(reader: Reader, write: Write, depth: int) -> Reading[None]:
 def _copy_string(reader: Reader, write: Write, quote: str) -> Reading[None]:
     markers = (quote,) if quote == GEMMA_QUOTE else (quote, "\\")
     write('"')
-    while (found := (yield from reader.copy_until(markers, lambda t: write(escaped(t))))) != quote:
-        if not found:
-            raise MalformedError
+    while (yield from reader.copy_through(markers, lambda text: write(escaped(text)))) != quote:
         write((yield from _read_escape(reader)))
     write('"')
 

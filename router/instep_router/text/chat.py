@@ -50,9 +50,9 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._template, strings = compile_template(self.source)
         self._spellings = SpecialSpellings(tokenizer.special_tokens, strings)
-        # LFM2's first template expects earlier calls to be written out in the content.
-        self._calls_in_content = "<|tool_list_start|>" in self.source and (
-            "tool_calls" not in self.source
+        # Some of LFM2's templates expect earlier calls to be written out in the content.
+        self._calls_in_content = (
+            "List of tools: " in self.source and "tool_calls" not in self.source
         )
         self._habits = learn_habits(self._run)
 

@@ -9,7 +9,7 @@ from instep_router.text.messages import Tool, template_tool
 
 Fields = dict[str, Any]  # a message, as a template sees it
 
-_A, _B, _C, _D = "Aq1zx", "Bq2zx", "Cq3zx", "Dq4zx"
+_A, _B, _C, _D, _TOOL = "Aq1zx", "Bq2zx", "Cq3zx", "Dq4zx", "Tq5zx"
 _CALL_ID = "call00001"  # Some templates insist on nine characters.
 
 
@@ -28,10 +28,12 @@ class Habits:
 
 def learn_habits(run: Callable[[Fields], str]) -> Habits:
     """`run` renders the variables, and raises InvalidRequestError if the template fails."""
+    tools = [template_tool(Tool(_TOOL, "A tool."))]
+    usual: Fields = {"add_generation_prompt": True}
 
     def render(*messages: Fields, **variables: object) -> str:
         try:
-            return run({"messages": list(messages), "add_generation_prompt": True, **variables})
+            return run(usual | variables | {"messages": list(messages)})
         except InvalidRequestError:
             return ""
 
@@ -45,6 +47,8 @@ def learn_habits(run: Callable[[Fields], str]) -> Habits:
     def user(content: object) -> Fields:
         return {"role": "user", "content": content}
 
+    if not render(user(_A)) and render(user(_A), tools=tools):
+        usual["tools"] = tools
     needs_parts = _A not in render(user(_A)) and reads_parts(render(user([part(_A)])))
 
     def say(role: str, text: str) -> Fields:
@@ -56,12 +60,12 @@ def learn_habits(run: Callable[[Fields], str]) -> Habits:
         return places[0] >= 0 and places == sorted(places)
 
     def shows_call(arguments: object) -> bool:
-        function = {"name": _A, "arguments": arguments}
+        function = {"name": _TOOL, "arguments": arguments}
         calls = [{"id": _CALL_ID, "type": "function", "function": function}]
         rendered = render(
             say("user", _D),
             say("assistant", "") | {"tool_calls": calls},
-            say("tool", _D) | {"tool_call_id": _CALL_ID, "name": _A},
+            say("tool", _D) | {"tool_call_id": _CALL_ID, "name": _TOOL},
             tools=tools,
         )
         return _C in rendered and f"{{'{_B}'" not in rendered
@@ -74,7 +78,6 @@ def learn_habits(run: Callable[[Fields], str]) -> Habits:
     }
     roles = {role for role, chat in chats_with_parts.items() if reads_parts(render(*chat))}
     pictured = render(user([part(_A), {"type": "image"}, part(_B)])) if "user" in roles else ""
-    tools = [template_tool(Tool(_A, _D))]
 
     system: Literal["anywhere", "first", "nowhere"] = "nowhere"
     if keeps_order("system", "system", "user") and keeps_order(
@@ -93,6 +96,6 @@ def learn_habits(run: Callable[[Fields], str]) -> Habits:
         roles_with_parts=frozenset(roles),
         image_text=pictured.partition(_A)[2].partition(_B)[0],
         system=system,
-        shows_tools=_A in render(question, tools=tools),
+        shows_tools=_TOOL in render(question, tools=tools),
         arguments=arguments,
     )
