@@ -8,17 +8,21 @@ import typer
 
 from instep import __version__
 from instep._cli.chat import chat
+from instep._cli.run import run
 from instep._cli.serve import serve
 from instep._cli.status import status
 from instep._cli.terminal import print_error
+from instep._cli.train import train_drafter
 from instep_core.errors import InstepError
 
 USAGE_ERROR = 2
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)
+app.command()(run)
 app.command()(chat)
 app.command()(status)
+app.command()(train_drafter)
 
 
 @app.callback(invoke_without_command=True)

@@ -1,0 +1,97 @@
+"""Reads a file of chat prompts: one a line, as plain text or as JSON."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from instep_core.errors import ConfigError, InvalidRequestError
+from instep_router.text.messages import Message
+
+MAX_FILE_BYTES = 64 * 2**20
+MAX_LINE_BYTES = 64 * 2**10
+MAX_PROMPT_TOKENS = 2048
+
+_LISTED_PROBLEMS = 5
+_JSON_OBJECT = re.compile(r'\{\s*["}]')
+
+Render = Callable[[Sequence[Message]], tuple[int, ...]]
+
+
+def read_prompts(path: Path, render: Render, max_tokens: int) -> list[tuple[int, ...]]:
+    """Each line's tokens. A file with bad lines is refused, and the first of them are named."""
+    prompts, problems = [], []
+    for number, line in _lines(path):
+        try:
+            prompts.append(_tokens(line, render, min(max_tokens, MAX_PROMPT_TOKENS)))
+        except (InvalidRequestError, ValueError) as error:
+            problems.append(f"Line {number}: {str(error).rstrip('.')}.")
+        if len(problems) == _LISTED_PROBLEMS:
+            problems.append("Later lines were not checked.")
+            break
+    if problems:
+        raise ConfigError(f"Mend or remove the bad lines in {path}. {' '.join(problems)}")
+    return prompts
+
+
+def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"Cannot read the prompts in {path}: {error.strerror}.") from error
+    if len(content) > MAX_FILE_BYTES:
+        raise ConfigError(
+            f"{path} is larger than {MAX_FILE_BYTES // 2**20} MiB. Use a part of it: "
+            "a few thousand prompts are enough."
+        )
+    if content.startswith((b"\xff\xfe", b"\xfe\xff")):
+        try:
+            content = content.decode("utf-16").encode()
+        except UnicodeError as error:
+            raise ConfigError(f"{path} is not valid UTF-16. Save it as UTF-8.") from error
+    for number, line in enumerate(content.splitlines(), 1):
+        # Files that were joined have a byte order mark in the middle too.
+        if line := line.removeprefix(b"\xef\xbb\xbf").strip():
+            yield number, line
+
+
+def _tokens(line: bytes, render: Render, max_tokens: int) -> tuple[int, ...]:
+    if len(line) > MAX_LINE_BYTES:
+        raise ValueError(f"it has {len(line):,} bytes; expected at most {MAX_LINE_BYTES:,}")
+    try:
+        text = line.decode()
+    except UnicodeDecodeError:
+        raise ValueError("it is not UTF-8 text") from None
+    tokens = render(_from_json(text) if _JSON_OBJECT.match(text) else [Message("user", text)])
+    if len(tokens) > max_tokens:
+        raise ValueError(f"it has {len(tokens):,} tokens; expected at most {max_tokens:,}")
+    return tokens
+
+
+def _from_json(text: str) -> list[Message]:
+    try:
+        record = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not valid JSON (column {error.colno}: {error.msg})") from None
+    except RecursionError:
+        raise ValueError("its JSON is nested too deeply") from None
+    match record:
+        case {"messages": [_, *_] as listed}:
+            messages = [_message(message) for message in listed]
+            # Data sets hold an answer too, but the head must learn this model's.
+            while messages and messages[-1].role == "assistant":
+                messages.pop()
+            if messages:
+                return messages
+            raise ValueError("all its messages are the assistant's; expected a question")
+        case {"prompt": str(prompt)} if prompt.strip():
+            return [Message("user", prompt)]
+    raise ValueError('expected "prompt" with some text, or "messages" with a list of messages')
+
+
+def _message(message: object) -> Message:
+    match message:
+        case {"role": str(role), "content": str(content)}:
+            return Message(role, content)
+    raise ValueError('expected each message to have a "role" and a "content", both text')

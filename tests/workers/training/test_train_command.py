@@ -1,0 +1,101 @@
+import json
+import sys
+
+import pytest
+
+from instep._cli import main
+from instep._cli.prompt_file import MAX_LINE_BYTES, read_prompts
+from instep_core.errors import ConfigError
+from tests.support.models import save_random_model
+
+LINES = [
+    "Why is the café shut?",
+    "{x} is a set",
+    '{"prompt": "Two\\nlines", "id": 7}',
+    '{"messages": [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hi"},'
+    ' {"role": "assistant", "content": "Not this model\'s answer"}]}',
+]
+CHATS = [
+    b"user: Why is the caf\xc3\xa9 shut?",
+    b"user: {x} is a set",
+    b"user: Two\nlines",
+    b"system: Be brief|user: Hi",
+]
+
+
+def read(tmp_path, content):
+    def render(messages):
+        return tuple("|".join(f"{m.role}: {m.content}" for m in messages).encode())
+
+    (tmp_path / "prompts").write_bytes(content)
+    return [bytes(tokens) for tokens in read_prompts(tmp_path / "prompts", render, 100)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("between", ["\n", "\r\n", "\r\n \t\r\n\r\n", "\n\ufeff"])
+def test_files_as_people_save_them_read_alike(tmp_path, encoding, between):
+    assert read(tmp_path, between.join(LINES).encode(encoding)) == CHATS
+
+
+@pytest.mark.parametrize(
+    ("line", "problem"),
+    [
+        (b'{"prompt": "cut', "it is not valid JSON"),
+        (b'{"text": "Hi"}', 'expected "prompt"'),
+        (b'{"prompt": 3}', 'expected "prompt"'),
+        (b'{"messages": []}', 'expected "prompt"'),
+        (b'{"messages": ["Hi"]}', "expected each message"),
+        (b'{"messages": [{"role": "assistant", "content": "Hi"}]}', "all its messages"),
+        (b'{"a":' * 12_000, "its JSON is nested too deeply"),
+        (b"caf\xe9", "it is not UTF-8"),
+        (b"x" * 95, "it has 101 tokens; expected at most 100"),
+        (b"x" * (MAX_LINE_BYTES + 1), "it has 65,537 bytes"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_lines_are_named_by_number(tmp_path, line, problem):
+    with pytest.raises(ConfigError, match=rf"prompts\. Line 3: {problem}.* Line 5: {problem}"):
+        read(tmp_path, b"\r\n".join([b"Fine", b"", line, b"Fine too", line]))
+
+
+@pytest.fixture(scope="module")
+def chat_model(tmp_path_factory):
+    return save_random_model(tmp_path_factory.mktemp("chat"), max_position_embeddings=56)
+
+
+@pytest.fixture
+def command(chat_model, tmp_path, monkeypatch, capsys):
+    def run(lines, *flags):
+        (tmp_path / "prompts").write_text("\n".join(lines), encoding="utf-8")
+        paths = ["--prompts", tmp_path / "prompts", "--output", tmp_path / "head"]
+        arguments = ["instep", "train-drafter", chat_model, *paths, "--threads", 1, *flags]
+        monkeypatch.setattr(sys, "argv", list(map(str, arguments)))
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code or 0, *capsys.readouterr()
+
+    return run
+
+
+def test_the_command_saves_a_head_and_says_how_to_serve_it(command, tmp_path):
+    status, out, err = command(LINES, "--minutes", 0.001)
+    assert status == 0 and "Read 4 prompts." in err and "held out: " in err
+    assert "tokens a step" in out and out.endswith(f"--draft {tmp_path / 'head'}\n")
+    config = json.loads((tmp_path / "head" / "config.json").read_text())
+    assert (config["speculators_model_type"], config["draft_vocab_size"]) == ("eagle3", 8192)
+
+
+@pytest.mark.parametrize(
+    ("lines", "flags", "message"),
+    [
+        (LINES, ["--minutes", "0"], "not a number of minutes"),
+        (LINES, ["--minutes", "nan"], "not a number of minutes"),
+        ([], [], "Found 0 distinct prompts"),
+        (["Hi", '{"messages": [{"role": "usr", "content": "Hi"}]}'], [], "Line 2: "),
+        (["Hi", "word " * 50], [], "expected at most 54"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_written(command, tmp_path, lines, flags, message):
+    status, _, err = command(lines, *flags)
+    assert status != 0 and message in err
+    assert not (tmp_path / "head").exists()

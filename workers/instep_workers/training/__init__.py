@@ -1,0 +1,1 @@
+"""Distils an Eagle3 head from a model's own answers."""
