@@ -1,15 +1,17 @@
 """What can be appended to a context."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from instep_core.errors import ContextLengthError, InvalidRequestError
 from instep_router.checks import check_text, check_token_ids
 from instep_router.contexts.context import Context
 from instep_router.contexts.conversation import append_messages
 from instep_router.continuation import encode_continuation
+from instep_router.replies.wishes import ToolUse
 from instep_router.request import Chat, Encoded
 from instep_router.router import Router
-from instep_router.text.messages import Message
+from instep_router.text.messages import Message, Tool
 
 _KINDS = ("text", "tokens", "messages", "images")
 
@@ -24,6 +26,8 @@ class Contents:
     images: tuple[str | bytes, ...] = ()
     """URLs or the bytes of files."""
     parse_special: bool = True
+    tools: tuple[Tool, ...] = ()
+    template_kwargs: Mapping[str, object] = field(default_factory=dict)
     add_generation_prompt: bool | None = None
     """None opens the assistant's turn after a message from the user or a tool."""
 
@@ -33,6 +37,9 @@ class Contents:
 
 
 async def append_contents(router: Router, context: Context, contents: Contents) -> Context:
+    if (contents.tools or contents.template_kwargs) and not contents.messages:
+        name = "tools" if contents.tools else "chat_template_kwargs"
+        raise InvalidRequestError(f"{name} needs messages. Send them together.", name)
     if not (kinds := contents.kinds):
         raise InvalidRequestError(
             "The append is empty; expected one of text, tokens, messages and images."
@@ -48,7 +55,8 @@ async def append_contents(router: Router, context: Context, contents: Contents) 
         opens = contents.add_generation_prompt
         if opens is None:
             opens = contents.messages[-1].role in ("user", "tool")
-        longer = await append_messages(router, context, Chat(contents.messages, opens))
+        chat = Chat(contents.messages, opens, ToolUse(contents.tools), contents.template_kwargs)
+        longer = await append_messages(router, context, chat)
     elif contents.images:
         longer = context.extended(await router.encode_images(contents.images))
     elif contents.text:

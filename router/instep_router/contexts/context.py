@@ -8,6 +8,8 @@ from instep_router.request import Encoded
 
 OPENING = "opening"
 """The role of the tokens with which a template hands the word to the assistant."""
+CUT = "cut"
+"""The role of messages whose end was truncated."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +19,11 @@ class Turn:
     start: int
     end: int
     role: str
+
+    def truncated(self, length: int) -> "Turn":
+        if self.end <= length:
+            return self
+        return Turn(self.start, length, OPENING if self.role == OPENING else CUT)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -65,9 +72,5 @@ class Context:
             tokens=self.tokens[:length],
             message_ends=tuple(end for end in self.message_ends if end <= length),
             images=tuple(image for image in self.images if image.start < length),
-            turns=tuple(
-                replace(turn, end=min(turn.end, length))
-                for turn in self.turns
-                if turn.start < length
-            ),
+            turns=tuple(turn.truncated(length) for turn in self.turns if turn.start < length),
         )

@@ -13,20 +13,26 @@ from instep_core.tokenizer import Tokenizer
 from instep_router.contexts.context import OPENING, Context, Turn
 from instep_router.request import Chat, Encoded
 from instep_router.router import Router
-from instep_router.text.messages import Message
+from instep_router.text.messages import Message, ToolCall
 
 # Tokenizers seldom join a digit to what follows it.
 _MARK = "stand-in 7391"
+_QUESTION = Message("user", "earlier")
+_CALL = ToolCall("standin00", "earlier", "{}")
 _STAND_INS = {
-    "system": ("system",),
-    "user": ("user",),
-    "assistant": ("user", "assistant"),
-    "tool": ("user", "assistant", "tool"),
+    "system": (Message("system", _MARK),),
+    "user": (Message("user", _MARK),),
+    "assistant": (_QUESTION, Message("assistant", _MARK)),
+    "tool": (
+        _QUESTION,
+        Message("assistant", None, tool_calls=(_CALL,)),
+        Message("tool", _MARK, tool_call_id=_CALL.id),
+    ),
 }
 
 
 async def append_messages(router: Router, context: Context, chat: Chat) -> Context:
-    if context.turns and context.turns[-1].role == OPENING and _ends_with_turn(context):
+    if _final_role(context) == OPENING:
         context = context.truncated(context.turns[-1].start)  # The assistant said nothing.
     if context.tokens:
         context, rendered, skip = await _render_after(router, context, chat)
@@ -47,25 +53,37 @@ async def append_messages(router: Router, context: Context, chat: Chat) -> Conte
     return replace(whole, turns=whole.turns + tuple(t for t in turns if t.start < t.end))
 
 
-def _ends_with_turn(context: Context) -> bool:
-    return bool(context.turns) and context.turns[-1].end == context.length
+def _final_role(context: Context) -> str:
+    """Empty unless the template wrote the context's last token."""
+    ended = context.turns and context.turns[-1].end == context.length
+    return context.turns[-1].role if ended else ""
 
 
 async def _render_after(
     router: Router, context: Context, chat: Chat
 ) -> tuple[Context, Encoded, int]:
     """The context to go on from, a rendering, and how many of its tokens the context has."""
-    *earlier, last = _STAND_INS[context.turns[-1].role if _ends_with_turn(context) else "assistant"]
-    stand_ins = (*(Message(role, "earlier") for role in earlier), Message(last, _MARK))
+    if chat.tool_use.tools:
+        raise InvalidRequestError(
+            f"tools belong at a conversation's start, but the context holds {context.length} "
+            "tokens. Send them only with its first messages.",
+            "tools",
+        )
+    role = _final_role(context)
+    stand_ins = _STAND_INS.get(role, _STAND_INS["assistant"])
     try:
         rendered = await router.encode(replace(chat, messages=stand_ins + chat.messages))
     except InvalidRequestError as error:
         raise _renumbered(error, len(stand_ins)) from None
+    if chat.messages[0].role == "tool":
+        await _require_shown_result(router, stand_ins, chat)
     alone = await router.encode(replace(chat, messages=stand_ins, add_generation_prompt=False))
 
     start = _after_mark(router.tokenizer, rendered.tokens)
     closing = alone.tokens[_after_mark(router.tokenizer, alone.tokens) :]
     closing = closing[: _shared(closing, rendered.tokens[start:])]
+    if role in _STAND_INS:
+        return context, rendered, start + len(closing)  # The template has closed that message.
     written = next((n for n in range(len(closing), 0, -1) if context.tokens[-n:] == closing[:n]), 0)
     if not written and closing and context.tokens[-1] in router.tokenizer.end_token_ids:
         # The answer ended with another end token than the one that the template closes it with.
@@ -73,8 +91,20 @@ async def _render_after(
     return context, rendered, start + written
 
 
+async def _require_shown_result(router: Router, stand_ins: tuple[Message, ...], chat: Chat) -> None:
+    results = (replace(chat.messages[0], content=content) for content in ("one", "other"))
+    one, other = [await router.encode(replace(chat, messages=(*stand_ins, r))) for r in results]
+    if one == other:
+        raise InvalidRequestError(
+            "This model's chat template shows a tool's result only beside its call. Truncate the "
+            "context to before the call, and append the assistant's message with its tool_calls "
+            "together with the results.",
+            "messages[0]",
+        )
+
+
 async def _opening(router: Router, chat: Chat) -> tuple[int, ...]:
-    asked = replace(chat, messages=(Message("user", _MARK),))
+    asked = replace(chat, messages=(_QUESTION,))
     opened = (await router.encode(asked)).tokens
     closed = (await router.encode(replace(asked, add_generation_prompt=False))).tokens
     return opened[_shared(opened, closed) :]

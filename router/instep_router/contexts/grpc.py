@@ -9,11 +9,15 @@ from google.protobuf.message import Message as Protobuf
 from instep_core.errors import InvalidRequestError
 from instep_proto.v1 import contexts_pb2 as pb
 from instep_proto.v1.contexts_pb2_grpc import ContextServiceServicer
+from instep_proto.v1.inference_pb2 import ChatRequest
+from instep_router.checks import check_count
 from instep_router.contexts.answer import ContextAnswer
 from instep_router.contexts.contents import Contents
 from instep_router.contexts.service import Contexts, Summary
 from instep_router.grpc.choices import reply_fields
 from instep_router.grpc.requests import read_messages, read_options, true_unless_set
+from instep_router.grpc.wishes import read_template_kwargs, read_tool_use
+from instep_router.replies.planner import MAX_TOOLS
 from instep_router.request import Request
 from instep_router.router import Router
 
@@ -114,7 +118,11 @@ class ContextService(ContextServiceServicer):
 
 
 def _contents(contents: pb.ContextContents) -> Contents:
+    check_count("tools", len(contents.tools), MAX_TOOLS)
+    chat = ChatRequest(tools=contents.tools, chat_template_kwargs=contents.chat_template_kwargs)
     return Contents(
+        tools=read_tool_use(chat).tools,
+        template_kwargs=read_template_kwargs(chat),
         text=contents.text,
         tokens=tuple(contents.tokens),
         messages=read_messages(contents.messages),

@@ -10,7 +10,9 @@ from instep_router.http.body import FieldError
 from instep_router.http.messages import ChatMessage
 from instep_router.http.objects import Array, JsonObject
 from instep_router.http.schemas import GenerationBody
+from instep_router.http.tools import ChatTool
 from instep_router.request import Request
+from instep_router.text.messages import Tool
 
 
 class _Image(JsonObject):
@@ -23,6 +25,8 @@ class _WithContents(JsonObject):
     messages: Array[ChatMessage] = Field(default_factory=list, max_length=MAX_MESSAGES)
     images: Array[_Image] = Field(default_factory=list)
     parse_special: bool = True
+    tools: Array[ChatTool] = Field(default_factory=list)
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     add_generation_prompt: bool | None = None
 
     @field_validator("images", mode="before")
@@ -35,12 +39,15 @@ class _WithContents(JsonObject):
         return [{"url": image} if isinstance(image, str) else image for image in images]
 
     def contents(self) -> Contents:
+        functions = (tool.function for tool in self.tools)
         return Contents(
             text=self.text,
             tokens=tuple(self.tokens),
             messages=tuple(message.to_message() for message in self.messages),
             images=tuple(image.url for image in self.images),
             parse_special=self.parse_special,
+            tools=tuple(Tool(f.name, f.description, f.parameters) for f in functions),
+            template_kwargs=self.chat_template_kwargs,
             add_generation_prompt=self.add_generation_prompt,
         )
 

@@ -76,7 +76,7 @@ class Contexts:
         name = _new_name(name)
         check_salt(cache_salt)
         context = Context(cache_salt=cache_salt)
-        if contents and contents.kinds:
+        if contents and (contents.kinds or contents.tools or contents.template_kwargs):
             context = await append_contents(self._router, context, contents)
         await self._add(name, context)
         self._warmer.warm(name, context)
