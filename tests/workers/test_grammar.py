@@ -2,6 +2,7 @@ import json
 import random
 import re
 import threading
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +17,7 @@ from instep_core.tokenizer import Tokenizer, load_tokenizer
 from instep_workers.grammar import GrammarCompiler
 from instep_workers.worker import Worker
 from tests.support.engines import GREEDY, SAMPLED, fresh_engine
+from tests.support.gguf_files import convert
 from tests.support.models import save_random_model
 from tests.support.tokenizer_styles import STYLES, save_tokenizer
 
@@ -206,3 +208,17 @@ def test_a_bad_grammar_fails_only_its_own_job(worker, ending):
     (error,) = (progress.error for progress in news if progress.id == "bad")
     assert isinstance(error, InvalidRequestError) and "no_such_token" in str(error)
     assert news[-1].finish == "stop"
+
+
+def test_a_gguf_files_vocabulary_serves_too(model, ending, tmp_path):
+    path = tmp_path / "model.gguf"
+    convert(model).write(path, "Q8_0")
+    tokenizer = load_tokenizer(resolve_model(str(path)))
+    sampling = replace(
+        ending(grammar=WORDS), stop_token_ids=tokenizer.end_token_ids, max_tokens=300
+    )
+    with closing(Worker(EngineConfig(model=str(path), cache_tokens=1024, threads=1))) as worker:
+        worker.send([Job(id="job", prompt=(5,), sampling=sampling)])
+        news, _ = progress_until_end(worker, "job")
+    text = tokenizer.decode(token for progress in news for token in progress.tokens)
+    assert re.fullmatch("((red|tea|café) ){30}", text)
