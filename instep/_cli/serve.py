@@ -269,6 +269,7 @@ def serve(
 
 def _with_local_files(config: ClusterConfig) -> ClusterConfig:
     """Downloads once, here, so that every actor and every replacement reads the same files."""
+    from instep_core.draft_files import resolve_draft
     from instep_core.model_files import resolve_model
     from instep_router.images.urls import parse_hosts
     from instep_workers.models.registry import check_supported
@@ -280,12 +281,10 @@ def _with_local_files(config: ClusterConfig) -> ClusterConfig:
         raise ConfigError(f"--chat-template is {router.chat_template!r}, which is not a file.")
 
     files = resolve_model(engine.model, engine.revision, check_supported, engine.mmproj)
-    draft = engine.draft
-    if draft is not None and draft not in ("ngram", "mtp"):
-        try:
-            draft = resolve_model(draft).location
-        except ConfigError as error:
-            raise ConfigError(f"--draft: {error}") from None
+    try:
+        draft = engine.draft and resolve_draft(engine.draft, check=check_supported).location
+    except ConfigError as error:
+        raise ConfigError(f"--draft: {error}") from None
     return dataclasses.replace(
         config,
         router=dataclasses.replace(router, model=files.location, mmproj=files.mmproj),

@@ -47,7 +47,7 @@ class RouterConfig:
     prepared_image_bytes: int = 128 * 1024 * 1024
     """For the resized pixels of recent images, so that a later turn need not decode them."""
     max_queued_image_bytes: int = 1024 * 1024 * 1024
-    """The resized pixels of all admitted requests."""
+    """The resized pixels of all admitted requests, and again of those still being read."""
     max_jobs_per_worker: int = 512
     """Admitted choices, running or waiting, for each worker."""
     max_queued_caches: float = 8.0

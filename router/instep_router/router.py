@@ -127,8 +127,10 @@ class Router:
     async def cached_tokens(self, prompt: Encoded, cache_salt: str = "") -> int:
         """The longest beginning of `prompt` that any worker has in its prefix cache."""
         check_salt(cache_salt)
+        # The cache knows an image by its digest.
+        images = tuple(replace(image, pixels=b"") for image in prompt.images)
         probe = Probe(
-            id=uuid.uuid4().hex, prompt=prompt.tokens, images=prompt.images, cache_salt=cache_salt
+            id=uuid.uuid4().hex, prompt=prompt.tokens, images=images, cache_salt=cache_salt
         )
         return max((reply.cached_tokens for reply in await self.pool.ask_all(probe)), default=0)
 

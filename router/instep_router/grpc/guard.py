@@ -65,7 +65,7 @@ def _guard_stream(handler: Any) -> Any:
 
 
 def _parse(deserialize: Callable[[bytes], Message], data: bytes) -> Message:
-    check_size_beside_images(data, deserialize(b"").DESCRIPTOR)
+    check_size_beside_images(data, deserialize(b""))
     try:
         request = deserialize(data)
     except DecodeError as error:

@@ -26,7 +26,9 @@ def choice(delta: Delta, tokenizer: Tokenizer, *, scored: bool) -> pb.Choice:
         prompt=_echo(delta.echo, tokenizer, scored) if delta.echo else None,
         reasoning_content=delta.reasoning,
         tool_calls=[
-            pb.ToolCall(index=call.index, id=call.id, name=call.name, arguments=call.arguments)
+            pb.ToolCall(
+                index=call.index, id=call.id or "", name=call.name or "", arguments=call.arguments
+            )
             for call in delta.calls
         ],
     )

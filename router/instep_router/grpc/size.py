@@ -1,6 +1,8 @@
 """Measures a large request before parsing it, as millions of fields would stall every stream."""
 
-from google.protobuf.descriptor import Descriptor, FieldDescriptor
+from typing import Any
+
+from google.protobuf.message import Message
 
 from instep_router.checks import too_much_beside_images
 from instep_router.config import MAX_BYTES_BESIDE_IMAGES
@@ -15,10 +17,10 @@ _VARINT, _SIZED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 
 
-def check_size_beside_images(data: bytes, request: Descriptor) -> None:
+def check_size_beside_images(data: bytes, kind: Message) -> None:
     """What cannot be read, or lies past the first `_MOST_FIELDS` fields, counts as no image."""
     size = len(data)
-    unread = [(request, 0, size)]
+    unread: list[tuple[Any, int, int]] = [(kind.DESCRIPTOR, 0, size)]
     for _ in range(_MOST_FIELDS):
         if size <= MAX_BYTES_BESIDE_IMAGES or not unread:
             break
@@ -30,7 +32,7 @@ def check_size_beside_images(data: bytes, request: Descriptor) -> None:
         elif wire_type == _SIZED:
             length, start = _varint(data, at)
             at = start + length
-            field: FieldDescriptor | None = message.fields_by_number.get(tag >> 3 & 0x1FFFFFFF)
+            field = message.fields_by_number.get(tag >> 3 & 0x1FFFFFFF)
             if field and length and at <= end:
                 if field.full_name in _IMAGE_FIELDS:
                     size -= length

@@ -61,17 +61,23 @@ async def _read(request: Request, max_bytes: int) -> bytearray:
     return body
 
 
-def _check_size_beside_images(body: bytearray) -> None:
-    size = len(body)
-    if size <= MAX_BYTES_BESIDE_IMAGES:
-        return
+def _without_images(body: bytearray) -> bytes | bytearray:
+    """What the limits on text and structure apply to."""
+    if len(body) <= MAX_BYTES_BESIDE_IMAGES:
+        return body
+    view, kept, done = memoryview(body), [], 0
     for url in itertools.islice(_DATA_URL.finditer(body), _MOST_DATA_URLS):
-        size -= max(body.find(b'"', url.end()) - url.end(), 0)
-    if size > MAX_BYTES_BESIDE_IMAGES:
+        end = body.find(b'"', url.end())
+        if end > 0 and not body.startswith(b"\\", end - 1):
+            kept.append(view[done : url.end()])
+            done = end
+    kept.append(view[done:])
+    if (size := sum(map(len, kept))) > MAX_BYTES_BESIDE_IMAGES:
         raise too_much_beside_images(size)
+    return b"".join(kept)
 
 
-def _check_containers(body: bytearray) -> None:
+def _check_containers(body: bytes | bytearray) -> None:
     def brackets(data: bytes | bytearray) -> int:
         return data.count(b"[") + data.count(b"{")
 
@@ -85,8 +91,7 @@ def _check_containers(body: bytearray) -> None:
 
 
 def _parse(body: bytearray) -> Any:
-    _check_size_beside_images(body)
-    _check_containers(body)
+    _check_containers(_without_images(body))
     too_deep = InvalidRequestError(
         f"The request body is nested too deeply; the limit is {MAX_JSON_DEPTH} levels."
     )

@@ -34,6 +34,8 @@ class ImageLoader:
         self._fetcher = Fetcher(config)
         self._threads = ThreadPoolExecutor(2, "instep-images")
         self._waiting = 0
+        self._held_bytes = 0
+        self._max_held_bytes = config.max_queued_image_bytes
         self._cache = _Cache(config.prepared_image_bytes)
 
     def check(self, sources: Sequence[Source]) -> None:
@@ -82,13 +84,19 @@ class ImageLoader:
                 "limit. Try again shortly."
             )
         self._waiting += 1
+        images: list[Prepared] = []
         try:
-            images: list[Prepared] = []
             for field, source in sources:
                 try:
                     images.append(await self._load(layout, source))
                 except ImageError as error:
                     raise InvalidRequestError(f"The image in {field} {error}", field) from None
+                self._held_bytes += images[-1].size
+                if self._waiting > 1 and self._held_bytes > self._max_held_bytes:
+                    raise OverloadedError(
+                        f"The requests being read hold {self._held_bytes} bytes of pixels; the "
+                        f"limit is {self._max_held_bytes}. Try again shortly."
+                    )
                 tokens = sum(len(image.tokens) for image in images)
                 if max_context is not None and tokens > max_context:
                     raise ContextLengthError(
@@ -99,6 +107,7 @@ class ImageLoader:
             return images
         finally:
             self._waiting -= 1
+            self._held_bytes -= sum(image.size for image in images)
 
     async def _load(self, layout: Layout, source: str | bytes) -> Prepared:
         if isinstance(source, str) and not is_data_url(source):

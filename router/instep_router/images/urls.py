@@ -3,7 +3,6 @@
 import asyncio
 import binascii
 from collections.abc import Sequence
-from urllib.parse import unquote_to_bytes
 
 import httpx
 
@@ -14,6 +13,7 @@ from instep_router.images.errors import ImageError
 
 _USUAL_PORTS = {"http": 80, "https": 443}
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_ESCAPES = {form % byte: bytes([byte]) for byte in b"+/=\r\n" for form in (b"%%%02X", b"%%%02x")}
 # Without compression on the way, the limit on what arrives bounds memory too.
 _HEADERS = {"accept": "image/*", "accept-encoding": "identity", "user-agent": "instep"}
 
@@ -28,7 +28,10 @@ def read_data_url(url: str) -> bytes:
     if not comma or not head.lower().endswith(";base64"):
         raise ImageError(f"has the URL {quote(url[:99])}; expected data:image/png;base64,...")
     try:
-        text = unquote_to_bytes(payload.encode("ascii"))
+        text = payload.encode("ascii")
+        # A general decoder would make an object of each escape, and there may be millions.
+        for escape, character in _ESCAPES.items() if b"%" in text else ():
+            text = text.replace(escape, character)
         text = text.translate(_FROM_URL_SAFE, b" \t\r\n").rstrip(b"=")
         return binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)
     except ValueError:

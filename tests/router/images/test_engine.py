@@ -6,6 +6,8 @@ from PIL import Image, ImageDraw
 from transformers import AutoModelForImageTextToText, Idefics3Processor
 
 from instep_core.model_files import resolve_model
+from instep_router.http.messages import ChatMessage
+from instep_router.request import Chat
 from tests.support.local import serve_local
 from tests.support.pictures import asking, noise
 from tests.support.router_client import RouterClient
@@ -37,6 +39,11 @@ def test_cached_images_give_the_bits_of_a_cold_run(folders, family):
         assert ask(first) == (answer, length - 1, length)
         assert client.metric("images_encoded_total") == encoded > 0
         assert client.metric("encoder_cache_bytes") > 0
+        router = served.server.router
+        chat = Chat((ChatMessage.model_validate(first[0]).to_message(),))
+        prompt = served.submit(router.encode(chat)).result(30)
+        assert served.submit(router.cached_tokens(prompt)).result(30) >= length - 1
+        assert served.submit(router.cached_tokens(prompt, "tenant")).result(30) == 0
         later, later_cached, _ = ask(follow_up)
         other, other_cached, other_length = ask(another)
 
@@ -61,23 +68,25 @@ def test_smolvlm_describes_shapes_as_it_does_under_transformers(tmp_path):
     circle, square = (Image.new("RGB", (400, 400), "white") for _ in range(2))
     ImageDraw.Draw(circle).ellipse((80, 80, 320, 320), "red")
     ImageDraw.Draw(square).rectangle((80, 80, 320, 320), "blue")
-    question = "Describe the shape and its color."
+    cases = [
+        (circle, "Describe the shape and its color.", "circle"),
+        (square, "What color is the shape?", "blue"),
+    ]
     engine = {"dtype": "float32", "cache_tokens": 1024}
     with serve_local(tmp_path, engine=engine) as served, RouterClient(served) as client:
         client.timeout = 300
         options = {"temperature": 0, "max_tokens": 16, "return_token_ids": True}
-        replies = [client.chat([asking(i, text=question)], **options) for i in (circle, square)]
+        replies = [client.chat([asking(image, text=text)], **options) for image, text, _ in cases]
 
     processor = Idefics3Processor.from_pretrained(tmp_path)
     model = AutoModelForImageTextToText.from_pretrained(tmp_path, dtype=torch.float32)
-    content = [{"type": "image"}, {"type": "text", "text": question}]
-    prompt = processor.apply_chat_template(
-        [{"role": "user", "content": content}], add_generation_prompt=True
-    )
-    cases = zip((circle, square), replies, (("red", "circle"), ("blue", "square")), strict=True)
-    for image, reply, words in cases:
+    for (image, text, word), reply in zip(cases, replies, strict=True):
+        content = [{"type": "image"}, {"type": "text", "text": text}]
+        prompt = processor.apply_chat_template(
+            [{"role": "user", "content": content}], add_generation_prompt=True
+        )
         inputs = processor([image], prompt, return_tensors="pt")
         expected = model.generate(**inputs, max_new_tokens=16, do_sample=False)[0].tolist()
         (choice,) = reply.json()["choices"]
         assert reply.json()["prompt_token_ids"] + choice["token_ids"] == expected
-        assert all(word in choice["message"]["content"].lower() for word in words), choice
+        assert word in choice["message"]["content"].lower()

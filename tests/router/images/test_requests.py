@@ -69,8 +69,10 @@ def test_only_images_may_fill_a_large_request(front):
     assert reply.status_code == 413
     assert "apart from its images; the limit is 4194304" in reply.text
 
+    nested = {"url": "data:" + "A" * 2**22, "more": [{"url": 'data:"'}, *[[]] * 2**16]}
+    assert "arrays and objects; the limit" in front.client.post(CHAT, json=nested).text
+
     for request in (over_grpc(saved(noise())), pb.ChatRequest()):
-        request.MergeFromString(b"\x1a\x00" * 2**16)
         request.messages.add(role="user", content="a" * 2**22)
         assert "apart from its images" in front.stub.Chat.future(request).details()
 
@@ -190,3 +192,23 @@ def test_an_image_that_the_template_drops_is_refused(folders, make_front, tmp_pa
         (tmp_path / path.name).write_bytes(path.read_bytes().replace(b"'<|image|>' if", b"'' if"))
     with make_front(tmp_path) as front:
         assert "does not support images" in front.refusal(asking(noise()))["message"]
+
+
+def test_pixels_of_requests_still_being_read_are_bounded(folders, make_front, monkeypatch):
+    entered, release, decode = threading.Event(), threading.Event(), loader.decode
+    slow = saved(noise(seed=1))
+
+    def held(data):
+        if data == slow:
+            entered.set()
+            release.wait(30)
+        return decode(data)
+
+    monkeypatch.setattr(loader, "decode", held)
+    with make_front(folders["gemma4"], max_queued_image_bytes=1) as small:
+        first = small.stub.Chat.future(over_grpc(slow))
+        assert entered.wait(30)
+        refused = small.client.chat([asking(noise())])
+        release.set()
+        assert (refused.status_code, "being read" in refused.text) == (429, True)
+        assert first.code() == grpc.StatusCode.OK
