@@ -3,6 +3,7 @@
 import asyncio
 import os
 import platform
+import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,12 +16,21 @@ import typer
 from benchmarks.load import BenchmarkError
 from benchmarks.report import markdown, summarize
 from benchmarks.rounds import Sample, run_rounds
-from benchmarks.servers import INSTEP, LLAMA_CPP, Server, instep_server, llama_server
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.servers import (
+    INSTEP,
+    LLAMA_CPP,
+    LLAMA_DRAFT_MODEL_SETTINGS,
+    LLAMA_NGRAM_SETTINGS,
+    Server,
+    drafting,
+    instep_server,
+    llama_server,
+)
+from benchmarks.workloads import DRAFTING_WORKLOADS, WORKLOADS, Workload
 
 # An answer may grow a little when its text is tokenized again for the next turn.
 _SPARE_TOKENS = 128
-_WORKLOAD_NAMES = [workload.name for workload in WORKLOADS]
+_WORKLOADS = {workload.name: workload for workload in (*WORKLOADS, *DRAFTING_WORKLOADS)}
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -52,7 +62,25 @@ def main(
     ] = None,
     workload: Annotated[
         list[str] | None,
-        typer.Option(help=f"Repeatable. By default all: {', '.join(_WORKLOAD_NAMES)}."),
+        typer.Option(
+            help=f"Repeatable: {', '.join(_WORKLOADS)}. By default the first four, "
+            "or with --draft the last four."
+        ),
+    ] = None,
+    draft: Annotated[
+        str | None, typer.Option(help="Also run instep with this drafter, and llama.cpp likewise.")
+    ] = None,
+    llama_draft: Annotated[
+        Path | None,
+        typer.Option(
+            exists=True,
+            dir_okay=False,
+            help="llama.cpp's draft model. By default --draft, if that is a GGUF file.",
+        ),
+    ] = None,
+    llama_drafting: Annotated[
+        list[str] | None,
+        typer.Option(help="Repeatable. llama.cpp's drafting flags. By default several are tried."),
     ] = None,
     server: Annotated[
         list[str] | None, typer.Option(help=f"Repeatable. Run only {INSTEP} or {LLAMA_CPP}.")
@@ -72,8 +100,12 @@ def main(
     ] = None,
 ) -> None:
     """Runs instep and llama.cpp's server in turn, and prints a Markdown table of their speed."""
-    names = _choose("--workload", workload, _WORKLOAD_NAMES)
-    workloads = [w for w in WORKLOADS if w.name in names]
+    if not draft and (llama_draft or llama_drafting):
+        raise typer.BadParameter("--llama-draft and --llama-drafting need --draft.")
+    usual = [w.name for w in (DRAFTING_WORKLOADS if draft else WORKLOADS)]
+    workloads = [
+        _WORKLOADS[name] for name in _choose("--workload", workload or usual, [*_WORKLOADS])
+    ]
     installed = [INSTEP, LLAMA_CPP] if llama_program else [INSTEP]
     programs = _choose("--server", server or installed, [INSTEP, LLAMA_CPP])
     is_gguf = model.lower().endswith(".gguf")
@@ -97,11 +129,36 @@ def main(
             for slots in dict.fromkeys(llama_slots or [1, 16])
             for flash in _choose("--llama-flash-attention", llama_flash_attention, ["on", "off"])
         ]
+    if draft:
+        servers += _drafting_servers(servers, draft, llama_draft, llama_drafting, threads)
 
     try:
         asyncio.run(_measure(model, servers, workloads, rounds, json))
     except (BenchmarkError, OSError) as error:
         sys.exit(f"Error: {error}")
+
+
+def _drafting_servers(
+    plain: Sequence[Server],
+    draft: str,
+    llama_draft: Path | None,
+    llama_settings: Sequence[str] | None,
+    threads: int | None,
+) -> list[Server]:
+    fixed: list[str] = []
+    usual: Sequence[str] = LLAMA_NGRAM_SETTINGS if draft == "ngram" else ()
+    if weights := llama_draft or (draft.lower().endswith(".gguf") and draft):
+        fixed = ["--model-draft", str(weights), "--threads-draft", str(threads or _usable_cores())]
+        usual = LLAMA_DRAFT_MODEL_SETTINGS
+    return [
+        *(drafting(server, ["--draft", draft]) for server in plain if server.name == INSTEP),
+        *(
+            drafting(server, shlex.split(settings), fixed)
+            for server in plain
+            if server.name == LLAMA_CPP
+            for settings in llama_settings or usual
+        ),
+    ]
 
 
 async def _measure(

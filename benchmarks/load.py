@@ -26,6 +26,7 @@ class Reply:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    accepted_drafts: int
     first_event_seconds: float
 
 
@@ -70,20 +71,8 @@ class Client:
 
     async def complete(self, prompt: Sequence[int], max_tokens: int) -> Reply:
         """Streams a greedy answer of exactly `max_tokens`, and checks that it was computed."""
-        start = time.perf_counter()
-        response = await self._exchange(
-            "/v1/completions",
-            {
-                "model": "",
-                "prompt": list(prompt),
-                "max_tokens": max_tokens,
-                "temperature": 0,
-                "ignore_eos": True,
-                "stream": True,
-                "stream_options": {"include_usage": True},
-            },
-        )
-        reply = _parse_events(bytes(response.body), response.first_body_time - start)
+        fields = {"prompt": list(prompt), "max_tokens": max_tokens, "ignore_eos": True}
+        reply = await self._stream("/v1/completions", fields)
         if (reply.prompt_tokens, reply.completion_tokens) != (len(prompt), max_tokens):
             raise BenchmarkError(
                 f"The server counted {reply.prompt_tokens} tokens in and "
@@ -91,9 +80,22 @@ class Client:
             )
         return reply
 
+    async def chat(self, question: str, max_tokens: int) -> Reply:
+        """Streams a greedy answer. It may end early: text past its end would flatter a drafter."""
+        fields = {"messages": [{"role": "user", "content": question}], "max_tokens": max_tokens}
+        return await self._stream("/v1/chat/completions", fields)
+
     async def request(self, path: str, body: Mapping[str, object] | None = None) -> bytes:
         """GETs `path`, or POSTs `body` to it. Any status but 200 is an error."""
         return bytes((await self._exchange(path, body)).body)
+
+    async def _stream(self, path: str, fields: Mapping[str, object]) -> Reply:
+        start = time.perf_counter()
+        streaming = {"stream": True, "stream_options": {"include_usage": True}}
+        response = await self._exchange(
+            path, {"model": "", "temperature": 0, **streaming, **fields}
+        )
+        return _parse_events(bytes(response.body), response.first_body_time - start)
 
     async def _exchange(self, path: str, body: Mapping[str, object] | None) -> _Response:
         content = b"" if body is None else orjson.dumps(body)
@@ -123,20 +125,27 @@ class Client:
 def _parse_events(stream: bytes, first_event_seconds: float) -> Reply:
     pieces: list[str] = []
     usage: dict[str, Any] | None = None
+    timings: dict[str, Any] = {}
     for line in stream.splitlines():
         if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
             continue
         event = orjson.loads(data)
         if "error" in event:
             raise BenchmarkError(f"The stream ended with an error: {event['error']}")
-        pieces.extend(choice["text"] for choice in event["choices"])
+        for choice in event["choices"]:
+            pieces.append(choice.get("text") or choice.get("delta", {}).get("content") or "")
+        timings = event.get("timings") or timings
         usage = event.get("usage") or usage
     if usage is None:
         raise BenchmarkError("The stream carried no usage, so its work cannot be checked.")
+    details = usage.get("completion_tokens_details") or {}
     return Reply(
         text="".join(pieces),
         prompt_tokens=usage["prompt_tokens"],
         completion_tokens=usage["completion_tokens"],
         cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0),
+        # llama.cpp counts its drafts outside the usage.
+        accepted_drafts=details.get("accepted_prediction_tokens")
+        or timings.get("draft_n_accepted", 0),
         first_event_seconds=first_event_seconds,
     )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from benchmarks.rounds import Sample, best_settings
-from benchmarks.servers import INSTEP, LLAMA_CPP
+from benchmarks.servers import INSTEP, INSTEP_DRAFTING, LLAMA_CPP, LLAMA_CPP_DRAFTING
 from benchmarks.workloads import Workload
 
 
@@ -17,6 +17,7 @@ class Figure:
     median: float
     lowest: float
     highest: float
+    tokens_per_step: float
     startup_seconds: float
     resident_bytes: int
 
@@ -50,6 +51,7 @@ def _figure(samples: Sequence[Sample], server: str, workload: str) -> Figure:
         median=statistics.median(speeds),
         lowest=min(speeds),
         highest=max(speeds),
+        tokens_per_step=statistics.median(sample.measurement.tokens_per_step for sample in kept),
         startup_seconds=statistics.median(sample.startup_seconds for sample in kept),
         resident_bytes=max(sample.resident_bytes for sample in kept),
     )
@@ -79,9 +81,32 @@ def markdown(results: Sequence[Result]) -> str:
         [
             "Tokens a second: median (lowest–highest). Prefill counts the prompt's tokens.",
             _table(["Workload", *results[0].figures, "Ratio"], speeds),
+            *_drafting_tables(results),
             _table(["Workload", "Server", "Settings", "Start to first token", "Memory"], costs),
         ]
     )
+
+
+def _drafting_tables(results: Sequence[Result]) -> list[str]:
+    rivals = {INSTEP_DRAFTING: (INSTEP, LLAMA_CPP_DRAFTING), LLAMA_CPP_DRAFTING: (LLAMA_CPP, None)}
+    rows = [
+        [
+            result.workload,
+            server,
+            f"{figure.tokens_per_step:.2f}",
+            *(
+                f"{figure.median / result.figures[rival].median:.2f}×"
+                if rival and rival in result.figures
+                else ""
+                for rival in rivals[server]
+            ),
+        ]
+        for result in results
+        for server, figure in result.figures.items()
+        if server in rivals
+    ]
+    header = ["Workload", "Server", "Tokens a step", "Over no drafter", "Over llama.cpp, drafting"]
+    return [_table(header, rows)] if rows else []
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:

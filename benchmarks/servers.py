@@ -8,8 +8,8 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import orjson
@@ -19,6 +19,22 @@ from benchmarks.load import BenchmarkError, Client
 
 INSTEP = "instep"
 LLAMA_CPP = "llama.cpp"
+INSTEP_DRAFTING = "instep, drafting"
+LLAMA_CPP_DRAFTING = "llama.cpp, drafting"
+
+LLAMA_NGRAM_SETTINGS = (
+    "--spec-type ngram-simple",
+    "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 12",
+    "--spec-type ngram-map-k",
+    "--spec-type ngram-map-k4v",
+    "--spec-type ngram-mod",
+    "--spec-type ngram-cache",
+)
+LLAMA_DRAFT_MODEL_SETTINGS = (
+    "--spec-type draft-simple",
+    "--spec-type draft-simple --spec-draft-n-max 8 --spec-draft-p-min 0.5",
+    "--spec-type draft-simple --spec-draft-n-max 16 --spec-draft-p-min 0.75",
+)
 
 _HOST = "127.0.0.1"
 _START_SECONDS = 600
@@ -64,6 +80,16 @@ def llama_server(
         ),
         port_flags=("--port",),
         tokenize_body=lambda text: {"content": text, "add_special": False},
+    )
+
+
+def drafting(server: Server, settings: Sequence[str], fixed: Sequence[str] = ()) -> Server:
+    """The same server with more flags. Only `settings` show in the report."""
+    return replace(
+        server,
+        name={INSTEP: INSTEP_DRAFTING, LLAMA_CPP: LLAMA_CPP_DRAFTING}[server.name],
+        settings=" ".join([server.settings.removeprefix("defaults"), *settings]).strip(),
+        command=(*server.command, *settings, *fixed),
     )
 
 

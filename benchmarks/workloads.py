@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from pydoc_data.topics import topics
 
+from benchmarks import tasks
 from benchmarks.load import BenchmarkError, Client, Reply
 
 Tokenize = Callable[[str], Awaitable[list[int]]]
@@ -21,12 +22,14 @@ class Workload:
 
     name: str
     streams: int
-    new_tokens: int
     output_tokens: int
+    new_tokens: int = 0
     turns: int = 1
     shared_tokens: int = 0
     counts_input: bool = False
     """Whether speed is prompt tokens a second, rather than generated ones."""
+    questions: tuple[str, ...] = ()
+    """Chat prompts that the streams share out, in place of cuts of text."""
 
     @property
     def text_tokens(self) -> int:
@@ -34,10 +37,18 @@ class Workload:
 
     @property
     def context_tokens(self) -> int:
+        if self.questions:
+            # Prose and code take two characters a token at the least, on average.
+            return max(map(len, self.questions)) // 2 + self.output_tokens
         return self.shared_tokens + self.turns * (self.new_tokens + self.output_tokens)
 
     @property
     def title(self) -> str:
+        if self.questions:
+            return (
+                f"{self.name}: {len(self.questions)} requests, {self.streams} at a time, "
+                f"up to {self.output_tokens} out"
+            )
         lengths = f"{self.new_tokens:,} in, {self.output_tokens} out"
         if self.turns == 1:
             return f"{self.streams} stream{'s' if self.streams > 1 else ''}: {lengths}"
@@ -61,6 +72,12 @@ WORKLOADS = (
         shared_tokens=1000,
     ),
 )
+DRAFTING_WORKLOADS = (
+    Workload(name="rewrite", streams=1, questions=tasks.REWRITES, output_tokens=256),
+    Workload(name="chat", streams=1, questions=tasks.CHATS, output_tokens=128),
+    Workload(name="misses", streams=1, questions=tasks.SURPRISES, output_tokens=32),
+    Workload(name="crowd", streams=16, questions=tasks.CROWD, output_tokens=128),
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -71,6 +88,8 @@ class Measurement:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    tokens_per_step: float = 1.0
+    """Of one answer, for each pass of the target model. Only accepted drafts raise it."""
 
 
 def source_text() -> str:
@@ -83,7 +102,7 @@ def cut_text(tokens: Sequence[int]) -> dict[str, Sequence[int]]:
     """Gives each workload its own stretch, the same whichever workloads are run."""
     stretches = {}
     start = 0
-    for workload in (WARM_UP, *WORKLOADS):
+    for workload in (WARM_UP, *WORKLOADS, *DRAFTING_WORKLOADS):
         stretches[workload.name] = tokens[start : start + workload.text_tokens]
         start += workload.text_tokens
     if start > len(tokens):
@@ -113,13 +132,19 @@ async def run_workload(
             )
         return replies
 
+    async def ask(stream: int) -> list[Reply]:
+        questions = workload.questions[stream :: workload.streams]
+        return [await client.chat(question, workload.output_tokens) for question in questions]
+
     start = time.perf_counter()
-    conversations = await asyncio.gather(*map(converse, range(workload.streams)))
+    run_stream = ask if workload.questions else converse
+    conversations = await asyncio.gather(*map(run_stream, range(workload.streams)))
     seconds = time.perf_counter() - start
 
     replies = [reply for conversation in conversations for reply in conversation]
     prompt_tokens = sum(reply.prompt_tokens for reply in replies)
     completion_tokens = sum(reply.completion_tokens for reply in replies)
+    steps = sum(max(1, reply.completion_tokens - reply.accepted_drafts) for reply in replies)
     return Measurement(
         tokens_per_second=(prompt_tokens if workload.counts_input else completion_tokens) / seconds,
         seconds=seconds,
@@ -127,4 +152,5 @@ async def run_workload(
         prompt_tokens=prompt_tokens,
         completion_tokens=completion_tokens,
         cached_tokens=sum(reply.cached_tokens for reply in replies),
+        tokens_per_step=completion_tokens / steps,
     )
