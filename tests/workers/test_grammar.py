@@ -61,7 +61,7 @@ def tokenizer(model):
 
 @pytest.fixture(scope="module")
 def compiler(tokenizer):
-    return GrammarCompiler(lambda: tokenizer, tokenizer.size)
+    return GrammarCompiler(tokenizer, tokenizer.size)
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +77,7 @@ def test_forced_text_is_spelled_exactly_by_every_kind_of_tokenizer(tmp_path, sty
     tokenizer = load_tokenizer(save_tokenizer(tmp_path, style))
     text = f"red  cafe\u0301 🙂{tokenizer.named_tokens['eos_token']}"
     grammar = grammar_from("lark", f"start: {json.dumps(text, ensure_ascii=False)}")
-    constraint = GrammarCompiler(lambda: tokenizer, tokenizer.size).constraint(grammar)
+    constraint = GrammarCompiler(tokenizer, tokenizer.size).constraint(grammar)
     *tokens, end = walk(constraint, tokenizer.end_token_ids, random.Random(0))
     assert b"".join(map(tokenizer.token_bytes, tokens)).decode() == text
     assert end in tokenizer.end_token_ids and not tokenizer.special_ids.intersection(tokens)
@@ -89,7 +89,7 @@ def test_padding_is_never_allowed_and_every_end_token_is(tmp_path):
         plain._pipeline, plain.named_tokens, [plain.special_tokens["<|endoftext|>"]]
     )
     ends = sorted(tokenizer.end_token_ids)
-    compiler = GrammarCompiler(lambda: tokenizer, tokenizer.size + 100)
+    compiler = GrammarCompiler(tokenizer, tokenizer.size + 100)
     anything = compiler.constraint(grammar_from("regex", "(?s:.+)"))
     assert len(anything.allowed_after([])) * 32 >= tokenizer.size + 100
     assert max(allowed(anything, [])) < tokenizer.size

@@ -1,6 +1,5 @@
 """Token masks from llguidance grammars."""
 
-from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
@@ -71,12 +70,14 @@ class GrammarConstraint:
 
 
 class GrammarCompiler:
-    """For one thread. The tokenizer is loaded for the first grammar; most workers never see one."""
+    """For one thread. Indexing the vocabulary holds the GIL, so build it before streams run."""
 
-    def __init__(self, load_tokenizer: Callable[[], Tokenizer], vocab_size: int) -> None:
-        self._load_tokenizer = load_tokenizer
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._vocab_size = vocab_size
         self._vocabulary: LLTokenizer | None = None
+        if any(token < min(tokenizer.size, vocab_size) for token in tokenizer.end_token_ids):
+            source = _Vocabulary(tokenizer, vocab_size)
+            self._vocabulary = LLTokenizer(TokenizerWrapper(source), eos_token=source.end_tokens)
         self._start_of = lru_cache(_GRAMMARS_KEPT)(self._compile)
 
     def constraint(self, grammar: str) -> GrammarConstraint:
@@ -88,8 +89,10 @@ class GrammarCompiler:
 
     def _compile(self, grammar: str) -> tuple[LLMatcher, frozenset[int]]:
         if self._vocabulary is None:
-            source = _Vocabulary(self._load_tokenizer(), self._vocab_size)
-            self._vocabulary = LLTokenizer(TokenizerWrapper(source), eos_token=source.end_tokens)
+            raise InvalidRequestError(
+                "This model has no end token, so it cannot end a structured answer. "
+                "Set eos_token_id in its generation_config.json."
+            )
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
         if matcher.is_error():
@@ -103,11 +106,6 @@ class _Vocabulary:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         size = min(tokenizer.size, vocab_size)
         self.end_tokens = sorted(token for token in tokenizer.end_token_ids if token < size)
-        if not self.end_tokens:
-            raise InvalidRequestError(
-                "This model has no end token, so it cannot end a structured answer. "
-                "Set eos_token_id in its generation_config.json."
-            )
         self.eos_token_id = self.end_tokens[0]
         self.bos_token_id = None
         self.tokens = list(map(tokenizer.token_bytes, range(size)))

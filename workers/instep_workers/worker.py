@@ -35,10 +35,8 @@ _JOIN_SECONDS = 0.05
 class Worker:
     def __init__(self, config: EngineConfig) -> None:
         self._engine, self.info = start_engine(config)
-        self._grammars = GrammarCompiler(
-            lambda: load_tokenizer(resolve_model(config.model, config.revision)),
-            self.info.vocab_size,
-        )
+        tokenizer = load_tokenizer(resolve_model(config.model, config.revision))
+        self._grammars = GrammarCompiler(tokenizer, self.info.vocab_size)
         self._grammar_thread = deep_thread("instep-grammar")
         self._held: dict[str, tuple[Job, Future[GrammarConstraint]]] = {}
         """Jobs whose grammars are being compiled. Only the engine's thread touches it."""

@@ -28,7 +28,7 @@ PAIR = {
 
 
 def constraint_for(plan):
-    return GrammarCompiler(lambda: plan.tokenizer, plan.tokenizer.size).constraint(plan.grammar)
+    return GrammarCompiler(plan.tokenizer, plan.tokenizer.size).constraint(plan.grammar)
 
 
 def allowed(constraint, answer):
