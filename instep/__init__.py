@@ -1,3 +1,89 @@
-"""An LLM serving cluster where the same request and seed give the same bits."""
+"""An LLM serving cluster where the same request and seed give the same bits.
+
+`LLM` runs a model in this process. `Client` and `AsyncClient` call a server.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from instep._options import ChatOptions, Options
+from instep._results import (
+    BatchError,
+    Choice,
+    Chunk,
+    ContextState,
+    EchoedPrompt,
+    ModelInfo,
+    Reply,
+    TokenLogprob,
+    ToolCall,
+    Usage,
+)
+from instep_core.errors import (
+    ConfigError,
+    ConflictError,
+    ContextLengthError,
+    InstepError,
+    InvalidRequestError,
+    NotFoundError,
+    OverloadedError,
+    RequestTooLargeError,
+    RetryableError,
+    UnavailableError,
+)
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "LLM",
+    "AsyncClient",
+    "AsyncContext",
+    "BatchError",
+    "ChatOptions",
+    "Choice",
+    "Chunk",
+    "Client",
+    "ConfigError",
+    "ConflictError",
+    "Context",
+    "ContextLengthError",
+    "ContextState",
+    "EchoedPrompt",
+    "InstepError",
+    "InvalidRequestError",
+    "ModelInfo",
+    "NotFoundError",
+    "Options",
+    "OverloadedError",
+    "Reply",
+    "RequestTooLargeError",
+    "RetryableError",
+    "TokenLogprob",
+    "ToolCall",
+    "UnavailableError",
+    "Usage",
+]
+
+# Loaded on first use, so that `instep --help` does not wait for gRPC and protobuf.
+_MODULES = {
+    "AsyncClient": "_clients",
+    "AsyncContext": "_contexts",
+    "Client": "_clients",
+    "Context": "_blocking",
+    "LLM": "_llm",
+}
+
+if TYPE_CHECKING:
+    from instep._blocking import Context
+    from instep._clients import AsyncClient, Client
+    from instep._contexts import AsyncContext
+    from instep._llm import LLM
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'instep' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"instep.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,73 @@
+"""Answers a batch file's lines through the HTTP routes, without a socket."""
+
+import collections
+import contextlib
+from collections.abc import AsyncIterator, Iterable, Iterator
+from concurrent.futures import Future
+from typing import Any
+
+import httpx
+
+from instep._cli.batch_file import Line
+from instep._loop import Loop
+from instep._pacing import MOST_AT_ONCE, Pacer
+from instep_core.errors import OverloadedError
+from instep_router.error_table import describe
+from instep_router.http.app import create_app
+from instep_router.http.replies import error_object
+from instep_router.mounts import mount
+from instep_router.router import Router
+
+Result = dict[str, Any]
+
+# Reading goes on past a slow request, so that the worker stays busy, but only this far.
+_MOST_LINES_AHEAD = 4 * MOST_AT_ONCE
+_MOST_BYTES_AHEAD = 128 * 2**20
+
+
+def answer_lines(loop: Loop, router: Router, lines: Iterable[Line]) -> Iterator[Result]:
+    """One result for each line, in order, in the format of OpenAI's batch output."""
+    http, pacer = loop.enter(_connected(router)), Pacer()
+    ahead: collections.deque[tuple[int, Future[Result]]] = collections.deque()
+    held = 0
+    for line in lines:
+        ahead.append((len(line.body), loop.submit(_answer(http, pacer, line))))
+        held += len(line.body)
+        while ahead and (
+            len(ahead) >= _MOST_LINES_AHEAD or held > _MOST_BYTES_AHEAD or ahead[0][1].done()
+        ):
+            size, result = ahead.popleft()
+            held -= size
+            yield result.result()
+    while ahead:
+        yield ahead.popleft()[1].result()
+
+
+@contextlib.asynccontextmanager
+async def _connected(router: Router) -> AsyncIterator[httpx.AsyncClient]:
+    async with contextlib.AsyncExitStack() as cleanup:
+        app = create_app(router, await mount(router, cleanup))
+        transport = httpx.ASGITransport(app, raise_app_exceptions=False)
+        yield await cleanup.enter_async_context(
+            httpx.AsyncClient(transport=transport, base_url="http://instep", trust_env=False)
+        )
+
+
+async def _answer(http: httpx.AsyncClient, pacer: Pacer, line: Line) -> Result:
+    async def post() -> tuple[int, Any]:
+        response = await http.post(line.route, content=line.body)
+        if response.status_code == httpx.codes.TOO_MANY_REQUESTS:
+            raise OverloadedError(response.text)
+        return response.status_code, response.json()
+
+    if line.error:
+        failure = describe(line.error)
+        status, body = failure.http_status, error_object(failure)
+    else:
+        status, body = await pacer.run(post)
+    return {
+        "line": line.number,
+        "custom_id": line.custom_id,
+        "response": {"status_code": status, "body": body},
+        "error": body.get("error"),
+    }

@@ -1,0 +1,59 @@
+"""The options of every call that generates. None, like leaving one out, takes the default."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+
+class Options(TypedDict, total=False):
+    """How an answer is chosen, ended and reported. Defaults come from the model's own config."""
+
+    max_tokens: int | None
+    """By default the rest of the context in a chat, 128 in an infill, and otherwise 16."""
+    temperature: float | None
+    """Zero always picks the likeliest token."""
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    """Without one, a seed is drawn, and the reply carries it."""
+    n: int | None
+    """How many choices to give."""
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    logprobs: int | None
+    """Scores each token, and this many alternatives."""
+    echo: bool | None
+    """Gives the prompt back in `Choice.prompt`, scored if `logprobs` is set."""
+    cache_salt: str | None
+    """Requests share cached prefixes only if their salts are equal."""
+
+    json_object: bool | None
+    """The answer is any JSON object. Set at most one of this and the next four."""
+    json_schema: Mapping[str, Any] | str | None
+    regex: str | None
+    choice: Sequence[str] | None
+    """The answer is one of these texts."""
+    grammar: str | None
+    """In Lark or GBNF."""
+
+
+class TemplateOptions(TypedDict, total=False):
+    """What the chat template gets beside the messages."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    """As in OpenAI's API: `{"type": "function", "function": {"name": ..., "parameters": ...}}`."""
+    tool_choice: str | Mapping[str, Any] | None
+    """`auto`, `none`, `required`, or `{"type": "function", "function": {"name": ...}}`."""
+    parallel_tool_calls: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    add_generation_prompt: bool | None
+    """Whether the assistant's turn is opened after the last message. True by default."""
+
+
+class ChatOptions(Options, TemplateOptions, total=False):
+    """Every `Options`, and tools and the template's settings."""

@@ -1,0 +1,53 @@
+"""Turns a gRPC status back into the error that the router raised."""
+
+from typing import Any
+
+from google.rpc import error_details_pb2, status_pb2  # type: ignore[import-untyped]
+from grpc import StatusCode
+
+from instep._transport import respelled
+from instep_core import errors
+
+_REFUSALS = {
+    "INVALID_REQUEST": errors.InvalidRequestError,
+    "CONTEXT_LENGTH_EXCEEDED": errors.ContextLengthError,
+    "REQUEST_TOO_LARGE": errors.RequestTooLargeError,
+    "NOT_FOUND": errors.NotFoundError,
+    "CONFLICT": errors.ConflictError,
+}
+_RETRYABLE = {"OVERLOADED": errors.OverloadedError, "UNAVAILABLE": errors.UnavailableError}
+
+
+def read_error(call: Any, target: str, timeout: float | None) -> Exception:
+    message = call.details()
+    cause = _detail(call, error_details_pb2.ErrorInfo())
+    if cause.reason in _REFUSALS:
+        violations = _detail(call, error_details_pb2.BadRequest()).field_violations
+        field = violations[0].field.removeprefix("options.") if violations else None
+        return respelled(_REFUSALS[cause.reason](message, field))
+    if cause.reason in _RETRYABLE:
+        delay = _detail(call, error_details_pb2.RetryInfo()).retry_delay
+        return _RETRYABLE[cause.reason](message, delay.ToTimedelta().total_seconds())
+    if cause.reason:
+        return errors.InstepError(message)
+
+    match call.code():
+        case StatusCode.DEADLINE_EXCEEDED:
+            return TimeoutError(f"The call to {target} did not end within {timeout} seconds.")
+        case StatusCode.UNAVAILABLE:
+            return errors.UnavailableError(
+                f"No gRPC server answers at {target}. Start one with `instep serve MODEL`, and "
+                f"use the gRPC address on its ready line. ({message})"
+            )
+        case StatusCode.RESOURCE_EXHAUSTED:
+            return errors.RequestTooLargeError(f"{message}. Send less at once.")
+    return errors.InstepError(f"The call to {target} failed with {call.code().name}: {message}")
+
+
+def _detail(call: Any, wanted: Any) -> Any:
+    """Fills `wanted` from the status, if that carries one of its type."""
+    for key, value in call.trailing_metadata() or ():
+        if key == "grpc-status-details-bin":
+            for detail in status_pb2.Status.FromString(value).details:
+                detail.Unpack(wanted)
+    return wanted

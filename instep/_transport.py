@@ -1,0 +1,43 @@
+"""How a request of the protocol reaches a router."""
+
+import re
+from collections.abc import AsyncGenerator
+from typing import Any, Protocol
+
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message import Message
+
+from instep_core.errors import InvalidRequestError
+
+# From the protocol's name for a field to the argument's.
+_SPELLINGS = (
+    (r"^structure\.", ""),
+    (r"^prompt_token_ids", "prompt"),
+    (r"\]\.parts\[", "].content["),
+    (r"((?:tools|tool_calls)\[\d+\])\.(?=name|description|parameters|arguments)", r"\1.function."),
+)
+
+
+class Transport(Protocol):
+    """The request's type names the method. Failures are raised as instep's own errors."""
+
+    async def call(self, request: Message) -> Any: ...
+
+    def stream(self, request: Message) -> AsyncGenerator[Any, None]: ...
+
+
+def method_of(request: Message) -> MethodDescriptor:
+    (service,) = request.DESCRIPTOR.file.services_by_name.values()
+    method: MethodDescriptor = service.methods_by_name[
+        request.DESCRIPTOR.name.removesuffix("Request")
+    ]
+    return method
+
+
+def respelled(error: InvalidRequestError) -> InvalidRequestError:
+    """Names the field at fault as the caller wrote it."""
+    if (field := error.field) is None:
+        return error
+    for pattern, spelling in _SPELLINGS:
+        field = re.sub(pattern, spelling, field)
+    return type(error)(str(error).replace(error.field, field, 1), field)
