@@ -97,7 +97,7 @@ class Head(nn.Module):
         return residual, torch.cat([self.input_layernorm(embedded.float()), residual], 1)
 
     def _heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(1, (-1, self.head_size)).transpose(0, 1)
+        return x.view(len(x), -1, self.head_size).transpose(0, 1)
 
     def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
         exponents = torch.arange(0, self.head_size, 2) / self.head_size
