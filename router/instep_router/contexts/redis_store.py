@@ -81,7 +81,8 @@ class RedisStore:
                 socket_connect_timeout=_TIMEOUT_SECONDS,
                 retry=Retry(NoBackoff(), 1),
             )
-            pool.make_connection()  # Refuses unknown options, and does not connect.
+            # Refuses unknown options, and does not connect.
+            pool.make_connection()  # type: ignore[no-untyped-call]
         except (ValueError, TypeError, RedisError):
             # The cause may quote the password.
             raise ConfigError(

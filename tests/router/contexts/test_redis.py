@@ -1,0 +1,194 @@
+"""Contexts in a real Redis, which each test starts for itself."""
+
+import contextlib
+import socket
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import redis
+
+from instep_core.errors import ConfigError
+from instep_router.contexts import redis_store, service
+from tests.support.contexts import CONTEXTS, ContextClient, ok, refusal
+from tests.support.fake_worker import FakeWorker, serve, wait_until
+from tests.support.infill import save_infill_model
+from tests.support.router_client import HELLO
+
+pytestmark = pytest.mark.redis
+
+PASSWORD = "open-sesame"
+
+
+class Server:
+    def __init__(self, folder):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port = free.getsockname()[1]
+        self.folder = folder
+        self.url = f"redis://:{PASSWORD}@127.0.0.1:{self.port}/0"
+        self.client = redis.Redis.from_url(self.url, retry=None)
+
+    def start(self):
+        settings = ["--bind", "127.0.0.1", "--port", str(self.port), "--requirepass", PASSWORD]
+        self.process = subprocess.Popen(
+            ["redis-server", *settings], cwd=self.folder, stdout=subprocess.DEVNULL
+        )
+        wait_until(self._answers)
+
+    def stop(self):
+        self.process.terminate()
+        self.process.wait()
+
+    def _answers(self):
+        with contextlib.suppress(redis.ConnectionError):
+            return self.client.ping()
+        return False
+
+
+@pytest.fixture
+def store(tmp_path):
+    server = Server(tmp_path)
+    server.start()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def router(store):
+    @contextlib.contextmanager
+    def start(worker=None, **config):
+        with (
+            serve(worker or FakeWorker(), context_store=store.url, **config) as served,
+            ContextClient(served) as client,
+        ):
+            yield client
+
+    return start
+
+
+def test_a_conversation_goes_on_after_a_restart(router):
+    with router() as client:
+        name = client.create(messages=HELLO, cache_salt="tenant")
+    with router(worker := FakeWorker()) as client:
+        client.do(name, "append", messages=HELLO)
+        client.do(name, "generate", max_tokens=2)
+        assert client.tokens(name) == [*client.chat_tokens(HELLO * 2), 100, 101]
+        assert worker.jobs[-1].cache_salt == "tenant"
+        ok(client.delete(f"{CONTEXTS}/{name}"))
+        refusal(client.get(f"{CONTEXTS}/{name}"), 404)
+
+
+def test_writers_on_two_routers_never_interleave(router):
+    slow = FakeWorker()
+    slow.step_seconds = 0.005
+    with router(slow) as one, router() as other, ThreadPoolExecutor(8) as pool:
+        name = one.create(tokens=[7])
+
+        def write(index):
+            if index % 2:
+                return other.do(name, "append", tokens=[index] * 3)["length"], [index] * 3
+            return one.do(name, "generate", max_tokens=3)["length"], [100, 101, 102]
+
+        written = sorted(pool.map(write, range(40)))
+        assert [length for length, _ in written] == list(range(4, 122, 3))
+        assert other.tokens(name) == [7, *(token for _, tokens in written for token in tokens)]
+
+
+def test_a_lease_is_renewed_and_a_lost_one_cannot_write(router, store, monkeypatch):
+    monkeypatch.setattr(redis_store, "LEASE_SECONDS", 1.0)
+    monkeypatch.setattr(service, "WRITE_PATIENCE", 2.5)
+    with router(worker := FakeWorker()) as one, router() as other, ThreadPoolExecutor() as pool:
+        name = one.create(tokens=[7])
+        worker.hold_after = 1
+        stalled = pool.submit(one.call, name, "generate", max_tokens=3)
+        wait_until(lambda: any(job.sampling.max_tokens for job in worker.jobs))
+        assert "is busy" in refusal(other.call(name, "append", tokens=[8]), 409)
+
+        assert store.client.delete(f"instep:lease:{name}") == 1  # As if its router had frozen.
+        other.do(name, "append", tokens=[9])
+        worker.hold_after = None
+        assert "lost its hold" in refusal(stalled.result(), 409)
+        assert one.tokens(name) == [7, 9]
+
+
+def test_a_dead_routers_lease_runs_out(router, store, monkeypatch):
+    async def nothing(*_):
+        pass
+
+    with router() as client:
+        with monkeypatch.context() as dying:
+            dying.setattr(redis_store, "LEASE_SECONDS", 2.0)
+            dying.setattr(redis_store.RedisStore, "_release", nothing)
+            name = client.create(tokens=[7])
+        assert store.client.exists(f"instep:lease:{name}")
+        assert client.do(name, "append", tokens=[8])["length"] == 2
+
+
+def test_a_cancelled_stream_is_read_exactly_on_another_router(router):
+    with router(worker := FakeWorker()) as one, router() as other:
+        name = one.create(tokens=[7])
+        worker.hold_after = 1
+        with one.stream("POST", f"{CONTEXTS}/{name}/generate", json={"stream": True}) as stream:
+            next(stream.iter_lines())
+        assert other.tokens(name) == [7, 100]
+
+
+def test_count_and_idle_time_are_limited(router):
+    with router(max_contexts=1, context_idle_timeout=1.0) as client:
+        name = client.create()
+        assert "--max-contexts" in refusal(client.post(CONTEXTS), 429)
+        time.sleep(1.1)
+        assert "expired after 1 idle seconds" in refusal(client.get(f"{CONTEXTS}/{name}"), 404)
+        client.create()
+
+
+def test_what_cannot_be_read_is_refused_and_left_alone(router, store, tmp_path):
+    with router() as client:
+        name = client.create(tokens=[7])
+    key = f"instep:context:{name}"
+    stored = store.client.get(key)
+    with router(model=str(save_infill_model(tmp_path / "other"))) as client:
+        assert "another model's tokenizer" in refusal(client.call(name, "reset"), 409)
+        assert store.client.get(key) == stored
+        store.client.set(key, stored.replace(b"context/1", b"context/2"))
+        assert "format version 2" in refusal(client.get(f"{CONTEXTS}/{name}"), 409)
+        ok(client.delete(f"{CONTEXTS}/{name}"))
+
+
+def test_an_outage_is_a_503_until_redis_is_back(router, store):
+    with router() as client:
+        name = client.create(tokens=[7])
+        wait_until(lambda: not store.client.exists(f"instep:lease:{name}"))
+        store.stop()
+        assert PASSWORD not in refusal(client.call(name, "append", tokens=[8]), 503)
+        ok(client.complete())
+        store.start()
+        assert client.tokens(name) == [7]
+
+
+@pytest.mark.parametrize(
+    ("url", "words"),
+    [
+        ("redis://:wrong-sesame@127.0.0.1:{port}", "store at redis://127.0.0.1:"),
+        ("redis://127.0.0.1:{port}?password=wrong-sesame", "Cannot use"),
+        ("redis://:open/sesame@127.0.0.1:{port}", "not a Redis URL"),
+        ("redis://:open-sesame@127.0.0.1:{port}?colour=red", "not a Redis URL"),
+        ("http://:open-sesame@127.0.0.1:{port}", "not a Redis URL"),
+    ],
+)
+def test_a_wrong_url_is_one_line_without_the_password(store, url, words):
+    with pytest.raises(ConfigError) as raised, serve(context_store=url.format(port=store.port)):
+        pass
+    assert words in str(raised.value)
+    assert "sesame" not in str(raised.value)
+    assert "\n" not in str(raised.value)
+
+
+def test_an_unreachable_redis_stops_the_start(router, store):
+    store.stop()
+    with (
+        pytest.raises(ConfigError, match=f"at redis://127.0.0.1:{store.port}/0: .*Start it"),
+        router(),
+    ):
+        pass

@@ -1,0 +1,78 @@
+"""The stored format, and the limits of the store in memory."""
+
+import asyncio
+from pathlib import Path
+
+import pytest
+
+from instep_core.errors import ConflictError
+from instep_core.messages import ImageSpan
+from instep_core.model_files import resolve_model
+from instep_core.tokenizer import load_tokenizer
+from instep_router.config import RouterConfig
+from instep_router.contexts import format
+from instep_router.contexts.context import Context, Turn
+from instep_router.contexts.store import MemoryStore
+from tests.support.fake_worker import MODEL
+
+# Written once for each version, and never again: such bytes are in people's stores.
+GOLDEN = (Path(__file__).parent / "context-v1.bin").read_bytes()
+SAMPLE = Context(
+    tokens=(1, 4093, 198, 49151, 49151, 2, 198, 1, 520),
+    message_ends=(6,),
+    images=(
+        ImageSpan(start=3, length=2, width=2, height=1, pixels=b"\0\n\xff123", digest=b"\xab" * 16),
+    ),
+    turns=(Turn(0, 7, "user"), Turn(7, 9, "opening")),
+    cache_salt="tenant\né",
+)
+
+
+@pytest.fixture(scope="module")
+def vocabulary():
+    return format.vocabulary_digest(load_tokenizer(resolve_model(MODEL)))
+
+
+def test_the_first_version_still_opens(vocabulary):
+    assert format.load("old", GOLDEN, vocabulary) == SAMPLE
+
+
+def test_what_is_written_is_read(vocabulary):
+    for context in (SAMPLE, Context()):
+        assert format.load("new", format.dump(context, vocabulary), vocabulary) == context
+
+
+def test_a_newer_version_is_refused(vocabulary):
+    with pytest.raises(ConflictError, match=r"'next' has format version 2.*up to version 1"):
+        format.load("next", GOLDEN.replace(b"context/1", b"context/2"), vocabulary)
+
+
+def test_another_tokenizer_is_refused():
+    with pytest.raises(ConflictError, match="another model's tokenizer"):
+        format.load("foreign", GOLDEN, "0" * 64)
+
+
+def test_cut_or_padded_data_is_refused(vocabulary):
+    for data in (*(GOLDEN[:end] for end in range(len(GOLDEN))), GOLDEN + b"\0"):
+        with pytest.raises(ConflictError, match="is damaged"):
+            format.load("cut", data, vocabulary)
+
+
+def test_idle_contexts_expire_and_free_their_place():
+    now = 0
+    store = MemoryStore(
+        RouterConfig(model=MODEL, context_idle_timeout=10, max_contexts=2), lambda: now
+    )
+
+    async def use():
+        nonlocal now
+        await store.save("used", b"12")
+        await store.save("idle", b"345")
+        now = 9
+        await store.load("used")
+        now = 11
+        await store.save("third", b"6")
+        return await store.load("idle"), await store.load("used")
+
+    assert asyncio.run(use()) == (None, b"12")
+    assert store.stored_bytes == 3
