@@ -1,8 +1,9 @@
 from itertools import count
 
 import pytest
+import torch
 
-from instep_core.errors import ConfigError
+from instep_core.errors import ConfigError, EngineError
 from instep_workers.training import run
 from instep_workers.training.folder import open_folder
 from tests.support.engines import SMALL_VOCAB
@@ -86,3 +87,15 @@ def test_a_run_needs_something_to_learn_from(train, prompts, tmp_path):
         train(tmp_path, seconds=1, prompts=prompts[:1] * 3)
     with pytest.raises(ConfigError, match="ended its answers at once"):
         train(tmp_path, seconds=1, end_tokens=frozenset(range(SMALL_VOCAB)))
+
+
+def test_a_step_that_is_not_finite_never_replaces_a_saved_head(train, tmp_path):
+    train(tmp_path, seconds=1)
+    answers = torch.load(path := tmp_path / "training" / "answers-0.pt")
+    for _, features, *_ in answers["examples"]:
+        features.fill_(torch.nan)
+    torch.save(answers, path)
+    head = (tmp_path / "model.safetensors").read_bytes()
+    with pytest.raises(EngineError, match="step 2 are not finite"):
+        train(tmp_path, seconds=4)
+    assert (tmp_path / "model.safetensors").read_bytes() == head

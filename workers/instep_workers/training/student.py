@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from instep_core.errors import EngineError
 from instep_workers.training.examples import Example, next_batch
 from instep_workers.training.head import Head
 from instep_workers.training.muon import Muon
@@ -84,7 +85,11 @@ class Student:
         ]
         self.head.zero_grad()
         torch.autograd.backward(states, gradients)
-        torch.nn.utils.clip_grad_norm_(self.head.parameters(), 1.0)
+        if not torch.nn.utils.clip_grad_norm_(self.head.parameters(), 1.0).isfinite():
+            raise EngineError(
+                f"The gradients of step {self.steps + 1} are not finite, so the run stops at its "
+                "last save. The model or its saved answers may be damaged; try a new --output."
+            )
         self.steps, self.seen = self.steps + 1, self.seen + len(batch)
         pace = min(1, self.steps / _WARM_UP_STEPS) * min(1, (1 - done) / 0.8)
         self._muon.step(_MATRIX_RATE * pace)
