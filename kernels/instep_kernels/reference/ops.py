@@ -53,7 +53,7 @@ class ReferenceOps(ReferenceMixers, Ops):
     ) -> Tensor:
         if weight is None:
             weight = torch.ones(x.shape[1])
-        runs = x.unflatten(1, (-1, size or len(weight)))
+        runs = torch.unflatten(x, 1, (-1, size or len(weight)))
         normed = runs * (runs.square().mean(-1, keepdim=True) + epsilon).rsqrt()
         return (normed * weight.view(-1, runs.shape[-1])).flatten(1)
 
@@ -138,14 +138,14 @@ class ReferenceOps(ReferenceMixers, Ops):
         assert self._cache is not None, "a model with attention is compiled with a cache"
         offset, dtype = self._cache.kv_places[layer].offset, self._cache.kv_dtype
         share = self._cache.pages[:, offset : offset + layer.page_bytes(dtype)].view(dtype)
-        return share.unflatten(1, (PAGE_TOKENS, 2, layer.heads, -1))[..., : layer.head_size]
+        return torch.unflatten(share, 1, (PAGE_TOKENS, 2, layer.heads, -1))[..., : layer.head_size]
 
     def _stored_rows(self, layer: RowLayer) -> Tensor:
         """[page, token, column]"""
         assert self._cache is not None, "a model that stores rows is compiled with a cache"
         dtype = torch.float32 if self._cache.kv_dtype == torch.float32 else torch.bfloat16
         share = self._cache.pages[:, self._cache.kv_places[layer].offset :].view(dtype)
-        return share[:, : PAGE_TOKENS * layer.width].unflatten(1, (PAGE_TOKENS, layer.width))
+        return share[:, : PAGE_TOKENS * layer.width].view(-1, PAGE_TOKENS, layer.width)
 
     def _places(self, span: int, layer: PagedLayer, positions: Tensor) -> tuple[Tensor, Tensor]:
         assert self._cache is not None

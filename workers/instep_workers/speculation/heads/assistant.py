@@ -72,7 +72,7 @@ class Assistant(Head):
         # The target has not yet stored the key at the position that the assistant stands at.
         self._views = {kind: replace(kv, sees_own=False) for kind, kv in target.last_kv.items()}
         self._before = parts.matrix("pre_projection", text.hidden_size, 2 * target.hidden_size)
-        self._layers = [
+        self._layers: list[Layer] = [
             *self._load_layers(files.name, text, model),
             RmsNorm.load(model["norm"], text.hidden_size, text.rms_norm_eps),
         ]
