@@ -70,6 +70,8 @@ def _config(head: Head, teacher: Teacher, model: str, architectures: object) -> 
             "max_position_embeddings": teacher.max_context,
             "rms_norm_eps": EPSILON,
             "rope_parameters": {"rope_type": "default", "rope_theta": ROPE_THETA},
+            # Readers built on transformers 4 know only this spelling.
+            "rope_theta": ROPE_THETA,
             "tie_word_embeddings": False,
         },
     }
