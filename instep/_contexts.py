@@ -1,6 +1,7 @@
 """Every call on a context, defined once. `_blocking` gives each its blocking form."""
 
 import contextlib
+import weakref
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any, Self, Unpack
 
@@ -27,6 +28,7 @@ class AsyncContext:
     def __init__(self, transport: Transport, id: str) -> None:
         self.id = id
         self._transport = transport
+        self._streams: weakref.WeakSet[AsyncGenerator[Chunk, None]] = weakref.WeakSet()
 
     async def append(
         self,
@@ -75,7 +77,9 @@ class AsyncContext:
         """Does what `generate` does, piece by piece. After a cancel, `read` says what was kept."""
         chosen = read_options(options)
         request = self._request(pb.StreamGenerateContextRequest, expected_length, options=chosen)
-        return chunks(self._transport.stream(request))
+        stream = chunks(self._transport.stream(request))
+        self._streams.add(stream)
+        return stream
 
     async def read(self) -> ContextState:
         """What the context holds now."""
@@ -111,6 +115,10 @@ class AsyncContext:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        # A stream that was left open holds the context, so deleting would wait for it in vain.
+        for stream in list(self._streams):
+            with contextlib.suppress(RuntimeError):  # Another task is reading it.
+                await stream.aclose()
         with contextlib.suppress(NotFoundError):
             await self.delete()
 
