@@ -16,7 +16,7 @@ BUILD_FLAGS := --no-build-isolation --config-settings 'build-dir=build/{wheel_ta
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install run test lint test-neon test-grpcurl test-redis test-wheel test-peers bench proto stubs format
+.PHONY: install run test lint test-neon test-grpcurl test-redis test-node test-wheel test-peers bench proto stubs format
 
 install: $(INSTALLED)
 
@@ -45,6 +45,10 @@ test-grpcurl: $(INSTALLED)
 # Needs redis-server.
 test-redis: $(INSTALLED)
 	$(BIN)/pytest -m redis $(ARGS)
+
+# Needs node and npm.
+test-node: $(INSTALLED)
+	$(BIN)/pytest -m node $(ARGS)
 
 test-wheel: $(INSTALLED)
 	$(BIN)/pytest -m wheel $(ARGS)

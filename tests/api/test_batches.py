@@ -1,0 +1,72 @@
+import asyncio
+import threading
+
+import pytest
+
+import instep
+from instep_router.admission import Admission
+from tests.support.fake_worker import FakeWorker, serve
+
+OPTIONS = {"seed": 1, "max_tokens": 3, "logprobs": 0}
+
+
+@pytest.fixture
+def refusals(monkeypatch):
+    admit, seen = Admission.admit, []
+
+    def noting(*arguments):
+        try:
+            admit(*arguments)
+        except instep.OverloadedError as error:
+            seen.append(error)
+            raise
+
+    monkeypatch.setattr(Admission, "admit", noting)
+    return seen
+
+
+def test_a_batch_may_be_larger_than_the_queue(model, llm, refusals, capsys):
+    prompts = [[100 + number, 7] for number in range(300)]
+    with instep.LLM(model, threads=1, cache_tokens=256) as small:
+        replies = small.generate_batch(iter(prompts), echo=True, **OPTIONS)
+
+    assert 0 < len(refusals) < 2 * len(prompts)
+    assert [list(reply.choices[0].prompt.token_ids) for reply in replies] == prompts
+    for at in (0, 150, 299):
+        assert replies[at].choices == llm.generate(prompts[at], echo=True, **OPTIONS).choices
+    assert "300/300" in capsys.readouterr().err
+
+
+def test_a_failure_loses_no_other_answer(api, capsys):
+    good = [{"role": "user", "content": "Hi"}]
+    with pytest.raises(instep.BatchError, match=r"2 of 4 requests failed.*index 1") as failed:
+        api.chat_batch([good, [{"role": "usr"}], "Hi", good], progress=False, **OPTIONS)
+
+    first, unknown_role, no_list, last = failed.value.results
+    assert first.choices == last.choices == api.chat(good, **OPTIONS).choices
+    assert type(unknown_role) is type(no_list) is instep.InvalidRequestError
+    assert api.chat_batch([], progress=False) == []
+    assert capsys.readouterr().err == ""
+
+
+def test_one_string_is_not_a_batch_of_its_letters(llm):
+    with pytest.raises(instep.InvalidRequestError, match="expected a list"):
+        llm.generate_batch("Hi")
+
+
+def test_a_batch_waits_while_another_caller_fills_the_queue(refusals):
+    worker = FakeWorker()
+    worker.hold_after = 1
+
+    async def batch(target):
+        async with instep.AsyncClient(target) as client:
+            return await client.generate_batch(["a", "b", "c"], progress=False, max_tokens=1)
+
+    with serve(worker, max_jobs_per_worker=1) as served, instep.Client(served.grpc_target) as other:
+        stream = other.stream_generate("Hi")
+        next(stream)
+        threading.Timer(0.5, stream.close).start()
+        replies = asyncio.run(batch(served.grpc_target))
+
+    assert refusals
+    assert [reply.choices[0].token_ids for reply in replies] == [(100,)] * 3

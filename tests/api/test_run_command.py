@@ -1,0 +1,169 @@
+"""`instep run`."""
+
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from instep._cli import batch_answers, main
+from instep._cli.batch_file import CHAT, COMPLETION, read_lines
+from tests.support.server import INSTEP, environment, eventually
+
+EXAMPLE = Path(__file__).parents[2] / "examples/requests.jsonl"
+CLEAN = '{"prompt": "café \u2028 🙂"}\n{"messages": []}\n'
+
+
+@pytest.fixture
+def run(model, monkeypatch, capfd):
+    def run(*arguments, model=model):
+        command = ["instep", "run", model, "--threads=1", "--cache-tokens=256", *arguments]
+        monkeypatch.setattr(sys, "argv", list(map(str, command)))
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code or 0, *capfd.readouterr()
+
+    for name in [name for name in os.environ if name.startswith("INSTEP_")]:
+        monkeypatch.delenv(name)
+    return run
+
+
+def read(data, limit=1000):
+    return list(read_lines(io.BufferedReader(io.BytesIO(data)), limit))
+
+
+def test_the_example_is_answered_as_llm_answers_it(run, llm):
+    status, stdout, stderr = run("--input", EXAMPLE, "--draft=ngram", "--snapshot-memory=1MiB")
+    results = [json.loads(line) for line in stdout.split("\n")[:-1]]
+    first, second, third = (result["response"]["body"]["choices"][0] for result in results)
+
+    assert status == 0
+    assert [(r["line"], r["custom_id"]) for r in results] == [(1, None), (2, None), (3, "third")]
+    assert second["text"] == llm.generate("The café by the river", seed=2).text
+    for choice, seed, question in ((first, 1, "Name a fruit."), (third, 3, "Name a colour.")):
+        expected = llm.chat([{"role": "user", "content": question}], seed=seed, max_tokens=16)
+        assert choice["message"]["content"] == expected.text
+    assert "3/3" in stderr
+
+
+def test_bad_lines_are_reported_by_number_and_the_rest_come_in_order(run, tmp_path, monkeypatch):
+    lines = [
+        json.dumps({"prompt": f"n{n}", "echo": True, "max_tokens": 1 if n else 40, "stream": True})
+        for n in range(150)
+    ]
+    bad = {
+        3: ('{"prompt": "a"', "not valid JSON at column 15"),
+        40: ('{"prompt": "a", "temprature": 1}', "Did you mean 'temperature'"),
+        41: ('{"custom_id": "x", "url": "/v1/embeddings", "body": {}}', "'/v1/embeddings'"),
+        99: (json.dumps({"prompt": [5] * 300}), "300 tokens"),
+        150: ('{"prompt": "\\ud800", "custom_id": "\\ud800"}', "surrogate"),
+    }
+    for number, (line, _) in bad.items():
+        lines[number - 1] = line
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text("\n".join(lines))
+    target.write_text("older results\n")
+    monkeypatch.setattr(batch_answers, "_MOST_LINES_AHEAD", 64)
+
+    status, stdout, stderr = run("--input", source, "--output", target)
+    results = [json.loads(line) for line in target.read_bytes().splitlines()]
+
+    assert (status, stdout) == (1, "")
+    assert [result["line"] for result in results] == list(range(1, 151))
+    assert results[40]["custom_id"] == "x"
+    for number, result in enumerate(results, 1):
+        if number in bad:
+            assert result["response"]["status_code"] == 400
+            assert bad[number][1] in result["error"]["message"]
+            assert f"Line {number}: {result['error']['message']}" in stderr
+        else:
+            assert result["response"]["body"]["choices"][0]["text"].startswith(f"n{number - 1}")
+    assert stderr.endswith("145 answered, 5 failed.\n")
+
+
+def test_ctrl_c_keeps_the_results_so_far(model, tmp_path):
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    endless = json.dumps({"prompt": "a", "max_tokens": 8000, "ignore_eos": True})
+    source.write_text("\n".join(['{"prompt": "a", "max_tokens": 1}', *[endless] * 20]))
+    with source.open("rb") as stdin:
+        process = subprocess.Popen(
+            [*INSTEP, "run", model, "--threads=1", "--input=-", "--output", target],
+            stdin=stdin,
+            stderr=subprocess.PIPE,
+            text=True,
+            env=environment(),
+            # A shell starts a background job with this signal ignored.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+    try:
+        eventually(lambda: target.exists() and target.read_bytes(), 240)
+        process.send_signal(signal.SIGINT)
+        stderr = process.communicate(timeout=60)[1]
+    finally:
+        process.kill()
+    assert (process.returncode, "Traceback" in stderr) == (130, False), stderr
+    assert json.loads(target.read_bytes())["line"] == 1
+
+
+@pytest.mark.parametrize("link", [Path.symlink_to, Path.hardlink_to])
+def test_the_input_is_never_overwritten(run, tmp_path, link):
+    source, alias = tmp_path / "in.jsonl", tmp_path / "alias.jsonl"
+    source.write_text(CLEAN, "utf-8")
+    link(alias, source)
+    status, _, stderr = run("--input", source, "--output", alias)
+    assert (status, source.read_text("utf-8")) == (1, CLEAN)
+    assert "The output is the input file" in stderr
+
+
+def test_a_run_that_cannot_start_keeps_older_results(run, tmp_path):
+    target = tmp_path / "out.jsonl"
+    target.write_text("older results\n")
+    failures = {
+        "Cannot read --input": run("--input", tmp_path / "missing", "--output", target),
+        "Cannot write --output": run("--input", EXAMPLE, "--output", tmp_path),
+        "config.json": run("--input", EXAMPLE, "--output", target, model=tmp_path),
+    }
+    for words, (status, _, stderr) in failures.items():
+        (line,) = stderr.splitlines()
+        assert status == 1
+        assert words in line
+    assert target.read_text() == "older results\n"
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", " \t\n\n \n"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_files_as_people_save_them_read_like_clean_ones(encoding, mark, ending):
+    lines = read((mark + CLEAN.replace("\n", ending)).encode(encoding))
+    assert [(line.route, json.loads(line.body)) for line in lines] == [
+        (COMPLETION, {"prompt": "café \u2028 🙂"}),
+        (CHAT, {"messages": []}),
+    ]
+    assert [line.number for line in lines] == [1, 1 + max(ending.count("\n"), 1)]
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        (b'{"prompt": "caf\xe9"}', "Column 16 is not valid Unicode"),
+        (b'[{"prompt": "a"}]', "not a JSON object"),
+        (b'{"prompt": "a", "messages": []}', "has both"),
+        (b'{"body": {"prompt": "a"}, "seed": 1}', "'seed' beside its body"),
+        (b'{"body": "a"}', "expected an object"),
+        (b'{"method": "GET", "body": {"prompt": "a"}}', "expected POST"),
+        (b'{"custom_id": [], "prompt": "a"}', "custom_id"),
+        (b"[" * 50_000, "nested too deeply"),
+        (b"9" * 5000, "thousands of digits"),
+        (b"x" * 250_000, "limit of 100000"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_line_spares_the_next(line, words):
+    bad, good = read(line + b'\n{"prompt": "a"}', limit=100_000)
+    assert words in str(bad.error)
+    assert (good.number, good.body) == (2, b'{"prompt":"a"}')
