@@ -132,3 +132,32 @@ def test_choices_differ_share_their_prompt_and_equal_their_lone_runs(model):
     assert [answer.cached for answer in answers] == [0, len(PROMPT) - 1, len(PROMPT) - 1]
     assert len({tuple(answer.tokens) for answer in answers}) == 3
     assert answers[2].bits == fresh_engine(model).generate(PROMPT, SAMPLED, choice=2).bits
+
+
+SCORING = replace(SAMPLED, score_prompt=True)
+
+
+def test_a_prompt_keeps_its_scores_when_preemption_loses_its_pages(model):
+    prompt = random_prompt(90)
+    expected = fresh_engine(model).generate(prompt, SCORING)
+    driver = fresh_engine(model, step_tokens=2)
+    scheduler = driver.engine._scheduler
+    job_id = driver.submit(prompt, SCORING)
+    for _ in range(20):
+        driver.step()
+    sequence = scheduler.remove(job_id, keep=False)
+    assert len(sequence.prompt_scores) == 40
+    scheduler.cache.clear()
+    scheduler.add(sequence)
+    driver.finish()
+    answer = driver.answers[job_id]
+    assert score_bits(answer.started.prompt_scores) == score_bits(expected.started.prompt_scores)
+    assert answer.bits == expected.bits
+
+
+def test_a_moved_job_can_score_its_prompt(llama):
+    prompt = random_prompt(20)
+    whole = fresh_engine(llama).generate(prompt, SCORING)
+    rest = fresh_engine(llama).generate(prompt, SCORING, generated=tuple(whole.tokens[:5]))
+    assert score_bits(rest.started.prompt_scores) == score_bits(whole.started.prompt_scores)
+    assert rest.tokens == whole.tokens[5:]

@@ -86,8 +86,14 @@ class Scheduler:
         table = sequence.table
         start = table.scheduled
         end = start + min(table.unscheduled, budget.tokens)
-        if len(sequence.unscored) > budget.scored_rows:
-            end = min(end, start + budget.scored_rows)
+        unscored = sequence.unscored
+        # After a preemption, positions that are scored already may have to be computed again.
+        first_scored = max(start, unscored.start)
+        if len(unscored) > budget.scored_rows:
+            end = min(end, first_scored + budget.scored_rows)
+        elif unscored:
+            # A span's outputs are consecutive, and an answer so far wants none.
+            end = min(end, len(sequence.job.prompt))
         if run := table.run_around(end):
             # An image whose tokens see one another runs whole, even over the budget.
             end = run.start if run.start > start else run.stop
@@ -99,7 +105,7 @@ class Scheduler:
             return None
 
         table.schedule(end - start, snapshots)
-        scored = range(start, min(end, sequence.unscored.stop)) if sequence.unscored else range(0)
+        scored = range(first_scored, min(end, unscored.stop))
         budget.tokens = max(0, budget.tokens - (end - start))
         budget.scored_rows = max(0, budget.scored_rows - len(scored))
         budget.snapshots -= len(snapshots)
