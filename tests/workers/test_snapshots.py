@@ -65,3 +65,11 @@ def test_without_snapshots_nothing_is_reused(hybrid):
     first, second = (driver.generate(random_prompt(50), SHORT) for _ in range(2))
     assert (second.cached, driver.engine.load().snapshot_bytes) == (0, 0)
     assert first.bits == second.bits
+
+
+@pytest.mark.parametrize("length", [100, 520, 600])
+def test_choices_compute_their_prompt_once(hybrid, length):
+    driver, prompt = fresh_engine(hybrid), random_prompt(length)
+    answers = driver.generate_all([prompt] * 3, SHORT)
+    assert [answer.cached for answer in answers] == [0, length - 1, length - 1]
+    assert answers[0].bits == answers[1].bits == answers[2].bits

@@ -168,15 +168,18 @@ class Scheduler:
 
         It then waits a step and takes them from the cache.
         """
-        end = cached + PAGE_TOKENS
-        if end > sequence.reusable:
-            return False
-        return any(
-            other.table.committed < end <= other.table.scheduled
-            and other.table.namespace == sequence.table.namespace
-            and other.table.items[:end] == sequence.table.items[:end]
-            for other in self.running.values()
-        )
+        for other in self.running.values():
+            table, end = other.table, cached + PAGE_TOKENS
+            if table.committed < len(other.job.prompt):
+                # Recurrent state cannot serve the prompt's earlier chunks until it is saved.
+                end = max(end, table.committed + 1)
+            if (
+                table.committed < end <= min(table.scheduled, sequence.reusable)
+                and table.namespace == sequence.table.namespace
+                and table.items[:end] == sequence.table.items[:end]
+            ):
+                return True
+        return False
 
 
 def _snapshots_in(sequence: Sequence, start: int, end: int) -> list[int]:
