@@ -210,3 +210,19 @@ def test_a_sliding_model_serves_a_context_longer_than_its_cache(small_model, mon
     answer = driver.generate(prompt)
     assert answer.cached == 300
     assert answer.bits == expected
+
+
+def test_a_failing_grammar_does_not_break_a_crowd_into_lone_steps(llama, monkeypatch):
+    class Unusable:
+        def allowed_after(self, answer):
+            raise InvalidRequestError("too complex")
+
+    driver, passes = fresh_engine(llama), []
+    run = driver.engine._runner.run
+    monkeypatch.setattr(driver.engine._runner, "run", lambda *step: passes.append(1) or run(*step))
+    good = [driver.submit(random_prompt(3, seed)) for seed in range(63)]
+    bad = driver.submit(random_prompt(3), constraint=Unusable())
+    driver.step()
+    assert isinstance(driver.answers[bad].error, InvalidRequestError)
+    assert all(driver.answers[job_id].tokens for job_id in good)
+    assert len(passes) == 6

@@ -130,8 +130,9 @@ class Engine:
             picks = iter(self._runner.run(plan, draws))
         except Exception as error:
             if len(plan) > 1:
-                # Nothing was committed, so each span can try alone, and only the cause fails.
-                return [progress for span in plan for progress in self._run((span,))]
+                # Nothing was committed, so each half can try alone, and only the cause fails.
+                half = len(plan) // 2
+                return self._run(plan[:half]) + self._run(plan[half:])
             if isinstance(error, InstepError):
                 return [self._fail(plan[0].seq, error)]
             _log.exception("A step failed")
