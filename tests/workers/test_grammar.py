@@ -10,7 +10,7 @@ import pytest
 from llguidance import grammar_from
 
 from instep_core.config import EngineConfig
-from instep_core.errors import InvalidRequestError
+from instep_core.errors import EngineError, InvalidRequestError
 from instep_core.messages import Cancel, Job
 from instep_core.model_files import resolve_model
 from instep_core.tokenizer import Tokenizer, load_tokenizer
@@ -222,3 +222,14 @@ def test_a_gguf_files_vocabulary_serves_too(model, ending, tmp_path):
         news, _ = progress_until_end(worker, "job")
     text = tokenizer.decode(token for progress in news for token in progress.tokens)
     assert re.fullmatch("((red|tea|café) ){30}", text)
+
+
+def test_a_panic_ends_the_reports_that_say_the_worker_is_alive(model, monkeypatch):
+    def panic():
+        raise BaseException("panicked")
+
+    with closing(Worker(EngineConfig(model=str(model), cache_tokens=64, threads=1))) as worker:
+        monkeypatch.setattr(worker._engine, "step", panic)
+        worker.send([Job(id="job", prompt=(5,), sampling=GREEDY)])
+        with pytest.raises(EngineError, match="panicked"):
+            worker.receive(5)

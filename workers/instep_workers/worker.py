@@ -89,7 +89,7 @@ class Worker:
                     self._publish([], replies)
                 self._publish(self._submit_compiled() + self._engine.step(), [])
             failure = EngineError("The worker was closed.")
-        except Exception as error:
+        except BaseException as error:  # A panic in a Rust library is no Exception.
             _log.exception("The engine stopped")
             failure = EngineError(f"The engine stopped: {type(error).__name__}: {error}")
         with self._has_news:
