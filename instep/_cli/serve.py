@@ -281,6 +281,11 @@ def _with_local_files(config: ClusterConfig) -> ClusterConfig:
         raise ConfigError(f"--chat-template is {router.chat_template!r}, which is not a file.")
 
     files = resolve_model(engine.model, engine.revision, check_supported, engine.mmproj)
+    if config.workers > 1:
+        # A lone worker's own check is enough, and spares this process the import of torch.
+        from instep_workers.loading.load import check_workers_fit
+
+        check_workers_fit(files, engine)
     try:
         draft = engine.draft and resolve_draft(engine.draft, check=check_supported).location
     except ConfigError as error:

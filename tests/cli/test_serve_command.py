@@ -223,3 +223,12 @@ def test_the_command_line_and_the_driver_import_nothing_slow(imports, unwanted):
     modules = subprocess.check_output(command, env=environment(), text=True).split()
     assert "instep_core.errors" in modules
     assert unwanted.isdisjoint(modules)
+
+
+def test_weights_must_fit_once_for_each_worker(run, model, monkeypatch):
+    size = (model / "model.safetensors").stat().st_size
+    monkeypatch.setattr("instep_workers.host.free_memory", lambda: 2 * size)
+    result = run("serve", model, *FREE_PORTS, "--workers", 3)
+    assert_one_line(run, result, "for 3 workers", "lower --workers")
+    assert run("serve", model, *FREE_PORTS, "--workers", 2)[0] == 0
+    assert [config.workers for config in run.started] == [2]

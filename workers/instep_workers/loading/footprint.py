@@ -16,8 +16,10 @@ _log = logging.getLogger(__name__)
 _MIB = 2**20
 
 
-def check_fits(tensors: Collection[StoredTensor], config: EngineConfig, free_bytes: int) -> None:
-    needed = sum(_loaded_bytes(tensor, config) for tensor in tensors)
+def check_fits(
+    tensors: Collection[StoredTensor], config: EngineConfig, free_bytes: int, workers: int = 1
+) -> None:
+    needed = workers * sum(_loaded_bytes(tensor, config) for tensor in tensors)
     if needed > free_bytes:
         if config.dtype != "auto" and not config.quantize:
             advice = "leave out --dtype"
@@ -25,8 +27,11 @@ def check_fits(tensors: Collection[StoredTensor], config: EngineConfig, free_byt
             advice = "use a smaller model or quantisation"
         else:
             advice = "use --quantize q8_0 or a GGUF file"
+        copies = ""
+        if workers > 1:
+            copies, advice = f" for {workers} workers", f"lower --workers, or {advice}"
         raise ConfigError(
-            f"The weights of {config.model} need {math.ceil(needed / _MIB)} MiB, but "
+            f"The weights of {config.model} need {math.ceil(needed / _MIB)} MiB{copies}, but "
             f"{free_bytes // _MIB} MiB of memory are free. Free some, or {advice}."
         )
 

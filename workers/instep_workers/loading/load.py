@@ -11,6 +11,7 @@ from transformers import AutoConfig
 
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
+from instep_core.gguf.file import StoredTensor
 from instep_core.model_files import ModelFiles, resolve_model
 from instep_kernels.cache_layers import KvLayer, StateLayer
 from instep_kernels.ops import Backend
@@ -47,7 +48,7 @@ def load_model(config: EngineConfig, backend: Backend) -> LoadedModel:
     build = builder_for(files.config)
     model_config = read_config(config.model, files.config)
     entries = list_entries(files)
-    needed = [entry.stored for name, entry in entries.items() if not _SPARE.match(name)]
+    needed = _needed_tensors(entries)
     check_fits(needed, config, host.free_memory())
     log_conversions(needed, config)
     with tqdm(total=len(needed), desc="Loading weights", unit=" tensors") as bar:
@@ -71,6 +72,16 @@ def load_model(config: EngineConfig, backend: Backend) -> LoadedModel:
         "precision": config.quantize or config.dtype,
     }
     return LoadedModel(model, assembly.cache_layers, identity, files)
+
+
+def check_workers_fit(files: ModelFiles, config: EngineConfig) -> None:
+    """For before any worker starts: loading together, each would count all free memory its own."""
+    tensors = _needed_tensors(list_entries(files))
+    check_fits(tensors, config, host.free_memory(), config.host_workers)
+
+
+def _needed_tensors(entries: Mapping[str, Entry]) -> list[StoredTensor]:
+    return [entry.stored for name, entry in entries.items() if not _SPARE.match(name)]
 
 
 def list_entries(files: ModelFiles) -> dict[str, Entry]:
