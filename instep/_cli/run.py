@@ -53,6 +53,8 @@ def run(
         target = stack.enter_context(_open_output(output_file)) if output_file else None
         _refuse_same_file(source, target or sys.stdout.buffer)
         total = _count(source, config.max_body_bytes)
+        if total == 0:
+            raise InstepError(f"--input {str(input_file)!r} is empty; expected one request a line.")
 
         from instep._cli.batch_answers import answer_lines
         from instep._engine import start_router

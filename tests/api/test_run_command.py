@@ -123,7 +123,9 @@ def test_the_input_is_never_overwritten(run, tmp_path, link):
 def test_a_run_that_cannot_start_keeps_older_results(run, tmp_path):
     target = tmp_path / "out.jsonl"
     target.write_text("older results\n")
+    (tmp_path / "blank").write_text("\n\n")
     failures = {
+        "is empty": run("--input", tmp_path / "blank", "--output", target),
         "Cannot read --input": run("--input", tmp_path / "missing", "--output", target),
         "Cannot write --output": run("--input", EXAMPLE, "--output", tmp_path),
         "config.json": run("--input", EXAMPLE, "--output", target, model=tmp_path),
