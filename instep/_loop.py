@@ -7,7 +7,7 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import AsyncGenerator, Coroutine, Generator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from typing import Any, Generic, TypeVar
 
 from instep_core.errors import InstepError
@@ -120,7 +120,7 @@ class _LoopThread(threading.Thread):
             self._loop.run_until_complete(self._serve())
         atexit.unregister(self.close)
 
-    def _soon(self, callback: Any, *, last: bool = False) -> None:
+    def _soon(self, callback: Callable[[], object], *, last: bool = False) -> None:
         with self._lock:
             if not self._stopped:
                 self._stopped = last
@@ -137,10 +137,14 @@ class _LoopThread(threading.Thread):
                 else:
                     result.set_result(call.result())
 
+        def pass_on_cancel(_: object) -> None:
+            if result.cancelled():
+                self._soon(call.cancel)
+
         call = self._loop.create_task(work)
         self._calls.add(call)
         call.add_done_callback(settle)
-        result.add_done_callback(lambda _: result.cancelled() and self._soon(call.cancel))
+        result.add_done_callback(pass_on_cancel)
 
     async def _serve(self) -> None:
         async with self.resources:

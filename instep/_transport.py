@@ -4,7 +4,6 @@ import re
 from collections.abc import AsyncGenerator
 from typing import Any, Protocol
 
-from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 
 from instep_core.errors import InvalidRequestError
@@ -26,18 +25,17 @@ class Transport(Protocol):
     def stream(self, request: Message) -> AsyncGenerator[Any, None]: ...
 
 
-def method_of(request: Message) -> MethodDescriptor:
+def method_of(request: Message) -> Any:
+    """Its descriptor, whose class depends on protobuf's build."""
     (service,) = request.DESCRIPTOR.file.services_by_name.values()
-    method: MethodDescriptor = service.methods_by_name[
-        request.DESCRIPTOR.name.removesuffix("Request")
-    ]
-    return method
+    return service.methods_by_name[request.DESCRIPTOR.name.removesuffix("Request")]
 
 
 def respelled(error: InvalidRequestError) -> InvalidRequestError:
     """Names the field at fault as the caller wrote it."""
-    if (field := error.field) is None:
+    if error.field is None:
         return error
+    field = error.field
     for pattern, spelling in _SPELLINGS:
         field = re.sub(pattern, spelling, field)
     return type(error)(str(error).replace(error.field, field, 1), field)

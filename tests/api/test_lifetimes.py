@@ -207,7 +207,8 @@ threading.Thread(target=after_the_main_thread).start()
 """
     ended = python(code, model)
     assert (ended.returncode, ended.stdout) == (0, "False [] []\n16\n"), ended.stderr
-    assert not [word for word in ("Traceback", "Task", "never") if word in ended.stderr]
+    complaints = ("Traceback", "was destroyed", "was never", "ResourceWarning")
+    assert not [words for words in complaints if words in ended.stderr], ended.stderr
 
 
 def test_clients_are_light_and_exit_cleanly(served):
