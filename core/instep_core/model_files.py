@@ -65,7 +65,7 @@ def resolve_model(
     check = check or (lambda config: None)
     path = local_path(model, revision)
     if (gguf := find_gguf(model, path, revision)) is not None:
-        files = _gguf_files(model, gguf, mmproj)
+        files = _gguf_files(model, revision, gguf, mmproj)
         check(files.config)
         return files
     if mmproj is not None:
@@ -116,13 +116,17 @@ def _safetensors_files(
     )
 
 
-def _gguf_files(model: str, path: Path, mmproj: str | None) -> ModelFiles:
+def _gguf_files(model: str, revision: str | None, path: Path, mmproj: str | None) -> ModelFiles:
     gguf = source.read_gguf(path)
     config = model_config(gguf)
     check_vocabulary(gguf)
     projector, preprocessor = None, dict[str, Any]()
     if mmproj is not None:
-        found = find_gguf(mmproj, local_path(mmproj, None), None, projector=True)
+        # A revision means nothing in another repository.
+        beside = mmproj.partition(":")[0].lower() == model.partition(":")[0].lower()
+        found = find_gguf(
+            mmproj, local_path(mmproj, None), revision if beside else None, projector=True
+        )
         if found is None:
             raise ConfigError(
                 f"--mmproj {mmproj!r} names no projector; "

@@ -262,6 +262,21 @@ def test_a_model_and_its_projector_may_share_a_tag(hub):
     assert hub.fetched == ["m.q8_0.gguf", "mmproj-m-Q8_0.gguf"]
 
 
+@pytest.mark.parametrize(("repo", "revision"), [("owner/repo", "v1"), ("owner/other", None)])
+def test_a_projector_takes_the_revision_only_in_its_models_repository(
+    hub, monkeypatch, repo, revision
+):
+    asked = []
+
+    def download(repo, name, revision):
+        asked.append(revision)
+        return hub.hf_hub_download(repo, name, revision)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    resolve_model("owner/repo:Q8_0", "v1", mmproj=f"{repo}:Q8_0")
+    assert asked == ["v1", revision]
+
+
 def test_an_unknown_or_ambiguous_tag_lists_the_choices(hub):
     everything = "Q4_K_M, BF16, m-F16.gguf, UD-Q4_K_M, m-small-F16.gguf, Q8_0,"
     assert everything in refusal("owner/repo:Q4_K")
