@@ -272,13 +272,14 @@ def _with_local_files(config: ClusterConfig) -> ClusterConfig:
     from instep_core.draft_files import resolve_draft
     from instep_core.model_files import resolve_model
     from instep_router.images.urls import parse_hosts
+    from instep_router.text.jinja import read_template_file
     from instep_workers.models.registry import check_supported
 
     router, engine = config.router, config.engine
     # The router would refuse these too, but only after the downloads and Ray's start.
     parse_hosts(router.image_hosts)
-    if router.chat_template and not Path(router.chat_template).is_file():
-        raise ConfigError(f"--chat-template is {router.chat_template!r}, which is not a file.")
+    if router.chat_template:
+        read_template_file(Path(router.chat_template))
 
     files = resolve_model(engine.model, engine.revision, check_supported, engine.mmproj)
     if config.workers > 1:

@@ -121,6 +121,15 @@ def test_a_value_that_names_nothing_is_one_line(run, model, flag):
     assert_one_line(run, run("serve", model, *FREE_PORTS, flag, "./absent"), flag)
 
 
+@pytest.mark.parametrize(
+    ("data", "word"), [(b" \n", "empty"), ("{{ a }}".encode("utf-16"), "UTF-8")]
+)
+def test_an_unreadable_template_is_refused_before_ray_starts(run, model, tmp_path, data, word):
+    path = tmp_path / "chat.jinja"
+    path.write_bytes(data)
+    assert_one_line(run, run("serve", model, *FREE_PORTS, "--chat-template", path), word)
+
+
 def test_a_flag_beats_its_variable(run, model):
     run("serve", model, *FREE_PORTS, "--workers", 2, INSTEP_WORKERS=5)
     assert run.started[0].workers == 2
