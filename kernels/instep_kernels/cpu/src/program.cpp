@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "float_mode.h"
+
 namespace instep {
 namespace {
 
@@ -88,6 +90,7 @@ void Program::finish(const std::vector<Tensor>& results) {
 
 std::vector<Matrix> Program::run(Device& device, const Step& step) {
   require(!results_.empty(), "the program has no results");
+  const DefaultFloatMode mode;
   check(step);
   for (const Value& value : values_) {
     buffers_[value.buffer].reserve<float>(size_t(std::max(count_rows(step, value.rows), 1)) *

@@ -4,6 +4,8 @@
 #include <chrono>
 #include <utility>
 
+#include "float_mode.h"
+
 namespace instep {
 namespace {
 
@@ -47,17 +49,26 @@ void ThreadPool::Signal::notify() {
 }
 
 ThreadPool::ThreadPool(int threads) : threads_(std::max(threads, 1)) {
-  for (int i = 1; i < threads_; ++i) {
-    helpers_.emplace_back([this] {
-      while (!closing_) {
-        take_tasks();
-        work_.wait([this] { return untaken_ > 0 || closing_; });
-      }
-    });
+  try {
+    for (int i = 1; i < threads_; ++i) {
+      helpers_.emplace_back([this] {
+        const DefaultFloatMode mode;
+        while (!closing_) {
+          take_tasks();
+          work_.wait([this] { return untaken_ > 0 || closing_; });
+        }
+      });
+    }
+  } catch (...) {
+    // Destroying a thread that still runs would end the process.
+    close();
+    throw;
   }
 }
 
-ThreadPool::~ThreadPool() {
+ThreadPool::~ThreadPool() { close(); }
+
+void ThreadPool::close() {
   closing_ = true;
   work_.notify();
   for (auto& helper : helpers_) helper.join();

@@ -55,6 +55,7 @@ class ThreadPool {
 
   void run(int tasks, const void* body, Call call);
   void take_tasks();
+  void close();
 
   const int threads_;
   const void* body_ = nullptr;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "float_mode.h"
 #include "gguf_blocks.h"
 #include "program.h"
 
@@ -107,6 +108,7 @@ size_t source_row_bytes(Format source, int inputs) {
 void pack(const Weight& weight, const void* rows, Format source, ThreadPool& pool) {
   require(weight.format == source || (weight.format == Format::q8_0 && source < Format::q8_0),
           "the only conversion is from floats to Q8_0");
+  const DefaultFloatMode mode;
   const size_t row_bytes = source_row_bytes(source, weight.inputs);
   pool.for_each(weight.panels(), long(kPanel) * weight.inputs, [&](int index) {
     uint8_t* panel = weight.panel(index);

@@ -5,6 +5,7 @@
 #include <cfloat>
 #include <cmath>
 
+#include "float_mode.h"
 #include "scalar.h"
 
 namespace instep {
@@ -201,6 +202,7 @@ class RowSampler {
 std::vector<Pick> sample(Device& device, const Matrix& logits, const std::vector<Draw>& draws) {
   require(size_t(logits.rows) == draws.size() && logits.width > 0,
           "each row of logits needs one draw");
+  const DefaultFloatMode mode;
   const Context context{device};
   std::vector<Pick> picks(draws.size());
   device.pool.for_each(logits.rows, logits.width, [&](int row) {
