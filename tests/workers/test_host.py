@@ -6,7 +6,7 @@ import pytest
 
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
-from instep_kernels.cache_layers import KvLayer
+from instep_kernels.cache_layers import KvLayer, StateLayer
 from instep_workers.cache.layout import kv_dtype_for, plan_layout
 from instep_workers.cache.sizing import size_cache
 from instep_workers.host import free_memory, usable_cores
@@ -105,3 +105,11 @@ def test_layers_of_different_shapes_fill_equal_pages():
     assert layout.windows == (*[1024] * 10, None)
     stored = sum(layer.page_bytes(layout.kv_dtype) for layer in (*sliding, *full))
     assert stored / (len(layout.windows) * layout.page_bytes) > 0.99
+
+
+def test_snapshots_that_are_asked_for_do_not_squeeze_out_the_pages():
+    layout = layout_of(KvLayer(8, 128), StateLayer(2**20))
+    size = size_cache(layout, EngineConfig(model="any", snapshot_memory=6 * GIB), 8192, 8 * GIB)
+    assert (size.max_snapshots * layout.slot_bytes, size.max_context) == (6 * GIB, 8192)
+    with pytest.raises(ConfigError, match="--snapshot-memory"):
+        size_cache(layout, EngineConfig(model="any", snapshot_memory=9 * GIB), 8192, 8 * GIB)

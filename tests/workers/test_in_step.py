@@ -226,3 +226,16 @@ def test_a_failing_grammar_does_not_break_a_crowd_into_lone_steps(llama, monkeyp
     assert isinstance(driver.answers[bad].error, InvalidRequestError)
     assert all(driver.answers[job_id].tokens for job_id in good)
     assert len(passes) == 6
+
+
+def test_a_short_prompt_does_not_wait_for_a_long_one(model):
+    driver, prompts = fresh_engine(model), (random_prompt(3000), random_prompt(5, seed=1))
+    long = driver.submit(prompts[0])
+    driver.step()
+    short = driver.submit(prompts[1])
+    for steps in range(1, 5):
+        driver.step()
+        assert (len(driver.answers[short].tokens), driver.answers[long].tokens) == (steps, [])
+    driver.finish()
+    for job_id, prompt in zip((long, short), prompts, strict=True):
+        assert driver.answers[job_id].bits == fresh_engine(model).generate(prompt).bits

@@ -73,3 +73,11 @@ def test_choices_compute_their_prompt_once(hybrid, length):
     answers = driver.generate_all([prompt] * 3, SHORT)
     assert [answer.cached for answer in answers] == [0, length - 1, length - 1]
     assert answers[0].bits == answers[1].bits == answers[2].bits
+
+
+def test_a_snapshot_goes_with_its_page(hybrid):
+    driver = fresh_engine(hybrid, cache_tokens=128)
+    for seed in range(100):
+        driver.generate(random_prompt(5 + seed % 30, seed), SHORT)
+    storage = driver.engine._storage
+    assert 0 < storage.slots.kept <= 3 * storage.pages.size

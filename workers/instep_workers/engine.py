@@ -62,6 +62,7 @@ class Engine:
         )
 
     def cancel(self, job_id: str) -> None:
+        self._refusals = [refusal for refusal in self._refusals if refusal.id != job_id]
         self._remove(job_id)
 
     def cached_tokens(self, probe: Probe) -> int:

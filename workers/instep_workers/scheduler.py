@@ -66,8 +66,12 @@ class Scheduler:
         budget = _Budget(self._step_tokens)
         spans = []
         preemptions = self.preemptions
-        for sequence in list(self.running.values()):
-            if sequence.job.id in self.running and (span := self._schedule(sequence, budget)):
+        running = list(self.running.values())
+        for index, sequence in enumerate(running):
+            if sequence.job.id not in self.running:
+                continue
+            spared = self._spared_for(running[index + 1 :]) if self._is_long(sequence) else 0
+            if span := self._schedule(sequence, budget, spared):
                 spans.append(span)
         # Whatever was just preempted would only be preempted again.
         if self.waiting and self.preemptions == preemptions:
@@ -82,10 +86,24 @@ class Scheduler:
             # Other choices, and repeats, can start from the prompt while this one still runs.
             self.cache.keep_all(table)
 
-    def _schedule(self, sequence: Sequence, budget: _Budget) -> Span | None:
+    def _is_long(self, sequence: Sequence) -> bool:
+        return sequence.table.unscheduled > self._step_tokens // 2
+
+    def _spared_for(self, younger: list[Sequence]) -> int:
+        """What a long prompt leaves of a step, so that short ones need not wait for its end."""
+        half = self._step_tokens // 2
+        wanted = sum(other.table.unscheduled for other in younger if not self._is_long(other))
+        for other in self.waiting.values():
+            cached = self.cache.match(other.table, other.reusable).prefix.length
+            if wanted >= half or len(other.table) - cached > half:
+                break
+            wanted += len(other.table) - cached
+        return min(wanted, half)
+
+    def _schedule(self, sequence: Sequence, budget: _Budget, spared: int = 0) -> Span | None:
         table = sequence.table
         start = table.scheduled
-        end = start + min(table.unscheduled, budget.tokens)
+        end = start + min(table.unscheduled, max(budget.tokens - spared, 0))
         unscored = sequence.unscored
         # After a preemption, positions that are scored already may have to be computed again.
         first_scored = max(start, unscored.start)

@@ -140,11 +140,11 @@ class PrefixCache:
                 if kept == NO_SLOT:
                     if not self._storage.pages.is_kept(own):
                         node.pages[group] = own
-                        self._storage.pages.keep(own, partial(_lose_page, node, group))
+                        self._storage.pages.keep(own, partial(self._lose_page, node, group))
                 elif whole:
                     table.share_page(group, index, kept)
             if index == pages_for(length) - 1:
-                node.prune()
+                self._prune(node)
 
     def _child_for(self, parent: Node, key: Key) -> Node | None:
         """The node for `key`, or None if a longer one covers it."""
@@ -169,16 +169,26 @@ class PrefixCache:
         node, key = self._snapshot_place(path, table, length)
         if key not in node.snapshots:
             node.snapshots[key] = slot
-            slots.keep(slot, partial(_lose_snapshot, node, key))
+            slots.keep(slot, partial(self._lose_snapshot, node, key))
             if slots.kept > self._storage.max_snapshots:
                 slots.evict()
 
+    def _lose_page(self, node: Node, group: int) -> None:
+        node.pages[group] = NO_SLOT
+        self._prune(node)
 
-def _lose_page(node: Node, group: int) -> None:
-    node.pages[group] = NO_SLOT
-    node.prune()
+    def _lose_snapshot(self, node: Node, key: Key) -> None:
+        del node.snapshots[key]
+        self._prune(node)
 
-
-def _lose_snapshot(node: Node, key: Key) -> None:
-    del node.snapshots[key]
-    node.prune()
+    def _prune(self, node: Node) -> None:
+        """Removes the node, and each one above it, for as long as they lead to nothing."""
+        slots = self._storage.slots
+        while (parent := node.parent) and node.is_empty:
+            node.remove()
+            if slots and parent.snapshots:
+                # A snapshot is of no use without the page that it falls in.
+                for key in (node.key[:length] for length in range(1, len(node.key) + 1)):
+                    if key in parent.snapshots and not parent.covers(key):
+                        slots.forget(parent.snapshots.pop(key))
+            node = parent

@@ -50,11 +50,11 @@ class Node:
         del self.parent._sorted_keys[bisect_left(self.parent._sorted_keys, self.key)]
         self.parent = None
 
-    def prune(self) -> None:
-        """Removes this node, and each one above it, for as long as they lead to nothing."""
-        node = self
-        while (parent := node.parent) and not (node.children or node.snapshots):
-            if any(page != NO_SLOT for page in node.pages):
-                return
-            node.remove()
-            node = parent
+    def covers(self, key: Key) -> bool:
+        """Whether a child starts with `key`."""
+        closest = self.closest_child(key)
+        return closest is not None and closest[1] == len(key)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.children or self.snapshots) and all(p == NO_SLOT for p in self.pages)

@@ -41,13 +41,18 @@ def size_cache(
     max_running, max_snapshots, slots = config.max_running, 0, 0
     max_drafts = config.step_tokens if config.draft else 0
     if layout.slot_bytes:
-        snapshot_bytes = budget // 4 if config.snapshot_memory is None else config.snapshot_memory
+        if (snapshot_bytes := config.snapshot_memory) is None:
+            snapshot_bytes = budget // 4
+        else:
+            # What the operator asks for comes first, and the rest is shared as usual.
+            budget = int(max(free_bytes - snapshot_bytes, 0) * _SHARE_OF_FREE_MEMORY)
         max_snapshots = snapshot_bytes // layout.slot_bytes
         # A step reads one slot and writes another.
         max_running = max(1, min(max_running, budget // 4 // (2 * layout.slot_bytes)))
         # The state before each draft is saved, to go back to if that draft is rejected.
         max_drafts = min(max_drafts, max(MAX_DRAFT_TOKENS, budget // 8 // layout.slot_bytes))
         slots = 2 * max_running + max_snapshots + SNAPSHOTS_PER_STEP + max_drafts
+        budget += config.snapshot_memory or 0
     slot_bytes = slots * layout.slot_bytes
 
     groups = max(len(layout.windows), 1)
