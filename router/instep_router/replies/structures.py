@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
@@ -13,8 +14,12 @@ from instep_router.replies.wishes import Structure
 from instep_router.text.json_data import check_nesting
 
 MAX_CHARACTERS = 128 * 1024
+MAX_TERMINAL_DEPTH = 100
 _LONGEST_REASON = 300
 _STOP_ATTRIBUTE = re.compile(r"^[ \t?!]*[\w-]+[ \t]*\[[^\n]{0,200}\bstop[ \t]*=", re.MULTILINE)
+_DEFINITION = re.compile(r"^[ \t?!]*([\w-]+)[^:\n\"/]{0,200}:", re.MULTILINE)
+_TERMINAL = re.compile(r"(?<![\w-])_?[A-Z][\w-]*")
+_LITERAL = re.compile(r'"(?:\\.|[^"\\\n])*+"?|/(?:\\.|[^/\\\n])*+/?')
 # Given the freedom, small models write white space until they run out of tokens.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -111,4 +116,26 @@ def _lark(field: str, text: str) -> str:
         raise _unusable(field, f"it has no Lark rule 'start', and as GBNF: {error}") from None
     if _STOP_ATTRIBUTE.search(lark):
         raise _unusable(field, "stop= would take back text that was sent; use suffix= or lazy")
+    if (depth := _terminal_depth(lark)) > MAX_TERMINAL_DEPTH:
+        raise RequestTooLargeError(
+            f"{field} nests terminals {depth} deep; the limit is {MAX_TERMINAL_DEPTH}. Flatten it.",
+            field,
+        )
     return lark
+
+
+def _terminal_depth(lark: str) -> int:
+    """Compiling takes more than the square of this, and other grammars wait meanwhile."""
+    _, *pieces = _DEFINITION.split(_LITERAL.sub("", lark))
+    uses = {
+        name: set(_TERMINAL.findall(body))
+        for name, body in zip(pieces[::2], pieces[1::2], strict=True)
+        if _TERMINAL.fullmatch(name)
+    }
+    depths: dict[str, int] = {}
+    try:
+        for name in TopologicalSorter(uses).static_order():
+            depths[name] = 1 + max((depths[used] for used in uses.get(name, ())), default=0)
+    except CycleError:
+        return 0  # llguidance refuses it, and names the terminal.
+    return max(depths.values(), default=0)

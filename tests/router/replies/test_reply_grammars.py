@@ -12,7 +12,7 @@ import pytest
 from instep_core.deep_thread import deep_thread
 from instep_core.errors import InvalidRequestError
 from instep_router.replies.planner import ReplyPlanner
-from instep_router.replies.structures import MAX_CHARACTERS
+from instep_router.replies.structures import MAX_CHARACTERS, MAX_TERMINAL_DEPTH
 from instep_router.replies.wishes import Structure, ToolUse
 from instep_router.text.chat import ChatTemplate
 from instep_router.text.messages import Tool, ToolCall
@@ -155,10 +155,20 @@ def test_a_bad_structure_is_refused_with_its_fault(families, kind, value, fault)
     assert caught.value.field.startswith("f")
 
 
-@pytest.mark.parametrize("name", ["r", "R"])
-def test_a_long_chain_of_rules_does_not_overflow_the_stack(families, name):
-    chain = "".join(f"{name}{i}: {name}{i + 1}\n" for i in range(8000))
-    grammar = f'start: {name}0\n{chain}{name}8000: "a"'
+def chain_of(name, length, tail=""):
+    links = "".join(f"{name}{i}: {name}{i + 1}{tail}\n" for i in range(length - 1))
+    return f'start: {name}0\n{links}{name}{length - 1}: "a"'
+
+
+def test_terminals_nested_past_the_limit_are_refused(families):
+    grammar = chain_of("T", MAX_TERMINAL_DEPTH + 1, tail='* "T0" /T0/')
+    with pytest.raises(InvalidRequestError, match="101 deep; the limit is 100"):
+        families["llama"].plan(None, Structure("grammar", grammar, "f"))
+
+
+@pytest.mark.parametrize(("name", "length"), [("r", 8000), ("R", MAX_TERMINAL_DEPTH)])
+def test_a_long_chain_of_rules_does_not_overflow_the_stack(families, name, length):
+    grammar = chain_of(name, length)
     plan = families["llama"].plan(None, Structure("grammar", grammar, "f"))
     with deep_thread("test") as thread:
         constraint = thread.submit(constraint_for, plan).result()
