@@ -6,6 +6,7 @@ import itertools
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import replace
 
 import ray
 from ray.exceptions import RayError, RayTaskError
@@ -13,6 +14,7 @@ from ray.exceptions import RayError, RayTaskError
 from instep_cluster.actors import spawn_router, spawn_worker
 from instep_cluster.backoff import Backoff
 from instep_cluster.config import ClusterConfig
+from instep_core.config import EngineConfig
 from instep_core.errors import InstepError
 from instep_core.messages import WorkerInfo
 
@@ -26,6 +28,7 @@ class Supervisor:
     def __init__(self, config: ClusterConfig, on_ready: Callable[[int, int], None]) -> None:
         """`on_ready` gets the HTTP and gRPC ports, once every worker has loaded."""
         self._config = config
+        self._engine_config = config.engine
         self._on_ready = on_ready
         self._router = spawn_router()
         self._started: Awaitable[tuple[int, int]] = self._router.start.remote(config.router)
@@ -81,7 +84,7 @@ class Supervisor:
     async def _run_worker(self, worker_id: str, loaded: asyncio.Event) -> InstepError:
         """One worker's whole life. Returns what ended it."""
         actor = spawn_worker(worker_id)
-        loading: Awaitable[WorkerInfo] = actor.load.remote(self._config.engine)
+        loading: Awaitable[WorkerInfo] = actor.load.remote(self._engine_config)
         ports = await self._started
         await self._router.expect.remote(worker_id)
         try:
@@ -92,6 +95,7 @@ class Supervisor:
             else:
                 loaded.set()
                 if all(other.is_set() for other in self._loaded):
+                    self._engine_config = replacement_config(self._config.engine, info)
                     self._on_ready(*ports)
             await actor.watch.remote()
         except RayError as error:
@@ -99,6 +103,13 @@ class Supervisor:
         ray.kill(actor)
         await self._router.detach.remote(worker_id)
         return failure
+
+
+def replacement_config(config: EngineConfig, first: WorkerInfo) -> EngineConfig:
+    """The other workers have filled their shares by then, so what is free is not shared again."""
+    # A model with only sliding layers may serve more than its cache, which a fixed size would end.
+    cache_tokens = first.cache_tokens if first.max_context <= first.cache_tokens else None
+    return replace(config, host_workers=1, threads=first.threads, cache_tokens=cache_tokens)
 
 
 def _explain(error: RayError, subject: str) -> InstepError:
