@@ -21,6 +21,7 @@ from hypothesis.stateful import (
 from PIL import Image
 
 from tests.support.contexts import CONTEXTS, SAMPLED, ContextClient, ok, refusal
+from tests.support.drafters.heads import add_mtp, save_assistant, save_eagle3
 from tests.support.fake_worker import wait_until
 from tests.support.local import serve_local
 from tests.support.models import save_random_model
@@ -45,6 +46,20 @@ def wait_until_warm(client, name):
     wait_until(lambda: (reading := client.read(name))["cached_tokens"] == reading["length"], 60)
 
 
+def save_drafter(kind, folder, model):
+    """Returns the value for `--draft`."""
+    match kind:
+        case "model":
+            return model
+        case "eagle3":
+            return save_eagle3(folder, model)
+        case "assistant":
+            return save_assistant(folder, model)
+        case "mtp":
+            add_mtp(model)
+    return kind
+
+
 @pytest.mark.parametrize(
     ("family", "draft"),
     [
@@ -55,13 +70,19 @@ def wait_until_warm(client, name):
         ("llama", "ngram"),
         ("lfm2", "ngram"),
         ("llama", "model"),
+        ("llama", "eagle3"),
+        ("lfm2", "eagle3"),
+        ("qwen3_5", "mtp"),
+        ("gemma4", "assistant"),
     ],
 )
 def test_a_context_equals_a_stateless_request(tmp_path, family, draft):
-    model = save_random_model(tmp_path, family)
-    engine = (
-        {"draft": str(model) if draft == "model" else draft, "draft_tokens": 3} if draft else {}
-    )
+    # With tied embeddings, a random Gemma only ever repeats its last token.
+    untied = {"tie_word_embeddings": False} if family == "gemma4" else {}
+    model = save_random_model(tmp_path / "model", family, **untied)
+    engine = {}
+    if draft:
+        engine = {"draft": str(save_drafter(draft, tmp_path / "draft", model)), "draft_tokens": 3}
     # Few different tokens, so that n-grams recur.
     words = range(500, 503)
     options = SAMPLED | {"logit_bias": dict.fromkeys(map(str, words), 100), "max_tokens": 24}
@@ -88,6 +109,7 @@ def test_a_context_equals_a_stateless_request(tmp_path, family, draft):
         generate(fork, 5)
         tokens = client.tokens(fork)
         chunks = events(client.call(fork, "generate", seed=6, stream=True, **options))
+        assert client.metric("drafter_failures_total") == 0
 
     details = [reply["usage"]["completion_tokens_details"] for _, _, reply in checked]
     assert any(counts["accepted_prediction_tokens"] for counts in details) == bool(draft)
