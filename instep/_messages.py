@@ -16,8 +16,9 @@ Image: TypeAlias = bytes | os.PathLike[str] | str
 
 _MAX_IMAGE_BYTES = 32 * 2**20
 _TEXT_KEYS = ("role", "name", "tool_call_id", "reasoning_content")
-# The `openai` package leaves the last two on the messages that it returns.
-_MESSAGE_KEYS = (*_TEXT_KEYS, "content", "tool_calls", "annotations", "parsed")
+# Other clients leave these on the messages that they keep.
+_IGNORED_KEYS = ("annotations", "parsed", "cache_control")
+_MESSAGE_KEYS = (*_TEXT_KEYS, "content", "tool_calls", "reasoning", *_IGNORED_KEYS)
 _TOOL_MODES = {
     "auto": pb.TOOL_MODE_AUTO,
     "none": pb.TOOL_MODE_NONE,
@@ -75,6 +76,8 @@ def _read_file(field: str, path: Path) -> bytes:
 
 def _message(field: str, message: object) -> pb.Message:
     given = record(field, message, _MESSAGE_KEYS)
+    if "reasoning" in given:
+        given.setdefault("reasoning_content", given["reasoning"])
     fields = {key: given[key] for key in _TEXT_KEYS if key in given}
     content = given.get("content", "")
     if isinstance(content, list | tuple):

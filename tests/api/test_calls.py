@@ -9,6 +9,8 @@ import httpx
 import pytest
 
 import instep
+from instep._messages import read_messages
+from instep_router.http.messages import ChatMessage
 from tests.support.local import serve_local
 from tests.support.pictures import image_part, noise, saved
 
@@ -122,6 +124,15 @@ def test_a_tool_call_goes_back_into_the_conversation(api):
     result = {"role": "tool", "tool_call_id": call.id, "content": "4 degrees"}
     prompt = api.detokenize(api.tokenize([*HI, choice.message, result]))
     assert re.search(f"<tool_call>.*weather.*{city}.*4 degrees", prompt, re.DOTALL)
+
+
+def test_a_message_may_have_every_key_that_http_takes():
+    said = {"role": "assistant", "content": "Hello", "reasoning": "A greeting."}
+    blank = {key: [] for key in (*ChatMessage.model_fields, *ChatMessage.harmless)}
+    texts = dict.fromkeys(["name", "tool_call_id", "reasoning_content"], "Mine.")
+    for message in (said, blank | said | texts):
+        [read] = read_messages([message])
+        assert read.reasoning_content == ChatMessage(**message).to_message().reasoning_content != ""
 
 
 def test_a_context_answers_as_its_tokens_do(api):
