@@ -63,7 +63,9 @@ def train_drafter(
     except KeyboardInterrupt:
         _report("Stopped. Repeat the command to resume from the last checkpoint.")
         raise typer.Exit(INTERRUPTED) from None
-    serve = shlex.join(["instep", "serve", model, "--draft", str(output)])
+    precision = ["--quantize", quantize] if quantize else []
+    # A bare "ngram" or "mtp" would name another drafter than this folder.
+    serve = shlex.join(["instep", "serve", model, *precision, "--draft", str(output.absolute())])
     print(printable(f"On held-out prompts: {score}\nServe it with: {serve}"))
 
 

@@ -67,8 +67,9 @@ def chat_model(tmp_path_factory):
 def command(chat_model, tmp_path, monkeypatch, capsys):
     def run(lines, *flags):
         (tmp_path / "prompts").write_text("\n".join(lines), encoding="utf-8")
-        paths = ["--prompts", tmp_path / "prompts", "--output", tmp_path / "head"]
+        paths = ["--prompts", tmp_path / "prompts", "--output", "head"]
         arguments = ["instep", "train-drafter", chat_model, *paths, "--threads", 1, *flags]
+        monkeypatch.chdir(tmp_path)
         monkeypatch.setattr(sys, "argv", list(map(str, arguments)))
         with pytest.raises(SystemExit) as stop:
             main()
@@ -78,9 +79,10 @@ def command(chat_model, tmp_path, monkeypatch, capsys):
 
 
 def test_the_command_saves_a_head_and_says_how_to_serve_it(command, tmp_path):
-    status, out, err = command(LINES, "--minutes", 0.001)
+    status, out, err = command(LINES, "--minutes", 0.001, "--quantize", "q8_0")
     assert status == 0 and "Read 4 prompts." in err and "held out: " in err
-    assert "tokens a step" in out and out.endswith(f"--draft {tmp_path / 'head'}\n")
+    assert "tokens a step" in out
+    assert out.endswith(f"--quantize q8_0 --draft {tmp_path / 'head'}\n")
     config = json.loads((tmp_path / "head" / "config.json").read_text())
     assert (config["speculators_model_type"], config["draft_vocab_size"]) == ("eagle3", 8192)
 
