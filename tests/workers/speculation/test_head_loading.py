@@ -84,6 +84,7 @@ def test_a_head_is_quantised_with_its_target(saved_pair, pair):
     [
         ({"layer": {"hidden_size": 48}}, "hidden size is 48, but this model's is 72"),
         ({"layer": {"vocab_size": 300}}, "vocabulary size is 300, but this model's is 211"),
+        ({"target_num_hidden_layers": 1}, "layer count is 1, but this model's is 2"),
         ({"layer": {"num_hidden_layers": 2}}, "has 2 layers; expected 1"),
         ({"layer": {"model_type": "gpt2"}}, "of type 'gpt2'"),
         ({"ids": (2, 16, 29)}, r"layers \[2, 16, 29\], but the model has 2 layers"),

@@ -26,6 +26,7 @@ def test_training_sees_the_logits_that_the_saved_head_gives(tmp_path):
     for name, data in head_files(head, teacher, "target", []).items():
         (tmp_path / name).write_bytes(data)
     reference = Eagle3Reference(tmp_path)
+    assert reference.config["target_num_hidden_layers"] == 4
     reference.tensors |= {n: t.float() for n, t in reference.tensors.items() if n != "t2d"}
     model = AutoModelForCausalLM.from_pretrained(target)
 

@@ -55,6 +55,8 @@ def _config(head: Head, teacher: Teacher, model: str, architectures: object) -> 
         "dtype": "bfloat16",
         "draft_vocab_size": len(head.vocabulary),
         "target_hidden_size": teacher.hidden_size,
+        # Our own key: without it, a deeper model of the same width would take this head.
+        "target_num_hidden_layers": teacher.layer_count,
         "eagle_aux_hidden_state_layer_ids": teacher.layers,
         "norm_before_residual": True,
         "transformer_layer_config": {

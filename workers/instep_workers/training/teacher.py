@@ -58,7 +58,7 @@ class Teacher:
         self._embed = backend.compile(lambda ops: [model.embed(Pass(ops))])
         self.hidden_size = self._embed(_rows(range(1)))[0].shape[1]
         # Later than Eagle3's usual layers: a short run cannot learn what the last ones compute.
-        count = len(model.layers)
+        self.layer_count = count = len(model.layers)
         self.layers = min(2, count // 4), max(0, min(2 * count // 3, count - 2)), count - 1
 
         layout = plan_layout(loaded.cache_layers, kv_dtype_for(config))

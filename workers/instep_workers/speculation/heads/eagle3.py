@@ -50,6 +50,8 @@ class Eagle3(Head):
         read = saved.get("target_hidden_size") or hidden
         require_same(files.name, "hidden size", read, target.hidden_size)
         require_same(files.name, "vocabulary size", config.vocab_size, target.vocab_size)
+        if depth := saved.get("target_num_hidden_layers"):
+            require_same(files.name, "layer count", depth, len(target.layers))
         self.layers = _resolve_layers(files, len(target.layers), chosen_layers)
 
         def norm(source: Parts, size: int = hidden) -> Layer:
