@@ -59,8 +59,6 @@ class Choice:
             )
         if progress.started and self.started is None:
             self._start(progress.started)
-        self.accepted_drafts += progress.accepted_drafts
-        self.rejected_drafts += progress.rejected_drafts
 
         scores = [_finite(score) for score in progress.scores]
         before = len(self.tokens)
@@ -73,7 +71,12 @@ class Choice:
             if self._reply.stopped or self._rule_finish():
                 finish = "stop"
                 break
-        self._scores += scores[: len(self.tokens) - before]
+        kept = len(self.tokens) - before
+        self._scores += scores[:kept]
+        # Drafts past a stop are not in the answer, although the model agreed with them.
+        unused = max(progress.accepted_drafts - kept, 0) if kept < len(progress.tokens) else 0
+        self.accepted_drafts += progress.accepted_drafts - unused
+        self.rejected_drafts += progress.rejected_drafts + unused
         if finish:
             self._end(finish)
 

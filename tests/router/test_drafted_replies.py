@@ -61,7 +61,7 @@ def test_a_stop_string_among_accepted_drafts_ends_the_reply():
         assert choice["finish_reason"] == ("stop" if length >= tokens else "length")
         if length >= tokens:
             assert choice["text"] == text
-            assert accepted(reply) > 0
+            assert 0 < accepted(reply) <= tokens
 
 
 # A bias towards a few tokens, which a random drafter sees too, gives it a fair chance.
