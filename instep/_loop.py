@@ -15,6 +15,8 @@ from instep_core.errors import InstepError
 T = TypeVar("T")
 
 CLOSED = "This LLM or client is closed. Make a new one."
+# A signal that comes just before a wait begins does not end it, so no wait is longer than this.
+_SIGNAL_CHECK_SECONDS = 0.2
 
 
 class Loop:
@@ -30,15 +32,22 @@ class Loop:
         return self.run(self._thread.resources.enter_async_context(resource))
 
     def submit(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
-        return self._thread.submit(work)
+        future: concurrent.futures.Future[T] = concurrent.futures.Future()
+        self._thread.submit(work, future)
+        return future
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         """An interrupt cancels the work."""
         if threading.current_thread() is self._thread:
             work.close()
             raise InstepError("A call cannot be made while another reads its arguments.")
-        future = self.submit(work)
+        # Made first, since the work may be running before `submit` returns.
+        future: concurrent.futures.Future[T] = concurrent.futures.Future()
         try:
+            self._thread.submit(work, future)
+            while not future.done():
+                with contextlib.suppress(TimeoutError):
+                    future.exception(_SIGNAL_CHECK_SECONDS)
             return future.result()
         except concurrent.futures.CancelledError:
             raise InstepError(CLOSED) from None
@@ -95,17 +104,15 @@ class _LoopThread(threading.Thread):
         atexit.register(self.close)
         self.start()
 
-    def submit(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+    def submit(self, work: Coroutine[Any, Any, T], result: concurrent.futures.Future[T]) -> None:
         if os.getpid() != self._pid:
             work.close()
             raise InstepError("An LLM or client does not survive a fork. Make one in each process.")
-        result: concurrent.futures.Future[T] = concurrent.futures.Future()
         with self._lock:
             if self._stopped:
                 work.close()
                 raise InstepError(CLOSED)
             self._loop.call_soon_threadsafe(self._begin, work, result)
-        return result
 
     def stop(self) -> None:
         if os.getpid() == self._pid:

@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 import instep
+from instep._loop import _LoopThread
 from instep_workers.engine import Engine
 from instep_workers.worker import Worker
 from tests.support.fake_worker import FakeWorker, serve, wait_until
@@ -243,3 +244,17 @@ def test_a_call_from_another_process_is_refused(client, monkeypatch):
     monkeypatch.setattr(os, "getpid", lambda: -1)
     with pytest.raises(instep.InstepError, match="does not survive a fork"):
         client.info()
+
+
+def test_an_interrupt_while_a_call_is_handed_over_still_cancels_it(llm, commands, monkeypatch):
+    submit = _LoopThread.submit
+
+    def interrupted(*arguments):
+        submit(*arguments)
+        wait_until(lambda: commands)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(_LoopThread, "submit", interrupted)
+        llm.generate([5, 6], **ENDLESS)
+    wait_until(lambda: commands == ["Job", "Cancel"])
