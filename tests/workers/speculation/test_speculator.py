@@ -76,6 +76,18 @@ def test_depth_grows_while_drafts_hold(llama):
     assert seconds < run(llama, 1)[1] / 2.5
 
 
+def test_catching_up_on_a_prompt_is_not_taken_for_the_cost_of_a_round(llama, monkeypatch):
+    guess, delays = Knowing.guess, iter([500])
+
+    def slow_at_first(self, sequences):
+        self.clock.now += next(delays, 0)
+        return guess(self, sequences)
+
+    monkeypatch.setattr(Knowing, "guess", slow_at_first)
+    (answer,), _, _ = run(llama, 1, lambda *_: True)
+    assert answer.accepted > 150
+
+
 @pytest.mark.parametrize(
     ("streams", "right"),
     [(1, lambda *_: False), (16, lambda *_: False), (16, lambda _, at: at % 2)],

@@ -21,6 +21,10 @@ class CostCurve:
             mean + weight * (min(seconds, 2 * mean) - mean),
         )
 
+    def fade(self) -> None:
+        """Lowers what is not being measured, so that one slow spell cannot rule it out for good."""
+        self._points = {key: (rows, 0.998 * mean) for key, (rows, mean) in self._points.items()}
+
     def estimate(self, rows: int) -> tuple[float, float]:
         """The time for `rows`, and for one row more. Both are zero before any measurement."""
         if not self._points:

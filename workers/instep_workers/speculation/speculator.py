@@ -59,6 +59,7 @@ class Speculator:
         self._records: dict[str, Acceptance] = {}
         self._switched_off: set[str] = set()
         self._chains: list[_Chain] = []
+        self._guessed_last_step: set[Sequence] = set()
         self._timed: tuple[int, float] | None = None
         self.proposed = [0] * MAX_DRAFT_TOKENS
         self.accepted = [0] * MAX_DRAFT_TOKENS
@@ -96,6 +97,8 @@ class Speculator:
             self._learn(chain)
         if self._chains and not any(chain.guesses for chain in self._chains):
             self._overall.fade()
+            self._round_cost.fade()
+        self._guessed_last_step = {chain.sequence for chain in self._chains if chain.guesses}
         self._drafter.finish_step()
 
     def forget(self, job_id: str) -> None:
@@ -117,7 +120,10 @@ class Speculator:
             return []
         began = self._clock()
         guesses = self._guess([chain.sequence for chain in chains])
-        self._round_cost.record(len(chains), seconds := self._clock() - began)
+        seconds = self._clock() - began
+        # After a pause a drafter may have a whole prompt to catch up on, which is no round's cost.
+        if all(chain.guesses or chain.sequence in self._guessed_last_step for chain in chains):
+            self._round_cost.record(len(chains), seconds)
         outlook.drafting_seconds += min(seconds, self._round_cost.estimate(len(chains))[0])
 
         price = self._prices(outlook)[1] if self._fixed_depth is None else 0.0
