@@ -5,6 +5,9 @@ from typing import Literal
 
 DType = Literal["auto", "float32", "float16", "bfloat16"]
 Quantization = Literal["q8_0"]
+Device = Literal["auto", "cpu", "cuda"]
+Numerics = Literal["exact", "fast"]
+Attention = Literal["auto", "triton", "flash-attn", "xformers"]
 
 MAX_DRAFT_TOKENS = 16
 
@@ -36,9 +39,21 @@ class EngineConfig:
     """A fixed depth, up to MAX_DRAFT_TOKENS. None adapts it to acceptance and load."""
     draft_layers: tuple[int, ...] | None = None
     """The target layers whose inputs an Eagle3 head reads, in place of those that it names."""
+    device: Device = "auto"
+    gpu_memory_fraction: float = 0.9
+    """How much of the card the weights, a step and the cache may take together."""
+    numerics: Numerics = "exact"
+    attention: Attention = "auto"
+    tensor_parallel: int = 1
+    pipeline_parallel: int = 1
     host_workers: int = 1
     """How many workers share this machine's cores and memory."""
     step_tokens: int = 256
     """The most tokens in one step: more prefill faster, fewer keep running streams smoother."""
     max_running: int = 256
     """The most sequences that hold cache pages at once."""
+
+    @property
+    def ranks(self) -> int:
+        """How many processes one worker is."""
+        return self.tensor_parallel * self.pipeline_parallel

@@ -62,3 +62,11 @@ class EngineError(InstepError):
 
 class PositionError(EngineError):
     """A step plan disagreed with what a sequence's position table stores."""
+
+
+class DeviceFullError(EngineError):
+    """A step ran out of device memory. A smaller one may not."""
+
+
+class DeviceFaultError(InstepError):
+    """The device, or another rank, can no longer be trusted, so the worker must be replaced."""

@@ -69,6 +69,10 @@ class Job:
     """In the prompt's order."""
     cache_salt: str = ""
     """Jobs share cached prefixes only if their salts are equal."""
+    priority: int = 0
+    """Lower runs sooner. It never changes an answer."""
+    request_id: str = ""
+    """For logs."""
 
 
 @dataclass(frozen=True, slots=True)

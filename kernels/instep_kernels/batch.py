@@ -44,6 +44,11 @@ class Batch:
     never falls within a span, nor passes the span's end. Empty if every row is causal."""
     inputs: tuple[NDArray[np.float32], ...] = ()
     """What `Ops.input` reads, each with a row for each token."""
+    fed_rows: Ints = field(default_factory=_no_ints)
+    """Rows whose tokens the host does not know yet. `tokens` has zeros there."""
+    fed_picks: Ints = field(default_factory=_no_ints)
+    """For each of those, which draw of the latest `Backend.start_sampling` picks its token. A
+    failed pick feeds token zero."""
 
     @property
     def spans(self) -> list[range]:

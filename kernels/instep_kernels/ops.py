@@ -4,14 +4,14 @@ A back end may record a model's calls once and replay them, so a model must trea
 as opaque and never branch on a step's contents.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
 import torch
 
 from instep_core.config import Quantization
 from instep_kernels.batch import Batch
-from instep_kernels.blocks import Blocks
+from instep_kernels.blocks import BLOCK_KINDS, Blocks
 from instep_kernels.cache_layers import CacheMemory, KvLayer, RowLayer
 from instep_kernels.handles import Act, Activation, Matrix, Vector
 from instep_kernels.mixer_ops import MixerOps
@@ -103,6 +103,11 @@ class Backend(Protocol):
     kind: str
     """Back ends of one kind give equal bits."""
     name: str
+    block_kinds: Collection[str] = BLOCK_KINDS
+    """The kinds of `Blocks` that `matrix` takes."""
+    overlaps: bool = False
+    """Whether programs, copies and `start_sampling` return before the device has run them. It runs
+    them in order, and its programs honour `Batch.fed_rows`."""
 
     def matrix(
         self,
@@ -124,3 +129,10 @@ class Backend(Protocol):
 
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Pick]:
         """One draw for each row."""
+
+    def start_sampling(
+        self, logits: torch.Tensor, draws: Sequence[Draw]
+    ) -> Callable[[], list[Pick]]:
+        """The result waits for the picks. One more step may be started before it is called."""
+        picks = self.sample(logits, draws)
+        return lambda: picks

@@ -1,6 +1,6 @@
 """Executes a step plan on a back end."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import accumulate, chain
 from typing import Protocol
@@ -17,9 +17,18 @@ from instep_workers.plan import StepPlan
 
 class Runner(Protocol):
     encoder: ImageEncoder | None = None
+    steps_in_flight: int = 1
+    """How many steps may be started and not finished. They run in order, and so do page copies."""
+    feeds_picks: bool = False
+    """Whether a span may end in a token that the step just before it is still picking."""
 
     def run(self, plan: StepPlan, draws: list[Draw]) -> list[Pick]:
         """Computes the spans, then makes one draw for each of their outputs, in order."""
+
+    def start(self, plan: StepPlan, draws: list[Draw]) -> Callable[[], list[Pick]]:
+        """Like `run`, but the result waits for the picks. Every result is called, in order."""
+        picks = self.run(plan, draws)
+        return lambda: picks
 
 
 class ModelRunner(Runner):
