@@ -1,0 +1,49 @@
+#!/usr/bin/env bash
+# Puts the programs that `make test-deploy` runs into build/tools/bin, and starts no service.
+# Needs micromamba and Debian's apt, with its package lists. Does nothing the second time.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+tools="$PWD/build/tools"
+mkdir -p "$tools/bin"
+
+missing() {
+    for program in "$@"; do
+        [ -x "$tools/bin/$program" ] || return 0
+    done
+    return 1
+}
+
+# Links, so that nothing else in a package shadows the machine's own programs.
+link() {
+    for program in "${@:2}"; do
+        ln -sf "../$1/$program" "$tools/bin/$program"
+    done
+}
+
+packages=(kubernetes-helm kubernetes-server etcd buf grpcurl)
+programs=(helm kube-apiserver etcd buf grpcurl)
+if ! command -v redis-server > /dev/null; then
+    packages+=(redis-server)
+    programs+=(redis-server)
+fi
+if missing "${programs[@]}"; then
+    if ! command -v micromamba > /dev/null; then
+        echo "micromamba is needed to install ${programs[*]}, and is not on PATH." >&2
+        exit 1
+    fi
+    micromamba create -qy -p "$tools/conda" --override-channels -c conda-forge "${packages[@]}"
+    link conda/bin "${programs[@]}"
+fi
+
+# conda-forge's build comes without promtool.
+if missing prometheus promtool; then
+    mkdir -p "$tools/debian"
+    (
+        cd "$tools/debian"
+        apt-get download -q prometheus
+        # A package of its own from Debian 13 on.
+        if apt-cache show promtool > /dev/null 2>&1; then apt-get download -q promtool; fi
+        for package in *.deb; do dpkg-deb --extract "$package" . && rm "$package"; done
+    )
+    link debian/usr/bin prometheus promtool
+fi
