@@ -118,6 +118,9 @@ class Generation:
             if not self._unfinished:
                 self._end("completed")
 
+    def placed(self, choice: Choice, worker_id: str) -> None:
+        """Notes, for the log and the trace, that `choice` was sent to a worker."""
+
     def fail(self, error: Exception) -> None:
         if not self.ended:
             self._error = error

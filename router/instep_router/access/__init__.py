@@ -1,0 +1,1 @@
+"""Who may call a router, and how its connections are encrypted."""
