@@ -2,6 +2,7 @@
 
 import json
 import mmap
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +14,17 @@ from numpy.typing import NDArray
 
 from instep_core.errors import ConfigError
 from instep_core.gguf.file import StoredTensor
+from instep_kernels.blocks import FP8_BLOCK_WEIGHTS, FP8_KIND
+from instep_workers.loading import fp8
 from instep_workers.loading.quantized import Quantized, Weight
 
 FLOAT_KINDS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_STORED_FP8 = "F8_E4M3"
+_SCALE_KINDS = {**FLOAT_KINDS, "F8_E8M0": torch.float8_e8m0fnu}
+# Both are factors, whatever the second one's name suggests.
+_SCALE_SUFFIXES = ("_scale", "_scale_inv")
+# Only weights are quantised here, so activations and the cache need no scales.
+_SPARE_SCALE = re.compile(r".*(\.(input|output|k|v|q|kv|prob)|[._]activation)_scale$")
 
 
 class Checkpoint(Protocol):
@@ -31,6 +40,8 @@ class Entry:
     stored: StoredTensor
     restore: Callable[[Weight], Weight] | None = None
     """Undoes what a converter did to the tensor."""
+    scales: StoredTensor | None = None
+    """Of an FP8 tensor."""
 
 
 class FileCheckpoint(Checkpoint):
@@ -51,14 +62,15 @@ class FileCheckpoint(Checkpoint):
         stored, data = entry.stored, _map(entry.stored)
         weight: Weight
         if (dtype := self._kinds.get(stored.kind)) is not None:
-            aligned = data.copy() if stored.offset % dtype.itemsize else data
-            weight = torch.from_numpy(aligned).view(dtype).reshape(stored.shape)
+            weight = _view(data, stored, dtype)
+        elif stored.kind == _STORED_FP8:
+            weight = _read_fp8(name, entry, data.reshape(stored.shape))
         elif is_quantized(stored.kind):
             weight = Quantized(stored.kind, stored.shape[-1], data.reshape(*stored.shape[:-1], -1))
         else:
             raise ConfigError(
                 f"The tensor {name} in {stored.path} is of type {stored.kind}; "
-                f"expected {', '.join(FLOAT_KINDS)} or one of GGUF's quantisations."
+                f"expected {', '.join(FLOAT_KINDS)}, {_STORED_FP8} or one of GGUF's quantisations."
             )
         try:
             return entry.restore(weight) if entry.restore else weight
@@ -92,7 +104,43 @@ def safetensors_entries(paths: Iterable[Path]) -> dict[str, Entry]:
             entries[name] = Entry(
                 StoredTensor(listed["dtype"], shape, path, start + first, end - first)
             )
-    return entries
+    return _with_scales(entries)
+
+
+def _with_scales(entries: dict[str, Entry]) -> dict[str, Entry]:
+    """Makes the scales of each FP8 tensor a part of its entry."""
+    scaled = [name for name, entry in entries.items() if entry.stored.kind == _STORED_FP8]
+    for name in scaled:
+        if found := [name + end for end in _SCALE_SUFFIXES if name + end in entries]:
+            entries[name] = Entry(entries[name].stored, scales=entries.pop(found[0]).stored)
+    return {
+        name: entry for name, entry in entries.items() if not (scaled and _SPARE_SCALE.match(name))
+    }
+
+
+def _read_fp8(name: str, entry: Entry, data: NDArray[np.uint8]) -> Weight:
+    stored, given = entry.stored, entry.scales
+    if given is None or given.kind not in _SCALE_KINDS:
+        raise ConfigError(
+            f"The FP8 tensor {name} in {stored.path} has no scales; "
+            f"expected floats in {name}_scale or {name}_scale_inv."
+        )
+    try:
+        scales = fp8.block_scales(_view(_map(given), given, _SCALE_KINDS[given.kind]), stored.shape)
+    except ValueError:
+        raise ConfigError(
+            f"The FP8 tensor {name} in {stored.path}, of shape {list(stored.shape)}, has scales of "
+            f"shape {list(given.shape)}; expected one for the tensor, for each row, or for each "
+            "tile of 128 by 128."
+        ) from None
+    if stored.shape[-1] % FP8_BLOCK_WEIGHTS:
+        return torch.from_numpy(fp8.to_floats(data, scales)).bfloat16()
+    return Quantized(FP8_KIND, stored.shape[-1], fp8.to_blocks(data, scales))
+
+
+def _view(data: NDArray[np.uint8], stored: StoredTensor, dtype: torch.dtype) -> torch.Tensor:
+    aligned = data.copy() if stored.offset % dtype.itemsize else data
+    return torch.from_numpy(aligned).view(dtype).reshape(stored.shape)
 
 
 def _map(stored: StoredTensor) -> NDArray[np.uint8]:

@@ -1,24 +1,50 @@
-"""Tensors in GGUF's block formats, which stay so for as long as the back end can use them."""
+"""Tensors in block formats, which stay so for as long as the back end can use them.
 
-from collections.abc import Callable, Iterator, Sequence
+`gguf` is imported only where it is needed: a bare GPU host does not have it.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize, quantize
 from numpy.typing import NDArray
 
-from instep_kernels.blocks import BLOCK_KINDS, Blocks
+from instep_kernels.blocks import BLOCK_KINDS, FP8_BLOCK_BYTES, FP8_BLOCK_WEIGHTS, FP8_KIND, Blocks
+from instep_workers.loading import fp8
 
 FALLBACK_KIND = "Q8_0"
-"""What the rarer kinds become. It is finer than any of them, so little is lost twice."""
+"""For kinds that a back end lacks. It is finer than any of them, so little is lost twice."""
 _WEIGHTS_AT_ONCE = 2**21
 
 
 def bytes_per_weight(kind: str) -> float:
-    weights, size = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
+    weights, size = _block_of(kind)
     return size / weights
+
+
+def _block_of(kind: str) -> tuple[int, int]:
+    """How many weights a block has, and how many bytes."""
+    if known := {FP8_KIND: (FP8_BLOCK_WEIGHTS, FP8_BLOCK_BYTES), FALLBACK_KIND: (32, 34)}.get(kind):
+        return known
+    from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+    return GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
+
+
+def _expand(rows: NDArray[np.uint8], kind: str) -> NDArray[Any]:
+    if kind == FP8_KIND:
+        return fp8.expand_blocks(rows)
+    from gguf import GGMLQuantizationType, dequantize
+
+    return dequantize(rows, GGMLQuantizationType[kind])
+
+
+def _as_fallback(floats: NDArray[Any]) -> NDArray[Any]:
+    from gguf import GGMLQuantizationType, quantize
+
+    return quantize(floats, GGMLQuantizationType[FALLBACK_KIND])
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +60,18 @@ class Quantized:
     def shape(self) -> tuple[int, ...]:
         return *self.data.shape[:-1], self.inputs
 
+    @property
+    def block_weights(self) -> int:
+        return _block_of(self.kind)[0]
+
+    def columns(self, first: int, count: int) -> "Quantized":
+        """Whole blocks of each row."""
+        weights, size = _block_of(self.kind)
+        if first % weights or count % weights:
+            raise IndexError(f"a row of {self.kind} can be cut only every {weights} weights")
+        start, end = first // weights * size, (first + count) // weights * size
+        return Quantized(self.kind, count, self.data[..., start:end])
+
     def __getitem__(self, index: int | slice | Sequence[int]) -> "Quantized":
         if self.data.ndim == 1:
             raise IndexError("a quantised row cannot be cut")
@@ -48,12 +86,13 @@ class Quantized:
         self._convert(result.view(-1, self.inputs), torch.from_numpy)
         return result
 
-    def blocks(self) -> Blocks:
-        if self.kind in BLOCK_KINDS:
+    def blocks(self, kinds: Collection[str] = BLOCK_KINDS) -> Blocks:
+        """In its own kind if that is one of `kinds`."""
+        if self.kind in kinds:
             return Blocks(self.kind, self.inputs, np.ascontiguousarray(self.data))
         row_bytes = round(self.inputs * bytes_per_weight(FALLBACK_KIND))
         rows = np.empty((len(self.data), row_bytes), np.uint8)
-        self._convert(rows, lambda floats: quantize(floats, GGMLQuantizationType[FALLBACK_KIND]))
+        self._convert(rows, _as_fallback)
         return Blocks(FALLBACK_KIND, self.inputs, rows)
 
     def _convert(self, destination: Any, encode: Callable[[NDArray[Any]], object]) -> None:
@@ -62,7 +101,7 @@ class Quantized:
         step = max(1, _WEIGHTS_AT_ONCE // self.inputs)
         for first in range(0, len(rows), step):
             some = slice(first, first + step)
-            destination[some] = encode(dequantize(rows[some], GGMLQuantizationType[self.kind]))
+            destination[some] = encode(_expand(np.ascontiguousarray(rows[some]), self.kind))
 
 
 Weight = torch.Tensor | Quantized
