@@ -40,6 +40,14 @@ class ConflictError(InvalidRequestError):
     """The request expects another state than the one that is stored."""
 
 
+class AuthenticationError(InstepError):
+    """The server needs an API key, and the request has none that it knows."""
+
+
+class PermissionDeniedError(InstepError):
+    """The call needs the administration key."""
+
+
 class RetryableError(InstepError):
     """The same request may succeed after `retry_after` seconds."""
 

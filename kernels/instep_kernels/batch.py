@@ -1,6 +1,7 @@
 """One step's inputs, in the form that every back end reads."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,8 +43,8 @@ class Batch:
     visible_ends: Ints = field(default_factory=_no_ints)
     """For each row, the position after the last key that bidirectional attention lets it see. It
     never falls within a span, nor passes the span's end. Empty if every row is causal."""
-    inputs: tuple[NDArray[np.float32], ...] = ()
-    """What `Ops.input` reads, each with a row for each token."""
+    inputs: tuple[Any, ...] = ()
+    """What `Ops.input` reads: float32 arrays, or tensors on a GPU, with a row for each token."""
     fed_rows: Ints = field(default_factory=_no_ints)
     """Rows whose tokens the host does not know yet. `tokens` has zeros there."""
     fed_picks: Ints = field(default_factory=_no_ints)

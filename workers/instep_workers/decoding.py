@@ -14,8 +14,7 @@ def draw_at(sequence: Sequence, position: int) -> Draw:
     options = job.sampling
     if position + 1 < len(job.prompt):
         return Draw(given=job.prompt[position + 1], alternatives=options.logprobs or 0)
-    repetition = options.repetition_penalty != 1
-    penalised = repetition or options.presence_penalty or options.frequency_penalty
+    repetition, penalised = options.repetition_penalty != 1, sequence.penalised
     answer = sequence.table.items[len(job.prompt) : position + 1] if penalised or constraint else []
     return Draw(
         noise_key=noise_key(options.seed, job.choice, position + 1),
@@ -52,7 +51,7 @@ class Verdict:
 
 
 def judge(sequence: Sequence, picks: list[Pick]) -> Verdict:
-    """Reads the picks of the scheduled step, and changes nothing."""
+    """Reads the picks of the oldest scheduled step, and changes nothing."""
     table = sequence.table
     scored = picks[: len(sequence.unscored)]
     drafts = table.items[len(table) - table.drafted :]
@@ -67,7 +66,7 @@ def judge(sequence: Sequence, picks: list[Pick]) -> Verdict:
             break
     if any(pick.token < 0 for pick in (*scored, *new)):
         raise EngineError(
-            f"The model's logits are not finite before position {table.scheduled}. Its weights "
+            f"The model's logits are not finite before position {table.step_end}. Its weights "
             "may be damaged, or it may need a wider precision (--dtype float32)."
         )
     return Verdict(scored, new, accepted, len(drafts) - accepted)
@@ -77,10 +76,10 @@ def advance(sequence: Sequence, verdict: Verdict) -> Progress | None:
     """Follows the step's commit. None means that the router has nothing to hear yet."""
     job, table = sequence.job, sequence.table
     sequence.prompt_scores += map(_score, verdict.scored)
-    if table.unscheduled:
+    if table.committed < table.known:
         return None
 
-    table.append(pick.token for pick in verdict.new[-1:])
+    table.append([pick.token for pick in verdict.new[-1:]])
     finish: FinishReason | None = None
     if verdict.new and verdict.new[-1].token in job.sampling.stop_token_ids:
         finish = "stop"

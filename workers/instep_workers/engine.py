@@ -3,17 +3,25 @@
 import hashlib
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
-from itertools import chain, islice
+from itertools import chain
 
-from instep_core.errors import EngineError, InstepError, InvalidRequestError
+from instep_core.errors import (
+    DeviceFaultError,
+    DeviceFullError,
+    EngineError,
+    InstepError,
+    InvalidRequestError,
+)
 from instep_core.messages import Job, Load, Probe, Progress
 from instep_kernels.sampling import Pick
 from instep_workers.admission import Limits, check_job
 from instep_workers.cache.items import make_items, positions_of
 from instep_workers.cache.storage import Storage
 from instep_workers.cache.table import PositionTable
-from instep_workers.decoding import advance, draw_at, judge
+from instep_workers.decoding import advance, judge
+from instep_workers.flight import Flight
 from instep_workers.plan import StepPlan, check_plan
 from instep_workers.runner import Runner
 from instep_workers.scheduler import Scheduler
@@ -39,6 +47,9 @@ class Engine:
         self._clock = clock
         self._scheduler = Scheduler(storage, limits.step_tokens, limits.max_running, clock)
         self._refusals: list[Progress] = []
+        self._flights: deque[Flight] = deque()
+        self._suspicious = False
+        """Whether the scheduled steps were just aborted, so that the next must run alone."""
         self._resets = 0
         self._steps = 0
         self._computed_tokens = 0
@@ -46,7 +57,8 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._scheduler.running or self._scheduler.waiting or self._refusals)
+        scheduler = self._scheduler
+        return bool(scheduler.running or scheduler.waiting or self._refusals or self._flights)
 
     def submit(self, job: Job, constraint: Constraint | None = None) -> None:
         """Replaces any job of the same id. A bad job ends with an error in the next step."""
@@ -73,17 +85,20 @@ class Engine:
         self._resets += 1
         self._scheduler.cache.clear()
 
+    def close(self) -> None:
+        self._runner.close()
+
     def step(self) -> list[Progress]:
+        """Finishes one step. Later ones may be left running. Raises only DeviceFaultError."""
         news, self._refusals = self._refusals, []
-        running = self._scheduler.running
+        depth = 1 if self._speculator or self._suspicious else self._runner.steps_in_flight
+        self._suspicious = False
+        if depth > 1:
+            return news + self._overlap(depth)
         plan = self._scheduler.plan()
         if self._speculator:
-            plan = self._speculator.add_drafts(plan, running)
-        breaches = check_plan(plan, running, self._storage, self.limits.vocab_size)
-        self._violations += len(breaches)
-        news += (self._fail(job_id, error) for job_id, error in breaches.items())
-        if plan := tuple(span for span in plan if span.seq not in breaches):
-            self._steps += 1
+            plan = self._speculator.add_drafts(plan, self._scheduler.running)
+        if plan := self._checked(plan, news):
             news += self._run(plan)
         if self._speculator:
             self._speculator.finish_step()
@@ -124,27 +139,66 @@ class Engine:
             namespace=(self._resets, int.from_bytes(salt)),
         )
 
-    def _run(self, plan: StepPlan) -> list[Progress]:
-        running = self._scheduler.running
+    def _checked(self, plan: StepPlan, news: list[Progress]) -> StepPlan:
+        """Without the spans that disagree with their tables, whose failures go into `news`."""
+        breaches = check_plan(plan, self._scheduler.running, self._storage, self.limits.vocab_size)
+        self._violations += len(breaches)
+        news += (self._fail(job_id, error) for job_id, error in breaches.items())
+        plan = tuple(span for span in plan if span.seq not in breaches)
+        self._steps += bool(plan)
+        return plan
+
+    def _overlap(self, depth: int) -> list[Progress]:
+        """Plans and starts steps while earlier ones run, then finishes the oldest."""
+        news: list[Progress] = []
+        flights, feeds = self._flights, self._runner.feeds_picks
         try:
-            draws = [draw_at(running[span.seq], at) for span in plan for at in span.outputs]
-            picks = iter(self._runner.run(plan, draws))
+            while len(flights) < depth and not (flights and feeds and not flights[-1].feed()):
+                plan = self._scheduler.plan(ahead=bool(flights), stages=1 if feeds else depth)
+                if not (plan := self._checked(plan, news)):
+                    break
+                flights.append(Flight(plan, self._scheduler.running, self._runner))
+            picked = flights.popleft().land() if flights else []
+        except DeviceFaultError:
+            raise
+        except Exception:
+            # Later steps may build on the failed one. The next runs alone, and finds the cause.
+            while flights:
+                flights.popleft().discard()
+            self._scheduler.abort()
+            self._suspicious = True
+            return news
+        return news + self._commit_all(picked)
+
+    def _run(self, plan: StepPlan) -> list[Progress]:
+        try:
+            picked = Flight(plan, self._scheduler.running, self._runner).land()
+        except DeviceFaultError:
+            raise
+        except DeviceFullError as error:
+            self._scheduler.abort()
+            self._suspicious = True
+            return [] if self._scheduler.shrink(plan) else [self._fail(plan[0].seq, error)]
         except Exception as error:
             if len(plan) > 1:
                 # Nothing was committed, so each half can try alone, and only the cause fails.
                 half = len(plan) // 2
-                return self._run(plan[:half]) + self._run(plan[half:])
+                news = self._run(plan[:half])
+                return news if self._suspicious else news + self._run(plan[half:])
             if isinstance(error, InstepError):
                 return [self._fail(plan[0].seq, error)]
-            _log.exception("A step failed")
+            job = self._scheduler.running[plan[0].seq].job
+            _log.exception("A step failed", extra={"request_id": job.request_id})
             failure = EngineError(f"The model step failed: {type(error).__name__}: {error}")
             return [self._fail(plan[0].seq, failure)]
-        news = (self._commit(running[s.seq], list(islice(picks, len(s.outputs)))) for s in plan)
-        return [progress for progress in news if progress]
+        return self._commit_all(picked)
+
+    def _commit_all(self, picked: list[tuple[Sequence, list[Pick]]]) -> list[Progress]:
+        return [news for sequence, picks in picked if (news := self._commit(sequence, picks))]
 
     def _commit(self, sequence: Sequence, picks: list[Pick]) -> Progress | None:
         table = sequence.table
-        self._computed_tokens += table.scheduled - table.committed
+        self._computed_tokens += table.step_end - table.committed
         try:
             verdict = judge(sequence, picks)
         except EngineError as error:
@@ -162,6 +216,7 @@ class Engine:
         return self._scheduler.remove(job_id, keep=keep)
 
     def _fail(self, job_id: str, error: InstepError) -> Progress:
-        _log.error("Job %r failed: %s", job_id, error)
         sequence = self._remove(job_id, keep=False)
+        request_id = sequence.job.request_id if sequence else ""
+        _log.error("Job %r failed: %s", job_id, error, extra={"request_id": request_id})
         return Progress(id=job_id, position=len(sequence.table) if sequence else 0, error=error)

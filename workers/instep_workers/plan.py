@@ -29,6 +29,8 @@ class Span:
     state_read: int = NO_SLOT
     state_writes: tuple[tuple[int, int], ...] = ()
     """A sequence length, and the slot for the recurrent state at that length."""
+    pending: int | None = None
+    """Which draw of the step before picks the last item, if that is not known yet."""
 
     @property
     def end(self) -> int:
@@ -39,9 +41,9 @@ StepPlan = tuple[Span, ...]
 
 
 def scheduled_span(sequence: Sequence, outputs: range, start: int | None = None) -> Span:
-    """What the sequence's table has scheduled, or the part of it from `start` on."""
+    """The newest step that the sequence's table has scheduled, or its part from `start` on."""
     table = sequence.table
-    start, end = table.committed if start is None else start, table.scheduled
+    start, end = table.step_start if start is None else start, table.scheduled
     return Span(
         seq=sequence.job.id,
         start=start,
@@ -51,6 +53,7 @@ def scheduled_span(sequence: Sequence, outputs: range, start: int | None = None)
         images=tuple(i for i in sequence.job.images if start - i.length < i.start < end),
         state_read=table.state_writes.get(start, table.state),
         state_writes=tuple(write for write in table.state_writes.items() if write[0] > start),
+        pending=table.pending if end == len(table) else None,
     )
 
 
@@ -80,10 +83,12 @@ def _find_problem(span: Span, sequence: Sequence, storage: Storage, vocab_size: 
     table = sequence.table
     if not span.items:
         return "a span may not be empty"
-    if (span.start, span.end) != (table.committed, table.scheduled):
+    if (span.start, span.end) != (table.step_start, table.scheduled):
         return f"{table.committed} are stored and {table.scheduled} scheduled"
     if list(span.items) != table.items[span.start : span.end]:
         return "its tokens are not the ones stored there"
+    if span.pending != (table.pending if span.end == len(table) else None):
+        return "its last token is not the one being picked"
     in_images = {position for image in span.images for position in positions_of(image)}
     for position, item in enumerate(span.items, span.start):
         if item >= vocab_size or not (is_token(item) or position in in_images):
@@ -98,6 +103,8 @@ def _find_problem(span: Span, sequence: Sequence, storage: Storage, vocab_size: 
         for page in group[span.start // PAGE_TOKENS : pages_for(span.end)]:
             if not storage.pages.is_private(page):
                 return f"it would write to page {page}, which is shared"
-    if span.state_read != table.state or dict(span.state_writes) != table.state_writes:
+    writes = {length: slot for length, slot in table.state_writes.items() if length > span.start}
+    read = table.state_writes.get(span.start, table.state)
+    if span.state_read != read or dict(span.state_writes) != writes:
         return "its recurrent slots are not the sequence's"
     return None

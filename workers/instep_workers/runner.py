@@ -30,16 +30,27 @@ class Runner(Protocol):
         picks = self.run(plan, draws)
         return lambda: picks
 
+    def close(self) -> None:
+        return
+
 
 class ModelRunner(Runner):
     def __init__(self, backend: Backend, program: Program, encoder: ImageEncoder | None) -> None:
         self._backend = backend
         self._program = program
         self.encoder = encoder
+        if backend.overlaps:
+            self.steps_in_flight, self.feeds_picks = 2, True
 
     def run(self, plan: StepPlan, draws: list[Draw]) -> list[Pick]:
         logits = self._program(build_batch(plan, self.encoder))[0]
         return self._backend.sample(logits, draws) if draws else []
+
+    def start(self, plan: StepPlan, draws: list[Draw]) -> Callable[[], list[Pick]]:
+        if not self._backend.overlaps:
+            return super().start(plan, draws)
+        logits = self._program(build_batch(plan, self.encoder))[0]
+        return self._backend.start_sampling(logits, draws) if draws else list
 
 
 def _ints(values: Iterable[int]) -> Ints:
@@ -66,6 +77,12 @@ def build_batch(plan: StepPlan, encoder: ImageEncoder | None = None) -> Batch:
         state_reads=_ints(span.state_read for span in plan),
         state_writes=state_writes,
     )
+    if fed := [(i, span.pending) for i, span in enumerate(plan) if span.pending is not None]:
+        batch = replace(
+            batch,
+            fed_rows=_ints(starts[index + 1] - 1 for index, _ in fed),
+            fed_picks=_ints(draw for _, draw in fed),
+        )
     if encoder and any(span.images for span in plan):
         return _with_images(batch, plan, encoder)
     return batch

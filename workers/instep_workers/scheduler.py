@@ -1,13 +1,14 @@
 """Decides which items each step computes.
 
-There is no prefill phase and no decode phase: a step gives each sequence, oldest first, some of
-its uncomputed items. Chunked prefill, cache hits, preemption and failover are all this one case.
+There is no prefill phase and no decode phase: a step gives each sequence, in turn, some of its
+uncomputed items. Chunked prefill, cache hits, preemption and failover are all this one case.
 """
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import count
 
 from instep_core.messages import MissReason
 from instep_kernels.cache_layers import PAGE_TOKENS
@@ -24,11 +25,16 @@ from instep_workers.sequence import Sequence
 
 # A row of logits takes 600 kB with a large vocabulary.
 _SCORED_ROWS_PER_STEP = 128
+# A priority only moves a job's time of arrival, so every job comes first in the end.
+_SECONDS_PER_PRIORITY = 10.0
+# For each span that succeeds. Slowly, since every step that runs out of memory is lost.
+_REGAINED_TOKENS = 1 / 16
 
 
 @dataclass(slots=True)
 class _Budget:
     tokens: int
+    may_preempt: bool
     scored_rows: int = _SCORED_ROWS_PER_STEP
     snapshots: int = SNAPSHOTS_PER_STEP
 
@@ -43,13 +49,21 @@ class Scheduler:
         self._max_running = max_running
         self._clock = clock
         self.running: dict[str, Sequence] = {}
-        """Oldest first. Only these hold pages."""
+        """Only these hold pages."""
         self.waiting: dict[str, Sequence] = {}
+        """In turn."""
+        self._arrivals = count()
+        self._admitted = False
+        self._short_of_room = False
+        self._step_limit: float = step_tokens
+        """Less than `step_tokens` for a while, after a step ran out of device memory."""
         self.preemptions = 0
         self.missed_tokens: Counter[MissReason] = Counter()
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting[sequence.job.id] = sequence
+        arrival = sequence.queued_at + sequence.job.priority * _SECONDS_PER_PRIORITY
+        sequence.turn = arrival, next(self._arrivals)
+        self._queue(sequence)
 
     def remove(self, job_id: str, *, keep: bool = True) -> Sequence | None:
         """The one way out, whatever the ending. `keep` leaves its work to the prefix cache."""
@@ -61,37 +75,75 @@ class Scheduler:
             sequence.table.release()
         return sequence
 
-    def plan(self) -> StepPlan:
-        """Schedules a step. Each span must be committed, or its sequence removed."""
-        budget = _Budget(self._step_tokens)
-        spans = []
+    def plan(self, *, ahead: bool = False, stages: int = 1) -> StepPlan:
+        """Schedules a step. Each span must be committed or aborted, or its sequence removed.
+
+        `ahead` says that earlier steps are still running, so that nothing can be preempted. With
+        several `stages`, a step takes only its share of the sequences, to keep them all busy.
+        """
+        if ahead and self._short_of_room:
+            return ()
+        self._short_of_room = False
+        if self._admitted:
+            self.running, self._admitted = _in_turn(self.running), False
+        budget = _Budget(int(self._step_limit), may_preempt=not ahead)
+        spans: list[Span] = []
         preemptions = self.preemptions
         running = list(self.running.values())
         for index, sequence in enumerate(running):
+            if len(spans) * stages >= len(running):
+                break
             if sequence.job.id not in self.running:
                 continue
             spared = self._spared_for(running[index + 1 :]) if self._is_long(sequence) else 0
             if span := self._schedule(sequence, budget, spared):
                 spans.append(span)
         # Whatever was just preempted would only be preempted again.
-        if self.waiting and self.preemptions == preemptions:
+        if self.waiting and self.preemptions == preemptions and not self._short_of_room:
             spans += self._admit(budget)
         return tuple(spans)
 
+    def abort(self) -> None:
+        """Takes back every step that is scheduled."""
+        for sequence in self.running.values():
+            sequence.table.abort()
+
+    def shrink(self, plan: StepPlan) -> bool:
+        """Makes the next steps smaller than this aborted one. False if they cannot be."""
+        rows = sum(len(span.items) for span in plan)
+        limit = min(rows, int(self._step_limit))
+        if len(plan) > 1:
+            self._preempt(max((self.running[span.seq] for span in plan), key=lambda s: s.turn))
+        self._step_limit = max(limit // 2, 1)
+        return len(plan) > 1 or limit > 1
+
     def commit(self, sequence: Sequence) -> None:
         table = sequence.table
-        start, end = table.committed, table.scheduled
+        start, end = table.committed, table.step_end
+        if self._step_limit < self._step_tokens:
+            self._step_limit += _REGAINED_TOKENS
         self.cache.commit(table, _snapshots_in(sequence, start, end))
         if start < len(sequence.job.prompt) == end:
             # Other choices, and repeats, can start from the prompt while this one still runs.
             self.cache.keep_all(table)
+
+    def _queue(self, sequence: Sequence) -> None:
+        last = next(reversed(self.waiting.values()), sequence)
+        self.waiting[sequence.job.id] = sequence
+        if sequence.turn < last.turn:
+            self.waiting = _in_turn(self.waiting)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.remove(sequence.job.id)
+        self._queue(sequence)
+        self.preemptions += 1
 
     def _is_long(self, sequence: Sequence) -> bool:
         return sequence.table.unscheduled > self._step_tokens // 2
 
     def _spared_for(self, younger: list[Sequence]) -> int:
         """What a long prompt leaves of a step, so that short ones need not wait for its end."""
-        half = self._step_tokens // 2
+        half = int(self._step_limit) // 2
         wanted = sum(other.table.unscheduled for other in younger if not self._is_long(other))
         for other in self.waiting.values():
             cached = self.cache.match(other.table, other.reusable).prefix.length
@@ -104,9 +156,9 @@ class Scheduler:
         table = sequence.table
         start = table.scheduled
         end = start + min(table.unscheduled, max(budget.tokens - spared, 0))
-        unscored = sequence.unscored
         # After a preemption, positions that are scored already may have to be computed again.
-        first_scored = max(start, unscored.start)
+        first_scored = max(start, sequence.unscored.start)
+        unscored = range(first_scored, sequence.unscored.stop)
         if len(unscored) > budget.scored_rows:
             end = min(end, first_scored + budget.scored_rows)
         elif unscored:
@@ -119,7 +171,13 @@ class Scheduler:
         snapshots = _snapshots_in(sequence, start, end - 1)
         if len(snapshots) > budget.snapshots:
             end, snapshots = snapshots[budget.snapshots], snapshots[: budget.snapshots]
-        if end == start or not self._make_room(sequence, end - start):
+        if end == start:
+            return None
+        if budget.may_preempt:
+            if not self._make_room(sequence, end - start):
+                return None
+        elif not self._has_room(sequence, end - start, len(snapshots) + 1):
+            self._short_of_room = True
             return None
 
         table.schedule(end - start, snapshots)
@@ -131,15 +189,18 @@ class Scheduler:
         return scheduled_span(sequence, _outputs(scored, end, samples=samples))
 
     def _make_room(self, sequence: Sequence, count: int) -> bool:
-        """Preempts the youngest until there are pages. The oldest always fits, so all finish."""
+        """Preempts the last in turn until there are pages. The first always fits, so all end."""
         while sequence.table.pages_wanted(count) > self._storage.pages.available:
-            youngest = next(reversed(self.running.values()))
-            self.remove(youngest.job.id)
-            self.waiting = {youngest.job.id: youngest, **self.waiting}
-            self.preemptions += 1
-            if youngest is sequence:
+            self._preempt(last := next(reversed(self.running.values())))
+            if last is sequence:
                 return False
         return True
+
+    def _has_room(self, sequence: Sequence, count: int, states: int) -> bool:
+        pages, slots = self._storage.pages, self._storage.slots
+        return sequence.table.pages_wanted(count) <= pages.available and (
+            not slots or states <= slots.available
+        )
 
     def _admit(self, budget: _Budget) -> list[Span]:
         spans = []
@@ -156,6 +217,7 @@ class Scheduler:
                 table.release()
                 break
             self.running[sequence.job.id] = self.waiting.pop(sequence.job.id)
+            self._admitted = True
             if sequence.admitted_at is None:
                 sequence.admitted_at = self._clock()
                 sequence.cached_tokens = min(table.committed, len(sequence.job.prompt))
@@ -198,6 +260,10 @@ class Scheduler:
             ):
                 return True
         return False
+
+
+def _in_turn(sequences: dict[str, Sequence]) -> dict[str, Sequence]:
+    return dict(sorted(sequences.items(), key=lambda entry: entry[1].turn))
 
 
 def _snapshots_in(sequence: Sequence, start: int, end: int) -> list[int]:

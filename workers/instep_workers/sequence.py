@@ -28,6 +28,8 @@ class Sequence:
     max_length: int
     queued_at: float
     constraint: Constraint | None = None
+    turn: tuple[float, int] = (0.0, 0)
+    """The scheduler serves the lowest first."""
     snapshot_lengths: list[int] = field(default_factory=list)
     """Where later requests are likely to branch off, in order."""
     cached_tokens: int = 0
@@ -41,6 +43,13 @@ class Sequence:
         """How many more tokens it may gain, beyond those in the table."""
         return min(len(self.job.prompt) + self.job.sampling.max_tokens, self.max_length) - len(
             self.table
+        )
+
+    @property
+    def penalised(self) -> bool:
+        options = self.job.sampling
+        return bool(
+            options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty
         )
 
     @property

@@ -1,13 +1,9 @@
 """What a position table holds at each position: a token id, or part of an image."""
 
-from collections.abc import Iterable, Sequence
-
 from instep_core.messages import ImageSpan
+from instep_core.prefixes import image_item, make_items
 
-
-def image_item(image: ImageSpan) -> int:
-    """Placeholder ids are alike for all images, so their positions hold the content's hash."""
-    return -1 - int.from_bytes(image.digest)
+__all__ = ["image_item", "is_token", "make_items", "positions_of"]
 
 
 def is_token(item: int) -> bool:
@@ -16,10 +12,3 @@ def is_token(item: int) -> bool:
 
 def positions_of(image: ImageSpan) -> range:
     return range(image.start, image.start + image.length)
-
-
-def make_items(tokens: Iterable[int], images: Sequence[ImageSpan]) -> list[int]:
-    items = list(tokens)
-    for image in images:
-        items[image.start : image.start + image.length] = [image_item(image)] * image.length
-    return items

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from instep_core.messages import MissReason
+from instep_core.prefixes import salt_name
 from instep_kernels.batch import NO_SLOT
 from instep_kernels.cache_layers import PAGE_TOKENS
+from instep_workers.cache.directory import Directory
 from instep_workers.cache.prefix_tree import Key, Node
 from instep_workers.cache.storage import Storage, first_live_page, pages_for
 from instep_workers.cache.table import PositionTable, Prefix
@@ -28,6 +30,12 @@ class PrefixCache:
         self._storage = storage
         # Its children are the roots of the namespaces.
         self._top = Node(None, (), len(storage.windows))
+        self._clears = 0
+        self.directory = Directory()
+
+    def namespace(self, cache_salt: str) -> Key:
+        """Tables from before a `clear` stay in their old namespace, where no later one looks."""
+        return self._clears, salt_name(cache_salt)
 
     def match(self, table: PositionTable, limit: int) -> Match:
         """Looks for the table's first `limit` items, to the token."""
@@ -57,25 +65,30 @@ class PrefixCache:
     def commit(self, table: PositionTable, snapshots: Sequence[int] = ()) -> None:
         """Commits the table's step, and keeps its whole pages and its state at `snapshots`."""
         # Before the commit, which gives back pages behind a window and slots that were passed.
-        self._keep_pages(table, table.scheduled - table.scheduled % PAGE_TOKENS)
+        self._keep_pages(table, table.step_end - table.step_end % PAGE_TOKENS)
         for length in snapshots:
             self._keep_snapshot(table, length, table.state_writes[length])
         table.commit()
 
     def keep_all(self, table: PositionTable) -> None:
         """Keeps all that is committed. The table copies its last page before it writes again."""
-        assert table.scheduled == table.committed
         self._keep_pages(table, table.committed)
         if table.state != NO_SLOT:
             self._keep_snapshot(table, table.committed, table.state)
 
     def clear(self) -> None:
+        self._clears += 1
+        self.directory.clear()
         for pool in (self._storage.pages, self._storage.slots):
             while pool and pool.kept:
                 pool.evict()
 
     def _root(self, table: PositionTable) -> Node:
-        return self._top.children.get(table.namespace) or self._top.add_child(table.namespace)
+        if (root := self._top.children.get(table.namespace)) is None:
+            root = self._top.add_child(table.namespace)
+            if table.namespace[0] == self._clears:
+                root.name = table.namespace[-1]
+        return root
 
     def _walk(self, table: PositionTable, limit: int) -> tuple[list[Node], int]:
         items = table.items
@@ -143,8 +156,15 @@ class PrefixCache:
                         self._storage.pages.keep(own, partial(self._lose_page, node, group))
                 elif whole:
                     table.share_page(group, index, kept)
+            if whole and not self._storage.slots and self.directory.lacks(node):
+                self._list_if_stored(path)
             if index == pages_for(length) - 1:
                 self._prune(node)
+
+    def _list_if_stored(self, path: list[Node]) -> None:
+        length = len(path) * PAGE_TOKENS
+        if self._stored_length(path, length) == length:
+            self.directory.add(path[-1])
 
     def _child_for(self, parent: Node, key: Key) -> Node | None:
         """The node for `key`, or None if a longer one covers it."""
@@ -169,16 +189,20 @@ class PrefixCache:
         node, key = self._snapshot_place(path, table, length)
         if key not in node.snapshots:
             node.snapshots[key] = slot
+            self.directory.add(node)
             slots.keep(slot, partial(self._lose_snapshot, node, key))
             if slots.kept > self._storage.max_snapshots:
                 slots.evict()
 
     def _lose_page(self, node: Node, group: int) -> None:
         node.pages[group] = NO_SLOT
+        if not self._storage.slots:
+            self.directory.remove_readers(node, group, self._storage.windows[group])
         self._prune(node)
 
     def _lose_snapshot(self, node: Node, key: Key) -> None:
         del node.snapshots[key]
+        self.directory.remove(node)
         self._prune(node)
 
     def _prune(self, node: Node) -> None:
@@ -191,4 +215,5 @@ class PrefixCache:
                 for key in (node.key[:length] for length in range(1, len(node.key) + 1)):
                     if key in parent.snapshots and not parent.covers(key):
                         slots.forget(parent.snapshots.pop(key))
+                        self.directory.remove(parent)
             node = parent

@@ -3,6 +3,7 @@
 from bisect import bisect_left, insort
 from collections.abc import Sequence
 
+from instep_core.prefixes import longer_name
 from instep_kernels.batch import NO_SLOT
 
 Key = tuple[int, ...]
@@ -19,12 +20,18 @@ class Node:
     No child's key is a prefix of a sibling's, and a key shorter than a page is a leaf.
     """
 
-    __slots__ = ("_sorted_keys", "children", "key", "pages", "parent", "snapshots")
+    __slots__ = ("_sorted_keys", "children", "depth", "key", "name", "pages", "parent", "snapshots")
 
     def __init__(self, parent: "Node | None", key: Key, groups: int) -> None:
         self.parent = parent
         """None for the root, and once the node is removed."""
         self.key = key
+        self.depth: int = parent.depth + 1 if parent else -1
+        """In pages, from its namespace's root."""
+        self.name: int | None = None
+        """What routers call the prefix that ends here. None if no new request can reach it."""
+        if parent and parent.name is not None:
+            self.name = longer_name(parent.name, key)
         self.pages = [NO_SLOT] * groups
         self.children: dict[Key, Node] = {}
         self.snapshots: dict[Key, int] = {}

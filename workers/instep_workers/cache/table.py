@@ -40,14 +40,18 @@ class PositionTable:
         """Tables share cached prefixes only within one."""
         self.drafted = 0
         """How many of the last items are proposals that the scheduled step will check."""
+        self.pending: int | None = None
+        """If the last item stands for a token that a running step is picking: that step's draw."""
         self.committed = 0
         self.scheduled = 0
+        self._later_steps: list[int] = []
+        """Where each scheduled step but the oldest starts."""
         self.pages: list[list[int]] = [[] for _ in storage.windows]
         """For each group, the page of each run of 16 positions; NO_SLOT behind its window."""
         self.state = NO_SLOT
         """The slot with the recurrent state after `committed` items."""
         self.state_writes: dict[int, int] = {}
-        """The slots that the scheduled step writes, by how many items each will cover."""
+        """The slots that scheduled steps write, by how many items each will cover."""
         self.kept_path: list[Node] = []
         """The prefix cache's bookmark: its node for each whole page that it has seen."""
 
@@ -58,13 +62,34 @@ class PositionTable:
     def unscheduled(self) -> int:
         return len(self.items) - self.scheduled
 
+    @property
+    def step_end(self) -> int:
+        """Where the oldest scheduled step ends."""
+        return self._later_steps[0] if self._later_steps else self.scheduled
+
+    @property
+    def step_start(self) -> int:
+        """Where the newest scheduled step starts."""
+        return self._later_steps[-1] if self._later_steps else self.committed
+
+    @property
+    def known(self) -> int:
+        return len(self.items) - (self.pending is not None)
+
     def run_around(self, length: int) -> range | None:
         """The unbroken run that a cut after `length` items would break."""
         return next((run for run in self.unbroken if run.start < length < run.stop), None)
 
     def append(self, items: Iterable[int]) -> None:
+        """The first of them takes the place of a pending token."""
         assert not self.drafted
-        self.items.extend(items)
+        self.items[self.known :] = items
+        self.pending = None
+
+    def append_pending(self, draw: int) -> None:
+        assert self.committed < self.scheduled == self.known == len(self.items)
+        self.append([0])
+        self.pending = draw
 
     def start_from(self, prefix: Prefix) -> None:
         """Shares what was computed elsewhere for this table's first items."""
@@ -94,11 +119,13 @@ class PositionTable:
         return fresh * len(self.pages) + len(self._groups_with_shared_tail())
 
     def schedule(self, count: int, snapshots: Sequence[int] = ()) -> None:
-        """Finds private storage for the next `count` items.
+        """Finds private storage for the next `count` items, as one more step.
 
         Recurrent state is also saved at each length in `snapshots`.
         """
-        assert self.scheduled == self.committed and 0 < count <= self.unscheduled
+        assert not self.drafted and 0 < count <= self.unscheduled
+        if self.scheduled > self.committed:
+            self._later_steps.append(self.scheduled)
         pool = self._storage.pages
         for group in self._groups_with_shared_tail():
             shared, group[-1] = group[-1], pool.allocate()
@@ -125,11 +152,12 @@ class PositionTable:
         self._unschedule(self.scheduled - count)
 
     def commit(self) -> None:
-        """Records that the scheduled step has finished."""
-        self.committed, self.drafted = self.scheduled, 0
+        """Records that the oldest scheduled step has finished."""
+        self.committed, self.drafted = self.step_end, 0
+        del self._later_steps[:1]
         if self.state_writes:
             self._replace_state(self.state_writes.pop(self.committed))
-            self._release_state_writes(beyond=0)
+            self._release_state_writes(range(self.committed))
         for group, window in zip(self.pages, self._storage.windows, strict=True):
             index = first_live_page(self.committed, window) - 1
             while index >= 0 and group[index] != NO_SLOT:
@@ -138,9 +166,11 @@ class PositionTable:
                 index -= 1
 
     def abort(self) -> None:
-        """Records that the scheduled step failed or never ran."""
+        """Records that the scheduled steps failed or never ran."""
         self.reject_drafts(self.drafted)
         self._unschedule(self.committed)
+        self._later_steps.clear()
+        self.append(())
 
     def truncate(self, length: int) -> None:
         """Drops the items from `length` on, and all of an unbroken run that reaches past it.
@@ -192,7 +222,7 @@ class PositionTable:
                 self.state_writes[length] = slots.allocate()
 
     def _unschedule(self, length: int) -> None:
-        self._release_state_writes(beyond=length)
+        self._release_state_writes(range(length + 1, self.scheduled + 1))
         # Last pages first: they are evicted in this order, and a prefix outlives what follows it.
         for _ in range(pages_for(self.scheduled) - pages_for(length)):
             for group in self.pages:
@@ -210,7 +240,7 @@ class PositionTable:
             self._storage.slots.release(self.state)
         self.state = slot
 
-    def _release_state_writes(self, beyond: int) -> None:
+    def _release_state_writes(self, lengths: range) -> None:
         if slots := self._storage.slots:
-            for length in [length for length in self.state_writes if length > beyond]:
+            for length in [length for length in self.state_writes if length in lengths]:
                 slots.release(self.state_writes.pop(length))

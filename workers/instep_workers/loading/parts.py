@@ -111,7 +111,7 @@ class Parts:
             floats = weight.floats(dtype) if isinstance(weight, Quantized) else weight.to(dtype)
             return backend.matrix(floats, bias)
         if isinstance(weight, Quantized):
-            return backend.matrix(weight.blocks(), bias)
+            return backend.matrix(weight.blocks(backend.block_kinds), bias)
         return backend.matrix(weight, bias, config.quantize)
 
     def vector(self, name: str, size: int) -> Vector:

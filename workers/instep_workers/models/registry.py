@@ -5,6 +5,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, cast
 
 from instep_core.errors import ConfigError
+from instep_workers.loading.schemes import check_quantization
 
 if TYPE_CHECKING:
     from instep_workers.loading.parts import Parts
@@ -36,14 +37,7 @@ def check_supported(config: Mapping[str, Any]) -> None:
             f"The architecture {model_type!r} is not supported; "
             f"expected a model_type among {', '.join(_BUILDERS)}."
         )
-    if quantization := config.get("quantization_config"):
-        method = (
-            quantization.get("quant_method") if isinstance(quantization, dict) else quantization
-        )
-        raise ConfigError(
-            f"Checkpoints quantised with {method!r} are not supported. "
-            "Use the unquantised model, with --quantize q8_0 if it must be smaller."
-        )
+    check_quantization(config.get("quantization_config"))
 
 
 def builder_for(config: Mapping[str, Any]) -> "Callable[[ModelConfig, Parts], Decoder]":

@@ -80,6 +80,7 @@ class GuessSampler:
         self._backend = backend
         self._vocab_size = vocab_size
         self._token_ids = None if token_ids is None else token_ids.numpy()
+        self._device_ids: torch.Tensor | None = None
 
     def __call__(self, logits: torch.Tensor, sequences: list[Sequence]) -> list[Guess]:
         draws = [draw_at(sequence, len(sequence.table) - 1) for sequence in sequences]
@@ -93,6 +94,9 @@ class GuessSampler:
     def _in_target_ids(self, logits: torch.Tensor) -> torch.Tensor:
         if self._token_ids is None and logits.shape[1] == self._vocab_size:
             return logits
+        if not logits.is_cpu:
+            return self._widened_on_device(logits)
+        # In numpy, since torch would wake threads of its own beside the kernels'.
         wide = np.full((len(logits), self._vocab_size), NEVER, np.float32)
         if self._token_ids is None:
             # Two models with one tokenizer may pad their embeddings differently.
@@ -101,3 +105,11 @@ class GuessSampler:
         else:
             wide[:, self._token_ids] = logits.numpy()
         return torch.from_numpy(wide)
+
+    def _widened_on_device(self, logits: torch.Tensor) -> torch.Tensor:
+        if self._device_ids is None:
+            shared = np.arange(min(logits.shape[1], self._vocab_size))
+            ids = shared if self._token_ids is None else self._token_ids
+            self._device_ids = torch.as_tensor(ids, dtype=torch.int64, device=logits.device)
+        wide = logits.new_full((len(logits), self._vocab_size), NEVER)
+        return wide.index_copy_(1, self._device_ids, logits[:, : len(self._device_ids)])

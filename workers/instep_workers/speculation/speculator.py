@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from instep_core.config import MAX_DRAFT_TOKENS
-from instep_core.errors import InstepError
+from instep_core.errors import DeviceFaultError, InstepError
 from instep_workers.plan import Span, StepPlan, scheduled_span
 from instep_workers.sequence import Sequence
 from instep_workers.speculation.drafter import Drafter, Guess
@@ -160,11 +160,15 @@ class Speculator:
     def _guess(self, sequences: list[Sequence]) -> list[Guess | None]:
         try:
             return self._drafter.guess(sequences)
+        except DeviceFaultError:
+            raise
         except Exception:
             if len(sequences) > 1:
                 return [self._guess([sequence])[0] for sequence in sequences]
-            job_id = sequences[0].job.id
-            _log.exception("The drafter failed, and is switched off for job %r", job_id)
+            job_id, fields = sequences[0].job.id, {"request_id": sequences[0].job.request_id}
+            _log.exception(
+                "The drafter failed, and is switched off for job %r", job_id, extra=fields
+            )
             self._drafter.forget(job_id)
             self._switched_off.add(job_id)
             self.failures += 1

@@ -48,7 +48,7 @@ class _Clusters:
     def logits(self, scores: torch.Tensor) -> torch.Tensor:
         """A row of `scores` is a hidden state, then its product with each centroid."""
         logits = np.full((len(scores), self._vocab_size), NEVER, np.float32)
-        for row, out in zip(scores.numpy(), logits, strict=True):
+        for row, out in zip(scores.cpu().numpy(), logits, strict=True):
             best = np.argpartition(row[self._width :], -self._chosen)[-self._chosen :]
             tokens = self._members[best].ravel()
             batch = Batch(
@@ -56,8 +56,9 @@ class _Clusters:
                 positions=np.zeros_like(tokens),
                 span_starts=np.array([0, len(tokens)], np.int32),
             )
+            rows = self._look_up(batch)[0].cpu().numpy()
             # Unlike a matrix product, einsum wakes no threads beside the kernels' own.
-            out[tokens] = np.einsum("td,d->t", self._look_up(batch)[0].numpy(), row[: self._width])
+            out[tokens] = np.einsum("td,d->t", rows, row[: self._width])
         return torch.from_numpy(logits)
 
 

@@ -10,9 +10,7 @@ from collections.abc import Callable
 from collections.abc import Sequence as Several
 from dataclasses import replace
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from instep_kernels.cache_layers import CacheMemory, RowLayer
 from instep_kernels.handles import Act
@@ -61,18 +59,18 @@ class Head(DraftSource):
 class _HeadDrafter(Drafter):
     def __init__(self, head: Head, *, first: Program, later: Program) -> None:
         self._head, self._first, self._later = head, first, later
-        self._features: dict[Sequence, NDArray[np.float32]] = {}
+        self._features: dict[Sequence, torch.Tensor] = {}
 
     def guess(self, sequences: list[Sequence]) -> list[Guess | None]:
         batch = build_batch(tuple(map(self._head.span_of, sequences)))
         if sequences[0].table.drafted:
-            own = np.stack([self._features[sequence] for sequence in sequences])
-            scores, features = self._later(replace(batch, inputs=(own,)))
+            own = torch.stack([self._features[sequence] for sequence in sequences])
+            scores, features = self._later(replace(batch, inputs=(own.numpy() if own.is_cpu else own,)))
         else:
             scores, features = self._first(batch)
         guesses = self._head.pick(scores, sequences)
         # Only now, so that a round that failed can be asked for again.
-        self._features.update(zip(sequences, features.numpy().copy(), strict=True))
+        self._features.update(zip(sequences, features.clone(), strict=True))
         return list(guesses)
 
     def finish_step(self) -> None:

@@ -1,0 +1,158 @@
+"""Steps that are planned while earlier ones run, on a device that is late and may fail."""
+
+import random
+from collections import Counter, deque
+from dataclasses import replace
+
+import pytest
+
+from instep_core.config import EngineConfig
+from instep_core.errors import DeviceFaultError, DeviceFullError
+from instep_kernels.cpu.backend import CpuBackend
+from instep_workers.loading.load import load_model
+from instep_workers.startup import build_engine
+from tests.support.engines import GREEDY, SAMPLED, Driver, fresh_engine, random_prompt
+from tests.support.traffic import CONTEXT, outcome, run_traffic
+
+
+class LateBackend(CpuBackend):
+    """Queues its work, and does it in order only once the host waits for picks."""
+
+    overlaps = True
+
+    def __init__(self):
+        super().__init__()
+        self.queue = deque()
+        self.latest_picks = []
+        self.seen = Counter()
+        self.before_step = self.before_picks = lambda _: None
+
+    def copy_row(self, *arguments):
+        self.queue.append(lambda: CpuBackend.copy_row(self, *arguments))
+
+    def compile(self, forward, cache=None):
+        program = super().compile(forward, cache)
+
+        def enqueue(batch):
+            self.before_step(batch)
+            self.seen.update(steps=1, ahead=bool(self.queue), fed=len(batch.fed_rows))
+            results, picks = [], self.latest_picks
+
+            def run():
+                tokens = batch.tokens.copy()
+                tokens[batch.fed_rows] = [max(picks[draw].token, 0) for draw in batch.fed_picks]
+                results.extend(program(replace(batch, tokens=tokens)))
+
+            self.queue.append(run)
+            return [results]
+
+        return enqueue
+
+    def start_sampling(self, logits, draws):
+        picks = self.latest_picks = []
+        self.queue.append(lambda: picks.extend(CpuBackend.sample(self, logits[0], draws)))
+
+        def wait():
+            while not picks:
+                self.queue.popleft()()
+            self.before_picks(draws)
+            return picks
+
+        return wait
+
+
+def late_engine(model, *, stages=None, cache_tokens=4096, **settings):
+    backend = LateBackend()
+    config = EngineConfig(model=str(model), cache_tokens=cache_tokens, **settings)
+    engine = build_engine(load_model(config, backend), backend, config)[0]
+    if stages:
+        engine._runner.steps_in_flight, engine._runner.feeds_picks = stages, False
+    return Driver(engine), backend
+
+
+def raise_(error):
+    raise error
+
+
+@pytest.mark.parametrize("stages", [None, 3])
+@pytest.mark.parametrize("family", ["qwen2", "nemotron_h"])
+def test_random_traffic_keeps_its_bits(small_model, family, stages):
+    lone, seen = fresh_engine(small_model(family), max_context=CONTEXT), Counter()
+    for seed in range(4):
+        chance = random.Random(seed)
+        driver, backend = late_engine(
+            small_model(family),
+            stages=stages,
+            cache_tokens=CONTEXT,
+            step_tokens=(3, 7, 16, 50)[seed],
+            max_running=chance.choice((3, 8)),
+            snapshot_memory=chance.choice((0, 100_000, 1_000_000)),
+        )
+
+        def sometimes_fail(_, engine=driver.engine, chance=chance):
+            # Only among several steps, which are then run again: a lone failure ends its job.
+            if engine._flights and chance.random() < 0.03:
+                seen.update(failures=1)
+                raise RuntimeError("planted")
+
+        backend.before_step = backend.before_picks = sometimes_fail
+        for job_id, expected in run_traffic(driver, lone, chance).items():
+            assert outcome(driver.answers[job_id]) == expected, (seed, job_id)
+            seen.update(cached=driver.answers[job_id].cached)
+        load, storage = driver.engine.load(), driver.engine._storage
+        assert load.position_violations_total == 0
+        for pool in filter(None, (storage.pages, storage.slots)):
+            assert pool.held == pool.leaked() == 0
+        seen.update(backend.seen, preempted=load.preemptions_total)
+    assert all(seen[path] for path in ("ahead", "cached", "preempted", "failures")), seen
+    assert bool(seen["fed"]) == (stages is None)
+
+
+def test_every_decoding_step_is_planned_ahead_and_none_is_spare(llama):
+    driver, backend = late_engine(llama)
+    assert (
+        driver.generate(random_prompt(9)).bits
+        == fresh_engine(llama).generate(random_prompt(9)).bits
+    )
+    assert backend.seen == {"steps": 24, "ahead": 23, "fed": 23}
+
+
+def test_a_penalised_sequence_is_in_every_step(llama):
+    driver, backend = late_engine(llama)
+    driver.submit(random_prompt(9), GREEDY)
+    driver.submit(random_prompt(9, seed=1), SAMPLED)
+    driver.finish()
+    assert backend.seen["steps"] == 24
+
+
+def test_stages_share_the_sequences(llama):
+    driver, backend = late_engine(llama, stages=2)
+    sizes = Counter()
+    backend.before_step = lambda batch: sizes.update([len(batch.spans)])
+    driver.generate_all([random_prompt(5, seed) for seed in range(6)])
+    assert sizes[3] >= 2 * 22 and backend.seen["ahead"] >= 2 * 22
+
+
+def test_running_out_of_memory_preempts_and_changes_no_answer(llama):
+    prompts = [random_prompt(70, seed) for seed in range(4)]
+    driver, backend = late_engine(llama)
+    backend.before_step = lambda batch: len(batch.tokens) > 20 and raise_(DeviceFullError("full"))
+    answers = driver.generate_all(prompts)
+    assert driver.engine.load().preemptions_total > 0
+    assert [a.bits for a in answers] == [a.bits for a in fresh_engine(llama).generate_all(prompts)]
+
+
+def test_a_job_that_never_fits_fails_alone(llama):
+    driver, backend = late_engine(llama)
+    backend.before_step = lambda batch: 50 in batch.positions and raise_(DeviceFullError("full"))
+    long, short = driver.generate_all([random_prompt(70), random_prompt(5, seed=1)])
+    assert isinstance(long.error, DeviceFullError)
+    assert short.bits == fresh_engine(llama).generate(random_prompt(5, seed=1)).bits
+
+
+@pytest.mark.parametrize("stages", [None, 1])
+def test_a_device_fault_stops_the_engine(llama, stages):
+    driver, backend = late_engine(llama, stages=stages)
+    backend.before_picks = lambda _: raise_(DeviceFaultError("illegal address"))
+    with pytest.raises(DeviceFaultError):
+        driver.generate(random_prompt(5))
