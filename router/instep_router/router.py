@@ -20,6 +20,7 @@ from instep_router.builder import ChoiceBuilder
 from instep_router.checks import check_token_ids, quote
 from instep_router.choice import Choice
 from instep_router.config import RouterConfig
+from instep_router.control import Control
 from instep_router.events import ModelCard, WorkerStatus
 from instep_router.generation import Generation
 from instep_router.images.loader import ImageLoader
@@ -38,6 +39,7 @@ class Router:
     def __init__(self, config: RouterConfig, files: ModelFiles) -> None:
         self.config = config
         self.files = files
+        self.control: Control | None = None
         self.tokenizer = load_tokenizer(files)
         self.metrics = Metrics()
         self._changed = asyncio.Event()
