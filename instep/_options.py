@@ -31,6 +31,8 @@ class Options(TypedDict, total=False):
     """Gives the prompt back in `Choice.prompt`, scored if `logprobs` is set."""
     cache_salt: str | None
     """Requests share cached prefixes only if their salts are equal."""
+    priority: int | None
+    """From -100 to 100, and 0 by default. Lower runs sooner."""
 
     json_object: bool | None
     """The answer is any JSON object. Set at most one of this and the next four."""

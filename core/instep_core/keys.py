@@ -52,6 +52,11 @@ def split_keys(source: str, text: str) -> list[str]:
     return keys
 
 
+def authorization(source: str, text: str) -> str:
+    """A header's value. A client may share its variable with a server, which can list many keys."""
+    return f"Bearer {split_keys(source, text)[0]}"
+
+
 def read_certificates(source: str, path: str | os.PathLike[str]) -> str:
     """As clean PEM text."""
     chain = "\n".join(_CERTIFICATE.findall(read_small_file(source, path))) + "\n"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from instep._cli.connection import RefusedError, Url, check, connect
+from instep._cli.connection import ApiKey, RefusedError, TlsCa, Url, check, connect
 from instep._cli.terminal import print_error, printable
 
 if TYPE_CHECKING:
@@ -26,6 +26,8 @@ def chat(
     max_tokens: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="The longest answer.")
     ] = None,
+    api_key: ApiKey = None,
+    tls_ca: TlsCa = None,
 ) -> None:
     """Talk to a running server. Each line of input is one turn."""
     given = {"temperature": temperature, "seed": seed, "max_tokens": max_tokens}
@@ -34,7 +36,7 @@ def chat(
     interactive = sys.stdin.isatty()
     _tolerate_any_encoding()
 
-    with connect(url) as client:
+    with connect(url, api_key, tls_ca) as client:
         model = check(client.get("/v1/models")).json()["data"][0]["id"]
         if interactive:
             print(f"{printable(model)}. Ctrl-C stops an answer; Ctrl-D leaves.", file=sys.stderr)

@@ -5,13 +5,19 @@ from dataclasses import replace
 
 from instep_core.errors import InvalidRequestError
 from instep_core.messages import Job, Sampling, WorkerInfo
+from instep_router.access.gate import private_salt
 from instep_router.checks import check_count
 from instep_router.choice import Choice
 from instep_router.config import MAX_CHOICES, MAX_SCORES
+from instep_router.exchange import current_exchange
 from instep_router.options import answer_length, resolve_sampling
 from instep_router.prompts import PromptCodec
 from instep_router.replies.planner import ReplyPlan, ReplyPlanner
 from instep_router.request import Chat, Request
+from instep_router.resume import replay, workers_for
+
+# In characters to tokenize.
+_COST_OF_A_REPLAYED_TOKEN = 16
 
 
 class ChoiceBuilder:
@@ -23,8 +29,12 @@ class ChoiceBuilder:
     async def build(
         self, id_: str, request: Request, workers: Sequence[WorkerInfo]
     ) -> list[Choice]:
+        options, resume = request.options, request.resume
+        if resume:
+            workers = workers_for(resume, options.seed, workers)
         max_context = min(worker.max_context for worker in workers)
-        options = request.options
+        cache_salt = private_salt(options.cache_salt)
+        request_id = current_exchange().request_id
         sampling = resolve_sampling(options, self._defaults, workers[0].vocab_size)
         n = options.n or 1
         if not request.prompts:
@@ -59,7 +69,9 @@ class ChoiceBuilder:
                     choice=choice,
                     message_ends=ready.message_ends,
                     images=ready.images,
-                    cache_salt=options.cache_salt,
+                    cache_salt=cache_salt,
+                    priority=options.priority,
+                    request_id=request_id,
                 )
                 # A chat's answer is a text of its own; a completion continues its prompt.
                 reply = plan.stream(stop=options.stop, prompt=() if ready.chat else tokens)
@@ -67,6 +79,9 @@ class ChoiceBuilder:
                 choices.append(Choice(len(choices), job, reply, echo_text, rule))
         scores = sum(_most_scores(choice.job) for choice in choices)
         check_count("logprobs", scores, MAX_SCORES, "possible scores in this reply")
+        if resume:
+            size = sum(len(tokens) for _, tokens in resume.choices) * _COST_OF_A_REPLAYED_TOKEN
+            await self._codec.offload(size, lambda: replay(resume, choices, workers[0].vocab_size))
         return choices
 
 

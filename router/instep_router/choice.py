@@ -1,6 +1,7 @@
 """One answer in the making. It holds all that is needed to go on with it on another worker."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from instep_core.errors import EngineError, PositionError
@@ -31,6 +32,9 @@ class Choice:
         self.accepted_drafts = 0
         self.rejected_drafts = 0
         self.rule = rule
+        self.resumed = False
+        """Another router began it, and has counted its prompt."""
+        self.pinned_fingerprint: str | None = None
         self._reply = reply
         self._echo_text = echo_text
         self._scores: list[Score] = []
@@ -48,6 +52,18 @@ class Choice:
         sampling = replace(self.job.sampling, score_prompt=False)
         return replace(self.job, sampling=sampling, generated=tuple(self.tokens))
 
+    def replay(self, tokens: Sequence[int]) -> None:
+        """Takes the tokens that the caller has, up to the answer's end, and sends none again."""
+        sampling = self.job.sampling
+        stopped = self._push(tokens[: sampling.max_tokens])
+        if stopped or len(self.tokens) == sampling.max_tokens:
+            self._end("stop" if stopped else "length")
+        self.read()
+        self.resumed = True
+        self._echo_text = None
+        sampling = replace(sampling, score_prompt=False)
+        self.job = replace(self.job, sampling=sampling, generated=tuple(self.tokens))
+
     def advance(self, progress: Progress) -> None:
         if progress.error:
             raise progress.error
@@ -62,15 +78,7 @@ class Choice:
 
         scores = [_finite(score) for score in progress.scores]
         before = len(self.tokens)
-        finish = progress.finish
-        for token in progress.tokens:
-            self.tokens.append(token)
-            if token not in self.job.sampling.stop_token_ids:
-                self._reply.push(token)
-                self._take_reply()
-            if self._reply.stopped or self._rule_finish():
-                finish = "stop"
-                break
+        finish: FinishReason | None = "stop" if self._push(progress.tokens) else progress.finish
         kept = len(self.tokens) - before
         self._scores += scores[:kept]
         # Drafts past a stop are not in the answer, although the model agreed with them.
@@ -99,6 +107,18 @@ class Choice:
         self._scores.clear()
         self._unread_echo = None
         return delta
+
+    def _push(self, tokens: Sequence[int]) -> bool:
+        """Returns whether one of them stopped the answer. Those after it are dropped."""
+        for token in tokens:
+            self.tokens.append(token)
+            if token in self.job.sampling.stop_token_ids:
+                return True
+            self._reply.push(token)
+            self._take_reply()
+            if self._reply.stopped or self._rule_finish():
+                return True
+        return False
 
     def _take_reply(self) -> None:
         piece = self._reply.read()

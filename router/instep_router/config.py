@@ -1,6 +1,11 @@
 """Where a router listens, and the limits it holds requests to."""
 
 from dataclasses import dataclass, field
+from typing import Literal
+
+from instep_router.access.config import Access
+
+Routing = Literal["cache-aware", "round-robin"]
 
 MAX_CHOICES = 128
 """Prompts times `n`, in one request."""
@@ -52,6 +57,12 @@ class RouterConfig:
     """Admitted choices, running or waiting, for each worker."""
     max_queued_caches: float = 8.0
     """Admitted tokens, as a multiple of what the workers' caches hold."""
+    routing: Routing = "cache-aware"
+    stall_timeout: float = 30.0
+    """Seconds that a worker may be silent, or finish no step, before its requests move."""
+    client_timeout: float = 60.0
+    """Seconds that a caller may stall an upload, or leave its answer unread."""
+    access: Access = field(default_factory=Access)
     max_attempts: int = 3
     """How many workers one choice may be sent to."""
     command_timeout: float = 120.0

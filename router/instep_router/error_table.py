@@ -1,11 +1,13 @@
 """The one table that says how each error looks on each front."""
 
 import logging
+import traceback
 from dataclasses import dataclass
 
 from grpc import StatusCode
 
 from instep_core import errors
+from instep_router.exchange import current_exchange
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +38,18 @@ _TABLE: dict[type, tuple[int, StatusCode, str, str]] = {
     errors.ModelNotFoundError: (404, StatusCode.NOT_FOUND, _INVALID, "model_not_found"),
     errors.NotFoundError: (404, StatusCode.NOT_FOUND, _INVALID, "not_found"),
     errors.ConflictError: (409, StatusCode.FAILED_PRECONDITION, _INVALID, "conflict"),
+    errors.AuthenticationError: (
+        401,
+        StatusCode.UNAUTHENTICATED,
+        "authentication_error",
+        "unauthenticated",
+    ),
+    errors.PermissionDeniedError: (
+        403,
+        StatusCode.PERMISSION_DENIED,
+        "permission_error",
+        "permission_denied",
+    ),
     errors.OverloadedError: (429, StatusCode.RESOURCE_EXHAUSTED, "rate_limit_error", "overloaded"),
     errors.UnavailableError: (503, StatusCode.UNAVAILABLE, "server_error", "unavailable"),
     errors.InstepError: (500, StatusCode.INTERNAL, "server_error", "internal_error"),
@@ -43,14 +57,21 @@ _TABLE: dict[type, tuple[int, StatusCode, str, str]] = {
 
 
 def describe(error: Exception) -> Failure:
-    """An error that was not written for users is logged, and its text is kept from them."""
+    """Also notes the failure in the current exchange.
+
+    An error that was not written for users is logged, and is kept from them.
+    """
     if not isinstance(error, errors.InstepError):
-        logger.error("A request failed unexpectedly", exc_info=error)
+        # Without its text, which may quote a prompt.
+        where = "".join(traceback.format_tb(error.__traceback__))
+        logger.error("A request failed unexpectedly with %s\n%s", type(error).__name__, where)
         error = errors.InstepError("The server failed unexpectedly. Its log has the cause.")
-    return Failure(
+    failure = Failure(
         *next(_TABLE[kind] for kind in type(error).__mro__ if kind in _TABLE),
         # A message may quote input, and neither front can send a lone surrogate.
         message=str(error).encode(errors="backslashreplace").decode(),
         field=error.field if isinstance(error, errors.InvalidRequestError) else None,
         retry_after=error.retry_after if isinstance(error, errors.RetryableError) else None,
     )
+    current_exchange().error_code = failure.code
+    return failure

@@ -1,15 +1,20 @@
 """One admitted request: the event stream that a front reads, and its single way of ending."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable, Sequence
 from typing import Literal, Self
 
 from instep_core.errors import PositionError
-from instep_core.messages import Progress
+from instep_core.messages import Progress, Started
 from instep_router.choice import Choice
 from instep_router.events import Delta, Usage
+from instep_router.exchange import current_exchange
 from instep_router.metrics import Metrics
+from instep_router.timeline import Timeline
+
+logger = logging.getLogger(__name__)
 
 Outcome = Literal["completed", "cancelled", "failed"]
 
@@ -34,15 +39,16 @@ class Generation:
         self.created = int(time.time())
         self.model = model
         self.seed = choices[0].job.sampling.seed
-        self.fingerprint = fingerprint
+        self.fingerprint = choices[0].pinned_fingerprint or fingerprint
         self.choices = choices
         self.n = n
         self.prompts = tuple(choice.job.prompt for choice in choices[::n])
+        self.timeline = Timeline(time.monotonic())
         self._arrived = arrived
         self._metrics = metrics
         self._stop_jobs = stop_jobs
         self._release = release
-        self._unfinished = len(choices)
+        self._unfinished = sum(not choice.finish for choice in choices)
         self._last_token_times: dict[int, float] = {}
         self._unread: dict[int, Choice] = {}
         self._news = asyncio.Event()
@@ -59,7 +65,9 @@ class Generation:
         for first in range(0, len(self.choices), self.n):
             # Later choices may hit what the first one computed, which saved the caller nothing.
             starts = (choice.started for choice in self.choices[first : first + self.n])
-            cached += min((start.cached_tokens for start in starts if start), default=0)
+            least = min((start.cached_tokens for start in starts if start), default=0)
+            # A resumed choice may find its answer so far in the cache too.
+            cached += min(least, len(self.choices[first].job.prompt))
         return Usage(
             prompt_tokens=sum(map(len, self.prompts)),
             completion_tokens=sum(len(choice.tokens) for choice in self.choices),
@@ -69,6 +77,9 @@ class Generation:
         )
 
     def __enter__(self) -> Self:
+        current_exchange().generation = self
+        if not self._unfinished:  # It was resumed after its last token.
+            self._end("completed")
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -108,7 +119,7 @@ class Generation:
             self.fail(error)
             return
         if choice.started and not was_started:
-            self._metrics.observe_start(len(choice.job.prompt), choice.started)
+            self._observe_start(choice, choice.started)
         if gained := len(choice.tokens) - before:
             self._observe_tokens(choice.index, gained)
         self._unread[choice.index] = choice
@@ -120,6 +131,10 @@ class Generation:
 
     def placed(self, choice: Choice, worker_id: str) -> None:
         """Notes, for the log and the trace, that `choice` was sent to a worker."""
+        if move := self.timeline.place(time.monotonic(), choice.index, worker_id):
+            fields = {"request_id": choice.job.request_id, "choice": choice.index}
+            fields |= {"from": move.source, "to": move.target, "tokens": len(choice.tokens)}
+            logger.info("Moved a job", extra=fields)
 
     def fail(self, error: Exception) -> None:
         if not self.ended:
@@ -129,6 +144,7 @@ class Generation:
     def _end(self, outcome: Outcome) -> None:
         if self.ended:
             return
+        self.timeline.ended = time.monotonic()
         self._ended.set()
         self._news.set()
         self._stop_jobs(self)
@@ -136,10 +152,17 @@ class Generation:
         if outcome == "completed":
             self._metrics.request_seconds.observe(time.monotonic() - self._arrived)
 
+    def _observe_start(self, choice: Choice, started: Started) -> None:
+        if self.timeline.first_progress is None:
+            self.timeline.first_progress = time.monotonic()
+            self.timeline.queue_seconds = started.queue_seconds
+        if not choice.resumed:
+            self._metrics.observe_start(len(choice.job.prompt), started)
+
     def _observe_tokens(self, index: int, count: int) -> None:
         now = time.monotonic()
         self._metrics.generated_tokens.inc(count)
-        if not self._last_token_times:
+        if not self._last_token_times and not any(choice.resumed for choice in self.choices):
             self._metrics.first_token_seconds.observe(now - self._arrived)
         if (last := self._last_token_times.get(index)) is not None:
             for _ in range(count):

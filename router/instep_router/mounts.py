@@ -17,12 +17,15 @@ from instep_router.grpc.server import Services
 from instep_router.infill.grpc import InfillService
 from instep_router.infill.http import infill_routes
 from instep_router.infill.service import Infill
+from instep_router.journal import Journal
 from instep_router.request import Request
 from instep_router.router import Router
+from instep_router.traces import open_tracer
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Mounts:
+    journal: Journal
     routes: Sequence[APIRouter] = ()
     services: Services = field(default_factory=dict)
     with_suffix: Callable[[Request, str], Awaitable[Request]] | None = None
@@ -33,7 +36,10 @@ async def mount(router: Router, cleanup: AsyncExitStack) -> Mounts:
     """`cleanup` is closed after both fronts have stopped."""
     contexts = await open_contexts(router, cleanup)
     infill = await asyncio.to_thread(Infill, router)
+    if tracer := await asyncio.to_thread(open_tracer):
+        cleanup.push_async_callback(asyncio.to_thread, tracer.close)
     return Mounts(
+        journal=Journal(router.metrics.registry, tracer),
         routes=(context_routes(router, contexts), infill_routes(router, infill)),
         services={
             "instep.v1.ContextService": partial(

@@ -12,6 +12,7 @@ from instep_router.checks import check_count, check_range, check_text, check_tok
 from instep_router.request import Options
 
 DEFAULT_COMPLETION_TOKENS = 16
+MAX_PRIORITY = 100
 
 _INT32_MAX = 2**31 - 1
 # Dividing logits by less than this can overflow, and picks the likeliest token anyway.
@@ -48,8 +49,8 @@ def resolve_sampling(options: Options, defaults: Sampling, vocab_size: int) -> S
     check_range("n", options.n, 1, config.MAX_CHOICES)
     check_range("seed", options.seed, -(2**63), 2**64 - 1)
     check_range("logprobs", options.logprobs, 0, config.MAX_LOGPROBS)
+    check_range("priority", options.priority, -MAX_PRIORITY, MAX_PRIORITY)
     _check_stop_strings(options.stop)
-    check_salt(options.cache_salt)
     check_count("stop_token_ids", len(options.stop_token_ids), config.MAX_STOP_TOKENS)
     check_token_ids("stop_token_ids", options.stop_token_ids, vocab_size)
     check_count("logit_bias", len(options.logit_bias), config.MAX_LOGIT_BIASES)

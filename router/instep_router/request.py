@@ -72,6 +72,18 @@ class Options:
     """Requests share cached prefixes only if their salts are equal."""
     structure: Structure | None = None
     """The form that the answer must take."""
+    priority: int = 0
+    """Lower runs sooner."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Resume:
+    """What a caller has of a stream that broke."""
+
+    fingerprint: str
+    prompt_digest: str = ""
+    choices: tuple[tuple[int, tuple[int, ...]], ...] = ()
+    """The index and the tokens of each choice that has appeared in it."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -83,3 +95,4 @@ class Request:
     """Empty means the served model."""
     stop_rule: Callable[[], StopRule] | None = None
     """Called once for each choice."""
+    resume: Resume | None = None

@@ -35,14 +35,15 @@ class RouterServer:
         async with AsyncExitStack() as started:
             # Bound first, so that a busy port is reported before any download.
             listener = started.enter_context(listen(config.host, config.http_port))
+            tls = config.access.tls.load() if config.access.tls else None
             self.router = await asyncio.to_thread(
                 lambda: Router(
                     config, resolve_model(config.model, config.revision, mmproj=config.mmproj)
                 )
             )
             mounts = await mount(self.router, started)
-            grpc = GrpcFront(self.router, config, mounts.services)
-            http = HttpFront(create_app(self.router, mounts), listener)
+            grpc = GrpcFront(self.router, mounts.services, mounts.journal, tls)
+            http = HttpFront(create_app(self.router, mounts), listener, config.client_timeout, tls)
             started.push_async_callback(grpc.stop)
             started.push_async_callback(http.stop)
             # Closed first, so that open requests hear why they ended while the fronts still run.

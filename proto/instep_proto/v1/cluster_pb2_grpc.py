@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class ClusterServiceStub:
-    """Shows operators the cluster behind a router.
+    """Shows operators the cluster behind a router, and changes it. On a server with keys, a change
+    needs the administration key.
     """
 
     def __init__(self, channel):
@@ -45,10 +46,21 @@ class ClusterServiceStub:
                 request_serializer=instep_dot_v1_dot_cluster__pb2.ResetCacheRequest.SerializeToString,
                 response_deserializer=instep_dot_v1_dot_cluster__pb2.ResetCacheResponse.FromString,
                 _registered_method=True)
+        self.DrainWorker = channel.unary_unary(
+                '/instep.v1.ClusterService/DrainWorker',
+                request_serializer=instep_dot_v1_dot_cluster__pb2.DrainWorkerRequest.SerializeToString,
+                response_deserializer=instep_dot_v1_dot_cluster__pb2.DrainWorkerResponse.FromString,
+                _registered_method=True)
+        self.Scale = channel.unary_unary(
+                '/instep.v1.ClusterService/Scale',
+                request_serializer=instep_dot_v1_dot_cluster__pb2.ScaleRequest.SerializeToString,
+                response_deserializer=instep_dot_v1_dot_cluster__pb2.ScaleResponse.FromString,
+                _registered_method=True)
 
 
 class ClusterServiceServicer:
-    """Shows operators the cluster behind a router.
+    """Shows operators the cluster behind a router, and changes it. On a server with keys, a change
+    needs the administration key.
     """
 
     def GetCluster(self, request, context):
@@ -60,6 +72,20 @@ class ClusterServiceServicer:
 
     def ResetCache(self, request, context):
         """Empties the prefix cache of every worker. Running requests go on unharmed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DrainWorker(self, request, context):
+        """Ends a worker once its requests have finished or moved. Returns when that has begun.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Scale(self, request, context):
+        """Sets the number of workers. Returns when the change has begun.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -78,6 +104,16 @@ def add_ClusterServiceServicer_to_server(servicer, server):
                     request_deserializer=instep_dot_v1_dot_cluster__pb2.ResetCacheRequest.FromString,
                     response_serializer=instep_dot_v1_dot_cluster__pb2.ResetCacheResponse.SerializeToString,
             ),
+            'DrainWorker': grpc.unary_unary_rpc_method_handler(
+                    servicer.DrainWorker,
+                    request_deserializer=instep_dot_v1_dot_cluster__pb2.DrainWorkerRequest.FromString,
+                    response_serializer=instep_dot_v1_dot_cluster__pb2.DrainWorkerResponse.SerializeToString,
+            ),
+            'Scale': grpc.unary_unary_rpc_method_handler(
+                    servicer.Scale,
+                    request_deserializer=instep_dot_v1_dot_cluster__pb2.ScaleRequest.FromString,
+                    response_serializer=instep_dot_v1_dot_cluster__pb2.ScaleResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'instep.v1.ClusterService', rpc_method_handlers)
@@ -87,7 +123,8 @@ def add_ClusterServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ClusterService:
-    """Shows operators the cluster behind a router.
+    """Shows operators the cluster behind a router, and changes it. On a server with keys, a change
+    needs the administration key.
     """
 
     @staticmethod
@@ -134,6 +171,60 @@ class ClusterService:
             '/instep.v1.ClusterService/ResetCache',
             instep_dot_v1_dot_cluster__pb2.ResetCacheRequest.SerializeToString,
             instep_dot_v1_dot_cluster__pb2.ResetCacheResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DrainWorker(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/instep.v1.ClusterService/DrainWorker',
+            instep_dot_v1_dot_cluster__pb2.DrainWorkerRequest.SerializeToString,
+            instep_dot_v1_dot_cluster__pb2.DrainWorkerResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Scale(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/instep.v1.ClusterService/Scale',
+            instep_dot_v1_dot_cluster__pb2.ScaleRequest.SerializeToString,
+            instep_dot_v1_dot_cluster__pb2.ScaleResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,7 +27,9 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class ClusterServiceStub:
-    """Shows operators the cluster behind a router."""
+    """Shows operators the cluster behind a router, and changes it. On a server with keys, a change
+    needs the administration key.
+    """
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -37,19 +39,31 @@ class ClusterServiceStub:
     """Lists the workers and their load."""
     ResetCache: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.ResetCacheRequest, _cluster_pb2.ResetCacheResponse]
     """Empties the prefix cache of every worker. Running requests go on unharmed."""
+    DrainWorker: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.DrainWorkerRequest, _cluster_pb2.DrainWorkerResponse]
+    """Ends a worker once its requests have finished or moved. Returns when that has begun."""
+    Scale: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.ScaleRequest, _cluster_pb2.ScaleResponse]
+    """Sets the number of workers. Returns when the change has begun."""
 
 @_typing.type_check_only
 class ClusterServiceAsyncStub(ClusterServiceStub):
-    """Shows operators the cluster behind a router."""
+    """Shows operators the cluster behind a router, and changes it. On a server with keys, a change
+    needs the administration key.
+    """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetCluster: _aio.UnaryUnaryMultiCallable[_cluster_pb2.GetClusterRequest, _cluster_pb2.GetClusterResponse]  # type: ignore[assignment]
     """Lists the workers and their load."""
     ResetCache: _aio.UnaryUnaryMultiCallable[_cluster_pb2.ResetCacheRequest, _cluster_pb2.ResetCacheResponse]  # type: ignore[assignment]
     """Empties the prefix cache of every worker. Running requests go on unharmed."""
+    DrainWorker: _aio.UnaryUnaryMultiCallable[_cluster_pb2.DrainWorkerRequest, _cluster_pb2.DrainWorkerResponse]  # type: ignore[assignment]
+    """Ends a worker once its requests have finished or moved. Returns when that has begun."""
+    Scale: _aio.UnaryUnaryMultiCallable[_cluster_pb2.ScaleRequest, _cluster_pb2.ScaleResponse]  # type: ignore[assignment]
+    """Sets the number of workers. Returns when the change has begun."""
 
 class ClusterServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Shows operators the cluster behind a router."""
+    """Shows operators the cluster behind a router, and changes it. On a server with keys, a change
+    needs the administration key.
+    """
 
     @_abc_1.abstractmethod
     def GetCluster(
@@ -66,5 +80,21 @@ class ClusterServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_cluster_pb2.ResetCacheResponse, _abc.Awaitable[_cluster_pb2.ResetCacheResponse]]:
         """Empties the prefix cache of every worker. Running requests go on unharmed."""
+
+    @_abc_1.abstractmethod
+    def DrainWorker(
+        self,
+        request: _cluster_pb2.DrainWorkerRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cluster_pb2.DrainWorkerResponse, _abc.Awaitable[_cluster_pb2.DrainWorkerResponse]]:
+        """Ends a worker once its requests have finished or moved. Returns when that has begun."""
+
+    @_abc_1.abstractmethod
+    def Scale(
+        self,
+        request: _cluster_pb2.ScaleRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cluster_pb2.ScaleResponse, _abc.Awaitable[_cluster_pb2.ScaleResponse]]:
+        """Sets the number of workers. Returns when the change has begun."""
 
 def add_ClusterServiceServicer_to_server(servicer: ClusterServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

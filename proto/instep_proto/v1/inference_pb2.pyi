@@ -140,7 +140,7 @@ Global___ChatResponse: _TypeAlias = ChatResponse  # noqa: Y015
 
 @_typing.final
 class StreamChatRequest(_message.Message):
-    """The same fields as ChatRequest."""
+    """The fields of ChatRequest, and `resume`."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -152,6 +152,7 @@ class StreamChatRequest(_message.Message):
     TOOL_CHOICE_FIELD_NUMBER: _builtins.int
     PARALLEL_TOOL_CALLS_FIELD_NUMBER: _builtins.int
     CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: _builtins.int
+    RESUME_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The served model's name. Empty means that model; any other name gets NOT_FOUND."""
     add_generation_prompt: _builtins.bool
@@ -176,6 +177,10 @@ class StreamChatRequest(_message.Message):
     def tool_choice(self) -> _generation_pb2.ToolChoice:
         """Whether it must. By default it decides."""
 
+    @_builtins.property
+    def resume(self) -> _generation_pb2.Resume:
+        """Goes on with a stream that broke."""
+
     def __init__(
         self,
         *,
@@ -187,10 +192,11 @@ class StreamChatRequest(_message.Message):
         tool_choice: _generation_pb2.ToolChoice | None = ...,
         parallel_tool_calls: _builtins.bool | None = ...,
         chat_template_kwargs: _builtins.str | None = ...,
+        resume: _generation_pb2.Resume | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_chat_template_kwargs", b"_chat_template_kwargs", "_parallel_tool_calls", b"_parallel_tool_calls", "add_generation_prompt", b"add_generation_prompt", "chat_template_kwargs", b"chat_template_kwargs", "options", b"options", "parallel_tool_calls", b"parallel_tool_calls", "tool_choice", b"tool_choice"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_chat_template_kwargs", b"_chat_template_kwargs", "_parallel_tool_calls", b"_parallel_tool_calls", "add_generation_prompt", b"add_generation_prompt", "chat_template_kwargs", b"chat_template_kwargs", "options", b"options", "parallel_tool_calls", b"parallel_tool_calls", "resume", b"resume", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_chat_template_kwargs", b"_chat_template_kwargs", "_parallel_tool_calls", b"_parallel_tool_calls", "add_generation_prompt", b"add_generation_prompt", "chat_template_kwargs", b"chat_template_kwargs", "messages", b"messages", "model", b"model", "options", b"options", "parallel_tool_calls", b"parallel_tool_calls", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_chat_template_kwargs", b"_chat_template_kwargs", "_parallel_tool_calls", b"_parallel_tool_calls", "add_generation_prompt", b"add_generation_prompt", "chat_template_kwargs", b"chat_template_kwargs", "messages", b"messages", "model", b"model", "options", b"options", "parallel_tool_calls", b"parallel_tool_calls", "resume", b"resume", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_generation_prompt: _TypeAlias = _typing.Literal["add_generation_prompt"]  # noqa: Y015
     _WhichOneofArgType__add_generation_prompt: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]  # noqa: Y015
@@ -220,6 +226,7 @@ class StreamChatResponse(_message.Message):
     SYSTEM_FINGERPRINT_FIELD_NUMBER: _builtins.int
     CHOICES_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    PROMPT_DIGEST_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Names this request."""
     model: _builtins.str
@@ -230,6 +237,8 @@ class StreamChatResponse(_message.Message):
     """The caller's seed, or the one drawn for this request."""
     system_fingerprint: _builtins.str
     """While this stays the same, the same request and seed give the same bits."""
+    prompt_digest: _builtins.str
+    """Stands for the prompt as the model read it, for `Resume`. Set only in the first message."""
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[_generation_pb2.Choice]:
         """What each choice gained since the last message. Choices that gained nothing are left out."""
@@ -248,10 +257,11 @@ class StreamChatResponse(_message.Message):
         system_fingerprint: _builtins.str = ...,
         choices: _abc.Iterable[_generation_pb2.Choice] | None = ...,
         usage: _generation_pb2.Usage | None = ...,
+        prompt_digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "created", b"created", "id", b"id", "model", b"model", "seed", b"seed", "system_fingerprint", b"system_fingerprint", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "created", b"created", "id", b"id", "model", b"model", "prompt_digest", b"prompt_digest", "seed", b"seed", "system_fingerprint", b"system_fingerprint", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -351,7 +361,7 @@ Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
 
 @_typing.final
 class StreamGenerateRequest(_message.Message):
-    """The same fields as GenerateRequest."""
+    """The fields of GenerateRequest, and `resume`."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -359,6 +369,7 @@ class StreamGenerateRequest(_message.Message):
     PROMPT_FIELD_NUMBER: _builtins.int
     OPTIONS_FIELD_NUMBER: _builtins.int
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    RESUME_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The served model's name. Empty means that model; any other name gets NOT_FOUND."""
     prompt: _builtins.str
@@ -373,6 +384,10 @@ class StreamGenerateRequest(_message.Message):
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The tokens to continue, used exactly as given."""
 
+    @_builtins.property
+    def resume(self) -> _generation_pb2.Resume:
+        """Goes on with a stream that broke."""
+
     def __init__(
         self,
         *,
@@ -380,10 +395,11 @@ class StreamGenerateRequest(_message.Message):
         prompt: _builtins.str | None = ...,
         options: _generation_pb2.Options | None = ...,
         prompt_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        resume: _generation_pb2.Resume | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt", b"_prompt", "options", b"options", "prompt", b"prompt"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt", b"_prompt", "options", b"options", "prompt", b"prompt", "resume", b"resume"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt", b"_prompt", "model", b"model", "options", b"options", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt", b"_prompt", "model", b"model", "options", b"options", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "resume", b"resume"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prompt: _TypeAlias = _typing.Literal["prompt"]  # noqa: Y015
     _WhichOneofArgType__prompt: _TypeAlias = _typing.Literal["_prompt", b"_prompt"]  # noqa: Y015
@@ -404,6 +420,7 @@ class StreamGenerateResponse(_message.Message):
     SYSTEM_FINGERPRINT_FIELD_NUMBER: _builtins.int
     CHOICES_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    PROMPT_DIGEST_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Names this request."""
     model: _builtins.str
@@ -414,6 +431,8 @@ class StreamGenerateResponse(_message.Message):
     """The caller's seed, or the one drawn for this request."""
     system_fingerprint: _builtins.str
     """While this stays the same, the same request and seed give the same bits."""
+    prompt_digest: _builtins.str
+    """Stands for the prompt as the model read it, for `Resume`. Set only in the first message."""
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[_generation_pb2.Choice]:
         """What each choice gained since the last message. Choices that gained nothing are left out."""
@@ -432,10 +451,11 @@ class StreamGenerateResponse(_message.Message):
         system_fingerprint: _builtins.str = ...,
         choices: _abc.Iterable[_generation_pb2.Choice] | None = ...,
         usage: _generation_pb2.Usage | None = ...,
+        prompt_digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "created", b"created", "id", b"id", "model", b"model", "seed", b"seed", "system_fingerprint", b"system_fingerprint", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "created", b"created", "id", b"id", "model", b"model", "prompt_digest", b"prompt_digest", "seed", b"seed", "system_fingerprint", b"system_fingerprint", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from instep_proto.v1 import generation_pb2 as instep_dot_v1_dot_generation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16instep/v1/infill.proto\x12\tinstep.v1\x1a\x1ainstep/v1/generation.proto\"(\n\nInfillFile\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\"\x89\x01\n\rInfillRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prefix\x18\x02 \x01(\t\x12\x0e\n\x06suffix\x18\x03 \x01(\t\x12$\n\x05\x66iles\x18\x04 \x03(\x0b\x32\x15.instep.v1.InfillFile\x12#\n\x07options\x18\x05 \x01(\x0b\x32\x12.instep.v1.Options\"\xbe\x01\n\x0eInfillResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0f\n\x07\x63reated\x18\x03 \x01(\x03\x12\x0c\n\x04seed\x18\x04 \x01(\x03\x12\x1a\n\x12system_fingerprint\x18\x05 \x01(\t\x12\"\n\x07\x63hoices\x18\x06 \x03(\x0b\x32\x11.instep.v1.Choice\x12\x1f\n\x05usage\x18\x07 \x01(\x0b\x32\x10.instep.v1.Usage\x12\x11\n\ttruncated\x18\x08 \x01(\x08\"\x8f\x01\n\x13StreamInfillRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prefix\x18\x02 \x01(\t\x12\x0e\n\x06suffix\x18\x03 \x01(\t\x12$\n\x05\x66iles\x18\x04 \x03(\x0b\x32\x15.instep.v1.InfillFile\x12#\n\x07options\x18\x05 \x01(\x0b\x32\x12.instep.v1.Options\"\xc4\x01\n\x14StreamInfillResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0f\n\x07\x63reated\x18\x03 \x01(\x03\x12\x0c\n\x04seed\x18\x04 \x01(\x03\x12\x1a\n\x12system_fingerprint\x18\x05 \x01(\t\x12\"\n\x07\x63hoices\x18\x06 \x03(\x0b\x32\x11.instep.v1.Choice\x12\x1f\n\x05usage\x18\x07 \x01(\x0b\x32\x10.instep.v1.Usage\x12\x11\n\ttruncated\x18\x08 \x01(\x08\x32\xa1\x01\n\rInfillService\x12=\n\x06Infill\x12\x18.instep.v1.InfillRequest\x1a\x19.instep.v1.InfillResponse\x12Q\n\x0cStreamInfill\x12\x1e.instep.v1.StreamInfillRequest\x1a\x1f.instep.v1.StreamInfillResponse0\x01\x42\x14Z\x12instep/v1;instepv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16instep/v1/infill.proto\x12\tinstep.v1\x1a\x1ainstep/v1/generation.proto\"(\n\nInfillFile\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\"\x89\x01\n\rInfillRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prefix\x18\x02 \x01(\t\x12\x0e\n\x06suffix\x18\x03 \x01(\t\x12$\n\x05\x66iles\x18\x04 \x03(\x0b\x32\x15.instep.v1.InfillFile\x12#\n\x07options\x18\x05 \x01(\x0b\x32\x12.instep.v1.Options\"\xbe\x01\n\x0eInfillResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0f\n\x07\x63reated\x18\x03 \x01(\x03\x12\x0c\n\x04seed\x18\x04 \x01(\x03\x12\x1a\n\x12system_fingerprint\x18\x05 \x01(\t\x12\"\n\x07\x63hoices\x18\x06 \x03(\x0b\x32\x11.instep.v1.Choice\x12\x1f\n\x05usage\x18\x07 \x01(\x0b\x32\x10.instep.v1.Usage\x12\x11\n\ttruncated\x18\x08 \x01(\x08\"\xb2\x01\n\x13StreamInfillRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prefix\x18\x02 \x01(\t\x12\x0e\n\x06suffix\x18\x03 \x01(\t\x12$\n\x05\x66iles\x18\x04 \x03(\x0b\x32\x15.instep.v1.InfillFile\x12#\n\x07options\x18\x05 \x01(\x0b\x32\x12.instep.v1.Options\x12!\n\x06resume\x18\x06 \x01(\x0b\x32\x11.instep.v1.Resume\"\xdb\x01\n\x14StreamInfillResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0f\n\x07\x63reated\x18\x03 \x01(\x03\x12\x0c\n\x04seed\x18\x04 \x01(\x03\x12\x1a\n\x12system_fingerprint\x18\x05 \x01(\t\x12\"\n\x07\x63hoices\x18\x06 \x03(\x0b\x32\x11.instep.v1.Choice\x12\x1f\n\x05usage\x18\x07 \x01(\x0b\x32\x10.instep.v1.Usage\x12\x11\n\ttruncated\x18\x08 \x01(\x08\x12\x15\n\rprompt_digest\x18\t \x01(\t2\xa1\x01\n\rInfillService\x12=\n\x06Infill\x12\x18.instep.v1.InfillRequest\x1a\x19.instep.v1.InfillResponse\x12Q\n\x0cStreamInfill\x12\x1e.instep.v1.StreamInfillRequest\x1a\x1f.instep.v1.StreamInfillResponse0\x01\x42\x14Z\x12instep/v1;instepv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,9 +40,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_INFILLRESPONSE']._serialized_start=248
   _globals['_INFILLRESPONSE']._serialized_end=438
   _globals['_STREAMINFILLREQUEST']._serialized_start=441
-  _globals['_STREAMINFILLREQUEST']._serialized_end=584
-  _globals['_STREAMINFILLRESPONSE']._serialized_start=587
-  _globals['_STREAMINFILLRESPONSE']._serialized_end=783
-  _globals['_INFILLSERVICE']._serialized_start=786
-  _globals['_INFILLSERVICE']._serialized_end=947
+  _globals['_STREAMINFILLREQUEST']._serialized_end=619
+  _globals['_STREAMINFILLRESPONSE']._serialized_start=622
+  _globals['_STREAMINFILLRESPONSE']._serialized_end=841
+  _globals['_INFILLSERVICE']._serialized_start=844
+  _globals['_INFILLSERVICE']._serialized_end=1005
 # @@protoc_insertion_point(module_scope)

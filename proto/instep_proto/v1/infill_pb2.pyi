@@ -145,7 +145,7 @@ Global___InfillResponse: _TypeAlias = InfillResponse  # noqa: Y015
 
 @_typing.final
 class StreamInfillRequest(_message.Message):
-    """The same fields as InfillRequest."""
+    """The fields of InfillRequest, and `resume`."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -154,6 +154,7 @@ class StreamInfillRequest(_message.Message):
     SUFFIX_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
     OPTIONS_FIELD_NUMBER: _builtins.int
+    RESUME_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The served model's name. Empty means that model; any other name gets NOT_FOUND."""
     prefix: _builtins.str
@@ -170,6 +171,10 @@ class StreamInfillRequest(_message.Message):
         than the context has room for.
         """
 
+    @_builtins.property
+    def resume(self) -> _generation_pb2.Resume:
+        """Goes on with a stream that broke."""
+
     def __init__(
         self,
         *,
@@ -178,10 +183,11 @@ class StreamInfillRequest(_message.Message):
         suffix: _builtins.str = ...,
         files: _abc.Iterable[Global___InfillFile] | None = ...,
         options: _generation_pb2.Options | None = ...,
+        resume: _generation_pb2.Resume | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options", "resume", b"resume"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "model", b"model", "options", b"options", "prefix", b"prefix", "suffix", b"suffix"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "model", b"model", "options", b"options", "prefix", b"prefix", "resume", b"resume", "suffix", b"suffix"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -201,6 +207,7 @@ class StreamInfillResponse(_message.Message):
     CHOICES_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
     TRUNCATED_FIELD_NUMBER: _builtins.int
+    PROMPT_DIGEST_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Names this request."""
     model: _builtins.str
@@ -213,6 +220,8 @@ class StreamInfillResponse(_message.Message):
     """While this stays the same, the same request and seed give the same bits."""
     truncated: _builtins.bool
     """Whether text far from the gap was left out, to fit the server's infill window."""
+    prompt_digest: _builtins.str
+    """Stands for the prompt as the model read it, for `Resume`. Set only in the first message."""
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[_generation_pb2.Choice]:
         """What each choice gained since the last message. Choices that gained nothing are left out."""
@@ -232,10 +241,11 @@ class StreamInfillResponse(_message.Message):
         choices: _abc.Iterable[_generation_pb2.Choice] | None = ...,
         usage: _generation_pb2.Usage | None = ...,
         truncated: _builtins.bool = ...,
+        prompt_digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "created", b"created", "id", b"id", "model", b"model", "seed", b"seed", "system_fingerprint", b"system_fingerprint", "truncated", b"truncated", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "created", b"created", "id", b"id", "model", b"model", "prompt_digest", b"prompt_digest", "seed", b"seed", "system_fingerprint", b"system_fingerprint", "truncated", b"truncated", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

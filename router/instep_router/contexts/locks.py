@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from instep_core.errors import ConflictError
-from instep_router.contexts.store import Store
+from instep_router.contexts.store import Store, shown_name
 
 MAX_WAITERS = 64
 
@@ -17,8 +17,8 @@ class BusyError(ConflictError):
     @classmethod
     def of(cls, name: str) -> "BusyError":
         return cls(
-            f"The context {name!r} is busy with another change, so this call changed nothing. "
-            "Let that one end or cancel it, and read the context first."
+            f"The context {shown_name(name)!r} is busy with another change, so this call changed "
+            "nothing. Let that one end or cancel it, and read the context first."
         )
 
 

@@ -16,7 +16,7 @@ from redis.exceptions import RedisError
 from instep_core.errors import ConfigError, ConflictError, UnavailableError
 from instep_router.config import RouterConfig
 from instep_router.contexts.locks import BusyError
-from instep_router.contexts.store import too_many_contexts
+from instep_router.contexts.store import shown_name, too_many_contexts
 
 LEASE_SECONDS = 10.0
 
@@ -143,8 +143,8 @@ class RedisStore:
             raise too_many_contexts(self._config.max_contexts)
         if outcome == b"lost":
             raise ConflictError(
-                f"This call lost its hold on the context {name!r}, and changed nothing. "
-                "Read the context, and try again."
+                f"This call lost its hold on the context {shown_name(name)!r}, and changed "
+                "nothing. Read the context, and try again."
             )
 
     async def _renew(self, name: str, owner: str) -> None:

@@ -16,6 +16,7 @@ from instep_core.errors import (
     NotFoundError,
     RequestTooLargeError,
 )
+from instep_router.access.gate import private_salt
 from instep_router.checks import quote
 from instep_router.contexts import format
 from instep_router.contexts.answer import ContextAnswer
@@ -23,7 +24,7 @@ from instep_router.contexts.contents import Contents, append_contents
 from instep_router.contexts.context import Context
 from instep_router.contexts.locks import BusyError, Locks
 from instep_router.contexts.redis_store import RedisStore
-from instep_router.contexts.store import MemoryStore, Store
+from instep_router.contexts.store import MemoryStore, Store, stored_name
 from instep_router.contexts.warming import Warmer
 from instep_router.options import check_salt
 from instep_router.request import Request
@@ -55,7 +56,10 @@ class Reading:
 
 
 class Contexts:
-    """With `expected_length`, a call is refused unless the context has that many tokens."""
+    """A name means the context of that name among the caller's own.
+
+    With `expected_length`, a call is refused unless the context has that many tokens.
+    """
 
     def __init__(self, router: Router, store: Store, vocabulary: str) -> None:
         self._router = router
@@ -79,7 +83,7 @@ class Contexts:
         if contents and (contents.kinds or contents.tools or contents.template_kwargs):
             context = await append_contents(self._router, context, contents)
         await self._add(name, context)
-        self._warmer.warm(name, context)
+        self._warmer.warm(stored_name(name), context)
         return Summary(name, context.length)
 
     async def read(self, name: str) -> Reading:
@@ -90,7 +94,8 @@ class Contexts:
             context, busy = await self._load(name), True
         cached = 0
         if context.tokens:
-            cached = await self._router.cached_tokens(context.prompt(), context.cache_salt)
+            salt = private_salt(context.cache_salt)
+            cached = await self._router.cached_tokens(context.prompt(), salt)
         return Reading(context, cached, busy)
 
     async def append(
@@ -99,7 +104,7 @@ class Contexts:
         async with self._hold(name, expected_length) as context:
             longer = await append_contents(self._router, context, contents)
             await self._save(name, longer)
-            self._warmer.warm(name, longer)
+            self._warmer.warm(stored_name(name), longer)
         return Summary(name, longer.length)
 
     @asynccontextmanager
@@ -122,7 +127,7 @@ class Contexts:
                 )
             options = replace(options, cache_salt=context.cache_salt)
             request = replace(request, prompts=(context.prompt(),), options=options)
-            self._warmer.stop(name)
+            self._warmer.stop(stored_name(name))
             generation = await self._router.generate(request)
             answer = ContextAnswer(generation, context, partial(self._save, name))
             try:
@@ -132,13 +137,14 @@ class Contexts:
                 try:
                     await answer.keep_read_tokens()
                 except InstepError as error:
-                    logger.warning("Context %s did not keep an unfinished answer: %s", name, error)
+                    kind = type(error).__name__
+                    logger.warning("A context did not keep an unfinished answer: %s", kind)
 
     async def truncate(self, name: str, length: int, expected_length: int | None = None) -> Summary:
         async with self._hold(name, expected_length) as context:
             await self._save(name, context.truncated(length))
             if length < context.length:
-                self._warmer.stop(name)
+                self._warmer.stop(stored_name(name))
         return Summary(name, length)
 
     async def reset(self, name: str, expected_length: int | None = None) -> Summary:
@@ -154,14 +160,14 @@ class Contexts:
         return Summary(new_name, context.length)
 
     async def delete(self, name: str, expected_length: int | None = None) -> None:
-        async with self._locks.hold(self._possible(name), WRITE_PATIENCE):
+        async with self._locks.hold(stored_name(self._possible(name)), WRITE_PATIENCE):
             # Read only if it must be, so that one which cannot be read can still be deleted.
             if expected_length is not None:
                 _check_length(name, await self._load(name), expected_length)
-            elif await self._store.load(name) is None:
+            elif await self._store.load(stored_name(name)) is None:
                 raise self._not_found(name)
-            await self._store.delete(name)
-            self._warmer.stop(name)
+            await self._store.delete(stored_name(name))
+            self._warmer.stop(stored_name(name))
 
     async def close(self) -> None:
         await self._warmer.close()
@@ -170,21 +176,21 @@ class Contexts:
     async def _hold(
         self, name: str, expected_length: int | None, patience: float | None = None
     ) -> AsyncIterator[Context]:
-        async with self._locks.hold(self._possible(name), patience or WRITE_PATIENCE):
+        async with self._locks.hold(stored_name(self._possible(name)), patience or WRITE_PATIENCE):
             context = await self._load(name)
             _check_length(name, context, expected_length)
             yield context
 
     async def _add(self, name: str, context: Context) -> None:
-        async with self._locks.hold(name, WRITE_PATIENCE):
-            if await self._store.load(name) is not None:
+        async with self._locks.hold(stored_name(name), WRITE_PATIENCE):
+            if await self._store.load(stored_name(name)) is not None:
                 raise ConflictError(
                     f"The context {name!r} exists already. Choose another name, or delete it first."
                 )
             await self._save(name, context)
 
     async def _load(self, name: str) -> Context:
-        if (data := await self._store.load(name)) is None:
+        if (data := await self._store.load(stored_name(name))) is None:
             raise self._not_found(name)
         return format.load(name, data, self._vocabulary)
 
@@ -195,7 +201,7 @@ class Contexts:
                 f"The context {name!r} would take {len(data)} bytes with its images; the limit is "
                 f"{MAX_CONTEXT_BYTES}. Truncate it, or send fewer images."
             )
-        await self._store.save(name, data)
+        await self._store.save(stored_name(name), data)
 
     def _possible(self, name: str) -> str:
         if not _NAME.fullmatch(name):

@@ -8,6 +8,17 @@ from typing import Protocol
 
 from instep_core.errors import OverloadedError
 from instep_router.config import RouterConfig
+from instep_router.exchange import current_exchange
+
+
+def stored_name(name: str) -> str:
+    """Each key has names of its own. No name has a slash, so none can pass for another key's."""
+    owner = current_exchange().caller.owner
+    return f"{owner}/{name}" if owner else name
+
+
+def shown_name(stored: str) -> str:
+    return stored.rpartition("/")[2]
 
 
 class Store(Protocol):

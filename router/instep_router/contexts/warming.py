@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+from dataclasses import replace
 
 from instep_core.errors import InstepError
 from instep_router.contexts.context import Context
+from instep_router.exchange import current_exchange, serving
 from instep_router.request import Options, Request
 from instep_router.router import Router
 
@@ -23,7 +25,9 @@ class Warmer:
     def warm(self, name: str, context: Context) -> None:
         self.stop(name)
         if context.tokens and len(self._tasks) < MAX_PENDING:
-            self._tasks[name] = asyncio.create_task(self._compute(name, context))
+            # In a copy, so that this work is not taken for the request's own answer.
+            with serving(replace(current_exchange())):
+                self._tasks[name] = asyncio.create_task(self._compute(name, context))
 
     def stop(self, name: str) -> None:
         """What has been computed so far stays in the cache."""

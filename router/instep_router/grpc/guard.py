@@ -1,105 +1,129 @@
-"""What every call of `instep.v1` passes through: strict parsing, and errors as statuses."""
+"""What every call of `instep.v1` passes through: an id, the key, time limits, and the journal."""
 
 import asyncio
 import contextlib
-import itertools
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError, Message
-from google.protobuf.unknown_fields import UnknownFieldSet
+from google.protobuf.message import Message
 
 from instep_core.errors import InvalidRequestError
-from instep_router.config import MAX_MESSAGES
-from instep_router.grpc.size import check_size_beside_images
-from instep_router.grpc.status import abort
+from instep_router.access.gate import identify, require_admin
+from instep_router.config import RouterConfig
+from instep_router.exchange import REQUEST_ID_HEADER, Exchange, serving
+from instep_router.grpc.parsing import parse
+from instep_router.grpc.status import set_failure
+from instep_router.journal import Journal
+from instep_router.stalls import reader_stalled, upload_stalled
 
 _Context = grpc.aio.ServicerContext[Any, Any]
 
+_ADMINISTRATION = {f"instep.v1.ClusterService/{m}" for m in ("ResetCache", "DrainWorker", "Scale")}
+_CALLER_GONE = (grpc.aio.BaseError, asyncio.InvalidStateError)
+
 
 class Guard(grpc.aio.ServerInterceptor):
+    def __init__(self, config: RouterConfig, journal: Journal) -> None:
+        self._config = config
+        self._journal = journal
+
     async def intercept_service(
         self,
         continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
         handler_call_details: grpc.HandlerCallDetails,
     ) -> Any:
         handler = await continuation(handler_call_details)
-        if handler is None or not handler_call_details.method.startswith("/instep.v1."):
+        route = handler_call_details.method.removeprefix("/")
+        if handler is None or not route.startswith("instep.v1."):
             return handler
-        return _guard_stream(handler) if handler.response_streaming else _guard_unary(handler)
+        metadata = handler_call_details.invocation_metadata or ()
+        headers = {name: value for name, value in metadata if isinstance(value, str)}
 
+        async def call(_: object, context: _Context) -> None:
+            await self._serve(handler, route, headers, context)
 
-def _guard_unary(handler: Any) -> Any:
-    async def call(data: bytes, context: _Context) -> Any:
-        request = None
-        try:
-            request = _parse(handler.request_deserializer, data)
-            return await handler.unary_unary(request, context)
-        except Exception as error:
-            await abort(context, error, request)
-
-    return grpc.unary_unary_rpc_method_handler(
-        call, response_serializer=handler.response_serializer
-    )
-
-
-def _guard_stream(handler: Any) -> Any:
-    async def call(data: bytes, context: _Context) -> None:
-        request = None
-        try:
-            request = _parse(handler.request_deserializer, data)
-            # gRPC would leave a cancelled generator to the garbage collector, and its jobs running.
-            async with contextlib.aclosing(handler.unary_stream(request, context)) as replies:
-                async for reply in replies:
-                    try:
-                        await context.write(reply)
-                    except (grpc.aio.BaseError, asyncio.InvalidStateError):
-                        return  # The caller has gone, which is no fault of the server.
-        except Exception as error:
-            await abort(context, error, request)
-
-    return grpc.unary_stream_rpc_method_handler(
-        call, response_serializer=handler.response_serializer
-    )
-
-
-def _parse(deserialize: Callable[[bytes], Message], data: bytes) -> Message:
-    check_size_beside_images(data, deserialize(b""))
-    try:
-        request = deserialize(data)
-    except DecodeError as error:
-        raise InvalidRequestError(
-            f"The request is not valid protobuf, or has text that is not UTF-8 ({error})."
-        ) from None
-    size = request.ByteSize()
-    request.DiscardUnknownFields()
-    if request.ByteSize() != size:
-        path, number = _find_unknown(deserialize(data), "") or ("", None)
-        raise InvalidRequestError(
-            f"This server does not know {'a field' if number is None else f'field {number}'} of "
-            f"{path or 'the request'}, and ignoring it might change the answer. "
-            "Leave it unset, or upgrade the server.",
-            path or None,
+        # The wire is the same for every kind of call. With this kind, gRPC leaves it to us to
+        # read the request, so a wrong key is refused first, and an upload has a time limit.
+        return grpc.stream_stream_rpc_method_handler(
+            call, response_serializer=handler.response_serializer
         )
-    return request
+
+    async def _serve(
+        self, handler: Any, route: str, headers: dict[str, str], context: _Context
+    ) -> None:
+        config, request, answered = self._config, None, False
+        with serving(Exchange.of(headers)) as exchange:
+            named = ((REQUEST_ID_HEADER, exchange.request_id),)
+            try:
+                exchange.caller = identify(config.access, headers.get("authorization"))
+                if route in _ADMINISTRATION:
+                    require_admin(config.access)
+                request = parse(handler.request_deserializer, await self._read(context))
+                if handler.response_streaming:
+                    replies = handler.unary_stream(request, context)
+                else:
+                    replies = _only(partial(handler.unary_unary, request, context))
+                await self._write(replies, context, named if handler.response_streaming else ())
+                context.set_trailing_metadata(named)
+                answered = True
+            except _CALLER_GONE:
+                pass  # That is no fault of the server.
+            except Exception as error:
+                set_failure(context, error, request, named)
+            finally:
+                self._journal.record(exchange, "grpc", route, answered=answered)
+
+    async def _read(self, context: _Context) -> bytes:
+        try:
+            async with asyncio.timeout(self._config.client_timeout):
+                data = await context.read()
+        except TimeoutError:
+            raise upload_stalled(self._config.client_timeout) from None
+        if not isinstance(data, bytes):
+            raise InvalidRequestError("The call has no request message; expected one.")
+        return data
+
+    async def _write(
+        self,
+        replies: AsyncGenerator[Message, None],
+        context: _Context,
+        headers: tuple[tuple[str, str], ...],
+    ) -> None:
+        patience = self._config.client_timeout
+        loop = asyncio.get_running_loop()
+        writing_since: float | None = None
+
+        # One timer for the call, since one for each message would be a cost on every token.
+        def check() -> None:
+            nonlocal timer
+            waited = 0.0 if writing_since is None else time.monotonic() - writing_since
+            if waited < patience:
+                timer = loop.call_later(patience - waited, check)
+            else:
+                limit.reschedule(0)
+
+        timer = loop.call_later(patience, check)
+        try:
+            # gRPC would leave a cancelled generator to the garbage collector, and its jobs running.
+            async with contextlib.aclosing(replies), asyncio.timeout(None) as limit:
+                try:
+                    async for reply in replies:
+                        writing_since = time.monotonic()
+                        if headers:
+                            await context.send_initial_metadata(headers)
+                            headers = ()
+                        await context.write(reply)
+                        writing_since = None
+                finally:
+                    timer.cancel()
+        except TimeoutError:
+            if limit.expired():
+                raise reader_stalled(patience) from None
+            raise
 
 
-def _find_unknown(message: Message, path: str) -> tuple[str, int] | None:
-    """The first message that holds an unknown field, and that field's number."""
-    if unknown := UnknownFieldSet(message):
-        return path, unknown[0].field_number
-    for field, value in message.ListFields():
-        if field.message_type is None or field.message_type.GetOptions().map_entry:
-            continue
-        name = f"{path}.{field.name}" if path else field.name
-        if isinstance(value, Message):
-            children = [(name, value)]
-        else:
-            # The request is refused either way, so a huge list is not worth a long search.
-            searched = itertools.islice(value, MAX_MESSAGES)
-            children = [(f"{name}[{index}]", child) for index, child in enumerate(searched)]
-        for child_path, child in children:
-            if found := _find_unknown(child, child_path):
-                return found
-    return None
+async def _only(answer: Callable[[], Awaitable[Message]]) -> AsyncGenerator[Message, None]:
+    yield await answer()

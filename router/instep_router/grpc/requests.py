@@ -9,22 +9,36 @@ from instep_core.errors import InvalidRequestError
 from instep_proto.v1 import generation_pb2
 from instep_proto.v1 import inference_pb2 as pb
 from instep_router.checks import check_count
-from instep_router.config import MAX_JSON_CONTAINERS, MAX_MESSAGES
+from instep_router.config import MAX_CHOICES, MAX_JSON_CONTAINERS, MAX_MESSAGES
 from instep_router.grpc.wishes import AnyChat, read_structure, read_template_kwargs, read_tool_use
-from instep_router.request import Chat, Options, Request
+from instep_router.request import Chat, Options, Prompt, Request, Resume
 from instep_router.text.messages import ImagePart, Message, Part, ToolCall
 
 
 def chat_request(request: pb.ChatRequest | pb.StreamChatRequest) -> Request:
-    return Request(
-        prompts=(_chat(request),), options=read_options(request.options), model=request.model
-    )
+    return _request(_chat(request), request)
 
 
 def generate_request(request: pb.GenerateRequest | pb.StreamGenerateRequest) -> Request:
     _require_prompt_or("prompt_token_ids", request)
-    prompt = tuple(request.prompt_token_ids) or request.prompt
-    return Request(prompts=(prompt,), options=read_options(request.options), model=request.model)
+    return _request(tuple(request.prompt_token_ids) or request.prompt, request)
+
+
+def _request(prompt: Prompt, request: Any) -> Request:
+    options, resume = read_options(request.options), read_resume(request)
+    return Request(prompts=(prompt,), options=options, model=request.model, resume=resume)
+
+
+def read_resume(request: Any) -> Resume | None:
+    if not hasattr(request, "resume") or not request.HasField("resume"):
+        return None
+    resume = request.resume
+    check_count("resume.choices", len(resume.choices), MAX_CHOICES)
+    return Resume(
+        fingerprint=resume.system_fingerprint,
+        prompt_digest=resume.prompt_digest,
+        choices=tuple((choice.index, tuple(choice.token_ids)) for choice in resume.choices),
+    )
 
 
 def tokenize_prompt(request: pb.TokenizeRequest) -> str | Chat:

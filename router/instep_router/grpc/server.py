@@ -9,10 +9,12 @@ from grpc_reflection.v1alpha import reflection  # type: ignore[import-untyped]
 
 from instep_core.errors import ConfigError
 from instep_proto.v1 import cluster_pb2_grpc, inference_pb2_grpc
+from instep_router.access.tls import Identity
 from instep_router.config import RouterConfig
 from instep_router.grpc.guard import Guard
 from instep_router.grpc.health import HealthService
 from instep_router.grpc.services import ClusterService, InferenceService
+from instep_router.journal import Journal
 from instep_router.router import Router
 
 _SERVICES = ("instep.v1.InferenceService", "instep.v1.ClusterService")
@@ -23,16 +25,20 @@ Services = Mapping[str, Callable[[grpc.aio.Server], None]]
 
 
 class GrpcFront:
-    def __init__(self, router: Router, config: RouterConfig, services: Services) -> None:
+    def __init__(
+        self, router: Router, services: Services, journal: Journal, tls: Identity | None
+    ) -> None:
         self._services = services
         self._router = router
-        self._config = config
+        self._config = router.config
+        self._guard = Guard(router.config, journal)
+        self._tls = tls
         self._server: grpc.aio.Server | None = None
 
     async def start(self) -> int:
         """Returns the bound port."""
         host, port = self._config.host, self._config.grpc_port
-        server = grpc.aio.server(interceptors=[Guard()], options=_options(self._config))
+        server = grpc.aio.server(interceptors=[self._guard], options=_options(self._config))
         inference_pb2_grpc.add_InferenceServiceServicer_to_server(
             InferenceService(self._router), server
         )
@@ -45,7 +51,12 @@ class GrpcFront:
             (*names, health.SERVICE_NAME, reflection.SERVICE_NAME), server
         )
         try:
-            bound = server.add_insecure_port(_free_address(host, port))
+            address = _free_address(host, port)
+            if self._tls:
+                credentials = grpc.ssl_server_credentials([(self._tls.key, self._tls.chain)])
+                bound = server.add_secure_port(address, credentials)
+            else:
+                bound = server.add_insecure_port(address)
         except (OSError, OverflowError, RuntimeError) as error:
             reason = getattr(error, "strerror", None) or error
             raise ConfigError(

@@ -1,24 +1,13 @@
 """The calls of `instep.v1`. Their errors become statuses in `guard`."""
 
-import asyncio
-from collections.abc import AsyncIterator, Sequence
-from typing import TypeVar
+from collections.abc import AsyncIterator
 
 from instep_proto.v1 import cluster_pb2, cluster_pb2_grpc, inference_pb2_grpc
 from instep_proto.v1 import inference_pb2 as pb
-from instep_proto.v1.generation_pb2 import Choice
-from instep_router.events import Delta
-from instep_router.generation import Generation
+from instep_router.administration import Administration
 from instep_router.grpc import replies, requests
-from instep_router.request import Request
+from instep_router.grpc.choices import stream_replies, whole_fields
 from instep_router.router import Router
-
-_Reply = TypeVar(
-    "_Reply", pb.ChatResponse, pb.StreamChatResponse, pb.GenerateResponse, pb.StreamGenerateResponse
-)
-
-# Past this many scores, building a reply on the event loop would delay other streams.
-_INLINE_SCORES = 256
 
 
 class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
@@ -26,20 +15,24 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
         self._router = router
 
     async def Chat(self, request: pb.ChatRequest, context: object) -> pb.ChatResponse:
-        return await self._whole(requests.chat_request(request), pb.ChatResponse)
+        return pb.ChatResponse(**await whole_fields(self._router, requests.chat_request(request)))
 
     def StreamChat(
         self, request: pb.StreamChatRequest, context: object
     ) -> AsyncIterator[pb.StreamChatResponse]:
-        return self._stream(requests.chat_request(request), pb.StreamChatResponse)
+        return stream_replies(self._router, requests.chat_request(request), pb.StreamChatResponse)
 
     async def Generate(self, request: pb.GenerateRequest, context: object) -> pb.GenerateResponse:
-        return await self._whole(requests.generate_request(request), pb.GenerateResponse)
+        return pb.GenerateResponse(
+            **await whole_fields(self._router, requests.generate_request(request))
+        )
 
     def StreamGenerate(
         self, request: pb.StreamGenerateRequest, context: object
     ) -> AsyncIterator[pb.StreamGenerateResponse]:
-        return self._stream(requests.generate_request(request), pb.StreamGenerateResponse)
+        return stream_replies(
+            self._router, requests.generate_request(request), pb.StreamGenerateResponse
+        )
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: object) -> pb.TokenizeResponse:
         tokens = await self._router.tokenize(
@@ -74,33 +67,6 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             ]
         )
 
-    async def _whole(self, request: Request, reply_type: type[_Reply]) -> _Reply:
-        with await self._router.generate(request) as generation:
-            deltas = await generation.collect()
-        reply = _reply(reply_type, generation, await self._choices(request, deltas))
-        reply.usage.CopyFrom(replies.usage(generation.usage))
-        return reply
-
-    async def _stream(self, request: Request, reply_type: type[_Reply]) -> AsyncIterator[_Reply]:
-        with await self._router.generate(request) as generation:
-            async for deltas in generation:
-                yield _reply(reply_type, generation, await self._choices(request, deltas))
-        last = _reply(reply_type, generation, ())
-        last.usage.CopyFrom(replies.usage(generation.usage))
-        yield last
-
-    async def _choices(self, request: Request, deltas: Sequence[Delta]) -> list[Choice]:
-        alternatives = request.options.logprobs
-
-        def build() -> list[Choice]:
-            tokenizer, scored = self._router.tokenizer, alternatives is not None
-            return [replies.choice(delta, tokenizer, scored=scored) for delta in deltas]
-
-        scores = sum(len(d.scores) + (len(d.echo.scores) if d.echo else 0) for d in deltas)
-        if scores * (1 + (alternatives or 0)) > _INLINE_SCORES:
-            return await asyncio.to_thread(build)
-        return build()
-
 
 class ClusterService(cluster_pb2_grpc.ClusterServiceServicer):
     def __init__(self, router: Router) -> None:
@@ -114,15 +80,17 @@ class ClusterService(cluster_pb2_grpc.ClusterServiceServicer):
     async def ResetCache(
         self, request: cluster_pb2.ResetCacheRequest, context: object
     ) -> cluster_pb2.ResetCacheResponse:
-        return cluster_pb2.ResetCacheResponse(workers=await self._router.reset_cache())
+        workers = await Administration(self._router).reset_cache()
+        return cluster_pb2.ResetCacheResponse(workers=workers)
 
+    async def DrainWorker(
+        self, request: cluster_pb2.DrainWorkerRequest, context: object
+    ) -> cluster_pb2.DrainWorkerResponse:
+        await Administration(self._router).drain(request.worker)
+        return cluster_pb2.DrainWorkerResponse()
 
-def _reply(reply_type: type[_Reply], generation: Generation, choices: Sequence[Choice]) -> _Reply:
-    return reply_type(
-        id=generation.id,
-        model=generation.model,
-        created=generation.created,
-        seed=generation.seed,
-        system_fingerprint=generation.fingerprint,
-        choices=choices,
-    )
+    async def Scale(
+        self, request: cluster_pb2.ScaleRequest, context: object
+    ) -> cluster_pb2.ScaleResponse:
+        await Administration(self._router).scale(request.workers)
+        return cluster_pb2.ScaleResponse()

@@ -15,8 +15,11 @@ from instep_router.error_table import describe
 _MAX_TEXT_BYTES = 800
 
 
-async def abort(
-    context: grpc.aio.ServicerContext[Any, Any], error: Exception, request: Message | None
+def set_failure(
+    context: grpc.aio.ServicerContext[Any, Any],
+    error: Exception,
+    request: Message | None,
+    trailers: tuple[tuple[str, str], ...],
 ) -> None:
     failure = describe(error)
     message = failure.message
@@ -37,8 +40,10 @@ async def abort(
         retry = error_details_pb2.RetryInfo()
         retry.retry_delay.FromTimedelta(datetime.timedelta(seconds=failure.retry_after))
         status.details.add().Pack(retry)
-    trailers = (("grpc-status-details-bin", status.SerializeToString()),)
-    await context.abort(failure.grpc_code, message, trailers)
+    details = ("grpc-status-details-bin", status.SerializeToString())
+    context.set_trailing_metadata((*trailers, details))
+    context.set_code(failure.grpc_code)
+    context.set_details(message)
 
 
 def _field_path(field: str, request: Message | None) -> str:

@@ -1,21 +1,22 @@
 """The HTTP routes."""
 
-import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
 
-from instep_core.errors import InstepError, InvalidRequestError
+from instep_core.errors import InvalidRequestError
 from instep_router.checks import quote, suggest
 from instep_router.error_table import describe
-from instep_router.events import ModelCard, WorkerStatus
+from instep_router.events import ModelCard
 from instep_router.generation import Generation
 from instep_router.http.answer import Answer, json_response
 from instep_router.http.body import read_body
+from instep_router.http.cluster import cluster_routes
+from instep_router.http.entrance import Entrance
 from instep_router.http.replies import Json, error_object
 from instep_router.http.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from instep_router.mounts import Mounts
@@ -54,10 +55,6 @@ def create_app(router: Router, mounts: Mounts) -> FastAPI:
 
         return Answer(router, body, start)
 
-    @app.post("/v1/cache/reset")
-    async def reset_cache() -> Response:
-        return json_response({"workers": await router.reset_cache()})
-
     @app.get("/v1/models")
     async def models() -> Response:
         return json_response({"object": "list", "data": [_model(card) for card in router.models()]})
@@ -91,19 +88,16 @@ def create_app(router: Router, mounts: Mounts) -> FastAPI:
         router.require_serving()
         return json_response({"status": "ok"})
 
+    @app.api_route("/live", methods=["GET", "HEAD"])
+    async def live() -> Response:
+        return json_response({"status": "ok"})
+
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(router.metrics.registry), media_type=content_type)
 
-    @app.get("/v1/cluster")
-    async def cluster() -> Response:
-        workers = [_worker(status) for status in router.cluster()]
-        return json_response(
-            {"model": router.config.model_name, "serving": router.serving, "workers": workers}
-        )
-
-    for routes in mounts.routes:
+    for routes in (cluster_routes(router), *mounts.routes):
         app.include_router(routes)
 
     @app.exception_handler(HTTPException)
@@ -120,17 +114,9 @@ def create_app(router: Router, mounts: Mounts) -> FastAPI:
         failure = replace(describe(InvalidRequestError(message)), code=code)
         return json_response(error_object(failure), error.status_code, error.headers)
 
-    app.add_exception_handler(InstepError, _refuse)
-    app.add_exception_handler(Exception, _refuse)
+    # Inside Starlette's own handler of errors, which would log their text.
+    app.add_middleware(Entrance, access=router.config.access, journal=mounts.journal)
     return app
-
-
-async def _refuse(_: Request, error: Exception) -> Response:
-    failure = describe(error)
-    headers = {}
-    if failure.retry_after is not None:
-        headers["Retry-After"] = str(math.ceil(failure.retry_after))
-    return json_response(error_object(failure), failure.http_status, headers)
 
 
 def _model(card: ModelCard) -> Json:
@@ -142,9 +128,3 @@ def _model(card: ModelCard) -> Json:
         "max_model_len": card.max_context,
         "system_fingerprint": card.fingerprint,
     }
-
-
-def _worker(status: WorkerStatus) -> Json:
-    info = asdict(status.info) if status.info else {"pid": None}
-    load = asdict(status.load) | {"missed_tokens_total": dict(status.load.missed_tokens_total)}
-    return {"id": status.id, "state": status.state, **info, **load}

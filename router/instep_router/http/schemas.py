@@ -69,6 +69,7 @@ class GenerationBody(WithStructure):
     stop_token_ids: Array[int] = Field(default_factory=list)
     ignore_eos: bool = False
     cache_salt: str = ""
+    priority: int = 0
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -108,6 +109,7 @@ class GenerationBody(WithStructure):
             logprobs=logprobs,
             echo=echo,
             cache_salt=self.cache_salt,
+            priority=self.priority,
             structure=self.structure(),
         )
         return Request(prompts=prompts, options=options, model=self.model)

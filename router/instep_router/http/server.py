@@ -4,11 +4,15 @@ import asyncio
 import contextlib
 import socket
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import uvicorn
-from fastapi import FastAPI
+from starlette.types import ASGIApp
 
 from instep_core.errors import ConfigError
+from instep_router.access.tls import Identity
+from instep_router.http.connection import Connection
 
 _BACKLOG = 2048
 _SHUTDOWN_SECONDS = 2
@@ -38,12 +42,16 @@ class _SignalFreeServer(uvicorn.Server):
 
 
 class HttpFront:
-    def __init__(self, app: FastAPI, listener: socket.socket) -> None:
+    def __init__(
+        self, app: ASGIApp, listener: socket.socket, client_timeout: float, tls: Identity | None
+    ) -> None:
+        connection: Any = partial(Connection, patience=client_timeout)
         self._listener = listener
         self._server = _SignalFreeServer(
             uvicorn.Config(
                 app,
-                http="httptools",
+                http=connection,
+                ssl_context_factory=(lambda *_: tls.context) if tls else None,
                 ws="none",
                 lifespan="off",
                 log_config=None,

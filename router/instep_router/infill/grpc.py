@@ -1,12 +1,15 @@
 """`instep.v1.InfillService`."""
 
 from collections.abc import AsyncIterator
+from contextlib import aclosing
+from dataclasses import replace
+from functools import partial
 
 from instep_proto.v1 import infill_pb2 as pb
 from instep_proto.v1.infill_pb2_grpc import InfillServiceServicer
 from instep_router.checks import check_count
-from instep_router.grpc.choices import reply_fields
-from instep_router.grpc.requests import read_options
+from instep_router.grpc.choices import stream_replies, whole_fields
+from instep_router.grpc.requests import read_options, read_resume
 from instep_router.infill.layout import File, Gap
 from instep_router.infill.service import MAX_FILES, Infill
 from instep_router.request import Request
@@ -20,21 +23,17 @@ class InfillService(InfillServiceServicer):
 
     async def Infill(self, request: pb.InfillRequest, context: object) -> pb.InfillResponse:
         asked, truncated = await self._prepare(request)
-        with await self._router.generate(asked) as generation:
-            deltas = await generation.collect()
-        fields = await reply_fields(generation, deltas, self._router.tokenizer, last=True)
-        return pb.InfillResponse(truncated=truncated, **fields)
+        return pb.InfillResponse(truncated=truncated, **await whole_fields(self._router, asked))
 
     async def StreamInfill(
         self, request: pb.StreamInfillRequest, context: object
     ) -> AsyncIterator[pb.StreamInfillResponse]:
         asked, truncated = await self._prepare(request)
-        with await self._router.generate(asked) as generation:
-            async for deltas in generation:
-                fields = await reply_fields(generation, deltas, self._router.tokenizer)
-                yield pb.StreamInfillResponse(truncated=truncated, **fields)
-        fields = await reply_fields(generation, (), self._router.tokenizer, last=True)
-        yield pb.StreamInfillResponse(truncated=truncated, **fields)
+        asked = replace(asked, resume=read_resume(request))
+        kind = partial(pb.StreamInfillResponse, truncated=truncated)
+        async with aclosing(stream_replies(self._router, asked, kind)) as replies:
+            async for reply in replies:
+                yield reply
 
     async def _prepare(
         self, request: pb.InfillRequest | pb.StreamInfillRequest

@@ -78,6 +78,7 @@ class LlamaBody(JsonObject):
     stop: Array[str] = Field(default_factory=list)
     ignore_eos: bool = False
     cache_salt: str = ""
+    priority: int = 0
     return_tokens: bool = False
     response_fields: Array[str] = Field(default_factory=list, max_length=_MAX_RESPONSE_FIELDS)
 
@@ -121,6 +122,7 @@ class LlamaBody(JsonObject):
             stop=tuple(self.stop),
             ignore_eos=self.ignore_eos,
             cache_salt=self.cache_salt,
+            priority=self.priority,
         )
 
     def _sampler_defaults(self) -> Iterator[tuple[str, float]]:

@@ -12,6 +12,7 @@ MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "conten
 # None of these fractions fits a 32-bit float.
 EVERY_OPTION = {
     "cache_salt": "tenant",
+    "priority": -3,
     "max_tokens": 5,
     "temperature": 0.7,
     "top_k": 40,
@@ -35,7 +36,7 @@ ZEROS = {"max_tokens": 0, "temperature": 0, "top_k": 0, "seed": 0, "logprobs": 0
 def take_jobs(worker):
     jobs, worker.jobs = worker.jobs, []
     assert jobs
-    return [dataclasses.replace(job, id="") for job in jobs]
+    return [dataclasses.replace(job, id="", request_id="") for job in jobs]
 
 
 def test_the_protocol_has_every_option_of_the_router():
@@ -57,7 +58,8 @@ def test_streamed_and_whole_calls_have_the_same_fields(whole, streamed):
     def fields(message):
         return [(f.name, f.number, f.type, f.has_presence) for f in message.DESCRIPTOR.fields]
 
-    assert fields(whole) == fields(streamed)
+    shared = [field for field in fields(streamed) if field[0] not in ("resume", "prompt_digest")]
+    assert fields(whole) == shared
 
 
 @pytest.mark.parametrize("options", [EVERY_OPTION, ZEROS, {"seed": 1, "max_tokens": 3}])

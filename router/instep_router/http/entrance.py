@@ -1,0 +1,67 @@
+"""What every HTTP request passes through before its route: an id, the key, and the journal."""
+
+import math
+
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from instep_router.access.config import Access
+from instep_router.access.gate import identify
+from instep_router.error_table import describe
+from instep_router.exchange import REQUEST_ID_HEADER, Exchange, serving
+from instep_router.http.answer import json_response
+from instep_router.http.replies import error_object
+from instep_router.journal import Journal
+
+_PROBES = frozenset({"/health", "/live", "/metrics"})
+
+
+class Entrance:
+    def __init__(self, app: ASGIApp, access: Access, journal: Journal) -> None:
+        self._app = app
+        self._access = access
+        self._journal = journal
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
+        exchange = Exchange.of(headers)
+        probe = scope["path"] in _PROBES
+        started = answered = False
+
+        async def pass_on(message: Message) -> None:
+            nonlocal started, answered
+            if not started:
+                started = True
+                named = (REQUEST_ID_HEADER.encode(), exchange.request_id.encode())
+                message["headers"] = [*message["headers"], named]
+            elif not message.get("more_body"):
+                answered = True
+            await send(message)
+
+        with serving(exchange):
+            try:
+                if not probe:
+                    exchange.caller = identify(self._access, headers.get("authorization"))
+                await self._app(scope, receive, pass_on)
+            except Exception as error:
+                response = _refusal(error)
+                if not started:
+                    await response(scope, receive, pass_on)
+            finally:
+                if not probe:
+                    self._journal.record(exchange, "http", _route(scope), answered=answered)
+
+
+def _refusal(error: Exception) -> Response:
+    failure = describe(error)
+    headers = {}
+    if failure.retry_after is not None:
+        headers["Retry-After"] = str(math.ceil(failure.retry_after))
+    if failure.http_status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
+    return json_response(error_object(failure), failure.http_status, headers)
+
+
+def _route(scope: Scope) -> str:
+    """The pattern, since the path itself is the caller's text."""
+    return f"{scope['method']} {getattr(scope.get('route'), 'path', '')}".rstrip()
