@@ -17,6 +17,9 @@ from instep_kernels.handles import Act, Activation, Matrix, Vector
 from instep_kernels.mixer_ops import MixerOps
 from instep_kernels.sampling import Draw, Pick
 
+Transfer = Callable[[torch.Tensor], torch.Tensor]
+"""Between float32 tensors on the device, with equally many rows. It keeps neither."""
+
 
 class Ops(MixerOps, Protocol):
     """No row's result may depend on which other sequences, or how many rows, a step has."""
@@ -24,8 +27,11 @@ class Ops(MixerOps, Protocol):
     def input(self, index: int, width: int) -> Act:
         """`Batch.inputs[index]`."""
 
-    def embed(self, table: Matrix) -> Act:
-        """The table's row for each token."""
+    def embed(self, table: Matrix, first: int | None = None) -> Act:
+        """The table's row for each token.
+
+        With `first`, the table starts at that token, and tokens outside it give zeros.
+        """
 
     def project(self, x: Act, *weights: Matrix) -> Sequence[Act]:
         """`x @ weight.T + bias` for each weight."""
@@ -90,6 +96,12 @@ class Ops(MixerOps, Protocol):
 
     def select_outputs(self, x: Act) -> Act:
         """The rows in `Batch.outputs`."""
+
+    def exchange(self, x: Act | None, width: int, transfer: Transfer) -> Act:
+        """`transfer(x)`, which has `width` columns. It is how ranks meet within a step.
+
+        None stands for a row for each token, and no columns.
+        """
 
 
 Forward = Callable[[Ops], Sequence[Act]]

@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from instep_kernels.cache_layers import CacheMemory, KvLayer, RowLayer
 from instep_kernels.cpu import _native
 from instep_kernels.cpu._native import Pairing, Tensor, Vector, Weight
 from instep_kernels.cpu.mixers import MixerRecorder
 from instep_kernels.handles import Activation
-from instep_kernels.ops import Ops
+from instep_kernels.ops import Ops, Transfer
 
 
 class Recorder(MixerRecorder, Ops):
@@ -20,8 +22,8 @@ class Recorder(MixerRecorder, Ops):
     def input(self, index: int, width: int) -> Tensor:
         return self._program.input(index, width)
 
-    def embed(self, table: Weight) -> Tensor:
-        return self._program.embed(table)
+    def embed(self, table: Weight, first: int | None = None) -> Tensor:
+        return self._program.embed(table, first)
 
     def project(self, x: Tensor, *weights: Weight) -> Sequence[Tensor]:
         return self._program.project(x, weights)
@@ -83,6 +85,12 @@ class Recorder(MixerRecorder, Ops):
 
     def select_outputs(self, x: Tensor) -> Tensor:
         return self._program.select_outputs(x)
+
+    def exchange(self, x: Tensor | None, width: int, transfer: Transfer) -> Tensor:
+        def fill(given: NDArray[np.float32], result: NDArray[np.float32]) -> None:
+            result[:] = transfer(torch.from_numpy(given)).numpy()
+
+        return self._program.exchange(x, width, fill)
 
     def _placed(self, layer: KvLayer) -> _native.KvLayer:
         assert self._cache is not None, "a model with attention is compiled with a cache"

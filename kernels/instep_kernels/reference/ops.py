@@ -16,7 +16,7 @@ from instep_kernels.cache_layers import (
     first_visible,
 )
 from instep_kernels.handles import Activation
-from instep_kernels.ops import Ops
+from instep_kernels.ops import Ops, Transfer
 from instep_kernels.reference.activations import ACTIVATIONS
 from instep_kernels.reference.mixers import ReferenceMixers
 from instep_kernels.reference.weights import ReferenceMatrix
@@ -31,8 +31,12 @@ class ReferenceOps(ReferenceMixers, Ops):
     def input(self, index: int, width: int) -> Tensor:
         return torch.from_numpy(self._batch.inputs[index]).view(-1, width)
 
-    def embed(self, table: ReferenceMatrix) -> Tensor:
-        return table.weight[torch.from_numpy(self._batch.tokens)]
+    def embed(self, table: ReferenceMatrix, first: int | None = None) -> Tensor:
+        tokens = torch.from_numpy(self._batch.tokens)
+        if first is None:
+            return table.weight[tokens]
+        rows = (tokens - first).clamp(0, len(table.weight) - 1)
+        return table.weight[rows].masked_fill((rows != tokens - first)[:, None], 0)
 
     def project(self, x: Tensor, *weights: ReferenceMatrix) -> Sequence[Tensor]:
         return [weight.multiply(x) for weight in weights]
@@ -132,6 +136,9 @@ class ReferenceOps(ReferenceMixers, Ops):
 
     def select_outputs(self, x: Tensor) -> Tensor:
         return x[torch.from_numpy(self._batch.outputs)]
+
+    def exchange(self, x: Tensor | None, width: int, transfer: Transfer) -> Tensor:
+        return transfer(torch.empty(len(self._positions), 0) if x is None else x)
 
     def _stored(self, layer: KvLayer) -> Tensor:
         """[page, token, key or value, head, dimension]"""

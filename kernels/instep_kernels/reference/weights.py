@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import gguf
 import torch
 from torch.nn.functional import linear, pad
 
@@ -17,6 +16,8 @@ def _blocks(rows: torch.Tensor) -> torch.Tensor:
 
 
 def dequantize(weight: Blocks) -> torch.Tensor:
+    import gguf  # A bare GPU host does not have it.
+
     floats = gguf.dequantize(weight.rows, gguf.GGMLQuantizationType[weight.kind])
     return torch.from_numpy(floats).reshape(weight.shape)
 

@@ -57,7 +57,7 @@ void bind_dense_ops(nb::module_& module, nb::class_<Program>& program) {
       .value("tanh", Activation::tanh);
 
   program.def("input", &input)
-      .def("embed", &embed)
+      .def("embed", &embed, "table"_a, "first"_a.none() = nb::none())
       .def("project", &project)
       .def(
           "rms_norm",

@@ -1,3 +1,5 @@
+#include <memory>
+
 #include "bindings/bindings.h"
 
 namespace instep {
@@ -5,6 +7,10 @@ namespace {
 
 using namespace nb::literals;
 using Rows = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
+
+Rows as_array(const Matrix& m, nb::handle owner) {
+  return Rows(m.data, {size_t(m.rows), size_t(m.width)}, owner, {m.stride, 1});
+}
 
 std::vector<Rows> run(nb::pointer_and_handle<Program> program, Device& device, nb::handle batch) {
   // The batch keeps its arrays alive, and none may be converted.
@@ -32,10 +38,21 @@ std::vector<Rows> run(nb::pointer_and_handle<Program> program, Device& device, n
     results = program.p->run(device, step);
   }
   std::vector<Rows> arrays;
-  for (const Matrix& m : results) {
-    arrays.push_back(Rows(m.data, {size_t(m.rows), size_t(m.width)}, program.h, {m.stride, 1}));
-  }
+  for (const Matrix& m : results) arrays.push_back(as_array(m, program.h));
   return arrays;
+}
+
+// Calls `fill(x, result)` in every step, with views that last only as long as the call.
+Tensor exchange(Program& program, std::optional<Tensor> x, int width, nb::callable fill) {
+  const Tensor result = program.new_tensor(width, x ? x->rows : RowSet::tokens);
+  const Tensor given = x.value_or(Tensor{result.value, 0, 0, result.rows});
+  // Copying or dropping a Python object needs the GIL, and a shared pointer does neither.
+  const auto function = std::make_shared<nb::callable>(std::move(fill));
+  program.append_call({given, result}, [=](const Context& context) {
+    const nb::gil_scoped_acquire held;
+    (*function)(as_array(context[given], *function), as_array(context[result], *function));
+  });
+  return result;
 }
 
 }  // namespace
@@ -58,6 +75,7 @@ NB_MODULE(_native, module) {
 
   nb::class_<Program> program(module, "Program");
   program.def(nb::init<>()).def("finish", &Program::finish).def("run", &run);
+  program.def("exchange", &instep::exchange, "x"_a.none(), "width"_a, "fill"_a);
   bind_weights(module);
   bind_dense_ops(module, program);
   bind_mixer_ops(module, program);

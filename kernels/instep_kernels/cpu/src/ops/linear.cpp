@@ -1,5 +1,7 @@
 #include "ops/linear.h"
 
+#include <algorithm>
+
 namespace instep {
 
 std::vector<Tensor> project(Program& program, Tensor x, const std::vector<Weight>& weights) {
@@ -16,14 +18,15 @@ std::vector<Tensor> project(Program& program, Tensor x, const std::vector<Weight
   return outs;
 }
 
-Tensor embed(Program& program, const Weight& table) {
+Tensor embed(Program& program, const Weight& table, std::optional<int> first) {
   const Tensor result = program.new_tensor(table.inputs, RowSet::tokens);
   program.append_call({result}, [=](const Context& context) {
     const Matrix out = context[result];
     context.device.pool.for_each(out.rows, out.width, [&](int row) {
-      const int token = context.step->tokens[row];
-      require(token >= 0 && token < table.outputs, "a token is outside the vocabulary");
-      unpack_row(table, token, out.row(row));
+      const int index = context.step->tokens[row] - first.value_or(0);
+      if (index >= 0 && index < table.outputs) return unpack_row(table, index, out.row(row));
+      require(first.has_value(), "a token is outside the vocabulary");
+      std::fill_n(out.row(row), out.width, 0.0f);
     });
   });
   return result;

@@ -1,6 +1,8 @@
 // Products with weight matrices, and rows looked up in them.
 #pragma once
 
+#include <optional>
+
 #include "program.h"
 #include "weights.h"
 
@@ -19,6 +21,7 @@ struct Linear {
 INSTEP_KERNEL(Linear)
 
 std::vector<Tensor> project(Program& program, Tensor x, const std::vector<Weight>& weights);
-Tensor embed(Program& program, const Weight& table);
+// With `first`, the table starts at that token, and tokens outside it give zeros.
+Tensor embed(Program& program, const Weight& table, std::optional<int> first = {});
 
 }  // namespace instep
