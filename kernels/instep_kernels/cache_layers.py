@@ -22,6 +22,8 @@ class KvLayer:
     """No query sees the keys before this position."""
     sees_own: bool = True
     """Whether a query sees the key at its own position. The window counts that key either way."""
+    encoder: bool = False
+    """Whether it is an image encoder's scratch: one sequence, whose rows all see one another."""
 
     def page_bytes(self, dtype: torch.dtype) -> int:
         # Heads are padded to whole vectors.

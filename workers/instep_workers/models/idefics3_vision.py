@@ -28,7 +28,7 @@ class TileEncoder:
         self._pixels = Pixels(parts.preprocessor, _PIXEL_DEFAULTS)
         self._size, self._patch, self._shuffle = vision.image_size, patch, config.scale_factor
         self._side = self._size // patch
-        self._scratch = KvLayer(heads, hidden // heads)
+        self._scratch = KvLayer(heads, hidden // heads, encoder=True)
 
         # The convolution's stride is its size, which makes it a matrix product.
         embeddings = tower["embeddings"]

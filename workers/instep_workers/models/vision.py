@@ -94,7 +94,7 @@ def run_rows(
         lambda ops: [forward(Pass(ops), *(ops.input(i, x.shape[1]) for i, x in enumerate(flat)))],
         _memory_for(backend, scratch, pages) if scratch else None,
     )
-    result: Floats = program(batch)[0].numpy().copy()
+    result: Floats = program(batch)[0].cpu().numpy().copy()
     return result
 
 
