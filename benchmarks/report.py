@@ -1,67 +1,41 @@
-"""Turns samples into medians, spreads and ratios."""
+"""Prints saved runs as Markdown tables, and draws them.
 
-import statistics
+Usage: python -m benchmarks.report RESULTS.json... [--plot FILE]
+"""
+
+import argparse
+import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from pathlib import Path
 
-from benchmarks.rounds import Sample, best_settings
-from benchmarks.servers import INSTEP, INSTEP_DRAFTING, LLAMA_CPP, LLAMA_CPP_DRAFTING
-from benchmarks.workloads import Workload
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Figure:
-    """One server at its best settings for one workload. Speeds are tokens a second."""
-
-    settings: str
-    median: float
-    lowest: float
-    highest: float
-    tokens_per_step: float
-    startup_seconds: float
-    resident_bytes: int
+from benchmarks.programs import INSTEP, INSTEP_DRAFTING, LLAMA_CPP, LLAMA_CPP_DRAFTING
+from benchmarks.record import Record, load
+from benchmarks.results import Figure, Result, summarize
+from instep._bench.errors import BenchmarkError
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Result:
-    workload: str
-    title: str
-    figures: dict[str, Figure]
-    ratio: float | None
-    """instep's median over llama.cpp's, if both ran."""
+def report(records: Sequence[Record], picture: Path | None) -> None:
+    models = {}
+    for record in records:
+        if not (results := summarize(record.samples)):
+            raise BenchmarkError(f"The run of {record.model} has no samples.")
+        name = Path(record.model).name
+        while name in models:
+            name += ", again"
+        models[name] = results
+        print(f"## {name}\n\n{record.machine}.\n\n{markdown(results)}\n")
+    if picture:
+        from benchmarks.plot import plot
 
-
-def summarize(samples: Sequence[Sample], workload: Workload) -> Result:
-    servers = dict.fromkeys(sample.server for sample in samples)
-    figures = {server: _figure(samples, server, workload.name) for server in servers}
-    ratio = None
-    if INSTEP in figures and LLAMA_CPP in figures:
-        ratio = figures[INSTEP].median / figures[LLAMA_CPP].median
-    return Result(workload=workload.name, title=workload.title, figures=figures, ratio=ratio)
-
-
-def _figure(samples: Sequence[Sample], server: str, workload: str) -> Figure:
-    settings = best_settings(samples, server, workload)
-    kept = [
-        s for s in samples if (s.server, s.settings, s.workload) == (server, settings, workload)
-    ]
-    speeds = [sample.measurement.tokens_per_second for sample in kept]
-    return Figure(
-        settings=settings,
-        median=statistics.median(speeds),
-        lowest=min(speeds),
-        highest=max(speeds),
-        tokens_per_step=statistics.median(sample.measurement.tokens_per_step for sample in kept),
-        startup_seconds=statistics.median(sample.startup_seconds for sample in kept),
-        resident_bytes=max(sample.resident_bytes for sample in kept),
-    )
+        plot(models, picture)
 
 
 def markdown(results: Sequence[Result]) -> str:
+    servers = list(dict.fromkeys(server for result in results for server in result.figures))
     speeds = [
         [
             result.title,
-            *(f"{f.median:.1f} ({f.lowest:.1f}–{f.highest:.1f})" for f in result.figures.values()),
+            *(_speed(result.figures.get(server)) for server in servers),
             "" if result.ratio is None else f"{result.ratio:.2f}×",
         ]
         for result in results
@@ -71,6 +45,7 @@ def markdown(results: Sequence[Result]) -> str:
             result.workload,
             server,
             f"`{figure.settings}`",
+            str(figure.rounds),
             f"{figure.startup_seconds:.1f} s",
             f"{figure.resident_bytes / 2**20:,.0f} MiB",
         ]
@@ -80,11 +55,41 @@ def markdown(results: Sequence[Result]) -> str:
     return "\n\n".join(
         [
             "Tokens a second: median (lowest–highest). Prefill counts the prompt's tokens.",
-            _table(["Workload", *results[0].figures, "Ratio"], speeds),
+            table(["Workload", *servers, "Over the better peer"], speeds),
             *_drafting_tables(results),
-            _table(["Workload", "Server", "Settings", "Start to first token", "Memory"], costs),
+            _latency_table(results),
+            table(
+                ["Workload", "Server", "Settings", "Rounds", "Start to first token", "Memory"],
+                costs,
+            ),
         ]
     )
+
+
+def _speed(figure: Figure | None) -> str:
+    return f"{figure.median:.1f} ({figure.lowest:.1f}–{figure.highest:.1f})" if figure else ""
+
+
+def _latency_table(results: Sequence[Result]) -> str:
+    rows = [
+        [
+            result.workload,
+            server,
+            *(
+                "" if seconds is None else f"{1000 * seconds:,.1f} ms"
+                for seconds in (
+                    figure.first_token_seconds,
+                    figure.seconds_per_token,
+                    figure.p99_gap_seconds,
+                )
+            ),
+            "" if figure.cost is None else f"{figure.cost:+.1%}",
+        ]
+        for result in results
+        for server, figure in result.figures.items()
+    ]
+    header = ["Workload", "Server", "First token", "Later token", "Gap, p99", "Time over greedy"]
+    return table(header, rows)
 
 
 def _drafting_tables(results: Sequence[Result]) -> list[str]:
@@ -106,8 +111,19 @@ def _drafting_tables(results: Sequence[Result]) -> list[str]:
         if server in rivals
     ]
     header = ["Workload", "Server", "Tokens a step", "Over no drafter", "Over llama.cpp, drafting"]
-    return [_table(header, rows)] if rows else []
+    return [table(header, rows)] if rows else []
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
+def table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path, nargs="+")
+    parser.add_argument("--plot", type=Path)
+    arguments = parser.parse_args()
+    try:
+        report([load(path) for path in arguments.results], arguments.plot)
+    except (BenchmarkError, OSError, ValueError) as error:
+        sys.exit(f"Error: {error}")

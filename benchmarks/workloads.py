@@ -1,19 +1,28 @@
-"""What each server is asked to do, and how its speed is counted."""
+"""What each server is asked to do."""
 
-import asyncio
-import statistics
-import time
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pydoc_data.topics import topics
 
 from benchmarks import tasks
-from benchmarks.load import BenchmarkError, Client, Reply
+from instep._bench.errors import BenchmarkError
 
-Tokenize = Callable[[str], Awaitable[list[int]]]
-
-# Two cuts of one text may happen to start with the same few tokens.
-_CHANCE_OVERLAP = 8
+_SAMPLED = {"temperature": 0.8, "top_p": 0.95, "seed": 1}
+_PERSON = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string"},
+        "age": {"type": "integer"},
+        "story": {"type": "string"},
+    },
+    "required": ["name", "age", "story"],
+    "additionalProperties": False,
+}
+# Longer than any answer that is asked for, so that the schema never ends one early.
+_PEOPLE = {"type": "array", "items": _PERSON, "minItems": 20}
+_SCHEMA = {
+    "response_format": {"type": "json_schema", "json_schema": {"name": "people", "schema": _PEOPLE}}
+}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -30,26 +39,37 @@ class Workload:
     """Whether speed is prompt tokens a second, rather than generated ones."""
     questions: tuple[str, ...] = ()
     """Chat prompts that the streams share out, in place of cuts of text."""
+    intruder_tokens: int = 0
+    """A prompt that arrives while the streams run."""
+    options: Mapping[str, object] = field(default_factory=dict)
+    """Fields of a request, whose cost is measured against greedy answers."""
 
     @property
     def text_tokens(self) -> int:
-        return self.shared_tokens + self.streams * self.turns * self.new_tokens
+        return (
+            self.shared_tokens + self.streams * self.turns * self.new_tokens + self.intruder_tokens
+        )
 
     @property
     def context_tokens(self) -> int:
         if self.questions:
             # Prose and code take two characters a token at the least, on average.
             return max(map(len, self.questions)) // 2 + self.output_tokens
-        return self.shared_tokens + self.turns * (self.new_tokens + self.output_tokens)
+        own = self.shared_tokens + self.turns * (self.new_tokens + self.output_tokens)
+        return max(own, self.intruder_tokens + 1)
 
     @property
     def title(self) -> str:
+        if self.options:
+            return f"{self.name}: {self.streams} at a time, {self.output_tokens} out"
         if self.questions:
             return (
                 f"{self.name}: {len(self.questions)} requests, {self.streams} at a time, "
                 f"up to {self.output_tokens} out"
             )
         lengths = f"{self.new_tokens:,} in, {self.output_tokens} out"
+        if self.intruder_tokens:
+            lengths += f", while a prompt of {self.intruder_tokens:,} arrives"
         if self.turns == 1:
             return f"{self.streams} stream{'s' if self.streams > 1 else ''}: {lengths}"
         return (
@@ -78,79 +98,36 @@ DRAFTING_WORKLOADS = (
     Workload(name="misses", streams=1, questions=tasks.SURPRISES, output_tokens=32),
     Workload(name="crowd", streams=16, questions=tasks.CROWD, output_tokens=128),
 )
+_CAST = ("Make up twenty people, as a JSON list with each one's name, age and story.",)
+COST_WORKLOADS = (
+    Workload(name="gap", streams=4, new_tokens=16, output_tokens=192, intruder_tokens=4000),
+    Workload(name="sampling", streams=1, questions=_CAST, output_tokens=48, options=_SAMPLED),
+    Workload(name="sampling-16", streams=16, questions=_CAST, output_tokens=24, options=_SAMPLED),
+    Workload(name="schema", streams=1, questions=_CAST, output_tokens=48, options=_SCHEMA),
+    Workload(name="schema-16", streams=16, questions=_CAST, output_tokens=24, options=_SCHEMA),
+)
+GROWTH_WORKLOADS = (
+    Workload(name="context-800", streams=1, new_tokens=800, output_tokens=64),
+    Workload(name="context-8000", streams=1, new_tokens=8000, output_tokens=64),
+    Workload(name="streams-16", streams=16, new_tokens=16, output_tokens=32),
+    Workload(name="streams-160", streams=160, new_tokens=16, output_tokens=32),
+)
+ALL_WORKLOADS = (*WORKLOADS, *DRAFTING_WORKLOADS, *COST_WORKLOADS, *GROWTH_WORKLOADS)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Measurement:
-    tokens_per_second: float
-    seconds: float
-    median_first_event_seconds: float
-    prompt_tokens: int
-    completion_tokens: int
-    cached_tokens: int
-    tokens_per_step: float = 1.0
-    """Of one answer, for each pass of the target model. Only accepted drafts raise it."""
-
-
-def source_text() -> str:
+def source_text(characters: int = 130_000) -> str:
     """English prose that every machine with Python has: the language's reference."""
     prose = " ".join(topics[name] for name in sorted(topics))
-    return " ".join(prose.split())[:60_000]
+    return " ".join(prose.split())[:characters]
 
 
 def cut_text(tokens: Sequence[int]) -> dict[str, Sequence[int]]:
     """Gives each workload its own stretch, the same whichever workloads are run."""
     stretches = {}
     start = 0
-    for workload in (WARM_UP, *WORKLOADS, *DRAFTING_WORKLOADS):
+    for workload in (WARM_UP, *ALL_WORKLOADS):
         stretches[workload.name] = tokens[start : start + workload.text_tokens]
         start += workload.text_tokens
     if start > len(tokens):
         raise BenchmarkError(f"The text has {len(tokens)} tokens; the workloads need {start}.")
     return stretches
-
-
-async def run_workload(
-    workload: Workload, text: Sequence[int], client: Client, tokenize: Tokenize
-) -> Measurement:
-    shared, own = text[: workload.shared_tokens], text[workload.shared_tokens :]
-
-    async def converse(stream: int) -> list[Reply]:
-        prompt = list(shared)
-        replies: list[Reply] = []
-        for turn in range(workload.turns):
-            if replies:
-                # Like a chat client, send the answer back by way of its text.
-                prompt += await tokenize(replies[-1].text)
-            cut = (stream * workload.turns + turn) * workload.new_tokens
-            prompt += own[cut : cut + workload.new_tokens]
-            replies.append(await client.complete(prompt, workload.output_tokens))
-        if replies[0].cached_tokens > workload.shared_tokens + _CHANCE_OVERLAP:
-            raise BenchmarkError(
-                f"In {workload.name!r} the server found {replies[0].cached_tokens} tokens of a "
-                f"new prompt in its cache; at most {workload.shared_tokens} are shared."
-            )
-        return replies
-
-    async def ask(stream: int) -> list[Reply]:
-        questions = workload.questions[stream :: workload.streams]
-        return [await client.chat(question, workload.output_tokens) for question in questions]
-
-    start = time.perf_counter()
-    run_stream = ask if workload.questions else converse
-    conversations = await asyncio.gather(*map(run_stream, range(workload.streams)))
-    seconds = time.perf_counter() - start
-
-    replies = [reply for conversation in conversations for reply in conversation]
-    prompt_tokens = sum(reply.prompt_tokens for reply in replies)
-    completion_tokens = sum(reply.completion_tokens for reply in replies)
-    steps = sum(max(1, reply.completion_tokens - reply.accepted_drafts) for reply in replies)
-    return Measurement(
-        tokens_per_second=(prompt_tokens if workload.counts_input else completion_tokens) / seconds,
-        seconds=seconds,
-        median_first_event_seconds=statistics.median(r.first_event_seconds for r in replies),
-        prompt_tokens=prompt_tokens,
-        completion_tokens=completion_tokens,
-        cached_tokens=sum(reply.cached_tokens for reply in replies),
-        tokens_per_step=completion_tokens / steps,
-    )

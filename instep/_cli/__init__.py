@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from instep import __version__
+from instep._cli.bench import bench
 from instep._cli.chat import chat
 from instep._cli.run import run
 from instep._cli.serve import serve
@@ -22,6 +23,7 @@ app.command()(serve)
 app.command()(run)
 app.command()(chat)
 app.command()(status)
+app.command()(bench)
 app.command()(train_drafter)
 
 

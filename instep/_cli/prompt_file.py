@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from instep_core.errors import ConfigError, InvalidRequestError
 from instep_router.text.messages import Message
@@ -16,14 +17,27 @@ _LISTED_PROBLEMS = 5
 _JSON_OBJECT = re.compile(r'\{\s*["}]')
 
 Render = Callable[[Sequence[Message]], tuple[int, ...]]
+T = TypeVar("T")
 
 
 def read_prompts(path: Path, render: Render, max_tokens: int) -> list[tuple[int, ...]]:
-    """Each line's tokens. A file with bad lines is refused, and the first of them are named."""
+    """Each line's tokens."""
+    most = min(max_tokens, MAX_PROMPT_TOKENS)
+
+    def tokens_of(messages: Sequence[Message]) -> tuple[int, ...]:
+        if len(tokens := render(messages)) > most:
+            raise ValueError(f"it has {len(tokens):,} tokens; expected at most {most:,}")
+        return tokens
+
+    return read_chats(path, tokens_of, MAX_LINE_BYTES)
+
+
+def read_chats(path: Path, convert: Callable[[Sequence[Message]], T], line_bytes: int) -> list[T]:
+    """A file with bad lines is refused, and the first of them are named."""
     prompts, problems = [], []
     for number, line in _lines(path):
         try:
-            prompts.append(_tokens(line, render, min(max_tokens, MAX_PROMPT_TOKENS)))
+            prompts.append(convert(_messages(line, line_bytes)))
         except (InvalidRequestError, ValueError) as error:
             problems.append(f"Line {number}: {str(error).rstrip('.')}.")
         if len(problems) == _LISTED_PROBLEMS:
@@ -56,17 +70,14 @@ def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
             yield number, line
 
 
-def _tokens(line: bytes, render: Render, max_tokens: int) -> tuple[int, ...]:
-    if len(line) > MAX_LINE_BYTES:
-        raise ValueError(f"it has {len(line):,} bytes; expected at most {MAX_LINE_BYTES:,}")
+def _messages(line: bytes, most_bytes: int) -> list[Message]:
+    if len(line) > most_bytes:
+        raise ValueError(f"it has {len(line):,} bytes; expected at most {most_bytes:,}")
     try:
         text = line.decode()
     except UnicodeDecodeError:
         raise ValueError("it is not UTF-8 text") from None
-    tokens = render(_from_json(text) if _JSON_OBJECT.match(text) else [Message("user", text)])
-    if len(tokens) > max_tokens:
-        raise ValueError(f"it has {len(tokens):,} tokens; expected at most {max_tokens:,}")
-    return tokens
+    return _from_json(text) if _JSON_OBJECT.match(text) else [Message("user", text)]
 
 
 def _from_json(text: str) -> list[Message]:
@@ -79,7 +90,7 @@ def _from_json(text: str) -> list[Message]:
     match record:
         case {"messages": [_, *_] as listed}:
             messages = [_message(message) for message in listed]
-            # Data sets hold an answer too, but the head must learn this model's.
+            # Data sets hold an answer too, but it is this model's that is wanted.
             while messages and messages[-1].role == "assistant":
                 messages.pop()
             if messages:

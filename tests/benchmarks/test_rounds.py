@@ -4,14 +4,15 @@ from pathlib import Path
 
 import psutil
 import pytest
-from typer.testing import CliRunner
 
-from benchmarks import __main__ as command_line
-from benchmarks.load import BenchmarkError
-from benchmarks.report import markdown, summarize
-from benchmarks.rounds import Sample, run_rounds
-from benchmarks.servers import INSTEP, LLAMA_CPP, Server, running
-from benchmarks.workloads import WORKLOADS, Measurement
+from benchmarks.measure import Measurement
+from benchmarks.programs import INSTEP, LLAMA_CPP, VLLM
+from benchmarks.report import markdown
+from benchmarks.results import summarize
+from benchmarks.rounds import Pin, Sample, run_rounds
+from benchmarks.servers import Server, running
+from benchmarks.workloads import WORKLOADS
+from instep._bench.errors import BenchmarkError
 
 SINGLE, PREFILL = WORKLOADS[:2]
 
@@ -31,10 +32,10 @@ def toys_alive():
     return sum("toy_server.py" in " ".join(child.cmdline()) for child in children)
 
 
-def run(servers, workloads, rounds=1):
+def run(servers, workloads, rounds=1, **more):
     async def collect():
         samples = []
-        async for sample in run_rounds(servers, workloads, rounds):
+        async for sample in run_rounds(servers, workloads, rounds, **more):
             assert toys_alive() == 1
             samples.append(sample)
         return samples
@@ -88,7 +89,7 @@ def test_the_table_has_medians_spread_and_the_ratio_to_the_best_settings():
             measurement=Measurement(
                 tokens_per_second=speed,
                 seconds=128 / speed,
-                median_first_event_seconds=0.1,
+                median_first_token_seconds=0.1,
                 prompt_tokens=16,
                 completion_tokens=128,
                 cached_tokens=0,
@@ -99,23 +100,32 @@ def test_the_table_has_medians_spread_and_the_ratio_to_the_best_settings():
         for (server, settings), rounds in speeds.items()
         for number, speed in enumerate(rounds, 1)
     ]
-    table = markdown([summarize(samples, SINGLE)])
+    table = markdown(summarize(samples))
     assert "| 1 stream: 16 in, 128 out | 66.0 (60.0–90.0) | 44.0 (40.0–50.0) | 1.50× |" in table
-    assert "| single | llama.cpp | `c` | 2.0 s | 3 MiB |" in table
+    assert "| single | llama.cpp | `c` | 3 | 2.0 s | 3 MiB |" in table
 
 
-def test_a_gguf_model_goes_to_both_servers_as_it_is(monkeypatch, tmp_path):
-    planned = []
+def test_a_pin_spares_settings_and_a_resumed_run_repeats_nothing():
+    servers = [toy(LLAMA_CPP, "--longest-answer", n) for n in ("500", "5000")]
+    pins = [Pin(["single"], "--longest-answer 500")]
+    first = run(servers, [SINGLE], pins=pins)
+    later = run(servers, [SINGLE], rounds=2, pins=pins, earlier=first)
+    assert [(s.round, s.settings) for s in first + later] == [
+        (1, "--longest-answer 500"),
+        (2, "--longest-answer 500"),
+    ]
 
-    async def plan(model, servers, *rest):
-        planned.extend(servers)
 
-    monkeypatch.setattr(command_line, "_measure", plan)
+def test_a_gguf_model_goes_to_both_servers_as_it_is(plan, tmp_path):
     gguf = str(tmp_path / "my model.gguf")
-    arguments = [gguf, "--llama-server", sys.executable]
-    result = CliRunner().invoke(command_line.app, arguments, env={"LLAMA_GGUF": None})
+    planned, _ = plan(gguf, "--llama-server", sys.executable)
 
-    assert result.exit_code == 0, result.output
     assert [server.name for server in planned] == [INSTEP] + [LLAMA_CPP] * 4
     assert all(gguf in server.command for server in planned)
     assert "--quantize" not in planned[0].command
+
+
+def test_vllm_runs_in_both_precisions_and_reports_no_usage(plan):
+    planned, _ = plan("model", "--vllm-python", sys.executable, "--server", VLLM)
+    assert [server.command[-1] for server in planned] == ["bfloat16", "float32"]
+    assert {server.environment["VLLM_NO_USAGE_STATS"] for server in planned} == {"1"}

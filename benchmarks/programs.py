@@ -1,0 +1,116 @@
+"""How each program under test is started, and which of its settings are worth a try."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import takewhile
+from pathlib import Path
+
+from benchmarks.servers import HOST, Server
+
+INSTEP = "instep"
+LLAMA_CPP = "llama.cpp"
+VLLM = "vllm"
+INSTEP_DRAFTING = "instep, drafting"
+LLAMA_CPP_DRAFTING = "llama.cpp, drafting"
+
+LLAMA_NGRAM_SETTINGS = (
+    "--spec-type ngram-simple",
+    "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 12",
+    "--spec-type ngram-map-k",
+    "--spec-type ngram-map-k4v",
+    "--spec-type ngram-mod",
+    "--spec-type ngram-cache",
+)
+LLAMA_DRAFT_MODEL_SETTINGS = (
+    "--spec-type draft-simple",
+    "--spec-type draft-simple --spec-draft-n-max 8 --spec-draft-p-min 0.5",
+    "--spec-type draft-simple --spec-draft-n-max 16 --spec-draft-p-min 0.75",
+)
+VLLM_SETTINGS = ("--dtype bfloat16", "--dtype float32")
+
+_VLLM_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    # Or it looks for an address that faces the internet, and listens there.
+    "VLLM_HOST_IP": HOST,
+    "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+    # Its own binding keeps one core for the scheduler, which on two cores halves its speed.
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    # In GiB. Or it takes most of the machine's memory.
+    "VLLM_CPU_KVCACHE_SPACE": "2",
+}
+
+
+def instep_server(model: str, quantize: str | None, threads: int | None, more: str = "") -> Server:
+    # A GGUF file is served as it is.
+    flags = ["--quantize", quantize] if quantize and not is_gguf(model) else []
+    if threads:
+        flags += ["--threads", str(threads)]
+    environment, extra = _split(more)
+    return Server(
+        name=INSTEP,
+        settings=" ".join([*flags, more]).strip() or "defaults",
+        command=(sys.executable, "-m", "instep", "serve", model, "--host", HOST, *flags, *extra),
+        port_flags=("--http-port", "--grpc-port"),
+        tokenize_body=_tokenize_prompt,
+        environment=environment,
+    )
+
+
+def llama_server(
+    program: Path, gguf: Path, *, slots: int, flash_attention: str, slot_tokens: int, threads: int
+) -> Server:
+    tuned = ("--parallel", str(slots), "--flash-attn", flash_attention)
+    return Server(
+        name=LLAMA_CPP,
+        settings=" ".join(tuned),
+        command=(
+            *(str(program), "--model", str(gguf), "--host", HOST, *tuned),
+            *("--ctx-size", str(slots * slot_tokens), "--threads", str(threads)),
+        ),
+        port_flags=("--port",),
+        tokenize_body=lambda text: {"content": text, "add_special": False},
+    )
+
+
+def vllm_server(python: Path, model: str, settings: str, *, context: int, threads: int) -> Server:
+    environment, flags = _split(settings)
+    return Server(
+        name=VLLM,
+        settings=settings,
+        command=(
+            *(str(python), "-P", "-m", "vllm.entrypoints.openai.api_server", "--model", model),
+            *("--host", HOST, "--max-model-len", str(context), "--enable-prompt-tokens-details"),
+            *flags,
+        ),
+        port_flags=("--port",),
+        tokenize_body=_tokenize_prompt,
+        environment={**_VLLM_ENVIRONMENT, "OMP_NUM_THREADS": str(threads), **environment},
+    )
+
+
+def drafting(server: Server, settings: Sequence[str], fixed: Sequence[str] = ()) -> Server:
+    """The same server with more flags. Only `settings` show in the report."""
+    return replace(
+        server,
+        name={INSTEP: INSTEP_DRAFTING, LLAMA_CPP: LLAMA_CPP_DRAFTING}[server.name],
+        settings=" ".join([server.settings.removeprefix("defaults"), *settings]).strip(),
+        command=(*server.command, *settings, *fixed),
+    )
+
+
+def is_gguf(model: str) -> bool:
+    return model.lower().endswith(".gguf")
+
+
+def _tokenize_prompt(text: str) -> dict[str, object]:
+    return {"prompt": text, "add_special_tokens": False}
+
+
+def _split(settings: str) -> tuple[dict[str, str], list[str]]:
+    """As in a shell, NAME=value before the flags sets a variable."""
+    words = shlex.split(settings)
+    variables = list(takewhile(lambda word: "=" in word and not word.startswith("-"), words))
+    return dict(word.split("=", 1) for word in variables), words[len(variables) :]

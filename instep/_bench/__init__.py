@@ -1,0 +1,1 @@
+"""Loads any OpenAI-compatible server. `instep bench` and the benchmarks share it."""

@@ -1,0 +1,24 @@
+import pytest
+from typer.testing import CliRunner
+
+from benchmarks import __main__ as command_line
+
+
+@pytest.fixture
+def plan(monkeypatch):
+    """The servers and workloads that a command line would measure."""
+    planned = []
+
+    async def note(record, servers, workloads, *rest):
+        planned.extend((servers, workloads))
+
+    def plan(*arguments):
+        unset = dict.fromkeys(("LLAMA_SERVER", "LLAMA_GGUF", "VLLM_PYTHON"))
+        result = CliRunner().invoke(command_line.app, arguments, env=unset)
+        assert result.exit_code == 0, result.output
+        return planned
+
+    monkeypatch.setattr(command_line, "_measure", note)
+    monkeypatch.setattr(command_line, "measure_machine", lambda threads: None)
+    monkeypatch.setattr(command_line, "report", lambda records, picture: None)
+    return plan
