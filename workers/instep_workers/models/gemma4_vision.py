@@ -32,7 +32,7 @@ class ImageEncoder:
         hidden = vision.hidden_size
         self._config, self._backend = vision, parts.backend
         self._pixels = Pixels(parts.preprocessor, _PIXEL_DEFAULTS)
-        self._scratch = KvLayer(vision.num_key_value_heads, vision.head_dim)
+        self._scratch = KvLayer(vision.num_key_value_heads, vision.head_dim, encoder=True)
 
         embedder = tower["patch_embedder"]
         self._patches = embedder.matrix(

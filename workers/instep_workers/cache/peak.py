@@ -1,0 +1,71 @@
+"""Measures what steps take on a GPU, by running them on a scratch cache.
+
+That also compiles their kernels and chooses their attention before any request waits for it.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from instep_core.config import EngineConfig
+from instep_kernels.batch import NO_SLOT, Batch
+from instep_kernels.cache_layers import CacheMemory
+from instep_kernels.gpu.backend import GpuBackend
+from instep_kernels.gpu.padding import GRAPH_ROWS
+from instep_kernels.ops import Forward
+from instep_kernels.sampling import Draw
+from instep_workers.cache.layout import CacheLayout
+from instep_workers.cache.storage import pages_for
+
+# With a mask and a bias, logits are copied and every sampling kernel runs.
+_COSTLY_DRAW = Draw(logit_bias=((0, 1.0),), allowed=np.full(1, -1, np.int32))
+
+
+def step_bytes(
+    backend: GpuBackend,
+    config: EngineConfig,
+    layout: CacheLayout,
+    forward: Forward,
+    input_widths: Sequence[int],
+) -> int:
+    """The most that one step and the graphs of smaller ones hold at once."""
+    groups, largest = len(layout.windows), config.step_tokens
+    memory = CacheMemory(
+        pages=backend.reserve(max(groups, 1) * pages_for(largest), layout.page_bytes),
+        kv_dtype=layout.kv_dtype,
+        kv_places=layout.kv_places,
+        states=backend.reserve(1, layout.slot_bytes),
+        state_offsets=layout.state_offsets,
+    )
+    # Rising, since a graph cannot use the memory of smaller ones: no order takes more.
+    decoding = [rows for rows in GRAPH_ROWS if rows <= min(largest, config.max_running)]
+
+    def run_steps() -> None:
+        program = backend.compile(forward, memory)
+        for spans, length in [*((rows, 1) for rows in decoding), (1, largest)]:
+            batch = _batch(spans, length, groups, input_widths)
+            program(batch)
+            # A shape is captured when it comes a second time.
+            results = program(batch)
+        if results and results[0].numel():
+            backend.sample(results[0], [_COSTLY_DRAW] * len(results[0]))
+
+    return backend.card.peak(run_steps)
+
+
+def _batch(spans: int, length: int, groups: int, input_widths: Sequence[int]) -> Batch:
+    """Every row is an output. The spans are equal, and so may share their pages and slot."""
+    rows, pages = spans * length, pages_for(length)
+    state_writes = np.full(rows, NO_SLOT, np.int32)
+    state_writes[length - 1 :: length] = 0
+    return Batch(
+        tokens=np.zeros(rows, np.int32),
+        positions=np.tile(np.arange(length, dtype=np.int32), spans),
+        span_starts=np.arange(0, rows + 1, length, dtype=np.int32),
+        outputs=np.arange(rows, dtype=np.int32),
+        pages=np.tile(np.arange(groups * pages, dtype=np.int32), spans),
+        page_starts=np.arange(0, spans * groups * pages + 1, pages, dtype=np.int32),
+        state_reads=np.full(spans, NO_SLOT, np.int32),
+        state_writes=state_writes,
+        inputs=tuple(np.zeros((rows, width), np.float32) for width in input_widths),
+    )
