@@ -20,8 +20,8 @@ link() {
     done
 }
 
-packages=(kubernetes-helm kubernetes-server etcd buf grpcurl)
-programs=(helm kube-apiserver etcd buf grpcurl)
+packages=(kubernetes-helm kubernetes-server etcd buf grpcurl bubblewrap)
+programs=(helm kube-apiserver kube-controller-manager etcd buf grpcurl bwrap)
 if ! command -v redis-server > /dev/null; then
     packages+=(redis-server)
     programs+=(redis-server)
