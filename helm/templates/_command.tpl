@@ -1,0 +1,86 @@
+{{/* Text for args or env. Kubernetes expands $(NAME) there, and reads $$ as one $. */}}
+{{- define "instep.literal" -}}
+{{ toString . | replace "$" "$$" | toJson }}
+{{- end }}
+
+{{/* Takes a dict of flags and their values, and leaves out the empty ones. */}}
+{{- define "instep.flags" -}}
+{{- range $flag, $value := . }}
+{{- if $value }}
+{{- /* Numbers from a file are floats, and a large one would print as 1e+06. */}}
+{{- if kindIs "float64" $value }}{{ $value = int64 $value }}{{ end }}
+- {{ include "instep.literal" (printf "--%s=%v" $flag $value) }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "instep.nodeFlags" -}}
+- --node-ip=$(POD_IP)
+- --probe-port=8081
+- --log-format={{ .Values.logFormat }}
+{{- end }}
+
+{{- define "instep.serveFlags" -}}
+{{- $model := .Values.model -}}
+{{ include "instep.nodeFlags" . }}
+- --ray-address={{ include "instep.name" . }}-head:6379
+- --join-timeout=300
+- --drain-timeout={{ int64 .Values.drainTimeout }}
+{{- include "instep.flags" (dict
+  "revision" $model.revision
+  "served-model-name" $model.servedName
+  "max-context" $model.maxContext
+) }}
+{{- end }}
+
+{{- define "instep.workerFlags" -}}
+- --device={{ .Values.worker.gpu.enabled | ternary "cuda" "cpu" }}
+{{- include "instep.flags" (dict
+  "dtype" .Values.model.dtype
+  "quantize" .Values.model.quantize
+  "draft" .Values.draft.source
+  "draft-tokens" .Values.draft.tokens
+  "tensor-parallel" .Values.worker.tensorParallel
+  "pipeline-parallel" .Values.worker.pipelineParallel
+) }}
+{{- end }}
+
+{{- define "instep.lastArguments" -}}
+{{- range .Values.extraArgs -}}
+- {{ include "instep.literal" . }}
+{{ end -}}
+- "--"
+- {{ include "instep.literal" .Values.model.name }}
+{{- end }}
+
+{{/* Takes (list variable secret), and gives nothing for a secret with no name. */}}
+{{- define "instep.secretEnv" -}}
+{{- $secret := last . }}
+{{- if $secret.name }}
+- name: {{ first . }}
+  valueFrom:
+    secretKeyRef: {name: {{ quote $secret.name }}, key: {{ quote $secret.key }}}
+{{- end }}
+{{- end }}
+
+{{- define "instep.rayEnv" -}}
+{{- $token := .Values.secrets.rayToken }}
+{{- $name := $token.name | default (printf "%s-ray-token" (include "instep.name" .)) -}}
+- name: POD_IP
+  valueFrom:
+    fieldRef: {fieldPath: status.podIP}
+- {name: HOME, value: /tmp}
+{{- /* torch names its cache after the user, who may have no entry in /etc/passwd. */}}
+- {name: USER, value: instep}
+- {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+- {name: RAY_AUTH_MODE, value: token}
+{{- include "instep.secretEnv" (list "RAY_AUTH_TOKEN" (dict "name" $name "key" $token.key)) }}
+{{- end }}
+
+{{- define "instep.modelEnv" -}}
+- {name: HF_HOME, value: /models}
+{{- include "instep.secretEnv" (list "HF_TOKEN" .Values.secrets.hubToken) }}
+{{- with .Values.extraEnv }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,64 @@
+{{/* What values.schema.json cannot say: values that are needed, or that exclude each other. */}}
+{{- $worker := .Values.worker }}
+
+{{- if not .Values.image.repository }}
+{{- fail "image.repository is empty; expected the name of an image that you built from the project's Dockerfile." }}
+{{- end }}
+
+{{- if not (trim .Values.model.name) }}
+{{- fail "model.name is empty; expected a name on the hub, or a path in a volume." }}
+{{- end }}
+
+{{- if and .Values.draft.tokens (not .Values.draft.source) }}
+{{- fail "draft.tokens is set, but there is no drafter. Set draft.source too." }}
+{{- end }}
+
+{{- range $kind := list "requests" "limits" }}
+{{- if hasKey (get ($worker.resources | default dict) $kind | default dict) $worker.gpu.resource }}
+{{- fail (printf "worker.resources.%s names %s. Leave it out: a pod gets worker.tensorParallel x worker.pipelineParallel GPUs if worker.gpu.enabled is true." $kind $worker.gpu.resource) }}
+{{- end }}
+{{- end }}
+
+{{- range $role := list "head" "router" "worker" }}
+{{- $resources := (get $.Values $role).resources | default dict }}
+{{- range $resource, $limit := $resources.limits }}
+{{- $request := get ($resources.requests | default dict) $resource }}
+{{- if and $request $limit (gt (include "instep.amount" $request | float64) (include "instep.amount" $limit | float64)) }}
+{{- fail (printf "%s.resources.requests.%s is %v, more than its limit of %v. Lower the request too." $role $resource $request $limit) }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- if lt (include "instep.amount" $worker.sharedMemory | float64) (include "instep.amount" "256Mi" | float64) }}
+{{- fail (printf "worker.sharedMemory is %v; expected at least 256Mi, for Ray's object store." $worker.sharedMemory) }}
+{{- end }}
+
+{{- if not (or $worker.rollingUpdate.maxSurge $worker.rollingUpdate.maxUnavailable) }}
+{{- fail "worker.rollingUpdate.maxSurge and maxUnavailable are both 0, so no upgrade could start. Set one of them to 1." }}
+{{- end }}
+
+{{- if .Values.kuberay.enabled }}
+{{- if or (lt (int $worker.replicas) 1) (gt (int $worker.replicas) (int .Values.kuberay.maxWorkers)) }}
+{{- fail (printf "worker.replicas is %v; expected 1 to kuberay.maxWorkers, which is %v." $worker.replicas .Values.kuberay.maxWorkers) }}
+{{- end }}
+{{- if .Values.secrets.headRedis.name }}
+{{- fail "secrets.headRedis is set, but KubeRay runs the head. Set kuberay.gcsFaultToleranceOptions instead." }}
+{{- end }}
+{{- else if .Values.kuberay.gcsFaultToleranceOptions }}
+{{- fail "kuberay.gcsFaultToleranceOptions is set, but kuberay.enabled is false. Set secrets.headRedis instead." }}
+{{- end }}
+
+{{- if and .Values.ingress.enabled (not .Values.ingress.host) }}
+{{- fail "ingress.host is empty; expected the name at which clients reach the Ingress." }}
+{{- end }}
+
+{{- if and .Values.serviceMonitor.enabled .Values.secrets.tls.name (not .Values.serviceMonitor.tlsConfig) }}
+{{- fail "serviceMonitor.tlsConfig is empty, but the routers speak TLS. Give it the certificate's serverName, and its ca if that is private." }}
+{{- end }}
+
+{{- range .Values.extraArgs }}
+{{- $flag := splitList "=" (toString .) | first }}
+{{- if has $flag (list "--role" "--ray-address" "--node-ip" "--probe-port" "--host" "--http-port" "--grpc-port" "--routers" "--workers" "--min-workers" "--max-workers" "--device" "--tensor-parallel" "--pipeline-parallel" "--drain-timeout") }}
+{{- fail (printf "extraArgs has %s, which the chart sets to match its ports, resources and grace periods. Use the chart's own values." $flag) }}
+{{- end }}
+{{- end }}

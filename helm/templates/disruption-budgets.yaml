@@ -1,0 +1,18 @@
+{{- if .Values.disruptionBudget.enabled }}
+{{- range $role := list "router" "worker" }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {{- include "instep.metadata" (list $ (printf "-%s" $role)) | nindent 2 }}
+spec:
+  {{- if and $.Values.kuberay.enabled (eq $role "worker") }}
+  {{- /* Kubernetes cannot read a RayCluster's size, which maxUnavailable needs. */}}
+  minAvailable: {{ sub $.Values.worker.replicas 1 }}
+  {{- else }}
+  maxUnavailable: 1
+  {{- end }}
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "instep.roleSelector" (list $ $role) | nindent 6 }}
+{{- end }}
+{{- end }}

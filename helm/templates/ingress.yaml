@@ -1,0 +1,31 @@
+{{- $ingress := .Values.ingress }}
+{{- if $ingress.enabled }}
+apiVersion: networking.k8s.io/v1
+kind: Ingress
+metadata:
+  {{- include "instep.metadata" (list . "") | nindent 2 }}
+  {{- with $ingress.annotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  {{- with $ingress.className }}
+  ingressClassName: {{ quote . }}
+  {{- end }}
+  {{- with $ingress.tlsSecretName }}
+  tls:
+    - {hosts: [{{ quote $ingress.host }}], secretName: {{ quote . }}}
+  {{- end }}
+  rules:
+    - host: {{ quote $ingress.host }}
+      http:
+        paths:
+          {{- /* Not /metrics, which asks for no key. */}}
+          {{- range list "/v1" "/health" "/infill" "/completion" "/tokenize" "/detokenize" }}
+          - path: {{ . }}
+            pathType: Prefix
+            backend:
+              service:
+                name: {{ include "instep.name" $ }}
+                port: {name: http}
+          {{- end }}
+{{- end }}

@@ -1,0 +1,45 @@
+{{- if .Values.serviceMonitor.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  {{- include "instep.metadata" (list . "") | nindent 2 }}
+    {{- with .Values.serviceMonitor.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  selector:
+    matchLabels: {{- include "instep.roleSelector" (list . "router") | nindent 6 }}
+  endpoints:
+    - port: http
+      path: /metrics
+      scheme: {{ include "instep.scheme" . }}
+      interval: {{ .Values.serviceMonitor.interval }}
+      {{- with .Values.serviceMonitor.tlsConfig }}
+      tlsConfig: {{- toYaml . | nindent 8 }}
+      {{- end }}
+{{- end }}
+
+{{- if .Values.prometheusRule.enabled }}
+{{- /* Narrowed to this release, or each release's rules would fire for all of them. */}}
+{{- $release := printf "namespace=%q, job=%q" .Release.Namespace (include "instep.name" .) }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  {{- include "instep.metadata" (list . "") | nindent 2 }}
+    {{- with .Values.prometheusRule.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+spec: {{- .Files.Get "files/alerts.yaml" | replace `job=~".*instep.*"` $release | nindent 2 }}
+{{- end }}
+
+{{- if .Values.dashboards.enabled }}
+{{- range $path, $_ := .Files.Glob "files/dashboards/*.json" }}
+{{- $dashboard := base $path | trimSuffix ".json" }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "instep.metadata" (list $ (printf "-dashboard-%s" $dashboard)) | nindent 2 }}
+    {{- with $.Values.dashboards.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+data:
+  instep-{{ $dashboard }}.json: {{ $.Files.Get $path | toJson }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,156 @@
+image:
+  # Required. Build the image from the project's Dockerfile, and push it where your nodes can pull.
+  repository: ""
+  # The chart's appVersion if empty.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # Names of existing Secrets.
+  pullSecrets: []
+
+# Each means what the flag of `instep serve` means. An empty one is left to the flag's default.
+model:
+  # Required. A name on the hub, or a path in modelCache or in one of extraVolumes.
+  name: ""
+  # Pin a commit, or pods that start on different days may load different weights.
+  revision: ""
+  servedName: ""
+  dtype: ""
+  quantize: ""
+  maxContext: null
+
+draft:
+  # ngram, mtp, a name on the hub or a path.
+  source: ""
+  # A fixed depth. It adapts if empty.
+  tokens: null
+
+# The volume at /models (HF_HOME) in router and worker pods, such as
+# `persistentVolumeClaim: {claimName: models}`. If empty, each pod downloads into an emptyDir.
+modelCache: {}
+
+# Secrets that exist in the release's namespace. One with no name is not used.
+secrets:
+  hubToken: {name: "", key: token}
+  # Every entry of this Secret is an API key. Without it, the API is open.
+  apiKeys: {name: ""}
+  adminKey: {name: "", key: key}
+  # Of type kubernetes.io/tls, for HTTP and gRPC.
+  tls: {name: ""}
+  # Generated at the first install if it has no name.
+  rayToken: {name: "", key: auth_token}
+  # A redis:// URL. Without it, each router keeps its own contexts in memory.
+  contextStore: {name: "", key: url}
+  # A redis:// URL for the state of Ray's head, so that streams survive its restart.
+  headRedis: {name: "", key: url}
+
+# Seconds that running requests get to finish when a pod is told to stop.
+drainTimeout: 30
+logFormat: json
+
+# For router and worker pods. Arguments are flags of `instep serve`, such as --cache-tokens=100000.
+extraArgs: []
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
+
+head:
+  resources:
+    requests: {cpu: 250m, memory: 1Gi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  podAnnotations: {}
+
+router:
+  # With KubeRay there is one router pod, whatever this says.
+  replicas: 2
+  resources:
+    requests: {cpu: 1, memory: 2Gi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  podAnnotations: {}
+
+worker:
+  # Copies of the model, one to a pod. With KubeRay, the fewest.
+  replicas: 1
+  tensorParallel: 1
+  pipelineParallel: 1
+  gpu:
+    # A pod gets tensorParallel x pipelineParallel GPUs. If false, it runs on the CPU.
+    enabled: true
+    resource: nvidia.com/gpu
+  # The size of /dev/shm, through which ranks talk. What is used counts as the pod's memory.
+  sharedMemory: 2Gi
+  # Seconds to download and load the model, after which the pod is restarted.
+  startupTimeout: 1800
+  # A new pod is ready before an old one drains, which takes room for one more pod.
+  # With no GPU to spare, set maxSurge to 0 and maxUnavailable to 1.
+  rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  runtimeClassName: ""
+  resources:
+    requests: {cpu: 4, memory: 16Gi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  podAnnotations: {}
+
+# Needs the KubeRay operator, which then runs the head and the workers.
+kuberay:
+  enabled: false
+  # The most copies of the model that load may call for.
+  maxWorkers: 4
+  # Seconds after which a pod with no worker on it is removed.
+  idleTimeout: 60
+  # The RayCluster's field of this name. It takes the place of secrets.headRedis.
+  gcsFaultToleranceOptions: {}
+
+# An existing one for router and worker pods. No token of it is mounted.
+serviceAccountName: ""
+
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  # Or every start would walk the whole model cache.
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+
+service:
+  type: ClusterIP
+  annotations: {}
+
+disruptionBudget:
+  # Evictions take one router and one worker at a time.
+  enabled: true
+
+networkPolicy:
+  # Only the release's own pods reach Ray's ports.
+  enabled: true
+  # Peers that may reach HTTP and gRPC; anyone if empty. List Prometheus and the ingress too.
+  clients: []
+
+# For HTTP.
+ingress:
+  enabled: false
+  host: ""
+  className: ""
+  tlsSecretName: ""
+  annotations: {}
+
+# Both need the Prometheus Operator. Their labels are for its selectors.
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+  # Required with secrets.tls: how Prometheus checks the routers' certificate.
+  tlsConfig: {}
+prometheusRule:
+  enabled: false
+  labels: {}
+
+# ConfigMaps for Grafana's sidecar. One release's dashboards show every release.
+dashboards:
+  enabled: false
+  labels: {grafana_dashboard: "1"}
