@@ -21,7 +21,8 @@ def trusting(certificate: str) -> ssl.SSLContext:
 def any_key(folder: str) -> str:
     entries = sorted(path for path in Path(folder).iterdir() if path.is_file())
     lines = (line.strip() for path in entries for line in path.read_text("utf-8-sig").splitlines())
-    return next(line for line in lines if line and not line.startswith("#"))
+    keys = (key.strip() for line in lines if not line.startswith("#") for key in line.split(","))
+    return next(filter(None, keys))
 
 
 def ask(route: str, body: dict[str, Any] | None = None) -> Any:

@@ -47,7 +47,7 @@ secrets:
 drainTimeout: 30
 logFormat: json
 
-# For router and worker pods. Arguments are flags of `instep serve`, such as --cache-tokens=100000.
+# For router and worker pods. Arguments are the flags in extra-flags.txt: --cache-tokens=100000.
 extraArgs: []
 extraEnv: []
 extraVolumes: []

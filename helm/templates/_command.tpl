@@ -73,6 +73,8 @@
 {{- /* torch names its cache after the user, who may have no entry in /etc/passwd. */}}
 - {name: USER, value: instep}
 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+{{- /* A rebuilt image may have a later patch of Python than the head, which upgrades leave alone. */}}
+- {name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL, value: minor}
 - {name: RAY_AUTH_MODE, value: token}
 {{- include "instep.secretEnv" (list "RAY_AUTH_TOKEN" (dict "name" $name "key" $token.key)) }}
 {{- end }}

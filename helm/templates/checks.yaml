@@ -56,9 +56,23 @@
 {{- fail "serviceMonitor.tlsConfig is empty, but the routers speak TLS. Give it the certificate's serverName, and its ca if that is private." }}
 {{- end }}
 
+{{- $free := regexFindAll "--[a-z-]+" (.Files.Get "extra-flags.txt") -1 }}
 {{- range .Values.extraArgs }}
 {{- $flag := splitList "=" (toString .) | first }}
-{{- if has $flag (list "--role" "--ray-address" "--node-ip" "--probe-port" "--host" "--http-port" "--grpc-port" "--routers" "--workers" "--min-workers" "--max-workers" "--device" "--tensor-parallel" "--pipeline-parallel" "--drain-timeout") }}
-{{- fail (printf "extraArgs has %s, which the chart sets to match its ports, resources and grace periods. Use the chart's own values." $flag) }}
+{{- if not (has $flag $free) }}
+{{- fail (printf "extraArgs has %s, which is unknown or set from the chart's own values. Expected one of %s." $flag (join ", " $free)) }}
+{{- end }}
+{{- end }}
+
+{{- $volumes := list }}
+{{- range .Values.extraVolumes }}
+{{- if has .name (concat $volumes (list "tmp" "shm" "models" "api-keys" "tls")) }}
+{{- fail (printf "extraVolumes has a volume named %s, and so has the pod already. Rename it." .name) }}
+{{- end }}
+{{- $volumes = append $volumes .name }}
+{{- end }}
+{{- range .Values.extraVolumeMounts }}
+{{- if not (has .name $volumes) }}
+{{- fail (printf "extraVolumeMounts names %s, which is not in extraVolumes." .name) }}
 {{- end }}
 {{- end }}

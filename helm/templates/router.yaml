@@ -8,8 +8,9 @@ metadata: {{- include "instep.metadata" (list . "-router") | nindent 2 }}
 spec:
   {{- /* With KubeRay this pod owns the workers, so a second one would double them. */}}
   replicas: {{ $kuberay | ternary 1 (int .Values.router.replicas) }}
+  {{- /* All at once: an old router may be left with no worker of its model and version. */}}
   strategy:
-    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+    rollingUpdate: {maxSurge: 100%, maxUnavailable: 0}
   {{- /* A router is not ready until a worker has loaded. */}}
   progressDeadlineSeconds: {{ add .Values.worker.startupTimeout 600 }}
   selector:

@@ -6,8 +6,8 @@ spec:
   replicas: {{ int .Values.worker.replicas }}
   strategy:
     rollingUpdate: {{- toYaml .Values.worker.rollingUpdate | nindent 6 }}
-  {{- /* Time for the routers to find a new worker, before an old one drains. */}}
-  minReadySeconds: 5
+  {{- /* Time for new routers to find a new worker and take over, before an old one drains. */}}
+  minReadySeconds: 15
   progressDeadlineSeconds: {{ add .Values.worker.startupTimeout 600 }}
   selector:
     matchLabels: {{- include "instep.roleSelector" (list . "worker") | nindent 6 }}
