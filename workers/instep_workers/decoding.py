@@ -17,7 +17,7 @@ def draw_at(sequence: Sequence, position: int) -> Draw:
     repetition, penalised = options.repetition_penalty != 1, sequence.penalised
     answer = sequence.table.items[len(job.prompt) : position + 1] if penalised or constraint else []
     return Draw(
-        noise_key=noise_key(options.seed, job.choice, position + 1),
+        noise_key=noise_key(options.seed, job.choice, position + 1) if options.temperature else 0,
         temperature=options.temperature,
         top_k=min(options.top_k, 2**31 - 1),
         top_p=options.top_p,

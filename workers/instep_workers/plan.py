@@ -12,9 +12,9 @@ from instep_workers.cache.storage import Storage, pages_for
 from instep_workers.sequence import Sequence
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(slots=True)
 class Span:
-    """Some consecutive items of one sequence."""
+    """Some consecutive items of one sequence. Never changed, but freezing it would slow a plan."""
 
     seq: str
     start: int
@@ -44,17 +44,21 @@ def scheduled_span(sequence: Sequence, outputs: range, start: int | None = None)
     """The newest step that the sequence's table has scheduled, or its part from `start` on."""
     table = sequence.table
     start, end = table.step_start if start is None else start, table.scheduled
-    return Span(
-        seq=sequence.job.id,
-        start=start,
-        items=tuple(table.items[start:end]),
-        pages=tuple(map(tuple, table.pages)),
-        outputs=outputs,
-        images=tuple(i for i in sequence.job.images if start - i.length < i.start < end),
-        state_read=table.state_writes.get(start, table.state),
-        state_writes=tuple(write for write in table.state_writes.items() if write[0] > start),
-        pending=table.pending if end == len(table) else None,
+    span = Span(
+        sequence.job.id, start, tuple(table.items[start:end]), _frozen(table.pages), outputs
     )
+    if images := sequence.job.images:
+        span.images = tuple(i for i in images if start - i.length < i.start < end)
+    if writes := table.state_writes:
+        span.state_read = writes.get(start, table.state)
+        span.state_writes = tuple(write for write in writes.items() if write[0] > start)
+    if end == len(table.items):
+        span.pending = table.pending
+    return span
+
+
+def _frozen(pages: list[list[int]]) -> tuple[tuple[int, ...], ...]:
+    return (tuple(pages[0]),) if len(pages) == 1 else tuple(map(tuple, pages))
 
 
 def check_plan(
@@ -80,31 +84,35 @@ def check_plan(
 
 
 def _find_problem(span: Span, sequence: Sequence, storage: Storage, vocab_size: int) -> str | None:
-    table = sequence.table
+    table, start, end = sequence.table, span.start, span.end
     if not span.items:
         return "a span may not be empty"
-    if (span.start, span.end) != (table.step_start, table.scheduled):
+    if (start, end) != (table.step_start, table.scheduled):
         return f"{table.committed} are stored and {table.scheduled} scheduled"
-    if list(span.items) != table.items[span.start : span.end]:
+    if list(span.items) != table.items[start:end]:
         return "its tokens are not the ones stored there"
-    if span.pending != (table.pending if span.end == len(table) else None):
+    if span.pending != (table.pending if end == len(table.items) else None):
         return "its last token is not the one being picked"
-    in_images = {position for image in span.images for position in positions_of(image)}
-    for position, item in enumerate(span.items, span.start):
-        if item >= vocab_size or not (is_token(item) or position in in_images):
+    for position, item in enumerate(span.items, start):
+        if item >= vocab_size or not (is_token(item) or _is_in_image(span, position)):
             return f"position {position} holds no token of the vocabulary of {vocab_size}"
-    if run := table.run_around(span.start) or table.run_around(span.end):
+    if run := table.run_around(start) or table.run_around(end):
         return f"it would cut the image at [{run.start}, {run.stop})"
-    if span.outputs and not span.start <= span.outputs[0] <= span.outputs[-1] < span.end:
+    if span.outputs and not start <= span.outputs[0] <= span.outputs[-1] < end:
         return f"it wants logits at [{span.outputs.start}, {span.outputs.stop})"
-    if span.pages != tuple(map(tuple, table.pages)):
+    if span.pages != _frozen(table.pages):
         return "its pages are not the sequence's"
     for group in span.pages:
-        for page in group[span.start // PAGE_TOKENS : pages_for(span.end)]:
+        for page in group[start // PAGE_TOKENS : pages_for(end)]:
             if not storage.pages.is_private(page):
                 return f"it would write to page {page}, which is shared"
-    writes = {length: slot for length, slot in table.state_writes.items() if length > span.start}
-    read = table.state_writes.get(span.start, table.state)
-    if span.state_read != read or dict(span.state_writes) != writes:
-        return "its recurrent slots are not the sequence's"
+    if storage.slots or span.state_writes or span.state_read != NO_SLOT:
+        writes = {length: slot for length, slot in table.state_writes.items() if length > start}
+        read = table.state_writes.get(start, table.state)
+        if span.state_read != read or dict(span.state_writes) != writes:
+            return "its recurrent slots are not the sequence's"
     return None
+
+
+def _is_in_image(span: Span, position: int) -> bool:
+    return any(position in positions_of(image) for image in span.images)

@@ -20,15 +20,15 @@ from instep_workers.cache.storage import (
     pages_for,
     peak_pages,
 )
+from instep_workers.cache.table import PositionTable
 from instep_workers.plan import Span, StepPlan, scheduled_span
 from instep_workers.sequence import Sequence
+from instep_workers.step_size import StepSize
 
 # A row of logits takes 600 kB with a large vocabulary.
 _SCORED_ROWS_PER_STEP = 128
 # A priority only moves a job's time of arrival, so every job comes first in the end.
 _SECONDS_PER_PRIORITY = 10.0
-# For each span that succeeds. Slowly, since every step that runs out of memory is lost.
-_REGAINED_TOKENS = 1 / 16
 
 
 @dataclass(slots=True)
@@ -55,8 +55,7 @@ class Scheduler:
         self._arrivals = count()
         self._admitted = False
         self._short_of_room = False
-        self._step_limit: float = step_tokens
-        """Less than `step_tokens` for a while, after a step ran out of device memory."""
+        self.step_size = StepSize(step_tokens)
         self.preemptions = 0
         self.missed_tokens: Counter[MissReason] = Counter()
 
@@ -86,16 +85,25 @@ class Scheduler:
         self._short_of_room = False
         if self._admitted:
             self.running, self._admitted = _in_turn(self.running), False
-        budget = _Budget(int(self._step_limit), may_preempt=not ahead)
+        running = list(self.running.values())
+        size = self.step_size.tokens(sequence.announced for sequence in running)
+        budget = _Budget(size, may_preempt=not ahead)
         spans: list[Span] = []
         preemptions = self.preemptions
-        running = list(self.running.values())
         for index, sequence in enumerate(running):
             if len(spans) * stages >= len(running):
                 break
+            table = sequence.table
+            # Most spans are this case, and a step may have hundreds.
+            if budget.tokens and sequence.is_decoding and table.schedule_in_place():
+                budget.tokens -= 1
+                end = table.scheduled
+                spans.append(scheduled_span(sequence, range(end - 1, end), end - 1))
+                continue
             if sequence.job.id not in self.running:
                 continue
-            spared = self._spared_for(running[index + 1 :]) if self._is_long(sequence) else 0
+            half = size // 2
+            spared = self._spared_for(running[index + 1 :], half) if _is_long(table, half) else 0
             if span := self._schedule(sequence, budget, spared):
                 spans.append(span)
         # Whatever was just preempted would only be preempted again.
@@ -110,18 +118,13 @@ class Scheduler:
 
     def shrink(self, plan: StepPlan) -> bool:
         """Makes the next steps smaller than this aborted one. False if they cannot be."""
-        rows = sum(len(span.items) for span in plan)
-        limit = min(rows, int(self._step_limit))
         if len(plan) > 1:
             self._preempt(max((self.running[span.seq] for span in plan), key=lambda s: s.turn))
-        self._step_limit = max(limit // 2, 1)
-        return len(plan) > 1 or limit > 1
+        return self.step_size.halve(sum(len(span.items) for span in plan)) or len(plan) > 1
 
     def commit(self, sequence: Sequence) -> None:
         table = sequence.table
         start, end = table.committed, table.step_end
-        if self._step_limit < self._step_tokens:
-            self._step_limit += _REGAINED_TOKENS
         self.cache.commit(table, _snapshots_in(sequence, start, end))
         if start < len(sequence.job.prompt) == end:
             # Other choices, and repeats, can start from the prompt while this one still runs.
@@ -138,13 +141,11 @@ class Scheduler:
         self._queue(sequence)
         self.preemptions += 1
 
-    def _is_long(self, sequence: Sequence) -> bool:
-        return sequence.table.unscheduled > self._step_tokens // 2
-
-    def _spared_for(self, younger: list[Sequence]) -> int:
+    def _spared_for(self, younger: list[Sequence], half: int) -> int:
         """What a long prompt leaves of a step, so that short ones need not wait for its end."""
-        half = int(self._step_limit) // 2
-        wanted = sum(other.table.unscheduled for other in younger if not self._is_long(other))
+        wanted = sum(
+            other.table.unscheduled for other in younger if not _is_long(other.table, half)
+        )
         for other in self.waiting.values():
             cached = self.cache.match(other.table, other.reusable).prefix.length
             if wanted >= half or len(other.table) - cached > half:
@@ -262,13 +263,18 @@ class Scheduler:
         return False
 
 
+def _is_long(table: PositionTable, half_step: int) -> bool:
+    return table.unscheduled > max(half_step, 1)
+
+
 def _in_turn(sequences: dict[str, Sequence]) -> dict[str, Sequence]:
     return dict(sorted(sequences.items(), key=lambda entry: entry[1].turn))
 
 
 def _snapshots_in(sequence: Sequence, start: int, end: int) -> list[int]:
     """The snapshot lengths in (start, end]."""
-    lengths = sequence.snapshot_lengths
+    if not (lengths := sequence.snapshot_lengths):
+        return []
     return lengths[bisect_right(lengths, start) : bisect_left(lengths, end + 1)]
 
 

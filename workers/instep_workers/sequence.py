@@ -37,13 +37,23 @@ class Sequence:
     prompt_scores: list[Score] = field(default_factory=list)
     announced: bool = False
     """Whether the router has had its first progress."""
+    final_length: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.final_length = min(
+            len(self.job.prompt) + self.job.sampling.max_tokens, self.max_length
+        )
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether all is scheduled but the answer's last token, which another is to follow."""
+        length = len(self.table.items)
+        return len(self.job.prompt) <= self.table.scheduled == length - 1 < self.final_length - 1
 
     @property
     def tokens_left(self) -> int:
         """How many more tokens it may gain, beyond those in the table."""
-        return min(len(self.job.prompt) + self.job.sampling.max_tokens, self.max_length) - len(
-            self.table
-        )
+        return self.final_length - len(self.table.items)
 
     @property
     def penalised(self) -> bool:

@@ -78,7 +78,10 @@ class PositionTable:
 
     def run_around(self, length: int) -> range | None:
         """The unbroken run that a cut after `length` items would break."""
-        return next((run for run in self.unbroken if run.start < length < run.stop), None)
+        for run in self.unbroken:
+            if run.start < length < run.stop:
+                return run
+        return None
 
     def append(self, items: Iterable[int]) -> None:
         """The first of them takes the place of a pending token."""
@@ -133,6 +136,21 @@ class PositionTable:
             pool.release(shared)
         self._extend(count, snapshots)
 
+    def schedule_in_place(self) -> bool:
+        """Like `schedule(1)` but quicker, if the item fits in pages that are private already."""
+        start, storage = self.scheduled, self._storage
+        if start % PAGE_TOKENS == 0 or (storage.slots and not storage.slots.available):
+            return False
+        for group in self.pages:
+            if not storage.pages.is_private(group[-1]):
+                return False
+        if start > self.committed:
+            self._later_steps.append(start)
+        self.scheduled = start + 1
+        if storage.slots:
+            self.state_writes[start + 1] = storage.slots.allocate()
+        return True
+
     def schedule_draft(self, token: int) -> bool:
         """Adds a proposal to the end of the scheduled step, if there is room for it."""
         assert self.committed < self.scheduled == len(self.items)
@@ -159,7 +177,7 @@ class PositionTable:
             self._replace_state(self.state_writes.pop(self.committed))
             self._release_state_writes(range(self.committed))
         for group, window in zip(self.pages, self._storage.windows, strict=True):
-            index = first_live_page(self.committed, window) - 1
+            index = first_live_page(self.committed, window) - 1 if window else -1
             while index >= 0 and group[index] != NO_SLOT:
                 self._storage.pages.release(group[index])
                 group[index] = NO_SLOT
