@@ -14,9 +14,13 @@ CPP_FILES := $(shell find kernels tests -name '*.h' -o -name '*.cpp')
 # No isolation and a lasting build folder: only what changed is compiled again.
 BUILD_FLAGS := --no-build-isolation --config-settings 'build-dir=build/{wheel_tag}'
 
+# A process for each core, up to four. A file's tests share fixtures, and so stay together.
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install run test lint test-neon test-grpcurl test-redis test-node test-wheel test-peers bench proto stubs format
+.PHONY: install run test lint test-neon test-grpcurl test-redis test-node test-wheel test-cluster \
+	test-triton test-deploy test-peers bench proto stubs format
 
 install: $(INSTALLED)
 
@@ -24,7 +28,7 @@ run: $(INSTALLED)
 	exec $(BIN)/instep serve "$(MODEL)" $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -52,6 +56,19 @@ test-node: $(INSTALLED)
 
 test-wheel: $(INSTALLED)
 	$(BIN)/pytest -m wheel $(ARGS)
+
+# Needs root, iproute2 and redis-server.
+test-cluster: $(INSTALLED)
+	$(PYTEST) -m cluster $(ARGS)
+
+test-triton: $(INSTALLED)
+	$(PIP_INSTALL) triton
+	$(PYTEST) -m triton $(ARGS)
+
+# Needs micromamba and Debian's apt, to fetch its programs.
+test-deploy: $(INSTALLED)
+	deploy/install-tools.sh
+	PATH="$(CURDIR)/build/tools/bin:$$PATH" $(PYTEST) -m deploy $(ARGS)
 
 test-peers: $(INSTALLED)
 	$(BIN)/pytest -m peers $(ARGS)
