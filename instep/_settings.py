@@ -7,7 +7,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, get_args
 
 from instep._arguments import given_options
-from instep_core.config import MAX_DRAFT_TOKENS, DType, EngineConfig, Quantization
+from instep_core.config import (
+    MAX_DRAFT_TOKENS,
+    Attention,
+    Device,
+    DType,
+    EngineConfig,
+    Numerics,
+    Quantization,
+)
 from instep_core.errors import ConfigError
 from instep_router.config import RouterConfig
 
@@ -27,6 +35,12 @@ class Settings(TypedDict, total=False):
     draft: str | os.PathLike[str] | None
     draft_tokens: int | None
     draft_layers: Sequence[int] | None
+    device: Device | None
+    gpu_memory_fraction: float | None
+    numerics: Numerics | None
+    attention: Attention | None
+    tensor_parallel: int | None
+    pipeline_parallel: int | None
     served_model_name: str | None
     chat_template: str | os.PathLike[str] | None
     image_hosts: Sequence[str] | None
@@ -43,11 +57,19 @@ _RANGES = {
     "snapshot_memory": (0, math.inf),
     "encoder_cache_memory": (0, math.inf),
     "draft_tokens": (1, MAX_DRAFT_TOKENS),
+    "tensor_parallel": (1, 64),
+    "pipeline_parallel": (1, 64),
     "infill_window": (64, math.inf),
     "max_contexts": (1, math.inf),
     "context_memory": (0, math.inf),
 }
-_CHOICES = {"dtype": get_args(DType), "quantize": get_args(Quantization)}
+_CHOICES = {
+    "dtype": get_args(DType),
+    "quantize": get_args(Quantization),
+    "device": get_args(Device),
+    "numerics": get_args(Numerics),
+    "attention": get_args(Attention),
+}
 _LISTS = {"draft_layers": int, "image_hosts": str}
 
 
@@ -84,6 +106,10 @@ def _checked(name: str, value: Any) -> Any:
         if isinstance(value, int | float) and 1 <= value < math.inf:
             return value
         expected = "seconds from 1 up"
+    elif name == "gpu_memory_fraction":
+        if type(value) in (int, float) and 0 < value <= 1:
+            return value
+        expected = "a number above 0 and up to 1"
     else:
         if isinstance(value, str | os.PathLike) and os.fspath(value).strip():
             return os.fspath(value)
