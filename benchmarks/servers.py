@@ -49,6 +49,13 @@ class RunningServer:
         reply = await self.client.endpoint.send("/tokenize", self.server.tokenize_body(text))
         return list(orjson.loads(reply.body)["tokens"])
 
+    def kill(self, pid: int) -> None:
+        """Kills one of its processes, and refuses any other."""
+        for process in _family(self.pid):
+            if process.pid == pid:
+                return process.kill()
+        raise BenchmarkError(f"Process {pid} is not one of the server's.")
+
     def resident_bytes(self) -> int:
         """Of all its processes. On Linux, a page that several of them share counts once."""
         total = 0

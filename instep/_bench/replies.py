@@ -16,6 +16,8 @@ _GAINS = ("content", "reasoning_content", "reasoning", "tool_calls")
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Reply:
     text: str
+    tokens: tuple[int, ...]
+    """Only if the request asked for them, with `return_token_ids`."""
     prompt_tokens: int | None
     """None if the server reports no usage. Each piece then counts as a completion token."""
     completion_tokens: int
@@ -55,6 +57,7 @@ def read_reply(response: Response) -> Reply:
 
 def _read(response: Response) -> Reply:
     texts: list[str] = []
+    tokens: list[int] = []
     arrivals: list[float] = []
     usage: dict[str, Any] = {}
     timings: dict[str, Any] = {}
@@ -72,6 +75,7 @@ def _read(response: Response) -> Reply:
         for choice in event.get("choices") or ():
             delta = choice.get("delta") or {}
             texts.append(choice.get("text") or delta.get("content") or "")
+            tokens += choice.get("token_ids") or ()
             # A chat opens with an empty chunk, which may come long before its first token.
             if texts[-1] or choice.get("token_ids") or any(map(delta.get, _GAINS)):
                 arrivals.append(moment)
@@ -84,6 +88,7 @@ def _read(response: Response) -> Reply:
     drafts = (usage.get("completion_tokens_details") or {}).get("accepted_prediction_tokens")
     return Reply(
         text="".join(texts),
+        tokens=tuple(tokens),
         prompt_tokens=int(usage["prompt_tokens"]) if usage else None,
         completion_tokens=int(usage["completion_tokens"]) if usage else len(arrivals),
         cached_tokens=int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0),

@@ -13,6 +13,7 @@ from instep._cli.run import run
 from instep._cli.serve import serve
 from instep._cli.status import status
 from instep._cli.terminal import print_error
+from instep._cli.top import top
 from instep._cli.train import train_drafter
 from instep_core.errors import InstepError
 
@@ -23,6 +24,7 @@ app.command()(serve)
 app.command()(run)
 app.command()(chat)
 app.command()(status)
+app.command()(top)
 app.command()(bench)
 app.command()(train_drafter)
 

@@ -1,0 +1,1 @@
+"""Figures of a cluster of real processes on this machine."""

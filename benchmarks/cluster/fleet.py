@@ -1,0 +1,70 @@
+"""An `instep serve` with several workers."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
+
+from benchmarks.programs import instep_server
+from benchmarks.servers import RunningServer, running
+from benchmarks.workloads import source_text
+from instep._bench.errors import BenchmarkError
+from instep._bench.replies import Reply
+from instep._top.reading import Cluster, Worker
+
+_PATIENCE_SECONDS = 600
+
+
+@dataclass(frozen=True, slots=True)
+class Fleet:
+    live: RunningServer
+    size: int
+    text: Sequence[int]
+    """Tokens of prose, to cut prompts from."""
+
+    async def answer(self, prompt: Sequence[int], tokens: int, seed: int, salt: str = "") -> Reply:
+        """Sampled, so that a lost seed or position shows."""
+        return await self.live.client.complete(
+            prompt, tokens, temperature=0.8, seed=seed, cache_salt=salt, return_token_ids=True
+        )
+
+    def cut(self, start: int, length: int) -> list[int]:
+        if start + length > len(self.text):
+            raise BenchmarkError(f"The text has only {len(self.text):,} tokens. Ask for fewer.")
+        return list(self.text[start : start + length])
+
+    async def workers(self) -> list[Worker]:
+        reply = await self.live.client.endpoint.send("cluster")
+        return Cluster.model_validate_json(reply.body).workers
+
+    async def until(self, wanted: Callable[[Worker], bool], count: int = 1) -> list[Worker]:
+        """Waits for so many ready workers of that kind."""
+        try:
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                while True:
+                    found = [w for w in await self.workers() if w.state == "ready" and wanted(w)]
+                    if len(found) >= count:
+                        return found
+                    await asyncio.sleep(0.05)
+        except TimeoutError:
+            raise BenchmarkError(f"No such workers after {_PATIENCE_SECONDS} s.") from None
+
+    def kill(self, worker: Worker) -> None:
+        self.live.kill(worker.pid or 0)
+
+    async def replaced(self, killed: Worker) -> None:
+        await self.until(lambda worker: worker.pid != killed.pid, self.size)
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    model: str
+    flags: str
+
+    @contextlib.asynccontextmanager
+    async def fleet(self, workers: int, flags: str = "") -> AsyncIterator[Fleet]:
+        more = f"--workers {workers} {flags} {self.flags}"
+        async with running(instep_server(self.model, None, None, more)) as live:
+            fleet = Fleet(live, workers, await live.tokenize(source_text()))
+            await fleet.until(lambda worker: True, workers)
+            yield fleet

@@ -1,0 +1,1 @@
+"""What `instep top` reads and draws."""
