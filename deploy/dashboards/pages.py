@@ -1,0 +1,223 @@
+"""What each dashboard shows."""
+
+import json
+
+from grafana_foundation_sdk.builders.dashboard import Dashboard
+from grafana_foundation_sdk.cog.encoder import JSONEncoder
+
+from deploy.dashboards.queries import in_range, largest, percentiles, rate, recent, series, total
+from deploy.dashboards.widgets import graph, number, page
+
+_GENERATED = rate("generated_tokens_total")
+_HIT_RATE = f"{rate('cached_prompt_tokens_total')} / {rate('prompt_tokens_total')}"
+_PROPOSED, _ACCEPTED = "draft_tokens_proposed_total", "draft_tokens_accepted_total"
+
+
+def files() -> dict[str, str]:
+    """Each dashboard's JSON, by the name of its file."""
+    return {
+        f"{make.__name__}.json": json.dumps(make().build(), cls=JSONEncoder, indent=1) + "\n"
+        for make in (service, cache, speculation, workers)
+    }
+
+
+def service() -> Dashboard:
+    finished = rate("requests_finished_total")
+    failed = rate("requests_finished_total", where='outcome="failed"')
+    first_token = percentiles("time_to_first_token_seconds")
+    return page(
+        "service",
+        number("Requests", "Admitted requests that ended.", "reqps", finished),
+        number("Failed", "Of admitted requests.", "percentunit", f"{failed} / {finished}", 0.01),
+        number("Output tokens", "Each second.", "short", _GENERATED),
+        number("First token, p90", "From a request's arrival.", "s", first_token["p90"]),
+        graph(
+            "Requests",
+            "Admitted ones by how they ended, and those that were turned away.",
+            "reqps",
+            {
+                "{{outcome}}": rate("requests_finished_total", by="outcome"),
+                "rejected: {{reason}}": rate("requests_rejected_total", by="reason"),
+            },
+            stacked=True,
+        ),
+        graph(
+            "Responses",
+            "All requests to both fronts, including those refused for a bad field or key.",
+            "reqps",
+            {"{{front}} {{code}}": rate("front_requests_total", by="front, code")},
+            stacked=True,
+        ),
+        graph("Time to first token", "Includes the wait in a queue.", "s", first_token),
+        graph(
+            "Time between tokens",
+            "It grows with the batch, and while long prompts are computed.",
+            "s",
+            percentiles("time_between_tokens_seconds"),
+        ),
+        graph("Whole request", "Completed ones.", "s", percentiles("request_duration_seconds")),
+        graph(
+            "Tokens a second",
+            "Computed tokens leave out cache hits, and include work done again.",
+            "short",
+            {
+                "prompt": rate("prompt_tokens_total"),
+                "output": _GENERATED,
+                "computed": rate("computed_tokens_total"),
+            },
+        ),
+        graph(
+            "Running and waiting",
+            "A request counts once for each of its choices.",
+            "short",
+            {"running": total("requests_running"), "waiting": total("requests_waiting")},
+            stacked=True,
+        ),
+        graph(
+            "Time in the queue",
+            "Of choices that have started, and of the oldest that has not.",
+            "s",
+            percentiles("queue_time_seconds") | {"oldest": largest("queue_oldest_wait_seconds")},
+        ),
+        graph(
+            "Admission",
+            "How full the fullest router's queue is. At 100% it turns requests away.",
+            "percentunit",
+            {"used": largest("admission_usage_ratio")},
+        ),
+    )
+
+
+def cache() -> Dashboard:
+    in_use, capacity = total("kv_pages_in_use"), total("kv_pages_capacity")
+    cached = total("kv_pages_cached")
+    return page(
+        "cache",
+        number("In use", "Pages of live requests.", "percentunit", f"{in_use} / {capacity}", 0.9),
+        number("Hit rate", "Prompt tokens that were cached.", "percentunit", _HIT_RATE),
+        number("Preemptions", "In the time shown.", "short", in_range("preemptions_total")),
+        number(
+            "Position violations",
+            "In the time shown. Any is a bug in instep.",
+            "short",
+            in_range("position_violations_total"),
+            1,
+        ),
+        graph(
+            "Pages",
+            "Cached pages are given up when needed, so a cache with none free is healthy.",
+            "short",
+            {"in use": in_use, "cached": cached, "free": f"{capacity} - {in_use} - {cached}"},
+            stacked=True,
+        ),
+        graph("Hit rate", "Prompt tokens that were cached.", "percentunit", {"hits": _HIT_RATE}),
+        graph(
+            "Why prompt tokens were computed",
+            "Tokens a second. no_snapshot asks for more --snapshot-memory.",
+            "short",
+            {"{{reason}}": rate("missed_prompt_tokens_total", by="reason")},
+            stacked=True,
+        ),
+        graph(
+            "Snapshots and images",
+            "Saved recurrent state, and embeddings of images seen before.",
+            "bytes",
+            {"snapshots": total("snapshot_bytes"), "images": total("encoder_cache_bytes")},
+        ),
+        graph(
+            "Preemptions",
+            "Running choices that gave up their pages. They lose time, and nothing else.",
+            "ops",
+            {"preemptions": rate("preemptions_total")},
+        ),
+        graph(
+            "Position violations",
+            "Each failed one request.",
+            "short",
+            {"violations": recent("position_violations_total")},
+        ),
+    )
+
+
+def speculation() -> Dashboard:
+    proposed, accepted = rate(_PROPOSED), rate(_ACCEPTED)
+    depth = proposed + " / " + rate(_PROPOSED, where='position="1"')
+    gain = f"{_GENERATED} / ({_GENERATED} - {accepted})"
+    by_position = f"{rate(_ACCEPTED, by='position')} / {rate(_PROPOSED, by='position')}"
+    return page(
+        "speculation",
+        number("Accepted", "Of drafted tokens.", "percentunit", f"{accepted} / {proposed}"),
+        number("Depth", "Tokens in a draft.", "short", depth),
+        number("Gain", "Tokens for each step of the model.", "short", gain),
+        number(
+            "Drafter failures", "In the time shown.", "short", in_range("drafter_failures_total"), 1
+        ),
+        graph(
+            "Acceptance by position",
+            "A position counts as rejected if one before it was.",
+            "percentunit",
+            {"{{position}}": by_position},
+        ),
+        graph("Depth", "Tokens in a draft. It falls under load.", "short", {"depth": depth}),
+        graph("Gain", "An answer's tokens for each step; 1 is no gain.", "short", {"gain": gain}),
+        graph(
+            "Drafted tokens a second",
+            "Rejected ones cost time, and never change an answer.",
+            "short",
+            {"accepted": accepted, "rejected": f"{proposed} - {accepted}"},
+            stacked=True,
+        ),
+    )
+
+
+def workers() -> Dashboard:
+    return page(
+        "workers",
+        number("Workers ready", "Loaded and connected.", "short", total("workers_ready")),
+        number("Routers serving", "Taking requests.", "short", total("routers_serving")),
+        number("Restarts", "In the time shown.", "short", in_range("worker_restarts_total"), 1),
+        number("Failovers", "Choices moved in that time.", "short", in_range("failovers_total")),
+        graph(
+            "Workers",
+            "By state.",
+            "short",
+            {"{{state}}": total("workers", by="state")},
+            stacked=True,
+        ),
+        graph(
+            "Requests on each worker",
+            "Routing by cache may load workers unevenly.",
+            "short",
+            {"{{worker}}": total("worker_requests", by="worker")},
+        ),
+        graph(
+            "Restarts",
+            "Workers replaced after a crash or a stall.",
+            "short",
+            {"{{reason}}": recent("worker_restarts_total", by="reason")},
+        ),
+        graph(
+            "Failovers",
+            "Choices that moved. An isolated request was on two workers as they crashed.",
+            "short",
+            {
+                "{{reason}}": recent("failovers_total", by="reason"),
+                "isolated": recent("isolated_requests_total"),
+            },
+        ),
+        graph(
+            "Pause of a moved stream",
+            "Empty while none moves.",
+            "s",
+            percentiles("failover_pause_seconds"),
+        ),
+        graph(
+            "Resident memory",
+            "A worker's grows until its cache has been full once.",
+            "bytes",
+            {
+                "{{worker}}": total("worker_memory_bytes", by="worker"),
+                "router {{instance}}": series("router_memory_bytes"),
+            },
+        ),
+    )
