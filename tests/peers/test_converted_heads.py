@@ -2,8 +2,8 @@
 
 import pytest
 
+from instep_workers.check.models.heads import add_mtp, save_assistant, save_eagle3
 from tests.support import llama_cpp
-from tests.support.drafters.heads import add_mtp, save_assistant, save_eagle3
 from tests.support.engines import random_prompt
 from tests.support.models import copy_tokenizer, save_random_model
 from tests.support.proposals import assert_agree, drafting_engine, record

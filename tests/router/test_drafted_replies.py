@@ -5,8 +5,8 @@ from functools import partial
 
 import pytest
 
+from instep_workers.check.models.heads import save_assistant, save_eagle3
 from tests.support.contexts import ok
-from tests.support.drafters.heads import save_assistant, save_eagle3
 from tests.support.local import serve_local
 from tests.support.models import FAMILIES, REAL_MODEL
 from tests.support.pictures import asking, noise

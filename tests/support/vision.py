@@ -1,63 +1,26 @@
-"""Small random vision models, prompts with images, and what transformers makes of them."""
+"""Small random vision models with their image processors, and what transformers makes of them."""
 
-import hashlib
 import json
 import shutil
 from pathlib import Path
 
-import numpy as np
 import torch
 from PIL import Image
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
+from transformers import AutoModelForImageTextToText, AutoTokenizer
 from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-from instep_core.messages import ImageSpan
 from instep_core.model_files import resolve_model
-from tests.support.engines import SMALL_VOCAB, random_prompt
-from tests.support.models import FAMILIES, REAL_MODEL, randomize
+from instep_workers.check.models.vision import SMALL_IMAGE_TOKEN as SMALL_IMAGE_TOKEN
+from instep_workers.check.models.vision import VISION_FAMILIES as VISION_FAMILIES
+from instep_workers.check.models.vision import image_prompt as image_prompt
+from instep_workers.check.models.vision import image_span as image_span
+from instep_workers.check.models.vision import random_image as random_image
+from instep_workers.check.models.vision import save_vision_weights
+from tests.support.models import REAL_MODEL
 
 REAL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-SMALL_IMAGE_TOKEN = SMALL_VOCAB - 1
 _FULL_VOCAB = 49280
-
-_GEMMA_TOWER = {
-    "hidden_size": 40,
-    "intermediate_size": 56,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "head_dim": 20,
-    "patch_size": 4,
-    "position_embedding_size": 640,
-}
-_SIGLIP = {
-    "hidden_size": 40,
-    "intermediate_size": 56,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "patch_size": 4,
-    "image_size": 32,
-}
-VISION_FAMILIES = {
-    # Like the 31B, whose image tokens see one another.
-    "gemma4": {
-        "model_type": "gemma4",
-        "text_config": FAMILIES["gemma4"],
-        "vision_config": {**_GEMMA_TOWER, "standardize": True},
-    },
-    # Like the E2B, which is causal throughout.
-    "gemma4_shared": {
-        "model_type": "gemma4",
-        "text_config": FAMILIES["gemma4_shared"],
-        "vision_config": {**_GEMMA_TOWER, "use_clipped_linears": True},
-    },
-    "idefics3": {
-        "model_type": "idefics3",
-        "text_config": FAMILIES["llama"],
-        "vision_config": _SIGLIP,
-    },
-}
 
 _GEMMA_TOKENS = {"boi_token": "<|image>", "image_token": "<|image|>", "eoi_token": "<image|>"}
 _GEMMA_TEMPLATE = (
@@ -74,25 +37,12 @@ def save_vision_model(folder, family, *, tokenizer=False, seed=0, **overrides):
     """Without a tokenizer, the vocabulary is the small one. With one, the model can be served."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    settings = {**VISION_FAMILIES[family], "image_token_id": SMALL_IMAGE_TOKEN, **overrides}
+    settings = {**VISION_FAMILIES[family], **overrides}
     gemma = settings["model_type"] == "gemma4"
     if tokenizer:
         settings |= _save_gemma_tokenizer(folder) if gemma else _copy_smolvlm_tokenizer(folder)
-    settings["text_config"] = {
-        "vocab_size": _FULL_VOCAB if tokenizer else SMALL_VOCAB,
-        "max_position_embeddings": 8192,
-        "bos_token_id": 1,
-        "eos_token_id": 2,
-        "pad_token_id": 0,
-        **settings["text_config"],
-    }
-    torch.manual_seed(seed)
-    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(**settings))
-    for name, limit in model.named_buffers():
-        if name.endswith(("_min", "_max")):
-            limit.fill_(-2 if name.endswith("_min") else 2)
-    randomize(model, seed)
-    model.save_pretrained(folder)
+        settings["text_config"] = {"vocab_size": _FULL_VOCAB, **settings["text_config"]}
+    save_vision_weights(folder, family, seed, **settings)
     if gemma:
         Gemma4ImageProcessorPil(patch_size=4, max_soft_tokens=70).save_pretrained(folder)
     else:
@@ -118,38 +68,6 @@ def _copy_smolvlm_tokenizer(folder):
     processor = {"processor_class": "Idefics3Processor", "image_seq_len": 16}
     (folder / "processor_config.json").write_text(json.dumps(processor))
     return {"image_token_id": real.config["image_token_id"]}
-
-
-def image_span(pixels, start, length):
-    """`pixels` is uint8, [row, column, channel]."""
-    height, width, _ = pixels.shape
-    data = pixels.tobytes()
-    digest = hashlib.sha256(f"{width}x{height}".encode() + data).digest()
-    return ImageSpan(
-        start=start, length=length, width=width, height=height, pixels=data, digest=digest
-    )
-
-
-def random_image(family, seed=0, start=0):
-    """A tile has 16 tokens. Gemma's images have 30 for an even seed, which is more than the
-    window, and 12 for an odd one."""
-    if family == "idefics3":
-        shape, length = (32, 32), 16
-    else:
-        shape, length = ((48, 36), 12) if seed % 2 else ((60, 72), 30)
-    pixels = np.random.default_rng(seed).integers(0, 256, (*shape, 3), np.uint8)
-    return image_span(pixels, start, length)
-
-
-def image_prompt(family, images=(0, 1), text=9, seed=0):
-    """The tokens and the spans: `text` tokens before, between and after images of these seeds."""
-    tokens, spans = [], []
-    for index, image_seed in enumerate([*images, None]):
-        tokens += random_prompt(text, seed * 100 + index, vocab=SMALL_IMAGE_TOKEN)
-        if image_seed is not None:
-            spans.append(random_image(family, image_seed, start=len(tokens)))
-            tokens += [SMALL_IMAGE_TOKEN] * spans[-1].length
-    return tuple(tokens), tuple(spans)
 
 
 class VisionOracle:

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from tests.support.drafters.plain import save_blurred_copy, save_target
+from instep_workers.check.models.text import save_blurred_copy, save_target
 from tests.support.engines import fresh_engine
 from tests.support.traffic import CONTEXT, outcome, run_traffic
 

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from instep_core.errors import ConfigError
 from instep_core.gguf.file import GgufFile, StoredTensor
@@ -85,6 +84,8 @@ class _Parser:
         return GgufFile(self._path, metadata, tensors)
 
     def _tensor(self, name: str, shape: list[int], number: int, offset: int) -> StoredTensor:
+        from gguf import GGML_QUANT_SIZES, GGMLQuantizationType  # A bare GPU host lacks it.
+
         try:
             kind = GGMLQuantizationType(number)
         except ValueError:

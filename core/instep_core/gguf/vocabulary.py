@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Mapping
 
 import tokenizers
-from gguf import TokenType
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from instep_core.errors import ConfigError
 from instep_core.gguf.file import GgufFile
 from instep_core.gguf.splitters import SPLITTERS
 
+# The format's types of token. Its package is not imported, since a bare GPU host lacks it.
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _KEY = "tokenizer.ggml."
 _KINDS = ("gpt2", "llama", "gemma4")
 _LONGEST_PIECE = 256
@@ -85,9 +86,7 @@ def read_pipeline(file: GgufFile) -> tuple[tokenizers.Tokenizer, dict[str, str]]
     added = _added(file) | {i: tokens[i] for i in ends}
     pipeline.add_tokens(
         [
-            AddedToken(
-                token, special=types[i] != TokenType.USER_DEFINED or i in ends, normalized=False
-            )
+            AddedToken(token, special=types[i] != _USER_DEFINED or i in ends, normalized=False)
             for i, token in added.items()
         ]
     )
@@ -111,13 +110,13 @@ def _tokens(file: GgufFile) -> list[str]:
 def _types(file: GgufFile) -> list[int]:
     count = len(_tokens(file))
     if f"{_KEY}token_type" not in file.metadata:
-        return [TokenType.NORMAL] * count
+        return [_NORMAL] * count
     return file.array(f"{_KEY}token_type", int, count)
 
 
 def _added(file: GgufFile) -> dict[int, str]:
     """The tokens that are matched whole, before the text around them is cut."""
-    kinds = {TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED}
+    kinds = {_UNKNOWN, _CONTROL, _USER_DEFINED}
     tokens = _tokens(file)
     return {i: tokens[i] for i, kind in enumerate(_types(file)) if kind in kinds and tokens[i]}
 

@@ -20,8 +20,8 @@ from hypothesis.stateful import (
 )
 from PIL import Image
 
+from instep_workers.check.models.heads import add_mtp, save_assistant, save_eagle3
 from tests.support.contexts import CONTEXTS, SAMPLED, ContextClient, ok, refusal
-from tests.support.drafters.heads import add_mtp, save_assistant, save_eagle3
 from tests.support.fake_worker import wait_until
 from tests.support.local import serve_local
 from tests.support.models import save_random_model

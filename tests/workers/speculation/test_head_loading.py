@@ -12,10 +12,10 @@ from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
 from instep_core.model_files import resolve_model
 from instep_kernels.cpu.backend import CpuBackend
+from instep_workers.check.models.heads import add_mtp, save_assistant, save_eagle3
+from instep_workers.check.models.text import save_target
 from instep_workers.loading.load import load_model
 from instep_workers.speculation.sources import load_draft_source
-from tests.support.drafters.heads import add_mtp, save_assistant, save_eagle3
-from tests.support.drafters.plain import save_target
 from tests.support.eagle3_reference import Eagle3Reference
 from tests.support.engines import fresh_engine, random_prompt
 from tests.support.gguf_files import Contents

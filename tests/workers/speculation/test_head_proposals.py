@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, Gemma4AssistantForCausalLM
 from transformers.modeling_layers import MtpModel
 
-from tests.support.drafters.heads import add_mtp, save_eagle3
+from instep_workers.check.models.heads import add_mtp, save_eagle3
 from tests.support.eagle3_reference import Eagle3Reference
 from tests.support.engines import SMALL_VOCAB, random_prompt
 from tests.support.models import save_random_model

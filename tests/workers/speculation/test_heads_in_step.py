@@ -9,10 +9,10 @@ import torch
 from instep_core.config import EngineConfig
 from instep_kernels.cache_layers import PAGE_TOKENS
 from instep_kernels.reference.backend import ReferenceBackend
+from instep_workers.check.models.pairs import HEAD_PAIRS
+from instep_workers.check.models.text import save_target
 from instep_workers.speculation.drafter import GuessSampler
 from instep_workers.startup import start_engine
-from tests.support.drafters.heads import PAIRS
-from tests.support.drafters.plain import save_target
 from tests.support.engines import Driver, fresh_engine, random_prompt
 from tests.support.proposals import BIASED, assert_agree, drafting_engine, record
 from tests.support.vision import SMALL_IMAGE_TOKEN, image_prompt, random_image
@@ -29,7 +29,7 @@ def bits(proposals):
     return [proposal.bits for proposal in proposals]
 
 
-@pytest.mark.parametrize("pair", PAIRS)
+@pytest.mark.parametrize("pair", HEAD_PAIRS)
 @pytest.mark.parametrize("shared", [2 * PAGE_TOKENS, 2 * PAGE_TOKENS + 5])
 def test_the_same_logits_cold_cached_chunked_and_crowded(saved_pair, pair, shared):
     target, draft = saved_pair(pair)

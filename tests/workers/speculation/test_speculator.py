@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from instep_core.errors import ConfigError
+from instep_workers.check.models.text import save_blurred_copy, save_target
 from instep_workers.speculation.drafter import Drafter, Guess
 from instep_workers.speculation.speculator import Speculator
-from tests.support.drafters.plain import save_blurred_copy, save_target
 from tests.support.engines import GREEDY, SAMPLED, SMALL_VOCAB, fresh_engine, random_prompt
 from tests.support.models import save_small_tokenizer
 

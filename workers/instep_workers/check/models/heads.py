@@ -1,20 +1,21 @@
 """Random heads, with random norm weights, saved as their makers save them."""
 
 import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, Gemma4AssistantForCausalLM
 
-from tests.support.drafters.plain import save_target, save_vision_target
-from tests.support.models import FAMILIES, randomize, save_random_model
+from instep_workers.check.models.families import FAMILIES, Settings
+from instep_workers.check.models.text import randomize
 
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
-# Ordered embeddings need a vocabulary that divides into clusters.
-CLUSTERED_VOCAB = 224
 
 
-def random_tensors(shapes, seed=1):
+def random_tensors(shapes: Mapping[str, Sequence[int]], seed: int = 1) -> dict[str, torch.Tensor]:
     generator = torch.Generator().manual_seed(seed)
     noise = {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
     return {
@@ -24,14 +25,21 @@ def random_tensors(shapes, seed=1):
 
 
 def save_eagle3(
-    folder, target, layout="speculators", ids=(2, 0, 1), *, table=False, layer=None, **flags
-):
+    folder: Path,
+    target: Path,
+    layout: str = "speculators",
+    ids: Sequence[int] | None = (2, 0, 1),
+    *,
+    table: bool = False,
+    layer: Settings | None = None,
+    **flags: Any,
+) -> Path:
     """`layout` is original, specforge or speculators, and `ids` are saved as they are.
 
     With `table` the head has its own embedding. `layer` overrides its decoder's settings.
     """
     text = AutoConfig.from_pretrained(target).get_text_config()
-    settings = {
+    settings: Settings = {
         "model_type": "llama",
         "vocab_size": text.vocab_size,
         "hidden_size": text.hidden_size,
@@ -76,7 +84,7 @@ def save_eagle3(
     tensors = random_tensors({f"{name}.weight": shape for name, shape in shapes.items()})
     tensors |= {"t2d": members, "d2t": members.nonzero().flatten() - torch.arange(size)}
 
-    config = {
+    layouts: dict[str, Settings] = {
         "original": {"architectures": ["LlamaForCausalLM"], **settings},
         "specforge": {
             "architectures": ["LlamaForCausalLMEagle3"],
@@ -89,7 +97,8 @@ def save_eagle3(
             "transformer_layer_config": settings,
             LAYER_IDS: ids,
         },
-    }[layout]
+    }
+    config = layouts[layout]
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps({**config, "draft_vocab_size": size, **flags}))
     if layout == "original":
@@ -99,11 +108,11 @@ def save_eagle3(
     return folder
 
 
-def add_mtp(target, layers=1):
+def add_mtp(target: Path, layers: int = 1) -> Path:
     """Gives a saved Qwen3.5 the tensors that published checkpoints have."""
     tensors = load_file(target / "model.safetensors")
     hidden, full = FAMILIES["qwen3_5"]["hidden_size"], "model.layers.1."
-    shapes = {
+    shapes: dict[str, Sequence[int]] = {
         f"mtp.layers.{i}.{name.removeprefix(full)}": tensor.shape
         for i in range(layers)
         for name, tensor in tensors.items()
@@ -119,7 +128,9 @@ def add_mtp(target, layers=1):
     return target
 
 
-def save_assistant(folder, target, text=None, **settings):
+def save_assistant(
+    folder: Path, target: Path, text: Settings | None = None, **settings: Any
+) -> Path:
     """For a target of the family gemma4. `text` overrides its decoder's settings."""
     backbone = AutoConfig.from_pretrained(target).get_text_config()
     text_config = {
@@ -140,38 +151,3 @@ def save_assistant(folder, target, text=None, **settings):
         model.masked_embedding.token_ordering.copy_(order)
     model.save_pretrained(folder)
     return folder
-
-
-def eagle3(family, layout, ids, **settings):
-    def save(folder):
-        target = save_target(folder / "target", family)
-        return target, save_eagle3(folder / "draft", target, layout, ids, **settings)
-
-    return save
-
-
-def on_vision(save_head):
-    def save(folder):
-        target = save_vision_target(folder / "target")
-        return target, save_head(folder / "draft", target)
-
-    return save
-
-
-def clustered_assistant(folder):
-    target = save_random_model(
-        folder / "target", "gemma4", vocab_size=CLUSTERED_VOCAB, tie_word_embeddings=False
-    )
-    clusters = {"num_centroids": 16, "centroid_intermediate_top_k": 12}
-    return target, save_assistant(folder / "draft", target, use_ordered_embeddings=True, **clusters)
-
-
-PAIRS = {
-    "eagle3-dense": eagle3("llama", "speculators", (2, 0, 1), table=True),
-    "eagle3-sliding": eagle3("mistral", "specforge", (0, 1, 0)),
-    "eagle3-hybrid": eagle3("nemotron_h", "original", None),
-    "eagle3-vision": on_vision(save_eagle3),
-    "mtp-hybrid": lambda folder: (add_mtp(save_target(folder / "target", "qwen3_5")), "mtp"),
-    "assistant-sliding": clustered_assistant,
-    "assistant-vision": on_vision(save_assistant),
-}

@@ -1,0 +1,1 @@
+"""`instep check`: tries this machine on random weights, with no Ray, network or model file."""

@@ -1,0 +1,117 @@
+"""Drives an engine step by step and gathers each job's answer."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from instep_core.errors import InstepError
+from instep_core.messages import FinishReason, Job, Sampling, Score, Started
+from instep_workers.engine import Engine
+
+GREEDY = Sampling(seed=0, max_tokens=24, temperature=0, logprobs=3)
+SAMPLED = Sampling(
+    seed=7,
+    max_tokens=24,
+    temperature=0.9,
+    top_p=0.95,
+    repetition_penalty=1.1,
+    frequency_penalty=0.2,
+    logprobs=3,
+)
+
+
+@dataclass
+class Answer:
+    tokens: list[int] = field(default_factory=list)
+    scores: list[Score] = field(default_factory=list)
+    started: Started | None = None
+    finish: FinishReason | None = None
+    error: InstepError | None = None
+    accepted: int = 0
+    rejected: int = 0
+
+    @property
+    def cached(self) -> int:
+        assert self.started, "the job has not started"
+        return self.started.cached_tokens
+
+    @property
+    def bits(self) -> object:
+        """Equal only if every token and log-probability is."""
+        assert self.error is None, f"the job failed: {self.error}"
+        assert self.finish and len(self.scores) == len(self.tokens) > 0, "no scored answer"
+        return self.tokens, score_bits(self.scores), self.finish
+
+
+def score_bits(scores: Iterable[Score]) -> list[object]:
+    return [
+        (score.logprob.hex(), [(token, value.hex()) for token, value in score.alternatives])
+        for score in scores
+    ]
+
+
+class Driver:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.answers: dict[str, Answer] = {}
+        self._next_position: dict[str, int] = {}
+
+    def submit(
+        self,
+        prompt: Iterable[int],
+        sampling: Sampling = GREEDY,
+        constraint: Any = None,
+        **fields: Any,
+    ) -> str:
+        job = Job(id=f"job{len(self.answers)}", prompt=tuple(prompt), sampling=sampling, **fields)
+        self.answers[job.id] = Answer()
+        self._next_position[job.id] = len(job.prompt) + len(job.generated)
+        self.engine.submit(job, constraint)
+        return job.id
+
+    def step(self) -> None:
+        for progress in self.engine.step():
+            answer = self.answers[progress.id]
+            assert not (answer.finish or answer.error), "progress after the end"
+            if not progress.error:
+                assert progress.position == self._next_position[progress.id], "tokens out of order"
+            self._next_position[progress.id] += len(progress.tokens)
+            answer.tokens += progress.tokens
+            answer.scores += progress.scores
+            answer.accepted += progress.accepted_drafts
+            answer.rejected += progress.rejected_drafts
+            answer.started = answer.started or progress.started
+            answer.finish, answer.error = progress.finish, progress.error
+
+    def finish(self, most_steps: int = 20_000) -> None:
+        for _ in range(most_steps):
+            if not self.engine.busy:
+                assert self.engine.load().pages_in_use == 0, "an idle engine holds pages"
+                return
+            self.step()
+        raise AssertionError("the engine makes no progress")
+
+    def forget_answers(self) -> None:
+        self.answers.clear()
+        self._next_position.clear()
+
+    def generate(self, prompt: Iterable[int], sampling: Sampling = GREEDY, **fields: Any) -> Answer:
+        job_id = self.submit(prompt, sampling, **fields)
+        self.finish()
+        return self.answers[job_id]
+
+    def generate_all(
+        self, prompts: Iterable[Iterable[int]], sampling: Sampling = GREEDY
+    ) -> list[Answer]:
+        ids = [self.submit(prompt, sampling) for prompt in prompts]
+        self.finish()
+        return [self.answers[job_id] for job_id in ids]
+
+    def prompt_logprobs(self, prompt: Iterable[int]) -> NDArray[np.float64]:
+        scoring = replace(GREEDY, max_tokens=0, logprobs=0, score_prompt=True)
+        answer = self.generate(prompt, scoring)
+        assert answer.started, f"the job failed: {answer.error}"
+        return np.array([score.logprob for score in answer.started.prompt_scores])
