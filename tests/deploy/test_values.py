@@ -1,0 +1,95 @@
+"""A misspelt or impossible value stops the install, and the error names its key."""
+
+import re
+
+import pytest
+import yaml
+
+from tests.support.deploy.chart import CHART, REQUIRED, helm
+from tests.support.programs import ROOT
+
+pytestmark = pytest.mark.deploy
+
+DEFAULTS = yaml.safe_load((CHART / "values.yaml").read_text())
+# Their keys are the user's own.
+OPEN = re.compile(r"nodeSelector|[aA]nnotations|labels|tlsConfig|gcsFaultToleranceOptions|seccomp")
+
+
+def refusal(*arguments, values=()):
+    command = ("install", "llm", CHART, "--dry-run=client", *arguments)
+    result = helm(*command, values=[REQUIRED, *values])
+    assert result.returncode != 0
+    return result.stderr
+
+
+def misspell_everywhere(values, typos):
+    """Adds a new wrong key to every table."""
+    typos.append(f"typo{len(typos)}x")
+    own = {typos[-1]: 1}
+    tables = {k: v for k, v in values.items() if isinstance(v, dict) and not OPEN.search(k)}
+    return own | {key: misspell_everywhere(table, typos) for key, table in tables.items()}
+
+
+def test_a_misspelt_key_is_named_at_any_depth():
+    typos = []
+    error = refusal(values=[misspell_everywhere(DEFAULTS, typos)])
+    assert len(typos) > 30
+    assert [typo for typo in typos if typo not in error] == []
+
+
+def test_each_value_outside_the_schema_is_named():
+    settings = [
+        "worker.replicas=-1",
+        "worker.tensorParallel=0",
+        "worker.pipelineParallel=two",
+        "worker.sharedMemory=2GB",
+        "worker.gpu.enabled=yes",
+        "worker.resources.limits.memory=lots",
+        "router.replicas=1.5",
+        "model.dtype=float8",
+        "model.maxContext=1",
+        "model.servedName=a\nb",
+        "draft.tokens=99",
+        "drainTimeout=30s",
+        "image.repository=instep:1",
+        "image.pullPolicy=Sometimes",
+        "service.type=Public",
+        "secrets.apiKeys.name=My Keys",
+        "ingress.host=https://llm.test",
+        "serviceMonitor.interval=15",
+    ]
+    # Helm 3 parts a path with dots, and Helm 4 with slashes.
+    error = refusal(*(f"--set={setting}" for setting in settings)).replace("/", ".")
+    assert [setting for setting in settings if setting.partition("=")[0] not in error] == []
+
+
+@pytest.mark.parametrize(
+    ("settings", "key"),
+    [
+        ("image.repository=", "image.repository"),
+        ("model.name= ", "model.name"),
+        ("draft.tokens=3", "draft.tokens"),
+        ("worker.sharedMemory=64Mi", "worker.sharedMemory"),
+        ("worker.resources.limits.memory=1Gi", "worker.resources.requests.memory"),
+        ("router.resources.limits.cpu=500m", "router.resources.requests.cpu"),
+        (r"worker.resources.limits.nvidia\.com/gpu=2", "worker.resources.limits"),
+        ("worker.rollingUpdate.maxSurge=0", "worker.rollingUpdate.maxSurge"),
+        ("kuberay.enabled=true,worker.replicas=5", "worker.replicas"),
+        ("kuberay.enabled=true,secrets.headRedis.name=redis", "secrets.headRedis"),
+        ("kuberay.gcsFaultToleranceOptions.redisAddress=a", "kuberay.gcsFaultToleranceOptions"),
+        ("ingress.enabled=true", "ingress.host"),
+        ("serviceMonitor.enabled=true,secrets.tls.name=tls", "serviceMonitor.tlsConfig"),
+        ("extraArgs={--http-port=80}", "extraArgs"),
+        ("extraArgs={--threads 2}", "extraArgs"),
+        ("extraArgs={--cache-token=1000}", "extraArgs"),
+        ("extraVolumes[0].name=models", "extraVolumes"),
+        ("extraVolumeMounts[0].name=a,extraVolumeMounts[0].mountPath=/a", "extraVolumeMounts"),
+    ],
+)
+def test_an_impossible_value_is_named(settings, key):
+    assert key in refusal(f"--set={settings}")
+
+
+def test_the_manual_names_every_value():
+    manual = (ROOT / "docs/deployment.md").read_text()
+    assert [key for key in DEFAULTS if not re.search(rf"`{key}[`.]", manual)] == []
