@@ -2,14 +2,15 @@
 
 import copy
 import re
-from unittest.mock import Mock
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
-from instep_kernels.cache_layers import KvLayer, StateLayer
+from instep_core.config import EngineConfig
+from instep_workers.loading.parts import Assembly, Parts
 from instep_workers.models.registry import builder_for
+from instep_workers.parallel.share import Share
 
 
 def _read_config(config):
@@ -24,66 +25,39 @@ def saved_shapes(config, auto_class=AutoModelForCausalLM):
     return {name: tuple(t.shape) for name, t in revert_weight_conversion(model, tensors).items()}
 
 
-class ShapeParts:
-    """Stands in for `Parts`, and notes what a builder asks for."""
+class _Shapes:
+    """A checkpoint whose tensors take no memory."""
 
-    def __init__(self, saved, preprocessor):
-        self.preprocessor = preprocessor
-        self.backend = Mock()
-        self.asked = {}
-        self.cache_layers = []
-        self._saved = saved
-        self._prefix = ""
+    def __init__(self, saved):
+        self.names = saved
 
-    def __getitem__(self, name):
-        view = copy.copy(self)
-        view._prefix += f"{name}."
-        return view
+    def kind(self, name):
+        return "BF16"
 
-    def __contains__(self, name):
-        return self._prefix + name in self._saved
+    def read(self, name):
+        return torch.zeros(()).expand(self.names[name])
 
-    def ignore(self):
-        """What may go unread is for the test to say."""
 
-    def tensor(self, name, *shape):
-        self.asked[self._prefix + name] = shape
-        return torch.zeros(()).expand(shape)
-
-    def matrix(self, name, outputs, inputs, *, keep_precision=False):
-        if f"{name}.bias" in self:
-            self.tensor(f"{name}.bias", outputs)
-        return self.tensor(f"{name}.weight", outputs, inputs)
-
-    def stacked(self, name, count, outputs, inputs):
-        return list(self.tensor(name, count, outputs, inputs))
-
-    def vector(self, name, size):
-        return self.tensor(name, size)
-
-    def as_matrix(self, weight, bias=None):
-        return weight
-
-    def as_vector(self, values):
-        return values
-
-    def kv_layer(self, heads, head_size, window=None):
-        self.cache_layers.append(KvLayer(heads, head_size, window))
-        return self.cache_layers[-1]
-
-    def state_layer(self, size):
-        self.cache_layers.append(StateLayer(size))
-        return self.cache_layers[-1]
+def rehearse(config, saved, share=None, preprocessor=None):
+    """What a rank would take from a checkpoint with these shapes."""
+    assembly = Assembly(
+        checkpoint=_Shapes(saved),
+        backend=None,
+        config=EngineConfig(model="any"),
+        share=share or Share(),
+        preprocessor=preprocessor or {},
+    )
+    builder_for(config)(_read_config(config), Parts(assembly))
+    return assembly
 
 
 def assert_reads_whole_checkpoint(
     config, auto_class=AutoModelForCausalLM, unused=None, preprocessor=None
 ):
-    """Every saved tensor is asked for, but those that match `unused`. Returns the `ShapeParts`."""
+    """Every saved tensor is asked for, but those that match `unused`. Returns the `Assembly`."""
     saved = saved_shapes(config, auto_class)
-    parts = ShapeParts(saved, preprocessor or {})
-    builder_for(config)(_read_config(config), parts)
+    parts = rehearse(config, saved, preprocessor=preprocessor)
     expected = {k: shape for k, shape in saved.items() if not (unused and re.search(unused, k))}
-    wrong = sorted(parts.asked.items() ^ expected.items())
+    wrong = sorted(parts.used.items() ^ expected.items())
     assert not wrong, f"{len(wrong)} tensors are only asked for or only saved, such as {wrong[:6]}"
     return parts

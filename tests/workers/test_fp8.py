@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from instep_core.errors import ConfigError
 from instep_kernels.blocks import FP8_KIND
 from instep_workers.loading.checkpoint import FileCheckpoint, safetensors_entries
+from instep_workers.loading.quantized import cut_out
 from instep_workers.models.registry import check_supported
 from tests.support.engines import SMALL_VOCAB, fresh_engine, random_prompt
 from tests.support.models import save_random_model
@@ -80,7 +81,7 @@ def test_blocks_stay_as_they_are_where_there_is_a_kernel(tmp_path):
     weight = read(tmp_path, {"w": stored, "w_scale_inv": scales})
     assert weight.blocks([FP8_KIND]).rows.shape == (200, 3 * 132)
     assert weight.blocks().kind == "Q8_0"
-    assert torch.equal(weight[150:].columns(128, 256).floats(), meant[150:, 128:])
+    assert torch.equal(cut_out(weight[150:], None, [range(128, 384)]).floats(), meant[150:, 128:])
 
 
 def test_stacked_experts_and_rows_that_are_no_whole_blocks(tmp_path):

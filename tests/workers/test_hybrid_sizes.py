@@ -9,7 +9,7 @@ from tests.support.meta import assert_reads_whole_checkpoint
 
 
 def billions(parts):
-    return round(sum(map(math.prod, parts.asked.values())) / 1e9, 2)
+    return round(sum(map(math.prod, parts.used.values())) / 1e9, 2)
 
 
 def state_sizes(parts):
@@ -37,7 +37,7 @@ def test_lfm2_5_1_2b():
         }
     )
     assert billions(parts) == 1.17
-    assert parts.asked["model.layers.0.feed_forward.w1.weight"] == (8192, 2048)
+    assert parts.used["model.layers.0.feed_forward.w1.weight"] == (8192, 2048)
     assert state_sizes(parts) == [2 * 2048] * 10
 
 
@@ -68,7 +68,7 @@ def test_nemotron_3_nano_30b_a3b():
         }
     )
     assert billions(parts) == 31.58
-    assert parts.asked["backbone.layers.1.mixer.experts.127.up_proj.weight"] == (1856, 2688)
+    assert parts.used["backbone.layers.1.mixer.experts.127.up_proj.weight"] == (1856, 2688)
     assert state_sizes(parts) == [3 * 6144, 64 * 64 * 128] * 23
 
 
@@ -102,7 +102,7 @@ def test_the_text_part_of_qwen3_5_27b():
         unused=r"^model\.visual\.",
     )
     assert billions(parts) == 26.9
-    assert parts.asked["model.language_model.layers.3.self_attn.q_proj.weight"] == (12288, 5120)
+    assert parts.used["model.language_model.layers.3.self_attn.q_proj.weight"] == (12288, 5120)
     assert state_sizes(parts) == [3 * 10240, 48 * 128 * 128] * 48
 
 
@@ -124,4 +124,4 @@ def test_qwen3_30b_a3b():
         }
     )
     assert billions(parts) == 30.53
-    assert parts.asked["model.layers.47.mlp.experts.127.gate_proj.weight"] == (768, 2048)
+    assert parts.used["model.layers.47.mlp.experts.127.gate_proj.weight"] == (768, 2048)

@@ -44,21 +44,7 @@ def kv_dtype_for(config: EngineConfig) -> torch.dtype:
 
 
 def plan_layout(layers: Sequence[CacheLayer], kv_dtype: torch.dtype) -> CacheLayout:
-    by_window: dict[int | None, list[PagedLayer]] = defaultdict(list)
-    state_offsets: dict[StateLayer, int] = {}
-    slot_bytes = 0
-    for layer in layers:
-        if isinstance(layer, KvLayer):
-            by_window[layer.window].append(layer)
-        elif isinstance(layer, StateLayer):
-            state_offsets[layer] = slot_bytes
-            slot_bytes += -(-4 * layer.size // _CACHE_LINE) * _CACHE_LINE
-    for layer in layers:
-        if isinstance(layer, RowLayer):
-            # Only a step's previous row is read, but a kind of its own would make every page small.
-            widest = max(by_window, key=lambda window: window or math.inf, default=None)
-            by_window[widest].append(layer)
-
+    by_window = _by_window(layers, [x.window for x in layers if isinstance(x, KvLayer)])
     sizes = [[layer.page_bytes(kv_dtype) for layer in kind] for kind in by_window.values()]
     # The smallest kind of layer fills one page, and larger kinds are cut into several groups.
     capacity = max([min(map(sum, sizes), default=0), *map(max, sizes)])
@@ -72,7 +58,51 @@ def plan_layout(layers: Sequence[CacheLayer], kv_dtype: torch.dtype) -> CacheLay
                 used = 0
             kv_places[layer] = KvPlace(len(windows) - 1, used)
             used += layer.page_bytes(kv_dtype)
+    return _layout(layers, kv_dtype, windows, kv_places, capacity)
 
+
+def spread_layout(
+    layers: Sequence[CacheLayer], kv_dtype: torch.dtype, windows: Sequence[int | None]
+) -> CacheLayout:
+    """One rank's layers, spread evenly over the groups that the whole model has."""
+    used = [0] * len(windows)
+    kv_places: dict[PagedLayer, KvPlace] = {}
+    for window, kind in _by_window(layers, windows).items():
+        groups = [group for group in range(len(windows)) if windows[group] == window]
+        for layer in kind:
+            group = min(groups, key=used.__getitem__)
+            kv_places[layer] = KvPlace(group, used[group])
+            used[group] += layer.page_bytes(kv_dtype)
+    return _layout(layers, kv_dtype, windows, kv_places, max(used, default=0))
+
+
+def _by_window(
+    layers: Sequence[CacheLayer], windows: Sequence[int | None]
+) -> dict[int | None, list[PagedLayer]]:
+    by_window: dict[int | None, list[PagedLayer]] = defaultdict(list)
+    for layer in layers:
+        if isinstance(layer, KvLayer):
+            by_window[layer.window].append(layer)
+    for layer in layers:
+        if isinstance(layer, RowLayer):
+            # Only a step's previous row is read, but a kind of its own would make every page small.
+            by_window[max(windows, key=lambda size: size or math.inf, default=None)].append(layer)
+    return by_window
+
+
+def _layout(
+    layers: Sequence[CacheLayer],
+    kv_dtype: torch.dtype,
+    windows: Sequence[int | None],
+    kv_places: dict[PagedLayer, KvPlace],
+    capacity: int,
+) -> CacheLayout:
+    state_offsets: dict[StateLayer, int] = {}
+    slot_bytes = 0
+    for layer in layers:
+        if isinstance(layer, StateLayer):
+            state_offsets[layer] = slot_bytes
+            slot_bytes += -(-4 * layer.size // _CACHE_LINE) * _CACHE_LINE
     return CacheLayout(
         windows=tuple(windows),
         # An odd number of system pages, or one layer's keys would all compete for the same few

@@ -1,6 +1,7 @@
 """Shares memory between pages, recurrent slots and snapshots."""
 
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from instep_core.config import MAX_DRAFT_TOKENS, EngineConfig
@@ -27,16 +28,22 @@ class CacheSize:
 
 
 def size_cache(
-    layout: CacheLayout, config: EngineConfig, model_context: int, free_bytes: int
+    layout: CacheLayout,
+    config: EngineConfig,
+    model_context: int,
+    free_bytes: int,
+    dedicated: bool = False,
 ) -> CacheSize:
+    """`dedicated` memory, as on a GPU, is all for this cache."""
     if config.max_context and config.max_context > model_context:
         raise ConfigError(
             f"--max-context is {config.max_context}, but the model's context is {model_context} "
             "tokens. Lower it, or leave it out."
         )
     context = config.max_context or model_context
-    free_bytes //= config.host_workers
-    budget = int(free_bytes * _SHARE_OF_FREE_MEMORY)
+    share = 1.0 if dedicated else _SHARE_OF_FREE_MEMORY
+    free_bytes //= 1 if dedicated else config.host_workers
+    budget = int(free_bytes * share)
 
     max_running, max_snapshots, slots = config.max_running, 0, 0
     max_drafts = config.step_tokens if config.draft else 0
@@ -45,7 +52,7 @@ def size_cache(
             snapshot_bytes = budget // 4
         else:
             # What the operator asks for comes first, and the rest is shared as usual.
-            budget = int(max(free_bytes - snapshot_bytes, 0) * _SHARE_OF_FREE_MEMORY)
+            budget = int(max(free_bytes - snapshot_bytes, 0) * share)
         max_snapshots = snapshot_bytes // layout.slot_bytes
         # A step reads one slot and writes another.
         max_running = max(1, min(max_running, budget // 4 // (2 * layout.slot_bytes)))
@@ -67,7 +74,8 @@ def size_cache(
         raise ConfigError(
             f"A cache of {tokens} tokens needs {needed // _MIB} MiB, but {free_bytes // _MIB} MiB "
             f"are free for each worker. Lower --cache-tokens"
-            f"{', --snapshot-memory' if slots else ''} or --workers, or use --quantize."
+            f"{', --snapshot-memory' if slots else ''}{'' if dedicated else ' or --workers'}, "
+            "or use --quantize."
         )
 
     longest = bisect_right(
@@ -83,4 +91,18 @@ def size_cache(
         max_drafts=max_drafts,
         slots=slots,
         max_snapshots=max_snapshots,
+    )
+
+
+def common_size(sizes: Sequence[CacheSize]) -> CacheSize:
+    """What every rank has room for. They all number their pages and slots alike."""
+    recurrent = [size for size in sizes if size.slots]
+    return CacheSize(
+        pages=min(size.pages for size in sizes),
+        tokens=min(size.tokens for size in sizes),
+        max_context=min(size.max_context for size in sizes),
+        max_running=min(size.max_running for size in sizes),
+        max_drafts=min(size.max_drafts for size in sizes),
+        slots=min((size.slots for size in recurrent), default=0),
+        max_snapshots=min((size.max_snapshots for size in recurrent), default=0),
     )

@@ -1,6 +1,7 @@
 """A model's tensors, by the names that transformers saves them under."""
 
 import json
+import math
 import mmap
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -31,6 +32,9 @@ class Checkpoint(Protocol):
     @property
     def names(self) -> Collection[str]: ...
 
+    def kind(self, name: str) -> str:
+        """As `kind_of` names it. It reads nothing."""
+
     def read(self, name: str) -> Weight:
         """The caller must not keep or change the tensor: it may be the file's own memory."""
 
@@ -57,6 +61,9 @@ class FileCheckpoint(Checkpoint):
     def names(self) -> Collection[str]:
         return self.entries.keys()
 
+    def kind(self, name: str) -> str:
+        return kind_of(self.entries[name].stored)
+
     def read(self, name: str) -> Weight:
         entry = self.entries[name]
         stored, data = entry.stored, _map(entry.stored)
@@ -81,13 +88,17 @@ class FileCheckpoint(Checkpoint):
             ) from error
 
 
+def kind_of(stored: StoredTensor) -> str:
+    """What it is once read. FP8 rows that are no whole number of blocks become floats."""
+    if stored.kind != _STORED_FP8:
+        return stored.kind
+    return "BF16" if math.prod(stored.shape[-1:]) % FP8_BLOCK_WEIGHTS else FP8_KIND
+
+
 def is_quantized(kind: str) -> bool:
     """Q8_1 and Q8_K are for activations, and `gguf` cannot read Q1_0."""
-    return kind.startswith(("Q", "IQ", "TQ", "MXFP", "NVFP")) and kind not in (
-        "Q8_1",
-        "Q8_K",
-        "Q1_0",
-    )
+    families = "Q", "IQ", "TQ", "MXFP", "NVFP", FP8_KIND
+    return kind.startswith(families) and kind not in ("Q8_1", "Q8_K", "Q1_0")
 
 
 def safetensors_entries(paths: Iterable[Path]) -> dict[str, Entry]:
@@ -133,7 +144,7 @@ def _read_fp8(name: str, entry: Entry, data: NDArray[np.uint8]) -> Weight:
             f"shape {list(given.shape)}; expected one for the tensor, for each row, or for each "
             "tile of 128 by 128."
         ) from None
-    if stored.shape[-1] % FP8_BLOCK_WEIGHTS:
+    if kind_of(stored) != FP8_KIND:
         return torch.from_numpy(fp8.to_floats(data, scales)).bfloat16()
     return Quantized(FP8_KIND, stored.shape[-1], fp8.to_blocks(data, scales))
 

@@ -3,57 +3,78 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
 from instep_core.gguf.file import StoredTensor
-from instep_kernels.blocks import BLOCK_KINDS
-from instep_workers.loading.checkpoint import is_quantized
+from instep_workers.loading.checkpoint import FLOAT_KINDS, is_quantized, kind_of
 from instep_workers.loading.quantized import FALLBACK_KIND, bytes_per_weight
 
 _log = logging.getLogger(__name__)
 _MIB = 2**20
 
+Weights = Mapping[str, int]
+"""How many there are of each stored kind."""
+
+
+def count_weights(tensors: Iterable[StoredTensor]) -> Counter[str]:
+    weights: Counter[str] = Counter()
+    for tensor in tensors:
+        weights[kind_of(tensor)] += math.prod(tensor.shape)
+    return weights
+
+
+def loaded_bytes(weights: Weights, config: EngineConfig, kernels: Collection[str]) -> float:
+    """`kernels` are the quantised kinds that the back end keeps."""
+    return sum(count * _bytes_each(kind, config, kernels) for kind, count in weights.items())
+
 
 def check_fits(
-    tensors: Collection[StoredTensor], config: EngineConfig, free_bytes: int, workers: int = 1
+    weights: Weights,
+    config: EngineConfig,
+    kernels: Collection[str],
+    free_bytes: int,
+    workers: int = 1,
 ) -> None:
-    needed = workers * sum(_loaded_bytes(tensor, config) for tensor in tensors)
+    needed = workers * loaded_bytes(weights, config, kernels)
     if needed > free_bytes:
         if config.dtype != "auto" and not config.quantize:
             advice = "leave out --dtype"
-        elif config.quantize or any(is_quantized(tensor.kind) for tensor in tensors):
+        elif config.quantize or any(map(is_quantized, weights)):
             advice = "use a smaller model or quantisation"
         else:
             advice = "use --quantize q8_0 or a GGUF file"
         copies = ""
         if workers > 1:
             copies, advice = f" for {workers} workers", f"lower --workers, or {advice}"
+        drafter = " and its drafter" if config.draft not in (None, "ngram") else ""
         raise ConfigError(
-            f"The weights of {config.model} need {math.ceil(needed / _MIB)} MiB{copies}, but "
-            f"{free_bytes // _MIB} MiB of memory are free. Free some, or {advice}."
+            f"The weights of {config.model}{drafter} need {math.ceil(needed / _MIB)} MiB{copies}, "
+            f"but {free_bytes // _MIB} MiB of memory are free. Free some, or {advice}."
         )
 
 
-def log_conversions(tensors: Collection[StoredTensor], config: EngineConfig) -> None:
-    rare = [t for t in tensors if is_quantized(t.kind) and t.kind not in BLOCK_KINDS]
+def log_conversions(
+    tensors: Collection[StoredTensor], config: EngineConfig, kernels: Collection[str]
+) -> None:
+    rare = [t for t in tensors if is_quantized(kind_of(t)) and kind_of(t) not in kernels]
     if rare and (config.dtype == "auto" or config.quantize):
         _log.warning(
             "Converting tensors of types that have no kernel (%s) to %s: %d MiB become %d MiB",
             ", ".join(f"{n} {kind}" for kind, n in sorted(Counter(t.kind for t in rare).items())),
             FALLBACK_KIND,
             sum(tensor.size for tensor in rare) // _MIB,
-            sum(_loaded_bytes(tensor, config) for tensor in rare) // _MIB,
+            loaded_bytes(count_weights(rare), config, kernels) // _MIB,
         )
 
 
-def _loaded_bytes(tensor: StoredTensor, config: EngineConfig) -> float:
-    weights = math.prod(tensor.shape)
+def _bytes_each(kind: str, config: EngineConfig, kernels: Collection[str]) -> float:
     if config.dtype != "auto" and not config.quantize:
-        return weights * (4 if config.dtype == "float32" else 2)
-    if tensor.kind in BLOCK_KINDS:
-        return tensor.size
-    if config.quantize or is_quantized(tensor.kind):
-        return weights * bytes_per_weight(FALLBACK_KIND)
-    return tensor.size
+        return 4 if config.dtype == "float32" else 2
+    if kind in kernels:
+        return bytes_per_weight(kind)
+    if config.quantize or is_quantized(kind):
+        return bytes_per_weight(FALLBACK_KIND)
+    # Any other kind is a head's small table of ids, or is refused when it is read.
+    return FLOAT_KINDS[kind].itemsize if kind in FLOAT_KINDS else 0

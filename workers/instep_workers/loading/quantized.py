@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from instep_kernels.blocks import BLOCK_KINDS, FP8_BLOCK_BYTES, FP8_BLOCK_WEIGHTS, FP8_KIND, Blocks
 from instep_workers.loading import fp8
+from instep_workers.parallel.share import Cut
 
 FALLBACK_KIND = "Q8_0"
 """For kinds that a back end lacks. It is finer than any of them, so little is lost twice."""
@@ -22,6 +23,10 @@ _WEIGHTS_AT_ONCE = 2**21
 def bytes_per_weight(kind: str) -> float:
     weights, size = _block_of(kind)
     return size / weights
+
+
+def block_weights(kind: str) -> int:
+    return _block_of(kind)[0]
 
 
 def _block_of(kind: str) -> tuple[int, int]:
@@ -60,18 +65,6 @@ class Quantized:
     def shape(self) -> tuple[int, ...]:
         return *self.data.shape[:-1], self.inputs
 
-    @property
-    def block_weights(self) -> int:
-        return _block_of(self.kind)[0]
-
-    def columns(self, first: int, count: int) -> "Quantized":
-        """Whole blocks of each row."""
-        weights, size = _block_of(self.kind)
-        if first % weights or count % weights:
-            raise IndexError(f"a row of {self.kind} can be cut only every {weights} weights")
-        start, end = first // weights * size, (first + count) // weights * size
-        return Quantized(self.kind, count, self.data[..., start:end])
-
     def __getitem__(self, index: int | slice | Sequence[int]) -> "Quantized":
         if self.data.ndim == 1:
             raise IndexError("a quantised row cannot be cut")
@@ -109,3 +102,25 @@ Weight = torch.Tensor | Quantized
 
 def as_floats(weight: Weight) -> torch.Tensor:
     return weight.floats() if isinstance(weight, Quantized) else weight
+
+
+def cut_out(weight: Weight, rows: Cut | None, columns: Cut | None) -> Weight:
+    """None keeps all. Quantised columns come in whole blocks. Nothing else is touched."""
+    if isinstance(weight, Quantized):
+        inputs, (weights, size) = weight.inputs, _block_of(weight.kind)
+        if columns is not None:
+            inputs = sum(map(len, columns))
+            columns = [range(c.start // weights * size, c.stop // weights * size) for c in columns]
+        data = _take(_take(weight.data, -2, rows), -1, columns)
+        return Quantized(weight.kind, inputs, data)
+    for axis, cut in ((-2, rows), (-1, columns)):
+        if cut is not None and sum(map(len, cut)) < weight.shape[axis]:
+            weight = torch.cat([weight.narrow(axis, run.start, len(run)) for run in cut], axis)
+    return weight
+
+
+def _take(data: NDArray[np.uint8], axis: int, cut: Cut | None) -> NDArray[np.uint8]:
+    if cut is None or sum(map(len, cut)) == data.shape[axis]:
+        return data
+    rest = (slice(None),) * (-1 - axis)
+    return np.concatenate([data[..., run.start : run.stop, *rest] for run in cut], axis)

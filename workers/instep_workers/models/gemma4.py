@@ -10,7 +10,8 @@ from instep_kernels.handles import Act
 from instep_kernels.mixer_ops import Routing
 from instep_workers.loading.parts import Parts
 from instep_workers.models.decoder import Decoder, Layer, ModelConfig, Pass, Vision, load_embeddings
-from instep_workers.models.experts import load_experts
+from instep_workers.models.divided import Table
+from instep_workers.models.experts import Experts
 from instep_workers.models.gemma4_attention import Attention
 from instep_workers.models.gemma4_vision import ImageEncoder
 from instep_workers.models.layers import Block, GatedMlp, RmsNorm, activation_named, apply_all
@@ -23,6 +24,8 @@ _LAYER_INPUTS = object()
 class Gemma4(Decoder):
     last_kv: Mapping[str, KvLayer]
     """For each layer type, the cache of the last layer that has its own."""
+    kv_heads: Mapping[str, int]
+    """For each layer type, over all ranks."""
 
 
 def build(config: ModelConfig, parts: Parts) -> Gemma4:
@@ -36,15 +39,16 @@ def build(config: ModelConfig, parts: Parts) -> Gemma4:
         )
     model = parts[prefix]
     table, output = load_embeddings(text, parts, f"{prefix}.embed_tokens")
-    layer_inputs = _layer_inputs(text, model) if text.hidden_size_per_layer_input else None
+    per_layer = text.hidden_size_per_layer_input
+    layer_inputs = _layer_inputs(text, model.only_if(parts.share.first)) if per_layer else None
     layers, last_kv = _layers(text, model)
     norm, cap = _norm(text, model["norm"]), text.final_logit_softcapping
-    vision = _vision(config, parts["model"])
+    vision = _vision(config, parts["model"].only_if(parts.share.leads))
     for audio in ("model.audio_tower", "model.embed_audio"):
         parts[audio].ignore()
 
     def embed_tokens(run: Pass) -> Act:
-        return run.ops.scale(run.ops.embed(table), math.sqrt(text.hidden_size))
+        return run.ops.scale(table.look_up(run.ops), math.sqrt(text.hidden_size))
 
     def embed(run: Pass) -> Act:
         x = run.ops.place_images(embed_tokens(run)) if vision else embed_tokens(run)
@@ -54,7 +58,7 @@ def build(config: ModelConfig, parts: Parts) -> Gemma4:
 
     def head(run: Pass, x: Act) -> Act:
         ops = run.ops
-        logits = ops.linear(x, output)
+        logits = output.score(ops, x)
         return ops.scale(ops.activate(ops.scale(logits, 1 / cap), "tanh"), cap) if cap else logits
 
     return Gemma4(
@@ -68,6 +72,10 @@ def build(config: ModelConfig, parts: Parts) -> Gemma4:
         vision=vision,
         embed_tokens=embed_tokens,
         last_kv=last_kv,
+        kv_heads={kind: text.per_layer_config[kind].num_key_value_heads for kind in last_kv},
+        share=parts.share,
+        stage=parts.stage,
+        carried={_LAYER_INPUTS: text.num_hidden_layers * per_layer} if per_layer else {},
     )
 
 
@@ -94,8 +102,9 @@ def _layers(config: ModelConfig, parts: Parts) -> tuple[list[Layer], dict[str, K
     }
     layers: list[Layer] = []
     last_kv: dict[str, KvLayer] = {}
-    for index, kind in enumerate(config.layer_types):
-        layer = parts[f"layers.{index}"]
+    kinds = config.layer_types
+    stack = parts.stack("layers", len(kinds), _kept_together(config, parts))
+    for index, (layer, kind) in enumerate(zip(stack, kinds, strict=True)):
         borrows = index >= config.num_hidden_layers - config.num_kv_shared_layers
         attention = Attention(
             config, layer["self_attn"], index, rotaries[kind], last_kv[kind] if borrows else None
@@ -104,6 +113,15 @@ def _layers(config: ModelConfig, parts: Parts) -> tuple[list[Layer], dict[str, K
         inner = config.intermediate_size * (2 if borrows and config.use_double_wide_mlp else 1)
         layers.append(load_block(config, layer, index, attention, inner))
     return layers, last_kv
+
+
+def _kept_together(config: ModelConfig, parts: Parts) -> int:
+    """How many of the last layers lend or borrow a cache. The assistant borrows too."""
+    kinds, borrowers = config.layer_types, config.num_kv_shared_layers
+    if not borrowers and parts.share.drafter != "assistant":
+        return 1
+    lenders = {kind: index for index, kind in enumerate(kinds[: len(kinds) - borrowers])}
+    return len(kinds) - min(lenders.values())
 
 
 def load_block(
@@ -138,9 +156,7 @@ def _with_experts(config: ModelConfig, parts: Parts, dense: list[Layer]) -> Laye
         expert_scales=parts.vector("router.per_expert_scale", count),
     )
     activation = activation_named(config.hidden_activation)
-    weights = load_experts(
-        parts["experts"], count, hidden, config.moe_intermediate_size, activation
-    )
+    experts = Experts(parts["experts"], count, hidden, config.moe_intermediate_size, activation)
     dense = [*dense, _norm(config, parts["post_feedforward_layernorm_1"])]
     before = _norm(config, parts["pre_feedforward_layernorm_2"])
     after = _norm(config, parts["post_feedforward_layernorm_2"])
@@ -148,7 +164,7 @@ def _with_experts(config: ModelConfig, parts: Parts, dense: list[Layer]) -> Laye
     def both(run: Pass, x: Act) -> Act:
         ops = run.ops
         logits = ops.linear(ops.scale(router_norm(run, x), 1 / math.sqrt(hidden)), router)
-        sparse = ops.experts(before(run, x), ops.route(logits, routing), weights)
+        sparse = experts(ops, before(run, x), ops.route(logits, routing))
         return ops.add(apply_all(run, dense, x), after(run, sparse))
 
     return both
@@ -158,14 +174,14 @@ def _layer_inputs(config: ModelConfig, parts: Parts) -> Layer:
     """From the embeddings to a few columns for each layer: half looked up and half projected."""
     hidden, size = config.hidden_size, config.hidden_size_per_layer_input
     width = config.num_hidden_layers * size
-    table = parts.matrix("embed_tokens_per_layer", config.vocab_size_per_layer_input, width)
+    table = Table(parts, "embed_tokens_per_layer", config.vocab_size_per_layer_input, width)
     projection = parts.matrix("per_layer_model_projection", width, hidden)
     norm = RmsNorm.load(parts["per_layer_projection_norm"], size, config.rms_norm_eps)
 
     def inputs(run: Pass, x: Act) -> Act:
         ops = run.ops
         projected = norm(run, ops.scale(ops.linear(x, projection), 1 / math.sqrt(hidden)))
-        looked_up = ops.scale(ops.embed(table), math.sqrt(size))
+        looked_up = ops.scale(table.look_up(ops), math.sqrt(size))
         return ops.scale(ops.add(projected, looked_up), math.sqrt(0.5))
 
     return inputs

@@ -1,11 +1,12 @@
 """Gemma 4's attention: sliding and full layers differ in shape, and the last ones may own no KV."""
 
-from instep_core.errors import ConfigError
 from instep_kernels.cache_layers import KvLayer
 from instep_kernels.handles import Act
 from instep_workers.loading.parts import Parts
 from instep_workers.models.decoder import Layer, ModelConfig, Pass
+from instep_workers.models.divided import OutputMatrix
 from instep_workers.models.layers import RmsNorm
+from instep_workers.parallel.share import widened
 
 
 class Attention:
@@ -19,25 +20,25 @@ class Attention:
             config.num_attention_heads,
             shape.num_key_value_heads,
         )
-        if heads % kv_heads:
-            raise ConfigError(f"{heads} attention heads cannot share {kv_heads} key heads evenly.")
+        own, own_kv = parts.share.attention(heads, kv_heads)
+        queries, keys = [widened(own, size)], [widened(own_kv, size)]
         sliding = config.layer_types[index] == "sliding_attention"
         self._bidirectional = sliding and config.use_bidirectional_attention == "vision"
         self._rotary, self._epsilon = rotary, config.rms_norm_eps
-        self._projections = [parts.matrix("q_proj", heads * size, hidden)]
+        self._projections = [parts.matrix("q_proj", heads * size, hidden, rows=queries)]
         self._query_norm = RmsNorm.load(parts["q_norm"], size, self._epsilon)
-        self._output = parts.matrix("o_proj", hidden, heads * size)
+        self._output = OutputMatrix(parts, "o_proj", hidden, heads * size, queries)
         if borrowed:
             self.cache = borrowed
             # Published checkpoints keep these, though nothing reads them.
             for name in ("k_proj", "v_proj", "k_norm"):
                 parts[name].ignore()
             return
-        self.cache = parts.kv_layer(kv_heads, size, config.sliding_window if sliding else None)
+        self.cache = parts.kv_layer(len(own_kv), size, config.sliding_window if sliding else None)
         self._key_norm = RmsNorm.load(parts["k_norm"], size, self._epsilon)
-        self._projections.append(parts.matrix("k_proj", kv_heads * size, hidden))
+        self._projections.append(parts.matrix("k_proj", kv_heads * size, hidden, rows=keys))
         if sliding or not config.attention_k_eq_v:
-            self._projections.append(parts.matrix("v_proj", kv_heads * size, hidden))
+            self._projections.append(parts.matrix("v_proj", kv_heads * size, hidden, rows=keys))
 
     def __call__(self, run: Pass, x: Act) -> Act:
         ops = run.ops
@@ -49,4 +50,4 @@ class Attention:
             ops.store_kv(keys, values, self.cache)
         queries = self._rotary(run, self._query_norm(run, queries))
         attended = ops.attend(queries, self.cache, 1.0, bidirectional=self._bidirectional)
-        return ops.linear(attended, self._output)
+        return self._output(ops, attended)

@@ -41,7 +41,7 @@ class ImageEncoder:
         tables = embedder.tensor(
             "position_embedding_table", 2, vision.position_embedding_size, hidden
         )
-        self._axes = [parts.backend.matrix(table) for table in tables]
+        self._axes = [parts.float_matrix(table) for table in tables]
         # Half of each head turns with the patch's column, and half with its row.
         plain = {"rope_theta": vision.rope_parameters["rope_theta"]}
         frequencies, _ = rotary_frequencies(plain, vision.head_dim // 2)

@@ -21,7 +21,7 @@ def build(config: ModelConfig, parts: Parts) -> Decoder:
         decoder,
         embed=lambda run: run.ops.place_images(decoder.embed(run)),
         vision=Vision(
-            encode=TileEncoder(config, parts["model"]),
+            encode=TileEncoder(config, parts["model"].only_if(parts.share.leads)),
             token_id=config.image_token_id,
             bidirectional=False,
         ),

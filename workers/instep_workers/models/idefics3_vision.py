@@ -32,7 +32,7 @@ class TileEncoder:
 
         # The convolution's stride is its size, which makes it a matrix product.
         embeddings = tower["embeddings"]
-        self._patches = parts.backend.matrix(
+        self._patches = parts.float_matrix(
             embeddings.tensor("patch_embedding.weight", hidden, 3, patch, patch).flatten(1),
             embeddings.tensor("patch_embedding.bias", hidden),
         )

@@ -8,6 +8,8 @@ from instep_core.errors import ConfigError
 from instep_kernels.handles import Act, Activation, Vector
 from instep_workers.loading.parts import Parts
 from instep_workers.models.decoder import Layer, ModelConfig, Pass
+from instep_workers.models.divided import OutputMatrix
+from instep_workers.parallel.share import widened
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -81,16 +83,16 @@ class Attention:
     ) -> None:
         hidden, size = config.hidden_size, head_size_of(config)
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-        if heads % kv_heads:
-            raise ConfigError(f"{heads} attention heads cannot share {kv_heads} key heads evenly.")
+        own, own_kv = parts.share.attention(heads, kv_heads)
+        queries, keys = [widened(own, size)], [widened(own_kv, size)]
         self._projections = (
-            parts.matrix("q_proj", heads * size, inputs or hidden),
-            parts.matrix("k_proj", kv_heads * size, inputs or hidden),
-            parts.matrix("v_proj", kv_heads * size, inputs or hidden),
+            parts.matrix("q_proj", heads * size, inputs or hidden, rows=queries),
+            parts.matrix("k_proj", kv_heads * size, inputs or hidden, rows=keys),
+            parts.matrix("v_proj", kv_heads * size, inputs or hidden, rows=keys),
         )
-        self._output = parts.matrix(output_name, hidden, heads * size)
+        self._output = OutputMatrix(parts, output_name, hidden, heads * size, queries)
         self._on_queries, self._on_keys = on_queries, on_keys
-        self._cache = parts.kv_layer(kv_heads, size, window)
+        self._cache = parts.kv_layer(len(own_kv), size, window)
         self._scale = 1 / math.sqrt(size)
 
     def __call__(self, run: Pass, x: Act) -> Act:
@@ -98,7 +100,7 @@ class Attention:
         queries, keys, values = ops.project(x, *self._projections)
         self._store(run, keys, values)
         queries = apply_all(run, self._on_queries, queries)
-        return ops.linear(ops.attend(queries, self._cache, self._scale), self._output)
+        return self._output(ops, ops.attend(queries, self._cache, self._scale))
 
     def remember(self, run: Pass, x: Act) -> None:
         """Stores the keys and values, and does not attend."""
@@ -117,11 +119,15 @@ class GatedMlp:
         names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
         activation: Activation = "silu",
     ) -> None:
-        self._activation = activation
-        self._gate = parts.matrix(names[0], inner, hidden)
-        self._up = parts.matrix(names[1], inner, hidden)
-        self._down = parts.matrix(names[2], hidden, inner)
+        own = parts.own_columns(f"{names[2]}.weight", inner)
+        held = parts.only_if(bool(own))
+        self._activation, self._idle = activation, not own
+        self._gate = held.matrix(names[0], inner, hidden, rows=[own])
+        self._up = held.matrix(names[1], inner, hidden, rows=[own])
+        self._down = OutputMatrix(parts, names[2], hidden, inner, [own])
 
     def __call__(self, run: Pass, x: Act) -> Act:
+        if self._idle:
+            return self._down(run.ops, None)
         gate, up = run.ops.project(x, self._gate, self._up)
-        return run.ops.linear(run.ops.gate(gate, up, self._activation), self._down)
+        return self._down(run.ops, run.ops.gate(gate, up, self._activation))

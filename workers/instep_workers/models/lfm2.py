@@ -1,25 +1,35 @@
 """LFM2: gated short convolutions, with attention in a few layers."""
 
+import math
+
 from instep_kernels.handles import Act
 from instep_workers.loading.parts import Parts
-from instep_workers.models.decoder import Decoder, Layer, ModelConfig, Pass, standard_decoder
+from instep_workers.models.decoder import Decoder, Layer, ModelConfig, Pass, split, standard_decoder
+from instep_workers.models.divided import OutputMatrix
 from instep_workers.models.layers import Attention, Block, GatedMlp, RmsNorm, head_size_of
-from instep_workers.models.recurrent import load_convolution, split
+from instep_workers.models.recurrent import load_convolution
 from instep_workers.models.rotary import Rotary
+from instep_workers.parallel.share import moved, widened
+
+_CHANNELS_TOGETHER = 32
 
 
 class ShortConvolution:
     def __init__(self, config: ModelConfig, parts: Parts) -> None:
-        self._width = hidden = config.hidden_size
-        self._input = parts.matrix("in_proj", 3 * hidden, hidden)
-        self._convolution = load_convolution(parts["conv"], hidden, config.conv_L_cache)
-        self._output = parts.matrix("out_proj", hidden, hidden)
+        hidden = config.hidden_size
+        size = math.gcd(hidden, _CHANNELS_TOGETHER)
+        own = widened(parts.share.heads(hidden // size, f"runs of {size} channels"), size)
+        self._width = len(own)
+        thrice = [moved(own, index * hidden) for index in range(3)]
+        self._input = parts.matrix("in_proj", 3 * hidden, hidden, rows=thrice)
+        self._convolution = load_convolution(parts["conv"], hidden, [own], config.conv_L_cache)
+        self._output = OutputMatrix(parts, "out_proj", hidden, hidden, [own])
 
     def __call__(self, run: Pass, x: Act) -> Act:
         ops, width = run.ops, self._width
         before, after, values = split(run, ops.linear(x, self._input), width, width, width)
         mixed = ops.convolve(ops.multiply(before, values), self._convolution)
-        return ops.linear(ops.multiply(after, mixed), self._output)
+        return self._output(ops, ops.multiply(after, mixed))
 
 
 def build(config: ModelConfig, parts: Parts) -> Decoder:
@@ -47,7 +57,9 @@ def build(config: ModelConfig, parts: Parts) -> Decoder:
         mlp = GatedMlp(layer["feed_forward"], hidden, _mlp_width(config), ("w1", "w3", "w2"))
         return Block([[norm(layer["operator_norm"]), mixer], [norm(layer["ffn_norm"]), mlp]])
 
-    layers = [block(parts[f"model.layers.{i}"], kind) for i, kind in enumerate(config.layer_types)]
+    layers = list(
+        map(block, parts.stack("model.layers", len(config.layer_types)), config.layer_types)
+    )
     # Its name notwithstanding, this norm comes after the last layer.
     last_norm = norm(parts["model.embedding_norm"])
     return standard_decoder(config, parts, "model.embed_tokens", layers, last_norm)

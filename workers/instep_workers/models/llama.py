@@ -56,7 +56,7 @@ def _build(
             ]
         )
 
-    layers = [block(parts[f"{prefix}.layers.{i}"], window) for i, window in enumerate(windows)]
+    layers = list(map(block, parts.stack(f"{prefix}.layers", len(windows)), windows))
     return standard_decoder(
         config, parts, f"{prefix}.embed_tokens", layers, norm(parts[f"{prefix}.norm"])
     )

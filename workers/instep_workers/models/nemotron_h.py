@@ -5,10 +5,12 @@ from collections.abc import Callable
 from instep_kernels.handles import Act
 from instep_kernels.mixer_ops import Mamba2, Routing
 from instep_workers.loading.parts import Parts
-from instep_workers.models.decoder import Decoder, Layer, ModelConfig, Pass, standard_decoder
-from instep_workers.models.experts import load_experts
+from instep_workers.models.decoder import Decoder, Layer, ModelConfig, Pass, split, standard_decoder
+from instep_workers.models.divided import OutputMatrix
+from instep_workers.models.experts import Experts
 from instep_workers.models.layers import Attention, Block, RmsNorm, activation_named
-from instep_workers.models.recurrent import load_convolution, load_decay, split
+from instep_workers.models.recurrent import load_convolution, load_decay
+from instep_workers.parallel.share import moved, widened
 
 
 class Mamba2Mixer:
@@ -16,22 +18,32 @@ class Mamba2Mixer:
         hidden, heads, groups = config.hidden_size, config.mamba_num_heads, config.n_groups
         inner, shared = heads * config.mamba_head_dim, groups * config.ssm_state_size
         channels = inner + 2 * shared
-        self._widths = inner, shared, heads
-        self._input = parts.matrix("in_proj", inner + channels + heads, hidden)
+        if heads % groups:
+            raise ValueError(f"{heads} Mamba2 heads do not make {groups} equal groups")
+        # The norm spans a group, so ranks take whole ones.
+        own = parts.share.heads(groups, "groups of Mamba2 heads")
+        own_heads = widened(own, heads // groups)
+        own_inner = widened(own_heads, config.mamba_head_dim)
+        own_shared = widened(own, config.ssm_state_size)
+        own_channels = [own_inner, moved(own_shared, inner), moved(own_shared, inner + shared)]
+        self._widths = len(own_inner), len(own_shared), len(own_heads)
+        rows = [own_inner, *(moved(run, inner) for run in own_channels)]
+        rows.append(moved(own_heads, inner + channels))
+        self._input = parts.matrix("in_proj", inner + channels + heads, hidden, rows=rows)
         self._convolution = load_convolution(
-            parts["conv1d"], channels, config.conv_kernel, config.mamba_hidden_act
+            parts["conv1d"], channels, own_channels, config.conv_kernel, config.mamba_hidden_act
         )
         least, most = config.time_step_limit
         self._recurrence = Mamba2(
-            decay=load_decay(parts, heads),
+            decay=load_decay(parts, heads, [own_heads]),
             step_limits=(least, most),
-            skip=parts.vector("D", heads),
-            groups=groups,
-            state=parts.state_layer(inner * config.ssm_state_size),
+            skip=parts.vector("D", heads, [own_heads]),
+            groups=len(own),
+            state=parts.state_layer(len(own_inner) * config.ssm_state_size),
         )
-        self._norm = parts.vector("norm.weight", inner)
+        self._norm = parts.vector("norm.weight", inner, [own_inner])
         self._epsilon = config.layer_norm_epsilon
-        self._output = parts.matrix("out_proj", hidden, inner)
+        self._output = OutputMatrix(parts, "out_proj", hidden, inner, [own_inner])
 
     def __call__(self, run: Pass, x: Act) -> Act:
         ops, (inner, shared, heads) = run.ops, self._widths
@@ -39,18 +51,21 @@ class Mamba2Mixer:
         x, b, c = split(run, ops.convolve(mixed, self._convolution), inner, shared, shared)
         gated = ops.gate(gate, ops.mamba2(x, b, c, dt, self._recurrence), "silu")
         normed = ops.rms_norm(gated, self._norm, self._epsilon, inner // self._recurrence.groups)
-        return ops.linear(normed, self._output)
+        return self._output(ops, normed)
 
 
 class Mlp:
     def __init__(self, config: ModelConfig, parts: Parts, inner: int) -> None:
-        self._up = parts.matrix("up_proj", inner, config.hidden_size)
+        hidden, own = config.hidden_size, parts.own_columns("down_proj.weight", inner)
+        self._idle = not own
+        self._up = parts.only_if(bool(own)).matrix("up_proj", inner, hidden, rows=[own])
         self._activation = activation_named(config.mlp_hidden_act)
-        self._down = parts.matrix("down_proj", config.hidden_size, inner)
+        self._down = OutputMatrix(parts, "down_proj", hidden, inner, [own])
 
     def __call__(self, run: Pass, x: Act) -> Act:
-        inner = run.ops.activate(run.ops.linear(x, self._up), self._activation)
-        return run.ops.linear(inner, self._down)
+        ops = run.ops
+        inner = None if self._idle else ops.activate(ops.linear(x, self._up), self._activation)
+        return self._down(ops, inner)
 
 
 class Mixture:
@@ -69,7 +84,7 @@ class Mixture:
             scale=config.routed_scaling_factor,
         )
         inner, activation = config.moe_intermediate_size, activation_named(config.mlp_hidden_act)
-        self._experts = load_experts(
+        self._experts = Experts(
             parts["experts"], count, latent or hidden, inner, activation, gated=False
         )
         self._narrow = parts.matrix("fc1_latent_proj", latent, hidden) if latent else None
@@ -82,9 +97,9 @@ class Mixture:
         ops = run.ops
         routes = ops.route(ops.linear(x, self._router), self._routing)
         if self._narrow is None:
-            routed = ops.experts(x, routes, self._experts)
+            routed = self._experts(ops, x, routes)
         else:
-            latent = ops.experts(ops.linear(x, self._narrow), routes, self._experts)
+            latent = self._experts(ops, ops.linear(x, self._narrow), routes)
             routed = ops.linear(latent, self._widen)
         return ops.add(routed, self._shared(run, x))
 
@@ -107,6 +122,7 @@ def build(config: ModelConfig, parts: Parts) -> Decoder:
     def block(layer: Parts, kind: str) -> Layer:
         return Block([[norm(layer["norm"]), _MIXERS[kind](config, layer["mixer"])]])
 
-    layers = [block(parts[f"{root}.layers.{i}"], kind) for i, kind in enumerate(config.layer_types)]
+    kinds = config.layer_types
+    layers = list(map(block, parts.stack(f"{root}.layers", len(kinds)), kinds))
     last_norm = norm(parts[f"{root}.norm_f"])
     return standard_decoder(config, parts, f"{root}.embeddings", layers, last_norm)

@@ -5,10 +5,12 @@ import math
 from instep_kernels.handles import Act
 from instep_kernels.mixer_ops import GatedDelta
 from instep_workers.loading.parts import Parts
-from instep_workers.models.decoder import Decoder, Layer, ModelConfig, Pass, standard_decoder
+from instep_workers.models.decoder import Decoder, Layer, ModelConfig, Pass, split, standard_decoder
+from instep_workers.models.divided import OutputMatrix
 from instep_workers.models.layers import Block, GatedMlp, RmsNorm
-from instep_workers.models.recurrent import load_convolution, load_decay, split
+from instep_workers.models.recurrent import load_convolution, load_decay
 from instep_workers.models.rotary import Rotary
+from instep_workers.parallel.share import moved, widened
 
 
 def load_norm(config: ModelConfig, parts: Parts, size: int) -> Layer:
@@ -20,16 +22,18 @@ class GatedAttention:
     def __init__(self, config: ModelConfig, parts: Parts, rotary: Rotary) -> None:
         hidden, size = config.hidden_size, config.head_dim
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+        own, own_kv = parts.share.attention(heads, kv_heads)
+        keys = [widened(own_kv, size)]
         self._projections = (
-            parts.matrix("q_proj", 2 * heads * size, hidden),
-            parts.matrix("k_proj", kv_heads * size, hidden),
-            parts.matrix("v_proj", kv_heads * size, hidden),
+            parts.matrix("q_proj", 2 * heads * size, hidden, rows=[widened(own, 2 * size)]),
+            parts.matrix("k_proj", kv_heads * size, hidden, rows=keys),
+            parts.matrix("v_proj", kv_heads * size, hidden, rows=keys),
         )
         self._query_norm = load_norm(config, parts["q_norm"], size)
         self._key_norm = load_norm(config, parts["k_norm"], size)
         self._rotary = rotary
-        self._cache = parts.kv_layer(kv_heads, size)
-        self._output = parts.matrix("o_proj", hidden, heads * size)
+        self._cache = parts.kv_layer(len(own_kv), size)
+        self._output = OutputMatrix(parts, "o_proj", hidden, heads * size, [widened(own, size)])
 
     def __call__(self, run: Pass, x: Act) -> Act:
         ops, size = run.ops, self._cache.head_size
@@ -38,7 +42,7 @@ class GatedAttention:
         self._store(run, keys, values)
         queries = self._rotary(run, self._query_norm(run, queries))
         attended = ops.attend(queries, self._cache, 1 / math.sqrt(size))
-        return ops.linear(ops.gate(gates, attended, "sigmoid"), self._output)
+        return self._output(ops, ops.gate(gates, attended, "sigmoid"))
 
     def remember(self, run: Pass, x: Act) -> None:
         """Stores the keys and values, and does not attend."""
@@ -51,35 +55,46 @@ class GatedAttention:
 class GatedDeltaMixer:
     def __init__(self, config: ModelConfig, parts: Parts) -> None:
         hidden, heads = config.hidden_size, config.linear_num_value_heads
-        keys = config.linear_num_key_heads * config.linear_key_head_dim
-        values = heads * config.linear_value_head_dim
-        self._widths = keys, keys, values
+        key_heads, key_size = config.linear_num_key_heads, config.linear_key_head_dim
+        keys, values = key_heads * key_size, heads * config.linear_value_head_dim
+        if heads % key_heads:
+            raise ValueError(f"{heads} value heads cannot share {key_heads} key heads evenly")
+        # GGUF files order value heads in this way, and quantised columns cannot be moved back.
+        tiled = getattr(config, "value_heads_tiled", False)
+        own = parts.share.heads(key_heads, "key heads of the delta rule")
+        own_heads = [widened(own, heads // key_heads)]
+        if tiled:
+            own_heads = [moved(own, first) for first in range(0, heads, key_heads)]
+        own_keys = widened(own, key_size)
+        own_values = [widened(run, config.linear_value_head_dim) for run in own_heads]
+        channels = [own_keys, moved(own_keys, keys), *(moved(run, 2 * keys) for run in own_values)]
+        self._widths = len(own_keys), len(own_keys), sum(map(len, own_values))
         self._projections = (
-            parts.matrix("in_proj_qkv", 2 * keys + values, hidden),
-            parts.matrix("in_proj_z", values, hidden),
-            parts.matrix("in_proj_a", heads, hidden),
-            parts.matrix("in_proj_b", heads, hidden),
+            parts.matrix("in_proj_qkv", 2 * keys + values, hidden, rows=channels),
+            parts.matrix("in_proj_z", values, hidden, rows=own_values),
+            parts.matrix("in_proj_a", heads, hidden, rows=own_heads),
+            parts.matrix("in_proj_b", heads, hidden, rows=own_heads),
         )
+        taps = config.linear_conv_kernel_dim
         self._convolution = load_convolution(
-            parts["conv1d"], 2 * keys + values, config.linear_conv_kernel_dim, config.hidden_act
+            parts["conv1d"], 2 * keys + values, channels, taps, config.hidden_act
         )
         self._recurrence = GatedDelta(
-            decay=load_decay(parts, heads),
-            key_heads=config.linear_num_key_heads,
-            # GGUF files order value heads in this way, and quantised columns cannot be moved back.
-            tiled=getattr(config, "value_heads_tiled", False),
-            state=parts.state_layer(config.linear_key_head_dim * values),
+            decay=load_decay(parts, heads, own_heads),
+            key_heads=len(own),
+            tiled=tiled,
+            state=parts.state_layer(key_size * self._widths[2]),
         )
         # Unlike the model's other norms, this one is saved as it is used.
         self._norm = RmsNorm.load(parts["norm"], config.linear_value_head_dim, config.rms_norm_eps)
-        self._output = parts.matrix("out_proj", hidden, values)
+        self._output = OutputMatrix(parts, "out_proj", hidden, values, own_values)
 
     def __call__(self, run: Pass, x: Act) -> Act:
         ops = run.ops
         mixed, gate, dt, beta = ops.project(x, *self._projections)
         queries, keys, values = split(run, ops.convolve(mixed, self._convolution), *self._widths)
         read = ops.gated_delta(queries, keys, values, dt, beta, self._recurrence)
-        return ops.linear(ops.gate(gate, self._norm(run, read), "silu"), self._output)
+        return self._output(ops, ops.gate(gate, self._norm(run, read), "silu"))
 
 
 def load_layer(config: ModelConfig, parts: Parts, kind: str, rotary: Rotary) -> Layer:
@@ -106,9 +121,7 @@ def build(config: ModelConfig, parts: Parts) -> Decoder:
     root = "model.language_model" if "model.language_model.norm.weight" in parts else "model"
     # A text token has the same position on all three rotary axes, so they act as one.
     rotary = Rotary(parts, text.rope_parameters, text.head_dim)
-    layers = [
-        load_layer(text, parts[f"{root}.layers.{i}"], kind, rotary)
-        for i, kind in enumerate(text.layer_types)
-    ]
+    stack = zip(parts.stack(f"{root}.layers", len(text.layer_types)), text.layer_types, strict=True)
+    layers = [load_layer(text, layer, kind, rotary) for layer, kind in stack]
     last_norm = load_norm(text, parts[f"{root}.norm"], text.hidden_size)
     return standard_decoder(text, parts, f"{root}.embed_tokens", layers, last_norm)

@@ -4,7 +4,7 @@ from instep_kernels.handles import Act
 from instep_kernels.mixer_ops import Routing
 from instep_workers.loading.parts import Parts
 from instep_workers.models.decoder import Decoder, Layer, ModelConfig, Pass, standard_decoder
-from instep_workers.models.experts import load_experts
+from instep_workers.models.experts import Experts
 from instep_workers.models.layers import (
     Attention,
     Block,
@@ -24,11 +24,11 @@ class Mixture:
             chosen=config.num_experts_per_tok, renormalize=config.norm_topk_prob
         )
         activation = activation_named(config.hidden_act)
-        self._experts = load_experts(parts["experts"], count, hidden, inner, activation)
+        self._experts = Experts(parts["experts"], count, hidden, inner, activation)
 
     def __call__(self, run: Pass, x: Act) -> Act:
         routes = run.ops.route(run.ops.linear(x, self._router), self._routing)
-        return run.ops.experts(x, routes, self._experts)
+        return self._experts(run.ops, x, routes)
 
 
 def build(config: ModelConfig, parts: Parts) -> Decoder:
@@ -39,8 +39,7 @@ def build(config: ModelConfig, parts: Parts) -> Decoder:
     def norm(source: Parts, size: int = hidden) -> Layer:
         return RmsNorm.load(source, size, config.rms_norm_eps)
 
-    def block(index: int) -> Layer:
-        layer = parts[f"model.layers.{index}"]
+    def block(index: int, layer: Parts) -> Layer:
         heads = layer["self_attn"]
         attention = Attention(
             config,
@@ -61,7 +60,8 @@ def build(config: ModelConfig, parts: Parts) -> Decoder:
             ]
         )
 
-    layers = [block(index) for index in range(config.num_hidden_layers)]
+    stack = parts.stack("model.layers", config.num_hidden_layers)
+    layers = [block(index, layer) for index, layer in enumerate(stack)]
     return standard_decoder(config, parts, "model.embed_tokens", layers, norm(parts["model.norm"]))
 
 

@@ -68,7 +68,7 @@ def attend_to_all(run: Pass, scratch: KvLayer, heads: Sequence[Act], scale: floa
 
 
 def run_rows(
-    backend: Backend,
+    backend: Backend | None,
     forward: Callable[..., Act],
     *inputs: Floats,
     rows: int | None = None,
@@ -78,6 +78,7 @@ def run_rows(
 
     Recording takes far less time than running, and so no memory stays held between images.
     """
+    assert backend is not None, "images are encoded by the rank that holds the encoder"
     count = len(inputs[0]) if rows is None else rows
     flat = tuple(np.ascontiguousarray(values.reshape(count, -1)) for values in inputs)
     pages = -(-count // PAGE_TOKENS)

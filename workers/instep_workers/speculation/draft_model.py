@@ -160,7 +160,7 @@ class ModelSource(DraftSource):
     def start(self, target: TargetCache) -> Drafter:
         config = replace(target.config, max_context=None, snapshot_memory=None)
         context = min(target.config.max_context or 0, self._model.max_context)
-        size = size_cache(self._layout, config, context, target.free_bytes)
+        size = size_cache(self._layout, config, context, target.free_bytes, target.dedicated)
         memory, storage = reserve_cache(self._backend, self._layout, size)
         program = self._backend.compile(self._model.forward, memory)
         return ModelDrafter(

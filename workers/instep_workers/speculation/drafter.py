@@ -1,6 +1,7 @@
 """What every kind of drafter does."""
 
 import math
+from collections.abc import Callable, Collection
 from collections.abc import Sequence as Several
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -11,7 +12,7 @@ import torch
 from instep_core.config import EngineConfig
 from instep_kernels.cache_layers import CacheLayer, CacheMemory
 from instep_kernels.handles import Act
-from instep_kernels.ops import Backend
+from instep_kernels.ops import Backend, Forward, Program
 from instep_workers.decoding import draw_at
 from instep_workers.models.decoder import Pass
 from instep_workers.sequence import Sequence
@@ -52,6 +53,10 @@ class TargetCache:
     """With the cache's size and the context resolved."""
     free_bytes: int
     """What is left for a cache of the drafter's own."""
+    dedicated: bool
+    """Whether that is a GPU's, and so for nothing else."""
+    compile: Callable[[Forward, CacheMemory], Program]
+    """For programs that use the target's weights or pages, which its last stage runs together."""
 
 
 class DraftSource(Protocol):
@@ -61,6 +66,8 @@ class DraftSource(Protocol):
     """Layers that live in the target's pages, and so are always in step with them."""
     own_token_bytes: int = 0
     """What a token takes in a cache of the drafter's own."""
+    taps: Collection[int] = ()
+    """The layers whose inputs `follow` reads, beside the last layer's output."""
 
     def follow(self, run: Pass, hidden: Several[Act]) -> None:
         """Fills `cache_layers` at the end of each of the target's passes.

@@ -21,9 +21,13 @@ from instep_workers.speculation.ngram import NgramSource
 def load_draft_source(
     config: EngineConfig, target: LoadedModel, backend: Backend
 ) -> DraftSource | None:
+    """A head is divided among the last stage's ranks. Any other drafter is the leader's alone."""
+    share = target.model.share
     if config.draft is None:
         return None
     draft = resolve_draft(config.draft, check_supported)
+    if not (share.leads or share.has_head):
+        return None
     if config.draft_layers is not None and draft.kind != "eagle3":
         raise ConfigError(
             f"--draft-layers is for Eagle3 heads, and {config.draft!r} is not one. Leave it out."
@@ -38,6 +42,7 @@ def load_draft_source(
         case "assistant", ModelFiles() as files:
             return load_assistant(files, config, target.model, backend)
     draft_config = replace(config, model=config.draft, revision=None, mmproj=None, draft=None)
+    draft_config = replace(draft_config, tensor_parallel=1, pipeline_parallel=1)
     _check_same_tokenizer(config, draft_config)
     return ModelSource(load_model(draft_config, backend), backend, config, target.model.vocab_size)
 

@@ -13,8 +13,8 @@ from instep_kernels.batch import Batch
 from instep_kernels.cache_layers import CacheMemory
 from instep_kernels.handles import Act, Matrix
 from instep_kernels.ops import Backend
-from instep_workers.loading.load import read_config
 from instep_workers.loading.parts import Parts
+from instep_workers.loading.source import read_config
 from instep_workers.models.decoder import Decoder, Layer, ModelConfig, Pass
 from instep_workers.models.gemma4 import Gemma4, load_block
 from instep_workers.models.gemma4_attention import Attention
@@ -30,7 +30,7 @@ from instep_workers.speculation.heads.loading import assemble, open_checkpoint, 
 class _Clusters:
     """Ordered embeddings: only the tokens of the likeliest clusters get a logit."""
 
-    def __init__(self, config: ModelConfig, parts: Parts, table: Matrix) -> None:
+    def __init__(self, config: ModelConfig, parts: Parts, table: Matrix, backend: Backend) -> None:
         self._vocab_size, count = config.text_config.vocab_size, config.num_centroids
         self._width, self._chosen = (
             config.text_config.hidden_size,
@@ -43,7 +43,7 @@ class _Clusters:
             raise ValueError(f"it chooses {self._chosen} of {count} clusters")
         self._members = order.numpy().astype(np.int32).reshape(count, -1)
         self.centroids = parts.matrix("centroids", count, self._width, keep_precision=True)
-        self._look_up = parts.backend.compile(lambda ops: [ops.embed(table)])
+        self._look_up = backend.compile(lambda ops: [ops.embed(table)])
 
     def logits(self, scores: torch.Tensor) -> torch.Tensor:
         """A row of `scores` is a hidden state, then its product with each centroid."""
@@ -63,8 +63,8 @@ class _Clusters:
 
 
 class Assistant(Head):
-    def __init__(self, files: ModelFiles, parts: Parts, target: Gemma4) -> None:
-        super().__init__(parts.backend, target.hidden_size)
+    def __init__(self, files: ModelFiles, parts: Parts, target: Gemma4, backend: Backend) -> None:
+        super().__init__(target.hidden_size)
         config = _read_config(files)
         text, model = config.text_config, parts["model"]
         require_same(files.name, "hidden size", config.backbone_hidden_size, target.hidden_size)
@@ -82,10 +82,10 @@ class Assistant(Head):
         self._output = parts.matrix(table, text.vocab_size, text.hidden_size)
         self._clusters = None
         if config.use_ordered_embeddings:
-            self._clusters = _Clusters(config, parts["masked_embedding"], self._output)
+            self._clusters = _Clusters(config, parts["masked_embedding"], self._output, backend)
         for unread in ("model.embed_tokens", "masked_embedding"):
             parts[unread].ignore()
-        self._sample = GuessSampler(parts.backend, target.vocab_size)
+        self._sample = GuessSampler(backend, target.vocab_size)
 
     def _load_layers(self, name: str, text: ModelConfig, parts: Parts) -> list[Layer]:
         rotaries = {}
@@ -93,7 +93,10 @@ class Assistant(Head):
             shape, view = text.per_layer_config[kind], self._views[kind]
             require_same(name, f"head size in {kind}", shape.head_dim, view.head_size)
             require_same(
-                name, f"count of key heads in {kind}", shape.num_key_value_heads, view.heads
+                name,
+                f"count of key heads in {kind}",
+                shape.num_key_value_heads,
+                self._target.kv_heads[kind],
             )
             rotaries[kind] = Rotary(parts, text.rope_parameters[kind], shape.head_dim)
         layers = []
@@ -149,5 +152,10 @@ def load_assistant(
         )
     checkpoint = open_checkpoint(files)
     return assemble(
-        files.name, checkpoint, config, backend, lambda parts: Assistant(files, parts, target)
+        files.name,
+        checkpoint,
+        config,
+        backend,
+        target.share,
+        lambda parts: Assistant(files, parts, target, backend),
     )

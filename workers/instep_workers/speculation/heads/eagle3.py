@@ -12,9 +12,10 @@ from instep_core.errors import ConfigError
 from instep_core.model_files import ModelFiles
 from instep_kernels.handles import Act
 from instep_kernels.ops import Backend
-from instep_workers.loading.load import read_config
 from instep_workers.loading.parts import Parts
+from instep_workers.loading.source import read_config
 from instep_workers.models.decoder import Decoder, Layer, ModelConfig, Pass
+from instep_workers.models.divided import Table
 from instep_workers.models.layers import (
     Attention,
     Block,
@@ -42,11 +43,16 @@ _LAYER_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 
 class Eagle3(Head):
     def __init__(
-        self, files: ModelFiles, parts: Parts, target: Decoder, chosen_layers: Several[int] | None
+        self,
+        files: ModelFiles,
+        parts: Parts,
+        target: Decoder,
+        backend: Backend,
+        chosen_layers: Several[int] | None,
     ) -> None:
         saved, config = files.config, _layer_config(files)
         hidden = config.hidden_size
-        super().__init__(parts.backend, hidden)
+        super().__init__(hidden)
         read = saved.get("target_hidden_size") or hidden
         require_same(files.name, "hidden size", read, target.hidden_size)
         require_same(files.name, "vocabulary size", config.vocab_size, target.vocab_size)
@@ -60,7 +66,8 @@ class Eagle3(Head):
         self._target = target
         self._table = None
         if "embed_tokens.weight" in parts or hidden != target.hidden_size:
-            self._table = parts.matrix("embed_tokens", config.vocab_size, hidden)
+            self._table = Table(parts, "embed_tokens", config.vocab_size, hidden)
+        self.taps = self.layers if self._table else [0, *self.layers]
         count = len(self.layers)
         self._each_norm = (
             [norm(parts[f"fc_norm.{i}"], read) for i in range(count)]
@@ -86,9 +93,9 @@ class Eagle3(Head):
         size = saved.get("draft_vocab_size") or config.vocab_size
         self._output = None
         if "lm_head.weight" in parts or (size, hidden) != (target.vocab_size, target.hidden_size):
-            self._output = parts.matrix("lm_head", size, hidden)
+            self._output = Table(parts, "lm_head", size, hidden)
         token_ids = _token_ids(files.name, parts, size, target.vocab_size)
-        self._sample = GuessSampler(parts.backend, target.vocab_size, token_ids)
+        self._sample = GuessSampler(backend, target.vocab_size, token_ids)
         for used_in_training in ("verifier_norm", "verifier_lm_head"):
             parts[used_in_training].ignore()
 
@@ -101,18 +108,18 @@ class Eagle3(Head):
             joined = self._joint_norm(run, joined)
         ops.store_rows(ops.linear(joined, self._blend), self.features)
         # A table of the head's own knows no images, and looks up their stand-in token.
-        tokens = hidden[0] if self._table is None else ops.embed(self._table)
+        tokens = hidden[0] if self._table is None else self._table.look_up(ops)
         before = self._feature_norm(run, ops.previous_rows(self.features))
         self._attention.remember(run, ops.concat(self._token_norm(run, tokens), before))
 
     def predict(self, run: Pass, feature: Act) -> tuple[Act, Act]:
         ops, target = run.ops, self._target
-        tokens = target.embed_tokens(run) if self._table is None else ops.embed(self._table)
+        tokens = target.embed_tokens(run) if self._table is None else self._table.look_up(ops)
         before = self._feature_norm(run, feature)
         attended = self._attention(run, ops.concat(self._token_norm(run, tokens), before))
         x = self._feed_forward(run, ops.add(before if self._norms_residual else feature, attended))
         out = self._norm(run, x)
-        logits = target.head(run, out) if self._output is None else ops.linear(out, self._output)
+        logits = target.head(run, out) if self._output is None else self._output.score(ops, out)
         return logits, out if self._norms_output else x
 
     def pick(self, scores: torch.Tensor, sequences: list[Sequence]) -> list[Guess]:
@@ -123,14 +130,15 @@ def load_eagle3(
     files: ModelFiles, config: EngineConfig, target: Decoder, backend: Backend
 ) -> Eagle3:
     def build(parts: Parts) -> Eagle3:
-        return Eagle3(files, parts, target, config.draft_layers)
+        return Eagle3(files, parts, target, backend, config.draft_layers)
 
-    head = assemble(files.name, open_checkpoint(files), config, backend, build)
+    head = assemble(files.name, open_checkpoint(files), config, backend, target.share, build)
     # Engines read a head's layer ids in different ways, and a wrong reading only costs speed.
-    _log.warning(
-        "The Eagle3 head reads the inputs of layers %s; --draft-layers chooses others",
-        ", ".join(map(str, head.layers)),
-    )
+    if target.share.leads:
+        _log.warning(
+            "The Eagle3 head reads the inputs of layers %s; --draft-layers chooses others",
+            ", ".join(map(str, head.layers)),
+        )
     return head
 
 

@@ -14,7 +14,7 @@ import torch
 
 from instep_kernels.cache_layers import CacheMemory, RowLayer
 from instep_kernels.handles import Act
-from instep_kernels.ops import Backend, Ops, Program
+from instep_kernels.ops import Ops, Program
 from instep_workers.models.decoder import Pass
 from instep_workers.plan import Span, scheduled_span
 from instep_workers.runner import build_batch
@@ -23,8 +23,7 @@ from instep_workers.speculation.drafter import Drafter, DraftSource, Guess, Targ
 
 
 class Head(DraftSource):
-    def __init__(self, backend: Backend, feature_size: int) -> None:
-        self._backend = backend
+    def __init__(self, feature_size: int) -> None:
         self.features = RowLayer(feature_size)
 
     @abstractmethod
@@ -47,7 +46,7 @@ class Head(DraftSource):
             def forward(ops: Ops) -> Several[Act]:
                 return self.predict(Pass(ops), feature(ops))
 
-            return self._backend.compile(forward, self.view_of(target.memory))
+            return target.compile(forward, self.view_of(target.memory))
 
         return _HeadDrafter(
             self,
@@ -65,7 +64,9 @@ class _HeadDrafter(Drafter):
         batch = build_batch(tuple(map(self._head.span_of, sequences)))
         if sequences[0].table.drafted:
             own = torch.stack([self._features[sequence] for sequence in sequences])
-            scores, features = self._later(replace(batch, inputs=(own.numpy() if own.is_cpu else own,)))
+            scores, features = self._later(
+                replace(batch, inputs=(own.numpy() if own.is_cpu else own,))
+            )
         else:
             scores, features = self._first(batch)
         guesses = self._head.pick(scores, sequences)

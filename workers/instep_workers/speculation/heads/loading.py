@@ -8,14 +8,14 @@ from typing import TypeVar
 import torch
 
 from instep_core.config import EngineConfig
-from instep_core.draft_files import PICKLED_WEIGHTS
 from instep_core.errors import ConfigError
 from instep_core.model_files import ModelFiles
 from instep_core.model_folder import refuse_lfs_pointer
 from instep_kernels.ops import Backend
 from instep_workers.loading.checkpoint import FLOAT_KINDS, Checkpoint, FileCheckpoint
-from instep_workers.loading.load import bad_config, list_entries, refuse_unused
 from instep_workers.loading.parts import Assembly, Parts
+from instep_workers.loading.source import bad_config, is_pickled, list_entries, refuse_unused
+from instep_workers.parallel.share import Share
 from instep_workers.speculation.heads.head import Head
 
 _H = TypeVar("_H", bound=Head)
@@ -47,12 +47,16 @@ class _Pickle(Checkpoint):
     def names(self) -> Collection[str]:
         return self._tensors.keys()
 
+    def kind(self, name: str) -> str:
+        dtype = self._tensors[name].dtype
+        return next((kind for kind, known in _KINDS.items() if known == dtype), str(dtype))
+
     def read(self, name: str) -> torch.Tensor:
         return self._tensors[name].detach().contiguous()
 
 
 def open_checkpoint(files: ModelFiles) -> Checkpoint:
-    if [path.name for path in files.weight_files] == [PICKLED_WEIGHTS]:
+    if is_pickled(files):
         return _Pickle(files.weight_files[0])
     return FileCheckpoint(list_entries(files), _KINDS)
 
@@ -62,12 +66,17 @@ def assemble(
     checkpoint: Checkpoint,
     config: EngineConfig,
     backend: Backend,
+    share: Share,
     build: Callable[[Parts], _H],
 ) -> _H:
-    """Builds a head in the precision that `config` gives the target."""
+    """Builds a head in the target's precision, divided among the ranks of its last stage."""
     # Position 0 has no feature before it, and so no key.
     assembly = Assembly(
-        checkpoint=checkpoint, backend=backend, config=replace(config, model=name), first_key=1
+        checkpoint=checkpoint,
+        backend=backend,
+        config=replace(config, model=name),
+        share=share,
+        first_key=1,
     )
     try:
         head = build(Parts(assembly))

@@ -9,8 +9,9 @@ from instep_core.errors import ConfigError
 from instep_kernels.handles import Act
 from instep_kernels.ops import Backend
 from instep_workers.loading.checkpoint import FileCheckpoint
-from instep_workers.loading.load import LoadedModel, list_entries, read_config
+from instep_workers.loading.load import LoadedModel
 from instep_workers.loading.parts import Parts
+from instep_workers.loading.source import predictor_entries, read_config
 from instep_workers.models.decoder import Decoder, ModelConfig, Pass
 from instep_workers.models.layers import Block, GatedMlp
 from instep_workers.models.qwen3_5 import GatedAttention, load_norm
@@ -22,9 +23,12 @@ from instep_workers.speculation.heads.loading import assemble, require_one_layer
 
 
 class Mtp(Head):
-    def __init__(self, config: ModelConfig, parts: Parts, target: Decoder) -> None:
+    def __init__(
+        self, config: ModelConfig, parts: Parts, target: Decoder, backend: Backend
+    ) -> None:
         hidden, layer = config.hidden_size, parts["layers.0"]
-        super().__init__(parts.backend, hidden)
+        super().__init__(hidden)
+        self.taps = (0,)
         self._target = target
         self._token_norm = load_norm(config, parts["pre_fc_norm_embedding"], hidden)
         self._feature_norm = load_norm(config, parts["pre_fc_norm_hidden"], hidden)
@@ -40,7 +44,7 @@ class Mtp(Head):
             ]
         )
         self._norm = load_norm(config, parts["norm"], hidden)
-        self._sample = GuessSampler(parts.backend, target.vocab_size)
+        self._sample = GuessSampler(backend, target.vocab_size)
 
     def follow(self, run: Pass, hidden: Several[Act]) -> None:
         run.ops.store_rows(self._target.norm(run, hidden[-1]), self.features)
@@ -63,7 +67,7 @@ class Mtp(Head):
 def load_mtp(config: EngineConfig, target: LoadedModel, backend: Backend) -> Mtp:
     files = target.files
     text = read_config(files.name, files.config).get_text_config()
-    entries = {n: entry for n, entry in list_entries(files).items() if n.startswith("mtp.")}
+    entries = predictor_entries(files)
     layers = {name.split(".")[2] for name in entries if name.startswith("mtp.layers.")}
     if text.model_type != "qwen3_5_text":
         raise ConfigError(
@@ -81,5 +85,6 @@ def load_mtp(config: EngineConfig, target: LoadedModel, backend: Backend) -> Mtp
         FileCheckpoint(entries),
         config,
         backend,
-        lambda parts: Mtp(text, parts["mtp"], target.model),
+        target.model.share,
+        lambda parts: Mtp(text, parts["mtp"], target.model, backend),
     )

@@ -1,0 +1,136 @@
+"""A model's files, and what any rank would take from them."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from transformers import AutoConfig
+
+from instep_core.config import EngineConfig
+from instep_core.draft_files import PICKLED_WEIGHTS, resolve_draft
+from instep_core.errors import ConfigError
+from instep_core.gguf.file import StoredTensor
+from instep_core.model_files import ModelFiles
+from instep_kernels.ops import Backend
+from instep_workers.loading.checkpoint import Entry, FileCheckpoint, safetensors_entries
+from instep_workers.loading.footprint import count_weights
+from instep_workers.loading.gguf_entries import gguf_entries
+from instep_workers.loading.parts import Assembly, Parts
+from instep_workers.models.decoder import Decoder, ModelConfig
+from instep_workers.models.registry import builder_for, check_supported
+from instep_workers.parallel.share import Share
+
+# Tensors that no answer depends on: drafting layers, encoders of sound, Qwen3.5's of images, and
+# buffers that older versions of transformers saved.
+_SPARE = re.compile(
+    r"(model\.)?(mtp|audio_tower|embed_audio|visual)\.|.*\.(inv_freq|position_ids)$"
+)
+_PREDICTOR = "mtp."
+
+
+class Source:
+    def __init__(self, files: ModelFiles, config: EngineConfig) -> None:
+        self._files, self._config = files, config
+        self._build = builder_for(files.config)
+        self._entries = list_entries(files)
+        self._draft = resolve_draft(config.draft, check_supported) if config.draft else None
+        self.tensors = _needed(self._entries)
+
+    def build(
+        self, share: Share, backend: Backend | None, on_use: Callable[[], object] = lambda: None
+    ) -> tuple[Decoder, Assembly]:
+        """Without a back end it reads no matrix, and the model cannot run."""
+        name = self._config.model
+        assembly = Assembly(
+            checkpoint=FileCheckpoint(self._entries),
+            backend=backend,
+            config=self._config,
+            share=self._with_drafter(share),
+            preprocessor=self._files.preprocessor_config,
+            on_use=on_use,
+        )
+        try:
+            model = self._build(read_config(name, self._files.config), Parts(assembly))
+        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+            raise bad_config(name, error) from error
+        refuse_unused(assembly)
+        return model, assembly
+
+    def weights(self, share: Share) -> Counter[str]:
+        """What a rank keeps of the model and its drafter. Refuses an impossible layout."""
+        whole = share.stages == share.parts == 1
+        own = count_weights(self.tensors) if whole else self.build(share, None)[1].kept
+        # A head's layers are divided too, but most of it need not be.
+        drafts = share.leads or self._with_drafter(share).has_head
+        return own + self._drafter_weights() if drafts else own
+
+    def _with_drafter(self, share: Share) -> Share:
+        return replace(share, drafter=self._draft and self._draft.kind)
+
+    def _drafter_weights(self) -> Counter[str]:
+        if self._draft and self._draft.kind == "mtp":
+            return count_weights(entry.stored for entry in predictor_entries(self._files).values())
+        if not self._draft or not (files := self._draft.files):
+            return Counter()
+        if is_pickled(files):
+            return Counter(F16=files.weight_files[0].stat().st_size // 2)
+        return count_weights(_needed(list_entries(files)))
+
+
+def _needed(entries: Mapping[str, Entry]) -> list[StoredTensor]:
+    return [entry.stored for name, entry in entries.items() if not _SPARE.match(name)]
+
+
+def is_pickled(files: ModelFiles) -> bool:
+    return [path.name for path in files.weight_files] == [PICKLED_WEIGHTS]
+
+
+def predictor_entries(files: ModelFiles) -> dict[str, Entry]:
+    return {n: entry for n, entry in list_entries(files).items() if n.startswith(_PREDICTOR)}
+
+
+def list_entries(files: ModelFiles) -> dict[str, Entry]:
+    if files.gguf:
+        return gguf_entries(files.config, files.gguf, files.projector)
+    return safetensors_entries(files.weight_files)
+
+
+def refuse_unused(assembly: Assembly) -> None:
+    """Leaving out a bias, a norm or a layer would give wrong answers that look right."""
+    unused = sorted(
+        name
+        for name in assembly.checkpoint.names
+        if name not in assembly.used
+        and not name.startswith(tuple(assembly.ignored))
+        and not _SPARE.match(name)
+    )
+    if unused:
+        more = f" and {len(unused) - 1} more tensors" if unused[1:] else ""
+        raise ConfigError(
+            f"The weights of {assembly.config.model} hold {unused[0]!r}{more}, for which its "
+            "configuration has no use. The files may be from different models, or from a variant "
+            "of the architecture that is not supported."
+        )
+
+
+def read_config(model: str, saved: Mapping[str, Any]) -> ModelConfig:
+    """Fills in defaults and older spellings. It uses transformers' own classes only."""
+    try:
+        return AutoConfig.for_model(**json.loads(json.dumps(saved), object_hook=_special_float))
+    except Exception as error:
+        raise bad_config(model, error) from error
+
+
+def _special_float(value: dict[str, Any]) -> object:
+    """JSON has no infinity, so transformers saves it as {"__float__": "Infinity"}."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
+
+
+def bad_config(model: str, error: Exception) -> ConfigError:
+    cause = " ".join(str(error).split())
+    return ConfigError(
+        f"The configuration of {model} is not valid: {type(error).__name__}: {cause}"
+    )

@@ -1,0 +1,209 @@
+"""The ranks of one worker. Rank 0 gives orders, and the loss of any rank ends them all."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from queue import SimpleQueue
+from typing import TypeVar, cast
+
+import torch
+
+from instep_core.config import EngineConfig
+from instep_core.errors import ConfigError, DeviceFaultError, InstepError
+from instep_workers.fingerprint import fingerprint
+from instep_workers.parallel.channel import Channel
+from instep_workers.parallel.peers import Peers, reach_store, serve_store
+from instep_workers.parallel.ranks import Ranks
+from instep_workers.parallel.rendezvous import Rendezvous, call_leader
+from instep_workers.parallel.share import Share
+from instep_workers.parallel.spawn import LocalRanks
+
+_T = TypeVar("_T")
+# A broken transfer and the news of why it broke come by different lines.
+_NEWS_SECONDS = 2.0
+_POLL_SECONDS = 0.2
+
+
+@dataclass(frozen=True, slots=True)
+class _Farewell:
+    error: InstepError
+
+
+class ClosedError(DeviceFaultError):
+    """Rank 0 has closed the worker."""
+
+
+class Member(Ranks):
+    peers: Peers | None = None
+
+    def __init__(self, config: EngineConfig, rank: int) -> None:
+        self.rank, self.share = rank, Share.of(config, rank)
+        self._terms = fingerprint({"layout": (config.tensor_parallel, config.pipeline_parallel)})
+        self._channels: dict[int, Channel] = {}
+        self._inboxes: dict[int, SimpleQueue[object]] = {}
+        self._error: InstepError | None = None
+        self._ending = threading.Lock()
+        self._ended = threading.Event()
+
+    def connect(self, device: torch.device, step_timeout: float | None = None) -> None:
+        store = serve_store(self.hosts[0]) if self.rank == 0 else None
+        told = self.compare((device.type, store and store.port, step_timeout))
+        if len({kind for kind, _, _ in told}) > 1:
+            raise ConfigError("Some ranks have a GPU and some have none. Name one --device.")
+        _, port, timeout = told[0]
+        assert port and timeout, "rank 0 knows both"
+        store = store or reach_store(self.hosts[0], port)
+        with self.in_step():
+            self.peers = Peers(store, self.share, self.hosts[self.rank], device, timeout)
+        self._store = store
+        if self.share.parts > 1:
+            self.share = replace(self.share, peers=self.peers)
+
+    def check(self) -> None:
+        if self._error:
+            raise self._error
+
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        """Surrounds work that ranks do together. After a failure there, they are out of step."""
+        self.check()
+        try:
+            yield
+        except Exception as error:
+            self._ended.wait(_NEWS_SECONDS)
+            self._end(self._fault_from(error))
+            assert self._error is not None
+            raise self._error from error
+
+    def close(self, cause: BaseException | None = None) -> None:
+        """Tells the others why."""
+        if isinstance(cause, ConfigError):
+            self._end(cause)
+        self._end(self._fault_from(cause) if cause else ClosedError("The worker was closed."))
+        if self.peers:
+            self.peers.close()
+        for channel in self._channels.values():
+            channel.close()
+
+    def _fault_from(self, error: BaseException) -> DeviceFaultError:
+        cause = str(error).partition("\n")[0]
+        return DeviceFaultError(f"{self._name(self.rank)} failed: {type(error).__name__}: {cause}")
+
+    def _name(self, rank: int) -> str:
+        return f"Rank {rank} (on {self.hosts[rank]})" if rank < len(self.hosts) else f"Rank {rank}"
+
+    def _listen(self, rank: int) -> None:
+        inbox = self._inboxes[rank]
+
+        def deliver(message: object) -> None:
+            if message is None:
+                self._end(DeviceFaultError(f"{self._name(rank)} was lost, and its worker with it."))
+            elif isinstance(message, _Farewell):
+                self._end(message.error)
+            else:
+                inbox.put(message)
+
+        self._channels[rank].listen(deliver)
+
+    def _receive(self, rank: int) -> object:
+        self.check()
+        message = self._inboxes[rank].get()
+        self.check()
+        return message
+
+    def _end(self, error: InstepError) -> None:
+        """The first cause is the one that every rank reports."""
+        with self._ending:
+            if self._error:
+                return
+            self._error = error
+        self._ended.set()
+        for inbox in self._inboxes.values():
+            inbox.put(None)
+        self._on_end(error)
+        if self.peers:
+            self.peers.abort()
+        for channel in self._channels.values():
+            channel.hang_up(_Farewell(error))
+
+    def _on_end(self, error: InstepError) -> None:
+        return
+
+
+class Leader(Member):
+    def __init__(
+        self, config: EngineConfig, on_lost: Callable[[DeviceFaultError], None] | None
+    ) -> None:
+        super().__init__(config, 0)
+        self._config, self._on_lost = config, on_lost
+        self._local: LocalRanks | None = None
+
+    def gather(self, rendezvous: Rendezvous, *, spawn: bool) -> None:
+        """Waits for the other ranks. With `spawn` it starts them, on this machine."""
+        config, hosts = self._config, {0: rendezvous.host}
+        if spawn:
+            self._local = LocalRanks(config, rendezvous.address)
+        deadline = time.monotonic() + rendezvous.join_timeout
+        while missing := [rank for rank in range(config.ranks) if rank not in hosts]:
+            if self._local:
+                self._local.check()
+            if time.monotonic() > deadline:
+                raise DeviceFaultError(
+                    f"Rank {missing[0]} did not join within {rendezvous.join_timeout:g} s."
+                )
+            if (channel := rendezvous.accept(_POLL_SECONDS)) is None:
+                continue
+            rank, host, terms = cast(tuple[int, str, str], channel.receive() or (0, "", ""))
+            if rank not in missing:
+                channel.close()
+                raise DeviceFaultError(f"A rank was lost as it joined, or came twice ({rank}).")
+            self._channels[rank], self._inboxes[rank], hosts[rank] = channel, SimpleQueue(), host
+            if terms != self._terms:
+                raise ConfigError(
+                    f"Rank {rank} (on {host}) has another version of instep, or another layout, "
+                    "than rank 0. Install the same version on every machine."
+                )
+        self.hosts = tuple(hosts[rank] for rank in range(config.ranks))
+        for rank in self._channels:
+            self.send(rank, self.hosts)
+            self._listen(rank)
+
+    def compare(self, value: _T) -> list[_T]:
+        values = [value, *(cast(tuple[_T], self._receive(r))[0] for r in sorted(self._channels))]
+        for rank in self._channels:
+            self.send(rank, values)
+        return values
+
+    def send(self, rank: int, message: object) -> None:
+        self._channels[rank].send(message)
+
+    def close(self, cause: BaseException | None = None) -> None:
+        self._on_lost = None
+        super().close(cause)
+        if self._local:
+            self._local.stop()
+
+    def _on_end(self, error: InstepError) -> None:
+        if isinstance(error, ClosedError):
+            return
+        if self._local:
+            self._local.kill()
+        if self._on_lost and isinstance(error, DeviceFaultError):
+            self._on_lost(error)
+
+
+class Follower(Member):
+    def join(self, address: str, host: str) -> None:
+        self._channels[0], self._inboxes[0] = call_leader(address), SimpleQueue()
+        self._channels[0].send((self.rank, host, self._terms))
+        self._listen(0)
+        self.hosts = cast(tuple[str, ...], self.receive())
+
+    def compare(self, value: _T) -> list[_T]:
+        self._channels[0].send((value,))
+        return cast(list[_T], self.receive())
+
+    def receive(self) -> object:
+        return self._receive(0)

@@ -1,0 +1,138 @@
+"""Moves activations between ranks, with gloo on CPUs and NCCL on GPUs.
+
+The groups are made directly, not as torch's default one, so a process can hold several workers.
+"""
+
+import os
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from instep_workers.parallel.rendezvous import listen_on
+from instep_workers.parallel.share import Share, StagePeers
+
+# Every rank has just answered when they connect.
+_CONNECT_TIMEOUT = timedelta(seconds=60)
+
+
+def serve_store(host: str) -> dist.TCPStore:
+    """Through it the ranks learn one another's ports. Left alone, it would listen everywhere."""
+    listener = listen_on(host)
+    return dist.TCPStore(
+        host,
+        listener.getsockname()[1],
+        is_master=True,
+        timeout=_CONNECT_TIMEOUT,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+        use_libuv=False,
+    )
+
+
+def reach_store(host: str, port: int) -> dist.TCPStore:
+    return dist.TCPStore(
+        host, port, timeout=_CONNECT_TIMEOUT, wait_for_workers=False, use_libuv=False
+    )
+
+
+class Peers(StagePeers):
+    def __init__(
+        self, store: dist.Store, share: Share, host: str, device: torch.device, timeout: float
+    ) -> None:
+        self._share, self._device = share, device
+
+        def group(name: str, rank: int, size: int) -> Any:
+            if size == 1:
+                return None
+            connect = _nccl if device.type == "cuda" else _gloo
+            own_store = dist.PrefixStore(name, store)
+            return connect(own_store, rank, size, host, timedelta(seconds=timeout))
+
+        self._stage = group(f"stage{share.stage}", share.part, share.parts)
+        self._line = group(f"line{share.part}", share.stage, share.stages)
+
+    def add_up(self, x: Tensor) -> Tensor:
+        # An all-reduce orders its sums by the message's size, and so by the other sequences.
+        shares = self._gather(x)
+        total, *others = _arrays(shares)
+        for other in others:
+            total += other
+        return shares[0]
+
+    def join(self, widths: Sequence[int], x: Tensor) -> Tensor:
+        padded, joined = x.new_empty(len(x), max(widths)), x.new_empty(len(x), sum(widths))
+        _arrays(padded)[:, : x.shape[1]] = _arrays(x)
+        first = 0
+        for own, width in zip(_arrays(self._gather(padded)), widths, strict=True):
+            _arrays(joined)[:, first : first + width] = own[:, :width]
+            first += width
+        return joined
+
+    def hand_on(self, x: Tensor) -> None:
+        """To the rank with the same slice of the next stage."""
+        self._line.send([x.contiguous()], self._share.stage + 1, 0).wait()
+
+    def take_over(self, rows: int, width: int) -> Tensor:
+        x = torch.empty(rows, width, dtype=torch.float32, device=self._device)
+        self._line.recv([x], self._share.stage - 1, 0).wait()
+        return x
+
+    def abort(self) -> None:
+        """From any thread. Unlike gloo, NCCL would wait for a dead rank until its timeout."""
+        for group in (self._stage, self._line):
+            if group is not None and self._device.type == "cuda":
+                group.abort()
+
+    def close(self) -> None:
+        """Closes the connections, and so fails whatever another rank waits for from this one."""
+        self.abort()
+        self._stage = self._line = None
+
+    def _gather(self, x: Tensor) -> Tensor:
+        """[rank, row, column]"""
+        share = self._share
+        shares = x.new_empty(share.parts, *x.shape)
+        if not x.numel():
+            return shares
+        if x.is_cuda:
+            self._stage._allgather_base(shares.flatten(0, 1), x.contiguous()).wait()
+            return shares
+        # Gloo's own gather passes through a worker thread, and copies twice.
+        np.copyto(shares[share.part].numpy(), x.numpy())
+        others = [part for part in range(share.parts) if part != share.part]
+        transfers = [self._stage.recv([shares[part]], part, 0) for part in others]
+        transfers += [self._stage.send([shares[share.part]], part, 0) for part in others]
+        for transfer in transfers:
+            transfer.wait()
+        return shares
+
+
+def _arrays(x: Tensor) -> Any:
+    """On a CPU torch would wake threads of its own, which then spin on the kernels' cores."""
+    return x.numpy() if x.is_cpu else x
+
+
+def _gloo(store: dist.Store, rank: int, size: int, host: str, timeout: timedelta) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    # By default it takes whatever address the machine's name resolves to.
+    options._devices = [gloo.create_device(hostname=host)]
+    options._timeout, options._threads = _CONNECT_TIMEOUT, 1
+    group = gloo(store, rank, size, options)
+    group.set_timeout(timeout)
+    return group
+
+
+def _nccl(store: dist.Store, rank: int, size: int, host: str, timeout: timedelta) -> Any:
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(address.address == host for address in addresses):
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    return dist.ProcessGroupNCCL(store, rank, size, options)

@@ -1,0 +1,91 @@
+"""Executes a step plan on all of a worker's ranks, from rank 0."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from instep_kernels.batch import Batch
+from instep_kernels.cache_layers import CacheMemory
+from instep_kernels.ops import Backend, Forward, Program
+from instep_kernels.sampling import Draw, Pick
+from instep_workers.image_encoder import ImageEncoder
+from instep_workers.parallel.group import Leader
+from instep_workers.parallel.stage import Copy, Stage, Step
+from instep_workers.plan import StepPlan
+from instep_workers.runner import Runner, build_batch
+
+
+class GroupRunner(Runner):
+    """The other ranks get each order at once. Rank 0 is on the last stage, and keeps its own until
+    the picks are wanted, so that it can first start more steps for the earlier stages."""
+
+    def __init__(
+        self, backend: Backend, leader: Leader, stage: Stage, encoder: ImageEncoder | None
+    ) -> None:
+        self._backend, self._leader, self._stage = backend, leader, stage
+        self._orders: deque[Step | Copy] = deque()
+        self.encoder = encoder
+        self.steps_in_flight = leader.share.stages
+
+    def run(self, plan: StepPlan, draws: list[Draw]) -> list[Pick]:
+        return self.start(plan, draws)()
+
+    def start(self, plan: StepPlan, draws: list[Draw]) -> Callable[[], list[Pick]]:
+        leader, batch = self._leader, build_batch(plan, self.encoder)
+        bare = replace(
+            batch, image_rows=batch.image_rows[:0], image_embeddings=batch.image_embeddings[:0]
+        )
+        # The first stage has the last ranks, and the others wait for it.
+        for rank in reversed(range(1, len(leader.hosts))):
+            embeds = rank >= len(leader.hosts) - leader.share.parts
+            leader.send(rank, Step(batch if embeds else bare))
+        self._orders.append(Step(batch))
+        return partial(self._finish, draws)
+
+    def copy_page(self, source: int, destination: int) -> None:
+        order = Copy(source, destination)
+        for rank in range(1, len(self._leader.hosts)):
+            self._leader.send(rank, order)
+        self._orders.append(order)
+        self._make_copies()
+
+    def compile_head(self, forward: Forward, memory: CacheMemory) -> Program:
+        """The last stage's other ranks compile the same programs, in the same order."""
+        programs, leader = self._stage.head_programs, self._leader
+        index = len(programs)
+        programs.append(self._backend.compile(forward, memory))
+        if leader.share.parts == 1:
+            return programs[index]
+
+        def run(batch: Batch) -> Sequence[torch.Tensor]:
+            inputs = (x.cpu().numpy() if isinstance(x, torch.Tensor) else x for x in batch.inputs)
+            order = Step(replace(batch, inputs=tuple(inputs)), index)
+            for rank in range(1, leader.share.parts):
+                leader.send(rank, order)
+            return self._obey(order)
+
+        return run
+
+    def close(self) -> None:
+        self._leader.close()
+
+    def _finish(self, draws: list[Draw]) -> list[Pick]:
+        logits = self._obey(self._orders.popleft())[0]
+        self._make_copies()
+        picks = self._backend.sample(logits, draws) if draws else []
+        # A GPU finishes a step whose transfers were aborted, with whatever was in their buffers.
+        self._leader.check()
+        return picks
+
+    def _make_copies(self) -> None:
+        """Those that no unfinished step comes before."""
+        while self._orders and isinstance(self._orders[0], Copy):
+            self._obey(self._orders.popleft())
+
+    def _obey(self, order: Step | Copy) -> Sequence[torch.Tensor]:
+        assert self._leader.peers is not None
+        with self._leader.in_step():
+            return self._stage.obey(order, self._leader.peers)
