@@ -1,6 +1,7 @@
 """Makes a progress bar readable after Ray has carried it, line by line, to the terminal."""
 
 import io
+import logging
 import time
 from collections.abc import Callable
 from typing import TextIO
@@ -35,3 +36,16 @@ class BarAsLines(io.StringIO):
         if self._unshown:
             self._target.write(self._unshown + "\n")
             self._unshown, self._next_line = "", self._clock() + SECONDS_BETWEEN_LINES
+
+
+class LinesAsLog(io.StringIO):
+    """In the log, a line names its process and keeps to the log's format."""
+
+    def __init__(self, logger: logging.Logger) -> None:
+        super().__init__()
+        self._logger = logger
+
+    def write(self, text: str) -> int:
+        for line in filter(str.strip, text.splitlines()):
+            self._logger.info("%s", line)
+        return len(text)

@@ -1,60 +1,89 @@
-"""Runs a cluster on a private Ray until a signal ends it."""
+"""What `instep serve` and `instep node` run until a signal ends them."""
 
 import asyncio
-import contextlib
-import signal
-from collections.abc import Callable
+import logging
+import secrets
+from collections.abc import Callable, Sequence
+from typing import NoReturn
 
-from instep_cluster.config import ClusterConfig
-from instep_cluster.local_ray import LocalRay
+from instep_cluster.backoff import Backoff
+from instep_cluster.config import ClusterConfig, NodeConfig
+from instep_cluster.probes import Health
+from instep_cluster.ray_node import RayNode
+from instep_cluster.signals import stop_signals
+from instep_cluster.threads import first_of
+from instep_core.errors import ConfigError, InstepError
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-# `make` and `timeout` pass on a signal that their whole group also got: that is one, not two.
-SAME_SIGNAL_SECONDS = 0.2
+OnReady = Callable[[Sequence[tuple[int, int]]], None]
+"""Gets each router's HTTP and gRPC ports."""
+
+logger = logging.getLogger(__name__)
 
 
-def serve(config: ClusterConfig, on_ready: Callable[[int, int], None]) -> None:
+def serve(config: ClusterConfig, on_ready: OnReady, health: Health) -> None:
     """The first signal drains and the second stops at once; then this returns.
 
-    It takes over the process's signals and Ray settings for good. `on_ready` gets the HTTP and gRPC
-    ports. Raises InstepError if the cluster cannot start or go on.
+    It takes over the process's signals and Ray settings for good. Raises InstepError if the
+    cluster cannot start or go on.
     """
-    with LocalRay(slots=config.workers + 1) as local_ray:
-        asyncio.run(_serve(local_ray, config, on_ready))
+    tag = secrets.token_hex(4)
+    node = NodeConfig(
+        head=config.ray_address,
+        ip=config.node_ip,
+        gpus=config.local_gpus,
+        home=f"instep-{tag}",
+        join_timeout=config.join_timeout,
+    )
+
+    async def supervise(ray_node: RayNode) -> None:
+        with stop_signals() as (stop, hurry):
+            await first_of(stop.wait(), ray_node.started())
+            if not stop.is_set():
+                await first_of(hurry.wait(), ray_node.connect(config.namespace))
+            if stop.is_set():
+                return
+            from instep_cluster.supervisor import Supervisor
+
+            supervisor = Supervisor(config, f"instep-{tag}", on_ready)
+            health.ready = supervisor.ready
+            try:
+                await first_of(ray_node.lost(), supervisor.run(stop), hurry.wait(), health.beat())
+            finally:
+                health.ready = lambda: False
+
+    with RayNode(node, private=config.ray_address is None) as ray_node:
+        asyncio.run(supervise(ray_node))
 
 
-async def _serve(
-    local_ray: LocalRay, config: ClusterConfig, on_ready: Callable[[int, int], None]
-) -> None:
-    loop = asyncio.get_running_loop()
-    stop = asyncio.Event()
-    running: asyncio.Task[None] | None = None
-    first_signal = 0.0
+def keep_node(config: NodeConfig, on_ready: Callable[[str], None], health: Health) -> None:
+    """A node that has once joined joins again whenever it is lost. `on_ready` gets the head."""
+    joined = False
 
-    def on_signal() -> None:
-        nonlocal first_signal
-        if not stop.is_set():
-            first_signal = loop.time()
-            stop.set()
-        elif running is not None and loop.time() - first_signal > SAME_SIGNAL_SECONDS:
-            running.cancel()
+    async def live_once() -> NoReturn:
+        nonlocal joined
+        with RayNode(config) as node:
+            await node.started()
+            joined, health.ready = True, lambda: True
+            on_ready(node.address)
+            try:
+                await node.lost()
+            finally:
+                health.ready = lambda: False
 
-    # Under nohup, SIGHUP is ignored and must stay so.
-    nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
-    signals = [number for number in STOP_SIGNALS if not (nohup and number == signal.SIGHUP)]
-    for number in signals:
-        loop.add_signal_handler(number, on_signal)
-    try:
-        await asyncio.to_thread(local_ray.connect)
-        if stop.is_set():
-            return
-        from instep_cluster.supervisor import Supervisor
+    async def live() -> NoReturn:
+        backoff, clock = Backoff(), asyncio.get_running_loop().time
+        while True:
+            born = clock()
+            try:
+                await live_once()
+            except InstepError as error:
+                if not (joined and config.head) or isinstance(error, ConfigError):
+                    raise
+                logger.warning("%s Joining again.", error)
+            await asyncio.sleep(backoff.after_death(clock() - born))
 
-        running = asyncio.create_task(Supervisor(config, on_ready).run(stop))
-        with contextlib.suppress(asyncio.CancelledError):
-            await running
-    finally:
-        # Only cleaning up is left, and a late signal must not cut it short.
-        for number in signals:
-            loop.remove_signal_handler(number)
-            signal.signal(number, signal.SIG_IGN)
+    async def live_until_stopped() -> None:
+        with stop_signals() as (stop, _):
+            await first_of(stop.wait(), live(), health.beat())
+
+    asyncio.run(live_until_stopped())

@@ -13,7 +13,11 @@ current_request_id: ContextVar[str] = ContextVar("request_id", default="")
 """Joins every line that is logged while it is set."""
 
 _PACKAGES = ("instep", "instep_cluster", "instep_router", "instep_workers", "instep_core")
-_STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
+# Uvicorn and Ray add the last two.
+_STANDARD = {
+    *vars(logging.makeLogRecord({})),
+    *("message", "asctime", "color_message", "_ray_timestamp_ns"),
+}
 
 
 def set_up_logging(log_format: LogFormat, process: str) -> None:

@@ -7,8 +7,10 @@ from typing import Annotated
 import typer
 
 from instep import __version__
+from instep._cli.administer import drain, scale
 from instep._cli.bench import bench
 from instep._cli.chat import chat
+from instep._cli.node import node
 from instep._cli.run import run
 from instep._cli.serve import serve
 from instep._cli.status import status
@@ -24,6 +26,9 @@ app.command()(serve)
 app.command()(run)
 app.command()(chat)
 app.command()(status)
+app.command()(drain)
+app.command()(scale)
+app.command()(node)
 app.command()(top)
 app.command()(bench)
 app.command()(train_drafter)

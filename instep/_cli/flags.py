@@ -1,23 +1,85 @@
 """Declares flags, and reads the values that are more than a plain number or text."""
 
+import functools
+import inspect
+import ipaddress
 import math
 import re
 from collections.abc import Callable
+from dataclasses import is_dataclass
 from decimal import Decimal
 from typing import Any
 
 import typer
 
+MAX_PORT = 65535
+
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", re.ASCII | re.IGNORECASE)
 
 
 def option(
-    name: str, help: str, metavar: str | None = None, **checks: int | Callable[[Any], Any]
+    name: str, help: str, metavar: str | None = None, **checks: float | Callable[[Any], Any]
 ) -> Any:
     """A flag, and the environment variable of the same name."""
     variable = "INSTEP_" + name.upper().replace("-", "_")
     settings: dict[str, Any] = {"envvar": variable, "help": help, "metavar": metavar, **checks}
     return typer.Option(f"--{name}", show_envvar=False, **settings)
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """A parameter whose type is a dataclass becomes a flag for each field, in a panel of help."""
+    flat, groups = [], {}
+    for parameter in inspect.signature(command).parameters.values():
+        members = [parameter]
+        if isinstance(group := parameter.annotation, type) and is_dataclass(group):
+            members = list(inspect.signature(group).parameters.values())
+            groups[parameter.name] = group, [member.name for member in members]
+            for member in members:
+                member.annotation.__metadata__[0].rich_help_panel = group.__doc__
+        flat += members
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        built = {
+            name: group(**{member: values.pop(member) for member in members})
+            for name, (group, members) in groups.items()
+        }
+        command(**values, **built)
+
+    run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    return run
+
+
+def text_option(name: str, help: str, metavar: str) -> Any:
+    return option(name, help, metavar, callback=not_blank)
+
+
+def seconds_option(name: str, help: str, least: float) -> Any:
+    return option(name, help, "SECONDS", min=least, callback=finite)
+
+
+def size_option(name: str, help: str) -> Any:
+    return option(name, help, "SIZE", callback=valid_size)
+
+
+def port_option(name: str, help: str, least: int = 0) -> Any:
+    return option(name, help, "PORT", min=least, max=MAX_PORT)
+
+
+def ip_address(text: str | None) -> str | None:
+    try:
+        if text is None or not ipaddress.ip_address(text).is_unspecified:
+            return text
+    except ValueError:
+        pass
+    raise typer.BadParameter(f"{text!r} is not one IP address of this machine.")
+
+
+def fraction(value: float) -> float:
+    if not 0 < value <= 1:
+        raise typer.BadParameter(f"{value} is not above 0 and at most 1.")
+    return value
 
 
 def not_blank(value: str | None) -> str | None:

@@ -3,35 +3,34 @@
 import contextlib
 import errno
 import socket
-from collections.abc import Mapping
+from collections.abc import Iterable
 
 from instep_core.errors import ConfigError
 
 
-def check_ports(host: str, ports: Mapping[str, int]) -> None:
-    """`ports` maps each flag to its value."""
+def check_ports(host: str, ports: Iterable[tuple[str, int]], host_flag: str = "--host") -> None:
+    """`ports` pairs each port with the flag that set it."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0]
     except (OSError, UnicodeError) as error:
-        raise _bad_host(host) from error
+        raise _bad_host(host_flag, host) from error
     # Each stays open until the end, so that one port given twice is found too.
     with contextlib.ExitStack() as listeners:
-        for flag, port in ports.items():
+        for flag, port in ports:
             try:
                 server = socket.create_server((address[0], port, *address[2:]), family=family)
             except OSError as error:
                 if error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
-                    raise _bad_host(host) from error
+                    raise _bad_host(host_flag, host) from error
                 reason = "is in use" if error.errno == errno.EADDRINUSE else "is not allowed"
                 raise ConfigError(
-                    f"Port {port} on {host} {reason}. Choose another with {flag}, "
-                    "or 0 for any free port."
+                    f"Port {port} on {host} {reason}. Choose another with {flag}."
                 ) from error
             listeners.enter_context(server)
 
 
-def _bad_host(host: str) -> ConfigError:
+def _bad_host(flag: str, host: str) -> ConfigError:
+    advice = " Use 127.0.0.1 for this machine alone, or 0.0.0.0 for every network it is on."
     return ConfigError(
-        f"--host {host!r} is not an address of this machine. "
-        "Use 127.0.0.1 for this machine alone, or 0.0.0.0 for every network it is on."
+        f"{flag} {host!r} is not an address of this machine.{advice if flag == '--host' else ''}"
     )

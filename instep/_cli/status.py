@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from instep._cli.connection import Url, check, connect
+from instep._cli.connection import ApiKey, TlsCa, Url, check, connect
 from instep._cli.terminal import printable
 
 # Each heading, and the field of a worker in /v1/cluster that it shows.
@@ -24,10 +24,12 @@ COLUMNS = {
 
 def status(
     url: Url = None,
+    api_key: ApiKey = None,
+    tls_ca: TlsCa = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print /v1/cluster as it is.")] = False,
 ) -> None:
     """Show the workers of a running server."""
-    with connect(url) as client:
+    with connect(url, api_key, tls_ca) as client:
         cluster = check(client.get("/v1/cluster")).json()
         rows = [
             [_cell(worker, field) for field in COLUMNS.values()] for worker in cluster["workers"]

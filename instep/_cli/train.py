@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from instep._cli.flags import not_blank
-from instep._cli.serve import MAX_THREADS
+from instep._cli.serve_flags import MAX_THREADS
 from instep._cli.terminal import printable
 from instep_core.config import EngineConfig, Quantization
 

@@ -38,7 +38,10 @@ class RouterServer:
             tls = config.access.tls.load() if config.access.tls else None
             self.router = await asyncio.to_thread(
                 lambda: Router(
-                    config, resolve_model(config.model, config.revision, mmproj=config.mmproj)
+                    config,
+                    resolve_model(
+                        config.model, config.revision, mmproj=config.mmproj, weights=False
+                    ),
                 )
             )
             mounts = await mount(self.router, started)

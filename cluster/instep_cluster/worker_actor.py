@@ -1,0 +1,128 @@
+"""One rank of a worker as a Ray actor. Routers talk only to rank 0.
+
+It imports the engine only as it loads: the supervisor and the routers need no torch.
+"""
+
+import contextlib
+import logging
+import os
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import ray
+
+from instep_cluster.config import MAX_ROUTERS
+from instep_cluster.progress import BarAsLines, LinesAsLog
+from instep_core.config import EngineConfig
+from instep_core.errors import DeviceFaultError
+from instep_core.logs import LogFormat, set_up_logging
+from instep_core.messages import Command, Load, Report, WorkerInfo
+
+if TYPE_CHECKING:
+    from instep_workers.parallel.rendezvous import Rendezvous
+    from instep_workers.worker import Worker
+
+# Each router holds a thread in `receive` and one in `await_drain`.
+THREADS = 2 * MAX_ROUTERS + 16
+# A call that waits returns this often, so that a router that has died leaves no thread held.
+WAIT_SECONDS = 5.0
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Pulse:
+    load: Load | None
+    """None while loading, and for any rank but 0."""
+    draining: bool
+    routers: int
+
+
+class WorkerActor:
+    _worker: "Worker"
+
+    def __init__(
+        self, name: str, log_format: LogFormat, stall_timeout: float, drain_timeout: float
+    ) -> None:
+        set_up_logging(log_format, name)
+        # Ray sets this to 1, which would load the model on one thread.
+        os.environ.pop("OMP_NUM_THREADS", None)
+        self._stall_timeout = stall_timeout
+        self._drain_timeout = drain_timeout
+        self._rendezvous: Rendezvous | None = None
+        self._loaded = threading.Event()
+        self._draining = threading.Event()
+        self._drain_ends = 0.0
+        self._heard: dict[int, float] = {}
+        """When each link last polled."""
+
+    def meet(self) -> str:
+        """Returns where the other ranks find this one. That holds a secret."""
+        from instep_workers.parallel.rendezvous import Rendezvous
+
+        self._rendezvous = Rendezvous(host=ray.util.get_node_ip_address())
+        return self._rendezvous.address
+
+    def load(self, config: EngineConfig) -> WorkerInfo:
+        from instep_workers.worker import Worker
+
+        with contextlib.redirect_stderr(BarAsLines(LinesAsLog(logger))):
+            self._worker = Worker(config, self._rendezvous, lease_seconds=self._stall_timeout)
+        self._loaded.set()
+        return self._worker.info
+
+    def follow(self, config: EngineConfig, rank: int, address: str) -> None:
+        """Runs as long as the worker does."""
+        from instep_workers.startup import follow
+
+        with contextlib.redirect_stderr(BarAsLines(LinesAsLog(logger))):
+            follow(config, rank, address, host=ray.util.get_node_ip_address())
+        raise DeviceFaultError(f"Rank {rank} stopped.")
+
+    def pulse(self, wait: float) -> Pulse:
+        """Waits first, so that a call is always in flight to fail at the moment of death."""
+        if self._draining.is_set():
+            time.sleep(wait / 10)
+        else:
+            self._draining.wait(wait)
+        for link, heard in list(self._heard.items()):
+            if time.monotonic() - heard > self._stall_timeout:
+                self._heard.pop(link, None)
+        load = self._worker.load() if self._loaded.is_set() else None
+        return Pulse(load, self._draining.is_set(), len(self._heard))
+
+    def drain(self) -> None:
+        if not self._draining.is_set():
+            self._drain_ends = time.monotonic() + self._drain_timeout
+            self._draining.set()
+
+    def await_drain(self) -> float | None:
+        """The seconds that running requests have left, or None if no drain has begun."""
+        if self._draining.wait(WAIT_SECONDS):
+            return max(0.0, self._drain_ends - time.monotonic())
+        return None
+
+    def connect(self) -> tuple[int, WorkerInfo] | None:
+        """A new link, or None if this worker should get no requests now."""
+        if not self._loaded.wait(WAIT_SECONDS) or self._draining.is_set():
+            return None
+        if self._worker.load().stalled_seconds >= self._stall_timeout / 2:
+            return None
+        link = self._worker.connect()
+        self._heard[link] = time.monotonic()
+        return link, self._worker.info
+
+    def send(self, link: int, commands: Sequence[Command]) -> None:
+        self._worker.send(link, commands)
+
+    def receive(self, link: int, timeout: float) -> Report:
+        if link in self._heard:
+            self._heard[link] = time.monotonic()
+        return self._worker.receive(link, timeout)
+
+    def disconnect(self, link: int) -> None:
+        self._heard.pop(link, None)
+        self._worker.disconnect(link)

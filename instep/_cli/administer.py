@@ -1,0 +1,44 @@
+"""`instep drain` and `instep scale`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from instep._cli.connection import TIMEOUT_SECONDS, AdminKey, TlsCa, Url, check, connect
+from instep._cli.flags import not_blank
+from instep._cli.terminal import printable
+
+
+def drain(
+    worker: Annotated[
+        str,
+        typer.Argument(metavar="WORKER", help="An id from `instep status`.", callback=not_blank),
+    ],
+    url: Url = None,
+    admin_key: AdminKey = None,
+    tls_ca: TlsCa = None,
+) -> None:
+    """Replace a worker, once its requests have finished or moved."""
+    _order("drain", {"worker": worker}, url, admin_key, tls_ca)
+    print(f"Draining {printable(worker)}. `instep status` shows its replacement.")
+
+
+def scale(
+    workers: Annotated[int, typer.Argument(metavar="N", min=1, help="Copies of the model.")],
+    url: Url = None,
+    admin_key: AdminKey = None,
+    tls_ca: TlsCa = None,
+) -> None:
+    """Change the number of workers. Those that leave drain first."""
+    _order("scale", {"workers": workers}, url, admin_key, tls_ca)
+    print(f"Scaling to {workers}. `instep status` shows how far it is.")
+
+
+def _order(route: str, body: object, url: str | None, key: str | None, tls_ca: Path | None) -> None:
+    import httpx
+
+    # The server bounds the wait, by --stall-timeout or --placement-timeout.
+    patience = httpx.Timeout(TIMEOUT_SECONDS, read=None)
+    with connect(url, key, tls_ca) as client:
+        check(client.post(f"/v1/cluster/{route}", json=body, timeout=patience))
