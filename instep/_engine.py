@@ -1,6 +1,7 @@
 """A router and one worker in this process. Importing this imports torch."""
 
 import contextlib
+import math
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import replace
 from typing import Any
@@ -30,9 +31,10 @@ def start_router(loop: Loop, engine: EngineConfig, config: RouterConfig) -> Rout
     files = resolve_model(engine.model, engine.revision, check_supported, engine.mmproj)
     draft = engine.draft and resolve_draft(engine.draft, check=check_supported).location
     engine = replace(engine, model=files.location, revision=None, mmproj=files.mmproj, draft=draft)
-    # No other worker will come if this one fails, so nothing should wait for one.
-    router = Router(replace(config, replacement_timeout=0), files)
-    return loop.enter(_attached(router, LocalLink(Worker(engine))))
+    # No other worker will come if this one fails, so nothing should wait for one, and
+    # neither side should give the other up for being slow.
+    router = Router(replace(config, replacement_timeout=0, stall_timeout=math.inf), files)
+    return loop.enter(_attached(router, LocalLink(Worker(engine, lease_seconds=math.inf))))
 
 
 @contextlib.asynccontextmanager

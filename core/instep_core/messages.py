@@ -8,6 +8,14 @@ from instep_core.errors import InstepError
 FinishReason = Literal["stop", "length"]
 MissReason = Literal["new", "no_snapshot", "evicted", "inside_image"]
 
+# Most answers end long before `max_tokens`, which by default is the whole context.
+_EXPECTED_ANSWER_TOKENS = 256
+_SMALLEST_CHARGE = 64
+
+
+class LinkClosedError(InstepError):
+    """The worker runs on, but has closed this router's link and cancelled its jobs."""
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sampling:
@@ -73,6 +81,25 @@ class Job:
     """Lower runs sooner. It never changes an answer."""
     request_id: str = ""
     """For logs."""
+    age: float = 0.0
+    """Seconds that it has spent elsewhere. It takes its turn as if it had come that much sooner."""
+
+    @property
+    def charge(self) -> int:
+        """How many tokens it takes of a queue. The choices of one prompt share its pages."""
+        answer = min(self.sampling.max_tokens, _EXPECTED_ANSWER_TOKENS)
+        return max((0 if self.choice else len(self.prompt)) + answer, _SMALLEST_CHARGE)
+
+
+@dataclass(frozen=True, slots=True)
+class Reserve:
+    """Asks for the whole worker, for the job of this id, which is sent after the `Reply`.
+
+    Jobs that came before run to their end, and later ones wait until that job has ended. So the
+    router knows whether a crash was that job's alone.
+    """
+
+    id: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,12 +126,12 @@ class Probe:
     cache_salt: str = ""
 
 
-Command = Job | Cancel | ResetCache | Probe
+Command = Job | Reserve | Cancel | ResetCache | Probe
 
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    """Says that a `ResetCache` or a `Probe` is done."""
+    """Says that a `ResetCache` or a `Probe` is done, or a `Reserve` granted."""
 
     id: str
     cached_tokens: int = 0
@@ -154,6 +181,13 @@ class Load:
     running: int = 0
     waiting: int = 0
     uncomputed_tokens: int = 0
+    queue_seconds: float = 0.0
+    """How long the oldest job that has not begun has waited."""
+    stalled_seconds: float = 0.0
+    """How long the worker has had work and computed nothing."""
+    reservations: int = 0
+    memory_bytes: int = 0
+    """Resident in the worker's process."""
     pages_in_use: int = 0
     """Held by live requests. Pages that only the prefix cache holds are `pages_cached`."""
     pages_cached: int = 0
@@ -175,11 +209,21 @@ class Load:
 
 @dataclass(frozen=True, slots=True)
 class Report:
-    """One message for all jobs. A job may appear several times, in order."""
+    """One message for all of a router's jobs. A job may appear several times, in order."""
 
     progress: tuple[Progress, ...]
     load: Load
     replies: tuple[Reply, ...] = ()
+    listed: tuple[int, ...] = ()
+    """The names of prefixes that the cache can now serve. A link's first report has them all."""
+    unlisted: tuple[int, ...] = ()
+    other_jobs: int = 0
+    """Those of other routers."""
+    other_charge: int = 0
+    counted: bool = True
+    """Whether this is the one router whose metrics show the worker's load."""
+    counted_before: Load | None = None
+    """When that duty comes to this router: the totals that others have counted."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -63,8 +63,6 @@ class RouterConfig:
     client_timeout: float = 60.0
     """Seconds that a caller may stall an upload, or leave its answer unread."""
     access: Access = field(default_factory=Access)
-    max_attempts: int = 3
-    """How many workers one choice may be sent to."""
     command_timeout: float = 120.0
     """Seconds that a worker may take to empty its cache, or to say what is in it."""
     replacement_timeout: float = 120.0

@@ -7,6 +7,8 @@ from instep_core.messages import Load, Score, WorkerInfo
 from instep_router.replies.deltas import CallDelta
 from instep_router.replies.stream import ReplyFinish
 
+WorkerState = Literal["starting", "ready", "draining", "lost"]
+
 
 @dataclass(slots=True)
 class Delta:
@@ -61,7 +63,9 @@ class ModelCard:
 @dataclass(frozen=True, slots=True)
 class WorkerStatus:
     id: str
-    state: Literal["starting", "ready", "draining", "lost"]
+    state: WorkerState
     info: WorkerInfo | None
     """None while the worker is starting."""
     load: Load
+    counted: bool = True
+    """Whether this router's metrics show the worker. One router's do."""

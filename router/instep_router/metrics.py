@@ -1,13 +1,12 @@
-"""The whole cluster's Prometheus metrics. No label holds anything that a caller chose."""
+"""The counters and histograms. No label holds anything that a caller chose."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import zip_longest
-from typing import get_args
+from typing import Literal, get_args
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from instep_core.messages import Load, MissReason, Started
-from instep_router.events import WorkerStatus
 
 _WAIT_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
 _TOKEN_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10)
@@ -39,7 +38,20 @@ class Metrics:
         for reason in ("overloaded", "unavailable"):
             self.rejected.labels(reason)
         self.generated_tokens = self._counter("generated_tokens_total", "Tokens in answers.")
-        self.failovers = self._counter("failovers_total", "Choices moved from a lost worker.")
+        self.failovers = self._counter(
+            "failovers_total", "Choices moved to another worker.", "reason"
+        )
+        self.failover_pause_seconds = self._histogram(
+            "failover_pause_seconds", "From a moved choice's last token to its next."
+        )
+        self.isolated = self._counter(
+            "isolated_requests_total", "Choices that ran alone, after losing two workers."
+        )
+        self._restarts = self._counter("worker_restarts_total", "Workers replaced.", "reason")
+        for reason in ("crash", "stall"):
+            self._restarts.labels(reason)
+            self.failovers.labels(reason)
+        self.failovers.labels("drain")
         self._prompt_tokens = self._counter("prompt_tokens_total", "Prompt tokens of each choice.")
         self._cached_tokens = self._counter(
             "cached_prompt_tokens_total", "Prompt tokens that the prefix cache supplied."
@@ -68,48 +80,15 @@ class Metrics:
         self._accepted = self._counter(
             "draft_tokens_accepted_total", "Drafted tokens that the model agreed with.", "position"
         )
+        self._proposed.labels(1)
+        self._accepted.labels(1)
         self._drafter_failures = self._counter(
             "drafter_failures_total", "Times that a drafter failed and was switched off."
         )
 
-    def watch(self, workers: Callable[[], list[WorkerStatus]], stranded: Callable[[], int]) -> None:
-        """Gauges are read when scraped, so none can be left stale by an idle cluster."""
-
-        def total(field: str) -> float:
-            return sum(getattr(worker.load, field) for worker in workers())
-
-        def gauge(name: str, meaning: str, read: Callable[[], float]) -> None:
-            Gauge(f"instep_{name}", meaning, registry=self.registry).set_function(read)
-
-        gauge("requests_running", "Choices being computed.", lambda: total("running"))
-        gauge(
-            "requests_waiting",
-            "Choices in a worker's queue, or waiting for a lost worker's replacement.",
-            lambda: total("waiting") + stranded(),
-        )
-        gauge("kv_pages_in_use", "Pages held by live requests.", lambda: total("pages_in_use"))
-        gauge(
-            "kv_pages_cached",
-            "Pages held by the prefix cache alone.",
-            lambda: total("pages_cached"),
-        )
-        gauge("kv_pages_capacity", "Pages in all caches.", lambda: total("pages_total"))
-        gauge(
-            "kv_cache_usage_ratio",
-            "The share of all pages that live requests hold.",
-            lambda: total("pages_in_use") / max(total("pages_total"), 1),
-        )
-        gauge("snapshot_bytes", "Saved recurrent state.", lambda: total("snapshot_bytes"))
-        gauge(
-            "encoder_cache_bytes",
-            "Embeddings of images seen before.",
-            lambda: total("encoder_cache_bytes"),
-        )
-        gauge(
-            "workers_ready",
-            "Workers that have loaded the model and are connected.",
-            lambda: sum(worker.state == "ready" for worker in workers()),
-        )
+    def count_restart(self, reason: Literal["crash", "stall"]) -> None:
+        """For whoever replaces a worker, who tells only one router."""
+        self._restarts.labels(reason).inc()
 
     def observe_start(self, prompt_tokens: int, started: Started) -> None:
         self._prompt_tokens.inc(prompt_tokens)

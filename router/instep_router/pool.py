@@ -1,73 +1,40 @@
-"""The workers that a router knows, which choices run on each, and what happens when one is lost."""
+"""The workers that a router knows: how they come, drain and go, and whether each is alive."""
 
 import asyncio
 import contextlib
 import logging
-from collections import defaultdict
-from collections.abc import Sequence
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 from instep_core.errors import OverloadedError, UnavailableError
-from instep_core.messages import (
-    Cancel,
-    Command,
-    Job,
-    Load,
-    Probe,
-    Reply,
-    Report,
-    ResetCache,
-    WorkerInfo,
-)
-from instep_router.choice import Choice
+from instep_core.messages import Load, Probe, Reply, Report, ResetCache, WorkerInfo
 from instep_router.config import RouterConfig
+from instep_router.dispatch import Dispatcher
 from instep_router.events import WorkerStatus
-from instep_router.generation import Generation
 from instep_router.link import WorkerLink, WorkerLostError
 from instep_router.metrics import Metrics
-from instep_router.routing import WorkEstimate, prefix_keys
+from instep_router.replica import MoveReason, Replica
 
 logger = logging.getLogger(__name__)
 
+Loss = Literal["crash", "stall", "closed"]
+"""`stall` covers silence too. After `closed` the worker is well, and only the link is gone."""
 
-@dataclass(slots=True)
-class _Ticket:
-    generation: Generation
-    choice: Choice
-    attempts: int = 0
+# Silence is counted in ticks and not by the clock, so a router that was paused blames no worker.
+_TICKS_PER_STALL = 10
 
 
-class _Replica:
-    def __init__(self, id: str, info: WorkerInfo, link: WorkerLink) -> None:
-        self.id = id
-        self.info = info
-        self.link = link
-        self.load = Load()
-        self.estimate = WorkEstimate(info.cache_tokens)
-        self.tickets: dict[str, _Ticket] = {}
-        self.questions: dict[str, asyncio.Future[Reply | None]] = {}
+@dataclass(frozen=True, slots=True)
+class Pressure:
+    """On the ready workers, from all routers."""
 
-    def can_run(self, ticket: _Ticket) -> bool:
-        job = ticket.choice.job
-        return (
-            self.info.fingerprint == ticket.generation.fingerprint
-            and len(job.prompt) + job.sampling.max_tokens <= self.info.max_context
-        )
-
-    def send(self, commands: Sequence[Command]) -> None:
-        # The reader learns of the loss too, and moves every job that was assigned here.
-        with contextlib.suppress(WorkerLostError):
-            self.link.send(commands)
-
-    def settle(self, question_id: str, reply: Reply | None) -> None:
-        """None means that the worker is gone, and its cache with it."""
-        waiting = self.questions.pop(question_id, None)
-        if waiting and not waiting.done():
-            waiting.set_result(reply)
-
-    def forget(self, job_id: str) -> bool:
-        self.estimate.end_prefill(job_id)
-        return self.tickets.pop(job_id, None) is not None
+    queue_seconds: float
+    """The longest that a job which has not begun has waited."""
+    cache_usage: float
+    """The share of all pages that live requests hold."""
+    jobs: int
 
 
 class WorkerPool:
@@ -76,64 +43,74 @@ class WorkerPool:
         self._config = config
         self._metrics = metrics
         self._changed = changed
-        self._ready: dict[str, _Replica] = {}
+        self._replicas: dict[str, Replica] = {}
         self._readers: dict[str, asyncio.Task[None]] = {}
-        self._unready: dict[str, WorkerStatus] = {}
-        self._stranded: dict[str, tuple[_Ticket, asyncio.TimerHandle]] = {}
-        metrics.watch(self.statuses, lambda: len(self._stranded))
+        self._unlinked: dict[str, WorkerStatus] = {}
+        self._next_tick: asyncio.TimerHandle | None = None
+        self.dispatcher = Dispatcher(config, metrics, self._replicas)
+        self.on_lost: Callable[[str, Loss], None] = lambda _worker_id, _loss: None
+        """Told of each worker that the pool itself has given up."""
+
+    def admitting(self) -> list[Replica]:
+        return [replica for replica in self._replicas.values() if not replica.draining]
 
     def ready(self) -> list[WorkerInfo]:
-        return [replica.info for replica in self._ready.values()]
+        return [replica.info for replica in self._replicas.values() if not replica.draining]
 
     def statuses(self) -> list[WorkerStatus]:
-        ready = (WorkerStatus(r.id, "ready", r.info, r.load) for r in self._ready.values())
-        return sorted((*ready, *self._unready.values()), key=lambda status: status.id)
+        linked = (
+            WorkerStatus(r.id, "draining" if r.draining else "ready", r.info, r.load, r.counted)
+            for r in self._replicas.values()
+        )
+        return sorted((*linked, *self._unlinked.values()), key=lambda status: status.id)
 
-    def expect(self, worker_id: str) -> None:
-        self.detach(worker_id)
-        self._unready[worker_id] = WorkerStatus(worker_id, "starting", None, Load())
+    def pressure(self) -> Pressure:
+        loads = [replica.load for replica in self.admitting()]
+        pages = sum(load.pages_total for load in loads)
+        return Pressure(
+            max((load.queue_seconds for load in loads), default=0.0),
+            sum(load.pages_in_use for load in loads) / max(pages, 1),
+            sum(load.running + load.waiting for load in loads) + len(self.dispatcher.stranded),
+        )
+
+    def expect(self, worker_id: str, counted: bool = True) -> None:
+        """Shows the worker as starting. Of several routers, only one should count it."""
+        self.detach(worker_id, crashed=False)
+        self._unlinked[worker_id] = WorkerStatus(worker_id, "starting", None, Load(), counted)
 
     def attach(self, worker_id: str, info: WorkerInfo, link: WorkerLink) -> None:
-        self.detach(worker_id)
-        replica = self._ready[worker_id] = _Replica(worker_id, info, link)
+        self.detach(worker_id, crashed=False)
+        replica = self._replicas[worker_id] = Replica(worker_id, info, link)
         self._readers[worker_id] = asyncio.create_task(self._read(replica))
-        for job_id, (ticket, timer) in list(self._stranded.items()):
-            if self._place([ticket]):
-                timer.cancel()
-                del self._stranded[job_id]
+        if self._next_tick is None:
+            self._await_tick()
+        self.dispatcher.place_stranded()
         self._announce()
 
-    def detach(self, worker_id: str) -> None:
-        self._unready.pop(worker_id, None)
-        replica = self._ready.pop(worker_id, None)
-        if replica is None:
+    def detach(self, worker_id: str, crashed: bool = True) -> None:
+        """Forgets the worker. Its jobs go on elsewhere, or wait for a replacement."""
+        self._unlinked.pop(worker_id, None)
+        if replica := self._replicas.get(worker_id):
+            self._drop(replica, "crash" if crashed else "drain", blame=crashed)
+
+    async def drain(self, worker_id: str, timeout: float) -> None:  # noqa: ASYNC109
+        """Sends the worker nothing more, and detaches it once it is idle or `timeout` is over."""
+        if (replica := self._replicas.get(worker_id)) is None:
             return
-        self._readers.pop(worker_id).cancel()
-        for question_id in list(replica.questions):
-            replica.settle(question_id, None)
-        if replica.tickets:
-            # A worker that is detached while alive should not go on computing for nobody.
-            replica.send([Cancel(job_id) for job_id in replica.tickets])
-        tickets = list(replica.tickets.values())
-        for ticket in tickets:
-            if ticket.attempts >= self._config.max_attempts:
-                ticket.generation.fail(
-                    UnavailableError(
-                        f"This request lost its worker {ticket.attempts} times, which is the "
-                        "limit. Try again; if it keeps happening, see the server's log."
-                    )
-                )
-        for ticket in tickets:
-            if not ticket.generation.ended and not self._place([ticket]):
-                self._strand(ticket)
+        replica.draining = True
         self._announce()
-
-    def best_for(self, job: Job) -> WorkerInfo:
-        return _cheapest(list(self._ready.values()), len(job.prompt), prefix_keys(job)).info
+        self.dispatcher.move_unbegun(replica)
+        if replica.tickets:
+            replica.emptied.clear()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(timeout):
+                    await replica.emptied.wait()
+        if self._replicas.get(worker_id) is replica:
+            self.detach(worker_id, crashed=False)
 
     async def ask_all(self, question: ResetCache | Probe) -> list[Reply]:
         """The replies of the ready workers, leaving out any that is lost meanwhile."""
-        replicas = list(self._ready.values())
+        replicas = self.admitting()
         limit = self._config.max_jobs_per_worker
         if any(len(replica.questions) >= limit for replica in replicas):
             raise OverloadedError(
@@ -144,8 +121,6 @@ class WorkerPool:
         for replica in replicas:
             replica.questions[question.id] = asyncio.get_running_loop().create_future()
             waiting.append(replica.questions[question.id])
-            if isinstance(question, ResetCache):
-                replica.estimate.forget_cache()
             replica.send([question])
         try:
             async with asyncio.timeout(self._config.command_timeout):
@@ -159,91 +134,77 @@ class WorkerPool:
             for replica in replicas:
                 replica.questions.pop(question.id, None)
 
-    def submit(self, generation: Generation) -> None:
-        """The choices of one prompt go to one worker, where they can share its pages."""
-        tickets = [_Ticket(generation, choice) for choice in generation.choices]
-        for first in range(0, len(tickets), generation.n):
-            if not self._place(tickets[first : first + generation.n]):
-                generation.fail(UnavailableError("No ready worker fits this request. Try again."))
-                return
-
-    def stop_jobs(self, generation: Generation) -> None:
-        cancels: defaultdict[_Replica, list[Command]] = defaultdict(list)
-        for choice in generation.choices:
-            job_id = choice.job.id
-            if stranded := self._stranded.pop(job_id, None):
-                stranded[1].cancel()
-            for replica in self._ready.values():
-                if replica.forget(job_id):
-                    cancels[replica].append(Cancel(job_id))
-        for replica, commands in cancels.items():
-            replica.send(commands)
-
     async def close(self) -> None:
         readers = list(self._readers.values())
-        for worker_id in list(self._ready):
-            self.detach(worker_id)
+        for worker_id in list(self._replicas):
+            self.detach(worker_id, crashed=False)
         await asyncio.gather(*readers, return_exceptions=True)
 
-    def _place(self, tickets: Sequence[_Ticket]) -> bool:
-        """Sends choices of one prompt to the best worker that would give the same bits."""
-        candidates = [replica for replica in self._ready.values() if replica.can_run(tickets[0])]
-        if not candidates:
-            return False
-        prompt = tickets[0].choice.job.prompt
-        keys = prefix_keys(tickets[0].choice.job)
-        replica = _cheapest(candidates, len(prompt), keys)
-        for ticket in tickets:
-            if ticket.attempts:
-                self._metrics.failovers.inc()
-            ticket.attempts += 1
-            replica.tickets[ticket.choice.job.id] = ticket
-            replica.estimate.add(ticket.choice.job.id, len(prompt), keys)
-        replica.send([ticket.choice.remaining_job() for ticket in tickets])
-        return True
-
-    def _strand(self, ticket: _Ticket) -> None:
-        seconds = self._config.replacement_timeout
-        error = UnavailableError(
-            f"This request lost its worker, and none with the fingerprint "
-            f"{ticket.generation.fingerprint} was ready within {seconds:g} seconds. Try again."
-        )
-        timer = asyncio.get_running_loop().call_later(seconds, ticket.generation.fail, error)
-        self._stranded[ticket.choice.job.id] = (ticket, timer)
-
-    async def _read(self, replica: _Replica) -> None:
+    async def _read(self, replica: Replica) -> None:
+        loss: Loss = "crash"
         try:
             while True:
-                self._deliver(replica, await replica.link.receive())
+                report = await replica.link.receive()
+                if self._replicas.get(replica.id) is not replica:
+                    return
+                self._deliver(replica, report)
+                if report.load.stalled_seconds >= self._config.stall_timeout:
+                    loss, why = "stall", f"No step has ended in {self._config.stall_timeout:g} s."
+                    break
         except WorkerLostError as error:
-            logger.warning("Lost worker %s: %s", replica.id, error)
-        except Exception:
+            loss, why = "crash" if error.crashed else "closed", str(error)
+        except Exception as error:
             logger.exception("The link to worker %s failed", replica.id)
-        if self._ready.get(replica.id) is replica:
-            self.detach(replica.id)
-            self._unready[replica.id] = WorkerStatus(replica.id, "lost", replica.info, Load())
+            why = type(error).__name__
+        self._lose(replica, loss, why)
 
-    def _deliver(self, replica: _Replica, report: Report) -> None:
-        self._metrics.observe_load(replica.load, report.load)
-        replica.load = report.load
+    def _deliver(self, replica: Replica, report: Report) -> None:
+        if report.counted:
+            self._metrics.observe_load(report.counted_before or replica.load, report.load)
+        replica.load, replica.counted, replica.silent_ticks = report.load, report.counted, 0
+        replica.other_jobs, replica.other_charge = report.other_jobs, report.other_charge
         for reply in report.replies:
             replica.settle(reply.id, reply)
-        for progress in report.progress:
-            ticket = replica.tickets.get(progress.id)
-            if ticket is None:
-                continue  # It was cancelled while this report was on its way.
-            if progress.finish or progress.error:
-                replica.forget(progress.id)
-            elif progress.started:
-                replica.estimate.end_prefill(progress.id)
-            ticket.generation.advance(ticket.choice, progress)
-            if ticket.choice.finish and replica.forget(progress.id):
-                replica.send([Cancel(progress.id)])  # Only the router sees stop strings.
+        self.dispatcher.deliver(replica, report)
+
+    def _await_tick(self) -> None:
+        if math.isfinite(seconds := self._config.stall_timeout / _TICKS_PER_STALL):
+            self._next_tick = asyncio.get_running_loop().call_later(seconds, self._tick)
+
+    def _tick(self) -> None:
+        self._await_tick()
+        for replica in list(self._replicas.values()):
+            replica.silent_ticks += 1
+            if replica.silent_ticks >= _TICKS_PER_STALL:
+                self._lose(replica, "stall", f"It was silent for {self._config.stall_timeout:g} s.")
+        self.dispatcher.place_stranded()
+        for replica in self._replicas.values():
+            if replica.draining:
+                self.dispatcher.move_unbegun(replica)
+
+    def _lose(self, replica: Replica, loss: Loss, why: str) -> None:
+        if self._replicas.get(replica.id) is not replica:
+            return
+        logger.warning("Lost worker %s: %s", replica.id, why)
+        self._unlinked[replica.id] = WorkerStatus(
+            replica.id, "lost", replica.info, Load(), replica.counted
+        )
+        self._drop(replica, "crash" if loss == "crash" else "stall", blame=loss != "closed")
+        self.on_lost(replica.id, loss)
+
+    def _drop(self, replica: Replica, reason: MoveReason, *, blame: bool) -> None:
+        del self._replicas[replica.id]
+        self._readers.pop(replica.id).cancel()
+        for question_id in list(replica.questions):
+            replica.settle(question_id, None)
+        with contextlib.suppress(WorkerLostError):
+            replica.link.disconnect()
+        self.dispatcher.evacuate(replica, reason, blame=blame)
+        if self._next_tick and not self._replicas:
+            self._next_tick.cancel()
+            self._next_tick = None
+        self._announce()
 
     def _announce(self) -> None:
         self._changed.set()
         self._changed.clear()
-
-
-def _cheapest(replicas: Sequence[_Replica], prompt_length: int, keys: Sequence[int]) -> _Replica:
-    return min(replicas, key=lambda r: r.estimate.cost(prompt_length, keys, len(r.tickets)))

@@ -22,6 +22,7 @@ from instep_router.choice import Choice
 from instep_router.config import RouterConfig
 from instep_router.control import Control
 from instep_router.events import ModelCard, WorkerStatus
+from instep_router.gauges import Gauges
 from instep_router.generation import Generation
 from instep_router.images.loader import ImageLoader
 from instep_router.metrics import Metrics
@@ -52,7 +53,8 @@ class Router:
         self._builder = ChoiceBuilder(self._codec, self._planner, defaults)
         self.offload = self._codec.offload
         self._admission = Admission(config)
-        self._open: set[Generation] = set()
+        self.metrics.registry.register(Gauges(self.pool, self._admission, lambda: self.serving))
+        self._open: dict[Generation, None] = {}
         self._idle = asyncio.Event()
         self._draining = False
         self._created = int(time.time())
@@ -150,7 +152,10 @@ class Router:
         self.model(request.model)
         try:
             id_ = uuid.uuid4().hex
-            choices = await self._builder.build(id_, request, self.require_serving())
+            workers = self.require_serving()
+            # Before the prompt is tokenized too, so that a refusal costs little.
+            self._admission.check(request.options.priority, self.pool.admitting())
+            choices = await self._builder.build(id_, request, workers)
             return self._admit(id_, choices, request.options.n or 1, arrived)
         except OverloadedError:
             self.metrics.rejected.labels("overloaded").inc()
@@ -181,26 +186,30 @@ class Router:
 
     def _admit(self, id_: str, choices: list[Choice], n: int, arrived: float) -> Generation:
         # Asked again, because workers may have come or gone while the prompt was tokenized.
-        workers = self.require_serving()
+        self.require_serving()
         generation = Generation(
             id=id_,
             model=self.config.model_name,
-            fingerprint=self.pool.best_for(choices[0].job).fingerprint,
+            fingerprint=self.pool.dispatcher.fingerprint_for(choices[0].job),
             choices=choices,
             n=n,
             arrived=arrived,
             metrics=self.metrics,
-            stop_jobs=self.pool.stop_jobs,
+            stop_jobs=self._stop_jobs,
             release=self._release,
         )
-        self._admission.admit([choice.job for choice in choices], workers)
-        self._open.add(generation)
-        self.pool.submit(generation)
+        self._admission.admit([choice.job for choice in choices], self.pool.admitting())
+        self._open[generation] = None
+        self.pool.dispatcher.submit(generation)
         return generation
+
+    def _stop_jobs(self, generation: Generation) -> None:
+        self.pool.dispatcher.stop_jobs(generation)
+        self._admission.end([choice.job for choice in generation.choices])
 
     def _release(self, generation: Generation) -> None:
         # Its place is kept until now so that unread answers count against the queue's bound.
-        self._open.remove(generation)
+        del self._open[generation]
         self._admission.release([choice.job for choice in generation.choices])
         if not self._open:
             self._idle.set()

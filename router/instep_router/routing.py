@@ -1,61 +1,89 @@
-"""Estimates how long a prompt would wait on one worker. The lowest estimate wins."""
+"""Picks the worker on which a prompt would get its first token soonest. Costs are in tokens."""
 
-from collections import OrderedDict, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import count
 
-from instep_core.messages import Job, Probe
+from instep_router.config import Routing
+from instep_router.replica import Milestones, Replica, Ticket
 
-_BLOCK_TOKENS = 16
-_MOST_BLOCKS = 65536
 # One more running stream is taken to cost as much as computing this many prompt tokens. So a short
 # shared prefix never piles requests onto one worker, and a long one is worth a short queue.
 _TOKENS_PER_JOB = 128
+# A token that is computed delays its own request, and then those that queue behind it.
+_COMPUTING = 2
+# In a full cache it also pushes out a token that someone else may want.
+_EVICTING = 1
 
 
-def prefix_keys(prompt: Job | Probe) -> list[int]:
-    """One key for each whole block, covering the salt and everything up to that block's end."""
-    # Every image has the same placeholder tokens, so only its digest tells it from another.
-    digests = defaultdict(list)
-    for image in prompt.images:
-        digests[image.start // _BLOCK_TOKENS].append(image.digest)
-    keys = []
-    key = hash(prompt.cache_salt)
-    for block in range(len(prompt.prompt) // _BLOCK_TOKENS):
-        start = block * _BLOCK_TOKENS
-        key = hash((key, prompt.prompt[start : start + _BLOCK_TOKENS], *digests.get(block, ())))
-        keys.append(key)
-    return keys
+class Chooser:
+    """Knows what each worker has listed of its cache, and the prompts that it is computing."""
+
+    def __init__(self, routing: Routing) -> None:
+        self.reads_caches = routing == "cache-aware"
+        self._holders: dict[int, dict[Replica, int]] = {}
+        """For each prefix's name, how many reasons there are to look for it on each worker."""
+        self._turns = count(1)
+
+    def best(self, replicas: Sequence[Replica], length: int, milestones: Milestones) -> Replica:
+        if len(replicas) == 1:
+            return replicas[0]
+        if not self.reads_caches:
+            return min(replicas, key=lambda replica: replica.last_chosen)
+        cached = self._cached_lengths(milestones)
+        return min(replicas, key=lambda r: (_cost(r, length - cached.get(r, 0)), r.last_chosen))
+
+    def begin_prefill(self, replica: Replica, ticket: Ticket, length: int) -> None:
+        cached = next(
+            (end for end, name in reversed(ticket.milestones) if self._holds(replica, name)), 0
+        )
+        ticket.prefill = length - cached
+        replica.prefill += ticket.prefill
+        replica.last_chosen = next(self._turns)
+        self._add(replica, (name for _, name in ticket.milestones))
+
+    def end_prefill(self, replica: Replica, ticket: Ticket) -> None:
+        if ticket.prefill is not None:
+            replica.prefill -= ticket.prefill
+            ticket.prefill = None
+            self._remove(replica, (name for _, name in ticket.milestones))
+
+    def update(self, replica: Replica, listed: Iterable[int], unlisted: Iterable[int]) -> None:
+        if self.reads_caches:
+            gained, lost = set(listed) - replica.listed, replica.listed.intersection(unlisted)
+            replica.listed |= gained
+            replica.listed -= lost
+            self._add(replica, gained)
+            self._remove(replica, lost)
+
+    def _holds(self, replica: Replica, name: int) -> bool:
+        return replica in self._holders.get(name, ())
+
+    def _cached_lengths(self, milestones: Milestones) -> dict[Replica, int]:
+        # A recurrent or sliding cache may serve a prefix and none of the shorter ones.
+        lengths: dict[Replica, int] = {}
+        for end, name in milestones:
+            if holders := self._holders.get(name):
+                lengths.update(dict.fromkeys(holders, end))
+        return lengths
+
+    def _add(self, replica: Replica, names: Iterable[int]) -> None:
+        for name in names:
+            holders = self._holders.setdefault(name, {})
+            holders[replica] = holders.get(replica, 0) + 1
+
+    def _remove(self, replica: Replica, names: Iterable[int]) -> None:
+        for name in names:
+            holders = self._holders[name]
+            if reasons := holders.pop(replica) - 1:
+                holders[replica] = reasons
+            elif not holders:
+                del self._holders[name]
 
 
-class WorkEstimate:
-    """Guesses a worker's cache from the prompts sent to it. A wrong guess costs only time."""
-
-    def __init__(self, cache_tokens: int) -> None:
-        self._capacity = min(cache_tokens // _BLOCK_TOKENS, _MOST_BLOCKS)
-        self._blocks: OrderedDict[int, None] = OrderedDict()
-        self._prefill: dict[str, int] = {}
-
-    def cost(self, prompt_length: int, keys: Sequence[int], jobs: int) -> int:
-        queued = sum(self._prefill.values()) + jobs * _TOKENS_PER_JOB
-        return queued + self._uncached(prompt_length, keys)
-
-    def add(self, job_id: str, prompt_length: int, keys: Sequence[int]) -> None:
-        self._prefill[job_id] = self._uncached(prompt_length, keys)
-        # Backwards, so that a prompt's end is forgotten before its beginning.
-        for key in reversed(keys):
-            self._blocks[key] = None
-            self._blocks.move_to_end(key)
-        while len(self._blocks) > self._capacity:
-            self._blocks.popitem(last=False)
-
-    def forget_cache(self) -> None:
-        self._blocks.clear()
-
-    def end_prefill(self, job_id: str) -> None:
-        self._prefill.pop(job_id, None)
-
-    def _uncached(self, prompt_length: int, keys: Sequence[int]) -> int:
-        for index, key in enumerate(keys):
-            if key not in self._blocks:
-                return prompt_length - index * _BLOCK_TOKENS
-        return prompt_length - len(keys) * _BLOCK_TOKENS
+def _cost(replica: Replica, uncached: int) -> float:
+    load, others = replica.load, replica.other_jobs
+    queued: float = replica.prefill + (len(replica.tickets) + others) * _TOKENS_PER_JOB
+    if others:
+        queued += load.uncomputed_tokens * others / max(load.running + load.waiting, others)
+    fullness = (load.pages_in_use + load.pages_cached) / (load.pages_total or 1)
+    return queued + uncached * (_COMPUTING + _EVICTING * fullness)

@@ -14,10 +14,12 @@ from instep_core.messages import (
     Progress,
     Reply,
     Report,
+    Reserve,
     Score,
     Started,
     WorkerInfo,
 )
+from instep_core.prefixes import milestones
 from instep_router.config import RouterConfig
 from instep_router.link import WorkerLostError
 from instep_router.server import RouterServer
@@ -55,6 +57,7 @@ class FakeWorker:
         self.questions = []  # Each `ResetCache` and `Probe`.
         self.answers_questions = True
         self._replies = []
+        self._listed = []
         self.live = {}
         self._started = set()
         self._last_load = None
@@ -74,15 +77,23 @@ class FakeWorker:
             if isinstance(command, Cancel):
                 self.cancelled.append(command.id)
                 self.live.pop(command.id, None)
+            elif isinstance(command, Reserve):
+                self._replies.append(Reply(command.id))
             elif not isinstance(command, Job):
                 self.questions.append(command)
                 self._replies.append(Reply(command.id, self.cached_tokens))
             else:
                 self.jobs.append(command)
                 self.live[command.id] = (command, list(command.generated))
+                found = milestones(command.prompt, command.images, command.cache_salt)
+                self._listed += (name for _, name in found)
+
+    def disconnect(self):
+        self.send([Cancel(job_id) for job_id in self.live])
 
     async def receive(self):
         await asyncio.sleep(self.step_seconds)
+        heartbeat = time.monotonic() + 1
         while not self.lost:
             steps = [self._step(job, answer) for job, answer in list(self.live.values())]
             progress = tuple(step for step in steps if step)
@@ -97,9 +108,9 @@ class FakeWorker:
             replies = ()
             if self.answers_questions:
                 replies, self._replies = tuple(self._replies), []
-            if progress or replies or load != self._last_load:
-                self._last_load = load
-                return Report(progress, load, replies)
+            if progress or replies or load != self._last_load or time.monotonic() > heartbeat:
+                listed, self._listed, self._last_load = tuple(self._listed), [], load
+                return Report(progress, load, replies, listed)
             await asyncio.sleep(0.002)
         raise WorkerLostError("The fake worker was lost.")
 

@@ -164,9 +164,19 @@ def test_preemption_and_resuming_change_no_bit(model, tokenizer, compiler, endin
     assert rest.bits == (tokens[11:], scores[11:], finish)
 
 
+LINK = 0
+
+
+def linked_worker(model):
+    config = EngineConfig(model=str(model), cache_tokens=1024, threads=1)
+    worker = Worker(config, lease_seconds=3600)
+    assert worker.connect() == LINK
+    return worker
+
+
 @pytest.fixture(scope="module")
 def worker(model):
-    worker = Worker(EngineConfig(model=str(model), cache_tokens=1024, threads=1))
+    worker = linked_worker(model)
     yield worker
     worker.close()
 
@@ -174,7 +184,7 @@ def worker(model):
 def progress_until_end(worker, last):
     news = []
     for _ in range(600):
-        report = worker.receive(0.1)
+        report = worker.receive(LINK, 0.1)
         news += report.progress
         if any(p.id == last and (p.finish or p.error) for p in news):
             return news, report.load
@@ -190,11 +200,11 @@ def test_jobs_go_on_while_a_grammar_compiles(worker, tokenizer, ending, monkeypa
 
     monkeypatch.setattr(worker._grammars, "constraint", slowly)
     job = Job(id="dropped", prompt=(5, 6), sampling=ending(grammar=THREE_INTEGERS))
-    worker.send([job, replace(job, id="held"), Job(id="plain", prompt=(5,), sampling=GREEDY)])
+    worker.send(LINK, [job, replace(job, id="held"), Job(id="plain", prompt=(5,), sampling=GREEDY)])
     news, load = progress_until_end(worker, "plain")
     assert {progress.id for progress in news} == {"plain"} and load.waiting == 2
 
-    worker.send([Cancel("dropped")])
+    worker.send(LINK, [Cancel("dropped")])
     release.set()
     news, load = progress_until_end(worker, "held")
     assert {progress.id for progress in news} == {"held"} and load.waiting == 0
@@ -203,7 +213,7 @@ def test_jobs_go_on_while_a_grammar_compiles(worker, tokenizer, ending, monkeypa
 
 def test_a_bad_grammar_fails_only_its_own_job(worker, ending):
     bad = Job(id="bad", prompt=(5,), sampling=ending(grammar="start: <no_such_token>"))
-    worker.send([bad, Job(id="good", prompt=(5,), sampling=ending(grammar=THREE_INTEGERS))])
+    worker.send(LINK, [bad, Job(id="good", prompt=(5,), sampling=ending(grammar=THREE_INTEGERS))])
     news, _ = progress_until_end(worker, "good")
     (error,) = (progress.error for progress in news if progress.id == "bad")
     assert isinstance(error, InvalidRequestError) and "no_such_token" in str(error)
@@ -217,8 +227,8 @@ def test_a_gguf_files_vocabulary_serves_too(model, ending, tmp_path):
     sampling = replace(
         ending(grammar=WORDS), stop_token_ids=tokenizer.end_token_ids, max_tokens=300
     )
-    with closing(Worker(EngineConfig(model=str(path), cache_tokens=1024, threads=1))) as worker:
-        worker.send([Job(id="job", prompt=(5,), sampling=sampling)])
+    with closing(linked_worker(path)) as worker:
+        worker.send(LINK, [Job(id="job", prompt=(5,), sampling=sampling)])
         news, _ = progress_until_end(worker, "job")
     text = tokenizer.decode(token for progress in news for token in progress.tokens)
     assert re.fullmatch("((red|tea|café) ){30}", text)
@@ -228,8 +238,8 @@ def test_a_panic_ends_the_reports_that_say_the_worker_is_alive(model, monkeypatc
     def panic():
         raise BaseException("panicked")
 
-    with closing(Worker(EngineConfig(model=str(model), cache_tokens=64, threads=1))) as worker:
+    with closing(linked_worker(model)) as worker:
         monkeypatch.setattr(worker._engine, "step", panic)
-        worker.send([Job(id="job", prompt=(5,), sampling=GREEDY)])
+        worker.send(LINK, [Job(id="job", prompt=(5,), sampling=GREEDY)])
         with pytest.raises(EngineError, match="panicked"):
-            worker.receive(5)
+            worker.receive(LINK, 5)

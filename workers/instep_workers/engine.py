@@ -1,6 +1,5 @@
 """Runs jobs step by step. It has no threads, and knows nothing of Ray."""
 
-import hashlib
 import logging
 import time
 from collections import deque
@@ -50,7 +49,6 @@ class Engine:
         self._flights: deque[Flight] = deque()
         self._suspicious = False
         """Whether the scheduled steps were just aborted, so that the next must run alone."""
-        self._resets = 0
         self._steps = 0
         self._computed_tokens = 0
         self._violations = 0
@@ -69,9 +67,8 @@ class Engine:
             self._refusals.append(Progress(id=job.id, position=0, error=error))
             return
         table = self._new_table(job, job.generated)
-        self._scheduler.add(
-            Sequence(job, table, self.limits.max_context, self._clock(), constraint)
-        )
+        queued_at = self._clock() - job.age
+        self._scheduler.add(Sequence(job, table, self.limits.max_context, queued_at, constraint))
 
     def cancel(self, job_id: str) -> None:
         self._refusals = [refusal for refusal in self._refusals if refusal.id != job_id]
@@ -81,15 +78,23 @@ class Engine:
         return self._scheduler.cache.match(self._new_table(probe), len(probe.prompt)).prefix.length
 
     def reset_cache(self) -> None:
-        # Jobs from before stay in their old namespace, where no later job looks.
-        self._resets += 1
         self._scheduler.cache.clear()
+
+    def cache_changes(self) -> dict[int, bool]:
+        """Whether each prefix's name is listed now, if that has changed since the last call."""
+        return self._scheduler.cache.directory.take_changes()
 
     def close(self) -> None:
         self._runner.close()
 
     def step(self) -> list[Progress]:
         """Finishes one step. Later ones may be left running. Raises only DeviceFaultError."""
+        began, computed = self._clock(), self._computed_tokens
+        news = self._step()
+        self._scheduler.step_size.record(self._computed_tokens - computed, self._clock() - began)
+        return news
+
+    def _step(self) -> list[Progress]:
         news, self._refusals = self._refusals, []
         depth = 1 if self._speculator or self._suspicious else self._runner.steps_in_flight
         self._suspicious = False
@@ -108,10 +113,17 @@ class Engine:
         scheduler, storage = self._scheduler, self._storage
         encoder, speculator = self._runner.encoder, self._speculator
         sequences = chain(scheduler.running.values(), scheduler.waiting.values())
+        now = self._clock()
+        unbegun = (
+            sequence.queued_at
+            for sequence in scheduler.waiting.values()
+            if sequence.admitted_at is None and not sequence.job.generated
+        )
         return Load(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             uncomputed_tokens=sum(sequence.table.unscheduled for sequence in sequences),
+            queue_seconds=now - min(unbegun, default=now),
             pages_in_use=storage.pages.held,
             pages_cached=storage.pages.idle,
             pages_total=storage.pages.size,
@@ -131,12 +143,11 @@ class Engine:
     def _new_table(self, source: Job | Probe, generated: Iterable[int] = ()) -> PositionTable:
         encoder = self._runner.encoder
         whole_images = source.images if encoder and encoder.vision.bidirectional else ()
-        salt = hashlib.sha256(source.cache_salt.encode(errors="surrogatepass")).digest()
         return PositionTable(
             self._storage,
             make_items(chain(source.prompt, generated), source.images),
             unbroken=map(positions_of, whole_images),
-            namespace=(self._resets, int.from_bytes(salt)),
+            namespace=self._scheduler.cache.namespace(source.cache_salt),
         )
 
     def _checked(self, plan: StepPlan, news: list[Progress]) -> StepPlan:

@@ -56,6 +56,15 @@ def free_memory(root: Path = Path("/")) -> int:
     return max(free, 0)
 
 
+def resident_memory() -> int:
+    """Bytes of this process."""
+    if pages := _read(Path("/proc/self/statm")).split():
+        return int(pages[1]) * os.sysconf("SC_PAGE_SIZE")
+    import psutil
+
+    return int(psutil.Process().memory_info().rss)
+
+
 def usable_cores(root: Path = Path("/")) -> int:
     """Physical cores: a second thread on one core only competes for its vector units."""
     if hasattr(os, "sched_getaffinity"):

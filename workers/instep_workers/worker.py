@@ -1,78 +1,97 @@
-"""An engine on its own thread, behind a mailbox."""
+"""An engine on its own thread, behind a switchboard."""
 
 import logging
 import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from instep_core.config import EngineConfig
 from instep_core.deep_thread import deep_thread
-from instep_core.errors import EngineError, InstepError
-from instep_core.messages import (
-    Cancel,
-    Command,
-    Job,
-    Probe,
-    Progress,
-    Reply,
-    Report,
-    ResetCache,
-)
+from instep_core.errors import EngineError
+from instep_core.messages import Command, Load, Report
 from instep_core.model_files import resolve_model
 from instep_core.tokenizer import load_tokenizer
-from instep_workers.grammar import GrammarCompiler, GrammarConstraint
+from instep_workers.grammar import GrammarCompiler
+from instep_workers.host import resident_memory
+from instep_workers.intake import Intake
+from instep_workers.sequence import Constraint
 from instep_workers.startup import start_engine
+from instep_workers.switchboard import Switchboard
+
+if TYPE_CHECKING:
+    from instep_workers.parallel.rendezvous import Rendezvous
 
 _log = logging.getLogger(__name__)
 
-# A report costs Ray and the router about 2 ms of the cores that the kernels need, so tokens of
-# short steps travel together. First tokens and endings never wait.
-_JOIN_SECONDS = 0.05
+_MEMORY_SECONDS = 1.0
 
 
 class Worker:
-    def __init__(self, config: EngineConfig) -> None:
-        self._engine, self.info = start_engine(config)
+    """Every method is safe from any thread. Once the engine has stopped, reads raise EngineError.
+
+    A link that fetches no report for `lease_seconds` is closed and its jobs are cancelled. Using it
+    then raises LinkClosedError.
+    """
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        rendezvous: "Rendezvous | None" = None,
+        lease_seconds: float = 30.0,
+    ) -> None:
+        lock = threading.RLock()
+        self._has_commands = threading.Condition(lock)
+        self._has_news = threading.Condition(lock)
+        self._closed = False
+        self._failure: EngineError | None = None
+        self._memory = time.monotonic(), 0
+        self._engine, self.info = start_engine(config, rendezvous=rendezvous, on_lost=self._fail)
         tokenizer = load_tokenizer(resolve_model(config.model, config.revision))
         self._grammars = GrammarCompiler(tokenizer, self.info.vocab_size)
         self._grammar_thread = deep_thread("instep-grammar")
-        self._held: dict[str, tuple[Job, Future[GrammarConstraint]]] = {}
-        """Jobs whose grammars are being compiled. Only the engine's thread touches it."""
-        lock = threading.Lock()
-        self._has_commands = threading.Condition(lock)
-        self._has_news = threading.Condition(lock)
-        self._commands: list[Command] = []
-        self._progress: list[Progress] = []
-        self._replies: list[Reply] = []
-        self._load = self._engine.load()
-        self._report_due: float | None = None
-        self._last_report = 0.0
-        self._closed = False
-        self._failure: EngineError | None = None
+        self._intake = Intake(self._engine, self._compile)
+        self._board = Switchboard(self._engine.load(), lease_seconds)
         self._thread = threading.Thread(target=self._serve, name="instep-engine", daemon=True)
         self._thread.start()
 
-    def send(self, commands: Sequence[Command]) -> None:
-        """Safe from any thread. Commands take effect, in order, before the next step."""
-        with self._has_commands:
-            self._commands += commands
-            self._has_commands.notify()
+    def connect(self) -> int:
+        """Opens a link for one router. No number is used twice."""
+        with self._has_news:
+            return self._board.connect()
 
-    def receive(self, timeout: float) -> Report:
-        """Waits for news, or returns only the load after `timeout`. For one reader."""
+    def disconnect(self, link: int) -> None:
+        """Cancels the link's jobs."""
+        with self._has_news:
+            self._board.disconnect(link)
+            self._has_commands.notify()
+            self._has_news.notify_all()
+
+    def send(self, link: int, commands: Sequence[Command]) -> None:
+        """Commands take effect, in order, before the next step."""
+        with self._has_commands:
+            self._has_commands.notify()
+            self._board.post(link, commands)
+
+    def receive(self, link: int, timeout: float) -> Report:
+        """Waits for news, or returns only the load after `timeout`. For one reader a link."""
         deadline = time.monotonic() + timeout
         with self._has_news:
             while not self._failure:
-                due = deadline if self._report_due is None else min(deadline, self._report_due)
-                if (left := due - time.monotonic()) <= 0:
-                    report = Report(tuple(self._progress), self._load, tuple(self._replies))
-                    self._progress, self._replies = [], []
-                    self._report_due, self._last_report = None, time.monotonic()
+                if (left := min(deadline, self._board.due(link)) - time.monotonic()) <= 0:
+                    report = self._board.take_report(link, self._memory_bytes())
+                    if self._board.has_commands:  # Another link may just have been closed.
+                        self._has_commands.notify()
                     return report
                 self._has_news.wait(left)
             raise self._failure
+
+    def load(self) -> Load:
+        with self._has_news:
+            if self._failure:
+                raise self._failure
+            return self._board.load(self._memory_bytes())
 
     def close(self) -> None:
         """Stops after the step that is running."""
@@ -81,82 +100,55 @@ class Worker:
             self._has_commands.notify()
         self._thread.join()
         self._grammar_thread.shutdown(wait=False, cancel_futures=True)
+        self._engine.close()
 
     def _serve(self) -> None:
         try:
             while (commands := self._next_commands()) is not None:
-                if replies := [reply for command in commands if (reply := self._obey(command))]:
-                    self._publish([], replies)
-                self._publish(self._submit_compiled() + self._engine.step(), [])
-            failure = EngineError("The worker was closed.")
+                if commands:
+                    self._intake.obey(commands)
+                    if self._intake.has_replies:
+                        self._publish()
+                self._intake.step()
+                self._publish()
         except BaseException as error:  # A panic in a Rust library is no Exception.
             _log.exception("The engine stopped")
-            failure = EngineError(f"The engine stopped: {type(error).__name__}: {error}")
+            self._fail(error)
         with self._has_news:
-            self._failure = failure
-            self._has_news.notify()
+            self._failure = self._failure or EngineError("The worker was closed.")
+            self._has_news.notify_all()
 
-    def _obey(self, command: Command) -> Reply | None:
-        match command:
-            case Job():
-                self._cancel(command.id)
-                self._submit(command)
-            case Cancel():
-                self._cancel(command.id)
-            case ResetCache():
-                self._engine.reset_cache()
-                return Reply(command.id)
-            case Probe():
-                return Reply(command.id, self._engine.cached_tokens(command))
-        return None
+    def _fail(self, error: BaseException) -> None:
+        failure = EngineError(f"The engine stopped: {type(error).__name__}: {error}")
+        with self._has_news:
+            self._failure = self._failure or failure
+            self._has_news.notify_all()
 
-    def _submit(self, job: Job) -> None:
-        if job.sampling.grammar is None:
-            self._engine.submit(job)
-            return
-        compiling = self._grammar_thread.submit(self._grammars.constraint, job.sampling.grammar)
-        self._held[job.id] = job, compiling
-        compiling.add_done_callback(lambda _: self.send(()))
+    def _compile(self, grammar: str) -> Future[Constraint]:
+        compiling: Future[Constraint] = self._grammar_thread.submit(
+            self._grammars.constraint, grammar
+        )
+        compiling.add_done_callback(self._wake)
+        return compiling
 
-    def _cancel(self, job_id: str) -> None:
-        self._engine.cancel(job_id)
-        if held := self._held.pop(job_id, None):
-            held[1].cancel()
-
-    def _compiled(self) -> list[str]:
-        return [job_id for job_id, (_, compiling) in self._held.items() if compiling.done()]
-
-    def _submit_compiled(self) -> list[Progress]:
-        """Returns the endings of the jobs whose grammars failed."""
-        failures = []
-        for job, compiling in map(self._held.pop, self._compiled()):
-            error = compiling.exception()
-            if error is None:
-                self._engine.submit(job, compiling.result())
-                continue
-            if not isinstance(error, InstepError):
-                _log.error("A grammar failed to compile", exc_info=error)
-                error = EngineError(f"The grammar failed: {type(error).__name__}: {error}")
-            failures.append(Progress(id=job.id, position=0, error=error))
-        return failures
+    def _wake(self, _: object) -> None:
+        with self._has_commands:
+            self._has_commands.notify()
 
     def _next_commands(self) -> list[Command] | None:
         with self._has_commands:
             self._has_commands.wait_for(
-                lambda: self._commands or self._engine.busy or self._compiled() or self._closed
+                lambda: self._board.has_commands or self._intake.busy or self._closed
             )
-            commands, self._commands = self._commands, []
-            return None if self._closed else commands
+            return None if self._closed else self._board.take_commands()
 
-    def _publish(self, progress: list[Progress], replies: list[Reply]) -> None:
-        load = self._engine.load()
-        load = replace(load, waiting=load.waiting + len(self._held))
-        awaited = replies or any(p.started or p.finish or p.error for p in progress)
-        urgent = awaited or not self._engine.busy
+    def _publish(self) -> None:
+        news = self._intake.take_news()
         with self._has_news:
-            self._progress += progress
-            self._replies += replies
-            self._load = load
-            if urgent or self._report_due is None:
-                self._report_due = 0.0 if urgent else self._last_report + _JOIN_SECONDS
-                self._has_news.notify()
+            if self._board.publish(news):
+                self._has_news.notify_all()
+
+    def _memory_bytes(self) -> int:
+        if (now := time.monotonic()) >= self._memory[0]:
+            self._memory = now + _MEMORY_SECONDS, resident_memory()
+        return self._memory[1]

@@ -132,7 +132,8 @@ def test_a_stream_goes_on_after_its_worker_is_lost(
     script = tokenizer.encode("one two three four five")
     first, spare = holding(3, script=script), FakeWorker(script)
     stranger = FakeWorker(fingerprint="fp_other")
-    tokens, failovers = client.metric("generated_tokens_total"), client.metric("failovers_total")
+    tokens = client.metric("generated_tokens_total")
+    failovers = client.metric("failovers_total", reason="crash")
     served.attach("w0", first)
     options = {"stream": True, "stream_options": {"include_usage": True}, "logprobs": 0}
     reply = background(client.complete, "Count: ", stop=" three four", echo=True, **options)
@@ -154,7 +155,7 @@ def test_a_stream_goes_on_after_its_worker_is_lost(
     assert moved.sampling.seed == first.jobs[0].sampling.seed
     assert not moved.sampling.score_prompt
     assert stranger.jobs == []
-    assert client.metric("failovers_total") == failovers + 1
+    assert client.metric("failovers_total", reason="crash") == failovers + 1
 
 
 def test_attempts_are_bounded(served, client, background):
@@ -162,6 +163,7 @@ def test_attempts_are_bounded(served, client, background):
     reply = background(client.complete, n=2)
     for _ in range(3):
         wait_until(lambda worker=worker: worker.jobs)
+        served.call(served.server.detach, "w0")
         served.attach("w0", worker := holding(0))
 
     assert reply.result().status_code == 503

@@ -1,7 +1,6 @@
 """Images over both fronts, up to the job that a worker gets."""
 
 import base64
-import dataclasses
 import io
 import threading
 
@@ -9,9 +8,9 @@ import grpc
 import pytest
 from PIL import ExifTags, Image
 
+from instep_core.prefixes import milestones
 from instep_proto.v1 import inference_pb2 as pb
 from instep_router.images import loader
-from instep_router.routing import prefix_keys
 from tests.support.fake_worker import MODEL, wait_until
 from tests.support.pictures import asking, image_part, noise, saved
 from tests.support.router_client import CHAT
@@ -109,12 +108,13 @@ def test_kept_and_queued_pixels_are_bounded(front, folders, make_front, decodes)
 def test_routing_tells_images_and_salts_apart(front):
     text = {"role": "system", "content": "Be brief. " * 12}
     one, other = (front.job_for(text, asking(noise(seed=seed))) for seed in (0, 1))
-    keys, before = prefix_keys(one), one.images[0].start // 16
+    names = set(milestones(one.prompt, one.images, ""))
+    before = {(end, name) for end, name in names if end <= one.images[0].start}
 
     assert one.prompt == other.prompt
-    assert 0 < before < len(keys)
-    assert set(keys) & set(prefix_keys(other)) == set(keys[:before])
-    assert set(keys).isdisjoint(prefix_keys(dataclasses.replace(one, cache_salt="tenant")))
+    assert set() < before < names
+    assert names & set(milestones(other.prompt, other.images, "")) == before
+    assert names.isdisjoint(milestones(one.prompt, one.images, "tenant"))
 
 
 def test_data_urls_as_clients_write_them(front):

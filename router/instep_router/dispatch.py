@@ -1,0 +1,211 @@
+"""Sends choices to workers, hands their tokens on, and moves them when a worker is lost."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from instep_core.errors import UnavailableError
+from instep_core.messages import Cancel, Command, Job, Report, Reserve
+from instep_core.prefixes import milestones
+from instep_router.choice import Choice
+from instep_router.config import RouterConfig
+from instep_router.generation import Generation
+from instep_router.metrics import Metrics
+from instep_router.replica import Milestones, MoveReason, Replica, Ticket
+from instep_router.routing import Chooser
+
+CRASHES_BEFORE_RUNNING_ALONE = 2
+# Of `max_jobs_per_worker`. A last survivor should not be sent the whole cluster's queue at once.
+_MOST_SHARES = 4
+
+
+class Dispatcher:
+    def __init__(
+        self, config: RouterConfig, metrics: Metrics, replicas: Mapping[str, Replica]
+    ) -> None:
+        self._config = config
+        self._metrics = metrics
+        self._replicas = replicas
+        self._chooser = Chooser(config.routing)
+        self._tickets: dict[str, Ticket] = {}
+        self.stranded: dict[str, Ticket] = {}
+        """Those that wait for a worker."""
+
+    def fingerprint_for(self, job: Job) -> str:
+        """That of the best worker. At least one must be ready."""
+        ready = [replica for replica in self._replicas.values() if not replica.draining]
+        first = ready[0].info.fingerprint
+        if all(replica.info.fingerprint == first for replica in ready):
+            return first
+        return self._chooser.best(ready, len(job.prompt), self._milestones(job)).info.fingerprint
+
+    def submit(self, generation: Generation) -> None:
+        """The choices of one prompt go to one worker, where they can share its pages."""
+        now = asyncio.get_running_loop().time()
+        for first in range(0, len(generation.choices), generation.n):
+            choices = generation.choices[first : first + generation.n]
+            names = self._milestones(choices[0].job)
+            tickets = [Ticket(generation, c, names, now, now) for c in choices if not c.finish]
+            self._tickets.update((ticket.choice.job.id, ticket) for ticket in tickets)
+            self._place(tickets)
+
+    def stop_jobs(self, generation: Generation) -> None:
+        cancels: defaultdict[Replica, list[Command]] = defaultdict(list)
+        for choice in generation.choices:
+            if ticket := self._tickets.pop(choice.job.id, None):
+                if ticket.replica:
+                    cancels[ticket.replica].append(Cancel(choice.job.id))
+                self._unplace(ticket)
+        for replica, commands in cancels.items():
+            replica.send(commands)
+
+    def deliver(self, replica: Replica, report: Report) -> None:
+        now = asyncio.get_running_loop().time()
+        if report.listed or report.unlisted:
+            self._chooser.update(replica, report.listed, report.unlisted)
+        for reply in report.replies:
+            if (ticket := replica.tickets.get(reply.id)) and ticket.reserving:
+                ticket.reserving = False
+                replica.send([self._job_of(ticket)])
+        for progress in report.progress:
+            if (ticket := replica.tickets.get(progress.id)) is None:
+                continue  # It was cancelled, or has moved, while this report was on its way.
+            if ticket.prefill is not None:
+                self._chooser.end_prefill(replica, ticket)
+                if ticket.moved and ticket.choice.started:
+                    self._metrics.failover_pause_seconds.observe(now - ticket.heard)
+                ticket.moved = None
+            ticket.heard = now
+            if progress.finish or progress.error:
+                self._unplace(self._tickets.pop(progress.id))
+            ticket.generation.advance(ticket.choice, progress)
+            if ticket.choice.finish and self._tickets.pop(progress.id, None):
+                self._unplace(ticket)
+                replica.send([Cancel(progress.id)])  # Only the router sees stop strings.
+
+    def evacuate(self, replica: Replica, reason: MoveReason, *, blame: bool) -> None:
+        """Moves all from a worker that is gone. `blame` says that a job may have been the cause."""
+        self._chooser.update(replica, (), replica.listed)
+        tickets = list(replica.tickets.values())
+        suspects = [ticket for ticket in tickets if blame and not ticket.reserving]
+        for ticket in tickets:
+            self._unplace(ticket)
+            ticket.moved = reason
+        for ticket in suspects:
+            ticket.crashes += 1
+            if ticket.crashes == CRASHES_BEFORE_RUNNING_ALONE:
+                self._metrics.isolated.inc()
+            elif ticket.crashes > CRASHES_BEFORE_RUNNING_ALONE:
+                ticket.generation.fail(
+                    UnavailableError(
+                        f"This request lost its worker {ticket.crashes} times, and was the last "
+                        "one's only request, so it may be the cause. See the server's log."
+                    )
+                )
+        self._place_each(tickets)
+
+    def move_unbegun(self, replica: Replica) -> None:
+        """Takes from a draining worker what it has not begun and another could run."""
+        tickets = [
+            ticket
+            for ticket in replica.tickets.values()
+            if ticket.prefill is not None and self._candidates(ticket)
+        ]
+        if tickets:
+            replica.send([Cancel(ticket.choice.job.id) for ticket in tickets])
+        for ticket in tickets:
+            self._unplace(ticket)
+            ticket.moved = "drain"
+        self._place_each(tickets)
+
+    def place_stranded(self) -> None:
+        self._place_each(list(self.stranded.values()))
+
+    def _milestones(self, job: Job) -> Milestones:
+        if not self._chooser.reads_caches or len(self._replicas) == 1:
+            return ()
+        return milestones(job.prompt, job.images, job.cache_salt)
+
+    def _candidates(self, ticket: Ticket) -> list[Replica]:
+        """The workers that would give the same bits, and have room."""
+        job, fingerprint = ticket.choice.job, ticket.generation.fingerprint
+        length = len(job.prompt) + job.sampling.max_tokens
+        most = _MOST_SHARES * self._config.max_jobs_per_worker
+        able = [
+            replica
+            for replica in self._replicas.values()
+            if replica.info.fingerprint == fingerprint
+            and length <= replica.info.max_context
+            and len(replica.tickets) < most
+            and not replica.draining
+        ]
+        free = [r for r in able if not (r.reservations or r.load.reservations)]
+        if ticket.crashes >= CRASHES_BEFORE_RUNNING_ALONE and 2 * (len(free) - 1) < len(able):
+            # Half of the workers stay free for everyone else.
+            return [r for r in able if r.reservations or r.load.reservations] or able
+        return free or able
+
+    def _place_each(self, tickets: Iterable[Ticket]) -> None:
+        for ticket in tickets:
+            if not ticket.generation.ended:
+                self._place([ticket])
+
+    def _place(self, tickets: Sequence[Ticket]) -> None:
+        """Takes choices of one prompt, which are either all new or only one."""
+        if not tickets:
+            return
+        if not (candidates := self._candidates(tickets[0])):
+            for ticket in tickets:
+                self._strand(ticket)
+            return
+        replica = self._chooser.best(candidates, _length(tickets[0].choice), tickets[0].milestones)
+        commands: list[Command] = []
+        for ticket in tickets:
+            choice = ticket.choice
+            self._unplace(ticket)
+            ticket.replica = replica
+            replica.tickets[choice.job.id] = ticket
+            self._chooser.begin_prefill(replica, ticket, _length(choice))
+            ticket.generation.placed(choice, replica.id)
+            if ticket.moved:
+                self._metrics.failovers.labels(ticket.moved).inc()
+            ticket.reserving = ticket.crashes >= CRASHES_BEFORE_RUNNING_ALONE
+            replica.reservations += ticket.reserving
+            commands.append(Reserve(choice.job.id) if ticket.reserving else self._job_of(ticket))
+        replica.send(commands)
+
+    def _job_of(self, ticket: Ticket) -> Job:
+        job = ticket.choice.remaining_job()
+        if not ticket.moved:
+            return job
+        return replace(job, age=asyncio.get_running_loop().time() - ticket.admitted)
+
+    def _unplace(self, ticket: Ticket) -> None:
+        job_id = ticket.choice.job.id
+        if replica := ticket.replica:
+            self._chooser.end_prefill(replica, ticket)
+            replica.reservations -= ticket.crashes >= CRASHES_BEFORE_RUNNING_ALONE
+            del replica.tickets[job_id]
+            if not replica.tickets:
+                replica.emptied.set()
+        elif ticket.deadline:
+            ticket.deadline.cancel()
+            del self.stranded[job_id]
+        ticket.replica = ticket.deadline = None
+
+    def _strand(self, ticket: Ticket) -> None:
+        if ticket.deadline:
+            return
+        seconds = self._config.replacement_timeout
+        error = UnavailableError(
+            f"No worker with the fingerprint {ticket.generation.fingerprint} could take this "
+            f"request within {seconds:g} seconds. Try again."
+        )
+        loop = asyncio.get_running_loop()
+        ticket.deadline = loop.call_later(seconds, ticket.generation.fail, error)
+        self.stranded[ticket.choice.job.id] = ticket
+
+
+def _length(choice: Choice) -> int:
+    return len(choice.job.prompt) + len(choice.tokens)
