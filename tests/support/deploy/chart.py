@@ -61,9 +61,9 @@ def helm(*arguments, values=(), kubeconfig=None):
     with tempfile.TemporaryDirectory() as home:
         command = [program("helm"), *map(str, arguments)]
         for number, layer in enumerate(values):
-            path = layer if isinstance(layer, Path) else Path(home, f"{number}.json")
+            path = layer if isinstance(layer, Path) else Path(home, f"{number}.yaml")
             if path is not layer:
-                path.write_text(json.dumps(layer))
+                path.write_text(json.dumps(layer, ensure_ascii=False), "utf-8")
             command.append(f"--values={path}")
         if kubeconfig is None:
             kubeconfig = Path(home, "no-cluster")

@@ -1,0 +1,204 @@
+"""What the chart renders, and that the command line takes it."""
+
+import collections
+import json
+import re
+import typing
+
+import pytest
+import typer
+import yaml
+
+import instep
+from instep._cli import app
+from instep_cluster.config import MAX_WORKERS
+from instep_core.config import MAX_DRAFT_TOKENS, DType, Quantization
+from tests.support.deploy.chart import (
+    CHART,
+    EVERYTHING,
+    EXAMPLES,
+    REQUIRED,
+    Release,
+    command_and_environment,
+    helm,
+    selects,
+    succeeded,
+)
+from tests.support.programs import ROOT
+
+pytestmark = pytest.mark.deploy
+
+SECRETS = collections.defaultdict(lambda: collections.defaultdict(lambda: "secret"))
+COMMANDS = typer.main.get_command(app).commands
+SCHEMA = json.loads((CHART / "values.schema.json").read_text())
+# Secrets, which pods get from the environment or from files, and counts, which are of pods.
+NOT_FOR_PODS = {
+    "--api-key",
+    "--admin-key",
+    "--admin-key-file",
+    "--context-store",
+    "--workers",
+    "--routers",
+}
+KUBERAY = {"kuberay": {"enabled": True}, "secrets": {"headRedis": {"name": ""}}}
+
+
+@pytest.fixture(scope="module")
+def everything():
+    return Release(EVERYTHING)
+
+
+def parsed(release, role):
+    """The pod's command, as instep's own parser reads it."""
+    words, variables = command_and_environment(release.container(role), "10.0.0.7", SECRETS)
+    assert words[0] == "instep"
+    command = COMMANDS[words[1]]
+    known = {parameter.envvar for parameter in command.params}
+    assert {name for name in variables if name.startswith("INSTEP_")} <= known
+    return command.make_context(words[1], words[2:]).params
+
+
+@pytest.mark.parametrize("values", [*EXAMPLES.values(), EVERYTHING], ids=[*EXAMPLES, "everything"])
+def test_lint(values):
+    succeeded(helm("lint", "--strict", CHART, values=[REQUIRED, values]))
+
+
+def test_values_reach_their_flags(everything):
+    router, worker = parsed(everything, "router"), parsed(everything, "worker")
+    for flags in (router, worker):
+        assert flags["max_context"] == 1_000_000
+        assert flags["cache_tokens"] == 4096
+        assert flags["ray_address"] == "instep-llm-head:6379"
+        assert flags["node_ip"] == "10.0.0.7"
+    assert (worker["tensor_parallel"], worker["pipeline_parallel"]) == (2, 3)
+    assert (worker["draft"], worker["draft_tokens"], worker["device"]) == ("ngram", 3, "cuda")
+    assert everything.container("worker")["resources"]["limits"] == {"nvidia.com/gpu": 6}
+    assert parsed(everything, "head")["port"] == 6379
+
+    scaling = parsed(Release(EVERYTHING, KUBERAY), "router")
+    assert (scaling["min_workers"], scaling["max_workers"]) == (1, 4)
+    assert (scaling["tensor_parallel"], scaling["draft"]) == (2, "ngram")
+
+
+def test_the_chart_and_the_command_have_the_same_flags():
+    """Even one in a branch that no test renders. Each flag of the server has its way in."""
+    paths = [*(CHART / "templates").rglob("*.*"), CHART / "extra-flags.txt"]
+    text = "".join(path.read_text() for path in paths)
+    flags = set(re.findall(r"(?<![\w-])--[a-z][a-z-]*", text))
+    for table in re.findall(r'"instep.flags" \(dict(.*?)\) }}', text, re.DOTALL):
+        flags |= {f"--{name}" for name in re.findall(r'"([a-z-]+)"', table)}
+    serve, node = (
+        {flag for parameter in COMMANDS[name].params for flag in parameter.opts if "--" in flag}
+        for name in ("serve", "node")
+    )
+    assert flags <= serve | node
+    assert serve - flags == NOT_FOR_PODS, "Add a new flag to helm/extra-flags.txt."
+
+
+def test_the_chart_agrees_with_the_code():
+    model, draft = (SCHEMA["properties"][key]["properties"] for key in ("model", "draft"))
+    assert set(model["dtype"]["enum"]) == {"", *typing.get_args(DType)}
+    assert set(model["quantize"]["enum"]) == {"", *typing.get_args(Quantization)}
+    assert draft["tokens"]["maximum"] == MAX_DRAFT_TOKENS
+    assert SCHEMA["properties"]["kuberay"]["properties"]["maxWorkers"]["maximum"] == MAX_WORKERS
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == instep.__version__
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '/models/my "best" model\'s folder',
+        "$(RAY_AUTH_TOKEN) $$ $HOME `id`; \\n",
+        "--help",
+        "a: {b} # {{ .Values }} %s <&>",
+        "模型 é 😀",
+        "1e6",
+    ],
+)
+def test_a_name_stays_one_argument(text):
+    release = Release({"model": {"name": text, "servedName": text}, "draft": {"source": text}})
+    for role in ("router", "worker"):
+        flags = parsed(release, role)
+        assert flags["model"] == flags["served_model_name"] == text
+    assert flags["draft"] == text
+
+
+def test_values_saved_on_windows_read_like_clean_ones(tmp_path):
+    path = tmp_path / "values.yaml"
+    path.write_text(EXAMPLES["8-gpus"].read_text(), "utf-8-sig", newline="\r\n")
+    assert Release(path).objects == Release(EXAMPLES["8-gpus"]).objects
+
+
+@pytest.mark.parametrize("mode", [{}, KUBERAY], ids=["plain", "kuberay"])
+def test_every_pod_is_locked_down(mode):
+    release = Release(EVERYTHING, mode)
+    assert release.pods.keys() == {"head", "router", "worker", "test"}
+    for role, pod in release.pods.items():
+        assert pod["spec"]["enableServiceLinks"] is False
+        assert release.container(role)["securityContext"]["readOnlyRootFilesystem"] is True
+        # KubeRay's autoscaler lives in the head's pod, and calls the API.
+        if not (mode and role == "head"):
+            assert pod["spec"]["automountServiceAccountToken"] is False
+
+
+def test_only_the_releases_own_pods_reach_ray(everything):
+    labels = {role: pod["metadata"]["labels"] for role, pod in everything.pods.items()}
+    labels["stranger"] = Release(name="other").pods["worker"]["metadata"]["labels"]
+
+    def reaches(source, target, port):
+        policies = [policy["spec"] for policy in everything.all("NetworkPolicy")]
+        applied = [policy for policy in policies if selects(policy["podSelector"], labels[target])]
+        return not applied or any(
+            {"port": port} in rule.get("ports", [{"port": port}])
+            and any(selects(p["podSelector"], labels[source]) for p in peers)
+            for policy in applied
+            for rule in policy["ingress"]
+            for peers in [[peer for peer in rule["from"] if "podSelector" in peer]]
+        )
+
+    ray = ("head", "router", "worker")
+    for target in ray:
+        assert [source for source in labels if reaches(source, target, 6379)] == [
+            source for source in labels if source in ray
+        ]
+    assert reaches("test", "router", 8000)
+    assert not reaches("stranger", "router", 8000)
+
+
+def test_the_grace_period_outlasts_the_drain():
+    release = Release({"drainTimeout": 600})
+    for role in ("router", "worker"):
+        hook = release.container(role).get("lifecycle", {}).get("preStop", {"sleep": {}})
+        busy = hook["sleep"].get("seconds", 0) + parsed(release, role)["drain_timeout"]
+        assert release.pods[role]["spec"]["terminationGracePeriodSeconds"] > busy >= 600
+
+
+def test_the_ingress_has_every_route_but_the_internal_ones(everything):
+    source = "".join(path.read_text() for path in (ROOT / "router").rglob("*.py"))
+    routes = re.findall(r'@(?:app|routes)\.\w+\("(/\w+)', source)
+    (rule,) = everything.one("Ingress")["spec"]["rules"]
+    assert {path["path"] for path in rule["http"]["paths"]} == {*routes} - {"/metrics", "/live"}
+
+
+def test_each_router_is_scraped_once(everything):
+    selector = everything.one("ServiceMonitor")["spec"]["selector"]
+    scraped = [s for s in everything.all("Service") if selects(selector, s["metadata"]["labels"])]
+    assert [service["metadata"]["name"] for service in scraped] == ["instep-llm"]
+
+
+def test_alerts_are_narrowed_to_the_release(everything):
+    def rules(file):
+        return [rule["expr"] for group in file["groups"] for rule in group["rules"]]
+
+    shipped = rules(everything.one("PrometheusRule")["spec"])
+    assert len(shipped) == len(rules(yaml.safe_load((CHART / "files/alerts.yaml").read_text()))) > 0
+    for expression in shipped:
+        assert 'namespace="team", job="instep-llm"' in expression
+        assert "job=~" not in expression
+
+
+def test_dashboards_are_shipped_unchanged(everything):
+    shipped = {k: v for item in everything.all("ConfigMap") for k, v in item["data"].items()}
+    files = list((CHART / "files/dashboards").glob("*.json"))
+    assert files
+    assert shipped == {f"instep-{path.name}": path.read_text() for path in files}
