@@ -1,0 +1,16 @@
+import pytest
+
+from tests.support.ranks import Groups
+
+
+@pytest.fixture(scope="session")
+def _groups():
+    groups = Groups()
+    yield groups
+    groups.close()
+
+
+@pytest.fixture
+def groups(_groups):
+    yield _groups
+    assert _groups.close_engines() == []
