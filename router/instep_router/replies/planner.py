@@ -1,25 +1,22 @@
 """Decides, for one prompt, which grammar the reply follows and how it is parsed."""
 
-import asyncio
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from instep_core.deep_thread import deep_thread
-from instep_core.errors import InvalidRequestError, OverloadedError, RequestTooLargeError
+from instep_core.errors import InvalidRequestError, RequestTooLargeError
 from instep_core.tokenizer import Tokenizer
 from instep_router.replies.calls import NAME_CHARACTERS
+from instep_router.replies.compiler import Compiler
 from instep_router.replies.dialects import GEMMA_QUOTE, call_format, reasoning_format
-from instep_router.replies.grammars import ReplyGrammar
+from instep_router.replies.order import GrammarOrder
 from instep_router.replies.parser import ReplyLayout, ReplyParser
 from instep_router.replies.stream import ReplyStream
-from instep_router.replies.structures import checked_schema, compiled, structure_grammar
 from instep_router.replies.wishes import Structure, ToolUse
 from instep_router.text.chat import ChatTemplate
 from instep_router.text.stream import TextStream
 
 MAX_TOOLS = 512
-_MOST_WAITING = 256
 _NAME = re.compile(f"{NAME_CHARACTERS}{{1,128}}")
 _TAIL_TOKENS = 24  # Enough for a marker that is spelled byte by byte.
 
@@ -42,8 +39,7 @@ class ReplyPlanner:
         self._tokenizer = tokenizer
         self._reasoning = reasoning_format(template.source)
         self._calls = call_format(template.source)
-        self._thread = deep_thread("instep-grammar")
-        self._waiting = 0
+        self._compiler = Compiler()
 
     async def plan(
         self,
@@ -55,25 +51,18 @@ class ReplyPlanner:
         """Without `tool_use`, the prompt is not a chat, and the whole reply is content."""
         tail = self._tokenizer.decode(prompt[-_TAIL_TOKENS:], skip_special=False).rstrip()
         layout = ReplyLayout() if tool_use is None else self._layout(tail, tool_use, structure)
-        plan = ReplyPlan(self._tokenizer, layout, frozenset(self._markers(layout).values()))
+        markers = self._markers(layout)
+        plan = ReplyPlan(self._tokenizer, layout, frozenset(markers.values()))
         if structure is None and not (tool_use and tool_use.forced):
             return plan
-        if self._waiting >= _MOST_WAITING:
-            raise OverloadedError(
-                f"{self._waiting} grammars are waiting to be checked, which is the limit. "
-                "Try again shortly."
-            )
-        self._waiting += 1
-        try:
-            grammar = await asyncio.get_running_loop().run_in_executor(
-                self._thread, self._grammar, layout, tail, tool_use or ToolUse(), structure
-            )
-        finally:
-            self._waiting -= 1
-        return replace(plan, grammar=grammar)
+        thinks = layout.reasoning is not None and not tail.endswith(layout.reasoning.close)
+        # Tools that are not offered have not been checked, and may nest too deep to be sent.
+        use = replace(tool_use, tools=tool_use.offered) if tool_use else ToolUse()
+        order = GrammarOrder(layout, markers, thinks, use, structure)
+        return replace(plan, grammar=await self._compiler.compile(order))
 
     def close(self) -> None:
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        self._compiler.close()
 
     def _layout(self, tail: str, use: ToolUse, structure: Structure | None) -> ReplyLayout:
         _check_tools(use)
@@ -99,22 +88,6 @@ class ReplyPlanner:
             texts += re.findall("<[^>]+>", form.open + form.close) if form else ()
         special = self._tokenizer.special_tokens
         return {text: special[text] for text in texts if text in special}
-
-    def _grammar(
-        self, layout: ReplyLayout, tail: str, use: ToolUse, structure: Structure | None
-    ) -> str:
-        content = None
-        if structure:
-            content = structure_grammar(structure)
-            alone = compiled(structure.field, [content])
-            if layout == ReplyLayout():
-                return alone
-        tools = [tool for tool in use.offered if use.name in (None, tool.name)]
-        checked_schema("tools", {tool.name: tool.parameters for tool in tools})
-        thinks = layout.reasoning is not None and not tail.endswith(layout.reasoning.close)
-        writer = ReplyGrammar(layout, self._markers(layout))
-        grammars = writer.write(None if use.forced else content, tools, thinks)
-        return compiled(structure.field if structure and not tools else "tools", grammars)
 
 
 def _check_tools(use: ToolUse) -> None:

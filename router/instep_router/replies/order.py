@@ -1,0 +1,36 @@
+"""All that decides one reply's grammar, as a value that another process can be sent."""
+
+from dataclasses import dataclass
+
+from instep_router.replies.grammars import ReplyGrammar
+from instep_router.replies.parser import ReplyLayout
+from instep_router.replies.structures import checked_schema, compiled, structure_grammar
+from instep_router.replies.wishes import Structure, ToolUse
+
+
+@dataclass(frozen=True, slots=True)
+class GrammarOrder:
+    layout: ReplyLayout
+    markers: dict[str, int]
+    thinks: bool
+    use: ToolUse
+    structure: Structure | None
+
+    @property
+    def field(self) -> str:
+        """What to blame for a failure of the whole."""
+        return self.structure.field if self.structure else "tools"
+
+    def write(self) -> str:
+        """Checks it too, which may take any time."""
+        use, structure, content = self.use, self.structure, None
+        if structure:
+            content = structure_grammar(structure)
+            alone = compiled(structure.field, [content])
+            if self.layout == ReplyLayout():
+                return alone
+        tools = [tool for tool in use.offered if use.name in (None, tool.name)]
+        checked_schema("tools", {tool.name: tool.parameters for tool in tools})
+        writer = ReplyGrammar(self.layout, self.markers)
+        grammars = writer.write(None if use.forced else content, tools, self.thinks)
+        return compiled("tools" if tools else self.field, grammars)

@@ -1,0 +1,37 @@
+import asyncio
+
+import psutil
+import pytest
+
+from instep_core.errors import RequestTooLargeError
+from instep_router.replies import compiler
+from instep_router.replies.order import GrammarOrder
+from instep_router.replies.parser import ReplyLayout
+from instep_router.replies.wishes import Structure, ToolUse
+
+
+def order(kind, value):
+    return GrammarOrder(ReplyLayout(), {}, False, ToolUse(), Structure(kind, value, "f"))
+
+
+def test_a_slow_grammar_is_stopped_and_others_go_on(monkeypatch):
+    monkeypatch.setattr(compiler, "MAX_SECONDS", 0.3)
+    rules = "".join(f'r{i} ::= r{i + 1} "a"\n' for i in range(4000))
+    slow = order("grammar", f'root ::= r0\n{rules}r4000 ::= "a"')
+    quick = order("regex", "a+")
+    before = set(psutil.Process().children())
+
+    async def main():
+        made = compiler.Compiler()
+        stopped = asyncio.create_task(made.compile(slow))
+        await asyncio.sleep(0)
+        assert await made.compile(quick) == quick.write()
+        assert len(set(psutil.Process().children()) - before) >= 1
+        with pytest.raises(RequestTooLargeError, match=r"f takes more than 0\.3 seconds") as caught:
+            await stopped
+        assert caught.value.field == "f"
+        assert await made.compile(quick) == quick.write()
+        made.close()
+
+    asyncio.run(main())
+    assert set(psutil.Process().children()) <= before
