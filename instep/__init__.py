@@ -20,6 +20,7 @@ from instep._results import (
     Usage,
 )
 from instep_core.errors import (
+    AuthenticationError,
     ConfigError,
     ConflictError,
     ContextLengthError,
@@ -27,6 +28,7 @@ from instep_core.errors import (
     InvalidRequestError,
     NotFoundError,
     OverloadedError,
+    PermissionDeniedError,
     RequestTooLargeError,
     RetryableError,
     UnavailableError,
@@ -38,6 +40,7 @@ __all__ = [
     "LLM",
     "AsyncClient",
     "AsyncContext",
+    "AuthenticationError",
     "BatchError",
     "ChatOptions",
     "Choice",
@@ -55,6 +58,7 @@ __all__ = [
     "NotFoundError",
     "Options",
     "OverloadedError",
+    "PermissionDeniedError",
     "Reply",
     "RequestTooLargeError",
     "RetryableError",
