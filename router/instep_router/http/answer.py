@@ -21,6 +21,7 @@ STREAM_HEADERS = (
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Or nginx holds the tokens back.
 )
+_INLINE_SCORES = 64
 
 
 class Cancellable(Response, ABC):
@@ -83,7 +84,8 @@ class Answer(Cancellable):
         try:
             async for deltas in generation:
                 chunks = (chunk for delta in deltas for chunk in layout.chunks(delta))
-                if any(delta.echo for delta in deltas):
+                # A slow reader's scores pile up, as do those of a prompt.
+                if any(delta.echo or len(delta.scores) > _INLINE_SCORES for delta in deltas):
                     events = await asyncio.to_thread(_events, chunks)
                 else:
                     events = _events(chunks)

@@ -24,6 +24,9 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        if self.scheme == "http":
+            # Or the last bytes of an unread answer would keep a closing socket for ever.
+            transport.set_write_buffer_limits(high=1)
         self._expect_request()
 
     def connection_lost(self, exc: Exception | None) -> None:

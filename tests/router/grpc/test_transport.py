@@ -116,6 +116,7 @@ def test_the_message_limit_is_the_body_limit(empty_front):
 
 
 def test_a_long_call_survives_keepalive_pings(make_front):
+    """Six pings during a silent call, as in three minutes with one every 30 seconds."""
     front = make_front(("grpc.keepalive_time_ms", 1000), ("grpc.http2.max_pings_without_data", 0))
     front.worker.hold_after = 0
     call = begin(front, streamed=False, max_tokens=2)
