@@ -1,0 +1,97 @@
+"""A few ops on random weights."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from instep_kernels.blocks import FP8_KIND, Blocks
+from instep_kernels.cache_layers import CacheLayer
+from instep_kernels.codes import SCHEMES, quantize_q8, read_blocks, to_floats
+from instep_kernels.handles import Act, Matrix, Vector
+from instep_kernels.ops import Backend, Ops
+
+VOCABULARY = 50
+ROUNDED = "q8_0"
+"""Floats that the back end quantises."""
+FLOATS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+
+# Where a block keeps its float16 numbers. Its other bytes may hold anything.
+_HALVES = {"Q4_1": (0, 2), "Q5_1": (0, 2), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,)}
+
+
+def random_blocks(kind: str, outputs: int, inputs: int, random: np.random.Generator) -> Blocks:
+    scheme = SCHEMES[kind]
+    blocks = random.integers(
+        0, 256, (outputs, inputs // scheme.block, scheme.block_bytes), np.uint8
+    )
+    scales = (
+        [(0, np.float32)]
+        if kind == FP8_KIND
+        else [(at, np.float16) for at in _HALVES.get(kind, (0,))]
+    )
+    for at, dtype in scales:
+        numbers = blocks[..., at : at + np.dtype(dtype).itemsize].view(dtype)
+        numbers[:] = random.normal(0, 1e-3, numbers.shape)
+    if kind == FP8_KIND:
+        codes = blocks[..., 4:]
+        codes[codes & 0x7F == 0x7F] = 0  # NaN
+    return Blocks(kind, inputs, blocks.reshape(outputs, -1))
+
+
+class Weights:
+    """Every instance makes the same ones, if it is asked in the same order."""
+
+    def __init__(self, backend: Backend, *, unpacks: bool = False) -> None:
+        """With `unpacks`, the back end gets the values of quantised weights as floats."""
+        self._backend, self._unpacks, self._random = backend, unpacks, np.random.default_rng(0)
+
+    def matrix(self, kind: str, outputs: int, inputs: int, *, bias: bool = False) -> Matrix:
+        added = self._normal(outputs) if bias else None
+        if kind in SCHEMES:
+            blocks = random_blocks(kind, outputs, inputs, self._random)
+            if kind in self._backend.block_kinds and not self._unpacks:
+                return self._backend.matrix(blocks, added)
+            parts = read_blocks(SCHEMES[kind], torch.from_numpy(blocks.rows))
+            return self._backend.matrix(to_floats(SCHEMES[kind], parts), added)
+        floats = self._normal(outputs, inputs) / inputs**0.5
+        if kind != ROUNDED:
+            return self._backend.matrix(floats.to(FLOATS[kind]), added)
+        if not self._unpacks:
+            return self._backend.matrix(floats, added, "q8_0")
+        rounded = to_floats(SCHEMES["Q8_0"], quantize_q8(floats))
+        return self._backend.matrix(rounded[:, :inputs].contiguous(), added)
+
+    def vector(self, size: int, low: float = -1.0, high: float = 1.0) -> Vector:
+        return self._backend.vector(torch.from_numpy(self._random.uniform(low, high, size)))
+
+    def _normal(self, *shape: int) -> torch.Tensor:
+        return torch.from_numpy(self._random.standard_normal(shape, np.float32))
+
+
+Compute = Callable[..., Sequence[Act]]
+"""From `Ops` and the inputs to results."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Case:
+    build: Callable[[Weights], Compute]
+    widths: tuple[int, ...] = ()
+    """Of its inputs."""
+    layers: tuple[CacheLayer, ...] = ()
+    kv_dtype: torch.dtype = torch.float32
+    length: int = 21
+    """Of the sequence whose results are compared."""
+    tolerance: float = 2e-5
+    """As a share of a result's largest value."""
+    coarse: bool = False
+    """Whether its inputs survive a product's rounding, be it to 16 bits or to blocks of 8."""
+    image: range = range(0)
+    """The positions that hold an image. It starts after the first and ends before the last."""
+    selects: bool = False
+    """Whether its results are of `Ops.select_outputs`."""
+
+    def forward(self, weights: Weights) -> Callable[[Ops], Sequence[Act]]:
+        compute = self.build(weights)
+        return lambda ops: compute(ops, *(ops.input(*each) for each in enumerate(self.widths)))

@@ -1,0 +1,83 @@
+"""The cases, by name."""
+
+from typing import get_args
+
+import torch
+
+from instep_kernels.cache_layers import KvLayer
+from instep_kernels.codes import SCHEMES
+from instep_kernels.comparisons import dense, mixers
+from instep_kernels.comparisons.case import FLOATS, ROUNDED
+from instep_kernels.handles import Activation
+from instep_kernels.mixer_ops import Routing
+
+_GROUPED = Routing(
+    chosen=3, scoring="sigmoid", groups=5, chosen_groups=2, renormalize=True, scale=2.5
+)
+
+CASES = {
+    **{f"product/{kind}": dense.product(kind, (70, 24), 100, 21, bias=True) for kind in FLOATS},
+    **{f"product/{kind}": dense.product(kind, (40,), 512, 21) for kind in SCHEMES},
+    "product/ragged-blocks": dense.product("Q5_0", (33,), 160, 21),
+    "product/quantised-here": dense.product(ROUNDED, (33,), 72, 21, bias=True),
+    "product/segments": dense.product("bfloat16", (48, 16), 1024, 140, bias=True),
+    **{f"embedding/{kind}": dense.embedding(kind, 72) for kind in (*FLOATS, ROUNDED)},
+    **{f"embedding/{kind}": dense.embedding(kind, 512) for kind in SCHEMES},
+    "embedding/shard": dense.embedding("float16", 72, first=20, count=15),
+    "arithmetic": dense.arithmetic(70),
+    **{f"activation/{kind}": dense.activation(kind, 30) for kind in get_args(Activation)},
+    "rearrangement": dense.rearrangement(60, 10),
+    "selection": dense.selection(40),
+    "norms": dense.norms(60, 20),
+    "rotation/whole": dense.rotation(3, 20, 10),
+    "rotation/axes": dense.rotation(2, 24, 5, axes=2),
+    "attention/grouped": dense.attention(KvLayer(2, 32), 3, 75),
+    "attention/float32": dense.attention(KvLayer(1, 20), 1, 40, torch.float32),
+    "attention/window": dense.attention(KvLayer(1, 24, window=37), 2, 140),
+    "attention/image": dense.attention(KvLayer(1, 16, window=21), 2, 100, image=range(40, 75)),
+    "attention/head-of-256": dense.attention(KvLayer(1, 256), 1, 36),
+    "attention/head-of-512": dense.attention(KvLayer(1, 512), 2, 36),
+    "stored-rows/float32": dense.stored_rows(37, torch.float32),
+    "stored-rows/bfloat16": dense.stored_rows(37, torch.float16),
+    "convolution/silu": mixers.convolution(70, 4),
+    "convolution/plain": mixers.convolution(24, 3, plain=True),
+    "mamba2": mixers.mamba2(4, 20, 2, 72),
+    "gated-delta/grouped": mixers.gated_delta(4, 12, 2, 24),
+    "gated-delta/tiled": mixers.gated_delta(4, 20, 2, 72, tiled=True),
+    "routing/softmax": mixers.routing(20, Routing(chosen=3), scaled=True),
+    "routing/groups": mixers.routing(20, _GROUPED, biased=True),
+    "experts/separate": mixers.experts("float32", "separate", "silu", (3, 40, 24), 2, 30),
+    "experts/fused": mixers.experts("bfloat16", "fused", "gelu_tanh", (5, 72, 40), 2, 9),
+    "experts/ungated": mixers.experts("Q4_0", "ungated", "relu2", (3, 64, 32), 2, 9),
+}
+"""Small and awkward in shape. Triton's interpreter runs each in a few seconds."""
+
+_LONG = 600
+
+LARGE_CASES = {
+    "llama-8b/qkv": dense.product("bfloat16", (4096, 1024, 1024), 4096, _LONG),
+    "llama-8b/up": dense.product("bfloat16", (14336,), 4096, _LONG),
+    "llama-8b/down": dense.product("float16", (4096,), 14336, _LONG),
+    **{f"llama-8b/{kind}": dense.product(kind, (4096,), 4096, _LONG) for kind in SCHEMES},
+    "llama-8b/embedding": dense.embedding("Q6_K", 4096),
+    "llama-8b/norms": dense.norms(4096, 128),
+    "llama-8b/activation": dense.activation("silu", 14336),
+    "llama-8b/attention": dense.attention(KvLayer(8, 128), 4, _LONG),
+    "llama-8b/stored-rows": dense.stored_rows(4096, torch.float16),
+    "gpt2/qkv": dense.product("float32", (2304,), 768, _LONG, bias=True),
+    "gpt2/attention": dense.attention(KvLayer(12, 64), 1, _LONG, torch.float32),
+    "siglip/attention": dense.attention(KvLayer(16, 72), 1, _LONG, image=range(1, _LONG - 1)),
+    "gemma4/sliding": dense.attention(KvLayer(4, 256, window=512), 2, _LONG, image=range(300, 556)),
+    "gemma4/full": dense.attention(KvLayer(2, 512), 8, _LONG),
+    "gemma4/full-float32": dense.attention(KvLayer(1, 512), 8, _LONG, torch.float32),
+    "qwen3.5/rearrangement": dense.rearrangement(8192, 256),
+    "qwen3.5/convolution": mixers.convolution(8192, 4),
+    "qwen3.5/gated-delta": mixers.gated_delta(32, 128, 16, 128),
+    "nemotron-h/mamba2": mixers.mamba2(128, 64, 8, 128),
+    "nemotron-h/routing": mixers.routing(
+        512, Routing(chosen=22, scoring="sigmoid", groups=8, chosen_groups=4), biased=True
+    ),
+    "qwen3-moe/experts": mixers.experts("bfloat16", "separate", "silu", (32, 2048, 768), 8, _LONG),
+    "qwen3-moe/Q4_K": mixers.experts("Q4_K", "separate", "silu", (32, 2048, 768), 8, _LONG),
+}
+"""At real models' widths, where the pieces and the whole take different tiles. For a card."""

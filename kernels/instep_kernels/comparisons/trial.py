@@ -1,0 +1,205 @@
+"""Runs a case's sequence in one step, and again in pieces among strangers."""
+
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from instep_kernels.batch import NO_SLOT, Batch, Ints
+from instep_kernels.cache_layers import (
+    PAGE_TOKENS,
+    CacheMemory,
+    KvLayer,
+    KvPlace,
+    PagedLayer,
+    StateLayer,
+    first_visible,
+)
+from instep_kernels.comparisons.case import VOCABULARY, Case, Weights
+from instep_kernels.ops import Backend
+from instep_kernels.reference.backend import ReferenceBackend
+
+Floats = NDArray[np.float32]
+
+_NAN = 255
+"""As every byte of a float."""
+_GAP = 64
+_STRANGERS = (2, 1)
+"""How many rows come before and after a piece."""
+_REJECTED = 2
+_SLOTS = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    error: float
+    """The largest difference from the reference, as a share of its largest value."""
+    tolerance: float
+    invariant: bool
+    """Whether both runs gave the same bits."""
+    contained: bool
+    """Whether the pages and slots that no step names were left alone."""
+
+    @property
+    def close(self) -> bool:
+        return self.error <= self.tolerance and self.contained
+
+    @property
+    def passed(self) -> bool:
+        return self.close and self.invariant
+
+
+def compare(case: Case, backend: Backend) -> Outcome:
+    reference = ReferenceBackend()
+    expected = Trial(case, reference, Weights(reference, unpacks=True)).whole()
+    trial = Trial(case, backend, Weights(backend))
+    whole = trial.whole()
+    contained = trial.contained()
+    pieces = trial.in_pieces()
+    errors = [
+        np.abs(found - wanted).max() / np.abs(wanted).max()
+        for run in (whole, pieces)
+        for found, wanted in zip(run, expected, strict=True)
+    ]
+    return Outcome(
+        error=float(np.max(errors)),
+        tolerance=case.tolerance,
+        invariant=all(a.tobytes() == b.tobytes() for a, b in zip(whole, pieces, strict=True)),
+        contained=contained and trial.contained(),
+    )
+
+
+class _Span(NamedTuple):
+    sequence: int
+    positions: range
+    read: int = NO_SLOT
+    write: int = 1
+    rejected: int = 0
+    """Rows after `positions`, as of drafts that a later step takes back."""
+
+
+class Trial:
+    """The cache starts full of NaN, with its pages in a random order. Page and slot 0 are spare."""
+
+    def __init__(self, case: Case, backend: Backend, weights: Weights) -> None:
+        self._case, random = case, np.random.default_rng(1)
+        rows = case.length + _REJECTED
+        # The compared sequence, two strangers, and the rows that get rejected.
+        self._tokens = random.integers(0, VOCABULARY, (4, rows), np.int32)
+        self._inputs = [self._random_inputs(random, rows, width) for width in case.widths]
+        width = case.widths[0] if case.widths else 0
+        self._image = random.standard_normal((len(case.image), width), np.float32)
+        pages_each = -(-rows // PAGE_TOKENS)
+        self._tables = 1 + random.permutation(3 * pages_each).reshape(3, -1).astype(np.int32)
+
+        places: dict[PagedLayer, KvPlace] = {}
+        offsets: dict[StateLayer, int] = {}
+        page_bytes = slot_bytes = _GAP
+        for layer in case.layers:
+            if isinstance(layer, StateLayer):
+                offsets[layer] = slot_bytes
+                slot_bytes += -(-4 * layer.size // _GAP) * _GAP
+            else:
+                # Group 0 has only decoys, which name page 0.
+                places[layer] = KvPlace(1, page_bytes)
+                page_bytes += layer.page_bytes(case.kv_dtype)
+        self._cache = CacheMemory(
+            pages=backend.reserve(1 + self._tables.size, page_bytes),
+            kv_dtype=case.kv_dtype,
+            kv_places=places,
+            states=backend.reserve(_SLOTS, slot_bytes),
+            state_offsets=offsets,
+        )
+        self._program = backend.compile(case.forward(weights), self._cache)
+
+    def whole(self) -> list[Floats]:
+        return self._run([[_Span(0, range(self._case.length))]])
+
+    def in_pieces(self) -> list[Floats]:
+        """The first row alone; a long piece, crowded and with drafts; then the last row alone."""
+        length, (before, after) = self._case.length, _STRANGERS
+        cuts = [0, 1, length // 3, length - 1, length]
+        cuts = [cut for cut in cuts if cut not in self._case.image[1:]]
+        steps = []
+        for turn, (start, end) in enumerate(pairwise(cuts)):
+            own = _Span(0, range(start, end), 2 - turn % 2 if turn else NO_SLOT, 1 + turn % 2)
+            if end - start == 1:
+                steps.append([own])
+            else:
+                strangers = _Span(1, range(before), write=3), _Span(2, range(after), write=4)
+                steps.append([strangers[0], own._replace(rejected=_REJECTED), strangers[1]])
+        return self._run(steps)
+
+    def contained(self) -> bool:
+        memories = self._cache.pages, self._cache.states
+        return all(bool((m[0] == _NAN).all() & (m[:, :_GAP] == _NAN).all()) for m in memories)
+
+    def _random_inputs(self, random: np.random.Generator, rows: int, width: int) -> Floats:
+        if not self._case.coarse:
+            return random.standard_normal((4, rows, width), np.float32)
+        whole = random.integers(-127, 128, (4, rows, width))
+        whole[..., ::32] = random.choice([-127, 127], whole[..., ::32].shape)
+        return (whole / 64).astype(np.float32)
+
+    def _run(self, steps: list[list[_Span]]) -> list[Floats]:
+        self._cache.pages.fill_(_NAN)
+        self._cache.states.fill_(_NAN)
+        found = []
+        for spans in steps:
+            batch, own = self._batch(spans)
+            results = [torch.as_tensor(rows).cpu().numpy() for rows in self._program(batch)]
+            found.append([rows.copy() if self._case.selects else rows[own] for rows in results])
+        return [np.concatenate(pieces) for pieces in zip(*found, strict=True)]
+
+    def _batch(self, spans: list[_Span]) -> tuple[Batch, NDArray[np.bool_]]:
+        """And which rows are the compared sequence's."""
+        sources: list[int] = []
+        at: list[int] = []
+        writes: list[int] = []
+        tables = []
+        for span in spans:
+            kept = len(span.positions)
+            sources += [span.sequence] * kept + [3] * span.rejected
+            at += range(span.positions.start, span.positions.stop + span.rejected)
+            writes += [NO_SLOT] * (kept - 1) + [span.write, *range(5, 5 + span.rejected)]
+            table = self._table(span)
+            tables += [np.zeros_like(table), table]
+        positions, own, image = _ints(at), np.array(sources) == 0, self._case.image
+        pictured = own & (positions >= image.start) & (positions < image.stop)
+        lengths = (len(span.positions) + span.rejected for span in spans)
+        batch = Batch(
+            tokens=self._tokens[sources, at],
+            positions=positions,
+            span_starts=_ints(list(accumulate(lengths, initial=0))),
+            outputs=_ints(np.flatnonzero(own & (positions % 2 == 1))),
+            pages=np.concatenate(tables),
+            page_starts=_ints(list(accumulate(map(len, tables), initial=0))),
+            state_reads=_ints([span.read for span in spans]),
+            state_writes=_ints(writes),
+            image_rows=_ints(np.flatnonzero(pictured)),
+            image_embeddings=self._image[positions[pictured] - image.start],
+            visible_ends=_ints(
+                np.where(pictured, image.stop, positions + 1) if pictured.any() else []
+            ),
+            inputs=tuple(values[sources, at] for values in self._inputs),
+        )
+        return batch, own
+
+    def _table(self, span: _Span) -> Ints:
+        """Pages that have left the window are given back, and spoiled."""
+        table: Ints = self._tables[span.sequence].copy()
+        window = next(
+            (each.window for each in self._case.layers if isinstance(each, KvLayer)), None
+        )
+        behind = first_visible(span.positions.start, window) // PAGE_TOKENS
+        for page in table[:behind].tolist():
+            self._cache.pages[page].fill_(_NAN)
+        table[:behind] = NO_SLOT
+        return table
+
+
+def _ints(values: object) -> Ints:
+    return np.array(values, np.int32)

@@ -1,0 +1,1 @@
+"""A Triton kernel for each op, and the `Ops` that launch them."""

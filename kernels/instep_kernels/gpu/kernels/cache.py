@@ -1,0 +1,157 @@
+"""Where layers lie in the cache, and the kernels that write to its pages."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from instep_kernels.cache_layers import (
+    PAGE_TOKENS,
+    CacheMemory,
+    KvLayer,
+    PagedLayer,
+    RowLayer,
+    StateLayer,
+)
+from instep_kernels.gpu.kernels.arithmetic import narrow, widen
+from instep_kernels.gpu.kernels.deferred import Deferred, tensor
+from instep_kernels.gpu.kernels.launch import kernel, launch, power_of_two, rows_beside, tiles
+from instep_kernels.gpu.kernels.pointwise import launch_over, own_tile, stride_of
+from instep_kernels.gpu.kernels.rotary import Rotated, rotated
+from instep_kernels.gpu.kernels.step import Step
+
+PAGE = tl.constexpr(PAGE_TOKENS)
+
+
+def kv_share(cache: CacheMemory, layer: KvLayer) -> Tensor:
+    """[page, token, key or value, head, dimension]"""
+    offset, dtype = cache.kv_places[layer].offset, cache.kv_dtype
+    share = cache.pages[:, offset : offset + layer.page_bytes(dtype)].view(dtype)
+    return torch.unflatten(share, 1, (PAGE_TOKENS, 2, layer.heads, -1))
+
+
+def kv_views(cache: CacheMemory, layer: KvLayer) -> tuple[Tensor, Tensor]:
+    """The keys and the values, each [page, token, head, dimension]."""
+    keys, values = kv_share(cache, layer)[..., : layer.head_size].unbind(2)
+    return keys, values
+
+
+def state_share(cache: CacheMemory, layer: StateLayer, size: int) -> Tensor:
+    """[slot, value], for a kernel that keeps `size` values."""
+    if size != layer.size:
+        raise ValueError(f"A layer with {layer.size} values of state needs {size}.")
+    offset = cache.state_offsets[layer]
+    return cache.states[:, offset : offset + 4 * size].view(torch.float32)
+
+
+def page_tables(step: Step, cache: CacheMemory, layer: PagedLayer) -> tuple[Any, ...]:
+    """A kernel's `pages`, `page_starts`, `groups` and `group`."""
+    group = cache.kv_places[layer].group
+    if group >= step.groups:
+        raise ValueError(f"The step has no page table for cache group {group}.")
+    return step.pages, step.page_starts, step.groups, group
+
+
+@triton.jit
+def _page_of(pages, page_starts, groups, group, span, position, wanted):
+    table = tl.load(page_starts + span * groups + group, wanted, 0)
+    return tl.load(pages + table + position // PAGE, wanted, 0).to(tl.int64)
+
+
+@kernel
+def write_kv(
+    cache, page_stride, keys, key_stride, values, value_stride, angles, angle_stride,
+    positions, row_spans, pages, page_starts, groups, group, rows,
+    HEADS: tl.constexpr, HEAD: tl.constexpr, SLOT: tl.constexpr,
+    AXES: tl.constexpr, PAIRS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """A tile's rows are heads. With `angles`, the keys are rotated on their way."""
+    at = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
+    within = tl.arange(0, COLUMNS)[None, :]
+    row, head = (at // HEADS).to(tl.int64), at % HEADS
+    span = tl.load(row_spans + row, row < rows, -1)
+    position = tl.load(positions + row, span >= 0, 0)
+    page = _page_of(pages, page_starts, groups, group, span, position, span >= 0)
+    column, real = head * HEAD + within, (span >= 0) & (within < HEAD)
+    key_row = keys + row * key_stride
+    if angles is None:
+        key = tl.load(key_row + column, real, 0.0)
+    else:
+        key = rotated(key_row, angles + row * angle_stride, column, real, HEAD, AXES, PAIRS)
+    value = tl.load(values + row * value_stride + column, real, 0.0)
+    # Earlier queries of a tile weigh this value by zero, which would not keep a NaN from them.
+    # In the key it reaches only those that see it.
+    broken = (value != value) | (tl.abs(value) == float("inf"))
+    key, value = tl.where(broken, float("nan"), key), tl.where(broken, 0.0, value)
+    place = cache + page * page_stride + (position % PAGE * 2 * HEADS + head) * SLOT + within
+    tl.store(place, narrow(key, cache.dtype.element_ty), real)
+    tl.store(place + HEADS * SLOT, narrow(value, cache.dtype.element_ty), real)
+
+
+def store_kv(
+    step: Step, cache: CacheMemory, layer: KvLayer, keys: Tensor | Deferred, values: Tensor
+) -> None:
+    angles, axes, pairs = None, 0, 0
+    if isinstance(keys, Rotated) and keys.head_size == layer.head_size:
+        keys, angles, axes, pairs = keys.x, keys.angles, keys.axes, keys.pairs
+    keys = tensor(keys)
+    _check_shapes(step, layer.heads * layer.head_size, keys, values)
+    share, columns = kv_share(cache, layer), power_of_two(layer.head_size)
+    height = rows_beside(columns)
+    launch(
+        write_kv,
+        (tiles(step.rows * layer.heads, height),),
+        *(share, share.stride(0), keys, keys.stride(0), values, values.stride(0)),
+        *(angles, stride_of(angles), step.positions, step.row_spans),
+        *(*page_tables(step, cache, layer), step.rows),
+        HEADS=layer.heads,
+        HEAD=layer.head_size,
+        SLOT=share.shape[-1],
+        AXES=axes,
+        PAIRS=pairs,
+        ROWS=height,
+        COLUMNS=columns,
+    )
+
+
+@kernel
+def move_rows(
+    cache, page_stride, x, x_stride, positions, row_spans, pages, page_starts, groups, group, rows,
+    STORES: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """Stores each row of `x` at its position, or reads into it the row before that."""
+    row, column, real = own_tile(rows, WIDTH, ROWS, COLUMNS)
+    span = tl.load(row_spans + row, row < rows, -1)
+    position = tl.load(positions + row, row < rows, 0) - (0 if STORES else 1)
+    kept = (span >= 0) & (position >= 0)
+    page = _page_of(pages, page_starts, groups, group, span, position, kept)
+    place = cache + page * page_stride + position % PAGE * WIDTH + column
+    own = x + row * x_stride + column
+    if STORES:
+        tl.store(place, narrow(tl.load(own, real), cache.dtype.element_ty), real & kept)
+    else:
+        tl.store(own, tl.where(kept, widen(tl.load(place, real & kept)), 0.0), real)
+
+
+def exchange_rows(
+    step: Step, cache: CacheMemory, layer: RowLayer, x: Tensor, *, stores: bool
+) -> None:
+    _check_shapes(step, layer.width, x)
+    offset = cache.kv_places[layer].offset
+    dtype = torch.float32 if cache.kv_dtype == torch.float32 else torch.bfloat16
+    share = cache.pages[:, offset : offset + layer.page_bytes(dtype)].view(dtype)
+    launch_over(
+        move_rows,
+        *x.shape,
+        *(share, share.stride(0), x, x.stride(0), step.positions, step.row_spans),
+        *page_tables(step, cache, layer),
+        STORES=stores,
+    )
+
+
+def _check_shapes(step: Step, width: int, *stored: Tensor) -> None:
+    for x in stored:
+        if x.shape != (step.rows, width):
+            raise ValueError(f"Cannot store {list(x.shape)}; expected [{step.rows}, {width}].")

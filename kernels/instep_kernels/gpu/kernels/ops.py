@@ -1,0 +1,161 @@
+"""Each op, as launches that neither wait for the card nor read from it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from instep_kernels.cache_layers import CacheMemory, KvLayer, RowLayer
+from instep_kernels.gpu.kernels import attention, recurrences
+from instep_kernels.gpu.kernels.cache import exchange_rows, store_kv
+from instep_kernels.gpu.kernels.convolution import convolve
+from instep_kernels.gpu.kernels.deferred import Pointwise, Sum, tensor
+from instep_kernels.gpu.kernels.experts import mix_experts
+from instep_kernels.gpu.kernels.norms import Normed
+from instep_kernels.gpu.kernels.pointwise import copy
+from instep_kernels.gpu.kernels.products import project
+from instep_kernels.gpu.kernels.rotary import Rotated, rotary_angles
+from instep_kernels.gpu.kernels.routing import route
+from instep_kernels.gpu.kernels.step import Step
+from instep_kernels.gpu.kernels.unpacking import embed
+from instep_kernels.gpu.kernels.weights import Packed
+from instep_kernels.handles import Act, Activation
+from instep_kernels.mixer_ops import Convolution, ExpertWeights, GatedDelta, Mamba2, Routing
+from instep_kernels.ops import Ops, Transfer
+
+
+class TritonOps(Ops):
+    """An `Act` is a float32 tensor or a `Deferred`."""
+
+    splits_attention = False
+
+    def __init__(self, step: Step, cache: CacheMemory | None) -> None:
+        self.step = step
+        self._memory = cache
+
+    @property
+    def cache(self) -> CacheMemory:
+        assert self._memory is not None, "a model that keeps anything is compiled with a cache"
+        return self._memory
+
+    def input(self, index: int, width: int) -> Act:
+        return self.step.inputs[index].view(self.step.rows, width)
+
+    def embed(self, table: Packed, first: int | None = None) -> Act:
+        return embed(table, self.step.tokens, first or 0)
+
+    def project(self, x: Act, *weights: Packed) -> Sequence[Act]:
+        return project(x, weights)
+
+    def columns(self, x: Act, first: int, count: int) -> Act:
+        return tensor(x).narrow(1, first, count)
+
+    def concat(self, *pieces: Act) -> Act:
+        sources = [tensor(piece) for piece in pieces]
+        widths = [source.shape[1] for source in sources]
+        out = sources[0].new_empty(len(sources[0]), sum(widths))
+        for place, source in zip(torch.split(out, widths, 1), sources, strict=True):
+            copy(place, source)
+        return out
+
+    def place_images(self, x: Act) -> Act:
+        embeddings, sources = self.step.image_embeddings, self.step.image_sources
+        if embeddings is None or sources is None:
+            return x
+        out = self.concat(x)
+        return copy(out, embeddings.view(len(embeddings), out.shape[1]), sources)
+
+    def rms_norm(
+        self, x: Act, weight: Tensor | None, epsilon: float, size: int | None = None
+    ) -> Act:
+        return Normed(x, weight, None, epsilon, size)
+
+    def layer_norm(self, x: Act, weight: Tensor, bias: Tensor, epsilon: float) -> Act:
+        return Normed(x, weight, bias, epsilon, None)
+
+    def add(self, a: Act, b: Act) -> Act:
+        return Sum(tensor(a), tensor(b))
+
+    def multiply(self, a: Act, b: Act) -> Act:
+        return Pointwise(tensor(a), times=tensor(b))
+
+    def scale(self, x: Act, factor: float) -> Act:
+        return Pointwise(tensor(x), times=factor)
+
+    def clamp(self, x: Act, low: float, high: float) -> Act:
+        return Pointwise(tensor(x), limits=(low, high))
+
+    def activate(self, x: Act, kind: Activation) -> Act:
+        return Pointwise(tensor(x), kind)
+
+    def gate(self, gate: Act, x: Act, kind: Activation) -> Act:
+        return Pointwise(tensor(gate), kind, times=tensor(x))
+
+    def rotary_angles(self, frequencies: Tensor, scale: float) -> Act:
+        return rotary_angles(self.step.positions, frequencies, scale)
+
+    def rotate(self, x: Act, angles: Act, head_size: int, axes: int = 1) -> Act:
+        return Rotated(tensor(x), tensor(angles), head_size, axes)
+
+    def store_kv(self, keys: Act, values: Act, layer: KvLayer) -> None:
+        store_kv(self.step, self.cache, layer, keys, tensor(values))
+
+    def attend(
+        self, queries: Act, layer: KvLayer, scale: float, *, bidirectional: bool = False
+    ) -> Act:
+        return attention.attend(
+            self.step,
+            self.cache,
+            layer,
+            tensor(queries, self.cache.kv_dtype),
+            scale,
+            bidirectional=bidirectional,
+            splits=self.splits_attention,
+        )
+
+    def store_rows(self, x: Act, layer: RowLayer) -> None:
+        exchange_rows(self.step, self.cache, layer, tensor(x), stores=True)
+
+    def previous_rows(self, layer: RowLayer) -> Act:
+        out = self._empty(self.step.rows, layer.width)
+        exchange_rows(self.step, self.cache, layer, out, stores=False)
+        return out
+
+    def select_outputs(self, x: Act) -> Act:
+        source, outputs = tensor(x), self.step.outputs
+        return copy(self._empty(len(outputs), source.shape[1]), source, outputs)
+
+    def exchange(self, x: Act | None, width: int, transfer: Transfer) -> Act:
+        return transfer(self._empty(self.step.rows, 0) if x is None else tensor(x)).contiguous()
+
+    def convolve(self, x: Act, layer: Convolution) -> Act:
+        return convolve(self.step, self.cache, tensor(x), layer)
+
+    def mamba2(self, x: Act, b: Act, c: Act, dt: Act, layer: Mamba2) -> Act:
+        x, b, c, dt = map(tensor, (x, b, c, dt))
+        return recurrences.mamba2(self.step, self.cache, x, b, c, dt, layer)
+
+    def gated_delta(
+        self, queries: Act, keys: Act, values: Act, dt: Act, beta: Act, layer: GatedDelta
+    ) -> Act:
+        inputs = tuple(map(tensor, (queries, keys, values, dt, beta)))
+        return recurrences.gated_delta(self.step, self.cache, inputs, layer)
+
+    def deinterleave(self, x: Act, size: int) -> tuple[Act, Act]:
+        source = tensor(x)
+        rows, width = source.shape
+        if width % (2 * size):
+            raise ValueError(f"{width} columns are not pairs of runs of {size}.")
+        even = copy(self._empty(rows, width // 2), source, run=size)
+        return even, copy(self._empty(rows, width // 2), source[:, size:], run=size)
+
+    def route(self, logits: Act, routing: Routing) -> Act:
+        return route(tensor(logits), routing)
+
+    def experts(self, x: Act, routes: Act, weights: ExpertWeights) -> Act:
+        routes = tensor(routes)
+        real_rows = self.step.span_starts[-1:] if len(routes) == self.step.rows else None
+        return mix_experts(x, routes, weights, real_rows)
+
+    def _empty(self, rows: int, width: int) -> Tensor:
+        return self.step.tokens.new_empty(rows, width, dtype=torch.float32)

@@ -1,0 +1,143 @@
+"""Compiles, for the capability in its argument, whatever the ops launch at real models' shapes.
+
+It runs as a program of its own, since a process that interprets kernels cannot compile them. Its
+tensors have shapes but no memory. It prints what it found as JSON.
+"""
+
+import importlib
+import json
+import pkgutil
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from instep_kernels import gpu
+from instep_kernels.cache_layers import CacheMemory, KvPlace
+from instep_kernels.comparisons import LARGE_CASES
+from instep_kernels.comparisons.case import Weights
+from instep_kernels.gpu import sampling
+from instep_kernels.gpu.backend import GpuBackend
+from instep_kernels.gpu.card import Card
+from instep_kernels.gpu.kernels.deferred import tensor
+from instep_kernels.gpu.kernels.fast import FastTritonOps
+from instep_kernels.gpu.kernels.launch import KERNELS, redirected
+from instep_kernels.gpu.kernels.ops import TritonOps
+from instep_kernels.gpu.kernels.step import Step
+from instep_kernels.sampling import Draw
+
+# One for each tile of a product.
+ROWS = (1, 64, 2048)
+VOCABULARY = 128_256
+
+
+class Driver:
+    def __init__(self, capability):
+        self._target = GPUTarget("cuda", capability, 32)
+
+    def get_current_target(self):
+        return self._target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def hollow(*shape, dtype=torch.int32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+class HollowWeights(Weights):
+    def matrix(self, kind, outputs, inputs, *, bias=False):
+        row = super().matrix(kind, 1, inputs)
+        data = hollow(outputs, row.data.shape[1], dtype=row.data.dtype)
+        return replace(row, data=data, bias=self.vector(outputs) if bias else None)
+
+    def vector(self, size, low=-1, high=1):
+        return hollow(size, dtype=torch.float32)
+
+
+def hollow_step(case, rows):
+    per_row = "tokens", "positions", "row_spans", "outputs", "state_reads", "state_writes"
+    images = {
+        "visible_ends": hollow(rows),
+        "image_sources": hollow(rows),
+        "image_embeddings": hollow(4, *case.widths[:1], dtype=torch.float32),
+    }
+    return Step(
+        **{name: hollow(rows) for name in per_row},
+        **(images if case.image and rows > 1 else {}),
+        span_starts=hollow(rows + 1),
+        pages=hollow(4096),
+        page_starts=hollow(rows + 1),
+        groups=1,
+        inputs=tuple(hollow(rows, width, dtype=torch.float32) for width in case.widths),
+    )
+
+
+def run_case(case, ops):
+    cache = CacheMemory(
+        pages=hollow(30_000, 513 * 4096, dtype=torch.uint8),
+        kv_dtype=case.kv_dtype,
+        kv_places=dict.fromkeys(case.layers, KvPlace(0, 65536)),
+        states=hollow(512, 100 << 20, dtype=torch.uint8),
+        state_offsets=dict.fromkeys(case.layers, 4 << 20),
+    )
+    forward = case.forward(HollowWeights(GpuBackend(torch.device("cpu"), attention="triton")))
+    for rows in ROWS:
+        for result in forward(ops(hollow_step(case, rows), cache)):
+            tensor(result)
+
+
+def run_sampling():
+    card = Card()
+    draw = Draw(logit_bias=[(1, 1.0)], allowed=np.ones(4, np.int32))
+    picks = sampling.start_picks(card, torch.zeros(1, VOCABULARY), [draw])
+    first = np.zeros(1, np.int32)
+    sampling.feed_picks(card, picks, torch.zeros(1, dtype=torch.int32), first, first)
+
+
+def describe(compiled):
+    ptx = compiled.asm["ptx"]
+    (binary,) = (path for name, path in compiled.metadata_group.items() if name.endswith(".cubin"))
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary])
+    return {
+        "kernel": compiled.name,
+        "shared": compiled.metadata.shared,
+        "stack": int(re.search(rb"STACK:(\d+)", usage)[1]),
+        "products": sorted(set(re.findall(r"\b(wgmma|mma)\.(?:mma_async\.)?sync", ptx))),
+        "prefetches": "cp.async" in ptx,
+        "rough_angles": bool(re.search(r"(sin|cos)\.approx", ptx)),
+    }
+
+
+def main(capability, wanted=""):
+    triton.runtime.driver.set_active(Driver(int(capability)))
+    for module in pkgutil.walk_packages(gpu.__path__, f"{gpu.__name__}."):
+        importlib.import_module(module.name)
+    work = {"sampling": run_sampling}
+    for name, case in LARGE_CASES.items():
+        work[name] = lambda case=case: run_case(case, TritonOps)
+    work["fast/attention"] = lambda: run_case(LARGE_CASES["llama-8b/attention"], FastTritonOps)
+
+    found = {}
+    for name in filter(re.compile(wanted).search, work):
+        launches = []
+        with redirected(launches.append):
+            work[name]()
+        built = [
+            each.kernel.warmup(*each.arguments, grid=each.grid, **each.options) for each in launches
+        ]
+        found[name] = [describe(each) for each in {each.hash: each for each in built}.values()]
+    json.dump({"declared": [kernel.__name__ for kernel in KERNELS], "compiled": found}, sys.stdout)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
