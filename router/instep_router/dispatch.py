@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from instep_core.errors import UnavailableError
+from instep_core.errors import EngineError, UnavailableError
 from instep_core.messages import Cancel, Command, Job, Report, Reserve
 from instep_core.prefixes import milestones
 from instep_router.choice import Choice
@@ -97,8 +97,9 @@ class Dispatcher:
             if ticket.crashes == CRASHES_BEFORE_RUNNING_ALONE:
                 self._metrics.isolated.inc()
             elif ticket.crashes > CRASHES_BEFORE_RUNNING_ALONE:
+                # Not an error that invites the caller to try again, and crash three more.
                 ticket.generation.fail(
-                    UnavailableError(
+                    EngineError(
                         f"This request lost its worker {ticket.crashes} times, and was the last "
                         "one's only request, so it may be the cause. See the server's log."
                     )

@@ -166,7 +166,7 @@ def test_attempts_are_bounded(served, client, background):
         served.call(served.server.detach, "w0")
         served.attach("w0", worker := holding(0))
 
-    assert reply.result().status_code == 503
+    assert reply.result().status_code == 500
     assert "3 times" in reply.result().text
     assert worker.jobs == []
 

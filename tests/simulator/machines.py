@@ -1,0 +1,242 @@
+"""Real routers and real engines, with simulated threads and a simulated network between them."""
+
+import asyncio
+import contextlib
+import math
+from collections import deque
+from concurrent.futures import Future
+
+from instep_core.errors import DeviceFaultError
+from instep_core.messages import Job, LinkClosedError, Reserve, WorkerInfo
+from instep_router.config import RouterConfig
+from instep_router.link import WorkerLostError
+from instep_router.router import Router
+from instep_workers.admission import Limits
+from instep_workers.engine import Engine
+from instep_workers.intake import Intake
+from instep_workers.speculation.ngram import NgramDrafter
+from instep_workers.speculation.speculator import Speculator
+from instep_workers.switchboard import Switchboard
+from tests.simulator.model import VOCAB_SIZE, NoRepeats
+
+STALL_SECONDS = 4.0
+HEARTBEAT_SECONDS = STALL_SECONDS / 4
+
+
+class _ToyGrammars:
+    """Stands for the process in which a router checks grammars."""
+
+    async def compile(self, order):
+        return order.structure.value
+
+    def close(self):
+        pass
+
+
+def make_router(files, **config):
+    defaults = {"model": "toy", "stall_timeout": STALL_SECONDS, "replacement_timeout": 600}
+    router = Router(RouterConfig(**defaults | config), files)
+    router._planner._compiler = _ToyGrammars()
+    return router
+
+
+def opened():
+    event = asyncio.Event()
+    event.set()
+    return event
+
+
+class SimWorker:
+    """What `Worker` does with threads. Clearing `thawed` or `stepping` hangs it, or its engine."""
+
+    def __init__(
+        self,
+        id,
+        model,
+        *,
+        max_context=160,
+        step_tokens=64,
+        max_running=8,
+        drafts=0,
+        lease_seconds=STALL_SECONDS,
+        step_seconds=lambda tokens: 0.02 + 0.001 * tokens,
+    ):
+        self.id = id
+        self.model = model
+        self.died = asyncio.Event()
+        self.poisoned = False
+        self.thawed, self.stepping = opened(), opened()
+        self._loop = asyncio.get_running_loop()
+        self._step_seconds = step_seconds
+        clock = self._loop.time
+        limits = Limits(
+            vocab_size=VOCAB_SIZE,
+            max_context=max_context,
+            step_tokens=step_tokens,
+            max_running=max_running,
+        )
+        speculator = None
+        if drafts:
+            speculator = Speculator(
+                NgramDrafter(), fixed_depth=drafts, drafts_per_step=8, clock=clock
+            )
+        self.engine = Engine(model, model.storage, limits, speculator, clock)
+        self.intake = Intake(self.engine, self._compile, clock)
+        self.board = Switchboard(self.engine.load(), lease_seconds, clock)
+        self.info = WorkerInfo(
+            pid=0,
+            fingerprint=f"fp_{model.weights}",
+            vocab_size=VOCAB_SIZE,
+            max_context=max_context,
+            cache_tokens=model.storage.pages.size * 16 // len(model.storage.windows),
+            threads=1,
+            kernels="toy",
+        )
+        self.has_commands = asyncio.Event()
+        self._readers = []
+        self._task = asyncio.create_task(self._serve())
+
+    @property
+    def dead(self):
+        return self.died.is_set()
+
+    def kill(self):
+        self.died.set()
+        self._task.cancel()
+        self.thawed.set()
+        self.wake_readers()
+
+    def wake_readers(self):
+        readers, self._readers = self._readers, []
+        for reader in readers:
+            _resolve(reader)
+
+    async def receive(self, link):
+        deadline = self._loop.time() + HEARTBEAT_SECONDS
+        while True:
+            await self.thawed.wait()
+            if self.dead:
+                raise WorkerLostError(f"{self.id} died.")
+            due = min(deadline, self.board.due(link))
+            if due <= self._loop.time() + 1e-9:
+                report = self.board.take_report(link)
+                if self.board.has_commands:
+                    self.has_commands.set()
+                return report
+            self._readers.append(woken := self._loop.create_future())
+            timer = self._loop.call_at(due, _resolve, woken)
+            await woken
+            timer.cancel()
+
+    def _compile(self, grammar):
+        def finish():
+            if not future.cancelled():
+                future.set_result(NoRepeats(int(grammar)))
+                self.has_commands.set()
+
+        future = Future()
+        self._loop.call_later(0.03, finish)
+        return future
+
+    async def _serve(self):
+        computed = 0
+        while True:
+            while not (self.board.has_commands or self.intake.busy):
+                self.has_commands.clear()
+                await self.has_commands.wait()
+            await self.thawed.wait()
+            self.intake.obey(self.board.take_commands())
+            if self.intake.has_replies and self.board.publish(self.intake.take_news()):
+                self.wake_readers()
+            try:
+                self.intake.step()
+            except DeviceFaultError:
+                self.poisoned = True
+                self.kill()
+                return
+            except Exception as error:
+                self._loop.errors.append(error)
+                raise
+            news = self.intake.take_news()
+            tokens = news.load.computed_tokens_total - computed
+            computed += tokens
+            await asyncio.sleep(self._step_seconds(tokens) if tokens else 0.001)
+            await self.stepping.wait()
+            await self.thawed.wait()
+            if self.board.publish(news):
+                self.wake_readers()
+
+
+def _resolve(future):
+    if not future.done():
+        future.set_result(None)
+
+
+class SimLink:
+    """While `reachable` is clear nothing passes, and what was sent arrives late."""
+
+    def __init__(self, worker, reachable=None, latency=lambda: 0.001):
+        self.worker = worker
+        self.alone = set()
+        """The jobs that were sent to run alone."""
+        self._reachable = reachable or opened()
+        self._latency = latency
+        self._number = worker.board.connect()
+        self._reserved = set()
+        self._unsent = deque()
+        self._sender = None
+
+    def send(self, commands):
+        for command in commands:
+            if isinstance(command, Reserve):
+                self._reserved.add(command.id)
+            elif isinstance(command, Job) and command.id in self._reserved:
+                self.alone.add(command.id)
+        self._queue(commands)
+
+    def disconnect(self):
+        self._queue(None)
+
+    async def receive(self):
+        await self._reachable.wait()
+        try:
+            report = await self.worker.receive(self._number)
+        except LinkClosedError as error:
+            raise WorkerLostError(str(error), crashed=False) from error
+        finally:
+            if not asyncio.current_task().cancelling():
+                await self._travel()
+        return report
+
+    async def _travel(self):
+        await asyncio.sleep(self._latency())
+        await self._reachable.wait()
+
+    def _queue(self, commands):
+        self._unsent.append(commands)
+        self._sender = self._sender or asyncio.create_task(self._deliver())
+
+    async def _deliver(self):
+        while self._unsent:
+            batches, self._unsent = self._unsent, deque()
+            await self._travel()
+            await self.worker.thawed.wait()
+            for commands in batches:
+                if commands is None:
+                    self.worker.board.disconnect(self._number)
+                    continue
+                with contextlib.suppress(LinkClosedError):
+                    self.worker.board.post(self._number, commands)
+            self.worker.has_commands.set()
+        self._sender = None
+
+
+def total(routers, name, **labels):
+    """A metric's sum over routers, and over the labels that are not given."""
+    return math.fsum(
+        sample.value
+        for router in routers
+        for family in router.metrics.registry.collect()
+        for sample in family.samples
+        if sample.name == f"instep_{name}" and labels.items() <= sample.labels.items()
+    )
