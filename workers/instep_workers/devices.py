@@ -75,15 +75,19 @@ def open_backend(config: EngineConfig, threads: int) -> "Backend":
             torch.device("cuda", torch.cuda.current_device()),
             numerics=config.numerics,
             attention=config.attention,
-            dtype=config.dtype,
         )
     if config.attention != "auto":
         raise ConfigError(
             f"--attention {config.attention} needs a GPU, and this worker runs on the CPU. "
             "Leave it out, or use --device cuda."
         )
-    from instep_kernels.cpu.backend import CpuBackend
-
+    try:
+        from instep_kernels.cpu.backend import CpuBackend
+    except ImportError as error:
+        raise ConfigError(
+            f"The kernels for the CPU are not built ({error}). Run `pip install .` in the "
+            "checkout, or use --device cuda on a machine with a GPU."
+        ) from error
     return CpuBackend(threads)
 
 

@@ -1,0 +1,61 @@
+"""Paged attention by flash-attn 4, with one kernel for every query length.
+
+Version 2 needs pages of 256 tokens, where ours have 16, and version 3 is not published.
+"""
+
+from torch import Tensor
+
+from instep_kernels.cache_layers import PAGE_TOKENS, KvLayer
+from instep_kernels.gpu.attention.library import (
+    Library,
+    Site,
+    UnusableError,
+    causal_objection,
+    installed_version,
+    summary,
+)
+from instep_kernels.gpu.attention.pages import Pages
+
+# By the major number of the compute capability. Its kernels for other cards read no pages.
+_WIDEST_HEADS = {9: 256, 10: 128, 11: 128}
+
+
+class FlashAttention(Library):
+    def __init__(self, capability: tuple[int, int]) -> None:
+        if capability[0] not in _WIDEST_HEADS:
+            raise UnusableError(
+                f"it reads no pages at compute capability {capability[0]}.{capability[1]}"
+            )
+        self._widest = _WIDEST_HEADS[capability[0]]
+        self.version = installed_version("flash-attn-4")
+        try:
+            from flash_attn.cute import flash_attn_varlen_func
+        except Exception as error:
+            raise UnusableError(f"it cannot be imported ({summary(error)})") from error
+        self._attend = flash_attn_varlen_func
+
+    def objection(self, site: Site) -> str | None:
+        if site.head_size > self._widest or site.head_size % 8:
+            return f"its heads are multiples of 8, up to {self._widest}"
+        if site.window and site.window <= PAGE_TOKENS:
+            # Such a window may hold no full page to stand for those that were given back.
+            return f"its windows are longer than a page of {PAGE_TOKENS}"
+        return causal_objection(site)
+
+    def attend(self, queries: Tensor, layer: KvLayer, scale: float, pages: Pages) -> Tensor:
+        result: Tensor
+        result, _ = self._attend(
+            queries,
+            *pages.by_page(layer),
+            cu_seqlens_q=pages.step.span_starts,
+            seqused_k=pages.key_counts,
+            page_table=pages.table(layer),
+            max_seqlen_q=pages.shape.longest_span,
+            max_seqlen_k=pages.shape.table_width * PAGE_TOKENS,
+            softmax_scale=scale,
+            causal=True,
+            window_size=(layer.window - 1, 0) if layer.window else (None, None),
+            # How it would split the keys depends on the rest of the batch.
+            num_splits=1,
+        )
+        return result

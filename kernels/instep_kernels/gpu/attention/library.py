@@ -1,0 +1,77 @@
+"""What a package's attention is asked, and how it answers."""
+
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from instep_kernels.cache_layers import KvLayer
+from instep_kernels.gpu.attention.pages import Pages
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Site:
+    """All that decides which kernel serves a layer. No step changes any of it."""
+
+    query_heads: int
+    heads: int
+    head_size: int
+    dtype: torch.dtype = torch.float16
+    window: int | None = None
+    first_key: int = 0
+    sees_own: bool = True
+    bidirectional: bool = False
+    encoder: bool = False
+    even_strides: bool = True
+    """Whether pages lie a whole number of the layer's shares apart."""
+
+    def layer(self) -> KvLayer:
+        return KvLayer(
+            self.heads, self.head_size, self.window, self.first_key, self.sees_own, self.encoder
+        )
+
+    def __str__(self) -> str:
+        kind = "an image encoder" if self.encoder else "layers"
+        window = f" and a window of {self.window}" if self.window else ""
+        return f"{kind} with {self.query_heads}/{self.heads} heads of {self.head_size}{window}"
+
+
+class UnusableError(Exception):
+    """The package can serve no layer here."""
+
+
+class Library(Protocol):
+    """Made from the card's compute capability, which may raise UnusableError."""
+
+    version: str
+
+    def objection(self, site: Site) -> str | None:
+        """Why it cannot serve the site, if it cannot."""
+
+    def attend(self, queries: Tensor, layer: KvLayer, scale: float, pages: Pages) -> Tensor:
+        """Both queries and result are [row, head, dimension], of the cache's type."""
+
+
+def installed_version(distribution: str) -> str:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        raise UnusableError(f"{distribution} is not installed") from None
+
+
+def summary(error: Exception) -> str:
+    """Triton's compiler quotes the source first, and gives the cause last."""
+    return f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}"
+
+
+def causal_objection(site: Site) -> str | None:
+    """What no package's paged attention can do."""
+    if site.dtype != torch.float16:
+        return "it cannot read a float32 cache"
+    if site.bidirectional:
+        return "it has no mask for image tokens that see one another"
+    if site.first_key or not site.sees_own:
+        return "it cannot hide the first key or a query's own"
+    return None

@@ -1,0 +1,127 @@
+"""Sends a step's draws to the card, and reads its picks back in one copy."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from instep_kernels.batch import Ints
+from instep_kernels.gpu import sampling_kernels
+from instep_kernels.gpu.card import Array, Card
+from instep_kernels.gpu.kernels.launch import launch
+from instep_kernels.sampling import Draw, Pick
+
+_BLOCK = 2048
+_WARPS = 16
+_FLOAT32 = np.finfo(np.float32)
+_SCALES = float(_FLOAT32.tiny), float(_FLOAT32.max)
+
+
+def start_picks(card: Card, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """The picks, still on the card."""
+    rows, vocab = logits.shape
+    if rows != len(draws) or not 0 < vocab < 2**sampling_kernels.ID_BITS - _BLOCK:
+        raise ValueError(f"Cannot make {len(draws)} draws from {rows} rows of {vocab} logits.")
+    logits = logits.to(card.device).contiguous()
+    integers = np.array([_integers(draw, vocab) for draw in draws], np.int64)
+    floats = np.array([_floats(draw) for draw in draws], np.float64)
+    ranks = 1 + max(int(integers[:, 3].max()), 0)
+    picks = torch.zeros(ranks, rows, 2, dtype=torch.int32, device=card.device)
+    arguments = logits, _adjusted(card, logits, draws), *card.send([integers, floats]), picks
+    launch(
+        sampling_kernels.pick_tokens, (rows,), *arguments, vocab, rows, warps=_WARPS, BLOCK=_BLOCK
+    )
+    return picks
+
+
+def fetch_picks(
+    card: Card, picks: Tensor, draws: Sequence[Draw], vocab: int
+) -> Callable[[], list[Pick]]:
+    fetched = card.fetch(picks)
+    counts = [min(draw.alternatives or 0, vocab) for draw in draws]
+
+    def wait() -> list[Pick]:
+        with card.working():
+            pairs = fetched()
+        tokens, scores = pairs[..., 0].T.tolist(), pairs.view(np.float32)[..., 1].T.tolist()
+        return [_pick(*row) for row in zip(tokens, scores, counts, strict=True)]
+
+    return wait
+
+
+def feed_picks(card: Card, picks: Tensor, tokens: Tensor, rows: Ints, draws: Ints) -> None:
+    if draws.max() >= picks.shape[1]:
+        raise ValueError(f"A step awaits draw {draws.max()} of {picks.shape[1]}.")
+    arguments = tokens, picks, *card.send([rows, draws]), len(rows)
+    launch(sampling_kernels.feed_tokens, (-(-len(rows) // 256),), *arguments, BLOCK=256)
+
+
+def _pick(tokens: list[int], scores: list[float], alternatives: int) -> Pick:
+    listed = slice(1, 1 + alternatives if tokens[0] >= 0 else 1)
+    return Pick(tokens[0], scores[0], list(zip(tokens[listed], scores[listed], strict=True)))
+
+
+def _integers(draw: Draw, vocab: int) -> tuple[int, ...]:
+    if draw.given is not None:
+        _check_tokens(np.array([draw.given]), vocab)
+    return (
+        draw.noise_key - (draw.noise_key >> 63 << 64),
+        draw.top_k if draw.top_k < vocab else 0,
+        -1 if draw.given is None else draw.given,
+        -1 if draw.alternatives is None else min(draw.alternatives, vocab),
+    )
+
+
+def _floats(draw: Draw) -> tuple[float, ...]:
+    scale = min(max(1 / draw.temperature, _SCALES[0]), _SCALES[1]) if draw.temperature else 0.0
+    return scale, draw.top_p, draw.min_p
+
+
+def _adjusted(card: Card, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    vocab = logits.shape[1]
+    edits = [
+        _edits(draw, row, vocab)
+        for row, draw in enumerate(draws)
+        if len(draw.logit_bias) or len(draw.prompt) or len(draw.answer)
+    ]
+    masks = {row: draw.allowed for row, draw in enumerate(draws) if draw.allowed is not None}
+    if not edits and not masks:
+        return logits
+    # Scores are of the logits as they came.
+    adjusted = logits.clone()
+    if edits:
+        places, amounts = card.send([np.concatenate(part) for part in zip(*edits, strict=True)])
+        grid = (-(-len(places) // 256),)
+        launch(
+            sampling_kernels.edit_logits, grid, adjusted, places, amounts, len(places), BLOCK=256
+        )
+    if masks:
+        words = np.zeros((len(masks), -(-vocab // 32)), np.int32)
+        for whole, given in zip(words, masks.values(), strict=True):
+            whole[: len(given)] = given[: len(whole)]
+        arguments = adjusted, *card.send([np.array(list(masks), np.int64), words]), vocab
+        blocks = -(-vocab // _BLOCK)
+        launch(sampling_kernels.forbid_tokens, (len(masks), blocks), *arguments, BLOCK=_BLOCK)
+    return adjusted
+
+
+def _edits(draw: Draw, row: int, vocab: int) -> tuple[Array, Array]:
+    """Each place once, with all that happens to it."""
+    biased = [token for token, _ in draw.logit_bias]
+    listed = np.array([*biased, *draw.prompt, *draw.answer], np.int64)
+    _check_tokens(listed, vocab)
+    tokens, which = np.unique(listed, return_inverse=True)
+    counts = np.bincount(which[len(biased) + len(draw.prompt) :], minlength=len(tokens))
+    amounts = np.zeros((len(tokens), 3))
+    np.add.at(amounts[:, 0], which[: len(biased)], [bias for _, bias in draw.logit_bias])
+    amounts[:, 1] = 1
+    amounts[which[len(biased) :], 1] = draw.repetition_penalty
+    amounts[:, 2] = counts * draw.frequency_penalty + (counts > 0) * draw.presence_penalty
+    return row * vocab + tokens, amounts
+
+
+def _check_tokens(tokens: Array, vocab: int) -> None:
+    """A kernel would reach outside its memory, and that costs the whole worker."""
+    if tokens.min() < 0 or tokens.max() >= vocab:
+        raise ValueError(f"A draw names a token outside the vocabulary of {vocab}.")
