@@ -10,6 +10,7 @@ from instep import __version__
 from instep._cli.administer import drain, scale
 from instep._cli.bench import bench
 from instep._cli.chat import chat
+from instep._cli.check import check
 from instep._cli.node import node
 from instep._cli.run import run
 from instep._cli.serve import serve
@@ -30,6 +31,7 @@ app.command()(drain)
 app.command()(scale)
 app.command()(node)
 app.command()(top)
+app.command()(check)
 app.command()(bench)
 app.command()(train_drafter)
 

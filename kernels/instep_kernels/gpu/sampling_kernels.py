@@ -48,12 +48,12 @@ def _ranked(row, start, vocab, BLOCK: tl.constexpr):
     logits = tl.load(row + ids, ids < vocab, float("-inf"))
     bits = logits.to(tl.int32, bitcast=True)
     ordered = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits).to(tl.int64)
-    return ids, logits, (ordered << _ID_BITS) + (_LAST_ID - ids)
+    return ids, logits, (ordered << _ID_BITS) + (ids ^ _LAST_ID)
 
 
 @triton.jit
 def _id_of(rank):
-    return (_LAST_ID - (rank & _LAST_ID)).to(tl.int32)
+    return ((rank & _LAST_ID) ^ _LAST_ID).to(tl.int32)
 
 
 @triton.jit
@@ -128,7 +128,7 @@ def _race(row, vocab, floor, key, peak, scale, min_p, BLOCK: tl.constexpr):
         weights = tl.exp((logits - peak) * scale)
         scores = (weights / _exponential_noise(key, ids)).to(tl.int32, bitcast=True).to(tl.int64)
         entered = (ranks >= floor) & (weights >= min_p)
-        best = tl.maximum(best, tl.where(entered, (scores << _ID_BITS) + (_LAST_ID - ids), best))
+        best = tl.maximum(best, tl.where(entered, (scores << _ID_BITS) + (ids ^ _LAST_ID), best))
     return _id_of(tl.max(best))
 
 

@@ -1,5 +1,6 @@
 """Two of xformers' kernels: one for whole images, and one that splits a decoding step's keys."""
 
+import sys
 from typing import Any
 
 import torch
@@ -22,11 +23,18 @@ _FIRST_TRITON_WITHOUT_BLOCK_POINTERS = (3, 9)
 _DECODING_HEADS = (16, 32, 64, 128, 256, 512)
 
 
-def _import_attention() -> Any:
+def import_attention() -> Any:
+    # It takes any `flash_attn` for version 2, and then fails on version 4. None hides a package.
+    modules: dict[str, Any] = sys.modules
+    flash, modules["flash_attn"] = modules.get("flash_attn"), None
     try:
         from xformers.ops import fmha
     except Exception as error:
         raise UnusableError(f"it cannot be imported ({summary(error)})") from error
+    finally:
+        del modules["flash_attn"]
+        if flash:
+            modules["flash_attn"] = flash
     return fmha
 
 
@@ -35,7 +43,7 @@ class XformersEncoder(Library):
         if capability > _NEWEST_FOR_ENCODERS:
             raise UnusableError("its float32 kernel ends at compute capability 9.0")
         self.version = installed_version("xformers")
-        self._fmha = _import_attention()
+        self._fmha = import_attention()
 
     def objection(self, site: Site) -> str | None:
         alignment = 16 // site.dtype.itemsize
@@ -69,7 +77,7 @@ class XformersDecoding(Library):
             >= _FIRST_TRITON_WITHOUT_BLOCK_POINTERS
         ):
             raise UnusableError(f"it needs block pointers, which Triton {triton.__version__} lacks")
-        self._fmha = _import_attention()
+        self._fmha = import_attention()
         # A block of keys may not cross a page.
         self._op = type("ShortBlocks", (self._fmha.triton_splitk.FwOp,), {"BLOCK_N": PAGE_TOKENS})
 

@@ -1,0 +1,18 @@
+"""`instep check`."""
+
+from typing import Annotated
+
+import typer
+
+from instep._cli.flags import option
+from instep_core.config import Device
+from instep_workers.check.run import Part, run_check
+
+
+def check(
+    device: Annotated[Device, option("device", "`auto` takes a GPU if there is one.")] = "auto",
+    only: Annotated[Part | None, typer.Option(help="Run one part of the check.")] = None,
+) -> None:
+    """Try this machine's kernels, exactness and speed on random weights."""
+    if not run_check(device, only):
+        raise typer.Exit(1)

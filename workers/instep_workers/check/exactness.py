@@ -1,0 +1,162 @@
+"""Whole answers: near the reference's, and with the same bits however they come to be computed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from instep_core.config import EngineConfig
+from instep_core.messages import Sampling
+from instep_kernels.ops import Backend
+from instep_kernels.reference.backend import ReferenceBackend
+from instep_workers.check.driver import GREEDY, Answer, Driver
+from instep_workers.check.models.families import FAMILIES
+from instep_workers.check.models.pairs import PAIRS
+from instep_workers.check.models.text import random_prompt, save_model
+from instep_workers.check.models.vision import (
+    SMALL_IMAGE_TOKEN,
+    VISION_FAMILIES,
+    Prompt,
+    image_prompt,
+    save_vision_weights,
+)
+from instep_workers.check.report import Report, require
+from instep_workers.loading.load import load_model
+from instep_workers.speculation.sources import load_draft_source
+from instep_workers.startup import build_engine
+
+_CONTEXT = 208
+# The first is longer than any small model's window, and than a tile of keys.
+_PROMPT_LENGTHS = (150, 18, 21, 24, 27)
+# A bias towards a few tokens gives a random drafter, which sees it too, a fair chance.
+_FEW = replace(GREEDY, max_tokens=48, logit_bias=((5, 9.0), (6, 9.0), (7, 9.0)))
+_SAMPLED = replace(_FEW, temperature=1.0, seed=3)
+_SAMPLINGS = (
+    _SAMPLED,
+    _FEW,
+    replace(_SAMPLED, top_k=20, top_p=0.95),
+    replace(_SAMPLED, repetition_penalty=1.1, frequency_penalty=0.1),
+    _FEW,
+)
+# Of the median, since rounding now and then sends a token to another expert.
+_LOGPROB_TOLERANCE = 0.05
+
+Request = tuple[Prompt, Sampling]
+
+
+class _Engines:
+    """Each has an empty cache, and all share one load of the weights."""
+
+    def __init__(self, backend: Backend, config: EngineConfig) -> None:
+        self._backend = backend
+        self._config = replace(config, cache_tokens=2048, max_context=_CONTEXT, step_tokens=160)
+        self._loaded = load_model(self._config, backend)
+        self._source = load_draft_source(self._config, self._loaded, backend)
+
+    def start(self, *, drafting: bool = True, **settings: Any) -> Driver:
+        config = replace(self._config, **settings)
+        if not drafting:
+            config = replace(config, draft=None, draft_tokens=None)
+        source = self._source if drafting else None
+        return Driver(build_engine(self._loaded, self._backend, config, source)[0])
+
+
+def check_exactness(backend: Backend, report: Report) -> None:
+    checks: dict[str, Callable[[Path], str]] = {
+        **{family: partial(check_family, backend, family) for family in FAMILIES},
+        "llama in float32": partial(check_family, backend, "llama", dtype="float32"),
+        "llama in float16": partial(check_family, backend, "llama", dtype="float16"),
+        "llama in q8_0": partial(check_family, backend, "llama", quantize="q8_0"),
+        **{f"{name} with images": partial(check_vision, backend, name) for name in VISION_FAMILIES},
+        **{f"drafter {name}": partial(check_drafter, backend, name) for name in PAIRS},
+    }
+    report.heading("Exactness: alone, from the cache, in a crowd and preempted")
+    for name, check in checks.items():
+        with TemporaryDirectory(prefix="instep-check-") as folder:
+            report.check(name, partial(check, Path(folder)))
+
+
+def check_family(backend: Backend, family: str, folder: Path, **precision: Any) -> str:
+    save_model(folder, family)
+    config = EngineConfig(model=str(folder), **precision or {"dtype": "bfloat16"})
+    return _check_model(backend, config, _requests(None))
+
+
+def check_vision(backend: Backend, family: str, folder: Path) -> str:
+    config = EngineConfig(model=str(save_vision_weights(folder, family)), dtype="bfloat16")
+    return _check_model(backend, config, _requests(family))
+
+
+def check_drafter(backend: Backend, pair: str, folder: Path) -> str:
+    target, draft = PAIRS[pair](folder)
+    config = EngineConfig(model=str(target), dtype="bfloat16", draft=str(draft), draft_tokens=3)
+    engines = _Engines(backend, config)
+    requests = _requests("gemma4" if pair.endswith("-vision") else None)
+    expected = _one_by_one(engines.start(drafting=False), requests)
+    answers = _run_every_way(engines, requests, expected)
+    accepted = sum(answer.accepted for answer in answers)
+    rejected = sum(answer.rejected for answer in answers)
+    require(accepted and rejected, f"{accepted} drafts were accepted and {rejected} rejected")
+    return f"the bits of no drafter, with {accepted} drafts accepted and {rejected} rejected"
+
+
+def _check_model(backend: Backend, config: EngineConfig, requests: Sequence[Request]) -> str:
+    engines = _Engines(backend, config)
+    expected = _one_by_one(engines.start(), requests)
+    _run_every_way(engines, requests, expected)
+    (prompt, images), sampling = requests[0]
+    scoring = replace(sampling, max_tokens=0, score_prompt=True)
+    reference = _Engines(ReferenceBackend(), config).start()
+    scored = reference.generate((*prompt, *expected[0].tokens), scoring, images=images)
+    assert scored.started, f"the reference failed: {scored.error}"
+    pairs = zip(expected[0].scores, scored.started.prompt_scores[len(prompt) - 1 :], strict=True)
+    error = np.median([abs(ours.logprob - theirs.logprob) for ours, theirs in pairs])
+    distance = f"log-probabilities {error:.1g} from the reference's"
+    require(error <= _LOGPROB_TOLERANCE, f"{distance}; expected at most {_LOGPROB_TOLERANCE}")
+    return f"equal bits, and {distance}"
+
+
+def _run_every_way(
+    engines: _Engines, requests: Sequence[Request], expected: Sequence[Answer]
+) -> list[Answer]:
+    roomy, small = engines.start(), engines.start(cache_tokens=_CONTEXT)
+    crowded = engines.start(step_tokens=13)
+    runs = {
+        "alone": _one_by_one(roomy, requests),
+        "from the cache": _one_by_one(roomy, requests),
+        "in a crowd": _together(crowded, requests),
+        "preempted": _together(small, [*reversed(requests), *requests])[len(requests) :],
+    }
+    for way, answers in runs.items():
+        for index, (answer, wanted) in enumerate(zip(answers, expected, strict=True)):
+            require(answer.bits == wanted.bits, f"answer {index} had other bits {way}")
+    for answer, ((prompt, _), _) in zip(runs["from the cache"], requests, strict=True):
+        require(answer.cached == len(prompt) - 1, "a repeated prompt missed the cache")
+    require(small.engine.load().preemptions_total, "a small cache preempted nothing")
+    for load in (driver.engine.load() for driver in (roomy, small, crowded)):
+        require(not load.drafter_failures_total, "the drafter failed")
+    return [answer for answers in runs.values() for answer in answers]
+
+
+def _requests(vision_family: str | None) -> list[Request]:
+    prompts = [
+        image_prompt(vision_family, images=(seed,), text=length // 3, seed=seed)
+        if vision_family
+        else (random_prompt(length, seed, vocab=SMALL_IMAGE_TOKEN), ())
+        for seed, length in enumerate(_PROMPT_LENGTHS)
+    ]
+    return list(zip(prompts, _SAMPLINGS, strict=True))
+
+
+def _together(driver: Driver, requests: Sequence[Request]) -> list[Answer]:
+    ids = [driver.submit(tokens, options, images=images) for (tokens, images), options in requests]
+    driver.finish()
+    return [driver.answers[job_id] for job_id in ids]
+
+
+def _one_by_one(driver: Driver, requests: Sequence[Request]) -> list[Answer]:
+    return [_together(driver, [request])[0] for request in requests]
