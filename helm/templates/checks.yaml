@@ -48,6 +48,12 @@
 {{- fail "kuberay.gcsFaultToleranceOptions is set, but kuberay.enabled is false. Set secrets.headRedis instead." }}
 {{- end }}
 
+{{- with .Values.podSecurityContext }}
+{{- if and .runAsNonRoot (eq (toString .runAsUser) "0") }}
+{{- fail "podSecurityContext.runAsUser is 0, which runAsNonRoot forbids, so no container could start." }}
+{{- end }}
+{{- end }}
+
 {{- if and .Values.ingress.enabled (not .Values.ingress.host) }}
 {{- fail "ingress.host is empty; expected the name at which clients reach the Ingress." }}
 {{- end }}

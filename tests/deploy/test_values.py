@@ -77,6 +77,7 @@ def test_each_value_outside_the_schema_is_named():
         ("kuberay.enabled=true,worker.replicas=5", "worker.replicas"),
         ("kuberay.enabled=true,secrets.headRedis.name=redis", "secrets.headRedis"),
         ("kuberay.gcsFaultToleranceOptions.redisAddress=a", "kuberay.gcsFaultToleranceOptions"),
+        ("podSecurityContext.runAsUser=0", "podSecurityContext.runAsUser"),
         ("ingress.enabled=true", "ingress.host"),
         ("serviceMonitor.enabled=true,secrets.tls.name=tls", "serviceMonitor.tlsConfig"),
         ("extraArgs={--http-port=80}", "extraArgs"),
