@@ -112,7 +112,10 @@ def describe(compiled):
         "kernel": compiled.name,
         "shared": compiled.metadata.shared,
         "stack": int(re.search(rb"STACK:(\d+)", usage)[1]),
+        "half": bool(re.search(r"ptr<b?f16>", compiled.asm["ttir"])),
         "products": sorted(set(re.findall(r"\b(wgmma|mma)\.(?:mma_async\.)?sync", ptx))),
+        # How many neighbours along the inputs a thread holds, which decides what is added first.
+        "packing": sorted(set(re.findall(r"kWidth = (\d+)", compiled.asm["ttgir"]))),
         "prefetches": "cp.async" in ptx,
         "rough_angles": bool(re.search(r"(sin|cos)\.approx", ptx)),
     }

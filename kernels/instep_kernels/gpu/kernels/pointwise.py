@@ -1,5 +1,7 @@
 """Kernels that treat each value by itself, or only move it."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,7 +10,7 @@ from instep_kernels.gpu.kernels.arithmetic import activated, clamped, narrow
 from instep_kernels.gpu.kernels.launch import kernel, launch, power_of_two, rows_beside, tiles
 
 
-def launch_over(kernel, rows: int, width: int, *arguments, **constants) -> None:
+def launch_over(kernel: Any, rows: int, width: int, *arguments: Any, **constants: Any) -> None:
     """For a kernel that finds its place with `own_tile`."""
     columns = min(power_of_two(width), 1024)
     height = rows_beside(columns)

@@ -1,9 +1,11 @@
 """Mamba2 and the gated delta rule, row by row, so that where a step ends changes nothing.
 
 A program keeps some columns of one head's state in registers through a whole span, and saves them
-after each row that has a slot. A slot holds [head, column, depth], so sums stay within a warp.
-Each row's inputs are fetched while the row before it is computed.
+after each row that has a slot. It is one warp, so its sums wait at no barrier. A slot holds
+[head, column, depth]. Each row's inputs are fetched while the row before it is computed.
 """
+
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -16,7 +18,7 @@ from instep_kernels.gpu.kernels.launch import kernel, launch, power_of_two, tile
 from instep_kernels.gpu.kernels.step import Step
 from instep_kernels.mixer_ops import GatedDelta, Mamba2
 
-_STATE_TILE = 2048
+_STATE_TILE = 1024
 
 
 @triton.jit
@@ -119,14 +121,14 @@ def scan_gated_delta(
 
 
 def _scan(
-    kernel,
+    kernel: Any,
     step: Step,
     cache: CacheMemory,
     state: StateLayer,
     shape: tuple[int, int, int],
     inputs: tuple[Tensor, ...],
-    *arguments,
-    **constants,
+    *arguments: Any,
+    **constants: Any,
 ) -> Tensor:
     heads, size, depth = shape
     states = state_share(cache, state, heads * size * depth)
@@ -138,6 +140,7 @@ def _scan(
         (step.spans, heads, tiles(size, columns)),
         *(out, *(part for x in inputs for part in (x, x.stride(0))), *arguments),
         *(states, states.stride(0), step.span_starts, step.state_reads, step.state_writes),
+        warps=1,
         HEADS=heads,
         SIZE=size,
         DEPTH=depth,

@@ -69,7 +69,7 @@ def pick_experts(
 def route(logits: Tensor, routing: Routing) -> Tensor:
     rows, experts = logits.shape
     if routing.groups < 1 or experts % routing.groups:
-        raise ValueError(f"{experts} experts do not fit their groups, of which {routing.groups}.")
+        raise ValueError(f"{experts} experts do not make {routing.groups} equal groups.")
     size = experts // routing.groups
     open_experts = min(routing.chosen_groups * size, experts)
     if not 0 < routing.chosen <= open_experts:

@@ -23,12 +23,24 @@ def _codes(plane, start, BITS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.const
 
 
 @triton.jit
+def _signed(plane, index, BITS: tl.constexpr):
+    """Read as whole words, since Triton prefetches nothing narrower."""
+    SHARING: tl.constexpr = 32 // BITS
+    words = tl.load(plane.to(tl.pointer_type(tl.int32)) + index // SHARING)
+    return words << (32 - BITS - index % SHARING * BITS) >> (32 - BITS)
+
+
+@triton.jit
 def _group_terms(row, start, TERMS: tl.constexpr, FACTORS: tl.constexpr, FORMAT: tl.constexpr):
     group = (start // FORMAT.group + tl.arange(0, FORMAT.depth // FORMAT.group))[None, :]
-    plane = (row + TERMS).to(tl.pointer_type(tl.float32 if FORMAT.floating else tl.float16))
-    terms = tl.load(plane + group // (FORMAT.block // FORMAT.group)).to(tl.float32)
+    block = group // (FORMAT.block // FORMAT.group)
+    if FORMAT.floating:
+        terms = _signed(row + TERMS, block, 32).to(tl.float32, bitcast=True)
+    else:
+        halves = _signed(row + TERMS, block, 16).to(tl.int16)
+        terms = halves.to(tl.float16, bitcast=True).to(tl.float32)
     if FACTORS:
-        terms *= tl.load(row + FACTORS + group).to(tl.int8, bitcast=True).to(tl.float32)
+        terms *= _signed(row + FACTORS, group, 8).to(tl.float32)
     return terms[:, :, None]
 
 
