@@ -7,6 +7,7 @@ from instep_core.messages import Load
 
 PRESSED_QUEUE_SECONDS = 1.0
 PRESSED_CACHE = 0.9
+CLEARING = 0.9
 GROW_AFTER = 10.0
 SHRINK_AFTER = 120.0
 # The workers that stay must be left this far below what made the cluster grow.
@@ -25,7 +26,8 @@ class Autoscaler:
         """The mood, and the number of workers."""
         self._since = 0.0
         self._tokens = 0
-        """What the workers had computed at `_since`."""
+        """What the workers had computed at `_since`, as `_queue` is the wait then."""
+        self._queue = 0.0
 
     def decide(self, now: float, workers: Sequence[Load | None]) -> int:
         """Call it every few seconds, with None for each worker that is starting."""
@@ -33,8 +35,9 @@ class Autoscaler:
         tokens = sum(load.computed_tokens_total for load in loads)
         # A worker that is on its way changes everything that could be measured now.
         mood = _mood(loads) if loads and len(loads) == count else "unknown"
+        queue = _queue(loads) if loads else 0.0
         if (mood, count) != self._spell:
-            self._spell, self._since, self._tokens = (mood, count), now, tokens
+            self._spell, self._since, self._tokens, self._queue = (mood, count), now, tokens, queue
         lasted = now - self._since
         if not (
             (mood == "pressed" and lasted >= GROW_AFTER)
@@ -44,7 +47,10 @@ class Autoscaler:
         pace = (tokens - self._tokens) / lasted
         self._spell = None
         if mood == "pressed":
-            self._capacity = pace / count
+            if queue < CLEARING * self._queue:
+                return count  # These workers are enough: they are catching up.
+            if queue > PRESSED_QUEUE_SECONDS:
+                self._capacity = pace / count
             return min(count + max(1, count // 2), self._most)
         # Short queues alone say nothing: they are what the last worker was added for.
         if self._capacity is not None and pace > HEADROOM * self._capacity * (count - 1):
@@ -52,8 +58,12 @@ class Autoscaler:
         return max(count - 1, self._fewest)
 
 
+def _queue(loads: Sequence[Load]) -> float:
+    return fmean(load.queue_seconds for load in loads)
+
+
 def _mood(loads: Sequence[Load]) -> str:
-    queue = fmean(load.queue_seconds for load in loads)
+    queue = _queue(loads)
     cache = fmean(load.pages_in_use / max(load.pages_total, 1) for load in loads)
     if queue > PRESSED_QUEUE_SECONDS or cache > PRESSED_CACHE:
         return "pressed"

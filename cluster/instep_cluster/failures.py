@@ -1,5 +1,7 @@
 """Why an actor ended, in one line."""
 
+import textwrap
+
 from ray.exceptions import RayError, RayTaskError
 
 from instep_core.errors import InstepError
@@ -18,3 +20,7 @@ def explain(error: RayError, subject: str) -> InstepError:
     if isinstance(error.cause, InstepError):
         return error.cause
     return InstepError(f"{subject} failed with {type(error.cause).__name__}: {error.cause}")
+
+
+def one_line(error: Exception) -> str:
+    return textwrap.shorten(str(error), 300) or type(error).__name__

@@ -7,9 +7,11 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
+from ray.exceptions import RayError
+
 from instep_cluster.backoff import Backoff
 from instep_cluster.config import MAX_WORKERS, ClusterConfig, NoRoomError
-from instep_cluster.failures import StallError
+from instep_cluster.failures import StallError, one_line
 from instep_cluster.replica import Replica
 from instep_cluster.roster import Fault, Roster
 from instep_cluster.threads import first_of
@@ -91,6 +93,14 @@ class Fleet:
             raise UnavailableError("The server is starting or stopping, and cannot scale now.")
         places = self._staying()
         logger.info("Scaling from %d to %d workers.", len(places), workers)
+        config = self._config
+        shared = config.workers_at_home and config.engine.device == "cpu"
+        if shared and workers > config.most_workers and not config.engine.cache_tokens:
+            logger.warning(
+                "This machine's memory was divided for %d, and each new worker takes as much "
+                "again. Start with --max-workers or --cache-tokens to leave room.",
+                config.most_workers,
+            )
         # Of equally idle ones the newest leaves, whose cache holds the least.
         for place in sorted(places, key=_worth, reverse=True)[workers:]:
             place.leaving.set()
@@ -111,6 +121,9 @@ class Fleet:
         for place in places:
             await place.tried.wait()
         if refusal := next((place.refusal for place in places if place.refusal), None):
+            # A refused order changes nothing.
+            for place in places:
+                place.leaving.set()
             raise refusal
 
     def _open(self, *, optional: bool) -> _Place:
@@ -156,6 +169,8 @@ class Fleet:
         except InstepError as failure:
             fault = "stall" if isinstance(failure, StallError) else "crash"
             raise
+        except RayError as error:
+            raise InstepError(f"Ray could not start {replica.id}: {one_line(error)}") from error
         finally:
             place.replica = None
             self._roster.remove(replica.id, fault)
@@ -167,7 +182,8 @@ class Fleet:
         # The first workers share each machine's cores and memory, so all must know who is where.
         await self._placed.wait()
         node = replica.placement.node
-        engine = self._engines.get(node) or self._first_engine(node)
+        later = self._started.is_set() and node in self._engines
+        engine = self._engines[node] if later else self._first_engine(node)
 
         def on_loaded() -> None:
             assert replica.info is not None

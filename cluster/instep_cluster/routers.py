@@ -15,7 +15,7 @@ from ray.exceptions import RayError
 
 from instep_cluster.backoff import Backoff
 from instep_cluster.config import ClusterConfig
-from instep_cluster.failures import StallError, explain
+from instep_cluster.failures import StallError, explain, one_line
 from instep_cluster.roster import ROUTER_PREFIX, Roster
 from instep_cluster.router_actor import RouterActor, RouterPulse
 from instep_cluster.threads import first_of, in_background, off_loop
@@ -96,7 +96,10 @@ class Routers:
             config.http_port and config.http_port + index,
             config.grpc_port and config.grpc_port + index,
         )
-        actor = await off_loop(lambda: self._spawn(router_id, name))
+        try:
+            actor = await off_loop(lambda: self._spawn(router_id, name))
+        except RayError as error:
+            raise InstepError(f"Ray could not start {name}: {one_line(error)}") from error
         try:
             config = replace(config, http_port=http_port, grpc_port=grpc_port)
             self._ports[index] = await actor.start.remote(config)

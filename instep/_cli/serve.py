@@ -62,7 +62,7 @@ def serve(
                 for index in range(config.routers)
             ]
             check_ports(router.host, ports)
-        config = with_device(with_files(config))
+        config = with_files(with_device(config))
         if config.routers > 1 and not router.context_store:
             logger.warning("Without --context-store, a context is known only to its own router.")
         _run(config, health)

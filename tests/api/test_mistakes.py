@@ -9,6 +9,7 @@ import pytest
 
 import instep
 from instep._cli.serve import serve as serve_command
+from instep._cli.serve_flags import FrontFlags, ModelFlags, WorkerFlags
 from instep._settings import Settings
 from instep_proto.v1 import generation_pb2
 from tests.support.fake_worker import FakeWorker, serve, wait_until
@@ -105,8 +106,11 @@ def test_every_option_of_the_protocol_is_offered():
 def test_every_engine_flag_is_a_setting():
     flags = inspect.signature(serve_command).parameters
     assert set(Settings.__annotations__) <= set(flags)
-    assert set(flags) - set(Settings.__annotations__) == {
-        *("model", "workers", "host", "http_port", "grpc_port", "drain_timeout", "context_store")
+    groups = (ModelFlags, WorkerFlags, FrontFlags)
+    of_the_engine = {name for group in groups for name in group.__annotations__}
+    assert of_the_engine - set(Settings.__annotations__) == {
+        *("host", "http_port", "grpc_port", "client_timeout", "max_queued_requests"),
+        "context_store",
     }
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -13,6 +14,7 @@ import instep
 import instep_cluster.serve
 from instep._cli import main
 from instep_core.config import EngineConfig
+from instep_router.access.config import read_access
 from instep_router.config import RouterConfig
 from tests.support.server import FREE_PORTS, environment
 
@@ -32,8 +34,15 @@ def run(monkeypatch, capsys):
     run.started = []
     for name in [name for name in os.environ if name.startswith("INSTEP_")]:
         monkeypatch.delenv(name)
-    monkeypatch.setattr(instep_cluster.serve, "serve", lambda config, _: run.started.append(config))
+    monkeypatch.setattr(
+        instep_cluster.serve, "serve", lambda config, *_: run.started.append(config)
+    )
+    monkeypatch.setattr(
+        instep_cluster.serve, "keep_node", lambda node, *_: run.started.append(node)
+    )
     monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(sys.modules["instep._cli.node"], "set_up_logging", lambda *_: None)
+    monkeypatch.setattr("instep_workers.devices._obstacle", lambda: "there is no card")
     return run
 
 
@@ -77,6 +86,19 @@ SETTINGS = {
     "max-contexts": 7,
     "context-memory": "1Gi",
     "context-idle-timeout": 60,
+    "routers": 2,
+    "routing": "round-robin",
+    "stall-timeout": 7,
+    "placement-timeout": 8,
+    "client-timeout": 9,
+    "max-queued-requests": 10,
+    "api-key": "a-key-for-callers",
+    "admin-key": "a-key-for-operators",
+    "log-format": "json",
+    "device": "cpu",
+    "gpu-memory-fraction": 0.5,
+    "tensor-parallel": 2,
+    "pipeline-parallel": 2,
 }
 
 
@@ -97,12 +119,18 @@ def test_flags_and_variables_give_the_same_cluster(run, model):
     assert (router.image_hosts, router.infill_window) == (("a.example", "b.example:81"), 256)
     assert (router.context_store, router.max_contexts) == (SETTINGS["context-store"], 7)
     assert (router.context_memory, router.context_idle_timeout) == (2**30, 60)
+    assert (by_flags.routers, by_flags.placement_timeout, by_flags.log_format) == (2, 8, "json")
+    assert (router.routing, router.stall_timeout, router.client_timeout) == ("round-robin", 7, 9)
+    assert (router.max_jobs_per_worker, engine.gpu_memory_fraction, engine.ranks) == (10, 0.5, 4)
+    assert router.access == read_access(
+        api_key=SETTINGS["api-key"], admin_key=SETTINGS["admin-key"]
+    )
 
 
 def test_the_defaults_are_those_of_the_configurations(run, model):
     run("serve", model, *FREE_PORTS)
     name = str(model)
-    assert run.started[0].engine == EngineConfig(model=name)
+    assert run.started[0].engine == EngineConfig(model=name, device="cpu")
     assert run.started[0].router == RouterConfig(
         model=name, served_model_name=name, http_port=0, grpc_port=0
     )
@@ -166,6 +194,18 @@ def test_defaults_hold_beside_kubernetes_service_links(run, model, monkeypatch):
         "--draft-layers=a,b",
         "--infill-window=63",
         "--wrokers=2",
+        "--role=router",
+        "--routers=33",
+        "--min-workers=2",
+        "--node-ip=127.0.0.1",
+        "--node-ip=0.0.0.0",
+        "--ray-address=ray://head:10001",
+        "--ray-address=head",
+        "--stall-timeout=0",
+        "--gpu-memory-fraction=0",
+        "--gpu-memory-fraction=nan",
+        "--tensor-parallel=0",
+        "--tls-cert=alone.pem",
     ],
 )
 def test_a_bad_flag_is_one_line(run, flag):
@@ -214,7 +254,9 @@ def test_version_and_help(run):
     assert run("--version") == (0, f"instep {instep.__version__}\n", "")
     status, stdout, _ = run()
     assert status == 0
-    assert all(command in stdout for command in ("serve", "chat", "status"))
+    assert all(
+        command in stdout for command in ("serve", "chat", "status", "node", "drain", "scale")
+    )
 
 
 @pytest.mark.parametrize(
@@ -241,3 +283,75 @@ def test_weights_must_fit_once_for_each_worker(run, model, monkeypatch):
     assert_one_line(run, result, "for 3 workers", "lower --workers")
     assert run("serve", model, *FREE_PORTS, "--workers", 2)[0] == 0
     assert [config.workers for config in run.started] == [2]
+
+
+JOIN = ("--ray-address", "127.0.0.1:1")
+
+
+@pytest.mark.parametrize(
+    ("flags", "word"),
+    [
+        (("--min-workers", 3, "--max-workers", 2), "--min-workers"),
+        (("--workers", 3, "--max-workers", 2), "--workers"),
+        (("--role", "router", "--workers", 2, *JOIN), "--workers"),
+        (("--role", "worker", "--routers", 2, *JOIN), "--routers"),
+        (("--http-port", 65535, "--routers", 2), "--routers"),
+        (("--node-ip", "192.0.2.1", *JOIN), "--node-ip"),
+    ],
+)
+def test_flags_that_do_not_go_together_are_one_line(run, flags, word):
+    assert_one_line(run, run("serve", "./model", *flags), word)
+
+
+def test_scaling_with_load_divides_the_machine_for_the_most_workers(run, model):
+    run("serve", model, *FREE_PORTS, "--min-workers", 2, "--max-workers", 5)
+    (config,) = run.started
+    assert (config.workers, config.autoscale, config.engine.host_workers) == (2, (2, 5), 5)
+
+
+def test_more_ranks_than_gpus_is_one_line(run, model, monkeypatch):
+    monkeypatch.setattr("instep_workers.devices._obstacle", lambda: None)
+    monkeypatch.setattr("instep_workers.devices.gpu_count", lambda: 3)
+    result = run("serve", model, *FREE_PORTS, "--workers", 2, "--tensor-parallel", 2)
+    assert_one_line(run, result, "need 4 GPUs", "has 3")
+
+
+def test_other_machines_get_the_hub_name_and_the_commit_that_the_router_reads(run):
+    from tests.support.models import REAL_MODEL
+
+    run("serve", REAL_MODEL, *FREE_PORTS, *JOIN)
+    (config,) = run.started
+    assert (config.engine.model, config.engine.device) == (REAL_MODEL, "auto")
+    assert config.router.model.endswith(f"/snapshots/{config.engine.revision}")
+
+
+def test_routers_share_a_namespace_only_with_workers_of_their_model(run, model, tmp_path):
+    other = shutil.copytree(model, tmp_path / "other")
+    for role, folder in (("router", model), ("worker", model), ("worker", other)):
+        run("serve", folder, *FREE_PORTS, *JOIN, "--role", role)
+    router, worker, stranger = (config.namespace for config in run.started)
+    assert router == worker != stranger
+
+
+def test_a_head_lends_nothing_and_a_node_its_cores(run, monkeypatch):
+    monkeypatch.setattr("instep_workers.host.usable_cores", lambda: 6)
+    run("node", "--head", "--port", 0)
+    run("node", *JOIN)
+    assert [(node.head, node.cpus) for node in run.started] == [(None, 0), (JOIN[1], 6)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "word"),
+    [
+        ((), "--head"),
+        (("--head", *JOIN), "--head"),
+        (("--port", 1, *JOIN), "--port"),
+        (("--head", "--ray-redis", "http://:hunter2@host"), "--ray-redis"),
+        (("--head", "--ray-redis", "redis://:hunter2@host/3"), "database 0"),
+        (("--head", "--ray-redis", "redis://:hunter2@host:port"), "--ray-redis"),
+    ],
+)
+def test_a_bad_node_is_one_line_without_the_password(run, flags, word):
+    result = run("node", *flags)
+    assert_one_line(run, result, word)
+    assert "hunter2" not in result[2]

@@ -2,13 +2,14 @@ import asyncio
 from types import SimpleNamespace
 
 import pytest
-import ray
 from ray.exceptions import ActorUnavailableError, RayTaskError
 
 from instep_cluster.link import RayWorkerLink
 from instep_core.errors import EngineError
-from instep_core.messages import Cancel, Load, Report
+from instep_core.messages import Cancel, LinkClosedError, Load, Report
 from instep_router.link import WorkerLostError
+
+LINK = 7
 
 
 class Method:
@@ -18,16 +19,16 @@ class Method:
         self.arguments = []
         self.results = []
 
-    def remote(self, argument):
+    def remote(self, link, argument=None):
+        assert link == LINK
         self.arguments.append(argument)
         self.results.append(asyncio.get_running_loop().create_future())
         return self.results[-1]
 
 
 @pytest.fixture
-def actor(monkeypatch):
-    monkeypatch.setattr(ray, "kill", lambda actor: setattr(actor, "killed", True))
-    return SimpleNamespace(send=Method(), receive=Method(), killed=False)
+def actor():
+    return SimpleNamespace(send=Method(), receive=Method(), disconnect=Method())
 
 
 async def settle():
@@ -39,7 +40,7 @@ def test_commands_go_in_order_in_batches_with_one_call_in_flight(actor):
     a, b, c, d, e = map(Cancel, "abcde")
 
     async def scenario():
-        link = RayWorkerLink("w", actor)
+        link = RayWorkerLink(actor, LINK, stall_timeout=4)
         link.send([a])
         link.send([b])
         await settle()
@@ -61,38 +62,41 @@ def test_a_report_costs_one_call(actor):
     report = Report((), Load(running=3))
 
     async def scenario():
-        receiving = asyncio.create_task(RayWorkerLink("w", actor).receive())
+        receiving = asyncio.create_task(RayWorkerLink(actor, LINK, stall_timeout=4).receive())
         await settle()
         actor.receive.results[0].set_result(report)
         return await receiving
 
     assert asyncio.run(scenario()) is report
-    assert len(actor.receive.arguments) == 1
+    assert actor.receive.arguments == [1]  # Four signs of life in each stall timeout.
 
 
-def test_a_worker_that_may_have_missed_commands_is_killed(actor):
+def test_a_link_that_may_have_dropped_commands_sends_no_more_and_is_lost(actor):
     async def scenario():
-        link = RayWorkerLink("w", actor)
+        link = RayWorkerLink(actor, LINK, stall_timeout=4)
         link.send([Cancel("a")])
         await settle()
         actor.send.results[0].set_exception(ActorUnavailableError("cut off", None))
         await settle()
         link.send([Cancel("b")])
         await settle()
+        with pytest.raises(WorkerLostError):
+            await link.receive()
+        link.disconnect()
+        assert link.closed.is_set()
 
     asyncio.run(scenario())
-    assert actor.killed
-    assert len(actor.send.arguments) == 1
+    assert len(actor.send.arguments) == len(actor.disconnect.arguments) == 1
 
 
-def test_a_worker_whose_engine_died_is_killed_and_the_reason_logged(actor, caplog):
+@pytest.mark.parametrize(("kind", "crashed"), [(EngineError, True), (LinkClosedError, False)])
+def test_only_a_failed_engine_counts_as_a_crash(actor, kind, crashed):
     async def scenario():
-        receiving = asyncio.create_task(RayWorkerLink("w", actor).receive())
+        receiving = asyncio.create_task(RayWorkerLink(actor, LINK, stall_timeout=4).receive())
         await settle()
-        actor.receive.results[0].set_exception(RayTaskError("receive", "", EngineError("no pages")))
+        actor.receive.results[0].set_exception(RayTaskError("receive", "", kind("the reason")))
         await receiving
 
-    with pytest.raises(WorkerLostError):
+    with pytest.raises(WorkerLostError, match="the reason") as lost:
         asyncio.run(scenario())
-    assert actor.killed
-    assert "no pages" in caplog.text
+    assert lost.value.crashed is crashed

@@ -1,6 +1,6 @@
 import pytest
 
-from instep_cluster.supervisor import replacement_config
+from instep_cluster.fleet import replacement_config
 from instep_core.config import EngineConfig
 from instep_core.messages import WorkerInfo
 from instep_kernels.cache_layers import KvLayer

@@ -149,9 +149,9 @@ def test_two_servers_share_a_machine_and_end_separately(tiny_model, tmp_path):
                 assert "600" in refusal.json()["error"]["message"]
                 assert "512" in refusal.json()["error"]["message"]
 
-            find_process(second, "ray::RouterActor").kill()
+            find_process(second, "raylet/raylet").kill()
             assert second.wait_for_exit() == 1
-            assert second.stderr().splitlines()[-1].startswith("instep: error: The router died")
+            assert second.stderr().splitlines()[-1].startswith("instep: error: ")
             assert_left_nothing(second)
         with pytest.raises(BlockingIOError):
             other_ray.accept()
@@ -174,7 +174,7 @@ def test_a_failed_first_load_is_one_line(tiny_model, tmp_path):
 
     with launch(folder, *FREE_PORTS, *SMALL) as server:
         assert server.wait_for_exit() == 1
-        (line,) = [line for line in server.output().splitlines() if not line.startswith("(worker")]
+        (line,) = [line for line in server.output().splitlines() if " info " not in line]
         assert line.startswith("instep: error: ")
         assert "layers." in line
         assert_left_nothing(server)

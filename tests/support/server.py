@@ -19,12 +19,12 @@ FREE_PORTS = ("--http-port", "0", "--grpc-port", "0")
 READY = re.compile(r"^Ready: serving .+ at http://.+:(\d+)/v1 and gRPC .+:(\d+)$", re.MULTILINE)
 
 
-def eventually(condition, seconds=60):
+def eventually(condition, seconds=60, pause=0.02):
     """Returns the first true value of `condition()`."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"The condition did not hold within {seconds} s."
-        time.sleep(0.02)
+        time.sleep(pause)
     return value
 
 
@@ -35,15 +35,15 @@ def environment(extra=None):
 
 
 class Server:
-    """One `instep serve`, in a session of its own and with a temporary folder of its own."""
+    """One `instep serve` or `instep node`, with a session and a temporary folder of its own."""
 
-    def __init__(self, folder, arguments, env, command, cwd):
+    def __init__(self, folder, arguments, env, command, cwd, verb="serve"):
         self.temp = folder / "t"
         self.temp.mkdir()
         self._stdout, self._stderr = folder / "stdout", folder / "stderr"
         with self._stdout.open("w") as stdout, self._stderr.open("w") as stderr:
             self.process = subprocess.Popen(
-                [*command, "serve", *map(str, arguments)],
+                [*command, verb, *map(str, arguments)],
                 env=environment({"TMPDIR": str(self.temp), **(env or {})}),
                 cwd=cwd,
                 stdin=subprocess.DEVNULL,
@@ -56,13 +56,16 @@ class Server:
             timeout=120, trust_env=False, limits=httpx.Limits(max_connections=None)
         )
 
-    def wait_until_ready(self):
-        def ready():
+    def wait_for_line(self, pattern="^Ready: .*"):
+        def printed():
             self._note_sessions()
             assert self.process.poll() is None, f"The server ended:\n{self.output()}"
-            return READY.search(self.stdout())
+            return re.search(pattern, self.stdout())
 
-        http_port, grpc_port = eventually(ready, 240).groups()
+        return eventually(printed, 240)
+
+    def wait_until_ready(self):
+        http_port, grpc_port = self.wait_for_line(READY).groups()
         self.url = self.http.base_url = f"http://127.0.0.1:{http_port}"
         self.grpc_target = f"127.0.0.1:{grpc_port}"
 
@@ -83,8 +86,22 @@ class Server:
     def output(self):
         return self.stdout() + self.stderr()
 
+    def news(self):
+        """The output, without the lines that every request leaves."""
+        return "\n".join(line for line in self.output().splitlines() if "request_id" not in line)
+
     def workers(self):
         return self.http.get("/v1/cluster").raise_for_status().json()["workers"]
+
+    def settled(self, count, without=()):
+        """Waits for exactly `count` workers, all ready and none with an id in `without`."""
+
+        def found():
+            workers = self.workers()
+            good = [w for w in workers if w["state"] == "ready" and w["id"] not in without]
+            return len(good) == len(workers) == count and workers
+
+        return eventually(found, 240, pause=0.2)
 
     def metrics(self):
         """Each sample by its name, summed over labels, and also by `name{label=value}`."""
@@ -125,12 +142,15 @@ class Server:
 
 
 @contextlib.contextmanager
-def launch(*arguments, env=None, command=INSTEP, cwd=None):
-    """Starts `instep serve ARGUMENTS`, and does not wait for it."""
+def launch(*arguments, env=None, command=INSTEP, cwd=None, verb="serve"):
+    """Starts `instep VERB ARGUMENTS`, and does not wait for it."""
     with tempfile.TemporaryDirectory() as folder:
-        server = Server(Path(folder), arguments, env, command, cwd)
+        server = Server(Path(folder), arguments, env, command, cwd, verb)
         try:
             yield server
+        except BaseException:
+            print(f"The end of the output of instep {verb}:\n{server.news()[-6000:]}")
+            raise
         finally:
             server.close()
 

@@ -1,0 +1,175 @@
+"""The fleet's decisions, with stand-ins for Ray's part."""
+
+import asyncio
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+from ray.exceptions import RayError
+
+from instep_cluster import backoff, fleet
+from instep_cluster.config import ClusterConfig, NoRoomError
+from instep_cluster.failures import StallError
+from instep_cluster.roster import Roster
+from instep_core.config import EngineConfig
+from instep_core.errors import InstepError, InvalidRequestError
+from instep_core.messages import Load, WorkerInfo
+from instep_router.config import RouterConfig
+
+INFO = WorkerInfo(
+    pid=1, fingerprint="", vocab_size=1, max_context=8, cache_tokens=64, threads=3, kernels=""
+)
+
+
+class World:
+    def __init__(self):
+        self.free = ["a", "a", "b"]
+        """A node for each worker that there is room for."""
+        self.replicas = {}
+        self.failures = []
+        """For the next loads."""
+        self.roster = Roster()
+
+
+class FakeReplica:
+    def __init__(self, world, id):
+        self.id, self.info, self.load, self.engine = id, None, None, None
+        self.placement = SimpleNamespace(claim=self._claim, node="")
+        self.end = asyncio.get_running_loop().create_future()
+        self._world = world
+        world.replicas[id] = self
+
+    async def _claim(self, seconds):
+        await asyncio.sleep(0)
+        if not self._world.free:
+            raise NoRoomError("no room")
+        self.placement.node = self._world.free.pop(0)
+
+    async def spawn(self):
+        return self
+
+    async def run(self, engine, on_loaded, on_draining):
+        self.engine = engine
+        if self._world.failures:
+            raise self._world.failures.pop()
+        self.info, self.load = INFO, Load()
+        on_loaded()
+        await self.end
+        on_draining()
+
+    def drain(self):
+        if not self.end.done():
+            self.end.set_result(None)
+
+    async def remove(self):
+        del self._world.replicas[self.id]
+        self._world.free += filter(None, [self.placement.node])
+
+
+@pytest.fixture
+def world(monkeypatch):
+    world = World()
+    monkeypatch.setattr(fleet, "Replica", lambda id, *_: FakeReplica(world, id))
+    monkeypatch.setattr(backoff, "FIRST_DELAY", 0.001)
+    yield world
+    assert world.replicas == world.roster.workers == {}
+    assert len(world.free) == 3
+
+
+def new_fleet(world, workers, **settings):
+    config = ClusterConfig(
+        router=RouterConfig(model=""),
+        engine=EngineConfig(model="", device="cpu"),
+        workers=workers,
+        ray_address="head:1",
+        **settings,
+    )
+    return fleet.Fleet(config, "home", world.roster, "w")
+
+
+def play(world, workers, scenario, **settings):
+    async def main():
+        workers_of = new_fleet(world, workers, **settings)
+        running = asyncio.create_task(workers_of.run())
+        async with asyncio.timeout(60):
+            await workers_of.until_started()
+            await scenario(workers_of)
+        running.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await running
+
+    asyncio.run(main())
+
+
+async def until(condition):
+    while not condition():  # noqa: ASYNC110
+        await asyncio.sleep(0.001)
+
+
+def test_first_workers_divide_their_own_node(world):
+    async def scenario(_):
+        assert [r.engine.host_workers for r in world.replicas.values()] == [2, 2, 1]
+
+    play(world, 3, scenario)
+
+
+@pytest.mark.parametrize(("workers", "failures"), [(4, []), (2, [InstepError("bad weights")])])
+def test_a_first_start_that_fails_ends_everything(world, workers, failures):
+    async def main():
+        await new_fleet(world, workers).run()
+
+    world.failures += failures
+    with pytest.raises(InstepError, match="bad weights" if failures else "no room"):
+        asyncio.run(main())
+
+
+def test_a_lost_worker_is_replaced_however_often_the_next_fails(world):
+    async def scenario(workers):
+        world.failures += [RayError("the head is away"), InstepError("bad weights")]
+        world.replicas["w-0"].end.set_exception(StallError("stalled"))
+        await until(lambda: workers.ready() == ["w-3"])
+        assert world.roster.endings == {"w-0": "stall", "w-1": "crash", "w-2": None}
+
+    play(world, 1, scenario)
+
+
+def test_scaling_down_takes_the_idlest(world):
+    async def scenario(workers):
+        world.replicas["w-1"].load = Load(running=2)
+        await workers.scale(1)
+        await until(lambda: list(world.replicas) == ["w-1"])
+        assert world.roster.endings == {"w-0": None, "w-2": None}
+
+    play(world, 3, scenario)
+
+
+def test_a_drained_worker_is_replaced_even_if_it_held_the_last_room(world):
+    async def scenario(workers):
+        world.replicas["w-0"].drain()
+        await until(lambda: "w-0" not in workers.ready() and len(workers.ready()) == 3)
+
+    play(world, 3, scenario)
+
+
+def test_a_refused_order_changes_nothing(world):
+    async def scenario(workers):
+        with pytest.raises(InvalidRequestError, match="expected 1 to 5 by --min-workers"):
+            await workers.scale(6)
+        with pytest.raises(NoRoomError):
+            await workers.scale(5)
+        await until(lambda: list(world.replicas) == ["w-0"])
+        assert workers.loads() == [Load()]
+
+    play(world, 1, scenario, autoscale=(1, 5))
+
+
+def test_five_rounds_of_scaling_give_all_room_back(world):
+    async def scenario(workers):
+        for turn in range(5):
+            world.failures += [InstepError("bad weights")] * (turn == 2)
+            await workers.scale(3)
+            await until(lambda: len(workers.ready()) == 3)
+            await workers.scale(1)
+            await until(lambda: len(world.free) == 2)
+
+    play(world, 1, scenario)

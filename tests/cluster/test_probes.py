@@ -1,0 +1,43 @@
+import asyncio
+import socket
+
+import pytest
+
+from instep_cluster.addresses import RedisUrl, wait_for_head
+from instep_cluster.probes import HUNG_SECONDS, Health, answer_probes
+from instep_cluster.threads import first_of
+from instep_core.errors import InstepError
+from tests.support.shared_ray import free_port, probe
+
+
+def test_a_process_is_alive_until_its_loop_hangs_and_ready_only_when_it_says():
+    now, port = 0.0, free_port()
+    health = Health(lambda: now)
+
+    def seen():
+        return probe(port, "/livez"), probe(port, "/readyz")
+
+    # A prober that says nothing holds up no other.
+    with answer_probes(health, "127.0.0.1", port), socket.create_connection(("127.0.0.1", port)):
+        now += 10 * HUNG_SECONDS  # A long download.
+        assert seen() == (200, 503)
+        asyncio.run(first_of(health.beat(), asyncio.sleep(0)))
+        health.ready = lambda: True
+        assert seen() == (200, 200)
+        now += HUNG_SECONDS
+        assert seen() == (503, 503)
+        assert probe(port, "/other") == 404
+
+
+def test_an_absent_head_is_named_with_the_flag_that_waits_longer():
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        with pytest.raises(InstepError, match=f"{address}.*--join-timeout"):
+            wait_for_head(address, 0)
+
+
+def test_a_redis_url_gives_ray_its_parts_and_shows_no_password():
+    url = RedisUrl.parse("rediss://me:p%40ss@[::1]/0\n")
+    assert (url.address, url.username, url.password) == ("rediss://[::1]:6379", "me", "p@ss")
+    assert "p@ss" not in repr(url)
