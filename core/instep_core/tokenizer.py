@@ -60,6 +60,7 @@ class Tokenizer:
         self._pipeline = pipeline
         self._added = pipeline.get_added_tokens_decoder()
         self._literal: _LiteralPipeline | None = None
+        self._spellings: dict[int, bytes] = {}
         self._literal_lock = threading.Lock()
 
         self.size: int = max(pipeline.get_vocab().values()) + 1
@@ -123,6 +124,11 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """What the token stands for in the middle of a text; nothing if it has no spelling."""
+        if (spelling := self._spellings.get(token)) is None and (spelling := self._spell(token)):
+            self._spellings[token] = spelling
+        return spelling
+
+    def _spell(self, token: int) -> bytes:
         piece: str | None = self._pipeline.id_to_token(token) if 0 <= token < self.size else None
         if piece is None:
             return b""

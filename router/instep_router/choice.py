@@ -92,16 +92,24 @@ class Choice:
         """Everything gained since the last call. `whole` says that this is the only call."""
         unread, self._unread = self._unread, []
         if whole:
-            unread = [join_deltas(unread)]
+            reply = join_deltas(unread)
+        elif len(unread) == 1:
+            reply = unread[0]
+        else:
+            reply = ReplyDelta(
+                "".join([piece.content for piece in unread]),
+                "".join([piece.reasoning for piece in unread]),
+                join_calls([call for piece in unread for call in piece.calls]),
+            )
         delta = Delta(
             self.index,
-            "".join(piece.content for piece in unread),
+            reply.content,
             tuple(self.tokens[self._read_tokens :]),
             tuple(self._scores),
             self.finish,
             self._unread_echo,
-            "".join(piece.reasoning for piece in unread),
-            join_calls(call for piece in unread for call in piece.calls),
+            reply.reasoning,
+            reply.calls,
         )
         self._read_tokens = len(self.tokens)
         self._scores.clear()

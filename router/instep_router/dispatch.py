@@ -9,7 +9,7 @@ from instep_core.errors import EngineError, UnavailableError
 from instep_core.messages import Cancel, Command, Job, Report, Reserve
 from instep_core.prefixes import milestones
 from instep_router.choice import Choice
-from instep_router.config import RouterConfig
+from instep_router.config import MAX_CHOICES, RouterConfig
 from instep_router.generation import Generation
 from instep_router.metrics import Metrics
 from instep_router.replica import Milestones, MoveReason, Replica, Ticket
@@ -132,7 +132,7 @@ class Dispatcher:
         """The workers that would give the same bits, and have room."""
         job, fingerprint = ticket.choice.job, ticket.generation.fingerprint
         length = len(job.prompt) + job.sampling.max_tokens
-        most = _MOST_SHARES * self._config.max_jobs_per_worker
+        most = _MOST_SHARES * max(self._config.max_jobs_per_worker, MAX_CHOICES)
         able = [
             replica
             for replica in self._replicas.values()

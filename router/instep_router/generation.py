@@ -165,6 +165,5 @@ class Generation:
         if not self._last_token_times and not any(choice.resumed for choice in self.choices):
             self._metrics.first_token_seconds.observe(now - self._arrived)
         if (last := self._last_token_times.get(index)) is not None:
-            for _ in range(count):
-                self._metrics.between_tokens_seconds.observe((now - last) / count)
+            self._metrics.between_tokens_seconds.observe(now - last, count)
         self._last_token_times[index] = now

@@ -1,15 +1,40 @@
 """The counters and histograms. No label holds anything that a caller chose."""
 
-from collections.abc import Sequence
-from itertools import zip_longest
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import accumulate, zip_longest
 from typing import Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.registry import Collector
 
 from instep_core.messages import Load, MissReason, Started
 
 _WAIT_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
 _TOKEN_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10)
+
+
+class _TokenGaps(Collector):
+    """The library's histogram takes one value a call, and locks twice. This runs for each token."""
+
+    def __init__(self) -> None:
+        self._counts = [0] * (len(_TOKEN_BUCKETS) + 1)
+        self._seconds = 0.0
+
+    def observe(self, seconds: float, tokens: int) -> None:
+        """Tokens that arrive together share the gap."""
+        self._counts[bisect_left(_TOKEN_BUCKETS, seconds / tokens)] += tokens
+        self._seconds += seconds
+
+    def collect(self) -> Iterator[HistogramMetricFamily]:
+        bounds = [*(str(float(bound)) for bound in _TOKEN_BUCKETS), "+Inf"]
+        yield HistogramMetricFamily(
+            "instep_time_between_tokens_seconds",
+            "From one token of a choice to the next.",
+            buckets=list(zip(bounds, accumulate(self._counts), strict=True)),
+            sum_value=self._seconds,
+        )
 
 
 class Metrics:
@@ -18,9 +43,8 @@ class Metrics:
         self.first_token_seconds = self._histogram(
             "time_to_first_token_seconds", "From a request's arrival to its first token."
         )
-        self.between_tokens_seconds = self._histogram(
-            "time_between_tokens_seconds", "From one token of a choice to the next.", _TOKEN_BUCKETS
-        )
+        self.between_tokens_seconds = _TokenGaps()
+        self.registry.register(self.between_tokens_seconds)
         self.request_seconds = self._histogram(
             "request_duration_seconds", "From arrival to the last token, for completed requests."
         )
@@ -128,7 +152,5 @@ class Metrics:
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"instep_{name}", meaning, labels, registry=self.registry)
 
-    def _histogram(
-        self, name: str, meaning: str, buckets: Sequence[float] = _WAIT_BUCKETS
-    ) -> Histogram:
-        return Histogram(f"instep_{name}", meaning, buckets=buckets, registry=self.registry)
+    def _histogram(self, name: str, meaning: str) -> Histogram:
+        return Histogram(f"instep_{name}", meaning, buckets=_WAIT_BUCKETS, registry=self.registry)

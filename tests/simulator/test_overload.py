@@ -1,9 +1,12 @@
 import asyncio
+from dataclasses import replace
 
 import pytest
 
 from instep_core.errors import OverloadedError
+from instep_router.config import MAX_CHOICES
 from instep_workers import intake, switchboard
+from tests.simulator.callers import Call
 from tests.simulator.machines import make_router, total
 from tests.simulator.stage import add_worker, now, request, simulated, start
 
@@ -100,3 +103,12 @@ async def test_a_workers_own_queues_are_bounded(files, monkeypatch):
     worker.routes[deaf].clear()
     await asyncio.sleep(1)
     assert worker.engine.load().running == 0
+
+
+@simulated
+async def test_the_smallest_queue_takes_the_largest_request(files):
+    router = make_router(files, max_jobs_per_worker=1, replacement_timeout=0)
+    add_worker("only", router)
+    one = request(max_tokens=1)
+    call = await Call(replace(one, prompts=one.prompts * MAX_CHOICES)).make(lambda: router)
+    assert [answer.finish for answer in call.answers] == ["length"] * MAX_CHOICES

@@ -79,6 +79,9 @@ def _options(config: RouterConfig) -> list[tuple[str, int]]:
         ("grpc.so_reuseport", 0),
         ("grpc.max_receive_message_length", config.max_body_bytes),
         ("grpc.max_send_message_length", -1),
+        # A busy router takes one new call in each turn of its loop. By default gRPC cancels,
+        # with no word of why, those that have waited for 30 seconds.
+        ("grpc.server_max_unrequested_time_in_server", 600),
         # By default a client that pings during a long unary call is disconnected. Half of the
         # stated second leaves room for pings that arrive bunched.
         ("grpc.http2.min_ping_interval_without_data_ms", 500),

@@ -25,6 +25,8 @@ class ReplyDelta:
 
 def join_calls(deltas: Iterable[CallDelta]) -> tuple[CallDelta, ...]:
     """One delta for each call."""
+    if not (deltas := list(deltas)):  # Asked for every token.
+        return ()
     groups = (list(group) for _, group in groupby(deltas, lambda delta: delta.index))
     return tuple(
         replace(group[0], arguments="".join(delta.arguments for delta in group)) for group in groups

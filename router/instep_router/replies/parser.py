@@ -66,6 +66,8 @@ class ReplyParser:
         self._complete = 0
         self._malformed: set[int] = set()
         self._cut = False
+        self._only_content = False
+        """No marker can come any more, so text passes the reader by."""
         self._steps = self._reply()
 
     @property
@@ -74,6 +76,9 @@ class ReplyParser:
         return 0 < self._begun == self._complete
 
     def push(self, text: str) -> None:
+        if self._only_content:
+            self._write_content(text)
+            return
         self._reader.feed(text)
         next(self._steps, None)
 
@@ -84,6 +89,8 @@ class ReplyParser:
 
     def read(self) -> ReplyDelta:
         """All that was found since the last read."""
+        if not (self._calls or self._malformed):
+            return ReplyDelta(self._content.read(), self._reasoning.read())
         calls, self._calls = join_calls(self._calls), []
         malformed, self._malformed = frozenset(self._malformed), set()
         return ReplyDelta(self._content.read(), self._reasoning.read(), calls, malformed)
@@ -112,7 +119,8 @@ class ReplyParser:
                 if not (good or anywhere):
                     break
             self._content.release()
-        yield from reader.copy_until((), self._write_content)
+        self._write_content(reader.rest())
+        self._only_content = True
 
     def _write_content(self, text: str) -> None:
         self._content.write(text)

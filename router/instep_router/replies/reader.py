@@ -41,6 +41,10 @@ class Reader:
     def drop_rest(self) -> None:
         self._unread = ""
 
+    def rest(self) -> str:
+        """Reads all that has arrived."""
+        return self._take(len(self._unread))
+
     def peek(self) -> Reading[str]:
         """The next character, or nothing at the end."""
         while not self._unread and not self.ended:

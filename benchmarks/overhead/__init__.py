@@ -1,0 +1,1 @@
+"""What Ray and the router cost, measured with a model that costs nothing."""

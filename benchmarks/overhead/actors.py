@@ -1,0 +1,65 @@
+"""The cluster's own actors, with a real engine around a model that only waits."""
+
+import os
+import time
+from unittest import mock
+
+from instep_cluster.router_actor import RouterActor
+from instep_cluster.worker_actor import WorkerActor
+from instep_core.config import EngineConfig
+from instep_core.messages import WorkerInfo
+from instep_kernels.sampling import Draw, Pick
+from instep_workers.admission import Limits
+from instep_workers.cache.pool import Pool
+from instep_workers.cache.storage import Storage
+from instep_workers.engine import Engine
+from instep_workers.plan import StepPlan
+from instep_workers.runner import Runner
+
+_PAGES = 65536
+# Ordinary words, in any large vocabulary.
+_TOKENS = range(1000, 3000)
+
+
+class _FreeModel(Runner):
+    def __init__(self) -> None:
+        self.step_seconds = 0.0
+        self._last_end = 0.0
+
+    def run(self, plan: StepPlan, draws: list[Draw]) -> list[Pick]:
+        """Ends a whole step after the last one did. So a step after a pause ends at once."""
+        end = max(self._last_end + self.step_seconds, now := time.monotonic())
+        if end > now:
+            time.sleep(end - now)
+        self._last_end = end
+        return [Pick(_TOKENS[draw.noise_key % len(_TOKENS)], 0.0, []) for draw in draws]
+
+
+class FreeWorker(WorkerActor):
+    def load(self, config: EngineConfig) -> WorkerInfo:
+        self._model = _FreeModel()
+        storage = Storage(windows=(None,), pages=Pool(_PAGES), copy_page=lambda source, copy: None)
+        limits = Limits(vocab_size=2**18, max_context=8192, step_tokens=4096, max_running=1024)
+        info = WorkerInfo(
+            pid=os.getpid(),
+            fingerprint="fp_free",
+            vocab_size=limits.vocab_size,
+            max_context=limits.max_context,
+            cache_tokens=_PAGES * 16,
+            threads=1,
+            kernels="none",
+        )
+        started = Engine(self._model, storage, limits), info
+        with mock.patch("instep_workers.worker.start_engine", return_value=started):
+            return super().load(config)
+
+    def pace(self, step_seconds: float) -> None:
+        self._model.step_seconds = step_seconds
+
+
+class MeteredRouter(RouterActor):
+    async def meter(self) -> tuple[float, float, float]:
+        """The time, the processor time of all of its threads, and the tokens so far."""
+        registry = self._server.router.metrics.registry
+        tokens = registry.get_sample_value("instep_generated_tokens_total") or 0.0
+        return time.monotonic(), time.process_time(), tokens

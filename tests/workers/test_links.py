@@ -1,0 +1,96 @@
+"""The real worker's threads, around the simulator's toy model."""
+
+import logging
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from instep_core.config import EngineConfig
+from instep_core.messages import Job, LinkClosedError, Sampling
+from instep_workers import worker as worker_module
+from instep_workers.admission import Limits
+from instep_workers.engine import Engine
+from instep_workers.worker import Worker
+from tests.simulator.model import VOCAB_SIZE, Layout, ToyModel, save_model_files
+
+
+@pytest.fixture
+def model():
+    return ToyModel(Layout(), pages=4000)
+
+
+@pytest.fixture
+def worker(model, monkeypatch, tmp_path):
+    limits = Limits(vocab_size=VOCAB_SIZE, max_context=60000, step_tokens=64, max_running=8)
+    engine = Engine(model, model.storage, limits)
+    monkeypatch.setattr(worker_module, "start_engine", lambda *_, **__: (engine, limits))
+    save_model_files(tmp_path)
+    with closing(Worker(EngineConfig(model=str(tmp_path)), lease_seconds=3600)) as worker:
+        yield worker
+
+
+def job(id, tokens, **fields):
+    return Job(id=id, prompt=(1, 2, 3), sampling=Sampling(seed=1, max_tokens=tokens), **fields)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def test_each_router_hears_only_its_own_jobs(worker, caplog):
+    def ask(name):
+        link, heard = worker.connect(), []
+        worker.send(link, [job(name, 200, request_id=f"request-{name}")])
+        while not (heard and heard[-1].finish):
+            heard += worker.receive(link, 60).progress
+        assert {progress.id for progress in heard} == {name}
+        return [token for progress in heard for token in progress.tokens]
+
+    caplog.set_level(logging.INFO, "instep_workers")
+    with ThreadPoolExecutor(3) as threads:
+        one, *others = threads.map(ask, "abc")
+
+    assert len(one) == 200 and others == [one, one]
+    assert sorted(r.request_id for r in caplog.records) == [f"request-{name}" for name in "abc"]
+
+
+def test_a_jobs_unfetched_steps_travel_as_one(worker):
+    link = worker.connect()
+    worker.send(link, [job("a", 50)])
+    wait_until(lambda: worker.load().steps_total == 50)
+
+    [progress] = worker.receive(link, 60).progress
+    assert (progress.position, len(progress.tokens), progress.finish) == (3, 50, "length")
+    assert progress.started
+
+
+def test_disconnecting_cancels_the_jobs_and_ends_the_link(worker):
+    link = worker.connect()
+    worker.send(link, [job("endless", 50000)])
+    wait_until(lambda: worker.load().running)
+    worker.disconnect(link)
+
+    wait_until(lambda: not worker.load().running)
+    assert worker.load().steps_total < 50000 and worker.load().pages_in_use == 0
+    with pytest.raises(LinkClosedError):
+        worker.receive(link, 60)
+    with pytest.raises(LinkClosedError):
+        worker.send(link, [job("late", 1)])
+
+
+def test_a_stuck_step_shows_in_the_reports_and_idleness_does_not(worker, model):
+    link, freed = worker.connect(), threading.Event()
+    model.on_plan = lambda plan: freed.wait(60)
+    assert worker.receive(link, 0.05).load.stalled_seconds == 0
+    worker.send(link, [job("a", 1)])
+    wait_until(lambda: worker.receive(link, 0.02).load.stalled_seconds > 0.1)
+
+    freed.set()
+    wait_until(lambda: worker.load().stalled_seconds == 0)
+    assert worker.load().memory_bytes > 0
