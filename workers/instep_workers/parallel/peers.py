@@ -4,12 +4,13 @@ The groups are made directly, not as torch's default one, so a process can hold 
 """
 
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -46,13 +47,15 @@ class Peers(StagePeers):
         self, store: dist.Store, share: Share, host: str, device: torch.device, timeout: float
     ) -> None:
         self._share, self._device = share, device
+        self._timeout = timedelta(seconds=timeout)
 
         def group(name: str, rank: int, size: int) -> Any:
             if size == 1:
                 return None
-            connect = _nccl if device.type == "cuda" else _gloo
             own_store = dist.PrefixStore(name, store)
-            return connect(own_store, rank, size, host, timedelta(seconds=timeout))
+            if device.type == "cuda":
+                return _nccl(own_store, rank, size, host, self._timeout)
+            return _gloo(own_store, rank, size, host)
 
         self._stage = group(f"stage{share.stage}", share.part, share.parts)
         self._line = group(f"line{share.part}", share.stage, share.stages)
@@ -76,11 +79,11 @@ class Peers(StagePeers):
 
     def hand_on(self, x: Tensor) -> None:
         """To the rank with the same slice of the next stage."""
-        self._line.send([x.contiguous()], self._share.stage + 1, 0).wait()
+        self._wait(self._line.send([x.contiguous()], self._share.stage + 1, 0))
 
     def take_over(self, rows: int, width: int) -> Tensor:
         x = torch.empty(rows, width, dtype=torch.float32, device=self._device)
-        self._line.recv([x], self._share.stage - 1, 0).wait()
+        self._wait(self._line.recv([x], self._share.stage - 1, 0))
         return x
 
     def abort(self) -> None:
@@ -94,6 +97,12 @@ class Peers(StagePeers):
         self.abort()
         self._stage = self._line = None
 
+    def _wait(self, transfer: dist.Work) -> None:
+        if self._device.type == "cuda":
+            transfer.wait()  # Only the stream waits. With a timeout, the host would too.
+        else:
+            transfer.wait(self._timeout)
+
     def _gather(self, x: Tensor) -> Tensor:
         """[rank, row, column]"""
         share = self._share
@@ -101,7 +110,7 @@ class Peers(StagePeers):
         if not x.numel():
             return shares
         if x.is_cuda:
-            self._stage._allgather_base(shares.flatten(0, 1), x.contiguous()).wait()
+            self._wait(self._stage._allgather_base(shares.flatten(0, 1), x.contiguous()))
             return shares
         # Gloo's own gather passes through a worker thread, and copies twice.
         np.copyto(shares[share.part].numpy(), x.numpy())
@@ -109,7 +118,7 @@ class Peers(StagePeers):
         transfers = [self._stage.recv([shares[part]], part, 0) for part in others]
         transfers += [self._stage.send([shares[share.part]], part, 0) for part in others]
         for transfer in transfers:
-            transfer.wait()
+            self._wait(transfer)
         return shares
 
 
@@ -118,18 +127,35 @@ def _arrays(x: Tensor) -> Any:
     return x.numpy() if x.is_cpu else x
 
 
-def _gloo(store: dist.Store, rank: int, size: int, host: str, timeout: timedelta) -> Any:
+def _gloo(store: dist.Store, rank: int, size: int, host: str) -> Any:
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
-    # By default it takes whatever address the machine's name resolves to.
-    options._devices = [gloo.create_device(hostname=host)]
+    with _new_threads_yield():
+        # By default it takes whatever address the machine's name resolves to.
+        options._devices = [gloo.create_device(hostname=host)]
     options._timeout, options._threads = _CONNECT_TIMEOUT, 1
-    group = gloo(store, rank, size, options)
-    group.set_timeout(timeout)
-    return group
+    return gloo(store, rank, size, options)
+
+
+@contextmanager
+def _new_threads_yield() -> Iterator[None]:
+    """Gloo's socket thread spins on a lock that a sender holds. If waking let it take the sender's
+    core, it would spin there for a whole time slice, on every exchange."""
+    changed = False
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            changed = True
+    try:
+        yield
+    finally:
+        if sys.platform == "linux" and changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def _nccl(store: dist.Store, rank: int, size: int, host: str, timeout: timedelta) -> Any:
+    import psutil  # A bare GPU host does not have it.
+
     for interface, addresses in psutil.net_if_addrs().items():
         if any(address.address == host for address in addresses):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
