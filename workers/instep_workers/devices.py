@@ -119,7 +119,7 @@ def fit_layout(backend: "Backend", layout: "CacheLayout") -> "CacheLayout":
 def _free_share(backend: "GpuBackend", config: EngineConfig) -> int:
     """What is left of the share of the card that `--gpu-memory-fraction` allows."""
     free, total = backend.card.memory()
-    return free - int(total * (1 - config.gpu_memory_fraction))
+    return free - total + int(total * config.gpu_memory_fraction)
 
 
 def check_fits_card(
@@ -185,4 +185,4 @@ def cache_room(
 
 
 def _gib(size: float) -> str:
-    return f"{math.ceil(size / _GIB * 10) / 10:g} GiB"
+    return f"{round(size / _GIB, 1):g} GiB"

@@ -62,6 +62,9 @@ class _RandomWeights(Checkpoint):
     def names(self) -> Collection[str]:
         return self._shapes.keys()
 
+    def kind(self, name: str) -> str:
+        return "BF16"
+
     def count(self, part: str = "") -> int:
         return sum(shape.numel() for name, shape in self._shapes.items() if part in name)
 

@@ -1,0 +1,137 @@
+"""Which kernel serves what, with every package at hand and every start-up check passing."""
+
+import logging
+from dataclasses import replace
+
+import pytest
+import torch
+
+from instep_core.errors import ConfigError
+from instep_kernels.gpu.attention import library, xformers
+from instep_kernels.gpu.attention.library import Site
+from instep_kernels.gpu.attention.table import ANY_ENCODER, AttentionTable
+from instep_workers.check.driver import GREEDY
+from instep_workers.check.models.text import save_model
+from tests.support.cards import blind_backend, no_kernels, start_on
+
+pytestmark = pytest.mark.filterwarnings("ignore")  # flash-attn's compiler has dozens.
+
+H100, A100, B200 = (9, 0), (8, 0), (10, 0)
+PLAIN = Site(query_heads=32, heads=8, head_size=128)
+OURS, FLASH, SPLIT, WHOLE = "NoneType", "FlashAttention", "XformersDecoding", "XformersEncoder"
+
+
+@pytest.fixture(autouse=True)
+def with_any_triton(monkeypatch):
+    monkeypatch.setattr(xformers, "_FIRST_TRITON_WITHOUT_BLOCK_POINTERS", (99, 0))
+
+
+def table_for(card=H100, forced="auto", numerics="exact"):
+    return AttentionTable(card, lambda *_: None, forced, numerics)
+
+
+def choices(table, site):
+    """For a prompt, and for a decoding step."""
+    found = (table.library_for(site.layer(), site, decoding=step) for step in (False, True))
+    return tuple(type(each).__name__ for each in found)
+
+
+@pytest.mark.parametrize(
+    ("settings", "site", "expected"),
+    [
+        ({}, PLAIN, (FLASH, FLASH)),
+        ({}, replace(PLAIN, window=4096), (FLASH, FLASH)),
+        ({}, replace(PLAIN, head_size=512), (OURS, OURS)),
+        ({}, replace(PLAIN, window=512, bidirectional=True), (OURS, OURS)),
+        ({}, replace(PLAIN, window=16), (OURS, OURS)),
+        ({}, replace(PLAIN, first_key=1), (OURS, OURS)),
+        ({}, replace(PLAIN, sees_own=False), (OURS, OURS)),
+        ({}, replace(PLAIN, dtype=torch.float32), (OURS, OURS)),
+        ({}, ANY_ENCODER, (WHOLE, WHOLE)),
+        ({}, replace(ANY_ENCODER, head_size=18), (OURS, OURS)),
+        ({"card": A100}, PLAIN, (OURS, OURS)),
+        ({"card": B200}, ANY_ENCODER, (OURS, OURS)),
+        ({"numerics": "fast"}, PLAIN, (FLASH, SPLIT)),
+        ({"numerics": "fast"}, replace(PLAIN, window=4096), (FLASH, FLASH)),
+        ({"numerics": "fast"}, replace(PLAIN, even_strides=False), (FLASH, FLASH)),
+        ({"numerics": "fast", "card": A100}, PLAIN, (OURS, SPLIT)),
+        ({"numerics": "fast", "forced": "flash-attn"}, PLAIN, (FLASH, FLASH)),
+        ({"numerics": "fast", "forced": "xformers"}, PLAIN, (OURS, SPLIT)),
+        ({"numerics": "fast", "forced": "triton"}, PLAIN, (OURS, OURS)),
+        ({"forced": "triton"}, ANY_ENCODER, (OURS, OURS)),
+    ],
+)
+def test_the_choice(settings, site, expected):
+    assert choices(table_for(**settings), site) == expected
+
+
+def test_the_log_says_once_what_was_chosen_and_why(caplog):
+    caplog.set_level(logging.INFO)
+    table = table_for()
+    for site in (PLAIN, PLAIN, replace(PLAIN, head_size=512)):
+        choices(table, site)
+    chosen, passed_over = caplog.messages
+    assert "32/8 heads of 128 (paged): flash-attn 4." in chosen and "start-up check" in chosen
+    assert passed_over.endswith(
+        "triton, and not flash-attn, since its heads are multiples of 8, up to 256"
+    )
+
+
+def test_without_the_packages_triton_serves_unless_one_is_forced(monkeypatch):
+    def missing(name):
+        raise library.metadata.PackageNotFoundError(name)
+
+    with_packages = table_for().settle([], images=True)
+    monkeypatch.setattr(library.metadata, "version", missing)
+    table = table_for(numerics="fast")
+    assert choices(table, PLAIN) == choices(table, ANY_ENCODER) == (OURS, OURS)
+    assert table_for().settle([], images=True) != with_packages
+    with pytest.raises(ConfigError, match="cannot serve any model: flash-attn-4 is not installed"):
+        table_for(forced="flash-attn")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"forced": "xformers"}, "Add --numerics fast"),
+        ({"forced": "flash-attn", "card": A100}, r"reads no pages at compute capability 8\.0"),
+    ],
+)
+def test_a_forced_package_that_can_serve_nothing(settings, message):
+    with pytest.raises(ConfigError, match=message):
+        table_for(**settings)
+
+
+def test_a_forced_package_that_cannot_serve_the_model_stops_start_up(tmp_path):
+    backend = blind_backend()
+    backend.attention = table_for(forced="flash-attn")
+    with no_kernels(), pytest.raises(ConfigError) as refusal:
+        start_on(backend, save_model(tmp_path, "llama"))
+    assert str(refusal.value) == (
+        "--attention flash-attn cannot serve this model's layers with 6/2 heads of 12: its heads "
+        "are multiples of 8, up to 256. Leave it out, or use --attention triton."
+    )
+
+
+def test_in_a_model_each_step_reaches_its_package_and_never_waits(tmp_path, monkeypatch):
+    """Two layers of 12 KiB get a page of 28, until it is fitted to xformers."""
+    model = save_model(tmp_path, "llama", head_dim=64, num_key_value_heads=3)
+    backend, calls = blind_backend(numerics="fast"), []
+    backend.attention = table = table_for(numerics="fast")
+
+    def flash(queries, *_, **__):
+        calls.append("flash-attn")
+        return torch.empty_like(queries), None
+
+    def split(queries, *_, **__):
+        calls.append("xformers")
+        return torch.empty_like(queries)
+
+    table._libraries["paged"]._attend = flash
+    fmha = table._libraries["decoding"]._fmha
+    monkeypatch.setattr(fmha, "memory_efficient_attention_forward", split)
+    with no_kernels():
+        driver, _ = start_on(backend, model)
+        calls.clear()
+        assert driver.generate([5, 6, 7], replace(GREEDY, max_tokens=4)).error is None
+    assert calls == ["flash-attn"] * 2 + ["xformers"] * 6 and backend.card.replays

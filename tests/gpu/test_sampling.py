@@ -1,0 +1,58 @@
+"""The sampling kernel picks what the CPU picks."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from instep_kernels.cpu.backend import CpuBackend
+from instep_kernels.gpu.backend import GpuBackend
+from instep_kernels.sampling import Draw, noise_key
+from instep_workers.check.kernels import DRAWS, check_sampling
+
+
+@pytest.fixture
+def backend(device):
+    return GpuBackend(torch.device(device))
+
+
+def keyed(draw, count):
+    return [replace(draw, noise_key=noise_key(7, 0, at)) for at in range(count)]
+
+
+def tokens(picks):
+    return [pick.token for pick in picks]
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_picks_and_scores_equal_the_reference(backend, name):
+    check_sampling(backend, DRAWS[name], rows=3, vocab=2500)
+
+
+def test_the_noise_is_the_cpus(backend):
+    """Among equal logits nothing else decides."""
+    logits, draws = torch.zeros(12, 2500), keyed(Draw(temperature=1.0), 12)
+    picked = tokens(backend.sample(logits, draws))
+    assert picked == tokens(CpuBackend().sample(logits, draws)) and len(set(picked)) == 12
+
+
+def test_ties_go_to_the_lowest_id_and_a_tiny_temperature_is_greedy(backend):
+    draws = [Draw(), Draw(temperature=1.0, top_k=1), Draw(temperature=1.0, top_p=1e-9)]
+    tied = torch.tensor([[-1.0, 0.0, -2.0, -0.0, 0.0]]).repeat(3, 1)
+    assert tokens(backend.sample(tied, draws)) == [1] * 3
+    distinct = torch.tensor([[1.0, 2.0, 2.5, -4.0]])
+    assert tokens(backend.sample(distinct, [Draw(temperature=5e-324)])) == [2]
+
+
+def test_damaged_logits_and_an_empty_mask_pick_nothing(backend):
+    logits = torch.zeros(4, 37)
+    logits[0, 36], logits[1, 2] = torch.nan, torch.inf
+    draws = [Draw(), Draw(), Draw(allowed=np.zeros(2, np.int32), alternatives=1), Draw()]
+    assert tokens(backend.sample(logits, draws)) == [-1, -1, -1, 0]
+
+
+@pytest.mark.parametrize("draw", [Draw(given=37), Draw(logit_bias=[(37, 1.0)]), Draw(prompt=[-1])])
+def test_a_token_outside_the_vocabulary_never_reaches_a_kernel(backend, draw):
+    with pytest.raises(ValueError, match="outside the vocabulary of 37"):
+        backend.sample(torch.zeros(1, 37), [draw])
