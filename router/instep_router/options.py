@@ -49,7 +49,6 @@ def resolve_sampling(options: Options, defaults: Sampling, vocab_size: int) -> S
     check_range("n", options.n, 1, config.MAX_CHOICES)
     check_range("seed", options.seed, -(2**63), 2**64 - 1)
     check_range("logprobs", options.logprobs, 0, config.MAX_LOGPROBS)
-    check_range("priority", options.priority, -MAX_PRIORITY, MAX_PRIORITY)
     _check_stop_strings(options.stop)
     check_count("stop_token_ids", len(options.stop_token_ids), config.MAX_STOP_TOKENS)
     check_token_ids("stop_token_ids", options.stop_token_ids, vocab_size)
@@ -92,6 +91,10 @@ def answer_length(asked: int | None, prompt_length: int, max_context: int, *, ch
             "max_tokens",
         )
     return asked
+
+
+def check_priority(priority: int) -> None:
+    check_range("priority", priority, -MAX_PRIORITY, MAX_PRIORITY)
 
 
 def check_salt(salt: str) -> None:

@@ -26,7 +26,7 @@ from instep_router.gauges import Gauges
 from instep_router.generation import Generation
 from instep_router.images.loader import ImageLoader
 from instep_router.metrics import Metrics
-from instep_router.options import check_salt, model_defaults
+from instep_router.options import check_priority, check_salt, model_defaults
 from instep_router.pool import WorkerPool
 from instep_router.prompts import PromptCodec
 from instep_router.replies.planner import ReplyPlanner
@@ -150,6 +150,7 @@ class Router:
         """Raises every refusal before any work starts. Enter the result in a `with` at once."""
         arrived = time.monotonic()
         self.model(request.model)
+        check_priority(request.options.priority)
         try:
             id_ = uuid.uuid4().hex
             workers = self.require_serving()

@@ -38,8 +38,8 @@ def commands(monkeypatch):
     """The kinds of the commands that workers get."""
     send, seen = Worker.send, []
 
-    def noting(worker, commands):
-        send(worker, commands)
+    def noting(worker, link, commands):
+        send(worker, link, commands)
         seen.extend(type(command).__name__ for command in commands)
 
     monkeypatch.setattr(Worker, "send", noting)
@@ -170,9 +170,9 @@ def test_closing_ends_running_calls_and_refuses_new_ones(model, served, commands
 def test_a_closed_or_dropped_llm_frees_its_model_and_threads(model, closed, monkeypatch):
     send, workers = Worker.send, weakref.WeakSet()
 
-    def noting(worker, commands):
+    def noting(worker, link, commands):
         workers.add(worker)
-        send(worker, commands)
+        send(worker, link, commands)
 
     def freed():
         gc.collect()

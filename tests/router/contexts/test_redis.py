@@ -1,6 +1,7 @@
 """Contexts in a real Redis, which each test starts for itself."""
 
 import contextlib
+import hashlib
 import socket
 import subprocess
 import time
@@ -10,6 +11,7 @@ import pytest
 import redis
 
 from instep_core.errors import ConfigError
+from instep_router.access.config import read_access
 from instep_router.contexts import redis_store, service
 from tests.support.contexts import CONTEXTS, ContextClient, ok, refusal
 from tests.support.fake_worker import FakeWorker, serve, wait_until
@@ -77,6 +79,24 @@ def test_a_conversation_goes_on_after_a_restart(router):
         assert worker.jobs[-1].cache_salt == "tenant"
         ok(client.delete(f"{CONTEXTS}/{name}"))
         refusal(client.get(f"{CONTEXTS}/{name}"), 404)
+
+
+def test_a_context_belongs_to_its_key_on_every_router(router, store):
+    with router(access=read_access(api_key="ann,bob")) as client:
+        client.headers["Authorization"] = "Bearer ann"
+        client.create(id="diary", tokens=[5])
+    owner = hashlib.sha256(b"instep-key:ann").hexdigest()[:32]
+    assert store.client.keys("instep:context:*") == [f"instep:context:{owner}/diary".encode()]
+
+    with router(access=read_access(api_key="cy,bob,ann")) as client:
+        client.headers["Authorization"] = "Bearer bob"
+        refusal(client.get(f"{CONTEXTS}/diary"), 404)
+        client.headers["Authorization"] = "Bearer ann"
+        assert client.tokens("diary") == [5]
+    with router() as client:
+        refusal(client.get(f"{CONTEXTS}/diary"), 404)
+        refusal(client.get(f"{CONTEXTS}/{owner}%2Fdiary"), 404)
+        refusal(client.post(CONTEXTS, json={"id": f"{owner}/diary"}), 400)
 
 
 def test_writers_on_two_routers_never_interleave(router):
