@@ -49,9 +49,8 @@ async def _one_kill(fleet: Fleet, seed: int, prompt_tokens: int) -> Pause:
     moved = await stream
     if moved.tokens != alone.tokens:
         raise BenchmarkError("The answer that moved differs from its lone run.")
-    if not any(
-        w.id != victim.id and w.computed_tokens_total > due[w.id] for w in await fleet.workers()
-    ):
+    del due[victim.id]
+    if not any(w.computed_tokens_total >= due[w.id] for w in await fleet.workers() if w.id in due):
         raise BenchmarkError("The answer ended before the kill. Use a slower model.")
     await fleet.replaced(victim)
 

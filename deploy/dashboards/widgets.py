@@ -1,4 +1,7 @@
-"""The look that all dashboards share."""
+"""The look that all dashboards share.
+
+The SDK prefers its newer schema, but Grafana before version 12 reads only this one.
+"""
 
 from collections.abc import Mapping
 from string import ascii_uppercase

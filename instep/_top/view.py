@@ -31,7 +31,7 @@ def view(before: Reading, now: Reading, problem: str = "") -> Group:
         pad_edge=False,
         collapse_padding=True,
     )
-    # A replacement has its predecessor's name, and totals that start again.
+    # After a restart of the server, a new worker may have an old one's name.
     earlier = {(worker.id, worker.pid): worker for worker in before.cluster.workers}
     for worker in cluster.workers:
         table.add_row(*_row(earlier.get((worker.id, worker.pid)), worker, seconds))

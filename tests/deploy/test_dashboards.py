@@ -1,0 +1,157 @@
+"""A real Prometheus scrapes a real cluster under load, and is asked what Grafana would ask."""
+
+import contextlib
+import json
+import math
+import os
+import re
+import signal
+import subprocess
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from deploy.dashboards.pages import files
+from tests.support.models import save_random_model
+from tests.support.programs import ROOT, program
+from tests.support.server import eventually, serve
+
+DASHBOARDS = {path.name: path.read_text() for path in (ROOT / "helm/files/dashboards").iterdir()}
+VARIABLES = {"$namespace": "n", "$job": ".*", "$__rate_interval": "10m", "$__range": "1h"}
+CHOSEN = "chosen-by-a-caller"
+
+
+@pytest.mark.filterwarnings("ignore:Prefer using dashboardv2")
+def test_the_committed_dashboards_are_what_the_generator_writes():
+    assert files() == DASHBOARDS, "Run python -m deploy.dashboards."
+
+
+@pytest.mark.deploy
+def test_every_query_has_data_after_a_load_and_a_crash(tmp_path):
+    """One test, since each would need a cluster of its own when tests run side by side."""
+    flags = ("--workers=2", "--threads=1", "--cache-tokens=8192", "--draft=ngram")
+    with (
+        serve(save_random_model(tmp_path / "model"), *flags, "--draft-tokens=3") as server,
+        prometheus(server.url, tmp_path) as api,
+    ):
+        eventually(lambda: [w["state"] for w in server.workers()] == ["ready"] * 2, 240)
+        eventually(lambda: values(api, "instep_workers_ready"))
+        load(server)
+        send_what_callers_choose(server)
+        crash_under_a_stream(server)
+        exposed = server.http.get("/metrics").text
+        moment = values(api, "time()")[0]
+        eventually(lambda: values(api, f"timestamp(instep_workers_ready) > {moment}"))
+
+        queries = [
+            target["expr"]
+            for text in DASHBOARDS.values()
+            for panel in json.loads(text)["panels"]
+            for target in panel["targets"]
+        ]
+        assert len(queries) > 50
+        assert [query for query in queries if not values(api, query)] == []
+        for text in DASHBOARDS.values():
+            for variable in json.loads(text)["templating"]["list"][1:]:
+                among, label = re.fullmatch(
+                    r"label_values\((.+), (\w+)\)", variable["query"]
+                ).groups()
+                assert values(api, f"count({among} unless on ({label}) vector(0))")
+        alerts = (ROOT / "helm/files/alerts.yaml").read_text()
+        assert [s for s in re.findall(r"instep_\w+\{.*?\}", alerts) if not values(api, s)] == []
+
+    check = [program("promtool"), "check", "metrics"]
+    done = subprocess.run(check, input=exposed, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    check_that_labels_are_bounded(exposed)
+
+
+def check_that_labels_are_bounded(exposed):
+    labels = defaultdict(set)
+    for family in text_string_to_metric_families(exposed):
+        for sample in family.samples:
+            for name, value in sample.labels.items():
+                labels[name].add(value)
+    assert CHOSEN not in exposed.lower()
+    assert labels.keys() == {
+        "le",
+        "outcome",
+        "reason",
+        "state",
+        "front",
+        "code",
+        "position",
+        "worker",
+    }
+    assert labels["position"] == {"1", "2", "3"}
+    assert len(labels["worker"]) <= 2
+
+
+def complete(**fields):
+    # One token over and over, which an n-gram drafter gets right.
+    return {"prompt": [100, 101] * 30, "logit_bias": {"100": 100}, "max_tokens": 24, **fields}
+
+
+def load(server):
+    def ask(seed):
+        server.http.post("/v1/completions", json=complete(seed=seed)).raise_for_status()
+
+    with ThreadPoolExecutor(4) as clients:
+        list(clients.map(ask, range(16)))
+
+
+def send_what_callers_choose(server):
+    headers = dict.fromkeys(("X-Request-Id", "User-Agent", "Authorization"), CHOSEN)
+    for field in ("model", "user", "cache_salt", "prompt", CHOSEN):
+        server.http.post("/v1/completions", json=complete(**{field: CHOSEN}), headers=headers)
+    server.http.get(f"/v1/{CHOSEN}?{CHOSEN}")
+    server.http.get(f"/v1/models/{CHOSEN}")
+
+
+def crash_under_a_stream(server):
+    body = complete(stream=True, max_tokens=8000)
+    with server.http.stream("POST", "/v1/completions", json=body) as stream:
+        next(lines := stream.iter_lines())
+        [busy] = eventually(lambda: [worker for worker in server.workers() if worker["running"]])
+        os.kill(busy["pid"], signal.SIGKILL)
+        eventually(lambda: server.metrics()["instep_failover_pause_seconds_count"], 120)
+        next(lines)
+
+
+@contextlib.contextmanager
+def prometheus(url, folder):
+    target = {"targets": [url.removeprefix("http://")], "labels": {"namespace": "n"}}
+    job = {"job_name": "instep", "scrape_interval": "2s", "static_configs": [target]}
+    (config := folder / "prometheus.yaml").write_text(yaml.dump({"scrape_configs": [job]}))
+    flags = (f"--config.file={config}", f"--storage.tsdb.path={folder / 'data'}")
+    with (log := folder / "prometheus.log").open("w") as stderr:
+        command = [program("prometheus"), *flags, "--web.listen-address=127.0.0.1:0"]
+        process = subprocess.Popen(command, stderr=stderr)
+
+    def address():
+        said = log.read_text()
+        assert process.poll() is None, said
+        return "ready to receive" in said and re.search(r'Listening on" .*address=(\S+)', said)
+
+    try:
+        with httpx.Client(base_url=f"http://{eventually(address)[1]}", trust_env=False) as api:
+            api.timeout = 60
+            yield api
+    finally:
+        process.kill()
+        process.wait()
+
+
+def values(api, query):
+    """Without NaN, which a panel shows as no data."""
+    for variable, value in VARIABLES.items():
+        query = query.replace(variable, value)
+    reply = api.get("/api/v1/query", params={"query": query}).json()
+    assert reply["status"] == "success", (query, reply)
+    result = reply["data"]["result"]
+    pairs = [result] if reply["data"]["resultType"] == "scalar" else [r["value"] for r in result]
+    return [float(value) for _, value in pairs if math.isfinite(float(value))]
