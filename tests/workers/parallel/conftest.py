@@ -13,4 +13,5 @@ def _groups():
 @pytest.fixture
 def groups(_groups):
     yield _groups
+    _groups.info = None
     assert _groups.close_engines() == []

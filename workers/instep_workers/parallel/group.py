@@ -1,5 +1,6 @@
 """The ranks of one worker. Rank 0 gives orders, and the loss of any rank ends them all."""
 
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -37,6 +38,7 @@ class ClosedError(DeviceFaultError):
 
 class Member(Ranks):
     peers: Peers | None = None
+    _store: object = None
 
     def __init__(self, config: EngineConfig, rank: int) -> None:
         self.rank, self.share = rank, Share.of(config, rank)
@@ -84,11 +86,13 @@ class Member(Ranks):
         self._end(self._fault_from(cause) if cause else ClosedError("The worker was closed."))
         if self.peers:
             self.peers.close()
+        self._store = None
         for channel in self._channels.values():
             channel.close()
 
     def _fault_from(self, error: BaseException) -> DeviceFaultError:
-        cause = str(error).partition("\n")[0]
+        # Gloo begins with a place in its source.
+        cause = re.sub(r"^\[.*?\] ", "", str(error).partition("\n")[0])
         return DeviceFaultError(f"{self._name(self.rank)} failed: {type(error).__name__}: {cause}")
 
     def _name(self, rank: int) -> str:

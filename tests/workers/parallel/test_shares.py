@@ -1,0 +1,115 @@
+"""What each rank holds, and which layouts cannot be."""
+
+import math
+from itertools import chain
+
+import pytest
+
+from instep_core.config import EngineConfig
+from instep_core.errors import ConfigError
+from instep_kernels.cpu.backend import CpuBackend
+from instep_workers.check.models.pairs import PAIRS
+from instep_workers.loading.load import check_layout, check_workers_fit, find_model, load_model
+from instep_workers.loading.source import Source
+from instep_workers.parallel.share import Share
+from tests.support.meta import rehearse, saved_shapes
+from tests.support.ranks import PIPELINE, TENSOR
+
+
+class Counting(CpuBackend):
+    weights = 0
+
+    def matrix(self, weight, bias=None, quantize=None):
+        self.weights += math.prod(weight.shape)
+        return super().matrix(weight, bias, quantize)
+
+
+def loaded_by_each(model, **layout):
+    """How many weights each rank hands to its back end, and the tensors that it reads."""
+    config, found = EngineConfig(model=str(model), **layout), []
+    source = Source(find_model(config), config)
+    for rank in range(config.ranks):
+        _, assembly = source.build(Share.of(config, rank), backend := Counting())
+        found.append((backend.weights, set(assembly.checksums)))
+    return found
+
+
+@pytest.mark.parametrize("layout", [TENSOR, PIPELINE], ids=["tensor", "pipeline"])
+def test_each_rank_loads_only_its_share(model, layout):
+    ((whole, _),) = loaded_by_each(model)
+    shares = [weights for weights, _ in loaded_by_each(model, **layout)]
+    config = EngineConfig(model=str(model), **layout)
+    source = Source(find_model(config), config)
+    assert shares == [source.weights(Share.of(config, rank)).total() for rank in range(2)]
+    # Both ends of a pipeline have a tied table. Slices repeat routers and a lone key head.
+    tied_table = 211 * 72 if layout is PIPELINE else 0
+    assert whole <= sum(shares) <= 1.04 * whole + tied_table
+
+
+def test_a_stage_reads_no_other_stages_tensors(llama, vision_model):
+    (_, last), (_, first) = loaded_by_each(llama, **PIPELINE)
+    assert "model.embed_tokens.weight" in first - last and "lm_head.weight" in last - first
+    assert not any("layers.1." in name for name in first)
+    assert not any("layers.0." in name for name in last)
+    (_, leader), (_, other) = loaded_by_each(vision_model("gemma4"), **TENSOR)
+    assert leader > other and all("vision" in name for name in leader - other)
+
+
+@pytest.mark.parametrize(("parts", "stages"), [(8, 1), (4, 2), (1, 4)])
+def test_a_published_shape_divides_evenly(parts, stages):
+    config = {
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "hidden_size": 8192,
+        "intermediate_size": 28672,
+        "num_hidden_layers": 80,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+    }
+    saved = saved_shapes(config)
+    layout = EngineConfig(model="any", tensor_parallel=parts, pipeline_parallel=stages)
+    shares = [
+        rehearse(config, saved, Share.of(layout, r)).kept.total() for r in range(layout.ranks)
+    ]
+    assert sum(shares) == sum(math.prod(shape) for shape in saved.values() if len(shape) == 2)
+    assert max(shares) < 1.04 * sum(shares) / layout.ranks
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(6, 2), (9, 3), (28, 4), (8, 1), (7, 7)])
+def test_each_query_head_is_on_one_rank_beside_its_key_head(heads, kv_heads):
+    for parts in range(1, heads + 1):
+        cuts = [Share(part=part, parts=parts).attention(heads, kv_heads) for part in range(parts)]
+        assert list(chain.from_iterable(queries for queries, _ in cuts)) == list(range(heads))
+        for queries, keys in cuts:
+            group = len(queries) // len(keys)
+            wanted = [head // (heads // kv_heads) for head in queries]
+            assert wanted == [key for key in keys for _ in range(group)] != []
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "message"),
+    [
+        ("llama", {"tensor_parallel": 7}, "--tensor-parallel is 7, .* 6 attention heads"),
+        ("llama", {"pipeline_parallel": 3}, "--pipeline-parallel is 3, .* 2 layers. Use at most 2"),
+        ("nemotron_h", {"tensor_parallel": 3}, "2 groups of Mamba2 heads"),
+        ("qwen3_5", {"tensor_parallel": 3}, "2 key heads of the delta rule"),
+        ("gemma4_shared", {"pipeline_parallel": 3}, "last 4 share keys .* at most 2"),
+    ],
+)
+def test_an_impossible_layout_is_refused_in_one_line(small_model, family, layout, message):
+    config = EngineConfig(model=str(small_model(family)), **layout)
+    with pytest.raises(ConfigError, match=message) as caught:
+        check_layout(find_model(config), config)
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize("name", ["model-dense", "eagle3-dense", "eagle3-hybrid", "mtp-hybrid"])
+def test_the_drafter_must_fit_too(tmp_path, monkeypatch, name):
+    target, draft = PAIRS[name](tmp_path)
+    alone = EngineConfig(model=str(target))
+    files = find_model(alone)
+    needed = 4 * Source(files, alone).weights(Share()).total()
+    monkeypatch.setattr("instep_workers.host.free_memory", lambda: needed)
+    load_model(alone, CpuBackend())
+    with pytest.raises(ConfigError, match="and its drafter need"):
+        check_workers_fit(files, EngineConfig(model=str(target), draft=str(draft)))
