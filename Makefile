@@ -62,7 +62,7 @@ test-cluster: $(INSTALLED)
 	$(PYTEST) -m cluster $(ARGS)
 
 test-triton: $(INSTALLED)
-	$(PIP_INSTALL) triton
+	$(PIP_INSTALL) triton flash-attn-4 xformers
 	$(PYTEST) -m triton $(ARGS)
 
 # Needs micromamba and Debian's apt, to fetch its programs.
