@@ -68,5 +68,6 @@ def run_soak(
 if __name__ == "__main__":
     try:
         app()
-    except (BenchmarkError, OSError) as error:
-        sys.exit(f"Error: {error}")
+    except* (BenchmarkError, OSError) as errors:
+        print(f"Error: {errors.exceptions[0]}", file=sys.stderr)
+        sys.exit(1)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from benchmarks.cluster.fleet import Fleet, Setup
 from benchmarks.report import table
-from instep._bench.errors import RequestError
+from instep._bench.errors import BenchmarkError, RequestError
 from instep._bench.load import Level, Trial
 from instep._bench.replies import Reply
 
@@ -59,7 +59,13 @@ async def measure(setup: Setup, minutes: float, kill_seconds: float) -> Soak:
 
         async def send() -> Reply:
             case, salt = chance.choice(cases), str(chance.randrange(_SALTS))
-            reply = await fleet.answer(case.prompt, len(case.answer), case.seed, salt)
+            try:
+                reply = await fleet.answer(case.prompt, len(case.answer), case.seed, salt)
+            except RequestError:
+                raise
+            except BenchmarkError as miscount:
+                soak.wrong += 1
+                raise RequestError("bad_reply", str(miscount)) from None
             soak.right += reply.tokens == case.answer
             soak.wrong += reply.tokens != case.answer
             return reply
