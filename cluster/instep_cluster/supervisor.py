@@ -80,11 +80,11 @@ class Supervisor:
         )
         self._announced = True
         if self._fleet and self._config.autoscale:
-            await _autoscale(self._fleet, Autoscaler(*self._config.autoscale))
+            await scale_with_load(self._fleet, Autoscaler(*self._config.autoscale))
         await asyncio.Event().wait()
 
 
-async def _autoscale(fleet: Fleet, autoscaler: Autoscaler) -> NoReturn:
+async def scale_with_load(fleet: Fleet, autoscaler: Autoscaler) -> NoReturn:
     while True:
         await asyncio.sleep(AUTOSCALE_SECONDS)
         loads = fleet.loads()

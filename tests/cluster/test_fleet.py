@@ -7,10 +7,11 @@ from types import SimpleNamespace
 import pytest
 from ray.exceptions import RayError
 
-from instep_cluster import backoff, fleet
+from instep_cluster import autoscale, backoff, fleet, supervisor
 from instep_cluster.config import ClusterConfig, NoRoomError
 from instep_cluster.failures import StallError
 from instep_cluster.roster import Roster
+from instep_cluster.threads import first_of
 from instep_core.config import EngineConfig
 from instep_core.errors import InstepError, InvalidRequestError
 from instep_core.messages import Load, WorkerInfo
@@ -173,3 +174,21 @@ def test_five_rounds_of_scaling_give_all_room_back(world):
             await until(lambda: len(world.free) == 2)
 
     play(world, 1, scenario)
+
+
+def test_a_long_queue_grows_the_fleet_and_a_lack_of_room_is_only_logged(world, monkeypatch, caplog):
+    monkeypatch.setattr(supervisor, "AUTOSCALE_SECONDS", 0.001)
+    monkeypatch.setattr(autoscale, "GROW_AFTER", 0.001)
+
+    async def scenario(workers):
+        def refused():
+            for replica in world.replicas.values():
+                replica.load = replica.info and Load(queue_seconds=5)
+            return "no room" in caplog.text
+
+        await first_of(
+            supervisor.scale_with_load(workers, autoscale.Autoscaler(1, 5)), until(refused)
+        )
+        assert len(workers.ready()) == 3
+
+    play(world, 1, scenario, autoscale=(1, 5))

@@ -41,7 +41,7 @@ def test_streams_leave_a_node_that_is_cut_off_and_it_serves_again_after(dense_mo
         assert server.http.get("/health").is_success
 
         (log,) = ray.head.temp.glob("instep-*/session/logs/gcs_server.out")
-        eventually(lambda: "health check failed" in log.read_text().lower(), 120, pause=0.5)
+        eventually(lambda: "Node is dead" in log.read_text(), 120, pause=0.5)
         networks.set_cable("up")
 
         server.settled(2, without=[cut_off["id"]])
