@@ -124,7 +124,9 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """What the token stands for in the middle of a text; nothing if it has no spelling."""
-        if (spelling := self._spellings.get(token)) is None and (spelling := self._spell(token)):
+        if known := self._spellings.get(token):
+            return known
+        if spelling := self._spell(token):
             self._spellings[token] = spelling
         return spelling
 

@@ -95,6 +95,7 @@ class Guard(grpc.aio.ServerInterceptor):
         patience = self._config.client_timeout
         loop = asyncio.get_running_loop()
         writing_since: float | None = None
+        timer: asyncio.TimerHandle
 
         # One timer for the call, since one for each message would be a cost on every token.
         def check() -> None:

@@ -122,5 +122,5 @@ def cut_out(weight: Weight, rows: Cut | None, columns: Cut | None) -> Weight:
 def _take(data: NDArray[np.uint8], axis: int, cut: Cut | None) -> NDArray[np.uint8]:
     if cut is None or sum(map(len, cut)) == data.shape[axis]:
         return data
-    rest = (slice(None),) * (-1 - axis)
-    return np.concatenate([data[..., run.start : run.stop, *rest] for run in cut], axis)
+    runs = (np.split(data, (run.start, run.stop), axis)[1] for run in cut)
+    return np.concatenate(list(runs), axis)
