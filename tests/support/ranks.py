@@ -3,6 +3,7 @@
 import multiprocessing
 import threading
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 from instep_core.config import EngineConfig
 from instep_core.errors import InstepError
@@ -19,10 +20,10 @@ _threads = []
 _errors = []
 
 
-def _start_rank(config, rank, address, host, isa):
+def _start_rank(config, rank, address, host, backend):
     def serve():
         try:
-            follow(config, rank, address, host, CpuBackend(config.threads, isa))
+            follow(config, rank, address, host, backend())
         except InstepError as error:
             _errors.append(error)
 
@@ -44,17 +45,17 @@ class Groups:
         self.info = None
         """Of the latest engine."""
 
-    def follow(self, config, rank, address, host="127.0.0.1", isa=None):
-        self._process.submit(_start_rank, config, rank, address, host, isa).result()
+    def follow(self, config, rank, address, host="127.0.0.1", backend=CpuBackend):
+        self._process.submit(_start_rank, config, rank, address, host, backend).result()
 
-    def engine(self, model, *, isa=None, draft=None, host="127.0.0.1", **settings):
-        """Like `fresh_engine`."""
+    def engine(self, model, *, isa=None, draft=None, host="127.0.0.1", backend=None, **settings):
+        """Like `fresh_engine`. `backend` makes one for each rank."""
         settings = {"threads": 1, "cache_tokens": 4096, "draft": draft and str(draft), **settings}
         config, rendezvous = EngineConfig(model=str(model), **settings), Rendezvous(host)
+        backend = backend or partial(CpuBackend, config.threads, isa)
         for rank in range(1, config.ranks):
-            self.follow(config, rank, rendezvous.address, host, isa)
-        backend = CpuBackend(config.threads, isa)
-        engine, self.info = start_engine(config, backend, rendezvous=rendezvous)
+            self.follow(config, rank, rendezvous.address, host, backend)
+        engine, self.info = start_engine(config, backend(), rendezvous=rendezvous)
         self._engines.append(engine)
         return Driver(engine)
 

@@ -14,7 +14,6 @@ from tests.support.models import FAMILIES
 from tests.support.ranks import LAYOUTS
 from tests.workers import test_exact
 
-
 # These look into the engine between steps, and expect none to be running.
 ONE_STEP_AT_A_TIME = (
     test_exact.test_cancelled_in_mid_prefill_and_sent_again,

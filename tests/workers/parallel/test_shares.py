@@ -44,6 +44,7 @@ def test_each_rank_loads_only_its_share(model, layout):
     # Both ends of a pipeline have a tied table. Slices repeat routers and a lone key head.
     tied_table = 211 * 72 if layout is PIPELINE else 0
     assert whole <= sum(shares) <= 1.04 * whole + tied_table
+    assert max(shares) < (whole if layout is PIPELINE else 0.65 * whole)
 
 
 def test_a_stage_reads_no_other_stages_tensors(llama, vision_model):
