@@ -1,4 +1,4 @@
-"""`instep check` passes on a sound machine, finds faults, and needs nothing but its few packages."""
+"""`instep check` passes on a sound machine, and finds faults."""
 
 import os
 import re

@@ -26,13 +26,12 @@ for module in pkgutil.walk_packages(check.__path__, "instep_workers.check."):
 import torch
 from instep_kernels.comparisons import CASES, compare
 from instep_kernels.gpu.backend import GpuBackend
-from instep_kernels.reference.backend import ReferenceBackend
 from instep_workers.check import exactness, kernels, speed
 from instep_workers.check.models.pairs import PAIRS
 from tests.support.cards import blind_backend, no_kernels, start_on
 
 backend = GpuBackend(torch.device("cpu"))
-assert compare(CASES["experts/ungated"], ReferenceBackend()).close
+assert compare(CASES["embedding/Q4_K"], backend).passed
 kernels.check_sampling(backend, kernels.DRAWS["with noise"], rows=1, vocab=99)
 with tempfile.TemporaryDirectory() as folder, no_kernels():
     target, draft = PAIRS["model-vision"](Path(folder))

@@ -98,7 +98,8 @@ def test_a_model_too_large_for_the_card_is_refused_before_it_loads(llama):
         (140, "q8_0 would not fit, --tensor-parallel 4 would fit, --device cpu would fit"),
         (
             800,
-            "q8_0 would not fit, --tensor-parallel up to 8 would not fit, --device cpu would not fit",
+            "q8_0 would not fit, --tensor-parallel up to 8 would not fit, "
+            "--device cpu would not fit",
         ),
     ],
 )

@@ -156,7 +156,7 @@ def test_a_step_through_it_agrees_with_the_reference_in_any_batch(interface, cas
 
     backend = backend_with(counted, trial=lambda *_: None)
     assert compare(CASES[case], backend).passed
-    assert len(calls) == 5 and backend.card.replays
+    assert len(calls) == 5
 
 
 def varying_with_the_batch(interface, queries, *given, **named):

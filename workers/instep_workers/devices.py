@@ -185,4 +185,4 @@ def cache_room(
 
 
 def _gib(size: float) -> str:
-    return f"{round(size / _GIB, 1):g} GiB"
+    return f"{round(size / _GIB, 2):g} GiB"

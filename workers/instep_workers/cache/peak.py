@@ -38,11 +38,15 @@ def step_bytes(
         state_offsets=layout.state_offsets,
     )
     # Rising, since a graph cannot use the memory of smaller ones: no order takes more.
-    decoding = [rows for rows in GRAPH_ROWS if rows <= min(largest, config.max_running)]
+    graphs = [
+        (rows, 1) if rows <= config.max_running else (1, rows)
+        for rows in GRAPH_ROWS
+        if rows < largest
+    ]
 
     def run_steps() -> None:
         program = backend.compile(forward, memory)
-        for spans, length in [*((rows, 1) for rows in decoding), (1, largest)]:
+        for spans, length in [*graphs, (1, largest)]:
             batch = _batch(spans, length, groups, input_widths)
             program(batch)
             # A shape is captured when it comes a second time.
