@@ -41,13 +41,15 @@ class DraftFiles:
         return self.files.location if self.files else self.kind
 
 
-def resolve_draft(source: str, check: Check | None = None) -> DraftFiles:
+def resolve_draft(
+    source: str, check: Check | None = None, revision: str | None = None
+) -> DraftFiles:
     """Takes `ngram`, `mtp`, or any name that `resolve_model` takes. `check` is for draft models."""
     if source == "ngram":
         return DraftFiles("ngram")
     if source == "mtp":
         return DraftFiles("mtp")
-    files = _head_files(source) or resolve_model(source, check=check)
+    files = _head_files(source, revision) or resolve_model(source, revision, check)
     return DraftFiles(_kind_of(source, files.config), files)
 
 
@@ -61,15 +63,15 @@ def _kind_of(source: str, config: Mapping[str, Any]) -> DraftKind:
     return "assistant" if config.get("model_type") == "gemma4_assistant" else "model"
 
 
-def _head_files(source: str) -> ModelFiles | None:
+def _head_files(source: str, revision: str | None) -> ModelFiles | None:
     """None for anything but a head."""
-    path = local_path(source, None)
-    if (found := find_gguf(source, path, None)) is not None:
+    path = local_path(source, revision)
+    if (found := find_gguf(source, path, revision)) is not None:
         gguf = read_gguf(found)
         if (read_config := _GGUF_HEADS.get(gguf.architecture)) is None:
             return None
         return ModelFiles(source, found.parent, read_config(gguf), {}, (), gguf=gguf)
-    folder = path or _cached(source) or _download(source)
+    folder = path or _cached(source, revision) or _download(source, revision)
     if folder is None or not (folder / CONFIG).is_file():
         return None
     config = read_json(folder / CONFIG)
@@ -90,8 +92,8 @@ def _weight_names(source: str, folder: Path, available: Collection[str]) -> list
     return weight_names(source, folder, available)
 
 
-def _cached(repo: str) -> Path | None:
-    folder = model_hub.cached_snapshot(repo, None)
+def _cached(repo: str, revision: str | None) -> Path | None:
+    folder = model_hub.cached_snapshot(repo, revision)
     present = list_files(folder) if folder else set()
     if folder is None or CONFIG not in present:
         return None
@@ -101,12 +103,12 @@ def _cached(repo: str) -> Path | None:
     return folder if all((folder / name).is_file() for name in names) else None
 
 
-def _download(repo: str) -> Path | None:
+def _download(repo: str, revision: str | None) -> Path | None:
     """Of a whole model, it fetches only the configuration."""
-    available = model_hub.list_remote(repo, None)
+    available = model_hub.list_remote(repo, revision)
     if CONFIG not in available:
         return None
-    folder = model_hub.fetch_together(repo, None, [CONFIG])
+    folder = model_hub.fetch_together(repo, revision, [CONFIG])
     if _kind_of(repo, read_json(folder / CONFIG)) != "model":
         if WEIGHT_INDEX in available:
             model_hub.fetch_together(repo, folder.name, [WEIGHT_INDEX])

@@ -56,11 +56,14 @@ def resolve_model(
     revision: str | None = None,
     check: Check | None = None,
     mmproj: str | None = None,
+    *,
+    weights: bool = True,
 ) -> ModelFiles:
     """Finds a folder, a GGUF file or a hub model, which is downloaded unless it is fully cached.
 
     `check` may refuse the configuration by raising, before any safetensors are fetched.
     `mmproj` names the vision projector of a GGUF model, in the same ways.
+    Without `weights`, as for a router, safetensors are neither fetched nor checked.
     """
     check = check or (lambda config: None)
     path = local_path(model, revision)
@@ -78,11 +81,11 @@ def resolve_model(
             f"Model {model!r} is a file, but not a GGUF file; expected one of those, "
             f"or a folder with {CONFIG} and safetensors weights."
         )
-    return _safetensors_files(model, path, revision, check)
+    return _safetensors_files(model, path, revision, check, weights)
 
 
 def _safetensors_files(
-    model: str, folder: Path | None, revision: str | None, check: Check
+    model: str, folder: Path | None, revision: str | None, check: Check, weights: bool
 ) -> ModelFiles:
     def read_config(path: Path) -> dict[str, Any]:
         config = read_json(path)
@@ -91,8 +94,8 @@ def _safetensors_files(
 
     folder = (
         folder
-        or model_hub.cached_folder(model, revision)
-        or model_hub.download(model, revision, read_config)
+        or model_hub.cached_folder(model, revision, weights=weights)
+        or model_hub.download(model, revision, read_config, weights=weights)
     )
     present = list_files(folder)
     if CONFIG not in present:
@@ -101,7 +104,7 @@ def _safetensors_files(
             "Name the folder that holds it and the weights, or a GGUF model."
         )
     config = read_config(folder / CONFIG)
-    shards = weight_names(model, folder, present)
+    shards = weight_names(model, folder, present) if weights else []
     for name in shards:
         if not (folder / name).is_file():
             raise missing_shard(model, name)

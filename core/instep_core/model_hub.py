@@ -45,17 +45,19 @@ def is_hub_name(name: str) -> bool:
     return True
 
 
-def cached_folder(repo: str, revision: str | None) -> Path | None:
+def cached_folder(repo: str, revision: str | None, *, weights: bool = True) -> Path | None:
     """The model's folder if all of it is here. Makes no network call."""
     config = hub.try_to_load_from_cache(repo, CONFIG, revision=revision)
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
     present = list_files(folder)
-    if present.isdisjoint({WEIGHTS, WEIGHT_INDEX}):
-        return None
     # Another program may have cached the weights without the tokenizer.
     if present.isdisjoint({"tokenizer.json", *_OLDER_VOCABULARIES}):
+        return None
+    if not weights:
+        return folder
+    if present.isdisjoint({WEIGHTS, WEIGHT_INDEX}):
         return None
     shards = weight_names(repo, folder, present)
     return folder if all((folder / name).is_file() for name in shards) else None
@@ -83,7 +85,15 @@ def fetch_together(repo: str, revision: str | None, files: Sequence[str]) -> Pat
     return folder
 
 
-def download(repo: str, revision: str | None, check_config: Callable[[Path], object]) -> Path:
+def commit_of(cached: Path) -> str:
+    """The commit that a file or folder in the cache belongs to."""
+    repo = next(folder for folder in cached.parents if folder.name.startswith("models--"))
+    return cached.relative_to(repo / "snapshots").parts[0]
+
+
+def download(
+    repo: str, revision: str | None, check_config: Callable[[Path], object], *, weights: bool = True
+) -> Path:
     """Fetches what the cache lacks. `check_config` sees config.json before anything else moves."""
     available = list_remote(repo, revision)
     choices = names.candidates(available, projector=False)
@@ -105,7 +115,7 @@ def download(repo: str, revision: str | None, check_config: Callable[[Path], obj
     if missing := [name for name in shards if name not in available]:
         raise missing_shard(repo, missing[0])
     # Weights come last, so a folder that has them all has everything.
-    for name in shards:
+    for name in shards if weights else ():
         _fetch(repo, commit, name)
     return folder
 
