@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tqdm import tqdm
 
@@ -44,7 +45,9 @@ def load_model(config: EngineConfig, backend: Backend, ranks: Ranks = ALONE) -> 
     if share.leads:
         log_conversions(source.tensors, config, backend.block_kinds)
     total = len(source.tensors)
-    with tqdm(total=total, desc="Loading weights", unit=" tensors", disable=not share.leads) as bar:
+    # `disable=False` would override TQDM_DISABLE.
+    quiet: dict[str, Any] = {} if share.leads else {"disable": True}
+    with tqdm(total=total, desc="Loading weights", unit=" tensors", **quiet) as bar:
         model, assembly = source.build(share, backend, bar.update)
         bar.total = bar.n  # The model may have left out some on purpose.
     # One list for each slice, whatever the stages: where the layers are changes no bits.
