@@ -8,6 +8,7 @@ Usage: python -m benchmarks.routing [--workers 64] [--recurrent]
 
 import argparse
 import asyncio
+import importlib
 import random
 import statistics
 import tempfile
@@ -18,9 +19,11 @@ from instep_core.model_files import ModelFiles
 from instep_router.config import Routing
 from instep_router.request import Encoded, Options, Request
 from instep_router.router import Router
-from tests.simulator import clock
-from tests.simulator.machines import SimLink, SimWorker, make_router
-from tests.simulator.model import END_TOKEN, Layout, ToyModel, save_model_files
+
+# By name, so that the type checker stays out of the tests, which are not typed.
+clock, machines, toy = (
+    importlib.import_module(f"tests.simulator.{name}") for name in ("clock", "machines", "model")
+)
 
 _ROUTERS = 2
 _CONVERSATIONS_PER_WORKER = 4
@@ -50,7 +53,7 @@ class Outcome:
 
 
 def _text(chance: random.Random, length: int) -> tuple[int, ...]:
-    return tuple(chance.choices(range(END_TOKEN), k=length))
+    return tuple(chance.choices(range(toy.END_TOKEN), k=length))
 
 
 async def _converse(routers: list[Router], seed: int, outcome: Outcome) -> None:
@@ -73,17 +76,19 @@ async def _converse(routers: list[Router], seed: int, outcome: Outcome) -> None:
 
 
 async def simulate(files: ModelFiles, routing: Routing, workers: int, recurrent: bool) -> Outcome:
-    routers = [make_router(files, routing=routing) for _ in range(_ROUTERS)]
+    routers = [machines.make_router(files, routing=routing) for _ in range(_ROUTERS)]
     for number in range(workers):
-        worker = SimWorker(
+        worker = machines.SimWorker(
             f"worker-{number}",
-            ToyModel(Layout(recurrent=recurrent), _CACHE_TOKENS // 16, max_snapshots=_SNAPSHOTS),
+            toy.ToyModel(
+                toy.Layout(recurrent=recurrent), _CACHE_TOKENS // 16, max_snapshots=_SNAPSHOTS
+            ),
             max_context=4096,
             step_tokens=256,
             step_seconds=lambda tokens: _STEP_SECONDS + tokens * _TOKEN_SECONDS,
         )
         for router in routers:
-            router.pool.attach(worker.id, worker.info, SimLink(worker))
+            router.pool.attach(worker.id, worker.info, machines.SimLink(worker))
     outcome = Outcome()
     seeds = range(workers * _CONVERSATIONS_PER_WORKER)
     await asyncio.gather(*(_converse(routers, seed, outcome) for seed in seeds))
@@ -100,7 +105,7 @@ def main() -> None:
     if arguments.workers < 1:
         parser.error("--workers must be at least 1")
     with tempfile.TemporaryDirectory() as folder:
-        files = save_model_files(folder)
+        files = toy.save_model_files(folder)
         outcomes: dict[str, Outcome] = {
             routing: clock.run(simulate(files, routing, arguments.workers, arguments.recurrent))
             for routing in ("round-robin", "cache-aware")

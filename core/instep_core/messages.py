@@ -95,8 +95,8 @@ class Job:
 class Reserve:
     """Asks for the whole worker, for the job of this id, which is sent after the `Reply`.
 
-    Jobs that came before run to their end, and later ones wait until that job has ended. So the
-    router knows whether a crash was that job's alone.
+    Jobs that came before run to their end, and later ones wait for a `Cancel` of this id, which
+    says that the router has heard the job's end. So it knows whether a crash was that job's alone.
     """
 
     id: str

@@ -79,6 +79,8 @@ class Dispatcher:
             ticket.heard = now
             if progress.finish or progress.error:
                 self._unplace(self._tickets.pop(progress.id))
+                if ticket.crashes >= CRASHES_BEFORE_RUNNING_ALONE:
+                    replica.send([Cancel(progress.id)])  # It ends the reservation.
             ticket.generation.advance(ticket.choice, progress)
             if ticket.choice.finish and self._tickets.pop(progress.id, None):
                 self._unplace(ticket)

@@ -113,7 +113,7 @@ def _check_leaks(cluster):
         for pool in filter(None, (storage.pages, storage.slots)):
             assert (pool.held, pool.leaked()) == (0, 0), "Pages or slots leaked."
         board, intake = worker.board, worker.intake
-        assert not (board._owners or board._askers or board._charge), "A job kept its owner."
+        assert not (board._owners or board._askers or board._reserved or board._charge)
         assert not (intake._live or intake._line or intake._granted), "A job was never let go."
         assert len(board._outboxes) == len(cluster.routers), "A link was never closed."
     for router in cluster.routers:

@@ -95,6 +95,27 @@ async def test_only_the_request_that_crashes_workers_fails(files):
 
 
 @simulated
+async def test_a_suspect_is_not_blamed_for_what_runs_before_its_ending_is_heard(files):
+    router = make_router(files)
+    worker = add_worker("w0", router)
+    suspect = start(router, max_tokens=30)
+    for name in ("w1", "w2"):
+        await asyncio.sleep(0.1)
+        worker.kill()
+        worker = add_worker(name, router)
+    await asyncio.sleep(0.1)
+    start(router, [POISON_TOKEN])
+    await asyncio.sleep(0.05)
+    worker.routes[router].clear()
+    await asyncio.sleep(2)
+    assert not (worker.dead or worker.engine.busy)
+
+    worker.routes[router].set()
+    assert (await suspect).answers[0].finish == "length"
+    await worker.died.wait()
+
+
+@simulated
 async def test_suspects_take_at_most_half_of_the_workers(files):
     router = make_router(files)
     worker = add_worker("first", router)

@@ -10,6 +10,7 @@ import pytest
 
 from instep_core.config import EngineConfig
 from instep_core.messages import Job, LinkClosedError, Sampling
+from instep_workers import outbox, switchboard
 from instep_workers import worker as worker_module
 from instep_workers.admission import Limits
 from instep_workers.engine import Engine
@@ -94,3 +95,18 @@ def test_a_stuck_step_shows_in_the_reports_and_idleness_does_not(worker, model):
     freed.set()
     wait_until(lambda: worker.load().stalled_seconds == 0)
     assert worker.load().memory_bytes > 0
+
+
+def test_a_first_token_waits_for_no_timer(worker, model, monkeypatch):
+    monkeypatch.setattr(outbox, "JOIN_SECONDS", 3600)
+    monkeypatch.setattr(switchboard, "LOAD_SECONDS", 3600)
+    link, freed = worker.connect(), threading.Event()
+    model.on_plan = lambda plan: plan[0].start == 0 or freed.wait()
+    worker.receive(link, 0)
+    worker.send(link, [job("a", 2)])
+    try:
+        with ThreadPoolExecutor(1) as threads:
+            report = threads.submit(worker.receive, link, 90).result(60)
+    finally:
+        freed.set()
+    assert [len(progress.tokens) for progress in report.progress] == [1]

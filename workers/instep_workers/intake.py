@@ -156,19 +156,16 @@ class Intake:
 
     def _note(self, progress: Progress) -> None:
         self._progress.append(progress)
-        if progress.finish or progress.error:
-            self._end(progress.id)
+        if (progress.finish or progress.error) and progress.id != self._granted:
+            self._live.discard(progress.id)
 
     def _forget(self, job_id: str) -> None:
         if job_id not in self._live:
             return
-        self._end(job_id)
+        self._live.remove(job_id)
         self._engine.cancel(job_id)
         self._line.pop(job_id, None)
         if compiling := self._compiling.pop(job_id, None):
             compiling[1].cancel()
-
-    def _end(self, job_id: str) -> None:
-        self._live.discard(job_id)
         if job_id == self._granted:
             self._granted = None

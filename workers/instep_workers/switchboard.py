@@ -33,6 +33,8 @@ class Switchboard:
         self._commands: list[tuple[int, Command]] = []
         self._owners: dict[str, tuple[int, int]] = {}
         """Each job's link and charge."""
+        self._reserved: set[str] = set()
+        """These keep their owner after their end, until it cancels them."""
         self._charge = 0
         self._askers: dict[str, int] = {}
         self._has_orphans = False
@@ -102,6 +104,7 @@ class Switchboard:
             taken += map(Cancel, orphans)
             for job_id in orphans:
                 self._disown(job_id)
+            self._reserved.difference_update(orphans)
         posted, self._commands, self._has_orphans = self._commands, [], False
         return taken + [command for link, command in posted if self._record(link, command)]
 
@@ -118,7 +121,7 @@ class Switchboard:
             if owner := self._owners.get(progress.id):
                 if outbox := self._outboxes.get(owner[0]):
                     outbox.add_progress(progress)
-                if progress.finish or progress.error:
+                if (progress.finish or progress.error) and progress.id not in self._reserved:
                     self._disown(progress.id)
         for reply in news.replies:
             owner = self._owners.get(reply.id)
@@ -145,7 +148,11 @@ class Switchboard:
         if (owner := self._owners.get(command.id)) and owner[0] > link:
             return False
         self._disown(command.id)
-        if not isinstance(command, Cancel):
+        if isinstance(command, Reserve):
+            self._reserved.add(command.id)
+        if isinstance(command, Cancel):
+            self._reserved.discard(command.id)
+        else:
             charge = command.charge if isinstance(command, Job) else 0
             self._owners[command.id] = link, charge
             self._charge += charge
