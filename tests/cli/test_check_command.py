@@ -71,7 +71,7 @@ def test_a_fault_in_the_last_bit_fails_the_command(monkeypatch):
     ("run", "name", "nudge", "finding"),
     [
         (exactness.check_family, "nemotron_h", by_batch, "other bits in a crowd"),
-        (exactness.check_vision, "idefics3", lambda rows, _: rows * 1.1, "from the reference's"),
+        (exactness.check_vision, "idefics3", lambda rows, _: rows * 1.3, "from the reference's"),
         (exactness.check_drafter, "eagle3-dense", by_batch, "other bits in a crowd"),
     ],
     ids=["text", "images", "drafter"],

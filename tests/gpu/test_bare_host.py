@@ -71,9 +71,9 @@ def test_no_extension_and_no_other_package_is_needed():
     result = subprocess.run(
         [sys.executable, "-c", SCRIPT, *hidden],
         cwd=ROOT,
-        env=os.environ | {"TRITON_INTERPRET": "1"},
+        env=os.environ | {"TRITON_INTERPRET": "1", "TQDM_DISABLE": "1"},
         capture_output=True,
         text=True,
     )
     assert result.returncode == 0, result.stderr
-    assert "tokens/s" in result.stdout
+    assert "tokens/s" in result.stdout and "Loading weights" not in result.stderr

@@ -42,8 +42,9 @@ _SAMPLINGS = (
     replace(_SAMPLED, repetition_penalty=1.1, frequency_penalty=0.1),
     _FEW,
 )
-# Of the median, since rounding now and then sends a token to another expert.
-_LOGPROB_TOLERANCE = 0.05
+# Of the median, since rounding now and then sends a token to another expert. Activations in
+# bfloat16 cost up to 0.02, and 0.04 beside the reference's 8-bit ones.
+_LOGPROB_TOLERANCE = 0.1
 
 Request = tuple[Prompt, Sampling]
 

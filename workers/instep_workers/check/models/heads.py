@@ -73,7 +73,7 @@ def save_eagle3(
     if settings["model_type"] == "qwen3":
         own |= {"self_attn.q_norm": (20,), "self_attn.k_norm": (20,)}
     prefix = "layers.0" if layout == "speculators" else "midlayer"
-    shapes = {f"{prefix}.{name}": shape for name, shape in own.items()}
+    shapes: dict[str, Sequence[int]] = {f"{prefix}.{name}": shape for name, shape in own.items()}
     shapes |= {"fc": (hidden, 3 * read), "norm": (hidden,), "lm_head": (size, hidden)}
     if flags.get("norm_before_fc"):
         shapes["input_norm"] = (3 * read,)
@@ -143,7 +143,7 @@ def save_assistant(
         **(text or {}),
     }
     settings = {"backbone_hidden_size": backbone.hidden_size, **settings}
-    config = AutoConfig.for_model("gemma4_assistant", text_config=text_config, **settings)
+    config: Any = AutoConfig.for_model("gemma4_assistant", text_config=text_config, **settings)
     model = Gemma4AssistantForCausalLM(config)
     randomize(model, seed=1)
     if model.masked_embedding:

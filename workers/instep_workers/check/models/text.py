@@ -11,10 +11,10 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from instep_workers.check.models.families import FAMILIES
+from instep_workers.check.models.families import FAMILIES, Settings
 
 SMALL_VOCAB = 211
-TEXT_DEFAULTS = {
+TEXT_DEFAULTS: Settings = {
     "vocab_size": SMALL_VOCAB,
     "max_position_embeddings": 8192,
     "bos_token_id": 1,
