@@ -70,9 +70,17 @@ class RedisUrl:
         )
 
     def check(self) -> None:
+        from redis import Redis, RedisError
+
+        if self.address.startswith("rediss"):
+            return  # Only Ray knows, from its own variables, which certificates to use.
         try:
-            socket.create_connection(split_address(self.address.partition("//")[2]), 5).close()
-        except (OSError, UnicodeError) as error:
-            raise InstepError(
-                f"--ray-redis: nothing answers at {self.address} ({error})."
-            ) from None
+            with Redis.from_url(
+                self.address,
+                username=self.username or None,
+                password=self.password or None,
+                socket_timeout=5,
+            ) as client:
+                client.ping()
+        except RedisError as error:
+            raise InstepError(f"--ray-redis: {self.address} cannot be used: {error}") from None

@@ -5,7 +5,7 @@ import pytest
 
 from instep_cluster.addresses import RedisUrl, wait_for_head
 from instep_cluster.probes import HUNG_SECONDS, Health, answer_probes
-from instep_cluster.threads import first_of
+from instep_cluster.threads import first_of, in_background
 from instep_core.errors import InstepError
 from tests.support.shared_ray import free_port, probe
 
@@ -41,3 +41,17 @@ def test_a_redis_url_gives_ray_its_parts_and_shows_no_password():
     url = RedisUrl.parse("rediss://me:p%40ss@[::1]/0\n")
     assert (url.address, url.username, url.password) == ("rediss://[::1]:6379", "me", "p@ss")
     assert "p@ss" not in repr(url)
+
+
+def test_a_redis_that_refuses_the_password_says_so_before_ray_starts():
+    def refuse(listener):
+        with listener.accept()[0] as connection:
+            connection.recv(4096)
+            connection.sendall(b"-WRONGPASS invalid username-password pair\r\n")
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        in_background(lambda: refuse(listener))
+        url = RedisUrl.parse(f"redis://:hunter2@127.0.0.1:{listener.getsockname()[1]}")
+        with pytest.raises(InstepError, match=r"--ray-redis.*invalid username-password") as refusal:
+            url.check()
+    assert "hunter2" not in str(refusal.value)
