@@ -5,6 +5,7 @@ It cannot run them. Values come from a plain reading of what it documents.
 
 import inspect
 import logging
+import os
 from dataclasses import replace
 from functools import partial
 
@@ -24,6 +25,10 @@ from instep_kernels.gpu.card import Card
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # Its compiler has dozens.
 
+if not torch.cuda.is_available():
+    # Its compiler reads this when it is imported, which another module's test may do first.
+    os.environ["CUTE_DSL_ARCH"] = "sm_90a"
+
 LLAMA_8B = Site(query_heads=32, heads=8, head_size=128)
 GEMMA_WINDOW = Site(query_heads=8, heads=4, head_size=256, window=512)
 SMALL = Site(query_heads=2, heads=1, head_size=16, window=40)
@@ -33,7 +38,6 @@ TILE = 128
 @pytest.fixture(scope="module")
 def interface():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CUTE_DSL_ARCH", "sm_90a")
         patch.setenv("FLASH_ATTENTION_NUM_SMS", "132")
         from flash_attn.cute import interface
 
@@ -66,6 +70,7 @@ def call_with_fake_cuda_tensors(interface, monkeypatch, arch, site):
         return given[0], FlashAttention((9, 0))._attend(*given, **named)
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="on a card, `instep check` runs the kernel")
 @pytest.mark.parametrize("site", [LLAMA_8B, GEMMA_WINDOW], ids=str)
 def test_the_package_accepts_and_compiles_our_call_for_an_h100(interface, monkeypatch, site):
     compiled = len(interface._flash_attn_fwd.compile_cache.cache)
