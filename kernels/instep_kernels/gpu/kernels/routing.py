@@ -18,15 +18,17 @@ def _best(merits, candidates, ids):
 
 @triton.jit
 def _in_best_groups(merits, ids, SIZE: tl.constexpr, CHOSEN: tl.constexpr, GROUPS: tl.constexpr):
-    group = tl.arange(0, GROUPS)[:, None]
-    member = ids[None, :] // SIZE == group
-    top, leader = _best(merits[None, :], member, ids[None, :])
-    second, _ = _best(merits[None, :], member & (ids[None, :] != leader), ids[None, :])
-    sums = top + second
-    others = tl.trans(sums)
-    ahead = (others > sums) | ((others == sums) & (tl.trans(group) < group))
-    chosen = tl.sum(ahead.to(tl.int32), 1, keep_dims=True) < CHOSEN
-    return tl.max((member & chosen).to(tl.int32), 0) > 0
+    own = ids // SIZE
+    sums = merits
+    for group in range(GROUPS):
+        top, leader = _best(merits, own == group, ids)
+        second, _ = _best(merits, (own == group) & (ids != leader), ids)
+        sums = tl.where(own == group, top + second, sums)
+    ahead = ids * 0
+    for group in range(GROUPS):
+        other = tl.max(tl.where(own == group, sums, float("-inf")), -1, keep_dims=True)
+        ahead += ((other > sums) | ((other == sums) & (own > group))).to(tl.int32)
+    return ahead < CHOSEN
 
 
 @kernel
@@ -83,14 +85,14 @@ def route(logits: Tensor, routing: Routing) -> Tensor:
         (rows,),
         *(out, logits, logits.stride(0), routing.selection_bias, routing.expert_scales),
         float(routing.scale),
-        warps=1 if columns * routing.groups <= 512 else 4,
+        warps=1 if columns <= 512 else 4,
         EXPERTS=experts,
         CHOSEN=routing.chosen,
         SOFTMAX=routing.scoring == "softmax",
         RENORMALIZE=routing.renormalize,
         GROUP_SIZE=size,
         CHOSEN_GROUPS=routing.chosen_groups,
-        GROUPS=power_of_two(routing.groups),
+        GROUPS=routing.groups,
         COLUMNS=columns,
     )
     return out
