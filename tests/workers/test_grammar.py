@@ -240,6 +240,7 @@ def test_a_panic_ends_the_reports_that_say_the_worker_is_alive(model, monkeypatc
 
     with closing(linked_worker(model)) as worker:
         monkeypatch.setattr(worker._engine, "step", panic)
+        worker.receive(LINK, 0)  # A link's first report never waits.
         worker.send(LINK, [Job(id="job", prompt=(5,), sampling=GREEDY)])
         with pytest.raises(EngineError, match="panicked"):
             worker.receive(LINK, 5)
