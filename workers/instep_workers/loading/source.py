@@ -68,7 +68,7 @@ class Source:
         return own + self._drafter_weights() if drafts else own
 
     def _with_drafter(self, share: Share) -> Share:
-        return replace(share, drafter=self._draft and self._draft.kind)
+        return replace(share, drafter=self._draft.kind if self._draft else None)
 
     def _drafter_weights(self) -> Counter[str]:
         if self._draft and self._draft.kind == "mtp":

@@ -5,6 +5,7 @@ The groups are made directly, not as torch's default one, so a process can hold 
 
 import os
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -12,14 +13,16 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
+from torch._C import _distributed_c10d as dist
 
+from instep_kernels.gpu.card import Card
 from instep_workers.parallel.rendezvous import listen_on
 from instep_workers.parallel.share import Share, StagePeers
 
 # Every rank has just answered when they connect.
 _CONNECT_TIMEOUT = timedelta(seconds=60)
+_ABORT_SECONDS = 10
 
 
 def serve_store(host: str) -> dist.TCPStore:
@@ -44,16 +47,18 @@ def reach_store(host: str, port: int) -> dist.TCPStore:
 
 class Peers(StagePeers):
     def __init__(
-        self, store: dist.Store, share: Share, host: str, device: torch.device, timeout: float
+        self, store: dist.Store, share: Share, host: str, card: Card, timeout: float
     ) -> None:
-        self._share, self._device = share, device
+        self._share, self._card, self._device = share, card, card.device
+        self._aborting = threading.Lock()
+        self._aborts: list[threading.Thread] = []
         self._timeout = timedelta(seconds=timeout)
 
         def group(name: str, rank: int, size: int) -> Any:
             if size == 1:
                 return None
             own_store = dist.PrefixStore(name, store)
-            if device.type == "cuda":
+            if self._device.type == "cuda":
                 return _nccl(own_store, rank, size, host, self._timeout)
             return _gloo(own_store, rank, size, host)
 
@@ -88,13 +93,22 @@ class Peers(StagePeers):
 
     def abort(self) -> None:
         """From any thread. Unlike gloo, NCCL would wait for a dead rank until its timeout."""
-        for group in (self._stage, self._line):
-            if group is not None and self._device.type == "cuda":
-                group.abort()
+        with self._aborting:
+            if self._aborts or self._device.type != "cuda":
+                return
+            for group in (self._stage, self._line):
+                if group is not None:
+                    # It ends the transfers at once, but returns only when every graph that
+                    # captured one has been destroyed.
+                    self._aborts.append(threading.Thread(target=group.abort, daemon=True))
+                    self._aborts[-1].start()
 
     def close(self) -> None:
         """Closes the connections, and so fails whatever another rank waits for from this one."""
         self.abort()
+        self._card.destroy_graphs()
+        for thread in self._aborts:
+            thread.join(_ABORT_SECONDS)
         self._stage = self._line = None
 
     def _wait(self, transfer: dist.Work) -> None:
@@ -159,6 +173,8 @@ def _nccl(store: dist.Store, rank: int, size: int, host: str, timeout: timedelta
     for interface, addresses in psutil.net_if_addrs().items():
         if any(address.address == host for address in addresses):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    # Registering a graph's buffers needs all ranks to capture at once, and one may fail to.
+    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout
     return dist.ProcessGroupNCCL(store, rank, size, options)
