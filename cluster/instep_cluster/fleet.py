@@ -40,7 +40,7 @@ class _Place:
 
     @property
     def load(self) -> Load | None:
-        return self.replica and self.replica.load
+        return self.replica.load if self.replica else None
 
 
 class Fleet:

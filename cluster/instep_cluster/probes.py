@@ -24,6 +24,9 @@ class Health:
     def alive(self) -> bool:
         return self._last_beat is None or self._clock() - self._last_beat < HUNG_SECONDS
 
+    def alive_and_ready(self) -> bool:
+        return self.alive() and self.ready()
+
     async def beat(self) -> NoReturn:
         while True:
             self._last_beat = self._clock()
@@ -38,7 +41,7 @@ def answer_probes(health: Health, host: str, port: int) -> Iterator[None]:
         timeout = 5
 
         def do_GET(self) -> None:
-            checks = {"/livez": health.alive, "/readyz": lambda: health.alive() and health.ready()}
+            checks = {"/livez": health.alive, "/readyz": health.alive_and_ready}
             check = checks.get(self.path.partition("?")[0])
             self.send_response(404 if check is None else 200 if check() else 503)
             self.send_header("Content-Length", "0")

@@ -155,7 +155,7 @@ class Routers:
             else:
                 actor.answer_order.remote(number, None)
 
-        orders = set()
+        orders: set[asyncio.Task[None]] = set()
         while True:
             order = asyncio.create_task(carry_out(*await actor.next_order.remote()))
             orders.add(order)

@@ -63,7 +63,7 @@ class WorkerActor:
         """Returns where the other ranks find this one. That holds a secret."""
         from instep_workers.parallel.rendezvous import Rendezvous
 
-        self._rendezvous = Rendezvous(host=ray.util.get_node_ip_address())
+        self._rendezvous = Rendezvous(host=_node_ip())
         return self._rendezvous.address
 
     def load(self, config: EngineConfig) -> WorkerInfo:
@@ -79,7 +79,7 @@ class WorkerActor:
         from instep_workers.startup import follow
 
         with contextlib.redirect_stderr(BarAsLines(LinesAsLog(logger))):
-            follow(config, rank, address, host=ray.util.get_node_ip_address())
+            follow(config, rank, address, host=_node_ip())
         raise DeviceFaultError(f"Rank {rank} stopped.")
 
     def pulse(self, wait: float) -> Pulse:
@@ -126,3 +126,7 @@ class WorkerActor:
     def disconnect(self, link: int) -> None:
         self._heard.pop(link, None)
         self._worker.disconnect(link)
+
+
+def _node_ip() -> str:
+    return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
