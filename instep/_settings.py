@@ -9,6 +9,7 @@ from typing import Any, TypedDict, get_args
 from instep._arguments import given_options
 from instep_core.config import (
     MAX_DRAFT_TOKENS,
+    MAX_STEP_TOKENS,
     Attention,
     Device,
     DType,
@@ -28,6 +29,7 @@ class Settings(TypedDict, total=False):
     quantize: Quantization | None
     threads: int | None
     cache_tokens: int | None
+    step_tokens: int | None
     max_context: int | None
     snapshot_memory: int | None
     mmproj: str | os.PathLike[str] | None
@@ -53,6 +55,7 @@ class Settings(TypedDict, total=False):
 _RANGES = {
     "threads": (1, 1024),
     "cache_tokens": (2, math.inf),
+    "step_tokens": (1, MAX_STEP_TOKENS),
     "max_context": (2, math.inf),
     "snapshot_memory": (0, math.inf),
     "encoder_cache_memory": (0, math.inf),

@@ -10,6 +10,7 @@ Numerics = Literal["exact", "fast"]
 Attention = Literal["auto", "triton", "flash-attn", "xformers"]
 
 MAX_DRAFT_TOKENS = 16
+MAX_STEP_TOKENS = 32768
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,10 +49,15 @@ class EngineConfig:
     pipeline_parallel: int = 1
     host_workers: int = 1
     """How many workers share this machine's cores and memory."""
-    step_tokens: int = 256
+    step_tokens: int | None = None
     """The most tokens in one step: more prefill faster, fewer keep running streams smoother."""
     max_running: int = 256
     """The most sequences that hold cache pages at once."""
+
+    @property
+    def largest_step(self) -> int:
+        """`step_tokens`, or what suits the device once that is resolved."""
+        return self.step_tokens or (2048 if self.device == "cuda" else 256)
 
     @property
     def ranks(self) -> int:

@@ -22,7 +22,8 @@ from instep_core.errors import InstepError
 _SHARED = (
     "model revision dtype quantize threads cache_tokens max_context snapshot_memory mmproj "
     "encoder_cache_memory draft draft_tokens draft_layers served_model_name chat_template "
-    "image_hosts infill_window"
+    "image_hosts infill_window device gpu_memory_fraction numerics attention tensor_parallel "
+    "pipeline_parallel step_tokens"
 )
 _SECONDS_BETWEEN_LOGGED_UPDATES = 10
 

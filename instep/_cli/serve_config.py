@@ -35,6 +35,7 @@ def engine_config(name: str, model: ModelFlags, worker: WorkerFlags) -> EngineCo
         tensor_parallel=worker.tensor_parallel,
         pipeline_parallel=worker.pipeline_parallel,
         cache_tokens=worker.cache_tokens,
+        step_tokens=worker.step_tokens,
         snapshot_memory=size(worker.snapshot_memory) if worker.snapshot_memory else None,
         encoder_cache_memory=size(worker.encoder_cache_memory),
         gpu_memory_fraction=worker.gpu_memory_fraction,

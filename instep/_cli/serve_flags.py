@@ -15,6 +15,7 @@ from instep._cli.flags import (
 from instep_cluster.config import MAX_ROUTERS, MAX_WORKERS, Role
 from instep_core.config import (
     MAX_DRAFT_TOKENS,
+    MAX_STEP_TOKENS,
     Attention,
     Device,
     DType,
@@ -94,6 +95,16 @@ class WorkerFlags:
     cache_tokens: Annotated[
         int | None,
         option("cache-tokens", "The KV cache's size. By default, from free memory.", "N", min=2),
+    ] = None
+    step_tokens: Annotated[
+        int | None,
+        option(
+            "step-tokens",
+            "The most tokens in one step. By default 256 on a CPU and 2048 on a GPU.",
+            "N",
+            min=1,
+            max=MAX_STEP_TOKENS,
+        ),
     ] = None
     snapshot_memory: Annotated[
         str | None, size_option("snapshot-memory", "For saved recurrent state, such as 64MiB.")

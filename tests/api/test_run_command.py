@@ -1,5 +1,6 @@
 """`instep run`."""
 
+import inspect
 import io
 import json
 import os
@@ -12,6 +13,8 @@ import pytest
 
 from instep._cli import batch_answers, main
 from instep._cli.batch_file import CHAT, COMPLETION, read_lines
+from instep._cli.run import run as run_command
+from instep._settings import Settings
 from tests.support.server import INSTEP, environment, eventually
 
 EXAMPLE = Path(__file__).parents[2] / "examples/requests.jsonl"
@@ -118,6 +121,11 @@ def test_the_input_is_never_overwritten(run, tmp_path, link):
     status, _, stderr = run("--input", source, "--output", alias)
     assert (status, source.read_text("utf-8")) == (1, CLEAN)
     assert "The output is the input file" in stderr
+
+
+def test_it_takes_every_setting_but_those_of_contexts():
+    left = set(Settings.__annotations__) - set(inspect.signature(run_command).parameters)
+    assert left == {"max_contexts", "context_memory", "context_idle_timeout"}
 
 
 def test_a_run_that_cannot_start_keeps_older_results(run, tmp_path):

@@ -174,6 +174,23 @@ def test_graphs_are_dropped_when_their_buffer_is_outgrown(monkeypatch, device):
     assert counts == [0, 1, 1, 2, 3]
 
 
+@pytest.mark.parametrize(("failures", "replays"), [(1, 5), (2, 3), (3, 0)])
+def test_a_capture_that_lacks_memory_is_tried_again_twice(monkeypatch, failures, replays):
+    backend, errors, released = GpuBackend(torch.device("cpu")), [FULL] * failures, []
+
+    def record(work):
+        if errors:
+            raise errors.pop()
+        return work
+
+    monkeypatch.setattr(backend.card, "recorder", lambda: record)
+    monkeypatch.setattr(backend.card, "release", lambda: released.append(True))
+    run, one = backend.compile(lambda ops: []), np.zeros(1, np.int32)
+    for _ in range(8):
+        run(Batch(tokens=one, positions=one, span_starts=np.array([0, 1], np.int32)))
+    assert (backend.card.replays, len(released)) == (replays, failures)
+
+
 def test_a_failed_capture_costs_only_the_graphs(monkeypatch, device, caplog):
     def refuse(work):
         raise RuntimeError("operation not permitted when stream is capturing")

@@ -192,6 +192,8 @@ def test_a_failed_start_up_check_falls_back_to_triton(interface, caplog, faulty,
     (record,) = (record for record in caplog.records if record.levelno == logging.WARNING)
     assert f"triton, and not flash-attn, since {cause}" in record.getMessage()
     assert table.settle([layer], images=False) != before
+    # As for a drafter's layer.
+    assert table.settle([], images=False) == before
 
 
 def test_a_failed_start_up_check_stops_a_forced_back_end(interface):

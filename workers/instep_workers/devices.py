@@ -7,6 +7,8 @@ import ctypes
 import importlib.util
 import logging
 import math
+import os
+import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal, TypeGuard
@@ -16,9 +18,11 @@ from instep_core.errors import ConfigError, DeviceFullError
 
 if TYPE_CHECKING:
     from instep_kernels.gpu.backend import GpuBackend
-    from instep_kernels.ops import Backend, Forward
+    from instep_kernels.ops import Backend
     from instep_workers.cache.layout import CacheLayout
+    from instep_workers.cache.rehearsal import Rehearsal
     from instep_workers.loading.load import LoadedModel
+    from instep_workers.models.decoder import Vision
 
 _log = logging.getLogger(__name__)
 _GIB = 2**30
@@ -30,7 +34,7 @@ _MOST_GROWTH = 1.1
 def _obstacle() -> str | None:
     """Why no GPU can be used, if none can."""
     try:
-        ctypes.CDLL("libcuda.so.1")
+        driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return "this machine has no NVIDIA driver"
     import torch
@@ -39,8 +43,18 @@ def _obstacle() -> str | None:
         return f"torch {torch.__version__} was built without CUDA"
     if not torch.cuda.device_count():
         return "no GPU is visible to this process"
+    # Torch counts cards without starting CUDA, so also those that it could not use.
+    version = ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.pointer(version))
+    if 0 < (newest := version.value // 1000) < int(torch.version.cuda.partition(".")[0]):
+        return (
+            f"torch needs a driver for CUDA {torch.version.cuda}, and this one ends at CUDA "
+            f"{newest} (update the driver, or install a torch built for that)"
+        )
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed (pip install 'instep[gpu]')"
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton finds no C compiler (install gcc, or set CC)"
     return None
 
 
@@ -157,21 +171,21 @@ def check_fits_card(
 def cache_room(
     backend: "Backend",
     config: EngineConfig,
-    layout: "CacheLayout",
-    forward: "Forward",
-    input_widths: Sequence[int] = (),
+    rehearsals: Sequence["Rehearsal"],
+    vision: "Vision | None",
 ) -> int | None:
-    """The bytes that caches may take on a GPU, after the largest step. None on other devices."""
+    """The bytes that caches may take on a GPU, after the largest steps. None on other devices."""
     if not on_gpu(backend):
         return None
-    from instep_workers.cache.peak import step_bytes
+    from instep_workers.cache.peak import image_bytes, step_bytes
 
     advice = "Lower --step-tokens, raise --gpu-memory-fraction, or use --quantize or more GPUs."
     try:
-        step = step_bytes(backend, config, layout, forward, input_widths)
+        step = sum(step_bytes(backend, each, config.max_running) for each in rehearsals)
+        step += image_bytes(backend, vision) if vision else 0
     except DeviceFullError as error:
         raise ConfigError(
-            f"The {backend.card.name} has no room for a step of {config.step_tokens} tokens "
+            f"The {backend.card.name} has no room for a step of {config.largest_step} tokens "
             f"beside the weights of {config.model}. {advice}"
         ) from error
     free = _free_share(backend, config)

@@ -8,6 +8,7 @@ from instep_core.config import EngineConfig
 from instep_kernels.ops import Backend
 from instep_workers import devices, host
 from instep_workers.cache.layout import CacheLayout, kv_dtype_for, plan_layout, spread_layout
+from instep_workers.cache.rehearsal import Rehearsal
 from instep_workers.cache.reserve import reserve_cache
 from instep_workers.cache.sizing import CacheSize, common_size, size_cache
 from instep_workers.cache.storage import Storage
@@ -15,6 +16,10 @@ from instep_workers.loading.load import LoadedModel
 from instep_workers.parallel.ranks import Ranks
 from instep_workers.parallel.stage import Stage
 from instep_workers.speculation.drafter import DraftSource, TargetCache
+
+# Few steps want more logits than this, and one that finds no room for them is tried again smaller.
+# Ranks cannot try again.
+_USUAL_OUTPUTS = 512
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,9 +43,16 @@ def prepare(
     layout = devices.fit_layout(backend, _plan_layout(loaded, config, draft, ranks))
     input_width = model.input_width(taps)
 
-    room = devices.cache_room(
-        backend, config, layout, forward, [input_width] if input_width else []
+    own = Rehearsal(
+        forward=forward,
+        layout=layout,
+        rows=config.largest_step,
+        outputs=_USUAL_OUTPUTS if config.ranks == 1 else config.largest_step,
+        input_widths=[input_width] if input_width else [],
     )
+    rehearsals = [own, *(draft.rehearsals(layout, config) if draft else ())]
+    vision = model.vision if ranks.share.leads else None
+    room = devices.cache_room(backend, config, rehearsals, vision)
     free_bytes = host.free_memory() // ranks.on_host if room is None else room
     drafter_bytes = draft.own_token_bytes if draft else 0
     own_bytes = free_bytes * layout.token_bytes // (layout.token_bytes + drafter_bytes)

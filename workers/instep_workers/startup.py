@@ -7,12 +7,11 @@ from contextlib import closing
 from dataclasses import replace
 from typing import cast
 
-import torch
-
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError, DeviceFaultError
 from instep_core.messages import WorkerInfo
 from instep_kernels.cache_layers import CacheMemory
+from instep_kernels.gpu.card import Card
 from instep_kernels.ops import Backend, Forward, Program
 from instep_workers import devices
 from instep_workers import host as machine
@@ -60,7 +59,7 @@ def start_engine(
         with closing(rendezvous or Rendezvous()) as place:
             leader.gather(place, spawn=spawn)
         backend = backend or _open_backend(config, leader)
-        leader.connect(_device_of(backend), place.step_timeout)
+        leader.connect(_card_of(backend), place.step_timeout)
         return _start(config, backend, leader)
     except BaseException as error:
         leader.close(error)
@@ -82,7 +81,7 @@ def follow(
     try:
         follower.join(address, host)
         backend = backend or _open_backend(config, follower)
-        follower.connect(_device_of(backend))
+        follower.connect(_card_of(backend))
         _serve(config, backend, follower)
     except ClosedError:
         follower.close()
@@ -120,7 +119,7 @@ def build_engine(
     limits = Limits(
         vocab_size=model.vocab_size,
         max_context=size.max_context,
-        step_tokens=config.step_tokens,
+        step_tokens=config.largest_step,
         max_running=size.max_running,
     )
     return Engine(runner, storage, limits, speculator), size
@@ -146,11 +145,16 @@ def _open_backend(config: EngineConfig, ranks: Ranks) -> Backend:
     return devices.open_backend(config, _threads(config, ranks))
 
 
-def _device_of(backend: Backend) -> torch.device:
-    return backend.device if devices.on_gpu(backend) else torch.device("cpu")
+def _for_device(config: EngineConfig, backend: Backend) -> EngineConfig:
+    return replace(config, device="cuda" if devices.on_gpu(backend) else "cpu")
+
+
+def _card_of(backend: Backend) -> Card:
+    return backend.card if devices.on_gpu(backend) else Card()
 
 
 def _start(config: EngineConfig, backend: Backend, ranks: Ranks) -> tuple[Engine, WorkerInfo]:
+    config = _for_device(config, backend)
     loaded = load_model(config, backend, ranks)
     draft = load_draft_source(config, loaded, backend)
     engine, size = build_engine(loaded, backend, config, draft, ranks)
@@ -180,6 +184,7 @@ def _devices(backend: Backend, loaded: LoadedModel, ranks: Ranks) -> list[object
 
 
 def _serve(config: EngineConfig, backend: Backend, follower: Follower) -> None:
+    config = _for_device(config, backend)
     loaded = load_model(config, backend, follower)
     draft = load_draft_source(config, loaded, backend)
     ready = prepare(loaded, backend, config, draft, follower)

@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -71,6 +72,12 @@ class Card:
         """Its recordings share memory, so none may leave a result in memory that it allocated."""
         return lambda work: work
 
+    def destroy_graphs(self) -> None:
+        """None may be replayed afterwards, nor be in use by another thread."""
+
+    def release(self) -> None:
+        """Waits for all work, and gives back the memory that torch keeps for later."""
+
     def memory(self) -> tuple[int, int]:
         """The free bytes, and all bytes."""
         return 2**30, 2**30
@@ -104,6 +111,7 @@ class Card:
 class CudaCard(Card):
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         self.name = torch.cuda.get_device_name(device)
         self.capability = major, minor = torch.cuda.get_device_capability(device)
         if (major, minor) < _OLDEST:
@@ -130,7 +138,7 @@ class CudaCard(Card):
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.device)
 
         def record(work: Work) -> Work:
-            graph = torch.cuda.CUDAGraph()
+            self._graphs.add(graph := torch.cuda.CUDAGraph())
             # Not torch.cuda.graph(), which waits for the step in flight and empties the allocator.
             with _no_collection(), torch.cuda.stream(stream):
                 # Other threads, such as NCCL's watchdog, go on calling CUDA meanwhile.
@@ -146,21 +154,25 @@ class CudaCard(Card):
 
         return record
 
+    def destroy_graphs(self) -> None:
+        for graph in list(self._graphs):
+            graph.reset()
+
     def memory(self) -> tuple[int, int]:
         with self.working():
-            self._release()
+            self.release()
             return torch.cuda.mem_get_info(self.device)
 
     def peak(self, work: Work) -> int:
         with self.working():
-            self._release()
+            self.release()
             torch.cuda.reset_peak_memory_stats(self.device)
             before = torch.cuda.memory_reserved(self.device)
             work()
             torch.cuda.synchronize(self.device)
             return torch.cuda.max_memory_reserved(self.device) - before
 
-    def _release(self) -> None:
+    def release(self) -> None:
         torch.cuda.synchronize(self.device)
         torch.cuda.empty_cache()
 

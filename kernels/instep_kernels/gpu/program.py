@@ -15,6 +15,7 @@ from instep_kernels.gpu.padding import GRAPH_ROWS, Shape, graph_shape, own_shape
 
 _log = logging.getLogger(__name__)
 _FIRST_BUFFER_BYTES = 4 << 20
+_MOST_FAILED_CAPTURES = 3
 
 Launch = Callable[[Step, Shape], Sequence[Tensor]]
 """Starts all of a step's kernels."""
@@ -133,7 +134,12 @@ class GpuProgram:
             return self._recorder(work)
         except RuntimeError as error:
             # Nothing has run. If the card is at fault, the launch that follows will say so.
-            _log.warning("Going on without CUDA graphs, since a capture failed: %s", error)
             self._card.failed_captures += 1
-            self._graphs, self._recorder, self._captures = {}, None, False
-            return None
+            self._graphs, self._recorder = {}, None
+            full = isinstance(error, torch.OutOfMemoryError)
+            self._captures = full and self._card.failed_captures < _MOST_FAILED_CAPTURES
+            course = "Starting again with" if self._captures else "Going on without"
+            _log.warning("%s CUDA graphs, since a capture failed: %s", course, str(error))
+        # A capture cannot take the memory that torch keeps from earlier work, such as an image.
+        self._card.release()
+        return None

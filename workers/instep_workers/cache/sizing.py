@@ -46,7 +46,7 @@ def size_cache(
     budget = int(free_bytes * share)
 
     max_running, max_snapshots, slots = config.max_running, 0, 0
-    max_drafts = config.step_tokens if config.draft else 0
+    max_drafts = config.largest_step if config.draft else 0
     if layout.slot_bytes:
         if (snapshot_bytes := config.snapshot_memory) is None:
             snapshot_bytes = budget // 4
@@ -81,7 +81,7 @@ def size_cache(
     longest = bisect_right(
         range(1, context + 1),
         pages - groups,
-        key=lambda length: peak_pages(layout.windows, length, config.step_tokens),
+        key=lambda length: peak_pages(layout.windows, length, config.largest_step),
     )
     return CacheSize(
         pages=pages,

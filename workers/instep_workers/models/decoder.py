@@ -35,6 +35,8 @@ Layer = Callable[[Pass, Act], Act]
 class Vision:
     encode: Callable[[ImageSpan], NDArray[np.float32]]
     """One image at a time, to a row of input embeddings for each of its placeholder tokens."""
+    example: ImageSpan
+    """An image of the usual size, for a GPU to compile and measure with."""
     token_id: int
     """What `Ops.embed` looks up in an image's rows."""
     bidirectional: bool

@@ -83,8 +83,10 @@ def _vision(config: ModelConfig, parts: Parts) -> Vision | None:
     has_weights = "embed_vision.embedding_projection.weight" in parts
     if not has_weights or getattr(config, "vision_config", None) is None:
         return None
+    encoder = ImageEncoder(config, parts)
     return Vision(
-        encode=ImageEncoder(config, parts),
+        encode=encoder,
+        example=encoder.example(),
         # Per-layer embeddings see padding where an image is.
         token_id=config.text_config.pad_token_id or 0,
         bidirectional=config.text_config.use_bidirectional_attention == "vision",

@@ -17,6 +17,7 @@ from instep_workers.models.vision import (
     Floats,
     Pixels,
     attend_to_all,
+    blank_image,
     check_image,
     run_rows,
     squares,
@@ -24,6 +25,7 @@ from instep_workers.models.vision import (
 
 _PIXEL_DEFAULTS = {"do_normalize": False, "image_mean": 0, "image_std": 1}
 _ANGLES = object()
+_USUAL_TOKENS_ACROSS = 16
 
 
 class ImageEncoder:
@@ -59,6 +61,11 @@ class ImageEncoder:
         self._projection = parts.matrix(
             "embed_vision.embedding_projection", config.text_config.hidden_size, hidden
         )
+
+    def example(self) -> ImageSpan:
+        pool = self._config.pooling_kernel_size
+        across = min(_USUAL_TOKENS_ACROSS, self._config.position_embedding_size // pool)
+        return blank_image(across * pool * self._config.patch_size, across**2)
 
     def __call__(self, image: ImageSpan) -> Floats:
         patch, pool = self._config.patch_size, self._config.pooling_kernel_size

@@ -17,11 +17,13 @@ def build(config: ModelConfig, parts: Parts) -> Decoder:
     decoder = llama.build(text, parts, prefix="model.text_model")
     if "model.connector.modality_projection.proj.weight" not in parts:
         return decoder
+    encoder = TileEncoder(config, parts["model"].only_if(parts.share.leads))
     return replace(
         decoder,
         embed=lambda run: run.ops.place_images(decoder.embed(run)),
         vision=Vision(
-            encode=TileEncoder(config, parts["model"].only_if(parts.share.leads)),
+            encode=encoder,
+            example=encoder.example(),
             token_id=config.image_token_id,
             bidirectional=False,
         ),

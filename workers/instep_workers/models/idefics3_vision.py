@@ -12,6 +12,7 @@ from instep_workers.models.vision import (
     Floats,
     Pixels,
     attend_to_all,
+    blank_image,
     check_image,
     run_rows,
     squares,
@@ -49,6 +50,9 @@ class TileEncoder:
             config.text_config.hidden_size,
             hidden * self._shuffle**2,
         )
+
+    def example(self) -> ImageSpan:
+        return blank_image(self._size, (self._side // self._shuffle) ** 2)
 
     def __call__(self, image: ImageSpan) -> Floats:
         tokens = (self._side // self._shuffle) ** 2

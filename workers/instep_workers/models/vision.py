@@ -53,6 +53,11 @@ def check_image(image: ImageSpan, *, fits: bool, tokens: int, expected: str) -> 
         )
 
 
+def blank_image(side: int, tokens: int) -> ImageSpan:
+    pixels = bytes(3 * side * side)
+    return ImageSpan(start=0, length=tokens, width=side, height=side, pixels=pixels, digest=b"")
+
+
 def squares(grid: Floats, side: int) -> Floats:
     """From [row, column, channel] to [square, row, column, channel]; a ragged edge is dropped."""
     down, across = grid.shape[0] // side, grid.shape[1] // side

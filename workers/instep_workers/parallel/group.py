@@ -9,10 +9,9 @@ from dataclasses import dataclass, replace
 from queue import SimpleQueue
 from typing import TypeVar, cast
 
-import torch
-
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError, DeviceFaultError, InstepError
+from instep_kernels.gpu.card import Card
 from instep_workers.fingerprint import fingerprint
 from instep_workers.parallel.channel import Channel
 from instep_workers.parallel.peers import Peers, reach_store, serve_store
@@ -49,16 +48,16 @@ class Member(Ranks):
         self._ending = threading.Lock()
         self._ended = threading.Event()
 
-    def connect(self, device: torch.device, step_timeout: float | None = None) -> None:
+    def connect(self, card: Card, step_timeout: float | None = None) -> None:
         store = serve_store(self.hosts[0]) if self.rank == 0 else None
-        told = self.compare((device.type, store and store.port, step_timeout))
+        told = self.compare((card.device.type, store and store.port, step_timeout))
         if len({kind for kind, _, _ in told}) > 1:
             raise ConfigError("Some ranks have a GPU and some have none. Name one --device.")
         _, port, timeout = told[0]
         assert port and timeout, "rank 0 knows both"
         store = store or reach_store(self.hosts[0], port)
         with self.in_step():
-            self.peers = Peers(store, self.share, self.hosts[self.rank], device, timeout)
+            self.peers = Peers(store, self.share, self.hosts[self.rank], card, timeout)
         self._store = store
         if self.share.parts > 1:
             self.share = replace(self.share, peers=self.peers)

@@ -13,6 +13,7 @@ from instep_core.messages import Job, Sampling
 from instep_kernels.ops import Backend, Program
 from instep_workers.cache.items import is_token
 from instep_workers.cache.layout import CacheLayout, kv_dtype_for, plan_layout
+from instep_workers.cache.rehearsal import Rehearsal
 from instep_workers.cache.reserve import reserve_cache
 from instep_workers.cache.sizing import CacheSize, size_cache
 from instep_workers.cache.storage import Storage
@@ -157,6 +158,12 @@ class ModelSource(DraftSource):
         self._sample = GuessSampler(backend, target_vocab_size)
         self.own_token_bytes = self._layout.token_bytes
 
+    def rehearsals(self, layout: CacheLayout, config: EngineConfig) -> list[Rehearsal]:
+        rows, outputs = config.largest_step, config.max_running
+        return [
+            Rehearsal(forward=self._model.forward, layout=self._layout, rows=rows, outputs=outputs)
+        ]
+
     def start(self, target: TargetCache) -> Drafter:
         config = replace(target.config, max_context=None, snapshot_memory=None)
         context = min(target.config.max_context or 0, self._model.max_context)
@@ -164,5 +171,5 @@ class ModelSource(DraftSource):
         memory, storage = reserve_cache(self._backend, self._layout, size)
         program = self._backend.compile(self._model.forward, memory)
         return ModelDrafter(
-            program, self._sample, storage, size, config.step_tokens, self._model.vocab_size
+            program, self._sample, storage, size, config.largest_step, self._model.vocab_size
         )

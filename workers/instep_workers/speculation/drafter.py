@@ -13,6 +13,8 @@ from instep_core.config import EngineConfig
 from instep_kernels.cache_layers import CacheLayer, CacheMemory
 from instep_kernels.handles import Act
 from instep_kernels.ops import Backend, Forward, Program
+from instep_workers.cache.layout import CacheLayout
+from instep_workers.cache.rehearsal import Rehearsal
 from instep_workers.decoding import draw_at
 from instep_workers.models.decoder import Pass
 from instep_workers.sequence import Sequence
@@ -75,6 +77,10 @@ class DraftSource(Protocol):
         `hidden` has each layer's input, then the last layer's output.
         """
         return
+
+    def rehearsals(self, layout: CacheLayout, config: EngineConfig) -> Several[Rehearsal]:
+        """The programs that `start` compiles. `layout` is that of the target's cache."""
+        return ()
 
     def start(self, target: TargetCache) -> Drafter: ...
 

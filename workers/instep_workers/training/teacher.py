@@ -69,7 +69,7 @@ class Teacher:
         limits = Limits(
             vocab_size=model.vocab_size,
             max_context=size.max_context,
-            step_tokens=config.step_tokens,
+            step_tokens=config.largest_step,
             max_running=size.max_running,
         )
         self._engine = Engine(self._recorder, storage, limits)

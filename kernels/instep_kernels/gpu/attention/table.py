@@ -65,7 +65,7 @@ class AttentionTable:
         self._libraries: dict[Role, Library] = {}
         self._absences: dict[Role, str] = {}
         self._objections: dict[tuple[Role, Site], str | None] = {}
-        self._failures: list[str] = []
+        self._failures: list[tuple[Attention, Site]] = []
         self._sites: dict[KvLayer, Site] = {}
         for role, entry in self._entries.items():
             try:
@@ -116,7 +116,11 @@ class AttentionTable:
         versions = {
             role: self._libraries[role].version for role in roles if role in self._libraries
         }
-        return {"packages": versions, "failed": sorted(self._failures)}
+        # What serves only a drafter can change no answer.
+        own = {site for layer, site in self._sites.items() if layer in layers}
+        foreign = set(self._sites.values()) - own
+        failed = (f"{name} for {site}" for name, site in self._failures if site not in foreign)
+        return {"packages": versions, "failed": sorted(failed)}
 
     @property
     def _paged_roles(self) -> list[Role]:
@@ -138,7 +142,7 @@ class AttentionTable:
         entry, library, level = self._entries[role], self._libraries.get(role), logging.INFO
         objection = library.objection(site) if library else self._absences[role]
         if library and not objection and (objection := self._trial(library, site, role)):
-            self._failures.append(f"{entry.package} for {site}")
+            self._failures.append((entry.package, site))
             level = logging.WARNING
         subject = "image encoders" if site.encoder else f"{site} ({role})"
         if library and not objection:

@@ -6,15 +6,17 @@ as the target, whatever the cache, the chunks or the images.
 """
 
 from abc import abstractmethod
-from collections.abc import Callable
 from collections.abc import Sequence as Several
 from dataclasses import replace
 
 import torch
 
+from instep_core.config import EngineConfig
 from instep_kernels.cache_layers import CacheMemory, RowLayer
 from instep_kernels.handles import Act
 from instep_kernels.ops import Ops, Program
+from instep_workers.cache.layout import CacheLayout
+from instep_workers.cache.rehearsal import Rehearsal
 from instep_workers.models.decoder import Pass
 from instep_workers.plan import Span, scheduled_span
 from instep_workers.runner import build_batch
@@ -41,18 +43,27 @@ class Head(DraftSource):
     def view_of(self, memory: CacheMemory) -> CacheMemory:
         return memory
 
+    def rehearsals(self, layout: CacheLayout, config: EngineConfig) -> list[Rehearsal]:
+        rows = min(config.max_running, config.largest_step)
+        first = Rehearsal(
+            forward=self._first_round, layout=layout, rows=rows, outputs=0, view=self.view_of
+        )
+        later = replace(first, forward=self._later_round, input_widths=[self.features.width])
+        return [first, later]
+
     def start(self, target: TargetCache) -> Drafter:
-        def compile_from(feature: Callable[[Ops], Act]) -> Program:
-            def forward(ops: Ops) -> Several[Act]:
-                return self.predict(Pass(ops), feature(ops))
-
-            return target.compile(forward, self.view_of(target.memory))
-
+        memory = self.view_of(target.memory)
         return _HeadDrafter(
             self,
-            first=compile_from(lambda ops: ops.previous_rows(self.features)),
-            later=compile_from(lambda ops: ops.input(0, self.features.width)),
+            first=target.compile(self._first_round, memory),
+            later=target.compile(self._later_round, memory),
         )
+
+    def _first_round(self, ops: Ops) -> Several[Act]:
+        return self.predict(Pass(ops), ops.previous_rows(self.features))
+
+    def _later_round(self, ops: Ops) -> Several[Act]:
+        return self.predict(Pass(ops), ops.input(0, self.features.width))
 
 
 class _HeadDrafter(Drafter):

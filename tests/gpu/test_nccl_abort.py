@@ -1,0 +1,39 @@
+"""NCCL's abort returns only when the graphs that captured its transfers are gone."""
+
+import threading
+
+import torch
+
+from instep_core.config import EngineConfig
+from instep_kernels.gpu.card import Card
+from instep_workers.parallel import peers
+from instep_workers.parallel.share import Share
+
+
+class CardWithGraphs(Card):
+    device = torch.device("cuda", 0)
+
+    def __init__(self):
+        self.destroyed = threading.Event()
+
+    def destroy_graphs(self):
+        self.destroyed.set()
+
+
+def test_both_groups_abort_at_once_and_closing_lets_them_end(monkeypatch):
+    card, begun, ended = CardWithGraphs(), threading.Semaphore(0), []
+
+    class Group:
+        def abort(self):
+            begun.release()
+            ended.append(card.destroyed.wait(30))
+
+    monkeypatch.setattr(peers, "_nccl", lambda *_: Group())
+    share = Share.of(EngineConfig(model="", tensor_parallel=2, pipeline_parallel=2), 0)
+    ranks = peers.Peers(torch.distributed.HashStore(), share, "127.0.0.1", card, 60)
+    ranks.abort()
+    assert begun.acquire(timeout=30) and begun.acquire(timeout=30)
+    # Another thread may still be replaying a graph.
+    assert ended == [] and not card.destroyed.is_set()
+    ranks.close()
+    assert ended == [True, True]
