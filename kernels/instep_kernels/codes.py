@@ -42,7 +42,7 @@ class Scheme:
 def _fields(packed: Tensor, bits: int, run: int) -> Tensor:
     """Each `run` bytes give their lowest fields, then their next ones, and so on."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)[:, None]
-    return (packed.reshape(len(packed), -1, 1, run) >> shifts).flatten(1) & (2**bits - 1)
+    return (packed.reshape(len(packed), -1, 1, run) >> shifts).flatten(1) & ((1 << bits) - 1)
 
 
 def _view(packed: Tensor, dtype: torch.dtype = torch.float16) -> Tensor:

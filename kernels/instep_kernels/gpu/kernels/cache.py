@@ -95,7 +95,7 @@ def store_kv(
 ) -> None:
     angles, axes, pairs = None, 0, 0
     if isinstance(keys, Rotated) and keys.head_size == layer.head_size:
-        keys, angles, axes, pairs = keys.x, keys.angles, keys.axes, keys.pairs
+        angles, axes, pairs, keys = keys.angles, keys.axes, keys.pairs, keys.x
     keys = tensor(keys)
     _check_shapes(step, layer.heads * layer.head_size, keys, values)
     share, columns = kv_share(cache, layer), power_of_two(layer.head_size)

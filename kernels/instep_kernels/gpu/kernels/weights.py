@@ -123,8 +123,18 @@ def _quantised(
         for name, plane in _planes(read(some), low_bits, high_bits).items():
             data[some, starts[name] : starts[name] + plane.shape[1]] = plane
     del starts["low_codes"]
-    terms = scheme.zero, scheme.floating, scheme.block, scheme.group
-    layout = Format(inputs, _QUANTISED_DEPTH, stride, low_bits, high_bits, *terms, **starts)
+    layout = Format(
+        inputs=inputs,
+        depth=_QUANTISED_DEPTH,
+        stride=stride,
+        low_bits=low_bits,
+        high_bits=high_bits,
+        zero=scheme.zero,
+        floating=scheme.floating,
+        block=scheme.block,
+        group=scheme.group,
+        **starts,
+    )
     return Packed(data, bias, layout)
 
 
