@@ -90,8 +90,8 @@ def test_eagle3_layers_can_be_chosen_and_are_logged(deep, tmp_path, caplog):
 
 
 @pytest.mark.parametrize("table", [False, True])
-def test_eagle3_reads_an_image_or_its_stand_in(saved_pair, tmp_path, table):
-    target, _ = saved_pair("eagle3-vision")
+def test_eagle3_reads_an_image_or_its_stand_in(vision_model, tmp_path, table):
+    target = vision_model("gemma4")
     draft = save_eagle3(tmp_path / "head", target, table=table)
     tokens, images = image_prompt("gemma4", text=4)
     oracle, head = VisionOracle(target), Eagle3Reference(draft)
