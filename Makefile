@@ -15,7 +15,8 @@ CPP_FILES := $(shell find kernels tests -name '*.h' -o -name '*.cpp')
 BUILD_FLAGS := --no-build-isolation --config-settings 'build-dir=build/{wheel_tag}'
 
 # A process for each core, up to four. A file's tests share fixtures, and so stay together.
-PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+# Torch's own threads would spin while they wait for a core.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
