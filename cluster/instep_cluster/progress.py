@@ -2,15 +2,18 @@
 
 import io
 import logging
+import re
 import time
 from collections.abc import Callable
 from typing import TextIO
 
 SECONDS_BETWEEN_LINES = 2.0
 
+_DRAWING = re.compile(r"(?<=%)\|[^|]*\|")
+
 
 class BarAsLines(io.StringIO):
-    """Writes a bar's redrawings as a line now and then, and its last state. Other text passes."""
+    """Writes a bar's figures as a line now and then, and at its end. Other text passes."""
 
     def __init__(self, target: TextIO, clock: Callable[[], float] = time.monotonic) -> None:
         super().__init__()
@@ -22,7 +25,7 @@ class BarAsLines(io.StringIO):
 
     def write(self, text: str) -> int:
         if text.startswith("\r"):
-            self._in_bar, self._unshown = True, text.strip()
+            self._in_bar, self._unshown = True, _DRAWING.sub(",", text.strip())
             if self._clock() >= self._next_line:
                 self._show()
         elif text:

@@ -26,14 +26,14 @@ def set_up_logging(log_format: LogFormat, process: str) -> None:
     Whatever a call passes as `extra`, such as `request_id`, becomes a field of its line.
     """
     handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Formatter(log_format, process))
+    handler.setFormatter(LineFormatter(log_format, process))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)
     for package in _PACKAGES:
         logging.getLogger(package).setLevel(logging.INFO)
 
 
-class _Formatter(logging.Formatter):
+class LineFormatter(logging.Formatter):
     def __init__(self, log_format: LogFormat, process: str) -> None:
         super().__init__()
         self._json = log_format == "json"

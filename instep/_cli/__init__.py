@@ -1,7 +1,9 @@
 """The `instep` command. Each subcommand imports its heavy parts late, so `--help` is quick."""
 
+import logging
 import os
 import sys
+import traceback
 from typing import Annotated
 
 import typer
@@ -19,8 +21,11 @@ from instep._cli.terminal import print_error
 from instep._cli.top import top
 from instep._cli.train import train_drafter
 from instep_core.errors import InstepError
+from instep_core.json_output import json_line
 
 USAGE_ERROR = 2
+# The commands that have a log, and what it calls their process.
+_PROCESSES = {"serve": "supervisor", "node": "node"}
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)
@@ -54,11 +59,34 @@ def main() -> None:
     try:
         sys.exit(app(prog_name="instep", standalone_mode=False))
     except typer.TyperException as error:
-        print_error(error.format_message() + _variable_note(error))
+        _report(error.format_message() + _variable_note(error))
         sys.exit(USAGE_ERROR)
     except InstepError as error:
-        print_error(str(error))
+        _report(str(error))
         sys.exit(1)
+    except Exception:
+        if not _logs_json():
+            raise
+        _report(traceback.format_exc())
+        sys.exit(1)
+
+
+def _report(error: str) -> None:
+    if _logs_json():
+        sys.stderr.write(json_line(_PROCESSES[sys.argv[1]], "instep", logging.ERROR, error))
+    else:
+        print_error(error)
+
+
+def _logs_json() -> bool:
+    """Reads the command line again, passing over its mistakes: the error may be one of them."""
+    if len(sys.argv) < 2 or (name := sys.argv[1]) not in _PROCESSES:
+        return False
+    command = typer.main.get_group(app).commands[name]
+    context = command.make_context(
+        name, sys.argv[2:], resilient_parsing=True, ignore_unknown_options=True
+    )
+    return context.params.get("log_format") == "json"
 
 
 def _variable_note(error: typer.TyperException) -> str:

@@ -21,6 +21,7 @@ from instep._cli.ports import check_ports
 from instep_cluster.addresses import RedisUrl, split_address
 from instep_cluster.config import LOOPBACK, NodeConfig
 from instep_cluster.probes import Health, answer_probes
+from instep_core.json_output import printing_json
 from instep_core.logs import LogFormat, set_up_logging
 
 RAY_PORT = 6379
@@ -59,6 +60,8 @@ class NodeFlags:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         health = Health()
         with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
+            if self.log_format == "json":
+                stack.enter_context(printing_json(name))
             if self.probe_port:
                 stack.enter_context(answer_probes(health, host, self.probe_port))
             yield health

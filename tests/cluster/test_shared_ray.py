@@ -81,7 +81,7 @@ def test_scaling_draining_and_losing_a_router_change_no_stream(ray, dense_model)
         server.process.terminate()
         assert server.wait_for_exit() == 0
         assert server.processes() == []
-        assert all(json.loads(line)["process"] for line in server.stderr().splitlines())
+        assert all(json.loads(line)["process"] for line in server.output().splitlines())
         assert ray.env["RAY_AUTH_TOKEN"] not in server.output()
     assert_at_baseline(ray)
 

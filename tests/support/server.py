@@ -1,6 +1,7 @@
 """Real `instep serve` processes, for tests."""
 
 import contextlib
+import json
 import os
 import re
 import subprocess
@@ -26,6 +27,11 @@ def eventually(condition, seconds=60, pause=0.02):
         assert time.monotonic() < deadline, f"The condition did not hold within {seconds} s."
         time.sleep(pause)
     return value
+
+
+def messages(output):
+    """What was printed, whichever the log's format."""
+    return re.sub(r"(?m)^\{.*\}(?=\n)", lambda line: json.loads(line[0])["message"], output)
 
 
 def environment(extra=None):
@@ -60,7 +66,7 @@ class Server:
         def printed():
             self._note_sessions()
             assert self.process.poll() is None, f"The server ended:\n{self.output()}"
-            return re.search(pattern, self.stdout())
+            return re.search(pattern, messages(self.stdout()))
 
         return eventually(printed, 240)
 
