@@ -3,7 +3,10 @@ groups:
   - name: instep
     rules:
       - alert: InstepDown
-        expr: absent(up{job=~".*instep.*"} == 1)
+        # `absent` takes its labels only from a bare selector, and the alert must name its release.
+        expr: |
+          max by (namespace, job) (up{job=~".*instep.*"}) == 0
+          or absent(up{job=~".*instep.*"})
         for: 5m
         labels: {severity: critical}
         annotations:

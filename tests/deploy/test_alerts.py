@@ -6,6 +6,7 @@ import subprocess
 import pytest
 import yaml
 
+from tests.support.deploy.chart import Release
 from tests.support.programs import ROOT, program
 
 RULES_FILE = ROOT / "helm/files/alerts.yaml"
@@ -58,13 +59,39 @@ def case(name, changes, firing):
     return {"name": name, "interval": "1m", "input_series": series, "promql_expr_test": [check]}
 
 
+def check_rules(rules, cases, folder):
+    (folder / "t.yaml").write_text(yaml.dump({"rule_files": [str(rules)], "tests": cases}))
+    for arguments in (("check", "rules", rules), ("test", "rules", folder / "t.yaml")):
+        done = subprocess.run([program("promtool"), *arguments], capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+
 @pytest.mark.deploy
 def test_each_alert_fires_for_its_own_trouble_alone(tmp_path):
     cases = [case("healthy", {}, []), *(case(name, TROUBLES[name], [name]) for name in RULES)]
-    (tmp_path / "t.yaml").write_text(yaml.dump({"rule_files": [str(RULES_FILE)], "tests": cases}))
-    for arguments in (("check", "rules", RULES_FILE), ("test", "rules", tmp_path / "t.yaml")):
-        done = subprocess.run([program("promtool"), *arguments], capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
+    check_rules(RULES_FILE, cases, tmp_path)
+
+
+@pytest.mark.deploy
+@pytest.mark.parametrize(
+    ("from_chart", "scrapes"), [(False, "0x10"), (True, "0x10"), (True, "1 stale")]
+)
+def test_a_cluster_that_is_down_is_named_beside_a_healthy_one(tmp_path, from_chart, scrapes):
+    rules, labels = RULES_FILE, 'namespace="team", job="instep-llm"'
+    if from_chart:
+        rules, release = tmp_path / "rules.yaml", Release({"prometheusRule": {"enabled": True}})
+        rules.write_text(yaml.dump(release.one("PrometheusRule")["spec"]))
+    series = [
+        {"series": f"up{{{labels}}}", "values": scrapes},
+        {"series": 'up{namespace="team", job="instep-other"}', "values": "1x10"},
+    ]
+    check = {
+        "expr": 'count by (alertname, namespace, job) (ALERTS{alertstate="firing"})',
+        "eval_time": "10m",
+        "exp_samples": [{"labels": f'{{alertname="InstepDown", {labels}}}', "value": 1}],
+    }
+    trouble = {"interval": "1m", "input_series": series, "promql_expr_test": [check]}
+    check_rules(rules, [trouble], tmp_path)
 
 
 def test_each_alert_has_its_entry_in_the_runbook():
