@@ -6,8 +6,9 @@ import ssl
 import sys
 import urllib.error
 import urllib.request
-from pathlib import Path
 from typing import Any
+
+from instep_core.keys import read_keys
 
 
 def trusting(certificate: str) -> ssl.SSLContext:
@@ -18,18 +19,11 @@ def trusting(certificate: str) -> ssl.SSLContext:
     return context
 
 
-def any_key(folder: str) -> str:
-    entries = sorted(path for path in Path(folder).iterdir() if path.is_file())
-    lines = (line.strip() for path in entries for line in path.read_text("utf-8-sig").splitlines())
-    keys = (key.strip() for line in lines if not line.startswith("#") for key in line.split(","))
-    return next(filter(None, keys))
-
-
 def ask(route: str, body: dict[str, Any] | None = None) -> Any:
     url = os.environ["URL"] + route
     headers = {"Content-Type": "application/json"}
     if folder := os.environ.get("API_KEYS"):
-        headers["Authorization"] = f"Bearer {any_key(folder)}"
+        headers["Authorization"] = f"Bearer {read_keys('api-key', None, folder)[0]}"
     certificate = os.environ.get("CERTIFICATE")
     context = trusting(certificate) if certificate else None
     request = urllib.request.Request(url, json.dumps(body).encode() if body else None, headers)
