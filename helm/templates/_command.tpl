@@ -79,6 +79,11 @@
 {{- include "instep.secretEnv" (list "RAY_AUTH_TOKEN" (dict "name" $name "key" $token.key)) }}
 {{- end }}
 
+{{- define "instep.routerEnv" -}}
+{{- include "instep.secretEnv" (list "INSTEP_ADMIN_KEY" .Values.secrets.adminKey) }}
+{{- include "instep.secretEnv" (list "INSTEP_CONTEXT_STORE" .Values.secrets.contextStore) }}
+{{- end }}
+
 {{- define "instep.modelEnv" -}}
 - {name: HF_HOME, value: /models}
 {{- include "instep.secretEnv" (list "HF_TOKEN" .Values.secrets.hubToken) }}

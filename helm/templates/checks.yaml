@@ -9,6 +9,10 @@
 {{- fail "model.name is empty; expected a name on the hub, or a path in a volume." }}
 {{- end }}
 
+{{- if and .Values.model.revision (hasPrefix "/" .Values.model.name) }}
+{{- fail "model.revision is set, but model.name is a path, which has none. Leave it out." }}
+{{- end }}
+
 {{- if and .Values.draft.tokens (not .Values.draft.source) }}
 {{- fail "draft.tokens is set, but there is no drafter. Set draft.source too." }}
 {{- end }}
@@ -21,6 +25,12 @@
 
 {{- range $role := list "head" "router" "worker" }}
 {{- $resources := (get $.Values $role).resources | default dict }}
+{{- range $kind, $amounts := $resources }}
+{{- $bytes := include "instep.amount" ($amounts.memory | default 0) | float64 }}
+{{- if and (gt $bytes 0.0) (lt $bytes 1e6) }}
+{{- fail (printf "%s.resources.%s.memory is %v, less than a megabyte. Write it with Mi or Gi." $role $kind $amounts.memory) }}
+{{- end }}
+{{- end }}
 {{- range $resource, $limit := $resources.limits }}
 {{- $request := get ($resources.requests | default dict) $resource }}
 {{- if and $request $limit (gt (include "instep.amount" $request | float64) (include "instep.amount" $limit | float64)) }}
@@ -62,12 +72,30 @@
 {{- fail "serviceMonitor.tlsConfig is empty, but the routers speak TLS. Give it the certificate's serverName, and its ca if that is private." }}
 {{- end }}
 
+{{- if and .Values.serviceMonitor.enabled .Values.prometheusRule.enabled }}
+{{- $interval := .Values.serviceMonitor.interval }}
+{{- $unit := trunc -1 $interval }}
+{{- if gt (mul (trimSuffix $unit $interval) (get (dict "s" 1 "m" 60 "h" 3600) $unit)) 120 }}
+{{- fail (printf "serviceMonitor.interval is %s; expected at most 2m. The alerts need two scrapes in 5 minutes." $interval) }}
+{{- end }}
+{{- end }}
+
 {{- $free := regexFindAll "--[a-z-]+" (.Files.Get "extra-flags.txt") -1 }}
 {{- range .Values.extraArgs }}
 {{- $flag := splitList "=" (toString .) | first }}
 {{- if not (has $flag $free) }}
 {{- fail (printf "extraArgs has %s, which is unknown or set from the chart's own values. Expected one of %s." $flag (join ", " $free)) }}
 {{- end }}
+{{- end }}
+
+{{- $variables := list }}
+{{- $own := list (include "instep.rayEnv" .) (include "instep.routerEnv" .) (include "instep.modelEnv" .) }}
+{{- if .Values.kuberay.enabled }}{{ $own = append $own (include "instep.raySettings" .) }}{{ end }}
+{{- range join "\n" $own | fromYamlArray }}
+{{- if has .name $variables }}
+{{- fail (printf "extraEnv has %s, which the pod has already. Leave it out." .name) }}
+{{- end }}
+{{- $variables = append $variables .name }}
 {{- end }}
 
 {{- $volumes := list }}
@@ -77,7 +105,12 @@
 {{- end }}
 {{- $volumes = append $volumes .name }}
 {{- end }}
+{{- $paths := list "/tmp" "/dev/shm" "/models" }}
 {{- range .Values.extraVolumeMounts }}
+{{- if has (clean .mountPath) $paths }}
+{{- fail (printf "extraVolumeMounts has %s, where the pod has a volume already. For /models, use modelCache." .mountPath) }}
+{{- end }}
+{{- $paths = append $paths (clean .mountPath) }}
 {{- if not (has .name $volumes) }}
 {{- fail (printf "extraVolumeMounts names %s, which is not in extraVolumes." .name) }}
 {{- end }}

@@ -55,8 +55,7 @@ spec:
             {{- include "instep.lastArguments" . | nindent 12 }}
           env:
             {{- include "instep.rayEnv" . | nindent 12 }}
-            {{- include "instep.secretEnv" (list "INSTEP_ADMIN_KEY" $secrets.adminKey) | indent 12 }}
-            {{- include "instep.secretEnv" (list "INSTEP_CONTEXT_STORE" $secrets.contextStore) | indent 12 }}
+            {{- include "instep.routerEnv" . | indent 12 }}
             {{- include "instep.modelEnv" . | nindent 12 }}
           ports:
             - {name: http, containerPort: 8000}

@@ -13,6 +13,8 @@ pytestmark = pytest.mark.deploy
 DEFAULTS = yaml.safe_load((CHART / "values.yaml").read_text())
 # Their keys are the user's own.
 OPEN = re.compile(r"nodeSelector|[aA]nnotations|labels|tlsConfig|gcsFaultToleranceOptions|seccomp")
+ALERTS = "prometheusRule.enabled=true,serviceMonitor.enabled=true"
+VOLUME = "extraVolumes[0].name=a,extraVolumeMounts[0].name=a"
 
 
 def refusal(*arguments, values=()):
@@ -57,6 +59,7 @@ def test_each_value_outside_the_schema_is_named():
         "secrets.apiKeys.name=My Keys",
         "ingress.host=https://llm.test",
         "serviceMonitor.interval=15",
+        "extraArgs={--threads}",
     ]
     # Helm 3 parts a path with dots, and Helm 4 with slashes.
     error = refusal(*(f"--set={setting}" for setting in settings)).replace("/", ".")
@@ -69,6 +72,13 @@ def test_each_value_outside_the_schema_is_named():
         ("image.repository=", "image.repository"),
         ("model.name= ", "model.name"),
         ("draft.tokens=3", "draft.tokens"),
+        ("model.name=/models/a,model.revision=main", "model.revision"),
+        ("worker.resources.requests.memory=512m", "worker.resources.requests.memory"),
+        ("head.resources.limits.memory=512", "head.resources.limits.memory"),
+        (f"{ALERTS},serviceMonitor.interval=5m", "serviceMonitor.interval"),
+        ("extraEnv[0].name=HF_HOME", "extraEnv has HF_HOME"),
+        ("extraEnv[0].name=INSTEP_ADMIN_KEY,secrets.adminKey.name=a", "extraEnv"),
+        (f"{VOLUME},extraVolumeMounts[0].mountPath=/models/", "extraVolumeMounts has /models"),
         ("worker.sharedMemory=64Mi", "worker.sharedMemory"),
         ("worker.resources.limits.memory=1Gi", "worker.resources.requests.memory"),
         ("router.resources.limits.cpu=500m", "router.resources.requests.cpu"),
