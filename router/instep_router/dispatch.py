@@ -12,10 +12,18 @@ from instep_router.choice import Choice
 from instep_router.config import MAX_CHOICES, RouterConfig
 from instep_router.generation import Generation
 from instep_router.metrics import Metrics
-from instep_router.replica import Milestones, MoveReason, Replica, Ticket
+from instep_router.replica import (
+    CRASHES_BEFORE_RUNNING_ALONE,
+    Milestones,
+    MoveReason,
+    Replica,
+    Ticket,
+)
 from instep_router.routing import Chooser
 
-CRASHES_BEFORE_RUNNING_ALONE = 2
+# The workers of one machine die together. A job must not be sent from one to the next, and be
+# blamed for both, before the news of the second has come.
+_SETTLE_SECONDS = 0.1
 # Of `max_jobs_per_worker`. A last survivor should not be sent the whole cluster's queue at once.
 _MOST_SHARES = 4
 
@@ -79,7 +87,7 @@ class Dispatcher:
             ticket.heard = now
             if progress.finish or progress.error:
                 self._unplace(self._tickets.pop(progress.id))
-                if ticket.crashes >= CRASHES_BEFORE_RUNNING_ALONE:
+                if ticket.runs_alone:
                     replica.send([Cancel(progress.id)])  # It ends the reservation.
             ticket.generation.advance(ticket.choice, progress)
             if ticket.choice.finish and self._tickets.pop(progress.id, None):
@@ -90,23 +98,28 @@ class Dispatcher:
         """Moves all from a worker that is gone. `blame` says that a job may have been the cause."""
         self._chooser.update(replica, (), replica.listed)
         tickets = list(replica.tickets.values())
-        suspects = [ticket for ticket in tickets if blame and not ticket.reserving]
+        suspects = [t for t in tickets if blame and not t.reserving and replica.id not in t.lost_on]
         for ticket in tickets:
             self._unplace(ticket)
             ticket.moved = reason
         for ticket in suspects:
-            ticket.crashes += 1
-            if ticket.crashes == CRASHES_BEFORE_RUNNING_ALONE:
+            ticket.lost_on |= {replica.id}
+            if (crashes := len(ticket.lost_on)) == CRASHES_BEFORE_RUNNING_ALONE:
                 self._metrics.isolated.inc()
-            elif ticket.crashes > CRASHES_BEFORE_RUNNING_ALONE:
+            elif crashes > CRASHES_BEFORE_RUNNING_ALONE:
                 # Not an error that invites the caller to try again, and crash three more.
                 ticket.generation.fail(
                     EngineError(
-                        f"This request lost its worker {ticket.crashes} times, and was the last "
+                        f"This request lost its worker {crashes} times, and was the last "
                         "one's only request, so it may be the cause. See the server's log."
                     )
                 )
-        self._place_each(tickets)
+        if reason != "crash":
+            self._place_each(tickets)
+        elif tickets:
+            for ticket in tickets:
+                self._strand(ticket)
+            asyncio.get_running_loop().call_later(_SETTLE_SECONDS, self.place_stranded)
 
     def move_unbegun(self, replica: Replica) -> None:
         """Takes from a draining worker what it has not begun and another could run."""
@@ -141,10 +154,10 @@ class Dispatcher:
             if replica.info.fingerprint == fingerprint
             and length <= replica.info.max_context
             and len(replica.tickets) < most
-            and not replica.draining
+            and not (replica.draining or replica.overdue)
         ]
         free = [r for r in able if not (r.reservations or r.load.reservations)]
-        if ticket.crashes >= CRASHES_BEFORE_RUNNING_ALONE and 2 * (len(free) - 1) < len(able):
+        if ticket.runs_alone and 2 * (len(free) - 1) < len(able):
             # Half of the workers stay free for everyone else.
             return [r for r in able if r.reservations or r.load.reservations] or able
         return free or able
@@ -173,7 +186,7 @@ class Dispatcher:
             ticket.generation.placed(choice, replica.id)
             if ticket.moved:
                 self._metrics.failovers.labels(ticket.moved).inc()
-            ticket.reserving = ticket.crashes >= CRASHES_BEFORE_RUNNING_ALONE
+            ticket.reserving = ticket.runs_alone
             replica.reservations += ticket.reserving
             commands.append(Reserve(choice.job.id) if ticket.reserving else self._job_of(ticket))
         replica.send(commands)
@@ -188,7 +201,7 @@ class Dispatcher:
         job_id = ticket.choice.job.id
         if replica := ticket.replica:
             self._chooser.end_prefill(replica, ticket)
-            replica.reservations -= ticket.crashes >= CRASHES_BEFORE_RUNNING_ALONE
+            replica.reservations -= ticket.runs_alone
             del replica.tickets[job_id]
             if not replica.tickets:
                 replica.emptied.set()
@@ -198,7 +211,7 @@ class Dispatcher:
         ticket.replica = ticket.deadline = None
 
     def _strand(self, ticket: Ticket) -> None:
-        if ticket.deadline:
+        if ticket.deadline or ticket.generation.ended:
             return
         seconds = self._config.replacement_timeout
         error = UnavailableError(

@@ -165,7 +165,11 @@ class WorkerPool:
         replica.other_jobs, replica.other_charge = report.other_jobs, report.other_charge
         for reply in report.replies:
             replica.settle(reply.id, reply)
+        was_overdue = replica.overdue
+        replica.overdue = 2 * report.load.stalled_seconds >= self._config.stall_timeout
         self.dispatcher.deliver(replica, report)
+        if was_overdue and not replica.overdue:
+            self.dispatcher.place_stranded()
 
     def _await_tick(self) -> None:
         if math.isfinite(seconds := self._config.stall_timeout / _TICKS_PER_STALL):
@@ -175,6 +179,7 @@ class WorkerPool:
         self._await_tick()
         for replica in list(self._replicas.values()):
             replica.silent_ticks += 1
+            replica.overdue |= 2 * replica.silent_ticks >= _TICKS_PER_STALL
             if replica.silent_ticks >= _TICKS_PER_STALL:
                 self._lose(replica, "stall", f"It was silent for {self._config.stall_timeout:g} s.")
         self.dispatcher.place_stranded()

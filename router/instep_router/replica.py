@@ -15,6 +15,8 @@ MoveReason = Literal["crash", "stall", "drain"]
 Milestones = Sequence[tuple[int, int]]
 """The length and the name of some prefixes of a prompt, shortest first."""
 
+CRASHES_BEFORE_RUNNING_ALONE = 2
+
 
 @dataclass(slots=True, eq=False)
 class Ticket:
@@ -27,8 +29,8 @@ class Ticket:
     heard: float
     """When it last made progress."""
     replica: "Replica | None" = None
-    crashes: int = 0
-    """How many workers have died or stalled with it."""
+    lost_on: frozenset[str] = frozenset()
+    """The workers that died or stalled with it. One that is lost twice had not died."""
     reserving: bool = False
     """It waits to have its worker to itself, which has not seen the job yet."""
     moved: MoveReason | None = None
@@ -37,6 +39,10 @@ class Ticket:
     """The tokens that its worker must compute before its next one, until that has come."""
     deadline: asyncio.TimerHandle | None = None
     """Set while it has no worker."""
+
+    @property
+    def runs_alone(self) -> bool:
+        return len(self.lost_on) >= CRASHES_BEFORE_RUNNING_ALONE
 
 
 class Replica:
@@ -51,6 +57,8 @@ class Replica:
         """Whether this router's metrics show it."""
         self.draining = False
         self.silent_ticks = 0
+        self.overdue = False
+        """It is halfway to being given up, so a job sent now might be blamed for its loss."""
         self.tickets: dict[str, Ticket] = {}
         self.emptied = asyncio.Event()
         """Set whenever its last ticket has gone."""

@@ -94,16 +94,69 @@ async def test_only_the_request_that_crashes_workers_fails(files):
     supervisor.cancel()
 
 
+@pytest.mark.parametrize("fault", ["crash", "stall", "partition"])
+@simulated
+async def test_a_machine_that_is_lost_with_several_workers_counts_once(files, fault):
+    router = make_router(files)
+    machine = [add_worker(f"w{number}", router) for number in range(4)]
+    wholes = [await start(router, seed=seed) for seed in range(8)]
+    running = [start(router, seed=seed) for seed in range(8)]
+    await asyncio.sleep(0.5)
+    for worker in machine:
+        gates = {"stall": worker.stepping, "partition": worker.routes[router]}
+        worker.kill() if fault == "crash" else gates[fault].clear()
+        await asyncio.sleep(0.01)
+    await asyncio.sleep(STALL_SECONDS + 2)
+    add_worker("spare", router)
+
+    assert [(await call).answers for call in running] == [whole.answers for whole in wholes]
+    assert total([router], "isolated_requests_total") == 0
+    assert total([router], "failovers_total") == 8
+
+
+@simulated
+async def test_a_silent_worker_gets_no_requests_until_it_speaks(files):
+    router = make_router(files)
+    worker = add_worker("only", router, lease_seconds=1000)
+    await asyncio.sleep(0.1)
+    worker.routes[router].clear()
+    await asyncio.sleep(0.7 * STALL_SECONDS)
+    waiting = start(router, max_tokens=1)
+    await asyncio.sleep(0.01)
+    assert len(router.pool.dispatcher.stranded) == 1
+
+    worker.routes[router].set()
+    healed = now()
+    assert workers_of(await waiting) == ["only"]
+    assert now() - healed < 0.1
+
+
+@simulated
+async def test_a_worker_that_keeps_coming_back_counts_once(files):
+    router = make_router(files)
+    worker = add_worker("only", router)
+    whole = await start(router)
+    running = start(router)
+    for _ in range(4):
+        await asyncio.sleep(0.2)
+        router.pool.detach("only", crashed=True)
+        link(router, worker)
+
+    assert (await running).answers == whole.answers
+    assert total([router], "failovers_total") == 4
+    assert total([router], "isolated_requests_total") == 0
+
+
 @simulated
 async def test_a_suspect_is_not_blamed_for_what_runs_before_its_ending_is_heard(files):
     router = make_router(files)
     worker = add_worker("w0", router)
     suspect = start(router, max_tokens=30)
     for name in ("w1", "w2"):
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(0.2)
         worker.kill()
         worker = add_worker(name, router)
-    await asyncio.sleep(0.1)
+    await asyncio.sleep(0.2)
     start(router, [POISON_TOKEN])
     await asyncio.sleep(0.05)
     worker.routes[router].clear()

@@ -161,10 +161,10 @@ def test_a_stream_goes_on_after_its_worker_is_lost(
 def test_attempts_are_bounded(served, client, background):
     served.attach("w0", worker := holding(0))
     reply = background(client.complete, n=2)
-    for _ in range(3):
+    for number in range(3):
         wait_until(lambda worker=worker: worker.jobs)
-        served.call(served.server.detach, "w0")
-        served.attach("w0", worker := holding(0))
+        served.call(served.server.detach, f"w{number}")
+        served.attach(f"w{number + 1}", worker := holding(0))
 
     assert reply.result().status_code == 500
     assert "3 times" in reply.result().text
