@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._pytree import tree_map_only
 
@@ -70,6 +71,19 @@ def decoding(fmha, monkeypatch):
         monkeypatch.setattr(calls, "_FIRST_TRITON_WITHOUT_BLOCK_POINTERS", (99, 0))
         monkeypatch.setattr(fmha.triton_splitk.FwOp, "apply", apply)
         return calls.XformersDecoding((9, 0))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype"), [("cutlass", torch.float32), ("triton_splitk", torch.float16)]
+)
+def test_it_takes_a_card_even_where_its_extension_does_not_load(monkeypatch, kernel, dtype):
+    """Beside a torch for CPUs it fails to, as it does beside one for CUDA 13."""
+    monkeypatch.setenv("XFORMERS_ENABLE_TRITON", "1")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
+    fmha = calls.import_attention()
+    with FakeTensorMode():
+        heads = torch.empty(1, 1, 4, 64, dtype=dtype, device="cuda")
+        assert getattr(fmha, kernel).FwOp.not_supported_reasons(fmha.Inputs(*[heads] * 3)) == []
 
 
 def test_it_imports_beside_flash_attn_4_and_leaves_that_importable(fmha):

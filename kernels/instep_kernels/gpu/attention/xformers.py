@@ -1,5 +1,6 @@
 """Two of xformers' kernels: one for whole images, and one that splits a decoding step's keys."""
 
+import logging
 import sys
 from typing import Any
 
@@ -27,14 +28,20 @@ def import_attention() -> Any:
     # It takes any `flash_attn` for version 2, and then fails on version 4. None hides a package.
     modules: dict[str, Any] = sys.modules
     flash, modules["flash_attn"] = modules.get("flash_attn"), None
+    # Its extension needs CUDA 12, and PyPI's torch has 13. It then warns and refuses every card,
+    # though neither of our kernels is in the extension: one is torch's, and the other Triton.
+    log = logging.getLogger("xformers")
+    disabled, log.disabled = log.disabled, True
     try:
         from xformers.ops import fmha
     except Exception as error:
         raise UnusableError(f"it cannot be imported ({summary(error)})") from error
     finally:
+        log.disabled = disabled
         del modules["flash_attn"]
         if flash:
             modules["flash_attn"] = flash
+    fmha.common._built_with_cuda = True
     return fmha
 
 
