@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from instep_core.errors import EngineError, UnavailableError
-from instep_core.messages import Cancel, Command, Job, Report, Reserve
+from instep_core.messages import Cancel, Command, Job, Progress, Report, Reserve
 from instep_core.prefixes import milestones
 from instep_router.choice import Choice
 from instep_router.config import MAX_CHOICES, RouterConfig
@@ -86,13 +86,19 @@ class Dispatcher:
                 ticket.moved = None
             ticket.heard = now
             if progress.finish or progress.error:
-                self._unplace(self._tickets.pop(progress.id))
+                self._unplace(ticket)
                 if ticket.runs_alone:
                     replica.send([Cancel(progress.id)])  # It ends the reservation.
+                if _is_cut_short(ticket.choice, progress):
+                    progress = replace(progress, finish=None)
+                else:
+                    del self._tickets[progress.id]
             ticket.generation.advance(ticket.choice, progress)
             if ticket.choice.finish and self._tickets.pop(progress.id, None):
                 self._unplace(ticket)
                 replica.send([Cancel(progress.id)])  # Only the router sees stop strings.
+            elif ticket.replica is None and progress.id in self._tickets:
+                self._place([ticket])
 
     def evacuate(self, replica: Replica, reason: MoveReason, *, blame: bool) -> None:
         """Moves all from a worker that is gone. `blame` says that a job may have been the cause."""
@@ -152,10 +158,13 @@ class Dispatcher:
             replica
             for replica in self._replicas.values()
             if replica.info.fingerprint == fingerprint
-            and length <= replica.info.max_context
+            and min(length, _length(ticket.choice) + 1) <= replica.info.max_context
             and len(replica.tickets) < most
             and not (replica.draining or replica.overdue)
         ]
+        # A cache that is sized from free memory limits the context, and a little differently each
+        # time. Few answers get that far, so a shorter context is better than a wait.
+        able = [r for r in able if length <= r.info.max_context] or able
         free = [r for r in able if not (r.reservations or r.load.reservations)]
         if ticket.runs_alone and 2 * (len(free) - 1) < len(able):
             # Half of the workers stay free for everyone else.
@@ -215,12 +224,18 @@ class Dispatcher:
             return
         seconds = self._config.replacement_timeout
         error = UnavailableError(
-            f"No worker with the fingerprint {ticket.generation.fingerprint} could take this "
-            f"request within {seconds:g} seconds. Try again."
+            f"No worker with the fingerprint {ticket.generation.fingerprint} and a long enough "
+            f"context could take this request within {seconds:g} seconds. Try again."
         )
         loop = asyncio.get_running_loop()
         ticket.deadline = loop.call_later(seconds, ticket.generation.fail, error)
         self.stranded[ticket.choice.job.id] = ticket
+
+
+def _is_cut_short(choice: Choice, progress: Progress) -> bool:
+    """Whether the worker's context ended before the answer would have."""
+    tokens = len(choice.tokens) + len(progress.tokens)
+    return progress.finish == "length" and tokens < choice.job.sampling.max_tokens
 
 
 def _length(choice: Choice) -> int:

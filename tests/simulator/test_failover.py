@@ -221,6 +221,24 @@ async def test_a_drain_stops_admission_moves_the_queue_and_lets_the_running_fini
 
 
 @simulated
+async def test_a_replacement_with_a_shorter_context_goes_as_far_as_it_can(files):
+    router = make_router(files)
+    first = add_worker("first", router)
+    whole = await start(router, max_tokens=300)
+    running = start(router, max_tokens=300)
+    await asyncio.sleep(0.5)
+    first.kill()
+    add_worker("shorter", router, max_context=200)
+    await asyncio.sleep(60)
+    assert not running.done()
+    assert total([router], "generated_tokens_total") == 300 + 200 - 3
+
+    add_worker("longer", router)
+    assert (await running).answers == whole.answers
+    assert workers_of(await running) == ["first", "shorter", "longer"]
+
+
+@simulated
 async def test_a_moved_stream_keeps_its_place_before_later_requests(files):
     router = make_router(files)
     first = add_worker("first", router, max_running=1)
