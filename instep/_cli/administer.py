@@ -1,5 +1,6 @@
 """`instep drain` and `instep scale`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -40,5 +41,6 @@ def _order(route: str, body: object, url: str | None, key: str | None, tls_ca: P
 
     # The server bounds the wait, by --stall-timeout or --placement-timeout.
     patience = httpx.Timeout(TIMEOUT_SECONDS, read=None)
-    with connect(url, key, tls_ca) as client:
+    # Without any key, the server would ask for an API key, and not for the one that is missing.
+    with connect(url, key or os.environ.get("INSTEP_API_KEY"), tls_ca) as client:
         check(client.post(f"/v1/cluster/{route}", json=body, timeout=patience))

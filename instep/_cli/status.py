@@ -1,6 +1,7 @@
 """`instep status`."""
 
 import json
+import os
 from typing import Annotated, Any
 
 import typer
@@ -29,7 +30,7 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print /v1/cluster as it is.")] = False,
 ) -> None:
     """Show the workers of a running server."""
-    with connect(url, api_key, tls_ca) as client:
+    with connect(url, api_key or os.environ.get("INSTEP_ADMIN_KEY"), tls_ca) as client:
         cluster = check(client.get("/v1/cluster")).json()
         rows = [
             [_cell(worker, field) for field in COLUMNS.values()] for worker in cluster["workers"]

@@ -7,8 +7,10 @@ import typer
 from typer.testing import CliRunner
 
 import instep
+from instep._cli.administer import drain, scale
 from instep._cli.chat import chat
 from instep._cli.connection import check, connect
+from instep._cli.status import status
 from tests.support.tls import issue_certificates
 
 
@@ -44,6 +46,21 @@ def test_the_clients_read_the_variables(guarded, monkeypatch):
     flags = ["--url", guarded.url.removeprefix("https://"), "--max-tokens", "3"]
     result = CliRunner().invoke(app, flags, input="Hi\n", catch_exceptions=False)
     assert result.stdout == f"{expected}\n"
+
+
+def test_an_operator_with_one_kind_of_key_is_not_asked_for_the_wrong_one(
+    guarded, monkeypatch, capsys
+):
+    server = {"url": guarded.url, "tls_ca": guarded.files.ca}
+    monkeypatch.setenv("INSTEP_API_KEY", guarded.keys["ann"])
+    for order, argument in ((drain, "w0"), (scale, 2)):
+        with pytest.raises(instep.InstepError, match="INSTEP_ADMIN_KEY"):
+            order(argument, **server)
+
+    monkeypatch.delenv("INSTEP_API_KEY")
+    monkeypatch.setenv("INSTEP_ADMIN_KEY", guarded.keys["admin"])
+    status(**server)
+    assert "w0" in capsys.readouterr().out
 
 
 def test_a_failure_of_tls_says_what_to_do(guarded, tmp_path):
