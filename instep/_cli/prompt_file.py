@@ -1,4 +1,4 @@
-"""Reads a file of chat prompts: one a line, as plain text or as JSON."""
+"""Reads a file of chat prompts: one a line, as plain text or as JSON, or else one JSON list."""
 
 import json
 import re
@@ -15,6 +15,8 @@ MAX_PROMPT_TOKENS = 2048
 
 _LISTED_PROBLEMS = 5
 _JSON_OBJECT = re.compile(r'\{\s*["}]')
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_UTF8_MARK = b"\xef\xbb\xbf"
 
 Render = Callable[[Sequence[Message]], tuple[int, ...]]
 T = TypeVar("T")
@@ -35,11 +37,12 @@ def read_prompts(path: Path, render: Render, max_tokens: int) -> list[tuple[int,
 def read_chats(path: Path, convert: Callable[[Sequence[Message]], T], line_bytes: int) -> list[T]:
     """A file with bad lines is refused, and the first of them are named."""
     prompts, problems = [], []
-    for number, line in _lines(path):
+    only_json = path.suffix.lower() in _JSON_SUFFIXES
+    for place, entry in _entries(_content(path)):
         try:
-            prompts.append(convert(_messages(line, line_bytes)))
+            prompts.append(convert(_messages(entry, line_bytes, only_json)))
         except (InvalidRequestError, ValueError) as error:
-            problems.append(f"Line {number}: {str(error).rstrip('.')}.")
+            problems.append(f"{place}: {str(error).rstrip('.')}.")
         if len(problems) == _LISTED_PROBLEMS:
             problems.append("Later lines were not checked.")
             break
@@ -48,7 +51,7 @@ def read_chats(path: Path, convert: Callable[[Sequence[Message]], T], line_bytes
     return prompts
 
 
-def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
+def _content(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
@@ -64,20 +67,44 @@ def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
             content = content.decode("utf-16").encode()
         except UnicodeError as error:
             raise ConfigError(f"{path} is not valid UTF-16. Save it as UTF-8.") from error
+    return content
+
+
+def _entries(content: bytes) -> Iterator[tuple[str, bytes]]:
+    """Each prompt as one line, after its place in the file."""
+    if (items := _as_list(content)) is not None:
+        for number, item in enumerate(items, 1):
+            record = item if isinstance(item, dict) else {"prompt": item}
+            text = json.dumps(record, ensure_ascii=False)
+            yield f"Item {number}", text.encode(errors="backslashreplace")
+        return
     for number, line in enumerate(content.splitlines(), 1):
         # Files that were joined have a byte order mark in the middle too.
-        if line := line.removeprefix(b"\xef\xbb\xbf").strip():
-            yield number, line
+        if line := line.removeprefix(_UTF8_MARK).strip():
+            yield f"Line {number}", line
 
 
-def _messages(line: bytes, most_bytes: int) -> list[Message]:
+def _as_list(content: bytes) -> list[object] | None:
+    if not content.removeprefix(_UTF8_MARK).lstrip().startswith(b"["):
+        return None
+    try:
+        return list(json.loads(content))
+    except (ValueError, RecursionError):
+        return None
+
+
+def _messages(line: bytes, most_bytes: int, only_json: bool) -> list[Message]:
     if len(line) > most_bytes:
         raise ValueError(f"it has {len(line):,} bytes; expected at most {most_bytes:,}")
     try:
         text = line.decode()
     except UnicodeDecodeError:
         raise ValueError("it is not UTF-8 text") from None
-    return _from_json(text) if _JSON_OBJECT.match(text) else [Message("user", text)]
+    if _JSON_OBJECT.match(text):
+        return _from_json(text)
+    if only_json:
+        raise ValueError("it is not a whole JSON object, as the file's name says it should be")
+    return [Message("user", text)]
 
 
 def _from_json(text: str) -> list[Message]:

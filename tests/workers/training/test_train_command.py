@@ -23,18 +23,43 @@ CHATS = [
 ]
 
 
-def read(tmp_path, content):
+def read(tmp_path, content, name="prompts"):
     def render(messages):
         return tuple("|".join(f"{m.role}: {m.content}" for m in messages).encode())
 
-    (tmp_path / "prompts").write_bytes(content)
-    return [bytes(tokens) for tokens in read_prompts(tmp_path / "prompts", render, 100)]
+    (tmp_path / name).write_bytes(content)
+    return [bytes(tokens) for tokens in read_prompts(tmp_path / name, render, 100)]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("between", ["\n", "\r\n", "\r\n \t\r\n\r\n", "\n\ufeff"])
 def test_files_as_people_save_them_read_alike(tmp_path, encoding, between):
     assert read(tmp_path, between.join(LINES).encode(encoding)) == CHATS
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("indent", [None, 2])
+def test_one_json_list_reads_like_its_lines(tmp_path, encoding, indent):
+    items = [*LINES[:2], *map(json.loads, LINES[2:])]
+    assert read(tmp_path, json.dumps(items, indent=indent).encode(encoding)) == CHATS
+
+
+def test_text_may_start_with_a_bracket(tmp_path):
+    assert read(tmp_path, b"[1] Hi\n[2]") == [b"user: [1] Hi", b"user: [2]"]
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [
+        (b'```jsonl\n{"prompt": "Hi"}', "Line 1: it is not a whole JSON object"),
+        (b'{"prompt": "Hi"}\n// A note', "Line 2: it is not a whole JSON object"),
+        (b'[\n{"prompt": "Hi"}', "Line 1: it is not a whole JSON object"),
+        (b'["Hi", 7]', 'Item 2: expected "prompt"'),
+    ],
+)
+def test_stray_text_in_a_json_file_is_no_prompt(tmp_path, content, problem):
+    with pytest.raises(ConfigError, match=problem):
+        read(tmp_path, content, "prompts.JSONL")
 
 
 @pytest.mark.parametrize(
