@@ -52,9 +52,13 @@ def split_keys(source: str, text: str) -> list[str]:
     return keys
 
 
+def client_key(source: str, text: str) -> str:
+    """A client may share its variable with a server, which can list many keys."""
+    return split_keys(source, text)[0]
+
+
 def authorization(source: str, text: str) -> str:
-    """A header's value. A client may share its variable with a server, which can list many keys."""
-    return f"Bearer {split_keys(source, text)[0]}"
+    return f"Bearer {client_key(source, text)}"
 
 
 def read_certificates(source: str, path: str | os.PathLike[str]) -> str:

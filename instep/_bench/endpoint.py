@@ -17,6 +17,7 @@ import httptools
 import orjson
 
 from instep._bench.errors import BenchmarkError, RequestError, complaint
+from instep_core.keys import client_key
 
 MAX_REPLY_BYTES = 256 * 2**20
 
@@ -125,9 +126,7 @@ class Endpoint:
             raise BenchmarkError("The URL is not one such as http://127.0.0.1:8000/v1.") from None
         if parts.username is not None:
             raise BenchmarkError("The URL holds a user name. Pass a key in INSTEP_API_KEY.")
-        self._key = (key or "").strip()
-        if not re.fullmatch(r"[ -~]*", self._key):
-            raise BenchmarkError("The API key has characters that a header cannot carry.")
+        self._key = client_key("the key given", key) if key else ""
         self._tls = (tls or ssl.create_default_context()) if parts.scheme == "https" else None
         self._timeout = timeout
         self._root = _PASTED_ROUTE.sub("", parts.path.rstrip("/")) or "/v1"

@@ -54,7 +54,8 @@ class Session:
                 self.endpoint, self.model, ignores_end=not self.prompts
             ).adapted(made_up(_PROBE_WORDS), min(self.output_tokens, _PROBE_OUTPUT_TOKENS))
         except RequestError as error:
-            raise BenchmarkError(f"{str(error).rstrip('.')}. {error.advice}") from error
+            stop = "" if str(error).endswith((".", "?", "!")) else "."
+            raise BenchmarkError(f"{error}{stop} {error.advice}") from error
         if not client.chats:
             self.notes.append("The server refused a chat, so prompts go to /completions.")
         if reply.prompt_tokens is None:

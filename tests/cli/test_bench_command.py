@@ -119,9 +119,12 @@ def test_failures_are_counted_by_kind_and_fail_the_run():
     assert "\x1b" not in result.stderr
 
 
-def test_a_refused_key_is_explained_and_not_shown():
+@pytest.mark.parametrize(
+    "keys", ["sk-secret", "sk-secret, sk-other", "\ufeffsk-secret\r\nsk-other"]
+)
+def test_the_first_key_is_used_and_never_shown(keys):
     with other_server(lambda *request: (401, "Bad key sk-secret")) as url:
-        result = bench(url, "--model", "m", "--api-key", "sk-secret")
+        result = bench(url, "--model", "m", "--api-key", keys)
     assert "Bad key ***. Pass the server's key" in str(result.exception)
 
 
