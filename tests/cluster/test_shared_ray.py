@@ -11,7 +11,7 @@ import pytest
 
 import instep as api
 from tests.e2e.api import complete, random_prompt
-from tests.support.server import READY, eventually
+from tests.support.server import READY, eventually, messages
 from tests.support.shared_ray import free_port, instep, probe, shared_ray
 from tests.support.streams import flowing
 
@@ -116,7 +116,7 @@ def refuse_what_cannot_be(server):
 
 
 def lose_a_router(server):
-    ports = READY.findall(server.stdout())
+    ports = READY.findall(messages(server.stdout()))
     urls = [f"http://127.0.0.1:{http_port}" for http_port, _ in ports]
     prompt = random_prompt(0, 8)
     options = {"max_tokens": 2000, "seed": 7, "temperature": 1.0, "ignore_eos": True}
