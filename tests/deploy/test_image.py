@@ -28,6 +28,17 @@ def test_its_extras_exist():
     assert extras == {"gpu", "otel"} <= PROJECT["project"]["optional-dependencies"].keys()
 
 
+def test_what_it_installs_is_pinned():
+    def name(requirement):
+        return re.match(r"[\w-]+", requirement)[0].lower().replace("_", "-")
+
+    project = PROJECT["project"]
+    extras = project["optional-dependencies"]
+    pins = re.findall(r"^\S+==", (ROOT / "constraints.txt").read_text(), re.MULTILINE)
+    wanted = [*project["dependencies"], *extras["gpu"], *extras["otel"]]
+    assert set(map(name, wanted)) - set(map(name, pins)) == set()
+
+
 def test_its_user_is_the_charts():
     pod = yaml.safe_load((ROOT / "helm/values.yaml").read_text())["podSecurityContext"]
     assert f"\nUSER {pod['runAsUser']}:{pod['runAsGroup']}\n" in DOCKERFILE
