@@ -3,13 +3,14 @@
 from functools import cache
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from instep_router.checks import quote, suggest
 from instep_router.http.body import FieldError
 
 T = TypeVar("T")
 Array = Annotated[list[T], Field(fail_fast=True)]
+OneOrMore = Annotated[Array[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
 
 class JsonObject(BaseModel):

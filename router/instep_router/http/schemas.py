@@ -8,7 +8,7 @@ from instep_router.checks import quote
 from instep_router.config import MAX_CHOICES, MAX_LOGIT_BIASES
 from instep_router.http.body import FieldError
 from instep_router.http.messages import ChatMessage, WithMessages
-from instep_router.http.objects import Array, JsonObject
+from instep_router.http.objects import Array, JsonObject, OneOrMore
 from instep_router.http.structures import WithStructure
 from instep_router.request import Chat, Options, Prompt, Request
 
@@ -65,16 +65,11 @@ class GenerationBody(WithStructure):
     logit_bias: dict[int, float] = Field(default_factory=dict)
     seed: int | None = None
     n: int | None = None
-    stop: Array[str] = Field(default_factory=list)
+    stop: OneOrMore = Field(default_factory=list)
     stop_token_ids: Array[int] = Field(default_factory=list)
     ignore_eos: bool = False
     cache_salt: str = ""
     priority: int = 0
-
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _wrap_lone_stop(cls, stop: Any) -> Any:
-        return [stop] if isinstance(stop, str) else stop
 
     @field_validator("logit_bias", mode="before")
     @classmethod

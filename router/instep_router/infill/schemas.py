@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from instep_router.checks import quote, suggest
 from instep_router.http.body import FieldError
-from instep_router.http.objects import Array, JsonObject
+from instep_router.http.objects import Array, JsonObject, OneOrMore
 from instep_router.infill.layout import File, Gap
 from instep_router.infill.service import MAX_FILES
 from instep_router.request import Options
@@ -75,17 +75,12 @@ class LlamaBody(JsonObject):
     frequency_penalty: float | None = None
     repeat_penalty: float | None = None
     seed: int | None = None
-    stop: Array[str] = Field(default_factory=list)
+    stop: OneOrMore = Field(default_factory=list)
     ignore_eos: bool = False
     cache_salt: str = ""
     priority: int = 0
     return_tokens: bool = False
     response_fields: Array[str] = Field(default_factory=list, max_length=_MAX_RESPONSE_FIELDS)
-
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _wrap_lone_stop(cls, stop: Any) -> Any:
-        return [stop] if isinstance(stop, str) else stop
 
     @field_validator("samplers", mode="before")
     @classmethod
