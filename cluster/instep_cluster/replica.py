@@ -36,6 +36,9 @@ class Replica:
         self._config = config
         self._ranks: list[ActorHandle[Any]] = []
         self._loaded = asyncio.Event()
+        self._wait = min(PULSE_SECONDS, config.router.stall_timeout / 4)
+        # The routers find a stall first, and so count their failovers under its name.
+        self._patience = config.router.stall_timeout + 2 * self._wait
 
     async def spawn(self) -> ActorHandle[Any]:
         """Returns the actor that routers talk to."""
@@ -107,8 +110,11 @@ class Replica:
         while True:
             pulse = await self._pulse(0)
             self.load = pulse.load
-            if pulse.load and pulse.load.stalled_seconds > stall_timeout:
-                raise StallError(f"{self.id} finished no step for {stall_timeout:g} s.")
+            if pulse.load and pulse.load.stalled_seconds > self._patience:
+                raise StallError(
+                    f"{self.id} finished no step for {stall_timeout:g} s. If its steps take that "
+                    "long, raise --stall-timeout or lower --step-tokens."
+                )
             if pulse.draining:
                 if give_up is None:
                     give_up = clock() + self._config.drain_timeout + HAND_OVER_SECONDS
@@ -121,17 +127,17 @@ class Replica:
             await self._pulse(rank)
 
     async def _pulse(self, rank: int) -> Pulse:
-        stall_timeout = self._config.router.stall_timeout
-        wait = min(PULSE_SECONDS, stall_timeout / 4)
         try:
-            async with asyncio.timeout(max(stall_timeout, LOADING_PATIENCE)) as patience:
+            async with asyncio.timeout(max(self._patience, LOADING_PATIENCE)) as patience:
 
                 async def lose_patience() -> None:
                     await self._loaded.wait()
-                    patience.reschedule(asyncio.get_running_loop().time() + stall_timeout)
+                    patience.reschedule(asyncio.get_running_loop().time() + self._patience)
                     await asyncio.Event().wait()
 
-                pulse: Pulse = await first_of(self._call(rank, "pulse", wait), lose_patience())
+                pulse: Pulse = await first_of(
+                    self._call(rank, "pulse", self._wait), lose_patience()
+                )
         except TimeoutError:
             raise StallError(
                 f"{self._name(rank)} does not answer: it hangs, or is cut off."
