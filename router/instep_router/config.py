@@ -66,7 +66,10 @@ class RouterConfig:
     command_timeout: float = 120.0
     """Seconds that a worker may take to empty its cache, or to say what is in it."""
     replacement_timeout: float = 120.0
-    """Seconds that a request waits for another worker after losing its own."""
+    """Seconds that a request waits for another worker after losing its own.
+
+    It waits up to five times as long while a worker is starting.
+    """
     context_store: str | None = field(default=None, repr=False)
     """A Redis URL, which may hold a password. None keeps contexts in this process."""
     max_contexts: int = 1024

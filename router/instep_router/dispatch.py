@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from instep_core.errors import EngineError, UnavailableError
@@ -23,18 +23,25 @@ from instep_router.routing import Chooser
 
 # The workers of one machine die together. A job must not be sent from one to the next, and be
 # blamed for both, before the news of the second has come.
-_SETTLE_SECONDS = 0.1
+_SETTLE_SECONDS = 0.25
+# Of `replacement_timeout`, while a worker is starting. A large model loads for minutes.
+_MOST_WAITS = 5
 # Of `max_jobs_per_worker`. A last survivor should not be sent the whole cluster's queue at once.
 _MOST_SHARES = 4
 
 
 class Dispatcher:
     def __init__(
-        self, config: RouterConfig, metrics: Metrics, replicas: Mapping[str, Replica]
+        self,
+        config: RouterConfig,
+        metrics: Metrics,
+        replicas: Mapping[str, Replica],
+        any_starting: Callable[[], bool],
     ) -> None:
         self._config = config
         self._metrics = metrics
         self._replicas = replicas
+        self._any_starting = any_starting
         self._chooser = Chooser(config.routing)
         self._tickets: dict[str, Ticket] = {}
         self.stranded: dict[str, Ticket] = {}
@@ -220,16 +227,22 @@ class Dispatcher:
         ticket.replica = ticket.deadline = None
 
     def _strand(self, ticket: Ticket) -> None:
-        if ticket.deadline or ticket.generation.ended:
-            return
+        if not (ticket.deadline or ticket.generation.ended):
+            self.stranded[ticket.choice.job.id] = ticket
+            self._wait_or_fail(ticket, 0)
+
+    def _wait_or_fail(self, ticket: Ticket, waits: int) -> None:
         seconds = self._config.replacement_timeout
-        error = UnavailableError(
-            f"No worker with the fingerprint {ticket.generation.fingerprint} and a long enough "
-            f"context could take this request within {seconds:g} seconds. Try again."
+        if not waits or (waits < _MOST_WAITS and self._any_starting()):
+            loop = asyncio.get_running_loop()
+            ticket.deadline = loop.call_later(seconds, self._wait_or_fail, ticket, waits + 1)
+            return
+        ticket.generation.fail(
+            UnavailableError(
+                f"No worker with the fingerprint {ticket.generation.fingerprint} and a long enough "
+                f"context could take this request within {waits * seconds:g} seconds. Try again."
+            )
         )
-        loop = asyncio.get_running_loop()
-        ticket.deadline = loop.call_later(seconds, ticket.generation.fail, error)
-        self.stranded[ticket.choice.job.id] = ticket
 
 
 def _is_cut_short(choice: Choice, progress: Progress) -> bool:

@@ -34,7 +34,6 @@ class Pressure:
     """The longest that a job which has not begun has waited."""
     cache_usage: float
     """The share of all pages that live requests hold."""
-    jobs: int
 
 
 class WorkerPool:
@@ -47,7 +46,7 @@ class WorkerPool:
         self._readers: dict[str, asyncio.Task[None]] = {}
         self._unlinked: dict[str, WorkerStatus] = {}
         self._next_tick: asyncio.TimerHandle | None = None
-        self.dispatcher = Dispatcher(config, metrics, self._replicas)
+        self.dispatcher = Dispatcher(config, metrics, self._replicas, self._any_starting)
         self.on_lost: Callable[[str, Loss], None] = lambda _worker_id, _loss: None
         """Told of each worker that the pool itself has given up."""
 
@@ -70,7 +69,6 @@ class WorkerPool:
         return Pressure(
             max((load.queue_seconds for load in loads), default=0.0),
             sum(load.pages_in_use for load in loads) / max(pages, 1),
-            sum(load.running + load.waiting for load in loads) + len(self.dispatcher.stranded),
         )
 
     def expect(self, worker_id: str, counted: bool = True) -> None:
@@ -139,6 +137,9 @@ class WorkerPool:
         for worker_id in list(self._replicas):
             self.detach(worker_id, crashed=False)
         await asyncio.gather(*readers, return_exceptions=True)
+
+    def _any_starting(self) -> bool:
+        return any(status.state == "starting" for status in self._unlinked.values())
 
     async def _read(self, replica: Replica) -> None:
         loss: Loss = "crash"

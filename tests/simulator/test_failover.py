@@ -105,7 +105,7 @@ async def test_a_machine_that_is_lost_with_several_workers_counts_once(files, fa
     for worker in machine:
         gates = {"stall": worker.stepping, "partition": worker.routes[router]}
         worker.kill() if fault == "crash" else gates[fault].clear()
-        await asyncio.sleep(0.01)
+        await asyncio.sleep(0.07)
     await asyncio.sleep(STALL_SECONDS + 2)
     add_worker("spare", router)
 
@@ -151,12 +151,12 @@ async def test_a_worker_that_keeps_coming_back_counts_once(files):
 async def test_a_suspect_is_not_blamed_for_what_runs_before_its_ending_is_heard(files):
     router = make_router(files)
     worker = add_worker("w0", router)
-    suspect = start(router, max_tokens=30)
+    suspect = start(router, max_tokens=60)
     for name in ("w1", "w2"):
-        await asyncio.sleep(0.2)
+        await asyncio.sleep(0.35)
         worker.kill()
         worker = add_worker(name, router)
-    await asyncio.sleep(0.2)
+    await asyncio.sleep(0.35)
     start(router, [POISON_TOKEN])
     await asyncio.sleep(0.05)
     worker.routes[router].clear()
@@ -176,11 +176,11 @@ async def test_suspects_take_at_most_half_of_the_workers(files):
     await asyncio.sleep(0.2)
     worker.kill()
     worker = add_worker("second", router)
-    await asyncio.sleep(0.2)
+    await asyncio.sleep(0.5)
     for number in range(4):
         add_worker(f"w{number}", router)
     worker.kill()
-    await asyncio.sleep(0.2)
+    await asyncio.sleep(0.5)
 
     fresh = await start(router, max_tokens=5)
     taken = {workers_of(await suspect)[-1] for suspect in suspects}
@@ -236,6 +236,22 @@ async def test_a_replacement_with_a_shorter_context_goes_as_far_as_it_can(files)
     add_worker("longer", router)
     assert (await running).answers == whole.answers
     assert workers_of(await running) == ["first", "shorter", "longer"]
+
+
+@pytest.mark.parametrize(("starting", "patience"), [(False, 120), (True, 600)])
+@simulated
+async def test_a_stream_waits_longer_for_a_replacement_that_is_loading(files, starting, patience):
+    router = make_router(files, replacement_timeout=120)
+    worker = add_worker("only", router)
+    running = start(router)
+    await asyncio.sleep(0.5)
+    worker.kill()
+    if starting:
+        router.pool.expect("replacement")
+
+    assert f"within {patience} seconds" in str((await running).error)
+    assert now() == pytest.approx(patience, abs=1)
+    assert not router.pool.dispatcher.stranded
 
 
 @simulated
