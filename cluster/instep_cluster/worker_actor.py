@@ -25,8 +25,10 @@ if TYPE_CHECKING:
     from instep_workers.parallel.rendezvous import Rendezvous
     from instep_workers.worker import Worker
 
+# In an upgrade, a whole set of new routers starts beside the old.
+MOST_LINKS = 2 * MAX_ROUTERS
 # Each router holds a thread in `receive` and one in `await_drain`.
-THREADS = 2 * MAX_ROUTERS + 16
+THREADS = 2 * MOST_LINKS + 16
 # A call that waits returns this often, so that a router that has died leaves no thread held.
 WAIT_SECONDS = 5.0
 
@@ -113,6 +115,12 @@ class WorkerActor:
             return None
         link = self._worker.connect()
         self._heard[link] = time.monotonic()
+        if len(self._heard) > MOST_LINKS:
+            logger.warning(
+                "%d routers use this worker, and more than %d delay its tokens. Run fewer routers.",
+                len(self._heard),
+                MOST_LINKS,
+            )
         return link, self._worker.info
 
     def send(self, link: int, commands: Sequence[Command]) -> None:

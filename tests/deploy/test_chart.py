@@ -11,7 +11,7 @@ import yaml
 
 import instep
 from instep._cli import app
-from instep_cluster.config import MAX_WORKERS
+from instep_cluster.config import MAX_ROUTERS, MAX_WORKERS
 from instep_core.config import MAX_DRAFT_TOKENS, DType, Quantization
 from tests.support.deploy.chart import (
     CHART,
@@ -101,6 +101,7 @@ def test_the_chart_agrees_with_the_code():
     assert set(model["quantize"]["enum"]) == {"", *typing.get_args(Quantization)}
     assert draft["tokens"]["maximum"] == MAX_DRAFT_TOKENS
     assert SCHEMA["properties"]["kuberay"]["properties"]["maxWorkers"]["maximum"] == MAX_WORKERS
+    assert SCHEMA["properties"]["router"]["properties"]["replicas"]["maximum"] == MAX_ROUTERS
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == instep.__version__
 
 
