@@ -54,7 +54,7 @@ def save_eagle3(
         **(layer or {}),
     }
     vocab, hidden = settings["vocab_size"], settings["hidden_size"]
-    read = flags.get("target_hidden_size", hidden)
+    read: int = flags.get("target_hidden_size") or hidden
     members = torch.arange(vocab) % 3 != 1
     members[:10] = True
     size = int(members.sum())
