@@ -84,9 +84,11 @@ def cluster_config(
         raise _bad("--min-workers", "it needs --max-workers")
     workers = cluster.workers or cluster.min_workers or 1
     fewest, most = cluster.min_workers or workers, cluster.max_workers or workers
-    if not fewest <= workers <= most:
+    if workers > most:
         flag = "--workers" if cluster.workers else "--min-workers"
-        raise _bad(flag, f"{workers} is not between {fewest} and --max-workers {most}")
+        raise _bad(flag, f"{workers} is more than --max-workers {most}")
+    if workers < fewest:
+        raise _bad("--workers", f"{workers} is less than --min-workers {fewest}")
     # A router and a worker belong together only if they read the same tokens and messages.
     kin = hashlib.sha256(repr((__version__, engine.model, engine.revision)).encode()).hexdigest()
     return ClusterConfig(

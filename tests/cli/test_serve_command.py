@@ -291,8 +291,9 @@ JOIN = ("--ray-address", "127.0.0.1:1")
 @pytest.mark.parametrize(
     ("flags", "word"),
     [
-        (("--min-workers", 3, "--max-workers", 2), "--min-workers"),
-        (("--workers", 3, "--max-workers", 2), "--workers"),
+        (("--min-workers", 3, "--max-workers", 2), "--min-workers: 3 is more than"),
+        (("--workers", 3, "--max-workers", 2), "--workers: 3 is more than"),
+        (("--workers", 1, "--min-workers", 2, "--max-workers", 3), "--workers: 1 is less than"),
         (("--role", "router", "--workers", 2, *JOIN), "--workers"),
         (("--role", "worker", "--routers", 2, *JOIN), "--routers"),
         (("--http-port", 65535, "--routers", 2), "--routers"),
