@@ -12,16 +12,16 @@ OPTIONS = {"seed": 1, "max_tokens": 3, "logprobs": 0}
 
 @pytest.fixture
 def refusals(monkeypatch):
-    admit, seen = Admission.admit, []
+    check, seen = Admission.check, []
 
     def noting(*arguments):
         try:
-            admit(*arguments)
+            check(*arguments)
         except instep.OverloadedError as error:
             seen.append(error)
             raise
 
-    monkeypatch.setattr(Admission, "admit", noting)
+    monkeypatch.setattr(Admission, "check", noting)
     return seen
 
 

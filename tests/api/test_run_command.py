@@ -101,7 +101,6 @@ def test_ctrl_c_keeps_the_results_so_far(model, tmp_path):
             text=True,
             env=environment(),
             # A shell starts a background job with this signal ignored.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
     try:
         eventually(lambda: target.exists() and target.read_bytes(), 240)

@@ -71,8 +71,6 @@ def test_ctrl_c_cancels_only_the_answer(router, worker, tokenizer):
         stdin=terminal,
         stdout=subprocess.PIPE,
         env=environment(),
-        # A test run in the background would hand down an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as chat:
         try:
             os.write(keyboard, b"France?\n")
