@@ -28,7 +28,8 @@ def test_a_lone_quantised_qwen3_5_is_served_offline(tmp_path):
 
 
 def test_an_unknown_architecture_is_named_and_ends_the_server(tmp_path):
-    with launch(stub_model("rwkv7").write(tmp_path / "other.gguf"), *FREE_PORTS) as server:
+    model = stub_model("rwkv7").write(tmp_path / "other.gguf")
+    with launch(model, "--device", "cpu", *FREE_PORTS) as server:
         assert server.wait_for_exit() != 0
         (line,) = server.output().splitlines()
     assert "architecture 'rwkv7'" in line

@@ -1,6 +1,7 @@
 """Two workers with a real model, through the clients that people use."""
 
 import json
+import re
 import socket
 import subprocess
 
@@ -59,7 +60,8 @@ def test_a_cached_model_starts_without_the_hub(server, hub):
         f"Ready: serving {MODEL} at {server.url}/v1 and gRPC {server.grpc_target}"
     ]
     for worker in server.workers():  # Each showed its progress.
-        eventually(lambda worker=worker: f"({worker['id']} pid={worker['pid']})" in server.stderr())
+        loading = re.compile(rf"{re.escape(worker['id'])}\b.*Loading weights")
+        eventually(lambda loading=loading: loading.search(server.stderr()))
     with pytest.raises(BlockingIOError):
         hub.accept()
 

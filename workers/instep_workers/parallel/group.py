@@ -3,6 +3,7 @@
 import re
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -73,6 +74,8 @@ class Member(Ranks):
         try:
             yield
         except Exception as error:
+            # A transfer that the traceback kept would hold the connections open after `close`.
+            traceback.clear_frames(error.__traceback__)
             self._ended.wait(_NEWS_SECONDS)
             self._end(self._fault_from(error))
             assert self._error is not None
