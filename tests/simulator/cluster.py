@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from functools import partial
 from itertools import count
 
-from instep_core.errors import UnavailableError
+from instep_core.errors import OverloadedError, UnavailableError
 from instep_workers.cache.storage import peak_pages
 from tests.simulator.machines import STALL_SECONDS, SimLink, SimWorker, make_router, opened
 from tests.simulator.model import Layout, ToyModel
@@ -161,7 +161,7 @@ class Cluster:
         try:
             await self.chance.choice(self.routers).reset_cache()
             self.happened["reset"] += 1
-        except UnavailableError:
+        except (OverloadedError, UnavailableError):
             pass
 
     async def _vanish(self, _):

@@ -179,6 +179,7 @@ class SimLink:
         self.worker = worker
         self.alone = set()
         """The jobs that were sent to run alone."""
+        self.lost_to_poison = False
         self._reachable = reachable or opened()
         self._latency = latency
         self._number = worker.board.connect()
@@ -195,6 +196,7 @@ class SimLink:
         self._queue(commands)
 
     def disconnect(self):
+        self.lost_to_poison = self.worker.poisoned
         self._queue(None)
 
     async def receive(self):

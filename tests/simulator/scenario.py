@@ -71,7 +71,7 @@ async def _call(cluster, stems):
 
 def _check_endings(cluster, calls):
     """Only a vanished router, poison, or a fault while it ran alone may fail a request."""
-    unlucky = {job for link in cluster.links if not link.worker.poisoned for job in link.alone}
+    unlucky = {job for link in cluster.links if not link.lost_to_poison for job in link.alone}
     for call in calls:
         if call.poisonous:
             assert call.error or call.cancelled
