@@ -13,6 +13,7 @@ from instep_core.config import EngineConfig
 from instep_kernels.cache_layers import CacheLayer, CacheMemory
 from instep_kernels.handles import Act
 from instep_kernels.ops import Backend, Forward, Program
+from instep_kernels.sampling import Draw
 from instep_workers.cache.layout import CacheLayout
 from instep_workers.cache.rehearsal import Rehearsal
 from instep_workers.decoding import draw_at
@@ -99,10 +100,17 @@ class GuessSampler:
         draws = [draw_at(sequence, len(sequence.table) - 1) for sequence in sequences]
         for draw in draws:
             draw.alternatives = 0
-        picks = self._backend.sample(self._in_target_ids(logits), draws)
+        # A head's own vocabulary is several times smaller, and so quicker to pick from.
+        own_ids = self._token_ids if all(map(_ignores_ids, draws)) else None
+        picks = self._backend.sample(
+            self._in_target_ids(logits) if own_ids is None else logits, draws
+        )
         if any(pick.token < 0 for pick in picks):
             raise FloatingPointError("the drafter's logits are not finite")
-        return [Guess(pick.token, math.exp(pick.logprob)) for pick in picks]
+        return [
+            Guess(token if own_ids is None else int(own_ids[token]), math.exp(logprob))
+            for token, logprob, _ in picks
+        ]
 
     def _in_target_ids(self, logits: torch.Tensor) -> torch.Tensor:
         if self._token_ids is None and logits.shape[1] == self._vocab_size:
@@ -126,3 +134,10 @@ class GuessSampler:
             self._device_ids = torch.as_tensor(ids, dtype=torch.int64, device=logits.device)
         wide = logits.new_full((len(logits), self._vocab_size), NEVER)
         return wide.index_copy_(1, self._device_ids, logits[:, : len(self._device_ids)])
+
+
+def _ignores_ids(draw: Draw) -> bool:
+    """Noise, biases, penalties and grammars all go by the target's token ids."""
+    return draw.allowed is None and not (
+        draw.temperature or draw.logit_bias or draw.prompt or draw.answer
+    )
