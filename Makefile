@@ -19,8 +19,10 @@ BUILD_FLAGS := --no-build-isolation --config-settings 'build-dir=build/{wheel_ta
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# The tests start hundreds of processes, and each would compile the project again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install run test lint test-neon test-grpcurl test-redis test-node test-wheel test-cluster \
+.PHONY: install install-triton run test lint test-neon test-grpcurl test-redis test-node test-wheel test-cluster \
 	test-triton test-deploy test-peers bench proto stubs format
 
 install: $(INSTALLED)
@@ -62,8 +64,10 @@ test-wheel: $(INSTALLED)
 test-cluster: $(INSTALLED)
 	$(PYTEST) -m cluster $(ARGS)
 
-test-triton: $(INSTALLED)
+install-triton: $(INSTALLED)
 	$(PIP_INSTALL) triton flash-attn-4 xformers
+
+test-triton: install-triton
 	$(PYTEST) -m triton $(ARGS)
 
 # Needs micromamba and Debian's apt, to fetch its programs.
