@@ -67,8 +67,9 @@ test-cluster: $(INSTALLED)
 install-triton: $(INSTALLED)
 	$(PIP_INSTALL) triton flash-attn-4 xformers
 
+# Other tests would import Triton as they are collected, before its interpreter is switched on.
 test-triton: install-triton
-	$(PYTEST) -m triton $(ARGS)
+	$(PYTEST) -m triton tests/gpu $(ARGS)
 
 # Needs micromamba and Debian's apt, to fetch its programs.
 test-deploy: $(INSTALLED)
