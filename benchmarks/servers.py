@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import random
 import signal
 import socket
 import sys
@@ -10,6 +11,7 @@ import tempfile
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 
 import orjson
 import psutil
@@ -19,6 +21,7 @@ from instep._bench.endpoint import Endpoint
 from instep._bench.errors import BenchmarkError
 
 HOST = "127.0.0.1"
+_PORTS = range(20000, 30000)
 _START_SECONDS = 1200
 _STOP_SECONDS = 45
 _QUOTED_LOG_BYTES = 2000
@@ -139,6 +142,14 @@ def _family(pid: int) -> list[psutil.Process]:
 
 
 def _free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in sockets]
+    """Below those that the system hands out, one of which Ray could take first."""
+    ports = (port for port in random.sample(_PORTS, 1000) if _is_free(port))
+    return list(islice(ports, count))
+
+
+def _is_free(port: int) -> bool:
+    try:
+        socket.create_server((HOST, port)).close()
+    except OSError:
+        return False
+    return True

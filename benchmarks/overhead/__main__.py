@@ -24,7 +24,7 @@ Caller = Callable[[int], Coroutine[Any, Any, Stream]]
 
 _CROWD = 512
 # Just under the time for which a worker joins tokens, so nearly each is an event of its own.
-_CROWD_STEP_SECONDS = 0.048
+_CROWD_STEP_SECONDS = 0.044
 _PACED_STEP_SECONDS = 0.005
 _LONE_REQUESTS = 200
 
