@@ -88,6 +88,15 @@ def test_catching_up_on_a_prompt_is_not_taken_for_the_cost_of_a_round(llama, mon
     assert answer.accepted > 150
 
 
+def test_a_crowd_does_not_pay_for_a_drafter_that_never_catches_up(llama, monkeypatch):
+    def catching_up(self, sequences):
+        self.clock.now += 20
+        return [None] * len(sequences)
+
+    monkeypatch.setattr(Knowing, "guess", catching_up)
+    assert run(llama, 8)[1] / run(llama, 8, lambda *_: True)[1] > 0.95
+
+
 @pytest.mark.parametrize(
     ("streams", "right"),
     [(1, lambda *_: False), (16, lambda *_: False), (16, lambda _, at: at % 2)],

@@ -16,6 +16,7 @@ _log = logging.getLogger(__name__)
 
 _SEQUENCE_MEMORY = 32
 _OVERALL_MEMORY = 256
+_CROWD = 8
 
 
 @dataclass(slots=True, eq=False)
@@ -122,7 +123,10 @@ class Speculator:
         guesses = self._guess([chain.sequence for chain in chains])
         seconds = self._clock() - began
         # After a pause a drafter may have a whole prompt to catch up on, which is no round's cost.
-        if all(chain.guesses or chain.sequence in self._guessed_last_step for chain in chains):
+        # A crowd pauses it so often that catching up is most of what drafting costs.
+        if len(chains) >= _CROWD or all(
+            chain.guesses or chain.sequence in self._guessed_last_step for chain in chains
+        ):
             self._round_cost.record(len(chains), seconds)
         outlook.drafting_seconds += min(seconds, self._round_cost.estimate(len(chains))[0])
 
