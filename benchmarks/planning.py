@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 from benchmarks.report import table
 from instep_core.messages import Job, Sampling
-from instep_workers.cache.items import make_items
+from instep_core.prefixes import make_items
 from instep_workers.cache.pool import Pool
 from instep_workers.cache.storage import Storage, pages_for
 from instep_workers.cache.table import PositionTable

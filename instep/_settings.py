@@ -9,7 +9,9 @@ from typing import Any, TypedDict, get_args
 from instep._arguments import given_options
 from instep_core.config import (
     MAX_DRAFT_TOKENS,
+    MAX_RANKS,
     MAX_STEP_TOKENS,
+    MAX_THREADS,
     Attention,
     Device,
     DType,
@@ -53,15 +55,15 @@ class Settings(TypedDict, total=False):
 
 
 _RANGES = {
-    "threads": (1, 1024),
+    "threads": (1, MAX_THREADS),
     "cache_tokens": (2, math.inf),
     "step_tokens": (1, MAX_STEP_TOKENS),
     "max_context": (2, math.inf),
     "snapshot_memory": (0, math.inf),
     "encoder_cache_memory": (0, math.inf),
     "draft_tokens": (1, MAX_DRAFT_TOKENS),
-    "tensor_parallel": (1, 64),
-    "pipeline_parallel": (1, 64),
+    "tensor_parallel": (1, MAX_RANKS),
+    "pipeline_parallel": (1, MAX_RANKS),
     "infill_window": (64, math.inf),
     "max_contexts": (1, math.inf),
     "context_memory": (0, math.inf),

@@ -10,6 +10,8 @@ Numerics = Literal["exact", "fast"]
 Attention = Literal["auto", "triton", "flash-attn", "xformers"]
 
 MAX_DRAFT_TOKENS = 16
+MAX_THREADS = 1024
+MAX_RANKS = 64
 MAX_STEP_TOKENS = 32768
 
 

@@ -15,7 +15,9 @@ from instep._cli.flags import (
 from instep_cluster.config import MAX_ROUTERS, MAX_WORKERS, Role
 from instep_core.config import (
     MAX_DRAFT_TOKENS,
+    MAX_RANKS,
     MAX_STEP_TOKENS,
+    MAX_THREADS,
     Attention,
     Device,
     DType,
@@ -24,9 +26,6 @@ from instep_core.config import (
     Quantization,
 )
 from instep_router.config import RouterConfig, Routing
-
-MAX_THREADS = 1024
-MAX_RANKS = 64
 
 _ROUTER = RouterConfig(model="")
 _ENGINE = EngineConfig(model="")

@@ -9,9 +9,8 @@ from typing import Annotated
 import typer
 
 from instep._cli.flags import not_blank
-from instep._cli.serve_flags import MAX_THREADS
 from instep._cli.terminal import printable
-from instep_core.config import EngineConfig, Quantization
+from instep_core.config import MAX_THREADS, EngineConfig, Quantization
 
 INTERRUPTED = 130
 

@@ -14,9 +14,10 @@ from instep_core.errors import (
     InvalidRequestError,
 )
 from instep_core.messages import Job, Load, Probe, Progress
+from instep_core.prefixes import make_items
 from instep_kernels.sampling import Pick
 from instep_workers.admission import Limits, check_job
-from instep_workers.cache.items import make_items, positions_of
+from instep_workers.cache.items import positions_of
 from instep_workers.cache.storage import Storage
 from instep_workers.cache.table import PositionTable
 from instep_workers.decoding import advance, judge

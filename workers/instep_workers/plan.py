@@ -14,7 +14,7 @@ from instep_workers.sequence import Sequence
 
 @dataclass(slots=True)
 class Span:
-    """Some consecutive items of one sequence. Never changed, but freezing it would slow a plan."""
+    """Some consecutive items of one sequence. Not frozen, since that would slow a plan."""
 
     seq: str
     start: int
