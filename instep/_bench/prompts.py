@@ -15,9 +15,10 @@ ship short side small song sound space star state story street study summer sun 
 time top town tree voice walk war water way week white wind window woman word work world year young
 """
 _VOCABULARY = _WORDS.split()
-_TASK = ". Write a long story with these words."
+# It comes first, since a word with no space before it may be two tokens.
+_TASK = "Write a long story with these words:"
 
 
 def made_up(words: int) -> Messages:
     """Never the same twice, in this run or the next, so that a prefix cache cannot answer it."""
-    return question(" ".join(random.choices(_VOCABULARY, k=words)) + _TASK)
+    return question(" ".join([_TASK, *random.choices(_VOCABULARY, k=words)]))

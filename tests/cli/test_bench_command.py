@@ -12,9 +12,12 @@ import pytest
 from typer.testing import CliRunner
 
 from instep._bench.endpoint import Response
+from instep._bench.prompts import made_up
 from instep._bench.replies import read_reply
 from instep._bench.summary import Spread, spread
 from instep._cli import app
+from instep_core.model_files import resolve_model
+from instep_core.tokenizer import load_tokenizer
 from tests.support.fake_worker import MODEL, FakeWorker, serve
 from tests.support.server import INSTEP, environment, eventually
 
@@ -73,6 +76,12 @@ def test_each_level_gets_figures_and_a_plot(router, worker, tmp_path):
     assert len({job.prompt for job in worker.jobs}) == 13
     assert "Time to first token" in result.stderr
     assert (tmp_path / "a plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_made_up_prompts_have_one_length_whatever_their_words():
+    tokenizer = load_tokenizer(resolve_model(MODEL))
+    texts = {made_up(1)[0]["content"] for _ in range(5000)}
+    assert len({len(tokenizer.encode(text)) for text in texts}) == 1
 
 
 def test_prompts_come_from_a_file_as_people_save_it(router, worker, tmp_path):
