@@ -8,8 +8,21 @@ from numpy.typing import NDArray
 
 def supported_isas() -> list[str]: ...
 
+class Fetching(enum.Enum):
+    once = 0
+
+    dense = 1
+
+    sparse = 2
+
 class Device:
     def __init__(self, isa: str, threads: int) -> None: ...
+
+    @property
+    def fetching(self) -> Fetching: ...
+
+    @fetching.setter
+    def fetching(self, arg: Fetching, /) -> None: ...
 
 class Tensor:
     @property

@@ -1,5 +1,6 @@
 """Holds packed weights and threads, and turns a model into a native program."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from instep_kernels.blocks import Blocks
 from instep_kernels.cache_layers import CacheMemory
 from instep_kernels.cpu import _native
 from instep_kernels.cpu.recorder import Recorder
+from instep_kernels.cpu.tuner import Tuner
 from instep_kernels.host_memory import Arena, untouched_bytes
 from instep_kernels.ops import Backend, Forward, Program
 from instep_kernels.sampling import Draw, Pick
@@ -35,9 +37,14 @@ class _NativeProgram:
     device: _native.Device
     borrowed: tuple[Arena, CacheMemory | None]
     """The memory that the recorded ops point into."""
+    tuner: Tuner[_native.Fetching]
 
     def __call__(self, batch: Batch) -> list[torch.Tensor]:
-        return [torch.from_numpy(rows) for rows in self.program.run(self.device, batch)]
+        self.device.fetching = self.tuner.choose(len(batch.tokens))
+        began = time.perf_counter()
+        results = self.program.run(self.device, batch)
+        self.tuner.record(time.perf_counter() - began)
+        return [torch.from_numpy(rows) for rows in results]
 
 
 class CpuBackend(Backend):
@@ -94,7 +101,7 @@ class CpuBackend(Backend):
     def compile(self, forward: Forward, cache: CacheMemory | None = None) -> Program:
         program = _native.Program()
         program.finish(forward(Recorder(program, cache)))
-        return _NativeProgram(program, self._device, (self._arena, cache))
+        return _NativeProgram(program, self._device, (self._arena, cache), Tuner([*_native.Fetching]))
 
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Pick]:
         return [Pick(*pick) for pick in _native.sample(self._device, logits.numpy(), draws)]

@@ -49,10 +49,18 @@ struct Matrix {
   float* row(int index) const { return data + size_t(index) * stride; }
 };
 
+// How a product of a few rows asks for its weights ahead of time. No choice changes a result.
+enum class Fetching {
+  once,    // Every line, as data that the outer caches need not keep.
+  dense,   // Every line.
+  sparse,  // For a single row every other line, which leaves the rest to the CPU's own prefetcher.
+};
+
 struct Device {
   Device(const std::string& isa_name, int threads) : isa(isa_named(isa_name)), pool(threads) {}
 
   Isa isa;
+  Fetching fetching = Fetching::once;
   ThreadPool pool;
   Buffer scratch;  // Shared by all threads, for the length of one op.
 };

@@ -63,7 +63,12 @@ NB_MODULE(_native, module) {
   // A worker's engine thread may still hold its program when the interpreter exits.
   nb::set_leak_warnings(false);
   module.def("supported_isas", &supported_isas);
+  nb::enum_<Fetching>(module, "Fetching")
+      .value("once", Fetching::once)
+      .value("dense", Fetching::dense)
+      .value("sparse", Fetching::sparse);
   nb::class_<Device>(module, "Device")
+      .def_rw("fetching", &Device::fetching)
       .def(nb::init<const std::string&, int>(), "isa"_a, "threads"_a);
   nb::class_<Tensor>(module, "Tensor")
       .def_ro("width", &Tensor::width)

@@ -53,7 +53,7 @@ struct Tile {
 
 using Scores = float[kKeyBlock];
 
-template <int Queries, int Pages, class Element>
+template <int Queries, int Pages, bool Fetch, class Element>
 INSTEP_INLINE void score_pages(const PagedHead<Element>& head, const float* vectors, int page,
                                Scores* scores) {
   F32 sums[Queries][Pages];
@@ -71,7 +71,7 @@ INSTEP_INLINE void score_pages(const PagedHead<Element>& head, const float* vect
     for (int p = 0; p < Pages; ++p) {
       key[p] = load(keys[p] + d * kPageTokens);
       // The page's values are next, and pages lie too far apart for the hardware to guess.
-      __builtin_prefetch(keys[p] + (padded + d) * kPageTokens, 0, 2);
+      if (Fetch) __builtin_prefetch(keys[p] + (padded + d) * kPageTokens, 0, 2);
     }
     INSTEP_UNROLL
     for (int q = 0; q < Queries; ++q) {
@@ -89,30 +89,44 @@ INSTEP_INLINE void score_pages(const PagedHead<Element>& head, const float* vect
   }
 }
 
-// Turns the scores at [first, end) of a block into weights, and rescales what came before.
-void weigh(Query& query, float* scores, int first, int end, float* sums, int padded) {
-  const int from = first / kLanes * kLanes, to = round_up(end, kLanes);
-  for (int i = from; i < first; ++i) scores[i] = -kInfinity;
-  for (int i = end; i < to; ++i) scores[i] = -kInfinity;
-  F32 peaks = splat(query.peak);
-  for (int i = from; i < to; i += kLanes) peaks = max(load(scores + i), peaks);
-  const float peak = max_lane(peaks);
-  F32 weight_sums = query.weight_sums;
-  if (peak > query.peak) {
-    const F32 shrink = exp(splat(query.peak - peak));
-    weight_sums = weight_sums * shrink;
+// Turns the queries' scores in the vectors at [from, to) into weights, and rescales what came
+// before. Each stage covers all queries, since each is one long chain for a single query.
+template <int Queries>
+INSTEP_INLINE void weigh(Query* queries, Scores* scores, int from, int to, float* sums,
+                         int padded) {
+  float peaks[Queries];
+  INSTEP_UNROLL
+  for (int q = 0; q < Queries; ++q) {
+    F32 lanes = splat(queries[q].peak);
+    for (int i = from; i < to; i += kLanes) lanes = max(load(scores[q] + i), lanes);
+    peaks[q] = max_lane(lanes);
+  }
+  for (int q = 0; q < Queries; ++q, sums += padded) {
+    if (!(peaks[q] > queries[q].peak)) continue;
+    const F32 shrink = exp(splat(queries[q].peak - peaks[q]));
+    queries[q].weight_sums = queries[q].weight_sums * shrink;
     for (int d = 0; d < padded; d += kLanes) store(sums + d, load(sums + d) * shrink);
-    query.peak = peak;
+    queries[q].peak = peaks[q];
   }
   for (int i = from; i < to; i += kLanes) {
-    const F32 weights = exp(load(scores + i) - splat(peak));
-    store(scores + i, weights);
-    weight_sums = weight_sums + weights;
+    INSTEP_UNROLL
+    for (int q = 0; q < Queries; ++q) {
+      const F32 weights = exp(load(scores[q] + i) - splat(peaks[q]));
+      store(scores[q] + i, weights);
+      queries[q].weight_sums = queries[q].weight_sums + weights;
+    }
   }
-  query.weight_sums = weight_sums;
 }
 
-template <int Queries, int Vectors, class Element>
+// For a query that sees only the keys at [first, end) of a block.
+void weigh_some(Query* query, Scores* scores, int first, int end, float* sums, int padded) {
+  const int from = first / kLanes * kLanes, to = round_up(end, kLanes);
+  for (int i = from; i < first; ++i) (*scores)[i] = -kInfinity;
+  for (int i = end; i < to; ++i) (*scores)[i] = -kInfinity;
+  weigh<1>(query, scores, from, to, sums, padded);
+}
+
+template <int Queries, int Vectors, bool Fetch, class Element>
 INSTEP_INLINE void add_value_columns(const PagedHead<Element>& head, const Scores* weights,
                                      int first, int end, int column, int last_page, float* out) {
   const size_t padded = head.padded;
@@ -134,7 +148,7 @@ INSTEP_INLINE void add_value_columns(const PagedHead<Element>& head, const Score
       INSTEP_UNROLL
       for (int v = 0; v < Vectors; ++v) {
         value[v] = load(values + v * kLanes);
-        if (v * kLanes * sizeof(Element) % kCacheLine == 0)
+        if (Fetch && v * kLanes * sizeof(Element) % kCacheLine == 0)
           __builtin_prefetch(next_keys + v * kLanes, 0, 2);
       }
       INSTEP_UNROLL
@@ -152,21 +166,22 @@ INSTEP_INLINE void add_value_columns(const PagedHead<Element>& head, const Score
   }
 }
 
-template <int Queries, class Element>
+template <int Queries, bool Fetch, class Element>
 __attribute__((noinline)) void add_values(const PagedHead<Element>& head, const Scores* weights,
                                           int first, int end, int last_page, float* sums) {
   if (first >= end) return;
   constexpr int kVectors = tile_vectors(Queries);
   int column = 0;
   for (; column + kVectors * kLanes <= head.padded; column += kVectors * kLanes) {
-    add_value_columns<Queries, kVectors>(head, weights, first, end, column, last_page, sums);
+    add_value_columns<Queries, kVectors, Fetch>(head, weights, first, end, column, last_page, sums);
   }
   for (; column < head.padded; column += kLanes) {
-    add_value_columns<Queries, 1>(head, weights, first, end, column, last_page, sums);
+    add_value_columns<Queries, 1, Fetch>(head, weights, first, end, column, last_page, sums);
   }
 }
 
-template <int Queries, class Element>
+// Only a block's first tile need `Fetch` ahead. The others find its keys and values in the cache.
+template <int Queries, bool Fetch, class Element>
 __attribute__((noinline)) void attend_block(const PagedHead<Element>& head, Tile tile, int block) {
   int first[Queries], end[Queries];
   int any_first = block + kKeyBlock, any_end = block, all_first = block,
@@ -184,24 +199,29 @@ __attribute__((noinline)) void attend_block(const PagedHead<Element>& head, Tile
   const int end_page = ceil_div(any_end, kPageTokens);
   int page = any_first / kPageTokens;
   for (; page + kPages <= end_page; page += kPages)
-    score_pages<Queries, kPages>(head, tile.vectors, page, scores);
-  for (; page < end_page; ++page) score_pages<Queries, 1>(head, tile.vectors, page, scores);
+    score_pages<Queries, kPages, Fetch>(head, tile.vectors, page, scores);
+  for (; page < end_page; ++page) score_pages<Queries, 1, Fetch>(head, tile.vectors, page, scores);
+
+  const int last_page = (tile.queries[Queries - 1].end_key - 1) / kPageTokens;
+  if (all_end - all_first == kKeyBlock) {
+    weigh<Queries>(tile.queries, scores, 0, kKeyBlock, tile.sums, head.padded);
+    return add_values<Queries, Fetch>(head, scores, all_first, all_end, last_page, tile.sums);
+  }
 
   // Keys that only some queries see are added query by query, before and after the common ones.
   // A weight of zero would not do: a reused page may hold NaN.
-  const int last_page = (tile.queries[Queries - 1].end_key - 1) / kPageTokens;
   const auto add_alone = [&](int q, int from, int to) {
     if (from < to)
-      add_values<1>(head, scores + q, from, to, last_page, tile.sums + q * head.padded);
+      add_values<1, true>(head, scores + q, from, to, last_page, tile.sums + q * head.padded);
   };
   all_end = std::max(all_end, all_first);
   for (int q = 0; q < Queries; ++q) {
     if (first[q] >= end[q]) continue;
-    weigh(tile.queries[q], scores[q], first[q] - block, end[q] - block, tile.sums + q * head.padded,
-          head.padded);
+    weigh_some(tile.queries + q, scores + q, first[q] - block, end[q] - block,
+               tile.sums + q * head.padded, head.padded);
     add_alone(q, first[q], std::min(all_first, end[q]));
   }
-  add_values<Queries>(head, scores, all_first, all_end, last_page, tile.sums);
+  add_values<Queries, Fetch>(head, scores, all_first, all_end, last_page, tile.sums);
   for (int q = 0; q < Queries; ++q) add_alone(q, all_end, end[q]);
 }
 
@@ -242,8 +262,12 @@ void attend_task(const Attend& op, const Context& context, Task task, int kv_hea
        block += kKeyBlock) {
     for (int q = 0; q < count; q += kTileQueries) {
       const Tile tile{queries + q, vectors + q * head.padded, sums + q * head.padded};
-      with_constant<kTileQueries>(count - q,
-                                  [&](auto size) { attend_block<size>(head, tile, block); });
+      if (q > 0 && count - q >= kTileQueries) {
+        attend_block<kTileQueries, false>(head, tile, block);
+      } else {
+        with_constant<kTileQueries>(
+            count - q, [&](auto size) { attend_block<size, true>(head, tile, block); });
+      }
     }
   }
 
@@ -271,9 +295,8 @@ void store_token(const PagedHead<Element>& head, int position, const float* key,
   }
 }
 
-// Cuts each span into tasks of at most `rows` rows, and calls `body(task, head, Element{})`.
-template <class Body>
-void for_tasks(const Context& context, const KvLayer& layer, int rows, const Body& body) {
+// Cuts each span into tasks of at most `rows` rows.
+std::span<const Task> cut_spans(const Context& context, int rows) {
   const Step& step = *context.step;
   Task* tasks = context.device.scratch.reserve<Task>(step.rows());
   int count = 0;
@@ -283,16 +306,12 @@ void for_tasks(const Context& context, const KvLayer& layer, int rows, const Bod
       tasks[count++] = {span, row, std::min(rows, end - row)};
     }
   }
-  // Head by head, so that neighbouring tasks read the same keys.
-  context.device.pool.for_ranges(count * layer.heads, [&](int begin, int end) {
-    for (int i = begin; i < end; ++i) {
-      if (layer.half) {
-        body(tasks[i % count], i / count, Half{});
-      } else {
-        body(tasks[i % count], i / count, float{});
-      }
-    }
-  });
+  return {tasks, size_t(count)};
+}
+
+template <class Body>
+void with_cache_element(const KvLayer& layer, const Body& body) {
+  layer.half ? body(Half{}) : body(float{});
 }
 
 }  // namespace
@@ -300,22 +319,36 @@ void for_tasks(const Context& context, const KvLayer& layer, int rows, const Bod
 void run(const StoreKv& op, const Context& context) {
   const Step& step = *context.step;
   const Matrix keys = context[op.keys], values = context[op.values];
-  for_tasks(context, op.layer, step.rows(), [&]<class Element>(Task task, int kv_head, Element) {
-    const PagedHead<Element> head(op.layer, step.page_table(task.span, op.layer.group).data(),
-                                  kv_head);
-    const int column = kv_head * head.size;
-    for (int row = task.first_row; row < task.first_row + task.rows; ++row) {
-      store_token(head, step.positions[row], keys.row(row) + column, values.row(row) + column);
-    }
+  // By tokens and not by heads: threads that touch new memory together both wait for it.
+  const auto tasks = cut_spans(context, kPageTokens);
+  const long cost = 2L * keys.width * step.rows() / long(tasks.size());
+  with_cache_element(op.layer, [&]<class Element>(Element) {
+    context.device.pool.for_each(int(tasks.size()), cost, [&](int index) {
+      const Task task = tasks[index];
+      const int32_t* pages = step.page_table(task.span, op.layer.group).data();
+      for (int kv_head = 0; kv_head < op.layer.heads; ++kv_head) {
+        const PagedHead<Element> head(op.layer, pages, kv_head);
+        const int column = kv_head * head.size;
+        for (int row = task.first_row; row < task.first_row + task.rows; ++row) {
+          store_token(head, step.positions[row], keys.row(row) + column, values.row(row) + column);
+        }
+      }
+    });
   });
 }
 
 void run(const Attend& op, const Context& context) {
   const int sharing = op.queries.width / (op.layer.heads * op.layer.head_size);
-  for_tasks(context, op.layer, ceil_div(kTaskQueries, sharing),
-            [&]<class Element>(Task task, int head, Element) {
-              attend_task<Element>(op, context, task, head);
-            });
+  const auto tasks = cut_spans(context, ceil_div(kTaskQueries, sharing));
+  const int count = int(tasks.size());
+  // Head by head, so that neighbouring tasks read the same keys.
+  with_cache_element(op.layer, [&]<class Element>(Element) {
+    context.device.pool.for_ranges(count * op.layer.heads, [&](int begin, int end) {
+      for (int i = begin; i < end; ++i) {
+        attend_task<Element>(op, context, tasks[i % count], i / count);
+      }
+    });
+  });
 }
 
 }  // namespace instep::INSTEP_ISA

@@ -60,7 +60,8 @@ void multiply_all(const Context& context, const Experts& op, const Rows& in,
       const int matrix = task / panels % matrices;
       multiply_panel(
           in.of(expert), (matrix + 1 < matrices ? first : last)[expert.id], task % panels,
-          {out.row(expert.first_visit) + matrix * outputs, expert.visits, outputs, out.stride});
+          {out.row(expert.first_visit) + matrix * outputs, expert.visits, outputs, out.stride},
+          context.device.fetching);
     }
   });
 }

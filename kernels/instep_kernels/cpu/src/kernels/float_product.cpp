@@ -47,9 +47,10 @@ struct FloatTile {
 
 }  // namespace
 
-void multiply_floats(const Activations& x, const Weight& weight, int panel, const Matrix& out) {
+void multiply_floats(const Activations& x, const Weight& weight, int panel, const Matrix& out,
+                     Fetching fetching) {
   with_element(weight.format, [&]<class Element>(std::type_identity<Element>) {
-    multiply_tiles<FloatTile<Element>>(x, weight, panel, out);
+    multiply_tiles<FloatTile<Element>>(x, weight, panel, out, fetching);
   });
 }
 

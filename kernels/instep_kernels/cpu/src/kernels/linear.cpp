@@ -27,7 +27,7 @@ void run(const Linear& op, const Context& context) {
   pool.for_ranges(panels, [&](int begin, int end) {
     for (const auto& [weight, out] : op.projections) {
       for (int panel = std::max(begin, 0); panel < std::min(end, weight.panels()); ++panel) {
-        multiply_panel(x, weight, panel, context[out]);
+        multiply_panel(x, weight, panel, context[out], context.device.fetching);
       }
       begin -= weight.panels();
       end -= weight.panels();

@@ -26,13 +26,15 @@ struct Activations {
   const QuantizedBlock* blocks;  // The same rows, if a weight needs them quantised.
 };
 
-void multiply_floats(const Activations& x, const Weight& weight, int panel, const Matrix& out);
-void multiply_strips(const Activations& x, const Weight& weight, int panel, const Matrix& out);
+void multiply_floats(const Activations& x, const Weight& weight, int panel, const Matrix& out,
+                     Fetching fetching);
+void multiply_strips(const Activations& x, const Weight& weight, int panel, const Matrix& out,
+                     Fetching fetching);
 
 // Writes the 32 columns of `out` that belong to `panel`.
-inline void multiply_panel(const Activations& x, const Weight& weight, int panel,
-                           const Matrix& out) {
-  (weight.quantized() ? multiply_strips : multiply_floats)(x, weight, panel, out);
+inline void multiply_panel(const Activations& x, const Weight& weight, int panel, const Matrix& out,
+                           Fetching fetching) {
+  (weight.quantized() ? multiply_strips : multiply_floats)(x, weight, panel, out, fetching);
 }
 
 }  // namespace instep::INSTEP_ISA

@@ -94,16 +94,18 @@ template <class Strip>
 struct StripTile {
   static constexpr int kMostRows = kDotRows;
 
-  // The float sums stay in memory, which leaves the registers to the integer ones.
   template <int Rows>
   __attribute__((noinline)) static void multiply(const Activations& x, int first_row,
                                                  const uint8_t* panel, ReadAhead ahead,
-                                                 float (*sums)[kPanel]) {
+                                                 float (*results)[kPanel]) {
     constexpr int kVectors = Rows * kPanelVectors <= kDotVectors ? kPanelVectors : 1;
     const size_t blocks = ceil_div(x.floats.width, kBlock);
     const Strip* strip = reinterpret_cast<const Strip*>(panel);
     const QuantizedBlock* rows = x.blocks + first_row * blocks;
-    std::memset(sums, 0, Rows * sizeof *sums);
+    // A tile that spans the panel keeps these in registers. Others leave them in memory.
+    alignas(kCacheLine) float sums[Rows][kPanel];
+    INSTEP_UNROLL
+    for (int i = 0; i < Rows * kPanel; i += kLanes) store(sums[i / kPanel] + i % kPanel, splat(0));
     for (const QuantizedBlock* end = rows + blocks; rows < end; ++strip) {
 #pragma GCC unroll 1
       for (int block = 0; block < Strip::kBlocks; ++block, ++rows) {
@@ -117,14 +119,19 @@ struct StripTile {
         }
       }
     }
+    INSTEP_UNROLL
+    for (int i = 0; i < Rows * kPanel; i += kLanes) {
+      store(results[i / kPanel] + i % kPanel, load(sums[i / kPanel] + i % kPanel));
+    }
   }
 };
 
 }  // namespace
 
-void multiply_strips(const Activations& x, const Weight& weight, int panel, const Matrix& out) {
+void multiply_strips(const Activations& x, const Weight& weight, int panel, const Matrix& out,
+                     Fetching fetching) {
   with_strip(weight.format, [&]<class Strip>(std::type_identity<Strip>) {
-    multiply_tiles<StripTile<Strip>>(x, weight, panel, out);
+    multiply_tiles<StripTile<Strip>>(x, weight, panel, out, fetching);
   });
 }
 

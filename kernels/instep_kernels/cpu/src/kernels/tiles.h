@@ -11,14 +11,25 @@ constexpr int kPanelVectors = kPanel / kLanes;
 struct ReadAhead {
   const uint8_t* next;
   int bytes_per_block, stride;
+  bool read_once;
   int owed = 0;
 
   INSTEP_INLINE void advance() {
     for (owed += bytes_per_block; owed > 0; owed -= stride, next += stride) {
-      __builtin_prefetch(next, 0, 2);
+      read_once ? __builtin_prefetch(next, 0, 0) : __builtin_prefetch(next, 0, 2);
     }
   }
 };
+
+// A tile's results go to lines that lie a whole row apart, which no prefetcher follows. Waiting
+// for them at the tile's end would cost a wide product a quarter of its speed.
+INSTEP_INLINE void fetch_places(const Matrix& out, int first_row, int rows, int panel) {
+  for (int row = first_row; row < first_row + rows; ++row) {
+    for (int column = 0; column < kPanel; column += kLanes) {
+      __builtin_prefetch(out.row(row) + panel * kPanel + column, 1);
+    }
+  }
+}
 
 // Adds the bias to `rows` rows of a panel's sums, and stores those that are not padding.
 INSTEP_INLINE void store_tile(const float (*sums)[kPanel], int rows, const Weight& weight,
@@ -35,7 +46,8 @@ INSTEP_INLINE void store_tile(const float (*sums)[kPanel], int rows, const Weigh
 
 // `Tile::multiply<Rows>` reads the whole panel, and advances its `ReadAhead` once for each block.
 template <class Tile>
-void multiply_tiles(const Activations& x, const Weight& weight, int panel, const Matrix& out) {
+void multiply_tiles(const Activations& x, const Weight& weight, int panel, const Matrix& out,
+                    Fetching fetching) {
   constexpr int kStreamDistance = 4096;
   if (out.rows == 0) return;
   const int tiles = ceil_div(out.rows, Tile::kMostRows);
@@ -44,13 +56,12 @@ void multiply_tiles(const Activations& x, const Weight& weight, int panel, const
   const uint8_t* weights = weight.data + size_t(panel) * bytes;
   // A lone tile streams its own panel. Several tiles share the fetching of the next one, so that
   // memory stays busy while they reuse this one.
-  // One row reads fast enough to keep the CPU's own prefetcher going, which has more lines in
-  // flight than a program can: asking for every line would cost a quarter of the bandwidth.
-  const int stride = out.rows == 1 ? 2 * kCacheLine : kCacheLine;
+  const int stride = out.rows == 1 && fetching == Fetching::sparse ? 2 * kCacheLine : kCacheLine;
   ReadAhead ahead{weights + (tiles == 1 ? kStreamDistance : bytes), ceil_div(bytes, blocks * tiles),
-                  stride};
+                  stride, tiles == 1 && fetching == Fetching::once};
   for (int tile = 0, row = 0; tile < tiles; ++tile) {
     const int rows = ceil_div(out.rows - row, tiles - tile);
+    fetch_places(out, row, rows, panel);
     alignas(kCacheLine) float sums[Tile::kMostRows][kPanel];
     with_constant<Tile::kMostRows>(
         rows, [&](auto count) { Tile::template multiply<count>(x, row, weights, ahead, sums); });

@@ -1,0 +1,34 @@
+"""The choice among ways of fetching weights, on made-up times."""
+
+import random
+
+import pytest
+
+from instep_kernels.cpu.tuner import Tuner
+
+
+def serve(tuner, costs, steps, rows=lambda step: 1):
+    """The ways that were used, on a machine that drifts twofold and is often interrupted."""
+    chance, used = random.Random(0), []
+    for step in range(steps):
+        used.append(tuner.choose(rows(step)))
+        drift, interruption = 1 + step % 500 / 500, 5 * (chance.random() < 0.1)
+        tuner.record(costs[used[-1]] * drift * chance.uniform(0.95, 1.05) + interruption)
+    return used
+
+
+@pytest.mark.parametrize("fastest", "abc")
+def test_the_fastest_way_soon_gets_nearly_every_step(fastest):
+    used = serve(Tuner("abc"), dict.fromkeys("abc", 1.15) | {fastest: 1}, 3000)
+    assert used[50:].count(fastest) > 0.98 * len(used[50:])
+
+
+def test_it_follows_a_change_of_processor():
+    tuner = Tuner("abc")
+    serve(tuner, {"a": 1, "b": 1.2, "c": 1.2}, 20000)
+    assert serve(tuner, {"a": 1.2, "b": 1.2, "c": 1}, 3000)[-500:].count("c") > 490
+
+
+@pytest.mark.parametrize("rows", [lambda step: 1 + step % 2, lambda step: 64])
+def test_steps_that_are_unequal_or_large_are_not_compared(rows):
+    assert set(serve(Tuner("abc"), {"a": 2, "b": 1, "c": 1}, 500, rows)) == {"a"}
