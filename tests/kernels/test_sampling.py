@@ -68,6 +68,15 @@ def test_picks_and_scores_equal_the_reference(name):
 
 
 @pytest.mark.parametrize("isa", supported_isas())
+@pytest.mark.parametrize("top_p", [1e-15, 0.3, 0.95, 0.9999])
+@pytest.mark.parametrize("spread", [0, 1, 6])
+def test_top_p_equals_the_reference_from_flat_to_peaked_logits_with_ties(spread, top_p, isa):
+    logits = random_logits(40, 5003, spread).round()
+    draws = keyed(Draw(temperature=1.0, top_p=top_p), 40)
+    assert CpuBackend(isa=isa).sample(logits, draws) == ReferenceBackend().sample(logits, draws)
+
+
+@pytest.mark.parametrize("isa", supported_isas())
 @pytest.mark.parametrize("name", DRAWS)
 def test_a_row_alone_gives_the_same_bits_on_any_instruction_set(name, isa):
     logits, draws = random_logits(12, 1003), keyed(DRAWS[name], 12, alternatives=5)

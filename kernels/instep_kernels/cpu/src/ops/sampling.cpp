@@ -21,8 +21,7 @@ struct Candidate {
   }
 };
 
-// Probability mass in fixed point, whose sums are the same in any order.
-uint64_t mass(float weight) { return uint64_t(int64_t(weight * 0x1p40f)); }
+uint64_t mass(float weight) { return uint64_t(int64_t(weight * kWholeMass)); }
 
 // In (0, 1). Must equal instep_kernels.sampling.uniform_noise.
 double uniform_noise(uint64_t key, int token) {
@@ -61,6 +60,19 @@ class RowSampler {
     Peak peak;
     dispatch(context_->device.isa, FindPeak{logits, &peak}, *context_);
     return peak;
+  }
+
+  std::span<const int> find_at_least(std::span<const float> x, float floor) {
+    int count;
+    found_.resize(x.size());
+    dispatch(context_->device.isa, FindAtLeast{x, floor, found_.data(), &count}, *context_);
+    return {found_.data(), size_t(count)};
+  }
+
+  uint64_t mass_from(float floor) {
+    uint64_t sum;
+    dispatch(context_->device.isa, SumMass{weights_, floor, &sum}, *context_);
+    return sum;
   }
 
   float exponentiate(std::span<const float> logits, float peak, float scale) {
@@ -125,75 +137,79 @@ class RowSampler {
     std::sort_heap(candidates_.begin(), candidates_.end());
   }
 
-  // Leaves the fewest likeliest candidates whose mass reaches `needed`, without sorting them.
-  void keep_mass(uint64_t needed) {
-    auto low = candidates_.begin(), high = candidates_.end();
-    uint64_t kept = 0;
-    while (high - low > 1) {
-      const auto middle = low + (high - low) / 2;
-      std::nth_element(low, middle, high);
-      uint64_t sum = kept;
-      for (auto it = low; it != middle; ++it) sum += mass(weights_[it->token]);
-      if (sum >= needed) {
-        high = middle;
-      } else {
-        low = middle;
-        kept = sum;
-      }
-    }
-    candidates_.erase(high, candidates_.end());
+  // Leaves some of the likeliest tokens in candidates_, which have the `needed` mass among them.
+  void keep_heavy(std::span<const float> logits, uint64_t needed) {
+    float floor = 0x1p-6f;
+    while (floor * kWholeMass >= 1 && mass_from(floor) < needed) floor /= 8;
+    // Rounding may give a likelier token a slightly smaller weight.
+    const auto tokens = find_at_least(weights_, floor * 0.999f);
+    candidates_.resize(tokens.size());
+    for (size_t i = 0; i < tokens.size(); ++i) candidates_[i] = {logits[tokens[i]], tokens[i]};
   }
 
-  // Applies top-k and top-p into candidates_, or returns false if they keep every token.
-  bool filter(std::span<const float> logits, const Draw& draw) {
-    const bool top_k = draw.top_k > 0 && size_t(draw.top_k) < logits.size();
-    if (!top_k && draw.top_p >= 1) return false;
-    uint64_t total = 0;
-    if (top_k) {
-      keep_best(logits, draw.top_k);
-      for (Candidate candidate : candidates_) total += mass(weights_[candidate.token]);
-    } else {
-      for (float weight : weights_) total += mass(weight);
-      // All the tokens below this weight together have less mass than top-p drops.
-      const float floor = float(0.5 * (1 - draw.top_p) * (double(total) * 0x1p-40) / logits.size());
-      candidates_.clear();
-      for (int token = 0; token < int(logits.size()); ++token) {
-        if (weights_[token] >= floor) candidates_.push_back({logits[token], token});
-      }
+  // Leaves the tokens of top-k, or at least those of top-p, in candidates_. Returns the mass after
+  // which top-p drops the rest.
+  uint64_t gather(std::span<const float> logits, const Draw& draw, bool top_k) {
+    if (!top_k) {
+      const uint64_t needed = uint64_t(draw.top_p * double(mass_from(0)));
+      keep_heavy(logits, needed);
+      return needed;
     }
-    if (draw.top_p < 1) keep_mass(uint64_t(draw.top_p * double(total)));
-    return true;
+    keep_best(logits, draw.top_k);
+    return draw.top_p < 1 ? uint64_t(draw.top_p * double(candidates_mass())) : UINT64_MAX;
+  }
+
+  uint64_t candidates_mass() const {
+    uint64_t total = 0;
+    for (Candidate candidate : candidates_) total += mass(weights_[candidate.token]);
+    return total;
+  }
+
+  // The winner among `likeliest` and `token_at(i)` for each i below `count`. The largest weight
+  // over exponential noise is the largest logit plus Gumbel noise.
+  template <class TokenAt>
+  int race(const Draw& draw, int likeliest, size_t count, const TokenAt& token_at) const {
+    int best = likeliest;
+    double best_score = 1 / -log_one_minus(uniform_noise(draw.noise_key, best));
+    for (size_t i = 0; i < count; ++i) {
+      const int token = token_at(i);
+      const double weight = weights_[token], uniform = uniform_noise(draw.noise_key, token);
+      // The noise is at least `uniform`, which rules out most tokens without a logarithm.
+      if (weight < best_score * uniform * 0.999 || weight < draw.min_p) continue;
+      const double score = weight / -log_one_minus(uniform);
+      if (score > best_score || (score == best_score && token < best))
+        best = token, best_score = score;
+    }
+    return best;
   }
 
   int choose(std::span<const float> logits, const Draw& draw) {
     const float peak = find_peak(logits).value;
     if (peak == -INFINITY) return -1;
-    int best = int(std::find(logits.begin(), logits.end(), peak) - logits.begin());
-    if (draw.temperature == 0) return best;
+    const int likeliest = find_at_least(logits, peak).front();
+    if (draw.temperature == 0) return likeliest;
     exponentiate(logits, peak,
                  float(std::clamp(1 / draw.temperature, double(FLT_MIN), double(FLT_MAX))));
 
-    // The largest weight over exponential noise is the largest logit plus Gumbel noise.
-    double best_score = 1 / -log_one_minus(uniform_noise(draw.noise_key, best));
-    const auto consider = [&](int token) {
-      const double weight = weights_[token], uniform = uniform_noise(draw.noise_key, token);
-      // The noise is at least `uniform`, which rules out most tokens without a logarithm.
-      if (weight < best_score * uniform * 0.999 || weight < draw.min_p) return;
-      const double score = weight / -log_one_minus(uniform);
-      if (score > best_score || (score == best_score && token < best))
-        best = token, best_score = score;
-    };
-    if (filter(logits, draw)) {
-      for (Candidate candidate : candidates_) consider(candidate.token);
-    } else {
-      for (int token = 0; token < int(logits.size()); ++token) consider(token);
+    const bool top_k = draw.top_k > 0 && size_t(draw.top_k) < logits.size();
+    if (!top_k && draw.top_p >= 1) {
+      return race(draw, likeliest, logits.size(), [](size_t i) { return int(i); });
     }
-    return best;
+    // Nothing is sorted. Top-p keeps a winner if the likelier tokens lack the mass; if they have
+    // it, the race is run again among them.
+    const uint64_t needed = gather(logits, draw, top_k);
+    while (true) {
+      const int token =
+          race(draw, likeliest, candidates_.size(), [&](size_t i) { return candidates_[i].token; });
+      const Candidate winner{logits[token], token};
+      std::erase_if(candidates_, [&](Candidate other) { return !(other < winner); });
+      if (token == likeliest || candidates_mass() < needed) return token;
+    }
   }
 
   const Context* context_ = nullptr;
   std::vector<float> adjusted_, weights_;
-  std::vector<int> counts_;
+  std::vector<int> counts_, found_;
   std::vector<Candidate> candidates_;
 };
 

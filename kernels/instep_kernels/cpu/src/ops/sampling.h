@@ -27,6 +27,26 @@ struct Exponentiate {
 };
 INSTEP_KERNEL(Exponentiate)
 
+// Probability mass is counted in fixed point, whose sums are the same in any order.
+constexpr float kWholeMass = 0x1p40f;
+
+// The mass of those weights, each in [0, 1], that reach `floor`.
+struct SumMass {
+  std::span<const float> weights;
+  float floor;
+  uint64_t* result;
+};
+INSTEP_KERNEL(SumMass)
+
+// The indices of the elements that reach `floor`, in order. `indices` has room for all of `x`.
+struct FindAtLeast {
+  std::span<const float> x;
+  float floor;
+  int* indices;
+  int* count;
+};
+INSTEP_KERNEL(FindAtLeast)
+
 struct Draw {
   uint64_t noise_key = 0;
   double temperature = 0;
