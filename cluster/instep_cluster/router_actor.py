@@ -10,6 +10,7 @@ from ray.actor import ActorHandle
 from ray.exceptions import RayError
 
 from instep_cluster.attachment import Attachment
+from instep_cluster.collector import importing, settle
 from instep_cluster.roster import Fault
 from instep_core.errors import InstepError, NotFoundError, OverloadedError, UnavailableError
 from instep_core.logs import LogFormat, set_up_logging
@@ -44,10 +45,12 @@ class RouterActor:
 
     async def start(self, config: RouterConfig) -> tuple[int, int]:
         """Returns the HTTP and gRPC ports."""
-        from instep_router.server import RouterServer
+        with importing():
+            from instep_router.server import RouterServer
 
         self._server = RouterServer(config)
         addresses = await self._server.start()
+        settle()
         self._server.router.control = self
         self._server.router.pool.on_lost = self._note_loss
         return addresses.http_port, addresses.grpc_port

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 import ray
 
+from instep_cluster.collector import importing, settle
 from instep_cluster.config import MAX_ROUTERS
 from instep_cluster.progress import BarAsLines, LinesAsLog
 from instep_core.config import EngineConfig
@@ -63,22 +64,26 @@ class WorkerActor:
 
     def meet(self) -> str:
         """Returns where the other ranks find this one. That holds a secret."""
-        from instep_workers.parallel.rendezvous import Rendezvous
+        with importing():
+            from instep_workers.parallel.rendezvous import Rendezvous
 
         self._rendezvous = Rendezvous(host=_node_ip())
         return self._rendezvous.address
 
     def load(self, config: EngineConfig) -> WorkerInfo:
-        from instep_workers.worker import Worker
+        with importing():
+            from instep_workers.worker import Worker
 
         with contextlib.redirect_stderr(BarAsLines(LinesAsLog(logger))):
             self._worker = Worker(config, self._rendezvous, lease_seconds=self._stall_timeout)
+        settle()
         self._loaded.set()
         return self._worker.info
 
     def follow(self, config: EngineConfig, rank: int, address: str) -> None:
         """Runs as long as the worker does."""
-        from instep_workers.startup import follow
+        with importing():
+            from instep_workers.startup import follow
 
         with contextlib.redirect_stderr(BarAsLines(LinesAsLog(logger))):
             follow(config, rank, address, host=_node_ip())
