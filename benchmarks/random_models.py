@@ -1,4 +1,4 @@
-"""Saves hybrid models of realistic shapes with random weights, whose speed is the real one's.
+"""Saves models of realistic shapes with random weights, whose speed is the real one's.
 
 Usage: python -m benchmarks.random_models NAME FOLDER
 """
@@ -15,6 +15,17 @@ from instep_core.model_files import resolve_model
 
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MODELS: dict[str, dict[str, Any]] = {
+    # As SmolLM2-135M is published. Its guesses are never right, so it is the worst of drafters.
+    "drafter": {
+        "model_type": "llama",
+        "vocab_size": 49152,
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 30,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "tie_word_embeddings": True,
+    },
     # As LiquidAI/LFM2-1.2B is published. The tokenizer leaves the last embeddings unused.
     "lfm2": {
         "model_type": "lfm2",
