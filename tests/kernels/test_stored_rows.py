@@ -51,6 +51,20 @@ def shifting(backend, dtype):
     return backend.compile(forward, memory_for(layer, dtype))
 
 
+def test_a_step_without_outputs_stores_its_rows_and_skips_what_follows():
+    layer = RowLayer(WIDTH)
+    memory, backend, rows = memory_for(layer, torch.float32), CpuBackend(), random_rows(5)
+
+    def forward(ops):
+        ops.store_rows(ops.input(0, WIDTH), layer)
+        # There is no second input, so this fails if it runs.
+        return [ops.select_outputs(ops.input(1, WIDTH))]
+
+    assert len(run(backend.compile(forward, memory), rows, 0)) == 0
+    reader = backend.compile(lambda ops: [ops.previous_rows(layer)], memory)
+    assert torch.equal(run(reader, rows, 1), rows)
+
+
 def random_rows(count):
     return torch.randn(count, WIDTH, generator=torch.Generator().manual_seed(0))
 

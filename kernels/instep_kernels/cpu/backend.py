@@ -101,7 +101,9 @@ class CpuBackend(Backend):
     def compile(self, forward: Forward, cache: CacheMemory | None = None) -> Program:
         program = _native.Program()
         program.finish(forward(Recorder(program, cache)))
-        return _NativeProgram(program, self._device, (self._arena, cache), Tuner([*_native.Fetching]))
+        return _NativeProgram(
+            program, self._device, (self._arena, cache), Tuner([*_native.Fetching])
+        )
 
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Pick]:
         return [Pick(*pick) for pick in _native.sample(self._device, logits.numpy(), draws)]

@@ -97,7 +97,10 @@ std::vector<Matrix> Program::run(Device& device, const Step& step) {
                                           value.width);
   }
   const Context context{device, &step, this};
-  for (const Call& call : calls_) call(context);
+  const bool wants_rows = std::any_of(results_.begin(), results_.end(),
+                                      [&](Tensor result) { return count_rows(step, result.rows); });
+  const size_t needed = wants_rows ? calls_.size() : calls_with_effects_;
+  for (const Call& call : std::span(calls_).first(needed)) call(context);
   std::vector<Matrix> results;
   for (Tensor tensor : results_) results.push_back(context[tensor]);
   return results;

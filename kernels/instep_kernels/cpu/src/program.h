@@ -93,6 +93,10 @@ class Program {
                 [op](const Context& context) { dispatch(context.device.isa, op, context); });
   }
 
+  // Must follow each op that writes more than its tensors: a cache, or another rank. A step that
+  // asks for no output rows ends after the last of them.
+  void note_effect() { calls_with_effects_ = calls_.size(); }
+
   // Ends the recording. Values whose lives do not overlap get the same memory.
   void finish(const std::vector<Tensor>& results);
   // The results are valid until the next run.
@@ -109,6 +113,7 @@ class Program {
 
   std::vector<Value> values_;
   std::vector<Call> calls_;
+  size_t calls_with_effects_ = 0;
   std::vector<Buffer> buffers_;
   std::vector<Tensor> results_;
 };

@@ -52,6 +52,7 @@ Tensor exchange(Program& program, std::optional<Tensor> x, int width, nb::callab
     const nb::gil_scoped_acquire held;
     (*function)(as_array(context[given], *function), as_array(context[result], *function));
   });
+  program.note_effect();
   return result;
 }
 

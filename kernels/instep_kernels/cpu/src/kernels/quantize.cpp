@@ -23,16 +23,18 @@ INSTEP_INLINE int32_t sum_half(const int8_t* values) {
   return sum;
 }
 
-INSTEP_INLINE void quantize_block(const float* values, QuantizedBlock& block) {
-  const float peak = largest_magnitude(values);
+INSTEP_INLINE void round_block(const float* values, float peak, QuantizedBlock& block) {
   const F32 inverse = splat(peak > 1e-30f ? 127 / peak : 0);
-  int8_t* rounded = block.factors.values;
-  store(rounded, load(values) * inverse);
-  store(rounded + kLanes, load(values + kLanes) * inverse);
-  const int32_t first = sum_half(rounded), second = sum_half(rounded + kBlock / 2);
-  const int32_t sum = first + second;
+  store(block.factors.values, load(values) * inverse);
+  store(block.factors.values + kLanes, load(values + kLanes) * inverse);
   // NaN or infinity must make the scale NaN, or the product would hide it.
   block.scale = peak / 127 + peak * 0;
+}
+
+INSTEP_INLINE void sum_block(QuantizedBlock& block) {
+  const int8_t* rounded = block.factors.values;
+  const int32_t first = sum_half(rounded), second = sum_half(rounded + kBlock / 2);
+  const int32_t sum = first + second;
   block.total = block.scale * float(sum);
   block.start_4_bits = run_start(8, rounded, kBlock, sum);
   block.start_5_bits = run_start(16, rounded, kBlock, sum);
@@ -41,14 +43,22 @@ INSTEP_INLINE void quantize_block(const float* values, QuantizedBlock& block) {
   block.start_8_bits = prepare(block.factors, sum);
 }
 
+// Stage by stage: one block's stages make a chain too long for the processor to overlap the next.
+void quantize_blocks(const float* values, int count, QuantizedBlock* blocks) {
+  for (int i = 0; i < count; ++i) blocks[i].scale = largest_magnitude(values + i * kBlock);
+  for (int i = 0; i < count; ++i) round_block(values + i * kBlock, blocks[i].scale, blocks[i]);
+  for (int i = 0; i < count; ++i) sum_block(blocks[i]);
+}
+
 }  // namespace
 
 void quantize_row(const float* row, int width, QuantizedBlock* blocks) {
-  for (; width >= kBlock; width -= kBlock, row += kBlock) quantize_block(row, *blocks++);
-  if (width > 0) {
+  const int whole = width / kBlock;
+  quantize_blocks(row, whole, blocks);
+  if (const int rest = width % kBlock) {
     float padded[kBlock] = {};
-    std::memcpy(padded, row, width * sizeof(float));
-    quantize_block(padded, *blocks);
+    std::memcpy(padded, row + whole * kBlock, rest * sizeof(float));
+    quantize_blocks(padded, 1, blocks + whole);
   }
 }
 

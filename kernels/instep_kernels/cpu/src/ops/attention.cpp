@@ -38,6 +38,7 @@ void store_kv(Program& program, Tensor keys, Tensor values, const KvLayer& layer
   }
   append_page_check(program, layer);
   program.append({keys, values}, StoreKv{keys, values, layer});
+  program.note_effect();
 }
 
 Tensor attend(Program& program, Tensor queries, const KvLayer& layer, float scale,

@@ -41,6 +41,7 @@ Tensor append_recurrent(Program& program, Op op, int width, std::vector<Tensor> 
   op.out = program.new_tensor(width, RowSet::tokens);
   touched.push_back(op.out);
   program.append(touched, op);
+  program.note_effect();
   return op.out;
 }
 

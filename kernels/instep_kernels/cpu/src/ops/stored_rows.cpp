@@ -52,6 +52,7 @@ void store_rows(Program& program, Tensor x, const RowLayer& layer) {
       }
     });
   });
+  program.note_effect();
 }
 
 Tensor previous_rows(Program& program, const RowLayer& layer) {
