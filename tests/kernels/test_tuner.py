@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from instep_kernels.cpu.tuner import Tuner
+from instep_kernels.cpu._native import Fetching
+from instep_kernels.cpu.tuner import FetchTuners, Tuner
 
 
 def serve(tuner, costs, steps, rows=lambda step: 1):
@@ -29,6 +30,14 @@ def test_it_follows_a_change_of_processor():
     assert serve(tuner, {"a": 1.2, "b": 1.2, "c": 1}, 3000)[-500:].count("c") > 490
 
 
-@pytest.mark.parametrize("rows", [lambda step: 1 + step % 2, lambda step: 64])
-def test_steps_that_are_unequal_or_large_are_not_compared(rows):
-    assert set(serve(Tuner("abc"), {"a": 2, "b": 1, "c": 1}, 500, rows)) == {"a"}
+def test_unequal_steps_are_not_compared():
+    used = serve(Tuner("abc"), {"a": 2, "b": 1, "c": 1}, 500, lambda step: 2 + step % 2)
+    assert set(used) == {"a"}
+
+
+@pytest.mark.parametrize("rows", [2, 64])
+def test_larger_steps_do_not_unsettle_the_choice_for_one_row(rows):
+    tuners, equal = FetchTuners(), dict.fromkeys(Fetching, 1)
+    serve(tuners.for_step(rows), equal, 5000, lambda step: rows)
+    used = serve(tuners.for_step(1), equal | {Fetching.sparse: 0.8}, 150)
+    assert used[50:].count(Fetching.sparse) > 95

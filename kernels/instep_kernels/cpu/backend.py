@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from instep_kernels.blocks import Blocks
 from instep_kernels.cache_layers import CacheMemory
 from instep_kernels.cpu import _native
 from instep_kernels.cpu.recorder import Recorder
-from instep_kernels.cpu.tuner import Tuner
+from instep_kernels.cpu.tuner import FetchTuners
 from instep_kernels.host_memory import Arena, untouched_bytes
 from instep_kernels.ops import Backend, Forward, Program
 from instep_kernels.sampling import Draw, Pick
@@ -37,13 +37,14 @@ class _NativeProgram:
     device: _native.Device
     borrowed: tuple[Arena, CacheMemory | None]
     """The memory that the recorded ops point into."""
-    tuner: Tuner[_native.Fetching]
+    tuners: FetchTuners = field(default_factory=FetchTuners)
 
     def __call__(self, batch: Batch) -> list[torch.Tensor]:
-        self.device.fetching = self.tuner.choose(len(batch.tokens))
+        tuner = self.tuners.for_step(len(batch.tokens))
+        self.device.fetching = tuner.choose(len(batch.tokens))
         began = time.perf_counter()
         results = self.program.run(self.device, batch)
-        self.tuner.record(time.perf_counter() - began)
+        tuner.record(time.perf_counter() - began)
         return [torch.from_numpy(rows) for rows in results]
 
 
@@ -101,9 +102,7 @@ class CpuBackend(Backend):
     def compile(self, forward: Forward, cache: CacheMemory | None = None) -> Program:
         program = _native.Program()
         program.finish(forward(Recorder(program, cache)))
-        return _NativeProgram(
-            program, self._device, (self._arena, cache), Tuner([*_native.Fetching])
-        )
+        return _NativeProgram(program, self._device, (self._arena, cache))
 
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Pick]:
         return [Pick(*pick) for pick in _native.sample(self._device, logits.numpy(), draws)]

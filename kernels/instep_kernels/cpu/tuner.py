@@ -7,10 +7,12 @@ generation of processors to the next. All give the same bits.
 from collections.abc import Sequence
 from typing import Generic, TypeVar
 
+from instep_kernels.cpu._native import Fetching
+
 Way = TypeVar("Way")
 
-# Steps with more rows wait for arithmetic rather than for memory.
-_MOST_ROWS = 6
+# The tallest tile. With more rows, only experts and the last matrix may still read weights once.
+_FEW_ROWS = 6
 _WINS_TO_LEAD = 4
 _EARLY_TRIALS = 24
 _STEPS_BETWEEN_TRIALS = 64
@@ -33,8 +35,9 @@ class Tuner(Generic[Way]):
         self._seconds = 0.0
 
     def choose(self, rows: int) -> Way:
+        """Only steps of equal `rows` are compared."""
         wait = 1 if self._trials < _EARLY_TRIALS else _STEPS_BETWEEN_TRIALS
-        is_due = self._steps_since_trial >= wait and rows == self._rows <= _MOST_ROWS
+        is_due = self._steps_since_trial >= wait and rows == self._rows
         self._rows = rows
         self._rival = next(iter(self._leads)) if is_due else None
         return self._best if self._rival is None else self._rival
@@ -53,3 +56,15 @@ class Tuner(Generic[Way]):
         else:
             self._leads = dict.fromkeys([*self._leads, self._best], 0)
             self._best = rival
+
+
+class FetchTuners:
+    """One for each size of step, since what suits a single row may not suit several."""
+
+    def __init__(self) -> None:
+        self._single = Tuner([Fetching.once, Fetching.dense, Fetching.sparse])
+        self._few = Tuner([Fetching.once, Fetching.dense])
+        self._many = Tuner([Fetching.once, Fetching.dense])
+
+    def for_step(self, rows: int) -> Tuner[Fetching]:
+        return self._single if rows == 1 else self._few if rows <= _FEW_ROWS else self._many
