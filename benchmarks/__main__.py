@@ -1,7 +1,6 @@
 """The benchmark's command line."""
 
 import asyncio
-import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from benchmarks.machine import measure_machine, usable_cores
+from benchmarks.machine import usable_cores
 from benchmarks.programs import (
     INSTEP,
     LLAMA_CPP,
@@ -21,9 +20,10 @@ from benchmarks.programs import (
     instep_server,
     is_gguf,
     llama_server,
+    split_flags,
     vllm_server,
 )
-from benchmarks.record import Record, load, save
+from benchmarks.record import Record, open_record, save
 from benchmarks.report import report
 from benchmarks.rounds import Pin, run_rounds
 from benchmarks.servers import Server
@@ -59,7 +59,7 @@ def main(
             envvar="LLAMA_GGUF",
             exists=True,
             dir_okay=False,
-            help="The same weights for llama.cpp. By default MODEL, if that is a GGUF file.",
+            help="The same weights for llama.cpp, unless MODEL is a GGUF file.",
         ),
     ] = None,
     vllm_python: Annotated[
@@ -117,6 +117,9 @@ def main(
     llama_flash_attention: Annotated[
         list[str] | None, typer.Option(help="Repeatable. By default on and off are tried.")
     ] = None,
+    llama_flags: Annotated[
+        list[str] | None, typer.Option(help="Repeatable. More flags to try with each of those.")
+    ] = None,
     pin: Annotated[
         list[str] | None,
         typer.Option(
@@ -140,11 +143,13 @@ def main(
         raise typer.BadParameter("--resume needs --json.")
     if not draft and (llama_draft or llama_drafting):
         raise typer.BadParameter("--llama-draft and --llama-drafting need --draft.")
+    if plot and not (plot.parent.is_dir() and plot.suffix in (".png", ".svg", ".pdf")):
+        raise typer.BadParameter("--plot needs a .png, .svg or .pdf file in a folder that exists.")
     usual = [w.name for w in (DRAFTING_WORKLOADS if draft else WORKLOADS)]
     workloads = [
         _WORKLOADS[name] for name in _choose("--workload", workload or usual, [*_WORKLOADS])
     ]
-    installed = [INSTEP, *[LLAMA_CPP] * bool(llama_program), *[VLLM] * bool(vllm_python)]
+    installed = [INSTEP, *[LLAMA_CPP] * bool(llama_program or gguf), *[VLLM] * bool(vllm_python)]
     programs = _choose("--server", server or installed, [INSTEP, LLAMA_CPP, VLLM])
     context = max(w.context_tokens for w in workloads) + _SPARE_TOKENS
     cores = threads or usable_cores()
@@ -154,7 +159,7 @@ def main(
         precision = None if quantize == "none" else quantize
         servers += [instep_server(model, precision, threads, more) for more in instep_flags or [""]]
     if LLAMA_CPP in programs:
-        weights = gguf or (Path(model) if is_gguf(model) else None)
+        weights = Path(model) if is_gguf(model) else gguf
         if llama_program is None or weights is None:
             raise typer.BadParameter(f"{LLAMA_CPP} needs both --llama-server and --gguf.")
         servers += [
@@ -165,9 +170,11 @@ def main(
                 flash_attention=flash,
                 slot_tokens=context,
                 threads=cores,
+                more=more,
             )
             for slots in dict.fromkeys(llama_slots or [1, 16])
             for flash in _choose("--llama-flash-attention", llama_flash_attention, ["on", "off"])
+            for more in llama_flags or [""]
         ]
     if VLLM in programs:
         if vllm_python is None or is_gguf(vllm_model or model):
@@ -183,7 +190,7 @@ def main(
     pins = [_read_pin(text, servers) for text in pin or ()]
 
     try:
-        record = _open_record(model, cores, json, resume=resume)
+        record = open_record(model, servers, cores, json, resume=resume)
         asyncio.run(_measure(record, servers, workloads, rounds, pins, json))
         report([record], plot)
     except (BenchmarkError, OSError, ValueError) as error:
@@ -214,20 +221,12 @@ def _drafting_servers(
     return [
         *(drafting(server, ["--draft", draft]) for server in plain if server.name == INSTEP),
         *(
-            drafting(server, shlex.split(settings), fixed)
+            drafting(server, split_flags(settings), fixed)
             for server in plain
             if server.name == LLAMA_CPP
             for settings in llama_settings or usual
         ),
     ]
-
-
-def _open_record(model: str, threads: int, json: Path | None, *, resume: bool) -> Record:
-    if not (resume and json and json.exists()):
-        return Record(model, measure_machine(threads))
-    if (record := load(json)).model != model:
-        raise BenchmarkError(f"{json} holds a run of {record.model}; expected {model}.")
-    return record
 
 
 async def _measure(

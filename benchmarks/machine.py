@@ -3,6 +3,7 @@
 Usage: python -m benchmarks.machine
 """
 
+import argparse
 import os
 import platform
 import re
@@ -69,4 +70,5 @@ def _processor() -> str:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print(measure_machine(usable_cores()))

@@ -3,6 +3,7 @@
 Usage: python -m benchmarks.planning
 """
 
+import argparse
 import random
 import statistics
 import time
@@ -105,4 +106,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     main()

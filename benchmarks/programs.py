@@ -7,6 +7,8 @@ from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
+import typer
+
 from benchmarks.servers import HOST, Server
 
 INSTEP = "instep"
@@ -52,6 +54,7 @@ def instep_server(model: str, quantize: str | None, threads: int | None, more: s
     return Server(
         name=INSTEP,
         settings=" ".join([*flags, more]).strip() or "defaults",
+        weights=_describe(model),
         command=(sys.executable, "-m", "instep", "serve", model, "--host", HOST, *flags, *extra),
         port_flags=("--http-port", "--grpc-port"),
         tokenize_body=_tokenize_prompt,
@@ -60,12 +63,21 @@ def instep_server(model: str, quantize: str | None, threads: int | None, more: s
 
 
 def llama_server(
-    program: Path, gguf: Path, *, slots: int, flash_attention: str, slot_tokens: int, threads: int
+    program: Path,
+    gguf: Path,
+    *,
+    slots: int,
+    flash_attention: str,
+    slot_tokens: int,
+    threads: int,
+    more: str = "",
 ) -> Server:
-    tuned = ("--parallel", str(slots), "--flash-attn", flash_attention)
+    tuned = ("--parallel", str(slots), "--flash-attn", flash_attention, *split_flags(more))
     return Server(
         name=LLAMA_CPP,
         settings=" ".join(tuned),
+        weights=_describe(str(gguf)),
+        slots=slots,
         command=(
             *(str(program), "--model", str(gguf), "--host", HOST, *tuned),
             *("--ctx-size", str(slots * slot_tokens), "--threads", str(threads)),
@@ -80,6 +92,7 @@ def vllm_server(python: Path, model: str, settings: str, *, context: int, thread
     return Server(
         name=VLLM,
         settings=settings,
+        weights=_describe(model),
         command=(
             *(str(python), "-P", "-m", "vllm.entrypoints.openai.api_server", "--model", model),
             *("--host", HOST, "--max-model-len", str(context), "--enable-prompt-tokens-details"),
@@ -105,12 +118,24 @@ def is_gguf(model: str) -> bool:
     return model.lower().endswith(".gguf")
 
 
+def split_flags(settings: str) -> list[str]:
+    try:
+        return shlex.split(settings)
+    except ValueError as error:
+        raise typer.BadParameter(f"Cannot split {settings!r} into flags: {error}.") from None
+
+
+def _describe(model: str) -> str:
+    path = Path(model)
+    return f"{path.name} ({path.stat().st_size:,} bytes)" if path.is_file() else model
+
+
 def _tokenize_prompt(text: str) -> dict[str, object]:
     return {"prompt": text, "add_special_tokens": False}
 
 
 def _split(settings: str) -> tuple[dict[str, str], list[str]]:
     """As in a shell, NAME=value before the flags sets a variable."""
-    words = shlex.split(settings)
+    words = split_flags(settings)
     variables = list(takewhile(lambda word: "=" in word and not word.startswith("-"), words))
     return dict(word.split("=", 1) for word in variables), words[len(variables) :]

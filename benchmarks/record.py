@@ -1,13 +1,15 @@
 """All that a run has measured, as a JSON file."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import orjson
 from pydantic import TypeAdapter, ValidationError
 
-from benchmarks.machine import Machine
+from benchmarks.machine import Machine, measure_machine
 from benchmarks.rounds import Sample
+from benchmarks.servers import Server
 from instep._bench.errors import BenchmarkError
 
 
@@ -16,6 +18,31 @@ class Record:
     model: str
     machine: Machine
     samples: list[Sample] = field(default_factory=list)
+    weights: dict[str, str] = field(default_factory=dict)
+    """What each server has served."""
+
+
+def open_record(
+    model: str, servers: Sequence[Server], threads: int, path: Path | None, *, resume: bool
+) -> Record:
+    """Refuses to lose the samples in `path`, or to mix them with those of another set-up."""
+    record = load(path) if path and path.exists() and path.stat().st_size else None
+    if record is None or not record.samples:
+        record = Record(model, measure_machine(threads))
+    elif not resume:
+        raise BenchmarkError(f"{path} holds results already. Add --resume, or name another file.")
+    facts = [
+        ("the model", record.model, model),
+        ("the threads", record.machine.threads, threads),
+        *(
+            (f"{s.name}'s weights", record.weights.setdefault(s.name, s.weights), s.weights)
+            for s in servers
+        ),
+    ]
+    for name, stored, asked in facts:
+        if stored != asked:
+            raise BenchmarkError(f"{path} holds a run with {stored} for {name}; expected {asked}.")
+    return record
 
 
 def save(content: object, path: Path | None) -> None:
@@ -30,4 +57,6 @@ def load(path: Path) -> Record:
     try:
         return TypeAdapter(Record).validate_json(path.read_bytes())
     except ValidationError:
-        raise BenchmarkError(f"{path} was not written by `python -m benchmarks --json`.") from None
+        raise BenchmarkError(
+            f"{path} is damaged, or was not written by `python -m benchmarks --json`."
+        ) from None

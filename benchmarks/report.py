@@ -23,7 +23,8 @@ def report(records: Sequence[Record], picture: Path | None) -> None:
         while name in models:
             name += ", again"
         models[name] = results
-        print(f"## {name}\n\n{record.machine}.\n\n{markdown(results)}\n")
+        served = "".join(f"- {server}: {weights}\n" for server, weights in record.weights.items())
+        print(f"## {name}\n\n{record.machine}.\n\n{served}\n{markdown(results)}\n")
     if picture:
         from benchmarks.plot import plot
 

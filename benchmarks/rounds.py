@@ -44,12 +44,15 @@ def best_settings(samples: Sequence[Sample], server: str, workload: str) -> str:
 
 
 def _contenders(
-    servers: Sequence[Server], name: str, workload: str, pins: Sequence[Pin]
+    servers: Sequence[Server], name: str, workload: Workload, pins: Sequence[Pin]
 ) -> list[str]:
     """The settings of one program that the pins leave. A pin for another program leaves all."""
     left = [server for server in servers if server.name == name]
+    if workload.intruder_tokens:
+        # Without a slot for the long prompt, the streams would not run beside it.
+        left = [server for server in left if not server.slots or server.slots > workload.streams]
     for pin in pins:
-        if workload in pin.workloads:
+        if workload.name in pin.workloads:
             left = list(filter(pin.fits, left)) or left
     return [server.settings for server in left]
 
@@ -65,19 +68,19 @@ async def run_rounds(
     samples = list(earlier)
     first_tokens: list[int] = []
 
-    def is_due(number: int, server: Server, workload: str) -> bool:
+    def is_due(number: int, server: Server, workload: Workload) -> bool:
         left = _contenders(servers, server.name, workload, pins)
-        own = [s for s in samples if (s.server, s.workload) == (server.name, workload)]
-        if any((s.round, s.settings) == (number, server.settings) for s in own):
+        own = [s for s in samples if (s.server, s.workload) == (server.name, workload.name)]
+        if not left or any((s.round, s.settings) == (number, server.settings) for s in own):
             return False
         if number == 1:
             return server.settings in left
         tried = [sample for sample in own if sample.settings in left]
-        return server.settings == best_settings(tried, server.name, workload)
+        return server.settings == best_settings(tried, server.name, workload.name)
 
     for number in range(1, rounds + 1):
         for server in servers:
-            if not (due := [w for w in workloads if is_due(number, server, w.name)]):
+            if not (due := [w for w in workloads if is_due(number, server, w)]):
                 continue
             print(f"Round {number}/{rounds}: {server.name} ({server.settings})", file=sys.stderr)
             async with running(server) as live:

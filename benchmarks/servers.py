@@ -33,11 +33,15 @@ class Server:
 
     name: str
     settings: str
+    weights: str = ""
+    """What it serves, for the report."""
     command: tuple[str, ...]
     port_flags: tuple[str, ...]
     """Each is given a free port. The first is for HTTP."""
     tokenize_body: Callable[[str], Mapping[str, object]]
     environment: Mapping[str, str] = field(default_factory=dict)
+    slots: int | None = None
+    """The most requests that it runs at once, if its settings limit that."""
 
 
 @dataclass(frozen=True, slots=True)

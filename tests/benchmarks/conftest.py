@@ -2,6 +2,17 @@ import pytest
 from typer.testing import CliRunner
 
 from benchmarks import __main__ as command_line
+from benchmarks import record
+from benchmarks.machine import Machine
+
+
+def machine(threads):
+    return Machine(processor="", threads=threads, bytes_per_second=1, operations_per_second=1)
+
+
+@pytest.fixture(autouse=True)
+def unmeasured_machine(monkeypatch):
+    monkeypatch.setattr(record, "measure_machine", machine)
 
 
 @pytest.fixture
@@ -19,6 +30,5 @@ def plan(monkeypatch):
         return planned
 
     monkeypatch.setattr(command_line, "_measure", note)
-    monkeypatch.setattr(command_line, "measure_machine", lambda threads: None)
     monkeypatch.setattr(command_line, "report", lambda records, picture: None)
     return plan

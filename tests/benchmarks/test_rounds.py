@@ -1,5 +1,6 @@
 import asyncio
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -7,11 +8,12 @@ import pytest
 
 from benchmarks.measure import Measurement
 from benchmarks.programs import INSTEP, LLAMA_CPP, VLLM
+from benchmarks.record import open_record, save
 from benchmarks.report import markdown
 from benchmarks.results import summarize
 from benchmarks.rounds import Pin, Sample, run_rounds
 from benchmarks.servers import Server, running
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import COST_WORKLOADS, WORKLOADS
 from instep._bench.errors import BenchmarkError
 
 SINGLE, PREFILL = WORKLOADS[:2]
@@ -114,6 +116,26 @@ def test_a_pin_spares_settings_and_a_resumed_run_repeats_nothing():
         (1, "--longest-answer 500"),
         (2, "--longest-answer 500"),
     ]
+
+
+def test_saved_samples_are_neither_lost_nor_mixed_with_another_setup(tmp_path):
+    path, server = tmp_path / "results.json", replace(toy(LLAMA_CPP), weights="small.gguf")
+    record = open_record("model", [server], 2, path, resume=False)
+    record.samples.extend(run([server], [SINGLE]))
+    save(record, path)
+
+    assert open_record("model", [server], 2, path, resume=True) == record
+    with pytest.raises(BenchmarkError, match="Add --resume"):
+        open_record("model", [server], 2, path, resume=False)
+    with pytest.raises(BenchmarkError, match="2 for the threads; expected 1"):
+        open_record("model", [server], 1, path, resume=True)
+    with pytest.raises(BenchmarkError, match=r"small.gguf for llama.cpp's weights"):
+        open_record("model", [replace(server, weights="large.gguf")], 2, path, resume=True)
+
+
+def test_gaps_are_not_measured_where_the_long_prompt_has_no_slot():
+    gap = COST_WORKLOADS[0]
+    assert run([replace(toy(LLAMA_CPP), slots=gap.streams)], [gap], rounds=2) == []
 
 
 def test_a_gguf_model_goes_to_both_servers_as_it_is(plan, tmp_path):
