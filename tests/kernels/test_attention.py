@@ -122,6 +122,25 @@ def test_bits_depend_on_the_sequence_alone(shape, dtype, bidirectional):
         assert bits(crowd, 3, isa) == expected, isa
 
 
+@pytest.mark.parametrize("shape", ["grouped", "ragged-head", "one-key-head"])
+@pytest.mark.parametrize("isa", supported_isas())
+@pytest.mark.parametrize("shared", [(256, 256), (272, 128), (128, 256), (112, 144), (0, 256)])
+def test_sequences_that_share_pages_get_the_bits_of_lone_ones(shape, isa, shared):
+    """`shared` says how many of sequence 0's tokens each of the other two starts with."""
+    bench = Bench(CpuBackend(1, isa), shape)
+    for other, tokens in enumerate(shared, 1):
+        pages = tokens // PAGE_TOKENS
+        bench.tables[other, :pages] = bench.tables[0, :pages]
+        for values in bench.inputs:
+            values[other, :tokens] = values[0, :tokens]
+    alone = [bench.program(bench.batch([(s, 0, LENGTH)]))[0].clone() for s in range(SEQUENCES)]
+
+    # Sequences come several times, since a step with few tasks does not join any.
+    spans = [(0, 299, 300), (1, 280, 283), (2, 273, 274), (0, 140, 141), (2, 290, 292)] * 8
+    together = bench.program(bench.batch(spans))[0]
+    assert torch.equal(together, torch.cat([alone[s][start:end] for s, start, end in spans]))
+
+
 @pytest.mark.parametrize("backend", [CpuBackend, ReferenceBackend])
 def test_a_window_counts_back_from_the_query_and_an_image_sees_to_its_end(backend):
     """With keys of zero, each row is the mean of the values that it sees."""

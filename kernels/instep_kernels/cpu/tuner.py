@@ -12,7 +12,7 @@ from instep_kernels.cpu._native import Fetching
 Way = TypeVar("Way")
 
 # The tallest tile. With more rows, only experts and the last matrix may still read weights once.
-_FEW_ROWS = 6
+_FEW_ROWS = 8
 _WINS_TO_LEAD = 4
 _EARLY_TRIALS = 24
 _STEPS_BETWEEN_TRIALS = 64

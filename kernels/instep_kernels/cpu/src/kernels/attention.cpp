@@ -2,6 +2,7 @@
 // Queries that share a tile share loads but no arithmetic, so one query alone gives the same bits.
 #include "ops/attention.h"
 
+#include "ops/attention_tasks.h"
 #include "simd/simd.h"
 
 namespace instep::INSTEP_ISA {
@@ -49,6 +50,10 @@ struct Tile {
   Query* queries;
   const float* vectors;
   float* sums;
+
+  Tile from(int query, int padded) const {
+    return {queries + query, vectors + query * padded, sums + query * padded};
+  }
 };
 
 using Scores = float[kKeyBlock];
@@ -182,7 +187,8 @@ __attribute__((noinline)) void add_values(const PagedHead<Element>& head, const 
 
 // Only a block's first tile need `Fetch` ahead. The others find its keys and values in the cache.
 template <int Queries, bool Fetch, class Element>
-__attribute__((noinline)) void attend_block(const PagedHead<Element>& head, Tile tile, int block) {
+__attribute__((noinline)) void attend_block(const PagedHead<Element>& head, Tile tile, int block,
+                                            int last_page) {
   int first[Queries], end[Queries];
   int any_first = block + kKeyBlock, any_end = block, all_first = block,
       all_end = block + kKeyBlock;
@@ -202,7 +208,6 @@ __attribute__((noinline)) void attend_block(const PagedHead<Element>& head, Tile
     score_pages<Queries, kPages, Fetch>(head, tile.vectors, page, scores);
   for (; page < end_page; ++page) score_pages<Queries, 1, Fetch>(head, tile.vectors, page, scores);
 
-  const int last_page = (tile.queries[Queries - 1].end_key - 1) / kPageTokens;
   if (all_end - all_first == kKeyBlock) {
     weigh<Queries>(tile.queries, scores, 0, kKeyBlock, tile.sums, head.padded);
     return add_values<Queries, Fetch>(head, scores, all_first, all_end, last_page, tile.sums);
@@ -225,58 +230,75 @@ __attribute__((noinline)) void attend_block(const PagedHead<Element>& head, Tile
   for (int q = 0; q < Queries; ++q) add_alone(q, all_end, end[q]);
 }
 
-// Some consecutive tokens of one span.
-struct Task {
-  int span, first_row, rows;
-};
-
+// Takes `count` queries through the keys at [first, end). `first` starts a block.
 template <class Element>
-void attend_task(const Attend& op, const Context& context, Task task, int kv_head) {
-  const Step& step = *context.step;
-  const Matrix in = context[op.queries], out = context[op.out];
-  const PagedHead<Element> head(op.layer, step.page_table(task.span, op.layer.group).data(),
-                                kv_head);
-  const int sharing = in.width / (op.layer.heads * head.size), count = task.rows * sharing;
-  const auto locate = [&](const Matrix& matrix, int q) {
-    return matrix.row(task.first_row + q / sharing) + (kv_head * sharing + q % sharing) * head.size;
-  };
-
-  Query* queries = reinterpret_cast<Query*>(
-      task_scratch().reserve<uint8_t>(count * (sizeof(Query) + 2 * head.padded * sizeof(float))));
-  float* vectors = reinterpret_cast<float*>(queries + count);
-  float* sums = vectors + count * head.padded;
-  const bool looks_ahead = op.bidirectional && !step.visible_ends.empty();
-  for (int q = 0; q < count; ++q) {
-    const int row = task.first_row + q / sharing, position = step.positions[row];
-    queries[q] = {splat(0), -kInfinity, op.layer.first_key(position),
-                  looks_ahead ? step.visible_ends[row] : position + op.layer.sees_own};
-    for (int d = 0; d < head.padded; d += kLanes) {
-      store(vectors + q * head.padded + d,
-            load(locate(in, q) + d, head.size - d) * splat(op.scale));
-      store(sums + q * head.padded + d, splat(0));
-    }
-  }
-
-  const int end_key = queries[count - 1].end_key;
-  for (int block = queries[0].first_key / kKeyBlock * kKeyBlock; block < end_key;
-       block += kKeyBlock) {
+void attend_keys(const PagedHead<Element>& head, Tile all, int count, int first, int end) {
+  const int last_page = (end - 1) / kPageTokens;
+  for (int block = first; block < end; block += kKeyBlock) {
     for (int q = 0; q < count; q += kTileQueries) {
-      const Tile tile{queries + q, vectors + q * head.padded, sums + q * head.padded};
+      const Tile tile = all.from(q, head.padded);
       if (q > 0 && count - q >= kTileQueries) {
-        attend_block<kTileQueries, false>(head, tile, block);
+        attend_block<kTileQueries, false>(head, tile, block, last_page);
       } else {
         with_constant<kTileQueries>(
-            count - q, [&](auto size) { attend_block<size, true>(head, tile, block); });
+            count - q, [&](auto size) { attend_block<size, true>(head, tile, block, last_page); });
       }
     }
   }
+}
 
-  for (int q = 0; q < count; ++q) {
-    const F32 total = splat(sum_lanes(queries[q].weight_sums));
-    for (int d = 0; d < head.size; d += kLanes) {
-      store(locate(out, q) + d, load(sums + q * head.padded + d) / total, head.size - d);
+template <class Element>
+void attend_team(const Attend& op, const Context& context, Team team, int kv_head) {
+  const Step& step = *context.step;
+  const Matrix in = context[op.queries], out = context[op.out];
+  const int size = op.layer.head_size, padded = op.layer.padded_size();
+  const int sharing = in.width / (op.layer.heads * size);
+  const auto head_of = [&](SpanPiece piece) {
+    return PagedHead<Element>(op.layer, step.page_table(piece.span, op.layer.group).data(),
+                              kv_head);
+  };
+  // Calls `body(q, row, column)` for each query.
+  const auto for_queries = [&](const auto& body) {
+    int q = 0;
+    for (SpanPiece piece : team.members) {
+      for (int row = piece.first; row < piece.first + piece.count; ++row) {
+        for (int i = 0; i < sharing; ++i) body(q++, row, (kv_head * sharing + i) * size);
+      }
     }
+  };
+
+  int count = 0;
+  for (SpanPiece piece : team.members) count += piece.count * sharing;
+  Query* queries = reinterpret_cast<Query*>(
+      task_scratch().reserve<uint8_t>(count * (sizeof(Query) + 2 * padded * sizeof(float))));
+  float* vectors = reinterpret_cast<float*>(queries + count);
+  float* sums = vectors + count * padded;
+  const bool looks_ahead = op.bidirectional && !step.visible_ends.empty();
+  for_queries([&](int q, int row, int column) {
+    const int position = step.positions[row];
+    queries[q] = {splat(0), -kInfinity, op.layer.first_key(position),
+                  looks_ahead ? step.visible_ends[row] : position + op.layer.sees_own};
+    for (int d = 0; d < padded; d += kLanes) {
+      store(vectors + q * padded + d, load(in.row(row) + column + d, size - d) * splat(op.scale));
+      store(sums + q * padded + d, splat(0));
+    }
+  });
+
+  Tile rest{queries, vectors, sums};
+  attend_keys(head_of(team.members[0]), rest, count, 0, team.shared_keys);
+  for (SpanPiece piece : team.members) {
+    const int own = piece.count * sharing;
+    const int first = std::max(rest.queries[0].first_key / kKeyBlock * kKeyBlock, team.shared_keys);
+    attend_keys(head_of(piece), rest, own, first, rest.queries[own - 1].end_key);
+    rest = rest.from(own, padded);
   }
+
+  for_queries([&](int q, int row, int column) {
+    const F32 total = splat(sum_lanes(queries[q].weight_sums));
+    for (int d = 0; d < size; d += kLanes) {
+      store(out.row(row) + column + d, load(sums + q * padded + d) / total, size - d);
+    }
+  });
 }
 
 template <class Element>
@@ -295,20 +317,6 @@ void store_token(const PagedHead<Element>& head, int position, const float* key,
   }
 }
 
-// Cuts each span into tasks of at most `rows` rows.
-std::span<const Task> cut_spans(const Context& context, int rows) {
-  const Step& step = *context.step;
-  Task* tasks = context.device.scratch.reserve<Task>(step.rows());
-  int count = 0;
-  for (int span = 0; span < step.spans(); ++span) {
-    const int end = step.span_starts[span + 1];
-    for (int row = step.span_starts[span]; row < end; row += rows) {
-      tasks[count++] = {span, row, std::min(rows, end - row)};
-    }
-  }
-  return {tasks, size_t(count)};
-}
-
 template <class Body>
 void with_cache_element(const KvLayer& layer, const Body& body) {
   layer.half ? body(Half{}) : body(float{});
@@ -320,16 +328,16 @@ void run(const StoreKv& op, const Context& context) {
   const Step& step = *context.step;
   const Matrix keys = context[op.keys], values = context[op.values];
   // By tokens and not by heads: threads that touch new memory together both wait for it.
-  const auto tasks = cut_spans(context, kPageTokens);
-  const long cost = 2L * keys.width * step.rows() / long(tasks.size());
+  const auto pieces = cut_spans(step, kPageTokens);
+  const long cost = 2L * keys.width * step.rows() / long(pieces.size());
   with_cache_element(op.layer, [&]<class Element>(Element) {
-    context.device.pool.for_each(int(tasks.size()), cost, [&](int index) {
-      const Task task = tasks[index];
-      const int32_t* pages = step.page_table(task.span, op.layer.group).data();
+    context.device.pool.for_each(int(pieces.size()), cost, [&](int index) {
+      const SpanPiece piece = pieces[index];
+      const int32_t* pages = step.page_table(piece.span, op.layer.group).data();
       for (int kv_head = 0; kv_head < op.layer.heads; ++kv_head) {
         const PagedHead<Element> head(op.layer, pages, kv_head);
         const int column = kv_head * head.size;
-        for (int row = task.first_row; row < task.first_row + task.rows; ++row) {
+        for (int row = piece.first; row < piece.first + piece.count; ++row) {
           store_token(head, step.positions[row], keys.row(row) + column, values.row(row) + column);
         }
       }
@@ -339,13 +347,13 @@ void run(const StoreKv& op, const Context& context) {
 
 void run(const Attend& op, const Context& context) {
   const int sharing = op.queries.width / (op.layer.heads * op.layer.head_size);
-  const auto tasks = cut_spans(context, ceil_div(kTaskQueries, sharing));
-  const int count = int(tasks.size());
+  const auto teams = form_teams(context, op.layer, ceil_div(kTaskQueries, sharing), kKeyBlock);
+  const int count = int(teams.size());
   // Head by head, so that neighbouring tasks read the same keys.
   with_cache_element(op.layer, [&]<class Element>(Element) {
     context.device.pool.for_ranges(count * op.layer.heads, [&](int begin, int end) {
       for (int i = begin; i < end; ++i) {
-        attend_task<Element>(op, context, tasks[i % count], i / count);
+        attend_team<Element>(op, context, teams[i % count], i / count);
       }
     });
   });

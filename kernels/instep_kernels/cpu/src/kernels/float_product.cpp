@@ -7,7 +7,7 @@ namespace {
 template <class Element>
 struct FloatTile {
   static constexpr int kSums = std::min(kRegisterVectors, 16);
-  static constexpr int kMostRows = std::min(kSums, 8);
+  static constexpr int kMostRows = std::min(kSums, 8), kBestRows = kMostRows;
 
   template <int Rows>
   __attribute__((noinline)) static void multiply(const Activations& x, int first_row,

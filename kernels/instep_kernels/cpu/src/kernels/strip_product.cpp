@@ -92,7 +92,8 @@ struct BlockProduct {
 
 template <class Strip>
 struct StripTile {
-  static constexpr int kMostRows = kDotRows;
+  // A taller tile multiplies more slowly, and pays only if it saves a second pass over the panel.
+  static constexpr int kMostRows = kDotRows, kBestRows = std::min(kDotRows, 6);
 
   template <int Rows>
   __attribute__((noinline)) static void multiply(const Activations& x, int first_row,

@@ -50,7 +50,7 @@ void multiply_tiles(const Activations& x, const Weight& weight, int panel, const
                     Fetching fetching) {
   constexpr int kStreamDistance = 4096;
   if (out.rows == 0) return;
-  const int tiles = ceil_div(out.rows, Tile::kMostRows);
+  const int tiles = out.rows <= Tile::kMostRows ? 1 : ceil_div(out.rows, Tile::kBestRows);
   const int blocks = ceil_div(weight.inputs, kBlock);
   const int bytes = int(weight.panel_bytes());
   const uint8_t* weights = weight.data + size_t(panel) * bytes;

@@ -3,7 +3,7 @@
 
 namespace instep::INSTEP_ISA {
 
-constexpr int kDotRows = 6, kDotVectors = 12;
+constexpr int kDotRows = 8, kDotVectors = 16;
 
 struct Quads {
   __m512i v;
