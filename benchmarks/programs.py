@@ -89,6 +89,9 @@ def llama_server(
 
 def vllm_server(python: Path, model: str, settings: str, *, context: int, threads: int) -> Server:
     environment, flags = _split(settings)
+    # vLLM installs Intel's OpenMP and asks for it to be preloaded, which makes it a fifth faster.
+    if (openmp := python.absolute().parents[1] / "lib" / "libiomp5.so").exists():
+        environment.setdefault("LD_PRELOAD", str(openmp))
     return Server(
         name=VLLM,
         settings=settings,
