@@ -48,14 +48,15 @@ void ThreadPool::Signal::notify() {
   changed.notify_all();
 }
 
-ThreadPool::ThreadPool(int threads) : threads_(std::max(threads, 1)) {
+ThreadPool::ThreadPool(int threads) : threads_(std::max(threads, 1)), shares_(threads_) {
   try {
     for (int i = 1; i < threads_; ++i) {
-      helpers_.emplace_back([this] {
+      helpers_.emplace_back([this, i] {
         const DefaultFloatMode mode;
         while (!closing_) {
-          take_tasks();
-          work_.wait([this] { return untaken_ > 0 || closing_; });
+          const unsigned seen = jobs_;
+          take_tasks(i);
+          work_.wait([&] { return jobs_ != seen || closing_; });
         }
       });
     }
@@ -79,32 +80,44 @@ void ThreadPool::run(int tasks, const void* body, Call call) {
   if (threads_ == 1 || tasks == 1) return call(body, 0, tasks);
   body_ = body;
   call_ = call;
-  tasks_ = tasks;
   unfinished_ = tasks;
-  untaken_ = tasks;
+  const auto start = [&](int thread) { return int32_t(int64_t(tasks) * thread / threads_); };
+  for (int i = 0; i < threads_; ++i) shares_[i].left = Range{start(i), start(i + 1)};
+  ++jobs_;
   work_.notify();
-  take_tasks();
+  take_tasks(0);
   done_.wait([this] { return unfinished_ == 0; });
   if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
 }
 
-void ThreadPool::take_tasks() {
-  int left = untaken_;
-  while (left > 0) {
-    // Long ranges first keep memory reads sequential; short ones last even out the finish.
-    const int count = std::max(1, left / (2 * threads_));
-    if (!untaken_.compare_exchange_weak(left, left - count)) continue;
-    // The job cannot end while these tasks are unfinished, so its fields are safe to read.
-    const int begin = tasks_ - left;
-    try {
-      call_(body_, begin, begin + count);
-    } catch (...) {
-      std::lock_guard lock(done_.mutex);
-      failure_ = std::current_exception();
-    }
-    if (unfinished_.fetch_sub(count) == count) done_.notify();
-    left = untaken_;
+ThreadPool::Range ThreadPool::Share::take(bool as_owner) {
+  Range all = left;
+  while (all.begin < all.end) {
+    // Little at a time, since others must wait for it if this thread loses its core.
+    const int count = std::max(1, (all.end - all.begin) / (as_owner ? 8 : 3));
+    const int cut = as_owner ? all.begin + count : all.end - count;
+    const Range front{all.begin, cut}, back{cut, all.end};
+    if (left.compare_exchange_weak(all, as_owner ? back : front)) return as_owner ? front : back;
   }
+  return all;
+}
+
+void ThreadPool::take_tasks(int thread) {
+  int finished = 0;
+  for (int offset = 0; offset < threads_; ++offset) {
+    Share& share = shares_[(thread + offset) % threads_];
+    for (Range range; range = share.take(offset == 0), range.begin < range.end;) {
+      // The job cannot end before these tasks are counted, so its fields are safe to read.
+      try {
+        call_(body_, range.begin, range.end);
+      } catch (...) {
+        std::lock_guard lock(done_.mutex);
+        failure_ = std::current_exception();
+      }
+      finished += range.end - range.begin;
+    }
+  }
+  if (finished > 0 && unfinished_.fetch_sub(finished) == finished) done_.notify();
 }
 
 }  // namespace instep

@@ -1,8 +1,10 @@
-// Threads that take ranges of tasks from one counter.
+// Threads that each work through a share of the tasks in order, and then help with the others'.
+// Neighbouring tasks read neighbouring weights, so what one fetches ahead serves the next.
 #pragma once
 
 #include <atomic>
 #include <condition_variable>
+#include <cstdint>
 #include <exception>
 #include <mutex>
 #include <thread>
@@ -53,15 +55,25 @@ class ThreadPool {
     std::condition_variable changed;
   };
 
+  struct alignas(8) Range {
+    int32_t begin, end;
+  };
+  // The tasks that nobody has taken yet. Its owner takes from the front, and others from the back.
+  struct alignas(64) Share {
+    Range take(bool as_owner);
+
+    std::atomic<Range> left{Range{0, 0}};
+  };
+
   void run(int tasks, const void* body, Call call);
-  void take_tasks();
+  void take_tasks(int thread);
   void close();
 
   const int threads_;
   const void* body_ = nullptr;
   Call call_ = nullptr;
-  int tasks_ = 0;
-  alignas(64) std::atomic<int> untaken_{0};
+  std::vector<Share> shares_;
+  alignas(64) std::atomic<unsigned> jobs_{0};
   std::atomic<int> unfinished_{0};
   std::atomic<bool> closing_{false};
   alignas(64) Signal work_;
