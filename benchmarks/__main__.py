@@ -221,7 +221,7 @@ def _drafting_servers(
     return [
         *(drafting(server, ["--draft", draft]) for server in plain if server.name == INSTEP),
         *(
-            drafting(server, split_flags(settings), fixed)
+            drafting(server, split_flags(settings), fixed, str(weights or ""))
             for server in plain
             if server.name == LLAMA_CPP
             for settings in llama_settings or usual

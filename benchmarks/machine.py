@@ -56,14 +56,14 @@ def measure_machine(threads: int) -> Machine:
         except (OSError, subprocess.CalledProcessError) as error:
             print(f"The machine's limits were not measured: {error}", file=sys.stderr)
     return Machine(
-        processor=_processor(),
+        processor=processor_name(),
         threads=threads,
         bytes_per_second=bandwidth,
         operations_per_second=operations,
     )
 
 
-def _processor() -> str:
+def processor_name() -> str:
     facts = Path("/proc/cpuinfo")
     name = facts.exists() and re.search(r"^model name\s*: (.+)$", facts.read_text(), re.MULTILINE)
     return name[1] if name else platform.machine()

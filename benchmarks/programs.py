@@ -90,8 +90,10 @@ def llama_server(
 def vllm_server(python: Path, model: str, settings: str, *, context: int, threads: int) -> Server:
     environment, flags = _split(settings)
     # vLLM installs Intel's OpenMP and asks for it to be preloaded, which makes it a fifth faster.
-    if (openmp := python.absolute().parents[1] / "lib" / "libiomp5.so").exists():
-        environment.setdefault("LD_PRELOAD", str(openmp))
+    openmp = python.absolute().parents[1] / "lib" / "libiomp5.so"
+    if openmp.exists() and "LD_PRELOAD" not in environment:
+        environment["LD_PRELOAD"] = str(openmp)
+        settings = f"LD_PRELOAD={openmp.name} {settings}"
     return Server(
         name=VLLM,
         settings=settings,
@@ -107,10 +109,13 @@ def vllm_server(python: Path, model: str, settings: str, *, context: int, thread
     )
 
 
-def drafting(server: Server, settings: Sequence[str], fixed: Sequence[str] = ()) -> Server:
-    """The same server with more flags. Only `settings` show in the report."""
+def drafting(
+    server: Server, settings: Sequence[str], fixed: Sequence[str] = (), drafter: str = ""
+) -> Server:
+    """The same server with more flags. `fixed` ones do not show in the report."""
     return replace(
         server,
+        weights=f"{server.weights} with {_describe(drafter)}" if drafter else server.weights,
         name={INSTEP: INSTEP_DRAFTING, LLAMA_CPP: LLAMA_CPP_DRAFTING}[server.name],
         settings=" ".join([server.settings.removeprefix("defaults"), *settings]).strip(),
         command=(*server.command, *settings, *fixed),

@@ -7,7 +7,7 @@ from pathlib import Path
 import orjson
 from pydantic import TypeAdapter, ValidationError
 
-from benchmarks.machine import Machine, measure_machine
+from benchmarks.machine import Machine, measure_machine, processor_name
 from benchmarks.rounds import Sample
 from benchmarks.servers import Server
 from instep._bench.errors import BenchmarkError
@@ -33,6 +33,7 @@ def open_record(
         raise BenchmarkError(f"{path} holds results already. Add --resume, or name another file.")
     facts = [
         ("the model", record.model, model),
+        ("the processor", record.machine.processor, processor_name()),
         ("the threads", record.machine.threads, threads),
         *(
             (f"{s.name}'s weights", record.weights.setdefault(s.name, s.weights), s.weights)

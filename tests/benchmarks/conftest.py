@@ -3,11 +3,13 @@ from typer.testing import CliRunner
 
 from benchmarks import __main__ as command_line
 from benchmarks import record
-from benchmarks.machine import Machine
+from benchmarks.machine import Machine, processor_name
 
 
 def machine(threads):
-    return Machine(processor="", threads=threads, bytes_per_second=1, operations_per_second=1)
+    return Machine(
+        processor=processor_name(), threads=threads, bytes_per_second=1, operations_per_second=1
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +23,7 @@ def plan(monkeypatch):
     planned = []
 
     async def note(record, servers, workloads, *rest):
-        planned.extend((servers, workloads))
+        planned[:] = servers, workloads
 
     def plan(*arguments):
         unset = dict.fromkeys(("LLAMA_SERVER", "LLAMA_GGUF", "VLLM_PYTHON"))

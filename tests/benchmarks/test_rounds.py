@@ -131,6 +131,20 @@ def test_saved_samples_are_neither_lost_nor_mixed_with_another_setup(tmp_path):
         open_record("model", [server], 1, path, resume=True)
     with pytest.raises(BenchmarkError, match=r"small.gguf for llama.cpp's weights"):
         open_record("model", [replace(server, weights="large.gguf")], 2, path, resume=True)
+    save(replace(record, machine=replace(record.machine, processor="an abacus")), path)
+    with pytest.raises(BenchmarkError, match="an abacus for the processor"):
+        open_record("model", [server], 2, path, resume=True)
+
+
+def test_a_peers_preloaded_library_and_draft_model_are_recorded(plan, tmp_path):
+    python, drafter = tmp_path / "bin" / "python", tmp_path / "small.gguf"
+    for path in (python, drafter, tmp_path / "lib" / "libiomp5.so"):
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+    planned, _ = plan("model", "--vllm-python", str(python), "--server", VLLM)
+    assert planned[0].settings == "LD_PRELOAD=libiomp5.so --dtype bfloat16"
+    planned, _ = plan("large.gguf", "--llama-server", sys.executable, "--draft", str(drafter))
+    assert planned[-1].weights == "large.gguf with small.gguf (0 bytes)"
 
 
 def test_gaps_are_not_measured_where_the_long_prompt_has_no_slot():

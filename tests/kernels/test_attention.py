@@ -125,9 +125,10 @@ def test_bits_depend_on_the_sequence_alone(shape, dtype, bidirectional):
 @pytest.mark.parametrize("shape", ["grouped", "ragged-head", "one-key-head"])
 @pytest.mark.parametrize("isa", supported_isas())
 @pytest.mark.parametrize("shared", [(256, 256), (272, 128), (128, 256), (112, 144), (0, 256)])
-def test_sequences_that_share_pages_get_the_bits_of_lone_ones(shape, isa, shared):
+@pytest.mark.parametrize(("threads", "dtype"), [(1, torch.float32), (2, torch.float16)], ids=str)
+def test_sequences_that_share_pages_get_the_bits_of_lone_ones(shape, isa, shared, threads, dtype):
     """`shared` says how many of sequence 0's tokens each of the other two starts with."""
-    bench = Bench(CpuBackend(1, isa), shape)
+    bench = Bench(CpuBackend(threads, isa), shape, dtype)
     for other, tokens in enumerate(shared, 1):
         pages = tokens // PAGE_TOKENS
         bench.tables[other, :pages] = bench.tables[0, :pages]
@@ -137,7 +138,9 @@ def test_sequences_that_share_pages_get_the_bits_of_lone_ones(shape, isa, shared
 
     # Sequences come several times, since a step with few tasks does not join any.
     spans = [(0, 299, 300), (1, 280, 283), (2, 273, 274), (0, 140, 141), (2, 290, 292)] * 8
+    before = bench.program.device.shared_reads
     together = bench.program(bench.batch(spans))[0]
+    assert bench.program.device.shared_reads > before
     assert torch.equal(together, torch.cat([alone[s][start:end] for s, start, end in spans]))
 
 

@@ -35,9 +35,12 @@ def test_unequal_steps_are_not_compared():
     assert set(used) == {"a"}
 
 
-@pytest.mark.parametrize("rows", [2, 64])
-def test_larger_steps_do_not_unsettle_the_choice_for_one_row(rows):
+@pytest.mark.parametrize(
+    ("rows", "fastest", "larger"),
+    [(1, Fetching.sparse, 2), (1, Fetching.sparse, 64), (4, Fetching.dense, 7)],
+)
+def test_larger_steps_do_not_unsettle_the_choice_for_smaller_ones(rows, fastest, larger):
     tuners, equal = FetchTuners(), dict.fromkeys(Fetching, 1)
-    serve(tuners.for_step(rows), equal, 5000, lambda step: rows)
-    used = serve(tuners.for_step(1), equal | {Fetching.sparse: 0.8}, 150)
-    assert used[50:].count(Fetching.sparse) > 95
+    serve(tuners.for_step(larger), equal | {fastest: 1.2}, 5000, lambda step: larger)
+    used = serve(tuners.for_step(rows), equal | {fastest: 0.8}, 150, lambda step: rows)
+    assert used[50:].count(fastest) > 95

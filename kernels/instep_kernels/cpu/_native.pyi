@@ -24,6 +24,9 @@ class Device:
     @fetching.setter
     def fetching(self, arg: Fetching, /) -> None: ...
 
+    @property
+    def shared_reads(self) -> int: ...
+
 class Tensor:
     @property
     def width(self) -> int: ...

@@ -11,7 +11,8 @@ from instep_kernels.cpu._native import Fetching
 
 Way = TypeVar("Way")
 
-# The tallest tile. With more rows, only experts and the last matrix may still read weights once.
+# No instruction set has a taller tile. With more rows, only experts and the last matrix may still
+# read weights once.
 _FEW_ROWS = 8
 _WINS_TO_LEAD = 4
 _EARLY_TRIALS = 24
@@ -62,9 +63,10 @@ class FetchTuners:
     """One for each size of step, since what suits a single row may not suit several."""
 
     def __init__(self) -> None:
-        self._single = Tuner([Fetching.once, Fetching.dense, Fetching.sparse])
-        self._few = Tuner([Fetching.once, Fetching.dense])
-        self._many = Tuner([Fetching.once, Fetching.dense])
+        self._tuners = [
+            Tuner([Fetching.once, Fetching.dense, Fetching.sparse]),
+            *(Tuner([Fetching.once, Fetching.dense]) for _ in range(_FEW_ROWS)),
+        ]
 
     def for_step(self, rows: int) -> Tuner[Fetching]:
-        return self._single if rows == 1 else self._few if rows <= _FEW_ROWS else self._many
+        return self._tuners[min(rows - 1, _FEW_ROWS)]

@@ -61,6 +61,7 @@ struct Device {
 
   Isa isa;
   Fetching fetching = Fetching::once;
+  int64_t shared_reads = 0;  // How often rows read a prefix with others, which no result shows.
   ThreadPool pool;
   Buffer scratch;  // Shared by all threads, for the length of one op.
 };

@@ -93,7 +93,8 @@ void ThreadPool::run(int tasks, const void* body, Call call) {
 ThreadPool::Range ThreadPool::Share::take(bool as_owner) {
   Range all = left;
   while (all.begin < all.end) {
-    // Little at a time, since others must wait for it if this thread loses its core.
+    // Little at a time, since others must wait for it if this thread loses its core. A visitor
+    // takes more, because each of its ranges starts with nothing fetched.
     const int count = std::max(1, (all.end - all.begin) / (as_owner ? 8 : 3));
     const int cut = as_owner ? all.begin + count : all.end - count;
     const Range front{all.begin, cut}, back{cut, all.end};

@@ -70,6 +70,7 @@ NB_MODULE(_native, module) {
       .value("sparse", Fetching::sparse);
   nb::class_<Device>(module, "Device")
       .def_rw("fetching", &Device::fetching)
+      .def_ro("shared_reads", &Device::shared_reads)
       .def(nb::init<const std::string&, int>(), "isa"_a, "threads"_a);
   nb::class_<Tensor>(module, "Tensor")
       .def_ro("width", &Tensor::width)

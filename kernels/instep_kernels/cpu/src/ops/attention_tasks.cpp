@@ -8,9 +8,6 @@ namespace {
 // With fewer, some threads would wait long for the last one.
 constexpr int kTasksPerThread = 5;
 
-thread_local std::vector<SpanPiece> pieces;
-thread_local std::vector<Team> teams;
-
 // Only keys before both, which every row of either sees.
 int keys_in_common(const Step& step, int group, SpanPiece a, SpanPiece b) {
   const int pages = std::min(step.positions[a.first], step.positions[b.first]) / kPageTokens;
@@ -21,7 +18,8 @@ int keys_in_common(const Step& step, int group, SpanPiece a, SpanPiece b) {
 
 }  // namespace
 
-std::span<const SpanPiece> cut_spans(const Step& step, int most_rows) {
+std::span<SpanPiece> cut_spans(const Step& step, int most_rows) {
+  thread_local std::vector<SpanPiece> pieces;
   pieces.clear();
   for (int span = 0; span < step.spans(); ++span) {
     const int end = step.span_starts[span + 1];
@@ -35,16 +33,18 @@ std::span<const SpanPiece> cut_spans(const Step& step, int most_rows) {
 std::span<const Team> form_teams(const Context& context, const KvLayer& layer, int most_rows,
                                  int block_keys) {
   const Step& step = *context.step;
-  cut_spans(step, most_rows);
+  const auto pieces = cut_spans(step, most_rows);
   const auto order = [&](SpanPiece rows) {
     return std::pair(step.page_table(rows.span, layer.group)[0], rows.first);
   };
   std::sort(pieces.begin(), pieces.end(),
             [&](SpanPiece a, SpanPiece b) { return order(a) < order(b); });
 
+  const int fewest_tasks = kTasksPerThread * context.device.pool.size();
   // A window has given its first pages back.
-  const int tasks = kTasksPerThread * context.device.pool.size();
-  const int team_rows = layer.window ? 0 : std::min(most_rows, step.rows() * layer.heads / tasks);
+  const int team_rows =
+      layer.window ? 0 : std::min(most_rows, step.rows() * layer.heads / fewest_tasks);
+  thread_local std::vector<Team> teams;
   teams.clear();
   int rows = 0;
   for (const SpanPiece& piece : pieces) {
@@ -56,6 +56,7 @@ std::span<const Team> form_teams(const Context& context, const KvLayer& layer, i
       if (shared > 0 && shared >= team.shared_keys) {
         team = {{team.members.data(), team.members.size() + 1},
                 team.shared_keys ? team.shared_keys : shared};
+        ++context.device.shared_reads;
         continue;
       }
     }

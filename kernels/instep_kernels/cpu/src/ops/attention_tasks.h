@@ -20,7 +20,7 @@ struct Team {
 // Both results last until the thread's next call of either function.
 
 // Cuts each span into pieces of at most `most_rows`.
-std::span<const SpanPiece> cut_spans(const Step& step, int most_rows);
+std::span<SpanPiece> cut_spans(const Step& step, int most_rows);
 // The same pieces, joined where they share whole blocks of `block_keys` and enough tasks are left.
 std::span<const Team> form_teams(const Context& context, const KvLayer& layer, int most_rows,
                                  int block_keys);
