@@ -93,13 +93,15 @@ struct BlockProduct {
 template <class Strip>
 struct StripTile {
   // A taller tile multiplies more slowly, and pays only if it saves a second pass over the panel.
-  static constexpr int kMostRows = kDotRows, kBestRows = std::min(kDotRows, 6);
+  static constexpr int kMostRows = kDotRows;
+  static constexpr int kBestRows = Strip::kBits == 8 ? kByteRows : std::min(kDotRows, 6);
+  static constexpr int kMostVectors = Strip::kBits == 8 ? kByteVectors : kDotVectors;
 
   template <int Rows>
   __attribute__((noinline)) static void multiply(const Activations& x, int first_row,
                                                  const uint8_t* panel, ReadAhead ahead,
                                                  float (*results)[kPanel]) {
-    constexpr int kVectors = Rows * kPanelVectors <= kDotVectors ? kPanelVectors : 1;
+    constexpr int kVectors = Rows * kPanelVectors <= kMostVectors ? kPanelVectors : 1;
     const size_t blocks = ceil_div(x.floats.width, kBlock);
     const Strip* strip = reinterpret_cast<const Strip*>(panel);
     const QuantizedBlock* rows = x.blocks + first_row * blocks;

@@ -4,6 +4,8 @@
 namespace instep::INSTEP_ISA {
 
 constexpr int kDotRows = 6, kDotVectors = 4;
+// `dot_bytes` broadcasts twice for each row, so a wide tile beats a tall one.
+constexpr int kByteRows = 3, kByteVectors = 6;
 
 struct Quads {
   __m256i lo, hi;

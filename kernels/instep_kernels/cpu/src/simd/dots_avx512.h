@@ -4,6 +4,7 @@
 namespace instep::INSTEP_ISA {
 
 constexpr int kDotRows = 8, kDotVectors = 16;
+constexpr int kByteRows = 6, kByteVectors = 16;
 
 struct Quads {
   __m512i v;

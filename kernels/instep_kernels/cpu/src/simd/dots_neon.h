@@ -4,6 +4,7 @@
 namespace instep::INSTEP_ISA {
 
 constexpr int kDotRows = 4, kDotVectors = 4;
+constexpr int kByteRows = 4, kByteVectors = 4;
 
 struct Quads {
   uint8x16_t v[4];

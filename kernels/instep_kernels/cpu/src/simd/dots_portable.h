@@ -5,6 +5,8 @@ namespace instep::INSTEP_ISA {
 
 // The tallest tile of a quantised product, and how many vectors of integer sums fit in registers.
 constexpr int kDotRows = 2, kDotVectors = 2;
+// For 8-bit weights, which need no unpacking: the fastest tile's rows, and the sums that fit.
+constexpr int kByteRows = 2, kByteVectors = 2;
 
 // Four consecutive codes for each of 16 columns.
 struct Quads {
