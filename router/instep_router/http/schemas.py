@@ -16,9 +16,11 @@ _LONGEST_TOKEN_ID = 10
 
 
 class StreamOptions(JsonObject):
-    neutral: ClassVar = {"include_obfuscation": (False,), "continuous_usage_stats": (False,)}
+    neutral: ClassVar = {"include_obfuscation": (False,)}
 
     include_usage: bool = False
+    continuous_usage_stats: bool = False
+    """With `include_usage`, every chunk carries the usage of its choice so far, as in vLLM."""
 
 
 class GenerationBody(WithStructure):
@@ -70,6 +72,7 @@ class GenerationBody(WithStructure):
     ignore_eos: bool = False
     cache_salt: str = ""
     priority: int = 0
+    system_fingerprint: str = ""
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -105,6 +108,7 @@ class GenerationBody(WithStructure):
             echo=echo,
             cache_salt=self.cache_salt,
             priority=self.priority,
+            system_fingerprint=self.system_fingerprint,
             structure=self.structure(),
         )
         return Request(prompts=prompts, options=options, model=self.model)

@@ -1,5 +1,7 @@
 """Renders a chat to the tokens that its model was trained on."""
 
+import hashlib
+import json
 import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
@@ -70,6 +72,12 @@ class ChatTemplate:
                 f"The chat template {origin} is broken at line {error.lineno}: "
                 f"{one_line(error)}. Repair it or fetch it again."
             ) from error
+
+    @property
+    def digest(self) -> str:
+        """A SHA-256 of the template's sources and of the special tokens that it is given."""
+        inputs = [{"default": self.source}, self._tokenizer.named_tokens]
+        return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
 
     def render(
         self,
