@@ -1,5 +1,6 @@
 """Text to token ids and back."""
 
+import hashlib
 import json
 import re
 import secrets
@@ -7,6 +8,7 @@ import threading
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import tokenizers
@@ -80,6 +82,12 @@ class Tokenizer:
             steps.get("Strip", {}).get("start", 0) > 0
             or steps.get("Metaspace", {}).get("prepend_scheme", "never") != "never"
         )
+
+    @cached_property
+    def digest(self) -> str:
+        """A SHA-256 of all that decides ids and text. It depends on no path or process."""
+        names = json.dumps([sorted(self.named_tokens.items()), sorted(self.end_token_ids)])
+        return hashlib.sha256((names + self._pipeline.to_str()).encode()).hexdigest()
 
     def encode(
         self, text: str, *, add_special_tokens: bool = True, parse_special: bool = True
