@@ -74,6 +74,8 @@ class Options:
     """The form that the answer must take."""
     priority: int = 0
     """Lower runs sooner."""
+    system_fingerprint: str = ""
+    """Only a worker that gives this fingerprint may serve the request. Empty allows any."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
