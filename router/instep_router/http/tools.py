@@ -12,11 +12,10 @@ from instep_router.text.messages import Tool
 
 
 class Function(JsonObject):
-    harmless: ClassVar = frozenset({"strict"})
-
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool = False
 
 
 class ChatTool(JsonObject):
@@ -44,7 +43,7 @@ class WithTools(JsonObject):
 
     def tool_use(self) -> ToolUse:
         functions = (tool.function for tool in self.tools)
-        tools = tuple(Tool(f.name, f.description, f.parameters) for f in functions)
+        tools = tuple(Tool(f.name, f.description, f.parameters, f.strict) for f in functions)
         if isinstance(self.tool_choice, dict):
             return ToolUse(tools, "required", self.tool_choice["function"]["name"])
         return ToolUse(tools, self.tool_choice, parallel=self.parallel_tool_calls)

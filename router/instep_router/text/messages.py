@@ -29,6 +29,8 @@ class Tool:
     description: str | None = None
     parameters: Mapping[str, Any] | None = None
     """A JSON schema for the object of arguments."""
+    strict: bool = False
+    """A grammar holds its arguments to the schema, even when the call is not forced."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +41,8 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     reasoning_content: str | None = None
+    extra_json: str = ""
+    """Its other keys, as a JSON object. The template is given those that it names."""
 
     @property
     def parts(self) -> tuple[Part, ...]:
@@ -57,7 +61,7 @@ class Message:
     def size(self) -> int:
         """In characters, of all that a template may write out."""
         calls = sum(len(call.id) + len(call.name) + len(call.arguments) for call in self.tool_calls)
-        labels = (self.name, self.tool_call_id, self.reasoning_content)
+        labels = (self.name, self.tool_call_id, self.reasoning_content, self.extra_json)
         return len(self.text) + calls + sum(len(label or "") for label in labels)
 
 
