@@ -49,7 +49,7 @@ async def _connected(router: Router) -> AsyncIterator[httpx.AsyncClient]:
         app = create_app(router, await mount(router, cleanup))
         transport = httpx.ASGITransport(app, raise_app_exceptions=False)
         yield await cleanup.enter_async_context(
-            httpx.AsyncClient(transport=transport, base_url="http://instep", trust_env=False)
+            httpx.AsyncClient(transport=transport, base_url="http://localhost", trust_env=False)
         )
 
 
