@@ -2,15 +2,25 @@
 
 import contextlib
 import io
+import re
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, IcoImagePlugin, Image, ImageCms, UnidentifiedImageError
 
 from instep_router.config import MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE
+from instep_router.images import avif
 from instep_router.images.errors import ImageError
 
 # Pillow knows many more, some of which it hands to other programs.
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "ICO")
+# Browsers and phones save these too, and Pillow does not read them.
+_UNREADABLE = {
+    "HEIC": re.compile(rb".{4}ftyp(.{4}){0,8}?he[iv][cxms]", re.DOTALL),
+    "JPEG XL": re.compile(rb"\xff\x0a|\0\0\0\x0cJXL "),
+    "SVG": re.compile(rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?(<![^>]*>\s*)*<svg"),
+    "PDF": re.compile(rb"%PDF-"),
+}
+_ICON = b"\0\0\1\0"
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -27,10 +37,8 @@ _LIMITS = f"{MAX_IMAGE_PIXELS} pixels, and {MAX_IMAGE_SIDE} on a side. Scale it 
 def decode(data: bytes) -> Image.Image:
     """Only the first frame counts. The size is checked before any pixel is read."""
     try:
-        with Image.open(io.BytesIO(data), formats=FORMATS) as image:
-            width, height = image.size
-            if width * height > MAX_IMAGE_PIXELS or max(width, height) > MAX_IMAGE_SIDE:
-                raise ImageError(f"has {width}x{height} pixels; the limit is {_LIMITS}")
+        with _open(data) as opened:
+            image = avif.read_pixels(opened, data) if opened.format == "AVIF" else opened
             image.load()
             turn = _turn_upright(image)
             shown = _on_white(_eight_bits(image), image.info.get("icc_profile"))
@@ -39,6 +47,11 @@ def decode(data: bytes) -> Image.Image:
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise ImageError(f"has too many pixels; the limit is {_LIMITS}") from None
     except UnidentifiedImageError:
+        for name, start in _UNREADABLE.items():
+            if start.match(data[:1024]):
+                raise ImageError(
+                    f"is in the format {name}, which is not supported. Convert it to JPEG or PNG."
+                ) from None
         raise ImageError(
             f"has {len(data)} bytes that begin with {data[:12]!r}, and is damaged or of an "
             f"unknown format; expected one of {', '.join(FORMATS)}."
@@ -46,6 +59,23 @@ def decode(data: bytes) -> Image.Image:
     except Exception as error:  # Each of Pillow's readers has its own ways to fail.
         raise ImageError(f"is damaged or cut off ({error}). Send the whole file.") from None
     return shown if turn is None else shown.transpose(turn)
+
+
+def _open(data: bytes) -> Image.Image:
+    if not data.startswith(_ICON):
+        return _within_limits(Image.open(io.BytesIO(data), formats=FORMATS))
+    # Pillow decodes an icon as it opens it, and the picture inside may be of any size.
+    icon = IcoImagePlugin.IcoFile(io.BytesIO(data))
+    largest = io.BytesIO(data[icon.entry[0].offset :])
+    _within_limits(Image.open(largest, formats=("PNG", "DIB")))
+    return icon.frame(0)
+
+
+def _within_limits(image: Image.Image) -> Image.Image:
+    width, height = image.size
+    if width * height > MAX_IMAGE_PIXELS or max(width, height) > MAX_IMAGE_SIDE:
+        raise ImageError(f"has {width}x{height} pixels; the limit is {_LIMITS}")
+    return image
 
 
 def _turn_upright(image: Image.Image) -> Image.Transpose | None:

@@ -1,6 +1,8 @@
 """Each kind of file comes out as a viewer shows it."""
 
+import base64
 import struct
+import sys
 import zlib
 
 import numpy as np
@@ -8,7 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import ExifTags, Image, ImageCms
+from transformers.image_utils import load_image
 
+from instep_router.images import avif
 from instep_router.images.decoding import FORMATS, decode
 from instep_router.images.errors import ImageError
 from tests.support.pictures import noise, saved
@@ -54,6 +58,42 @@ def test_exif_orientation_is_applied_once(format, orientation, turn):
     exif[ExifTags.Base.Orientation] = orientation
     stored = np.array(shown(noise(), format))
     assert shown(noise(), format, exif=exif) == turn(stored).tolist()
+
+
+def turned(orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    return exif
+
+
+_XMP = b'<x:xmpmeta xmlns:x="adobe:ns:meta/"><rdf:Description tiff:Orientation="6"/></x:xmpmeta>'
+_TWO = {"save_all": True, "append_images": [noise(seed=1)]}
+PUBLISHED = {
+    **{format: lambda format=format: saved(noise(), format) for format in FORMATS},
+    "progressive JPEG": lambda: saved(noise(), "JPEG", progressive=True),
+    "CMYK JPEG": lambda: saved(noise().convert("CMYK"), "JPEG"),
+    "JPEG turned by XMP": lambda: saved(noise(), "JPEG", xmp=_XMP),
+    "multi-picture JPEG": lambda: saved(noise(), "MPO", exif=turned(6), **_TWO),
+    "motion photo": lambda: saved(noise(), "JPEG") + b"\0\0\0\x18ftypmp42" + bytes(99),
+    "turned AVIF": lambda: saved(noise(), "AVIF", exif=turned(6)),
+    "mirrored AVIF": lambda: saved(noise(), "AVIF", exif=turned(5)),
+    "animated AVIF": lambda: saved(noise(), "AVIF", **_TWO),
+    "grey AVIF": lambda: saved(noise().convert("L"), "AVIF"),
+    "bitmap icon": lambda: saved(noise(), "ICO", bitmap_format="bmp"),
+}
+
+
+@pytest.mark.parametrize("kind", PUBLISHED)
+def test_opaque_images_equal_transformers(kind):
+    file = PUBLISHED[kind]()
+    ours, theirs = decode(file), load_image(base64.b64encode(file).decode())
+    assert (ours.size, ours.tobytes()) == (theirs.size, theirs.tobytes())
+    assert (ours.width < ours.height) == kind.startswith(("JPEG t", "multi", "turned", "mirrored"))
+
+
+@pytest.mark.parametrize("format", ["AVIF", "ICO", "WEBP", "TIFF"])
+def test_a_clear_image_is_white(format):
+    assert shown(Image.new("RGBA", (16, 16)), format) == [[WHITE] * 16] * 16
 
 
 def test_broken_metadata_does_not_spoil_an_image():
@@ -122,7 +162,43 @@ def test_the_size_is_refused_from_the_header_alone(size):
         decode(file[:12] + header + struct.pack(">I", zlib.crc32(header)) + file[33:])
 
 
-@pytest.mark.parametrize("format", ["PPM", "EPS", "ICO"])
+def test_an_icon_is_measured_by_the_picture_inside():
+    icon = saved(noise(16, 16), "ICO")
+    directory = icon[: icon.index(b"\x89PNG")]
+    with pytest.raises(ImageError, match="has 32769x1 pixels"):
+        decode(directory + saved(Image.new("1", (32769, 1))))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit on memory")
+def test_an_avif_cannot_hide_a_large_frame_behind_a_small_header(monkeypatch):
+    monkeypatch.setattr(avif, "_BASE_BYTES", 24 * 2**20)
+
+    def claiming_8_by_8(side):
+        file = saved(Image.new("RGB", (side, side)), "AVIF", speed=10, subsampling="4:4:4")
+        at = file.index(b"ispe") + 8
+        return file[:at] + struct.pack(">II", 8, 8) + file[at + 8 :]
+
+    assert decode(claiming_8_by_8(64)).size == (8, 8)
+    with pytest.raises(ImageError, match="damaged"):
+        decode(claiming_8_by_8(3000))
+
+
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [
+        ("HEIC", b"\0\0\0\x18ftypheic\0\0\0\0mif1heic"),
+        ("HEIC", b"\0\0\0\x18ftypmif1\0\0\0\0mif1heic"),
+        ("JPEG XL", b"\0\0\0\x0cJXL \r\n\x87\n"),
+        ("SVG", b'<?xml version="1.0"?>\n<!-- drawn -->\n<svg width="1"/>'),
+        ("PDF", b"%PDF-1.7"),
+    ],
+)
+def test_common_formats_that_pillow_lacks_are_named(name, start):
+    with pytest.raises(ImageError, match=f"format {name}, .* Convert it"):
+        decode(start + bytes(64))
+
+
+@pytest.mark.parametrize("format", ["PPM", "EPS", "JPEG2000"])
 def test_other_formats_are_refused(format):
     with pytest.raises(ImageError, match="expected one of JPEG, PNG"):
         decode(saved(noise(), format))
