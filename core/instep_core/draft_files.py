@@ -7,8 +7,10 @@ from typing import Any, Literal
 
 from instep_core import model_hub
 from instep_core.errors import ConfigError
-from instep_core.gguf.config import assistant_config, eagle3_config
-from instep_core.gguf.source import read_gguf
+from instep_core.gguf.config import assistant_config, eagle3_config, predictor_config
+from instep_core.gguf.file import GgufFile
+from instep_core.gguf.names import is_gguf
+from instep_core.gguf.source import drafter_in_folder, drafter_on_hub, read_gguf
 from instep_core.model_files import Check, ModelFiles, find_gguf, local_path, resolve_model
 from instep_core.model_folder import (
     CONFIG,
@@ -27,13 +29,14 @@ PICKLED_WEIGHTS = "pytorch_model.bin"
 _GGUF_HEADS = {"eagle3": eagle3_config, "gemma4-assistant": assistant_config}
 
 DraftKind = Literal["ngram", "mtp", "model", "eagle3", "assistant"]
+_HEAD_TYPES: dict[str, DraftKind] = {"gemma4_assistant": "assistant", "qwen3_5_mtp": "mtp"}
 
 
 @dataclass(frozen=True, slots=True)
 class DraftFiles:
     kind: DraftKind
     files: ModelFiles | None = None
-    """None for the kinds that have no files of their own. A head has no tokenizer."""
+    """None for `ngram`, and for an MTP layer inside the model's files. A head has no tokenizer."""
 
     @property
     def location(self) -> str:
@@ -42,14 +45,22 @@ class DraftFiles:
 
 
 def resolve_draft(
-    source: str, check: Check | None = None, revision: str | None = None
+    source: str,
+    check: Check | None = None,
+    revision: str | None = None,
+    *,
+    target: ModelFiles | None = None,
 ) -> DraftFiles:
-    """Takes `ngram`, `mtp`, or any name that `resolve_model` takes. `check` is for draft models."""
+    """Takes `ngram`, `mtp`, or any name that `resolve_model` takes. `check` is for draft models.
+
+    Where GGUF files of a model and of its head lie together, the head is meant, unless it is for
+    a model of another width than `target`.
+    """
     if source == "ngram":
         return DraftFiles("ngram")
     if source == "mtp":
         return DraftFiles("mtp")
-    files = _head_files(source, revision) or resolve_model(source, revision, check)
+    files = _head_files(source, revision, target) or resolve_model(source, revision, check)
     return DraftFiles(_kind_of(source, files.config), files)
 
 
@@ -60,17 +71,18 @@ def _kind_of(source: str, config: Mapping[str, Any]) -> DraftKind:
         )
     if "speculators_model_type" in config or "draft_vocab_size" in config:
         return "eagle3"
-    return "assistant" if config.get("model_type") == "gemma4_assistant" else "model"
+    return _HEAD_TYPES.get(str(config.get("model_type")), "model")
 
 
-def _head_files(source: str, revision: str | None) -> ModelFiles | None:
+def _head_files(source: str, revision: str | None, target: ModelFiles | None) -> ModelFiles | None:
     """None for anything but a head."""
     path = local_path(source, revision)
+    if (companion := _companion(source, path, revision, target)) is not None:
+        head = _gguf_head(source, read_gguf(companion))
+        if head is not None and (target is None or _fits(head.config, target.config)):
+            return head
     if (found := find_gguf(source, path, revision)) is not None:
-        gguf = read_gguf(found)
-        if (read_config := _GGUF_HEADS.get(gguf.architecture)) is None:
-            return None
-        return ModelFiles(source, found.parent, read_config(gguf), {}, (), gguf=gguf)
+        return _gguf_head(source, read_gguf(found))
     folder = path or _cached(source, revision) or _download(source, revision)
     if folder is None or not (folder / CONFIG).is_file():
         return None
@@ -84,6 +96,41 @@ def _head_files(source: str, revision: str | None) -> ModelFiles | None:
         if name != PICKLED_WEIGHTS:
             check_weight_file(folder / name)
     return ModelFiles(source, folder, config, {}, tuple(folder / name for name in names))
+
+
+def _companion(
+    source: str, path: Path | None, revision: str | None, target: ModelFiles | None
+) -> Path | None:
+    """The file that is named like a head, in a folder or under a repository's tag."""
+    if path is not None:
+        return drafter_in_folder(path) if path.is_dir() else None
+    repo, _, tag = source.partition(":")
+    if not tag or is_gguf(tag):
+        return None
+    # The model would otherwise become its own drafter, which only slows it.
+    required = target is not None and source.lower() == target.name.lower()
+    return drafter_on_hub(repo, tag, revision, required=required)
+
+
+def _gguf_head(source: str, gguf: GgufFile) -> ModelFiles | None:
+    if gguf.architecture in _GGUF_HEADS:
+        config = _GGUF_HEADS[gguf.architecture](gguf)
+    elif gguf.is_predictor and gguf.architecture == "qwen35":
+        config = predictor_config(gguf)
+    elif gguf.is_predictor or gguf.architecture == "dflash":
+        raise ConfigError(
+            f"{gguf.path} is a drafter of the architecture {gguf.architecture!r}, which is not "
+            "supported; expected Eagle3, a Gemma 4 assistant or Qwen3.5's MTP layer."
+        )
+    else:
+        return None
+    return ModelFiles(source, gguf.path.parent, config, {}, (), gguf=gguf)
+
+
+def _fits(head: Mapping[str, Any], target: Mapping[str, Any]) -> bool:
+    keys = "target_hidden_size", "backbone_hidden_size", "hidden_size"
+    width = next(head[key] for key in keys if key in head)
+    return (target.get("text_config") or target).get("hidden_size") in (width, None)
 
 
 def _weight_names(source: str, folder: Path, available: Collection[str]) -> list[str]:

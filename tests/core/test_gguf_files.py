@@ -2,18 +2,22 @@
 
 import pickle
 import random
+import re
 import shutil
 import struct
+from unittest.mock import Mock
 
 import huggingface_hub
+import numpy as np
 import pytest
 from huggingface_hub import constants
 
+from instep_core.draft_files import resolve_draft
 from instep_core.errors import ConfigError
 from instep_core.model_files import resolve_model
 from instep_core.tokenizer import load_tokenizer
 from instep_router.text.chat import ChatTemplate, Message
-from tests.support.gguf_files import TOKENS, stub_model, stub_projector
+from tests.support.gguf_files import TOKENS, Contents, stub_model, stub_projector
 
 
 def refusal(model, **options):
@@ -70,6 +74,49 @@ def test_settings_come_from_the_file_alone(resolved):
     ]
 
 
+def with_tokens(tmp_path, types):
+    """The spellings of the end tokens, of a model that also has the tokens in `types`."""
+    model = stub_model()
+    tokens = model.settings["tokenizer.ggml.tokens"] = [*TOKENS, *types]
+    key = "tokenizer.ggml.token_type"
+    model.settings[key] = [*model.settings[key], *types.values()]
+    model.tensors["token_embd.weight"] = np.zeros((len(tokens), 8))
+    tokenizer = load_tokenizer(resolve_model(str(model.write(tmp_path / "m.gguf"))))
+    return {tokens[i] for i in tokenizer.end_token_ids} - set(TOKENS)
+
+
+@pytest.mark.parametrize(
+    ("types", "expected"),
+    [
+        ({"</s>": 3}, {"</s>"}),  # Nemotron 3
+        ({"</s>": 1}, set()),  # Qwen
+        ({"</s>": 3, "<|tool_response>": 4}, {"<|tool_response>"}),  # Gemma 4
+        ({"<｜end▁of▁sentence｜>": 3, "<EOT>": 4}, {"<｜end▁of▁sentence｜>", "<EOT>"}),
+        (
+            {"<|file_sep|>": 4, "<|fim_pad|>": 3, "<|fim_prefix|>": 3},
+            {"<|file_sep|>", "<|fim_pad|>"},
+        ),
+        ({"<|end|>": 3}, {"<|end|>"}),
+        ({"<|end|>": 3, "<|call|>": 3, "<|return|>": 3}, {"<|call|>", "<|return|>"}),
+    ],
+)
+def test_end_tokens_are_known_by_their_spelling(tmp_path, types, expected):
+    assert with_tokens(tmp_path, types) == expected
+
+
+def test_suppressed_tokens_and_sampling_mean_what_they_do_to_llama_cpp(resolved):
+    sampling = {"temp": -1.0, "top_k": -5, "top_p": 1.5, "penalty_repeat": 1.1, "penalty_last_n": 0}
+    settings = {f"general.sampling.{key}": value for key, value in sampling.items()}
+    files = resolved(**settings, **{"tokenizer.ggml.suppress_tokens": [7, -1, 4, len(TOKENS)]})
+    assert files.generation_config == {
+        "temperature": 0,
+        "top_k": 0,
+        "top_p": 1,
+        "suppress_tokens": [7, 4],
+        "eos_token_id": [0, 2],
+    }
+
+
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
@@ -115,7 +162,7 @@ def test_sentencepiece_by_scores_and_by_merges(resolved, kind, expected):
         ({"architecture": "clip"}, "is a vision projector"),
         ({"general.type": "adapter"}, "'adapter'"),
         ({".expert_count": 8}, "Mixtral"),
-        ({"tokenizer.ggml.pre": "viking"}, "pre-tokenizer 'viking'"),
+        ({"tokenizer.ggml.pre": "chameleon"}, "pre-tokenizer 'chameleon'"),
         ({"tokenizer.ggml.model": "t5"}, "tokenizer 't5'"),
         ({"tokenizer.ggml.eos_token_id": 999}, "end token 999"),
         ({"tokenizer.ggml.tokens": [*TOKENS, "more"]}, "embeddings for"),
@@ -284,3 +331,94 @@ def test_an_unknown_or_ambiguous_tag_lists_the_choices(hub):
     assert "among m-F16.gguf, m-small-F16.gguf," in refusal("owner/repo:F16")
     assert hub.fetched == []
     assert resolve_model("owner/repo:m-small-F16.gguf").location.endswith("m-small-F16.gguf")
+
+
+def stub_head(architecture, width=8, **settings):
+    head = stub_model(architecture, **{".target_layers": [0, 0, 0]}, **settings)
+    head.tensors["token_embd.weight"] = np.zeros((len(TOKENS), width))
+    return head
+
+
+def stub_predictor(architecture="qwen35", width=8):
+    return stub_head(architecture, width, **{".block_count": 33, ".nextn_predict_layers": 1})
+
+
+@pytest.fixture
+def beside_heads(hub):
+    """Laid out as ggml-org and Unsloth publish."""
+    (hub.remote / "MTP").mkdir()
+    for name in ("mtp-m-Q8_0", "MTP/m-BF16-MTP"):
+        stub_predictor().write(hub.remote / f"{name}.gguf")
+    for name in ("eagle3-m-Q8_0", "eagle3-m-Q5_0"):
+        stub_head("eagle3").write(hub.remote / f"{name}.gguf")
+    stub_head("dflash").write(hub.remote / "dflash-m-Q8_0.gguf")
+    for name in ("m-MTP-Q8_0", "m-MTP-Q6_K", "m-NVFP4", "m-IQ4_XS-imatrix"):
+        stub_model().write(hub.remote / f"{name}.gguf")
+    Contents("imatrix").write(hub.remote / "m.imatrix.gguf")
+    return hub
+
+
+@pytest.mark.parametrize(
+    ("tag", "expected"),
+    [
+        ("Q8_0", "m.q8_0.gguf"),
+        ("BF16", "m-BF16.gguf"),
+        ("Q6_K", "m-MTP-Q6_K.gguf"),
+        ("nvfp4", "m-NVFP4.gguf"),
+        ("IQ4_XS", "m-IQ4_XS-imatrix.gguf"),
+        ("m-MTP-Q8_0.gguf", "m-MTP-Q8_0.gguf"),
+        ("m-Q4_K_M-00002-of-00002.gguf", "Q4_K_M/m-Q4_K_M-00001-of-00002.gguf"),
+    ],
+)
+def test_a_tag_names_the_model_and_not_its_heads(beside_heads, tag, expected):
+    assert resolve_model(f"owner/repo:{tag}").location.endswith(f"c/{expected}")
+    assert beside_heads.fetched[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("tag", "kind", "expected"),
+    [
+        ("Q8_0", "mtp", "mtp-m-Q8_0.gguf"),
+        ("bf16", "mtp", "MTP/m-BF16-MTP.gguf"),
+        ("Q5_0", "eagle3", "eagle3-m-Q5_0.gguf"),
+        ("eagle3-m-Q8_0.gguf", "eagle3", "eagle3-m-Q8_0.gguf"),
+        ("mtp-m-Q8_0.gguf", "mtp", "mtp-m-Q8_0.gguf"),
+        ("m.q8_0.gguf", "model", "m.q8_0.gguf"),
+        ("NVFP4", "model", "m-NVFP4.gguf"),
+    ],
+)
+def test_a_draft_tag_names_the_head(beside_heads, monkeypatch, tag, kind, expected):
+    target = resolve_model("owner/repo:Q8_0")
+    draft = resolve_draft(f"owner/repo:{tag}", target=target)
+    assert draft.kind == kind and draft.location.endswith(f"c/{expected}")
+    assert set(beside_heads.fetched) == {"m.q8_0.gguf", expected}
+    assert resolve_draft(draft.location).kind == kind
+
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", Mock(side_effect=OSError("offline")))
+    assert resolve_draft(f"owner/repo:{tag}", target=target) == draft
+
+
+def test_a_small_model_still_drafts_when_its_own_head_lies_beside_it(beside_heads, tmp_path):
+    larger = resolve_model(str(stub_head("llama", width=16).write(tmp_path / "larger.gguf")))
+    assert resolve_draft("owner/repo:Q8_0", target=larger).location.endswith("m.q8_0.gguf")
+
+
+def test_heads_and_models_in_the_wrong_place(beside_heads):
+    for name in ("mtp-m-Q8_0", "eagle3-m-Q8_0", "dflash-m-Q8_0"):
+        assert "is a drafter, not a model" in refusal(f"owner/repo:{name}.gguf")
+    assert not re.search("mtp-|eagle3|dflash|imatrix|Q5_0", refusal("owner/repo:Q3_K"))
+    with pytest.raises(ConfigError, match="architecture 'dflash', which is not supported"):
+        resolve_draft("owner/repo:dflash-m-Q8_0.gguf")
+    with pytest.raises(ConfigError, match=r"has no drafter 'NVFP4'. Choose among BF16, Q5_0,"):
+        resolve_draft("owner/repo:NVFP4", target=resolve_model("owner/repo:NVFP4"))
+
+
+def test_a_folder_holds_a_model_and_its_head(tmp_path):
+    head = stub_predictor().write(tmp_path / "mtp-m.gguf")
+    assert "is a drafter, not a model" in refusal(tmp_path)
+    model = stub_model().write(tmp_path / "m.gguf")
+    assert resolve_model(str(tmp_path)).location == str(model)
+    assert resolve_draft(str(tmp_path)).location == str(head)
+    stub_predictor("nemotron_h_moe").write(head)
+    with pytest.raises(ConfigError, match="'nemotron_h_moe', which is not supported"):
+        resolve_draft(str(head))

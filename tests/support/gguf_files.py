@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import gguf
 import numpy as np
@@ -48,7 +48,7 @@ class Contents:
     tensors: dict = field(default_factory=dict)
 
     def write(self, path, kind="F32", split_tensors=0):
-        """Matrices get the type `kind`, if their rows are whole blocks."""
+        """Matrices get the type `kind`, if their rows are whole blocks. Bytes are NVFP4 blocks."""
         writer = gguf.GGUFWriter(path, self.architecture, split_max_tensors=split_tensors)
         for key, value in self.settings.items():
             if value is not None:
@@ -56,6 +56,9 @@ class Contents:
                 writer.add_key_value(full, value, gguf.GGUFValueType.get_type(value))
         stored = gguf.GGMLQuantizationType[kind]
         for name, tensor in self.tensors.items():
+            if tensor.dtype == np.uint8:
+                writer.add_tensor(name, tensor, raw_dtype=gguf.GGMLQuantizationType.NVFP4)
+                continue
             tensor = np.ascontiguousarray(tensor, np.float32)
             whole = tensor.shape[-1] % gguf.GGML_QUANT_SIZES[stored][0] == 0
             if tensor.ndim > 1 and whole and "gate_inp" not in name:
@@ -119,6 +122,21 @@ def convert(folder):
         pairs = config.per_layer_config["full_attention"].head_dim // 2
         tensors["rope_freqs.weight"] = np.where(np.arange(pairs) < pairs // 4, 1, 1e30)
     return Contents(architecture, _VOCABULARY | _settings(config, architecture), tensors)
+
+
+def fused(contents):
+    """As the converter's --fuse-qkv and --fuse-gate-up-exps write it."""
+    tensors = dict(contents.tensors)
+    for first, whole, others, axis in (
+        ("attn_q.", "attn_qkv.", ("attn_k.", "attn_v."), 0),
+        ("ffn_gate_exps.", "ffn_gate_up_exps.", ("ffn_up_exps.",), 1),
+    ):
+        for name in [name for name in tensors if first in name]:
+            parts = [name, *(name.replace(first, other) for other in others)]
+            if all(part in tensors for part in parts):
+                joined = np.concatenate([tensors.pop(part) for part in parts], axis)
+                tensors[name.replace(first, whole)] = joined
+    return replace(contents, tensors=tensors)
 
 
 def logprobs(model, **settings):

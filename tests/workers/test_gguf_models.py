@@ -26,6 +26,7 @@ from tests.support.gguf_files import (
     TOKENS,
     answer_bits,
     convert,
+    fused,
     logprobs,
     stub_model,
     stub_projector,
@@ -130,6 +131,70 @@ def test_a_rare_type_becomes_q8_0_with_one_log_line(tmp_path, wide, caplog):
     assert "16 MXFP4" in line and "Q8_0" in line
     twice = rounded(wide, "MXFP4").write(tmp_path / "twice.gguf", "Q8_0")
     assert answer_bits(path) == answer_bits(twice)
+
+
+@pytest.mark.parametrize(
+    "case", ["llama", "qwen2", "qwen3_moe", "qwen3_5", "lfm2", "nemotron_h", "gemma4"]
+)
+def test_fused_tensors_give_the_same_bits(tmp_path, case):
+    family, overrides = CASES[case]
+    apart = convert(source(tmp_path, family, **overrides | {"hidden_size": 96}))
+    together = fused(apart)
+    assert len(together.tensors) < len(apart.tensors)
+    ours = answer_bits(together.write(tmp_path / "fused.gguf", "Q8_0"))
+    assert ours == answer_bits(apart.write(tmp_path / "apart.gguf", "Q8_0"))
+
+
+def test_a_fused_tensor_must_suit_the_heads(tmp_path, wide):
+    wide.settings[".attention.head_count_kv"] = 64
+    assert "attn_qkv" in refusal(fused(wide).write(tmp_path / "model.gguf"))
+
+
+def in_nvfp4(contents):
+    """Random NVFP4 blocks and scales for each matrix of a layer, and the floats that they mean."""
+    chance, nvfp4 = np.random.default_rng(0), gguf.GGMLQuantizationType.NVFP4
+    blocks, floats = dict(contents.tensors), dict(contents.tensors)
+    for name, tensor in contents.tensors.items():
+        if tensor.ndim == 1 or "gate_inp" in name or name == "token_embd.weight":
+            continue
+        data = chance.integers(0, 256, (*tensor.shape[:-1], tensor.shape[-1] // 64, 36), np.uint8)
+        data[..., :4] = data[..., :4] % 16 + 96
+        blocks[name] = data.reshape(*tensor.shape[:-1], -1)
+        floats[name] = gguf.dequantize(blocks[name], nvfp4)
+        scale = chance.uniform(2e-4, 6e-4, tensor.shape[:-2] or 1).astype(np.float32)
+        stem = name.removesuffix("weight")
+        blocks |= {f"{stem}scale": scale, f"{stem}input_scale": scale * 9}
+        if f"{stem}scale" in floats:  # Gemma's router applies it to each expert's output.
+            floats[f"{stem}scale"] = scale
+        else:
+            floats[name] *= scale.reshape(-1, *[1] * (tensor.ndim - 1))
+    return replace(contents, tensors=blocks), replace(contents, tensors=floats)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gemma4_experts"])
+def test_nvfp4_is_multiplied_by_its_scales(tmp_path, family):
+    shape = WIDE | {"head_dim": 32} | ({} if family == "llama" else {"moe_intermediate_size": 64})
+    if family == "gemma4_experts":
+        shape |= {"global_head_dim": 64}
+    contents = convert(source(tmp_path, family, **shape))
+    for name in [name for name in contents.tensors if "gate_up" in name]:
+        gate, up = np.split(contents.tensors.pop(name), 2, axis=1)
+        contents.tensors |= {name.replace("_up", ""): gate, name.replace("gate_", ""): up}
+    blocks, floats = in_nvfp4(contents)
+    path = blocks.write(tmp_path / "nvfp4.gguf", "Q8_0")
+    assert answer_bits(path) == answer_bits(floats.write(tmp_path / "floats.gguf", "Q8_0"))
+
+    blocks.tensors["blk.0.attn_q.scale"] *= 2
+    assert load(blocks.write(tmp_path / "other.gguf", "Q8_0")).identity != load(path).identity
+
+
+def test_a_scale_applies_to_blocks_of_any_type(tmp_path, wide):
+    doubled = deepcopy(wide)
+    doubled.tensors["blk.0.ffn_up.weight"] *= 2
+    wide.tensors["blk.0.ffn_up.scale"] = np.array([2.0])
+    for kind in ("F32", "Q8_0"):
+        ours = answer_bits(wide.write(tmp_path / f"scaled-{kind}.gguf", kind))
+        assert ours == answer_bits(doubled.write(tmp_path / f"doubled-{kind}.gguf", kind))
 
 
 def test_splits_give_the_same_bits_and_identity(tmp_path, wide):

@@ -8,6 +8,7 @@ from typing import Any
 
 from instep_core.errors import ConfigError
 from instep_core.gguf.file import GgufFile
+from instep_core.gguf.vocabulary import suppressed_token_ids
 
 Config = dict[str, Any]
 
@@ -26,7 +27,7 @@ def model_config(file: GgufFile) -> Config:
             f"{file.path} is a vision projector, not a model. "
             "Name the model's own file, and give this one with --mmproj."
         )
-    if architecture in ("eagle3", "gemma4-assistant"):
+    if architecture in ("eagle3", "gemma4-assistant", "dflash") or file.is_predictor:
         raise ConfigError(
             f"{file.path} is a drafter, not a model. "
             "Name the model's own file, and give this one with --draft."
@@ -63,12 +64,25 @@ def assistant_config(file: GgufFile) -> Config:
     }
 
 
+def predictor_config(file: GgufFile) -> Config:
+    return _common(file) | {"model_type": "qwen3_5_mtp"}
+
+
 def generation_config(file: GgufFile) -> Config:
     found: Config = {
         name: file.find(f"general.sampling.{key}", float) for name, key in _SAMPLING.items()
     }
     found["top_k"] = file.find("general.sampling.top_k", int)
-    return {name: value for name, value in found.items() if value is not None}
+    found = {name: value for name, value in found.items() if value is not None}
+    # To llama.cpp, a value past these bounds means the bound: greedy, or no filter.
+    found |= {n: max(found[n], 0) for n in ("temperature", "top_k", "min_p") if n in found}
+    if "top_p" in found:
+        found["top_p"] = min(found["top_p"], 1.0)
+    if file.find("general.sampling.penalty_last_n", int) == 0:
+        found.pop("repetition_penalty", None)
+    if suppressed := suppressed_token_ids(file):
+        found["suppress_tokens"] = suppressed
+    return found
 
 
 def _common(file: GgufFile) -> Config:

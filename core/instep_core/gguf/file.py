@@ -1,6 +1,6 @@
 """What a GGUF file holds: typed settings, and the places of its tensors."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,6 +9,8 @@ import numpy as np
 from instep_core.errors import ConfigError
 
 _T = TypeVar("_T", bool, int, float, str)
+# A file of prediction layers alone counts its model's layers too, so it can outnumber its tensors.
+_PLAUSIBLE_LAYERS = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +23,16 @@ class StoredTensor:
     offset: int
     size: int
     """In bytes."""
+
+    def rows(self, first: int, count: int) -> "StoredTensor":
+        """A run along the outermost dimension."""
+        row_size = self.size // self.shape[0]
+        return replace(
+            self,
+            shape=(count, *self.shape[1:]),
+            offset=self.offset + first * row_size,
+            size=count * row_size,
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +80,7 @@ class GgufFile:
 
     @property
     def block_count(self) -> int:
-        if (count := self.size(".block_count")) > len(self.tensors):
+        if (count := self.size(".block_count")) > max(len(self.tensors), _PLAUSIBLE_LAYERS):
             raise self.invalid(f"it has {len(self.tensors)} tensors for {count} layers")
         return count
 
@@ -81,6 +93,12 @@ class GgufFile:
         if not 0 <= extra < self.block_count:
             raise self.invalid(f"{extra} of its {self.block_count} layers are prediction layers")
         return self.block_count - extra
+
+    @property
+    def is_predictor(self) -> bool:
+        """Whether it holds prediction layers without their model, as `mtp-*.gguf` files do."""
+        has_model = any(name.startswith("blk.0.") for name in self.tensors)
+        return not has_model and self.get(".nextn_predict_layers", int, 0) > 0
 
     def shape(self, tensor: str, dimensions: int) -> tuple[int, ...]:
         if tensor not in self.tensors:

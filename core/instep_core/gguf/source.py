@@ -1,11 +1,13 @@
 """Finds the GGUF file that a name means, on this machine or on the hub, and joins its splits."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from instep_core import model_hub
 from instep_core.errors import ConfigError
 from instep_core.gguf import names
 from instep_core.gguf.file import GgufFile, StoredTensor
+from instep_core.gguf.fusion import split_qkv
 from instep_core.gguf.header import MAGIC, read_header
 from instep_core.model_folder import WEIGHT_INDEX, WEIGHTS, list_files
 
@@ -17,38 +19,50 @@ def in_path(path: Path, *, projector: bool = False) -> Path | None:
     present = list_files(path)
     if not projector and not present.isdisjoint({WEIGHTS, WEIGHT_INDEX}):
         return None
-    found = names.candidates(present, projector=projector)
-    if len(found) > 1:
-        raise ConfigError(
-            f"The folder {path} holds several GGUF files: {', '.join(found)}. Name one of them."
-        )
-    return path / found[0] if found else None
+    return _only(path, _choices(present, projector))
+
+
+def drafter_in_folder(folder: Path) -> Path | None:
+    """The drafting head that a folder holds, perhaps beside its model. Safetensors come first."""
+    present = list_files(folder)
+    if not present.isdisjoint({WEIGHTS, WEIGHT_INDEX}):
+        return None
+    return _only(folder, names.preferred(names.drafters(present)))
 
 
 def on_hub(repo: str, tag: str, revision: str | None, *, projector: bool = False) -> Path:
-    """Downloads the one quantisation, unless all of it is cached."""
-    if (folder := model_hub.cached_snapshot(repo, revision)) is not None:
-        cached = {
-            path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()
-        }
-        found = names.matching(names.candidates(cached, projector=projector), tag)
-        if len(found) == 1 and cached.issuperset(names.members(found[0])):
-            return folder / found[0]
+    """Downloads the one quantisation or file that `tag` names, unless all of it is cached."""
+    by_name = names.is_gguf(tag)
 
+    def find(files: set[str]) -> list[str]:
+        if by_name:
+            return names.named(files, tag)
+        return names.matching(names.candidates(files, projector=projector), tag)
+
+    if cached := _cached(repo, revision, find):
+        return cached
     available = model_hub.list_remote(repo, revision)
-    choices = names.candidates(available, projector=projector)
-    found = names.matching(choices, tag)
+    choices = _choices(available, projector)
+    found = find(available) or names.matching(choices, tag)
     kind = "projector" if projector else "GGUF model"
-    if not found:
-        raise names.not_one_choice(repo, f"has no {kind} {tag!r}", choices)
-    if len(found) > 1:
-        raise names.not_one_choice(repo, f"has more than one {kind} {tag!r}", found)
-    wanted = names.members(found[0])
-    if missing := [name for name in wanted if name not in available]:
-        raise ConfigError(
-            f"The repository {repo!r} lacks the split {missing[0]}. Choose another quantisation."
-        )
-    return model_hub.fetch_together(repo, revision, wanted) / found[0]
+    return _fetch(repo, revision, _one(repo, f"{kind} {tag!r}", found, choices), available)
+
+
+def drafter_on_hub(repo: str, tag: str, revision: str | None, *, required: bool) -> Path | None:
+    """The drafting head of the quantisation `tag`. None if there is none, and none is required."""
+    if cached := _cached(repo, revision, lambda files: names.matching(names.drafters(files), tag)):
+        return cached
+    try:
+        available = model_hub.list_remote(repo, revision)
+    except ConfigError:
+        if required:
+            raise
+        return None  # A draft model that is cached still starts without the network.
+    choices = names.drafters(available)
+    found = names.matching(choices, tag)
+    if not found and not (required and choices):
+        return None
+    return _fetch(repo, revision, _one(repo, f"drafter {tag!r}", found, choices), available)
 
 
 def read_gguf(path: Path) -> GgufFile:
@@ -75,7 +89,47 @@ def read_gguf(path: Path) -> GgufFile:
     expected = first.get("split.tensors.count", int, len(tensors))
     if len(tensors) != expected:
         raise first.invalid(f"its splits hold {len(tensors)} tensors, not {expected}")
-    return GgufFile(first.path, first.metadata, tensors)
+    return split_qkv(GgufFile(first.path, first.metadata, tensors))
+
+
+def _choices(files: set[str], projector: bool) -> list[str]:
+    """Where there is no model, files that are named like heads are left to their headers."""
+    found = names.candidates(files, projector=projector)
+    return found if found or projector else names.heads(files)
+
+
+def _only(folder: Path, found: list[str]) -> Path | None:
+    if len(found) > 1:
+        raise ConfigError(
+            f"The folder {folder} holds several GGUF files: {', '.join(found)}. Name one of them."
+        )
+    return folder / found[0] if found else None
+
+
+def _one(repo: str, wanted: str, found: list[str], choices: list[str]) -> str:
+    if not found:
+        raise names.not_one_choice(repo, f"has no {wanted}", choices)
+    if len(found) > 1:
+        raise names.not_one_choice(repo, f"has more than one {wanted}", found)
+    return found[0]
+
+
+def _cached(repo: str, revision: str | None, find: Callable[[set[str]], list[str]]) -> Path | None:
+    if (folder := model_hub.cached_snapshot(repo, revision)) is None:
+        return None
+    cached = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+    found = find(cached)
+    whole = len(found) == 1 and cached.issuperset(names.members(found[0]))
+    return folder / found[0] if whole else None
+
+
+def _fetch(repo: str, revision: str | None, name: str, available: set[str]) -> Path:
+    wanted = names.members(name)
+    if missing := [member for member in wanted if member not in available]:
+        raise ConfigError(
+            f"The repository {repo!r} lacks the split {missing[0]}. Choose another quantisation."
+        )
+    return model_hub.fetch_together(repo, revision, wanted) / name
 
 
 def _has_magic(path: Path) -> bool:

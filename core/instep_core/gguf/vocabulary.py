@@ -6,6 +6,7 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from instep_core.errors import ConfigError
+from instep_core.gguf.endings import ROLE_SPELLINGS, ending_spellings
 from instep_core.gguf.file import GgufFile
 from instep_core.gguf.splitters import SPLITTERS
 
@@ -27,12 +28,6 @@ _ROLES = (
 )
 _SENTENCEPIECE_ROLES = {"unk": 0, "bos": 1, "eos": 2}
 _ENDING_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
-# A file names one end token, where a model may have several. "</s>" is not here, since it is an
-# ordinary piece of HTML to models that do not name it.
-_ENDINGS = frozenset(
-    {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"}
-    | {"<end_of_turn>", "<end_of_utterance>", "<eos>", "<turn|>", "<|tool_response>"}
-)
 _IMAGE_TOKENS = {
     "<|image|>": "image_token",
     "<|image>": "boi_token",
@@ -67,9 +62,20 @@ def token_id(file: GgufFile, spelling: str) -> int | None:
 
 
 def end_token_ids(file: GgufFile) -> list[int]:
-    roles = _roles(file)
-    spelt = (i for i, token in enumerate(_tokens(file)) if token in _ENDINGS)
+    tokens, roles = _tokens(file), _roles(file)
+    control = {token for token, kind in zip(tokens, _types(file), strict=True) if kind == _CONTROL}
+    endings = ending_spellings(set(tokens), control)
+    for role, spellings in ROLE_SPELLINGS.items():
+        if role not in roles:
+            endings.update(spellings)
+    spelt = (i for i, token in enumerate(tokens) if token in endings)
     return sorted({*spelt, *(roles[role] for role in _ENDING_ROLES if role in roles)})
+
+
+def suppressed_token_ids(file: GgufFile) -> list[int]:
+    """Tokens that are never sampled. As in llama.cpp, ids past the vocabulary are dropped."""
+    key, count = f"{_KEY}suppress_tokens", len(_tokens(file))
+    return [i for i in file.array(key, int) if 0 <= i < count] if file.metadata.get(key) else []
 
 
 def read_pipeline(file: GgufFile) -> tuple[tokenizers.Tokenizer, dict[str, str]]:

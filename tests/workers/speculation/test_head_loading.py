@@ -1,6 +1,7 @@
 """Heads load from GGUF as from their folders, and one that does not fit is refused."""
 
 import re
+from dataclasses import replace
 from unittest.mock import Mock
 
 import numpy as np
@@ -18,7 +19,8 @@ from instep_workers.loading.load import load_model
 from instep_workers.speculation.sources import load_draft_source
 from tests.support.eagle3_reference import Eagle3Reference
 from tests.support.engines import fresh_engine, random_prompt
-from tests.support.gguf_files import Contents
+from tests.support.gguf_files import TOKENS, Contents, convert
+from tests.support.models import save_random_model
 from tests.support.proposals import drafting_engine, record
 
 EAGLE3_NAMES = {
@@ -135,6 +137,31 @@ def test_a_pickle_is_never_run(llama, tmp_path):
     refused(llama, weights.parent, "does not map names to tensors")
     weights.write_bytes(whole[:-100])
     refused(llama, weights.parent, "is damaged")
+
+
+def test_mtp_from_a_file_of_its_own(llama, tmp_path):
+    model = convert(save_random_model(tmp_path / "source", "qwen3_5", vocab_size=len(TOKENS)))
+    chance = np.random.default_rng(0)
+    layer = {n.replace("blk.1.", "blk.3."): t for n, t in model.tensors.items() if "blk.1." in n}
+    for norm in ("enorm", "hnorm", "shared_head_norm"):
+        layer[f"blk.3.nextn.{norm}.weight"] = chance.uniform(0.5, 1.5, 72)
+    layer["blk.3.nextn.eh_proj.weight"] = chance.normal(0, 0.1, (72, 144))
+    settings = model.settings | {".block_count": 4, ".nextn_predict_layers": 1}
+    outer = {name: tensor for name, tensor in model.tensors.items() if "blk." not in name}
+    head = Contents("qwen35", settings, outer | layer)
+    whole = replace(head, tensors=model.tensors | layer).write(tmp_path / "whole.gguf")
+    target, path = model.write(tmp_path / "m.gguf"), head.write(tmp_path / "mtp-m.gguf")
+
+    apart, together = (
+        [guess.bits for guess in record(drafting_engine(*pair), random_prompt(29))[1]]
+        for pair in ((target, path), (whole, "mtp"))
+    )
+    assert apart and apart == together
+    refused(llama, path, "needs a Qwen3.5 model")
+    head.tensors["token_embd.weight"] = np.ones((len(TOKENS), 64))
+    refused(
+        target, head.write(tmp_path / "mtp-n.gguf"), "hidden size is 64, but this model's is 72"
+    )
 
 
 def test_mtp_needs_one_layer_in_the_checkpoint(llama, small_model, tmp_path):

@@ -16,6 +16,7 @@ from instep_workers.loading.gguf_names import (
     Target,
     halves_apart,
 )
+from instep_workers.loading.quantized import Weight, scaled
 
 _IN_LAYER = re.compile(r"(?:v\.)?blk\.(\d{1,6})\.(.+)")
 _MAX_EXPERTS = 4096
@@ -58,11 +59,37 @@ def _entries(file: GgufFile, layout: Layout, layers: int | None) -> Iterator[tup
                 if file.architecture == "qwen35":
                     prefix = f"mtp.layers.{layer - predictors.start}."
                     tables = [("mtp.", QWEN35_PREDICTOR), (prefix, layout.inner)]
-        target, entry = _look_up(tables, local_name, stored) or (fallback, Entry(stored))
-        if "{}" in target and target != fallback:
-            yield from _each_expert(file, name, target)
+        if (found := _look_up(tables, local_name, stored)) is None:
+            if not _is_scale_of_a_weight(file, name):
+                yield fallback, Entry(stored)
+            continue
+        target, entry = found
+        scale = _scale_name(file, tables, name, local_name)
+        if "{}" in target:
+            yield from _each_expert(file, name, target, scale)
         else:
-            yield target, entry
+            yield target, _with_scale(entry, file.floats(scale, 1)[0]) if scale else entry
+
+
+def _is_scale_of_a_weight(file: GgufFile, name: str) -> bool:
+    """A weight's own scale joins its entry. Its input's scale is for 4-bit activations only."""
+    stem, _, ending = name.rpartition(".")
+    return ending in ("scale", "input_scale") and f"{stem}.weight" in file.tensors
+
+
+def _scale_name(file: GgufFile, tables: _Tables, name: str, local_name: str) -> str | None:
+    """The tensor that multiplies a weight, unless the model applies it, as Gemma's router does."""
+    scale, local_scale = (n.removesuffix("weight") + "scale" for n in (name, local_name))
+    is_mapped = any(local_scale in table for _, table in tables)
+    return scale if name.endswith(".weight") and scale in file.tensors and not is_mapped else None
+
+
+def _with_scale(entry: Entry, scale: float) -> Entry:
+    def restore(weight: Weight) -> Weight:
+        weight = scaled(weight, scale)
+        return entry.restore(weight) if entry.restore else weight
+
+    return replace(entry, restore=restore)
 
 
 def _look_up(tables: _Tables, name: str, stored: StoredTensor) -> tuple[str, Entry] | None:
@@ -76,13 +103,13 @@ def _look_up(tables: _Tables, name: str, stored: StoredTensor) -> tuple[str, Ent
     return None
 
 
-def _each_expert(file: GgufFile, name: str, target: str) -> Iterator[tuple[str, Entry]]:
+def _each_expert(
+    file: GgufFile, name: str, target: str, scale: str | None
+) -> Iterator[tuple[str, Entry]]:
     stored, count = file.tensors[name], file.shape(name, 3)[0]
     if count > _MAX_EXPERTS:
         raise file.invalid(f"{name} has {count} experts, and the limit is {_MAX_EXPERTS}")
-    size = stored.size // count
+    scales = file.floats(scale, count) if scale else None
     for expert in range(count):
-        one = replace(
-            stored, shape=stored.shape[1:], offset=stored.offset + expert * size, size=size
-        )
-        yield target.format(expert), Entry(one)
+        entry = Entry(replace(stored.rows(expert, 1), shape=stored.shape[1:]))
+        yield target.format(expert), _with_scale(entry, scales[expert]) if scales else entry

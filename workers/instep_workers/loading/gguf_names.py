@@ -83,7 +83,13 @@ _DENSE = {
 _LLAMA = Layout(outer=_OUTER, inner=_DENSE)
 
 _QWEN3_MOE = Layout(
-    outer=_OUTER, inner={**_DENSE, **_mlp("mlp.experts.{}", "_exps"), "ffn_gate_inp": "mlp.gate"}
+    outer=_OUTER,
+    inner={
+        **_DENSE,
+        **_mlp("mlp.experts.{}", "_exps"),
+        "ffn_gate_up_exps.weight": "mlp.experts.gate_up_proj",
+        "ffn_gate_inp": "mlp.gate",
+    },
 )
 
 _QWEN35 = Layout(
@@ -175,6 +181,8 @@ _GEMMA4 = Layout(
         "ffn_gate_inp.scale": "router.scale",
         "ffn_down_exps.scale": "router.per_expert_scale",
         "ffn_gate_up_exps.weight": "experts.gate_up_proj",
+        "ffn_gate_exps": "experts.{}.gate_proj",
+        "ffn_up_exps": "experts.{}.up_proj",
         "ffn_down_exps.weight": "experts.down_proj",
         "inp_gate": "per_layer_input_gate",
         "proj": "per_layer_projection",

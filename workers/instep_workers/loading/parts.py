@@ -244,5 +244,6 @@ def cut_floats(values: torch.Tensor, own: Cut | None) -> torch.Tensor:
 def _checksum(weight: Weight) -> str:
     """Of the bytes as stored, so blocks are never expanded for it."""
     if isinstance(weight, Quantized):
-        return f"{weight.kind}/{zlib.crc32(np.ascontiguousarray(weight.data).data)}"
+        scale = "" if weight.scale == 1 else f"*{weight.scale}"
+        return f"{weight.kind}/{zlib.crc32(np.ascontiguousarray(weight.data).data)}{scale}"
     return f"{weight.dtype}/{zlib.crc32(weight.reshape(-1).view(torch.uint8).numpy().data)}"

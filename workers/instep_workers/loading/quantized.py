@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -60,6 +60,8 @@ class Quantized:
     inputs: int
     data: NDArray[np.uint8]
     """The last dimension holds one row's blocks."""
+    scale: float = 1.0
+    """A factor on every weight, which NVFP4 stores apart from its blocks."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -69,7 +71,7 @@ class Quantized:
         if self.data.ndim == 1:
             raise IndexError("a quantised row cannot be cut")
         rows = index if isinstance(index, int | slice) else np.asarray(index)
-        return Quantized(self.kind, self.inputs, self.data[rows])
+        return replace(self, data=self.data[rows])
 
     def __iter__(self) -> Iterator["Quantized"]:
         return (self[index] for index in range(len(self.data)))
@@ -80,8 +82,8 @@ class Quantized:
         return result
 
     def blocks(self, kinds: Collection[str] = BLOCK_KINDS) -> Blocks:
-        """In its own kind if that is one of `kinds`."""
-        if self.kind in kinds:
+        """In its own kind if that is one of `kinds`, and no scale has to be multiplied in."""
+        if self.kind in kinds and self.scale == 1:
             return Blocks(self.kind, self.inputs, np.ascontiguousarray(self.data))
         row_bytes = round(self.inputs * bytes_per_weight(FALLBACK_KIND))
         rows = np.empty((len(self.data), row_bytes), np.uint8)
@@ -94,7 +96,10 @@ class Quantized:
         step = max(1, _WEIGHTS_AT_ONCE // self.inputs)
         for first in range(0, len(rows), step):
             some = slice(first, first + step)
-            destination[some] = encode(_expand(np.ascontiguousarray(rows[some]), self.kind))
+            floats = _expand(np.ascontiguousarray(rows[some]), self.kind)
+            if self.scale != 1:
+                floats *= np.float32(self.scale)
+            destination[some] = encode(floats)
 
 
 Weight = torch.Tensor | Quantized
@@ -102,6 +107,12 @@ Weight = torch.Tensor | Quantized
 
 def as_floats(weight: Weight) -> torch.Tensor:
     return weight.floats() if isinstance(weight, Quantized) else weight
+
+
+def scaled(weight: Weight, scale: float) -> Weight:
+    if isinstance(weight, Quantized):
+        return replace(weight, scale=weight.scale * scale)
+    return (weight.float() * scale).to(weight.dtype)
 
 
 def cut_out(weight: Weight, rows: Cut | None, columns: Cut | None) -> Weight:
@@ -112,7 +123,7 @@ def cut_out(weight: Weight, rows: Cut | None, columns: Cut | None) -> Weight:
             inputs = sum(map(len, columns))
             columns = [range(c.start // weights * size, c.stop // weights * size) for c in columns]
         data = _take(_take(weight.data, -2, rows), -1, columns)
-        return Quantized(weight.kind, inputs, data)
+        return replace(weight, inputs=inputs, data=data)
     for axis, cut in ((-2, rows), (-1, columns)):
         if cut is not None and sum(map(len, cut)) < weight.shape[axis]:
             weight = torch.cat([weight.narrow(axis, run.start, len(run)) for run in cut], axis)

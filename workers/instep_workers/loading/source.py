@@ -36,7 +36,9 @@ class Source:
         self._files, self._config = files, config
         self._build = builder_for(files.config)
         self._entries = list_entries(files)
-        self._draft = resolve_draft(config.draft, check_supported) if config.draft else None
+        self._draft = (
+            resolve_draft(config.draft, check_supported, target=files) if config.draft else None
+        )
         self.tensors = _needed(self._entries)
 
     def build(
@@ -72,7 +74,8 @@ class Source:
 
     def _drafter_weights(self) -> Counter[str]:
         if self._draft and self._draft.kind == "mtp":
-            return count_weights(entry.stored for entry in predictor_entries(self._files).values())
+            entries = predictor_entries(self._draft.files or self._files)
+            return count_weights(entry.stored for entry in entries.values())
         if not self._draft or not (files := self._draft.files):
             return Counter()
         if is_pickled(files):

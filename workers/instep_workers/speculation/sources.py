@@ -25,7 +25,7 @@ def load_draft_source(
     share = target.model.share
     if config.draft is None:
         return None
-    draft = resolve_draft(config.draft, check_supported)
+    draft = resolve_draft(config.draft, check_supported, target=target.files)
     if not (share.leads or share.has_head):
         return None
     if config.draft_layers is not None and draft.kind != "eagle3":
@@ -35,8 +35,8 @@ def load_draft_source(
     match draft.kind, draft.files:
         case "ngram", _:
             return NgramSource()
-        case "mtp", _:
-            return load_mtp(config, target, backend)
+        case "mtp", files:
+            return load_mtp(files or target.files, config, target, backend)
         case "eagle3", ModelFiles() as files:
             return load_eagle3(files, config, target.model, backend)
         case "assistant", ModelFiles() as files:

@@ -6,6 +6,7 @@ import torch
 
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
+from instep_core.model_files import ModelFiles
 from instep_kernels.handles import Act
 from instep_kernels.ops import Backend
 from instep_workers.loading.checkpoint import FileCheckpoint
@@ -19,7 +20,7 @@ from instep_workers.models.rotary import Rotary
 from instep_workers.sequence import Sequence
 from instep_workers.speculation.drafter import Guess, GuessSampler
 from instep_workers.speculation.heads.head import Head
-from instep_workers.speculation.heads.loading import assemble, require_one_layer
+from instep_workers.speculation.heads.loading import assemble, require_one_layer, require_same
 
 
 class Mtp(Head):
@@ -64,21 +65,26 @@ class Mtp(Head):
         return run.ops.linear(both, self._blend)
 
 
-def load_mtp(config: EngineConfig, target: LoadedModel, backend: Backend) -> Mtp:
-    files = target.files
-    text = read_config(files.name, files.config).get_text_config()
+def load_mtp(files: ModelFiles, config: EngineConfig, target: LoadedModel, backend: Backend) -> Mtp:
+    """`files` are the target's own, or a GGUF file of the layer alone."""
+    text = read_config(target.files.name, target.files.config).get_text_config()
     entries = predictor_entries(files)
     layers = {name.split(".")[2] for name in entries if name.startswith("mtp.layers.")}
     if text.model_type != "qwen3_5_text":
         raise ConfigError(
-            f"--draft mtp needs a Qwen3.5 model, and {files.name} is a {text.model_type}. "
-            "Name a drafter (for Gemma 4, its assistant), or use --draft ngram."
+            f"--draft {config.draft} needs a Qwen3.5 model, and {target.files.name} is a "
+            f"{text.model_type}. Name a drafter (for Gemma 4, its assistant), or use --draft ngram."
         )
     if not layers:
         raise ConfigError(
-            f"--draft mtp needs the mtp.* tensors, and {files.name} has none. "
-            "Use a checkpoint that kept them, or --draft ngram."
+            f"--draft {config.draft} needs the mtp.* tensors, and {files.name} has none. "
+            "Use a checkpoint that kept them, the model's mtp-*.gguf file, or --draft ngram."
         )
+    if files is not target.files:
+        require_same(files.name, "hidden size", files.config["hidden_size"], text.hidden_size)
+        require_same(files.name, "vocabulary size", files.config["vocab_size"], text.vocab_size)
+        layer_count = files.config["num_hidden_layers"]
+        require_same(files.name, "number of layers", layer_count, text.num_hidden_layers)
     require_one_layer(files.name, len(layers))
     return assemble(
         files.name,
