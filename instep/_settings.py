@@ -45,7 +45,7 @@ class Settings(TypedDict, total=False):
     attention: Attention | None
     tensor_parallel: int | None
     pipeline_parallel: int | None
-    served_model_name: str | None
+    served_model_name: str | Sequence[str] | None
     chat_template: str | os.PathLike[str] | None
     image_hosts: Sequence[str] | None
     infill_window: int | None
@@ -82,7 +82,11 @@ def read_settings(
     model: object, settings: Mapping[str, object]
 ) -> tuple[EngineConfig, RouterConfig]:
     given = {"model": model, **given_options(settings, Settings)}
+    names, aliases = given.get("served_model_name"), []
+    if isinstance(names, list | tuple) and names:
+        given["served_model_name"], *aliases = names
     checked = {name: _checked(name, value) for name, value in given.items()}
+    checked["model_aliases"] = tuple(_checked("served_model_name", alias) for alias in aliases)
     for name in ("draft_tokens", "draft_layers"):
         if name in checked and "draft" not in checked:
             raise ConfigError(f"{name} is set, but there is no drafter. Set draft too.")

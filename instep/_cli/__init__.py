@@ -14,6 +14,7 @@ from instep._cli.bench import bench
 from instep._cli.chat import chat
 from instep._cli.check import check
 from instep._cli.node import node
+from instep._cli.repeats import RefuseRepeats
 from instep._cli.run import run
 from instep._cli.serve import serve
 from instep._cli.status import status
@@ -28,17 +29,8 @@ USAGE_ERROR = 2
 _PROCESSES = {"serve": "supervisor", "node": "node"}
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-app.command()(serve)
-app.command()(run)
-app.command()(chat)
-app.command()(status)
-app.command()(drain)
-app.command()(scale)
-app.command()(node)
-app.command()(top)
-app.command()(check)
-app.command()(bench)
-app.command()(train_drafter)
+for _command in (serve, run, chat, status, drain, scale, node, top, check, bench, train_drafter):
+    app.command(cls=RefuseRepeats)(_command)
 
 
 @app.callback(invoke_without_command=True)

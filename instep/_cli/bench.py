@@ -44,11 +44,11 @@ def bench(
         typer.Option(metavar="NAME", help="By default, the only one served.", callback=not_blank),
     ] = None,
     concurrency: Annotated[
-        str | None,
+        list[str] | None,
         typer.Option(metavar="N,...", help="Requests at a time; each is tried. By default 8."),
     ] = None,
     rate: Annotated[
-        str | None,
+        list[str] | None,
         typer.Option(metavar="N,...", help="Or requests a second, however many are running."),
     ] = None,
     requests: Annotated[
@@ -125,15 +125,15 @@ def bench(
     raise typer.Exit(status or int(any(trial.failures for trial in session.trials)))
 
 
-def _levels(concurrency: str | None, rate: str | None) -> list["Level"]:
+def _levels(concurrency: list[str] | None, rate: list[str] | None) -> list["Level"]:
     from instep._bench.load import Level
 
     if rate is None:
-        counts = _USUAL_CONCURRENCY if concurrency is None else concurrency
+        counts = _USUAL_CONCURRENCY if concurrency is None else ",".join(concurrency)
         return [Level(concurrency=int(n)) for n in _numbers("--concurrency", counts, int)]
     if concurrency is not None:
         raise typer.BadParameter("give --concurrency or --rate, not both.")
-    return [Level(rate=number) for number in _numbers("--rate", rate, float)]
+    return [Level(rate=number) for number in _numbers("--rate", ",".join(rate), float)]
 
 
 def _numbers(flag: str, text: str, read: Callable[[str], float]) -> list[float]:

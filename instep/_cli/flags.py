@@ -4,8 +4,9 @@ import functools
 import inspect
 import ipaddress
 import math
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import is_dataclass
 from decimal import Decimal
 from typing import Any
@@ -18,7 +19,7 @@ _SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", re.ASCII | re.I
 
 
 def option(
-    name: str, help: str, metavar: str | None = None, **checks: float | Callable[[Any], Any]
+    name: str, help: str, metavar: str | None = None, **checks: float | Callable[..., Any]
 ) -> Any:
     """A flag, and the environment variable of the same name."""
     variable = "INSTEP_" + name.upper().replace("-", "_")
@@ -53,6 +54,21 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
 
 def text_option(name: str, help: str, metavar: str) -> Any:
     return option(name, help, metavar, callback=not_blank)
+
+
+def list_option(name: str, help: str, metavar: str, *, secret: bool = False) -> Any:
+    """A flag that may be repeated. Its variable holds one value, which may have spaces."""
+
+    def read(context: typer.Context, flag: typer.CallbackParam, values: Any) -> Any:
+        source = context.get_parameter_source(flag.name or "")
+        if source and source.name == "ENVIRONMENT":
+            values = [os.environ[str(flag.envvar)]]
+        # A refusal here would quote the variable.
+        for value in () if secret else values or ():
+            not_blank(value)
+        return values
+
+    return option(name, help, metavar, callback=read)
 
 
 def seconds_option(name: str, help: str, least: float) -> Any:
@@ -110,12 +126,16 @@ def valid_size(text: str | None) -> str | None:
     return text
 
 
-def words(text: str | None) -> tuple[str, ...]:
-    """Separated by commas or spaces."""
-    return tuple((text or "").replace(",", " ").split())
+def words(values: str | Sequence[str] | None) -> tuple[str, ...]:
+    """Separated by commas or spaces, in one value or in each of a repeated flag."""
+    text = values if isinstance(values, str) else " ".join(values or ())
+    return tuple(text.replace(",", " ").split())
 
 
-def layer_numbers(text: str | None) -> str | None:
-    if text is not None and not (words(text) and all(map(str.isdecimal, words(text)))):
-        raise typer.BadParameter(f"{text!r} is not a list of layers; expected one such as 2,16,29.")
-    return text
+def layer_numbers(values: list[str] | None) -> list[str] | None:
+    for text in values or ():
+        if not (words(text) and all(map(str.isdecimal, words(text)))):
+            raise typer.BadParameter(
+                f"{text!r} is not a list of layers; expected one such as 2,16,29."
+            )
+    return values

@@ -1,7 +1,6 @@
 """`instep serve`."""
 
 import contextlib
-import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -25,8 +24,6 @@ from instep._cli.terminal import printable
 from instep_cluster.addresses import join_address
 from instep_cluster.config import ClusterConfig
 from instep_cluster.probes import Health
-
-logger = logging.getLogger(__name__)
 
 
 @with_flag_groups
@@ -63,8 +60,6 @@ def serve(
             ]
             check_ports(router.host, ports)
         config = with_files(with_device(config))
-        if config.routers > 1 and not router.context_store:
-            logger.warning("Without --context-store, a context is known only to its own router.")
         _run(config, health)
 
 

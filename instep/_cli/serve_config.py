@@ -3,16 +3,17 @@
 import hashlib
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import typer
 
-from instep import __version__
 from instep._cli.flags import MAX_PORT, size, words
 from instep._cli.node import NodeFlags
 from instep._cli.serve_flags import AccessFlags, ClusterFlags, FrontFlags, ModelFlags, WorkerFlags
 from instep_cluster.config import ClusterConfig
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
+from instep_core.protocol import PROTOCOL_ID
 from instep_router.access.config import read_access
 from instep_router.config import RouterConfig
 
@@ -50,9 +51,15 @@ def router_config(
     if max(front.http_port, front.grpc_port) + cluster.routers - 1 > MAX_PORT:
         raise _bad("--routers", f"their ports would pass {MAX_PORT}")
     template = model.chat_template
+    served_name, *aliases = model.served_model_name or [name]
+    sites: dict[str, Any] = {
+        "allowed_hosts": words(access.allowed_hosts),
+        "allowed_origins": words(access.allowed_origins),
+    }
     return RouterConfig(
         model=name,
-        served_model_name=model.served_model_name or name,
+        served_model_name=served_name,
+        model_aliases=tuple(aliases),
         chat_template=template and str(Path(template).expanduser().absolute()),
         host=front.host,
         http_port=front.http_port,
@@ -65,7 +72,7 @@ def router_config(
         max_contexts=front.max_contexts,
         context_memory=size(front.context_memory),
         context_idle_timeout=front.context_idle_timeout,
-        access=read_access(**asdict(access)),
+        access=read_access(**asdict(access) | sites),
         routing=cluster.routing,
         stall_timeout=cluster.stall_timeout,
     )
@@ -90,7 +97,7 @@ def cluster_config(
     if workers < fewest:
         raise _bad("--workers", f"{workers} is less than --min-workers {fewest}")
     # A router and a worker belong together only if they read the same tokens and messages.
-    kin = hashlib.sha256(repr((__version__, engine.model, engine.revision)).encode()).hexdigest()
+    kin = hashlib.sha256(repr((PROTOCOL_ID, engine.model, engine.revision)).encode()).hexdigest()
     return ClusterConfig(
         router=router,
         engine=replace(engine, host_workers=most),
@@ -161,7 +168,10 @@ def with_files(config: ClusterConfig) -> ClusterConfig:
 
         check_workers_fit(files, engine)
     try:
-        draft = engine.draft and resolve_draft(engine.draft, check=check_supported).location
+        draft = (
+            engine.draft
+            and resolve_draft(engine.draft, check=check_supported, target=files).location
+        )
     except ConfigError as error:
         raise ConfigError(f"--draft: {error}") from None
     engine = replace(engine, model=files.location, revision=None, mmproj=files.mmproj, draft=draft)

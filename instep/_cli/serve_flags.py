@@ -6,6 +6,7 @@ from typing import Annotated
 from instep._cli.flags import (
     fraction,
     layer_numbers,
+    list_option,
     option,
     port_option,
     seconds_option,
@@ -39,8 +40,10 @@ class ModelFlags:
         str | None, text_option("revision", "A branch, tag or commit on the hub.", "REV")
     ] = None
     served_model_name: Annotated[
-        str | None,
-        text_option("served-model-name", "The name in the API. By default, MODEL.", "NAME"),
+        list[str] | None,
+        list_option(
+            "served-model-name", "The name in the API; repeat for more. By default, MODEL.", "NAME"
+        ),
     ] = None
     dtype: Annotated[
         DType, option("dtype", "Precision of the weights. auto keeps the checkpoint's.")
@@ -71,7 +74,7 @@ class ModelFlags:
         ),
     ] = None
     draft_layers: Annotated[
-        str | None,
+        list[str] | None,
         option("draft-layers", "The layers an Eagle3 head reads.", "N,...", callback=layer_numbers),
     ] = None
 
@@ -135,7 +138,7 @@ class FrontFlags:
         float, seconds_option("client-timeout", "For a caller that stops sending or reading.", 1)
     ] = _ROUTER.client_timeout
     image_hosts: Annotated[
-        str | None, option("image-hosts", "Where images may be fetched from.", "HOST,...")
+        list[str] | None, option("image-hosts", "Where images may be fetched from.", "HOST,...")
     ] = None
     infill_window: Annotated[
         int | None, option("infill-window", "The most tokens in an infill prompt.", "N", min=64)
@@ -158,16 +161,26 @@ class FrontFlags:
 class AccessFlags:
     """Access"""
 
-    # The keys have no checks here, where a refusal would quote the value.
-    api_key: Annotated[str | None, option("api-key", "A key that callers need.", "KEY")] = None
+    api_key: Annotated[
+        list[str] | None, list_option("api-key", "A key that callers need.", "KEY", secret=True)
+    ] = None
     api_key_file: Annotated[
-        str | None, text_option("api-key-file", "A file or a folder of such keys.", "PATH")
+        list[str] | None, list_option("api-key-file", "A file or a folder of such keys.", "PATH")
     ] = None
     admin_key: Annotated[
-        str | None, option("admin-key", "A key to drain, scale and reset caches.", "KEY")
+        list[str] | None,
+        list_option("admin-key", "A key to drain, scale and reset caches.", "KEY", secret=True),
     ] = None
     admin_key_file: Annotated[
-        str | None, text_option("admin-key-file", "A file or a folder of such keys.", "PATH")
+        list[str] | None, list_option("admin-key-file", "A file or a folder of such keys.", "PATH")
+    ] = None
+    allowed_hosts: Annotated[
+        list[str] | None,
+        option("allowed-hosts", "Names to answer to, beside localhost and addresses.", "HOST,..."),
+    ] = None
+    allowed_origins: Annotated[
+        list[str] | None,
+        option("allowed-origins", "Web pages that may call, such as https://a.com.", "ORIGIN,..."),
     ] = None
     tls_cert: Annotated[str | None, text_option("tls-cert", "A PEM certificate chain.", "FILE")] = (
         None

@@ -37,6 +37,8 @@ class RouterConfig:
     mmproj: str | None = None
     """The vision projector of a GGUF model."""
     served_model_name: str | None = None
+    model_aliases: tuple[str, ...] = ()
+    """Further names that a request may ask for."""
     chat_template: str | None = None
     """The path of a Jinja file that replaces the model's template."""
     host: str = "127.0.0.1"
@@ -83,3 +85,8 @@ class RouterConfig:
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        """Replies carry the first."""
+        return tuple(dict.fromkeys((self.model_name, *self.model_aliases)))

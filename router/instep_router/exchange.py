@@ -37,6 +37,7 @@ class Exchange:
     trace_headers: dict[str, str] = field(default_factory=dict)
     generation: "Generation | None" = None
     error_code: str | None = None
+    error_param: str | None = None
 
     @classmethod
     def of(cls, headers: dict[str, str]) -> "Exchange":
@@ -51,8 +52,8 @@ _current: ContextVar[Exchange | None] = ContextVar("exchange", default=None)
 
 
 def current_exchange() -> Exchange:
-    """A call from within this process has no front, and may do anything."""
-    return _current.get() or Exchange(request_id="", caller=Caller(admin=True))
+    """Outside a front's request, the caller has no key and is no administrator."""
+    return _current.get() or Exchange(request_id="")
 
 
 @contextlib.contextmanager

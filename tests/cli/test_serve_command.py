@@ -94,6 +94,8 @@ SETTINGS = {
     "max-queued-requests": 10,
     "api-key": "a-key-for-callers",
     "admin-key": "a-key-for-operators",
+    "allowed-hosts": "llm.example, *.corp.example",
+    "allowed-origins": "https://a.example,http://localhost:3000",
     "log-format": "json",
     "device": "cpu",
     "gpu-memory-fraction": 0.5,
@@ -123,8 +125,72 @@ def test_flags_and_variables_give_the_same_cluster(run, model):
     assert (router.routing, router.stall_timeout, router.client_timeout) == ("round-robin", 7, 9)
     assert (router.max_jobs_per_worker, engine.gpu_memory_fraction, engine.ranks) == (10, 0.5, 4)
     assert router.access == read_access(
-        api_key=SETTINGS["api-key"], admin_key=SETTINGS["admin-key"]
+        api_key=SETTINGS["api-key"],
+        admin_key=SETTINGS["admin-key"],
+        allowed_hosts=["llm.example", "*.corp.example"],
+        allowed_origins=["https://a.example", "http://localhost:3000"],
     )
+
+
+def test_a_repeated_list_keeps_every_value(run, model, tmp_path):
+    for name in "cdgh":
+        (tmp_path / name).write_text(name)
+    repeated = {
+        "--served-model-name": ["my model", "b,c"],
+        "--image-hosts": ["a.example", "b.example"],
+        "--draft-layers": ["2", "16,29"],
+        "--api-key": ["a", "b"],
+        "--api-key-file": [tmp_path / "c", tmp_path / "d"],
+        "--admin-key": ["e", "f"],
+        "--admin-key-file": [tmp_path / "g", tmp_path / "h"],
+        "--allowed-hosts": ["a.example", "b.example"],
+        "--allowed-origins": ["https://a.example", "https://b.example"],
+    }
+    flags = [f"{flag}={value}" for flag, values in repeated.items() for value in values]
+    run("serve", model, *FREE_PORTS, "--draft=ngram", *flags)
+
+    (config,) = run.started
+    router, access = config.router, config.router.access
+    assert router.model_names == ("my model", "b,c")
+    assert router.image_hosts == access.sites.hosts == ("a.example", "b.example")
+    assert config.engine.draft_layers == (2, 16, 29)
+    assert set(access.api_keys) == set(read_access(api_key="a,b,c,d").api_keys)
+    assert set(access.admin_keys) == set(read_access(admin_key="e,f,g,h").admin_keys)
+    assert [origin.host for origin in access.sites.origins] == ["a.example", "b.example"]
+
+
+def test_the_variable_of_a_repeatable_flag_is_one_value(run, model, tmp_path):
+    (file := tmp_path / "my keys").write_text("a")
+    access = read_access(api_key="a")
+    run("serve", model, *FREE_PORTS, INSTEP_SERVED_MODEL_NAME="my model", INSTEP_API_KEY_FILE=file)
+    router = run.started.pop().router
+    assert (router.model_names, router.access) == (("my model",), access)
+
+    result = run("serve", model, *FREE_PORTS, INSTEP_API_KEY="two words")
+    assert_one_line(run, result, "--api-key")
+    assert "words" not in result[2]
+
+
+def test_an_empty_key_is_refused_beside_a_good_one(run, model):
+    assert_one_line(run, run("serve", model, "--api-key=a", "--api-key="), "--api-key")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "serve ./model --host",
+        "serve ./model --draft",
+        "serve ./model --tls-cert",
+        "run ./model --input",
+        "bench http://127.0.0.1:1 --prompts",
+        "train-drafter ./model --prompts",
+        "chat --system",
+        "status --api-key",
+    ],
+)
+def test_a_second_value_is_refused_where_one_would_be_dropped(run, command):
+    *start, flag = command.split()
+    assert_one_line(run, run(*start, flag, "a", f"{flag}=b"), flag, "2 times")
 
 
 def test_the_defaults_are_those_of_the_configurations(run, model):
@@ -206,6 +272,9 @@ def test_defaults_hold_beside_kubernetes_service_links(run, model, monkeypatch):
         "--gpu-memory-fraction=nan",
         "--tensor-parallel=0",
         "--tls-cert=alone.pem",
+        "--allowed-hosts=https://llm.example",
+        "--allowed-origins=app.example",
+        "--allowed-origins=https://app.example/chat",
     ],
 )
 def test_a_bad_flag_is_one_line(run, flag):

@@ -13,7 +13,7 @@ from tests.support.fake_worker import FakeWorker, serve, wait_until
 from tests.support.router_client import COMPLETIONS, RouterClient
 
 PATIENCE = 1.0
-HEAD = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: test\r\n".encode()
+HEAD = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: localhost\r\n".encode()
 LONG = {"max_tokens": 20_000, "logprobs": 20}
 
 

@@ -33,7 +33,7 @@ class RouterClient(httpx.Client):
         """Sends a request and reads nothing. Closing the returned socket disconnects."""
         data = json.dumps(body).encode()
         connection = socket.create_connection((self.base_url.host, self.base_url.port), timeout=30)
-        head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(data)}\r\n\r\n"
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
         connection.sendall(head.encode() + data)
         return connection
 

@@ -1,20 +1,26 @@
-"""A server's keys and certificate. It holds no secret, so it may travel between machines."""
+"""A server's keys, sites and certificate. It holds no secret, so it may travel between machines."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from instep_core.errors import ConfigError
-from instep_core.keys import read_keys
+from instep_core.keys import MAX_KEYS, read_keys, split_keys
+from instep_router.access.sites import Sites
 from instep_router.access.tls import TlsFiles
+
+Values = str | Sequence[str] | None
+"""Of a flag that may be repeated."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Access:
-    """By default anybody may do anything, over plain connections."""
+    """By default no key is needed, no web page may call, and connections are plain."""
 
     api_keys: tuple[bytes, ...] = field(default=(), repr=False)
     """Digests, as are `admin_keys`."""
     admin_keys: tuple[bytes, ...] = field(default=(), repr=False)
+    sites: Sites = field(default_factory=Sites)
     tls: TlsFiles | None = None
 
 
@@ -24,16 +30,18 @@ def key_digest(key: bytes) -> bytes:
 
 def read_access(
     *,
-    api_key: str | None = None,
-    api_key_file: str | None = None,
-    admin_key: str | None = None,
-    admin_key_file: str | None = None,
+    api_key: Values = None,
+    api_key_file: Values = None,
+    admin_key: Values = None,
+    admin_key_file: Values = None,
+    allowed_hosts: Sequence[str] = (),
+    allowed_origins: Sequence[str] = (),
     tls_cert: str | None = None,
     tls_key: str | None = None,
 ) -> Access:
     """From the flags of these names. Each router reads the TLS files on its own machine."""
-    api_keys = read_keys("api-key", api_key, api_key_file)
-    admin_keys = read_keys("admin-key", admin_key, admin_key_file)
+    api_keys = _read_all("api-key", api_key, api_key_file)
+    admin_keys = _read_all("admin-key", admin_key, admin_key_file)
     if set(api_keys) & set(admin_keys):
         raise ConfigError(
             "An administration key is also an API key, so every holder of it could drain the "
@@ -45,5 +53,25 @@ def read_access(
     return Access(
         api_keys=tuple(key_digest(key.encode()) for key in api_keys),
         admin_keys=tuple(key_digest(key.encode()) for key in admin_keys),
+        sites=Sites.read(allowed_hosts, allowed_origins),
         tls=TlsFiles.at(tls_cert, tls_key) if tls_cert and tls_key else None,
     )
+
+
+def _read_all(flag: str, texts: Values, paths: Values) -> list[str]:
+    """A file may be a pipe, so each is read once."""
+    first_text, *more_texts = _listed(texts)
+    first_path, *more_paths = _listed(paths)
+    keys = read_keys(flag, first_text, first_path)
+    for text in more_texts:
+        keys += split_keys(f"--{flag}", text or "")
+    for path in more_paths:
+        keys += read_keys(flag, first_text, path)
+    keys = list(dict.fromkeys(keys))
+    if len(keys) > MAX_KEYS:
+        raise ConfigError(f"--{flag} has {len(keys)} keys; the limit is {MAX_KEYS}.")
+    return keys
+
+
+def _listed(values: Values) -> Sequence[str | None]:
+    return [values] if isinstance(values, str) else values or [None]

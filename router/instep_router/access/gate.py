@@ -1,23 +1,79 @@
-"""Tells callers apart by their keys, the same for every front."""
+"""Decides who a caller is and what they may do, the same for every front."""
 
 import hashlib
 import hmac
+from collections.abc import Collection, Mapping
 
-from instep_core.errors import AuthenticationError, PermissionDeniedError
+from instep_core.errors import AuthenticationError, InstepError, PermissionDeniedError
 from instep_router.access.config import Access, key_digest
+from instep_router.access.sites import Authority, is_loopback
+from instep_router.checks import quote
 from instep_router.exchange import Caller, current_exchange
 from instep_router.options import check_salt
 
 _HOW = "Send one as 'Authorization: Bearer KEY'. instep's own clients read INSTEP_API_KEY."
+# Beginnings of the names of headers by which a proxy says that it passes a request on.
+_FORWARDING = (
+    "forwarded",
+    "via",
+    "x-forwarded",
+    "x-original-",
+    "x-real-ip",
+    "x-client-ip",
+    "x-cluster-client-ip",
+    "x-envoy-",
+    "true-client-ip",
+    "cf-connecting-ip",
+)
 
 
-def identify(access: Access, authorization: str | None) -> Caller:
+def check_host(access: Access, host: str | None, own_names: Collection[str]) -> None:
+    """Stops DNS rebinding. API keys stop it too, so with them only a list that was given counts."""
+    if host is None or (access.api_keys and not access.sites.hosts):
+        return
+    authority = Authority.parse(host)
+    name = authority.host if authority else host
+    if not (authority and (access.sites.allows_host(name) or name in own_names)):
+        raise PermissionDeniedError(
+            f"This server does not answer to the host name {quote(name)}. Call it at localhost or "
+            "an IP address, or list the name in --allowed-hosts."
+        )
+
+
+def check_origin(access: Access, headers: Mapping[str, str]) -> None:
+    """A browser sends a simple POST with no preflight, so withholding CORS would not stop it."""
+    origin, sites = headers.get("origin"), access.sites
+    if origin is None or sites.allows_origin(origin):
+        return
+    if not sites.is_own_origin(origin, headers.get("host", "")):
+        raise PermissionDeniedError(
+            f"Web pages of the origin {quote(origin)} may not call this server. To let them, list "
+            "the origin in --allowed-origins."
+        )
+
+
+def is_local(access: Access, peer: str, host: str, headers: Mapping[str, str]) -> bool:
+    """Whether the request began on this machine. `peer` is the connection's other address.
+
+    A proxy on this machine connects from loopback too, and shows itself by `Host` or by a header.
+    """
+    authority, origin, sites = Authority.parse(host), headers.get("origin"), access.sites
+    return (
+        is_loopback(peer)
+        and authority is not None
+        and is_loopback(authority.host)
+        and not any(name.startswith(_FORWARDING) for name in headers)
+        and (origin is None or sites.names_origin(origin) or sites.is_own_origin(origin, host))
+    )
+
+
+def identify(access: Access, authorization: str | None, *, local: bool = False) -> Caller:
     """Refuses a caller without a known key, if the server has API keys."""
     scheme, _, key = (authorization or "").strip().partition(" ")
     digest = key_digest(key.strip().encode(errors="replace") if scheme.lower() == "bearer" else b"")
     admin = _among(digest, access.admin_keys)
     if not access.api_keys:
-        return Caller(admin=admin or not access.admin_keys)
+        return Caller(admin=admin if access.admin_keys else local)
     if _among(digest, access.api_keys) or admin:
         return Caller(digest.hex()[:32], admin)
     if authorization is None:
@@ -28,6 +84,12 @@ def identify(access: Access, authorization: str | None) -> Caller:
 def require_admin(access: Access) -> None:
     if current_exchange().caller.admin:
         return
+    if not access.admin_keys and not access.api_keys:
+        raise PermissionDeniedError(
+            "This server has no keys, so only its own machine may administer it: at localhost or "
+            "127.0.0.1, not through a proxy, and from a web page only if --allowed-origins names "
+            "it. For other callers, start it with --admin-key or --admin-key-file."
+        )
     if not access.admin_keys:
         raise PermissionDeniedError(
             "Administration is off, because this server has API keys and no administration key. "
@@ -37,6 +99,12 @@ def require_admin(access: Access) -> None:
         "This call needs the server's administration key. Send it as 'Authorization: Bearer KEY'. "
         "instep's own clients read INSTEP_ADMIN_KEY."
     )
+
+
+def require_caller(access: Access) -> None:
+    """Work that has lost its caller must not run in a cache that no key owns."""
+    if access.api_keys and not current_exchange().caller.owner:
+        raise InstepError("This server has API keys, and the request has no known caller.")
 
 
 def private_salt(cache_salt: str) -> str:

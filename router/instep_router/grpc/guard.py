@@ -1,17 +1,18 @@
-"""What every call of `instep.v1` passes through: an id, the key, time limits, and the journal."""
+"""What every call of `instep.v1` passes through: an id, the gate, time limits, and the journal."""
 
 import asyncio
 import contextlib
-import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from functools import partial
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 from google.protobuf.message import Message
 
 from instep_core.errors import InvalidRequestError
-from instep_router.access.gate import identify, require_admin
+from instep_core.timers import AwakeClock, awake_timeout
+from instep_router.access.gate import check_origin, identify, is_local, require_admin
 from instep_router.config import RouterConfig
 from instep_router.exchange import REQUEST_ID_HEADER, Exchange, serving
 from instep_router.grpc.parsing import parse
@@ -58,7 +59,11 @@ class Guard(grpc.aio.ServerInterceptor):
         with serving(Exchange.of(headers)) as exchange:
             named = ((REQUEST_ID_HEADER, exchange.request_id),)
             try:
-                exchange.caller = identify(config.access, headers.get("authorization"))
+                # A gRPC-Web proxy passes a page's origin on.
+                check_origin(config.access, headers)
+                # grpcio does not show the call's host name. No browser can rebind to this port.
+                local = is_local(config.access, _peer(context), "localhost", headers)
+                exchange.caller = identify(config.access, headers.get("authorization"), local=local)
                 if route in _ADMINISTRATION:
                     require_admin(config.access)
                 request = parse(handler.request_deserializer, await self._read(context))
@@ -78,7 +83,7 @@ class Guard(grpc.aio.ServerInterceptor):
 
     async def _read(self, context: _Context) -> bytes:
         try:
-            async with asyncio.timeout(self._config.client_timeout):
+            async with awake_timeout(self._config.client_timeout):
                 data = await context.read()
         except TimeoutError:
             raise upload_stalled(self._config.client_timeout) from None
@@ -94,25 +99,26 @@ class Guard(grpc.aio.ServerInterceptor):
     ) -> None:
         patience = self._config.client_timeout
         loop = asyncio.get_running_loop()
+        clock = AwakeClock(patience / 5)
         writing_since: float | None = None
         timer: asyncio.TimerHandle
 
         # One timer for the call, since one for each message would be a cost on every token.
         def check() -> None:
             nonlocal timer
-            waited = 0.0 if writing_since is None else time.monotonic() - writing_since
-            if waited < patience:
-                timer = loop.call_later(patience - waited, check)
+            now = clock()
+            if writing_since is None or now - writing_since < patience:
+                timer = loop.call_later(patience / 10, check)
             else:
                 limit.reschedule(0)
 
-        timer = loop.call_later(patience, check)
+        timer = loop.call_later(patience / 10, check)
         try:
             # gRPC would leave a cancelled generator to the garbage collector, and its jobs running.
             async with contextlib.aclosing(replies), asyncio.timeout(None) as limit:
                 try:
                     async for reply in replies:
-                        writing_since = time.monotonic()
+                        writing_since = clock()
                         if headers:
                             await context.send_initial_metadata(headers)
                             headers = ()
@@ -124,6 +130,12 @@ class Guard(grpc.aio.ServerInterceptor):
             if limit.expired():
                 raise reader_stalled(patience) from None
             raise
+
+
+def _peer(context: _Context) -> str:
+    """The address in `ipv4:127.0.0.1:5000` or `ipv6:%5B::1%5D:5000`."""
+    address = unquote(context.peer()).partition(":")[2].rpartition(":")[0]
+    return address.strip("[]")
 
 
 async def _only(answer: Callable[[], Awaitable[Message]]) -> AsyncGenerator[Message, None]:

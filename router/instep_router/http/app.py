@@ -9,6 +9,7 @@ from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
 
 from instep_core.errors import InvalidRequestError
+from instep_router.access.cors import Cors
 from instep_router.checks import quote, suggest
 from instep_router.error_table import describe
 from instep_router.events import ModelCard
@@ -115,7 +116,9 @@ def create_app(router: Router, mounts: Mounts) -> FastAPI:
         return json_response(error_object(failure), error.status_code, error.headers)
 
     # Inside Starlette's own handler of errors, which would log their text.
-    app.add_middleware(Entrance, access=router.config.access, journal=mounts.journal)
+    app.add_middleware(Entrance, config=router.config, journal=mounts.journal)
+    # Outside the entrance: a preflight request has no key, and a page has to read refusals.
+    app.add_middleware(Cors, sites=router.config.access.sites)
     return app
 
 

@@ -1,14 +1,15 @@
-"""What every HTTP request passes through before its route: an id, the key, and the journal."""
+"""What every HTTP request passes through before its route: an id, the gate, and the journal."""
 
 import math
 
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from instep_router.access.config import Access
-from instep_router.access.gate import identify
+from instep_router.access.gate import check_host, check_origin, identify, is_local
+from instep_router.access.sites import own_names
+from instep_router.config import RouterConfig
 from instep_router.error_table import describe
-from instep_router.exchange import REQUEST_ID_HEADER, Exchange, serving
+from instep_router.exchange import REQUEST_ID_HEADER, Caller, Exchange, serving
 from instep_router.http.answer import json_response
 from instep_router.http.replies import error_object
 from instep_router.journal import Journal
@@ -17,9 +18,10 @@ _PROBES = frozenset({"/health", "/live", "/metrics"})
 
 
 class Entrance:
-    def __init__(self, app: ASGIApp, access: Access, journal: Journal) -> None:
+    def __init__(self, app: ASGIApp, config: RouterConfig, journal: Journal) -> None:
         self._app = app
-        self._access = access
+        self._access = config.access
+        self._own_names = own_names(config.host)
         self._journal = journal
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -40,8 +42,12 @@ class Entrance:
 
         with serving(exchange):
             try:
+                # Load balancers and scrapers ask for the probes under any name.
                 if not probe:
-                    exchange.caller = identify(self._access, headers.get("authorization"))
+                    check_host(self._access, headers.get("host"), self._own_names)
+                check_origin(self._access, headers)
+                if not probe:
+                    exchange.caller = self._identify(scope, headers)
                 await self._app(scope, receive, pass_on)
             except Exception as error:
                 response = _refusal(error)
@@ -50,6 +56,11 @@ class Entrance:
             finally:
                 if not probe:
                     self._journal.record(exchange, "http", _route(scope), answered=answered)
+
+    def _identify(self, scope: Scope, headers: dict[str, str]) -> Caller:
+        peer, _ = scope.get("client") or ("", 0)
+        local = is_local(self._access, peer, headers.get("host", ""), headers)
+        return identify(self._access, headers.get("authorization"), local=local)
 
 
 def _refusal(error: Exception) -> Response:

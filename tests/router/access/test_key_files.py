@@ -54,13 +54,13 @@ def test_the_settings_that_travel_hold_no_key():
 @pytest.mark.parametrize(
     ("flags", "outcomes"),
     [
-        ({}, "admin admin admin"),
+        ({}, "user user user"),
         ({"admin_key": "root"}, "user user admin"),
         ({"api_key": "ann"}, "refused user refused"),
         ({"api_key": "ann", "admin_key": "root"}, "refused user admin"),
     ],
 )
-def test_what_each_caller_may_do(flags, outcomes):
+def test_what_each_remote_caller_may_do(flags, outcomes):
     access = read_access(**flags)
 
     def outcome(header):
@@ -74,6 +74,18 @@ def test_what_each_caller_may_do(flags, outcomes):
         return "admin"
 
     assert [outcome(h) for h in (None, "Bearer ann", "bearer  root")] == outcomes.split()
+
+
+@pytest.mark.parametrize("flags", [{"api_key": "ann"}, {"admin_key": "root"}])
+def test_a_key_of_any_kind_ends_the_trust_in_local_callers(flags):
+    assert identify(read_access(), "Bearer ann", local=True).admin
+    assert not identify(read_access(**flags), "Bearer ann", local=True).admin
+
+
+@pytest.mark.parametrize("flags", [{}, {"api_key": "ann"}, {"admin_key": "root"}])
+def test_a_call_that_no_front_identified_is_no_administrator(flags):
+    with pytest.raises(PermissionDeniedError):
+        require_admin(read_access(**flags))
 
 
 def test_tls_files_are_checked(tmp_path_factory):
