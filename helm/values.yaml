@@ -33,15 +33,22 @@ secrets:
   hubToken: {name: "", key: token}
   # Every entry of this Secret is an API key. Without it, the API is open.
   apiKeys: {name: ""}
+  # Needed to drain or reset caches, except by port-forwarding to a release with no keys at all.
   adminKey: {name: "", key: key}
   # Of type kubernetes.io/tls, for HTTP and gRPC.
   tls: {name: ""}
   # Generated at the first install if it has no name.
   rayToken: {name: "", key: auth_token}
-  # A redis:// URL. Without it, each router keeps its own contexts in memory.
+  # A redis:// URL. Without it, contexts are in the memory of Ray's head, and end with it.
   contextStore: {name: "", key: url}
   # A redis:// URL for the state of Ray's head, so that streams survive its restart.
   headRedis: {name: "", key: url}
+
+# Host names at which clients call, beside the Service's own and ingress.host: that of a load
+# balancer, say, or *.svc.my.domain. With secrets.apiKeys and an empty list, any name is answered.
+allowedHosts: []
+# Origins of the web pages that may call, such as https://app.example.com.
+allowedOrigins: []
 
 # Seconds that running requests get to finish when a pod is told to stop.
 drainTimeout: 30
@@ -55,7 +62,8 @@ extraVolumeMounts: []
 
 head:
   resources:
-    requests: {cpu: 250m, memory: 1Gi}
+    # It also holds contexts, up to --context-memory.
+    requests: {cpu: 250m, memory: 2Gi}
   nodeSelector: {}
   tolerations: []
   affinity: {}

@@ -45,6 +45,22 @@
 ) }}
 {{- end }}
 
+{{/* API keys already stop DNS rebinding, so with them host names are checked only on request. */}}
+{{- define "instep.siteFlags" -}}
+{{- $hosts := list }}
+{{- if or .Values.allowedHosts (not .Values.secrets.apiKeys.name) }}
+{{- $name := include "instep.name" . }}
+{{- $qualified := printf "%s.%s" $name .Release.Namespace }}
+{{- $hosts = list $name $qualified (printf "%s.svc" $qualified) (printf "%s.svc.cluster.local" $qualified) }}
+{{- if .Values.ingress.enabled }}{{ $hosts = append $hosts .Values.ingress.host }}{{ end }}
+{{- $hosts = concat $hosts (.Values.allowedHosts | default list) }}
+{{- end }}
+{{- include "instep.flags" (dict
+  "allowed-hosts" (join "," $hosts)
+  "allowed-origins" (join "," .Values.allowedOrigins)
+) }}
+{{- end }}
+
 {{- define "instep.lastArguments" -}}
 {{- range .Values.extraArgs -}}
 - {{ include "instep.literal" . }}

@@ -97,4 +97,6 @@ spec:
 {{- define "instep.raySettings" -}}
 - {name: RAY_worker_niceness, value: "0"}
 - {name: RAY_memory_monitor_refresh_ms, value: "0"}
+{{- /* Or Ray would drop the calls of a process that is only paused. */}}
+- {name: RAY_grpc_keepalive_timeout_ms, value: "2147483647"}
 {{- end }}

@@ -45,6 +45,7 @@ spec:
             - --host=0.0.0.0
             - --http-port=8000
             - --grpc-port=50051
+            {{- include "instep.siteFlags" . | indent 12 }}
             {{- if $secrets.apiKeys.name }}
             - --api-key-file=/secrets/api-keys
             {{- end }}

@@ -11,8 +11,12 @@ import yaml
 
 import instep
 from instep._cli import app
+from instep._cli.flags import words
 from instep_cluster.config import MAX_ROUTERS, MAX_WORKERS
 from instep_core.config import MAX_DRAFT_TOKENS, DType, Quantization
+from instep_core.errors import PermissionDeniedError
+from instep_router.access.config import read_access
+from instep_router.access.gate import check_host
 from tests.support.deploy.chart import (
     CHART,
     EVERYTHING,
@@ -50,12 +54,12 @@ def everything():
 
 def parsed(release, role):
     """The pod's command, as instep's own parser reads it."""
-    words, variables = command_and_environment(release.container(role), "10.0.0.7", SECRETS)
-    assert words[0] == "instep"
-    command = COMMANDS[words[1]]
+    arguments, variables = command_and_environment(release.container(role), "10.0.0.7", SECRETS)
+    assert arguments[0] == "instep"
+    command = COMMANDS[arguments[1]]
     known = {parameter.envvar for parameter in command.params}
     assert {name for name in variables if name.startswith("INSTEP_")} <= known
-    return command.make_context(words[1], words[2:]).params
+    return command.make_context(arguments[1], arguments[2:]).params
 
 
 @pytest.mark.parametrize("values", [*EXAMPLES.values(), EVERYTHING], ids=[*EXAMPLES, "everything"])
@@ -78,6 +82,35 @@ def test_values_reach_their_flags(everything):
     scaling = parsed(Release(EVERYTHING, KUBERAY), "router")
     assert (scaling["min_workers"], scaling["max_workers"]) == (1, 4)
     assert (scaling["tensor_parallel"], scaling["draft"]) == (2, "ngram")
+
+
+def answers_to(release, host):
+    flags = parsed(release, "router")
+    key = "key" if flags["api_key_file"] else None
+    try:
+        check_host(read_access(api_key=key, allowed_hosts=words(flags["allowed_hosts"])), host, ())
+    except PermissionDeniedError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("mode", [{}, KUBERAY], ids=["plain", "kuberay"])
+def test_routers_without_keys_answer_only_to_the_releases_names(mode):
+    release = Release(mode, {"ingress": {"enabled": True, "host": "*.llm.test"}})
+    (url,) = [entry["value"] for entry in release.container("test")["env"]]
+    service = ["instep-llm.team", "instep-llm.team.svc", "instep-llm.team.svc.cluster.local"]
+    for host in (url.removeprefix("http://"), *service, "a.llm.test", "localhost:9000", "10.0.0.7"):
+        assert answers_to(release, host), host
+    for host in ("example.org", "instep-llm.team.svc.example.org"):
+        assert not answers_to(release, host), host
+
+
+def test_routers_with_keys_check_names_once_some_are_listed(everything):
+    assert answers_to(Release({"secrets": {"apiKeys": {"name": "keys"}}}), "example.org")
+    names = ("example.org", "a.corp.test", "llm.test", "instep-llm")
+    assert [answers_to(everything, host) for host in names] == [False, True, True, True]
+    origins = words(parsed(everything, "router")["allowed_origins"])
+    assert list(origins) == EVERYTHING["allowedOrigins"]
 
 
 def test_the_chart_and_the_command_have_the_same_flags():
@@ -120,7 +153,7 @@ def test_a_name_stays_one_argument(text):
     release = Release({"model": {"name": text, "servedName": text}, "draft": {"source": text}})
     for role in ("router", "worker"):
         flags = parsed(release, role)
-        assert flags["model"] == flags["served_model_name"] == text
+        assert [flags["model"]] == flags["served_model_name"] == [text]
     assert flags["draft"] == text
 
 

@@ -51,6 +51,8 @@ def test_each_value_outside_the_schema_is_named():
         "model.dtype=float8",
         "model.maxContext=1",
         "model.servedName=a\nb",
+        "allowedHosts[0]=https://llm.test",
+        "allowedOrigins[0]=app.test",
         "draft.tokens=99",
         "drainTimeout=30s",
         "image.repository=instep:1",
@@ -63,7 +65,7 @@ def test_each_value_outside_the_schema_is_named():
     ]
     # Helm 3 parts a path with dots, and Helm 4 with slashes.
     error = refusal(*(f"--set={setting}" for setting in settings)).replace("/", ".")
-    assert [setting for setting in settings if setting.partition("=")[0] not in error] == []
+    assert [setting for setting in settings if re.split(r"[=\[]", setting)[0] not in error] == []
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,8 @@ EVERYTHING = {
         "contextStore": {"name": "redis"},
         "headRedis": {"name": "redis"},
     },
+    "allowedHosts": ["*.corp.test"],
+    "allowedOrigins": ["https://app.test", "vscode-webview://*"],
     "extraArgs": ["--cache-tokens=4096"],
     "extraEnv": [{"name": "TZ", "value": "UTC"}],
     "extraVolumes": [{"name": "extra", "emptyDir": {}}],
