@@ -20,9 +20,11 @@ from instep_core.model_folder import (
     check_weight_file,
     list_files,
     missing_shard,
+    named_weights,
+    read_generation_config,
     read_json,
-    read_optional_json,
     read_preprocessor_config,
+    refuse_adapter,
     weight_names,
 )
 
@@ -34,7 +36,7 @@ class ModelFiles:
     name: str  # as the user gave it
     folder: Path
     config: dict[str, Any]
-    generation_config: dict[str, Any]  # empty if the model has none
+    generation_config: dict[str, Any]  # config.json's settings, if the model has none
     weight_files: tuple[Path, ...]  # safetensors
     preprocessor_config: dict[str, Any] = field(default_factory=dict)  # the image processor's
     gguf: GgufFile | None = None  # if set, nothing else in the folder is read
@@ -89,22 +91,24 @@ def _safetensors_files(
 ) -> ModelFiles:
     def read_config(path: Path) -> dict[str, Any]:
         config = read_json(path)
+        if "configuration_files" in config:
+            raise ConfigError(
+                f"{CONFIG} of {model!r} sets configuration_files, which is not supported. "
+                f"Save the one that you want as {CONFIG}."
+            )
         check(config)
         return config
 
-    folder = (
-        folder
-        or model_hub.cached_folder(model, revision, weights=weights)
-        or model_hub.download(model, revision, read_config, weights=weights)
-    )
+    folder = folder or model_hub.model_folder(model, revision, read_config, weights=weights)
     present = list_files(folder)
+    refuse_adapter(model, present)
     if CONFIG not in present:
         raise ConfigError(
             f"The folder {folder} has no {CONFIG}. "
             "Name the folder that holds it and the weights, or a GGUF model."
         )
     config = read_config(folder / CONFIG)
-    shards = weight_names(model, folder, present) if weights else []
+    shards = weight_names(model, folder, present, named_weights(model, config)) if weights else []
     for name in shards:
         if not (folder / name).is_file():
             raise missing_shard(model, name)
@@ -113,7 +117,7 @@ def _safetensors_files(
         name=model,
         folder=folder,
         config=config,
-        generation_config=read_optional_json(folder / "generation_config.json"),
+        generation_config=read_generation_config(folder, config),
         weight_files=tuple(folder / name for name in shards),
         preprocessor_config=read_preprocessor_config(folder),
     )

@@ -1,7 +1,8 @@
 """Reads the files of a model's folder, and says in one line what is wrong with them."""
 
 import json
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -12,7 +13,14 @@ from instep_core.errors import ConfigError
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
+GENERATION_CONFIG = "generation_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 
+_TOKENIZER_SETTINGS = (TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json")
+# A tokenizer's settings may name another file for each version of transformers.
+_PIPELINE = re.compile(r"tokenizer(\.[\d.]+)?\.json")
+_ADAPTER_CONFIG = "adapter_config.json"
 _LFS_POINTER = b"version https://git-lfs"
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 
@@ -30,6 +38,14 @@ def read_text(path: Path) -> str:
         raise ConfigError(
             f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8 or fetch it again."
         ) from error
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        refuse_lfs_pointer(path)
+        return path.read_bytes()
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
 
@@ -58,6 +74,19 @@ def read_preprocessor_config(folder: Path) -> dict[str, Any]:
     return read_optional_json(folder / "preprocessor_config.json")
 
 
+def read_generation_config(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
+    """Without that file, transformers looks for its settings in config.json, at both levels."""
+    if (folder / GENERATION_CONFIG).exists():
+        return read_json(folder / GENERATION_CONFIG)
+    settings = [*text_config(config).items(), *config.items()]
+    return {name: value for name, value in settings if value is not None}
+
+
+def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    nested = config.get("text_config")
+    return nested if isinstance(nested, dict) else config
+
+
 def list_files(folder: Path) -> set[str]:
     try:
         return {path.name for path in folder.iterdir() if path.is_file()}
@@ -65,8 +94,46 @@ def list_files(folder: Path) -> set[str]:
         raise ConfigError(f"Cannot read the folder {folder}: {error.strerror}.") from error
 
 
-def weight_names(model: str, folder: Path, available: Collection[str]) -> list[str]:
+def tokenizer_names(available: Collection[str]) -> list[str]:
+    """Which files decide the tokenizer."""
+    vocabulary = sorted(filter(_PIPELINE.fullmatch, available))
+    if "tokenizer.json" not in available:
+        vocabulary += [*VOCABULARIES, "merges.txt"]
+    return [name for name in (*_TOKENIZER_SETTINGS, *vocabulary) if name in available]
+
+
+def refuse_adapter(model: str, available: Collection[str]) -> None:
+    """transformers would apply it, so the weights beside it are another model."""
+    weights = sorted(name for name in available if name.startswith("adapter_model."))
+    if _ADAPTER_CONFIG in available and weights:
+        raise ConfigError(
+            f"Model {model!r} has an adapter ({_ADAPTER_CONFIG} and {weights[-1]}), and adapters "
+            "are not served. Merge it into the weights with PEFT's merge_and_unload(), or name a "
+            "folder without those two files."
+        )
+
+
+def named_weights(model: str, config: Mapping[str, Any]) -> str | None:
+    """The file or index that config.json names in place of the usual ones."""
+    name = config.get("transformers_weights")
+    if name is None or (isinstance(name, str) and _is_shard_name(name.removesuffix(".index.json"))):
+        return name
+    raise ConfigError(
+        f"transformers_weights in {CONFIG} of {model!r} is {name!r}; "
+        "expected a .safetensors file, or an index of them, inside the model's folder."
+    )
+
+
+def weight_names(
+    model: str, folder: Path, available: Collection[str], named: str | None = None
+) -> list[str]:
     """Which files hold the weights. An index that is `available` must already be in `folder`."""
+    if named is not None:
+        if named not in available and not (folder / named).is_file():
+            raise ConfigError(
+                f"Model {model!r} lacks {named!r}, which transformers_weights in {CONFIG} names."
+            )
+        return _shard_names(folder / named) if named.endswith(".json") else [named]
     if WEIGHTS in available:
         return [WEIGHTS]
     if WEIGHT_INDEX in available:

@@ -6,7 +6,7 @@ import re
 import secrets
 import threading
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,12 +16,13 @@ import tokenizers
 from instep_core.errors import ConfigError, InvalidRequestError
 from instep_core.gguf import vocabulary
 from instep_core.model_files import ModelFiles
-from instep_core.model_folder import one_line
-from instep_core.tokenizer_files import read_pipeline, steps_of
+from instep_core.model_folder import one_line, text_config
+from instep_core.tokenizer_files import read_pipeline
 
 Span = tuple[int, int]  # of characters: start, and one past the end
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_TAG = re.compile(r"<\S+>|\[\S+\]")
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -56,12 +57,15 @@ class Tokenizer:
         pipeline: tokenizers.Tokenizer,
         named_tokens: Mapping[str, str],
         end_token_ids: Iterable[int] = (),
+        pipeline_hash: str | None = None,
     ) -> None:
+        """`pipeline_hash`, a SHA-256 of the saved pipeline, spares `digest` saving it again."""
         pipeline.no_truncation()
         pipeline.no_padding()
         self._pipeline = pipeline
+        self._pipeline_hash = pipeline_hash
         self._added = pipeline.get_added_tokens_decoder()
-        self._literal: _LiteralPipeline | None = None
+        self._literal: dict[frozenset[str], _LiteralPipeline] = {}
         self._spellings: dict[int, bytes] = {}
         self._literal_lock = threading.Lock()
 
@@ -74,7 +78,7 @@ class Tokenizer:
         eos = self.special_tokens.get(named_tokens.get("eos_token", ""))
         self.end_token_ids = frozenset(end_token_ids).union(() if eos is None else (eos,))
 
-        steps = {step["type"]: step for step in steps_of(pipeline.decoder)}
+        steps = {step["type"]: step for step in _steps_of(pipeline.decoder)}
         self._byte_level = "ByteLevel" in steps
         self._byte_fallback = "ByteFallback" in steps
         # SentencePiece puts a space before a text, and takes it off again when decoding.
@@ -87,27 +91,45 @@ class Tokenizer:
     def digest(self) -> str:
         """A SHA-256 of all that decides ids and text. It depends on no path or process."""
         names = json.dumps([sorted(self.named_tokens.items()), sorted(self.end_token_ids)])
-        return hashlib.sha256((names + self._pipeline.to_str()).encode()).hexdigest()
+        saved = self._pipeline_hash or hashlib.sha256(self._pipeline.to_str().encode()).hexdigest()
+        return hashlib.sha256((names + saved).encode()).hexdigest()
+
+    def markers(self, template: str = "") -> dict[str, int]:
+        """The special tokens, and the other added tokens that give a prompt its structure.
+
+        Files differ in which they call special, so these are known by a bar, as in `<|"|>`, or as
+        tags that `template` writes. Gemma's `<table>` is neither.
+        """
+        return self.special_tokens | {
+            token.content: token_id
+            for token_id, token in self._added.items()
+            if _TAG.fullmatch(token.content) and ("|" in token.content or token.content in template)
+        }
 
     def encode(
         self, text: str, *, add_special_tokens: bool = True, parse_special: bool = True
     ) -> list[int]:
         """With `parse_special` off, the spelling of a special token is ordinary text."""
-        pipeline = self._pipeline if parse_special else self._literal_pipeline().pipeline
+        pipeline = self._pipeline if parse_special else self._literal_pipeline(None).pipeline
         return list(_encode(pipeline, text, add_special_tokens).ids)
 
     def encode_with_offsets(
-        self, text: str, *, special_spans: Sequence[Span] | None = None
+        self,
+        text: str,
+        *,
+        special_spans: Sequence[Span] | None = None,
+        markers: Mapping[str, int] | None = None,
     ) -> tuple[list[int], list[int]]:
         """The ids, with nothing added around them, and the character at which each starts.
 
         If `special_spans` is given, in order, only the spellings there are special tokens.
+        `markers` says which tokens that holds for.
         """
         if special_spans is None:
             encoding = _encode(self._pipeline, text, False)
             return encoding.ids, [start for start, _ in encoding.offsets]
 
-        literal = self._literal_pipeline()
+        literal = self._literal_pipeline(markers)
         pieces, done = [], 0
         moved_from, moved_by = [0], [0]
         for start, end in special_spans:
@@ -154,20 +176,22 @@ class Tokenizer:
             return bytes.fromhex(byte[1])
         return piece.replace("▁", " ").encode()
 
-    def _literal_pipeline(self) -> _LiteralPipeline:
+    def _literal_pipeline(self, markers: Mapping[str, int] | None) -> _LiteralPipeline:
         # A second copy, since the switch is not per call. Most servers never need it.
+        markers = markers or self.markers()
+        key = frozenset(markers)
         with self._literal_lock:
-            if self._literal is None:
-                self._literal = self._build_literal_pipeline()
-            return self._literal
+            if key not in self._literal:
+                self._literal[key] = self._build_literal_pipeline(markers)
+            return self._literal[key]
 
-    def _build_literal_pipeline(self) -> _LiteralPipeline:
+    def _build_literal_pipeline(self, markers: Mapping[str, int]) -> _LiteralPipeline:
         saved = json.loads(self._pipeline.to_str())
         # Merges derived from a SentencePiece vocabulary can build "<s>" out of "<s" and ">".
         if merges := saved["model"].get("merges"):
-            saved["model"]["merges"] = [
-                pair for pair in merges if "".join(pair) not in self.special_tokens
-            ]
+            saved["model"]["merges"] = [pair for pair in merges if "".join(pair) not in markers]
+        for token in saved["added_tokens"]:
+            token["special"] |= token["content"] in markers
         pipeline = tokenizers.Tokenizer.from_str(json.dumps(saved))
         pipeline.encode_special_tokens = True
         secret = secrets.token_hex(16)
@@ -178,25 +202,31 @@ class Tokenizer:
                 rstrip=self._added[token_id].rstrip,
                 normalized=False,
             )
-            for token_id in self.special_ids
+            for token_id in markers.values()
         }
         pipeline.add_tokens(list(aliases.values()))
         ids = {token.content: i for i, token in pipeline.get_added_tokens_decoder().items()}
         return _LiteralPipeline(
             pipeline,
-            alias_of={text: aliases[real].content for text, real in self.special_tokens.items()},
+            alias_of={text: aliases[real].content for text, real in markers.items()},
             real_ids={ids[alias.content]: real for real, alias in aliases.items()},
         )
 
 
 def load_tokenizer(files: ModelFiles) -> Tokenizer:
-    end_token_ids = [
-        *_end_token_ids(files.generation_config, f"generation_config.json of {files.name!r}"),
-        *_end_token_ids(files.config, f"config.json of {files.name!r}"),
-    ]
+    in_config = f"config.json of {files.name!r}"
+    listed = _end_token_ids(files.generation_config, f"generation_{in_config}")
+    others = _end_token_ids(files.config, in_config)
+    listed = listed or others or _end_token_ids(text_config(files.config), in_config)
     try:
-        parts = vocabulary.read_pipeline(files.gguf) if files.gguf else read_pipeline(files)
-        return Tokenizer(*parts, end_token_ids)
+        if files.gguf:
+            return Tokenizer(*vocabulary.read_pipeline(files.gguf), [*listed, *others])
+        pipeline, named_tokens, pipeline_hash = read_pipeline(files)
+        # transformers stops only at the listed ones. An id that a class's default left in
+        # config.json may be an ordinary word, so only a special token is taken from there.
+        added = pipeline.get_added_tokens_decoder()
+        listed += [token for token in others if token in added and added[token].special]
+        return Tokenizer(pipeline, named_tokens, listed, pipeline_hash)
     except ConfigError:
         raise
     except Exception as error:  # `tokenizers` raises nothing narrower.
@@ -216,6 +246,15 @@ def _end_token_ids(config: Mapping[str, object], source: str) -> list[int]:
             f"eos_token_id in {source} is {value!r}; expected a token id or a list of them."
         )
     return [token for token in ids if token >= 0]
+
+
+def _steps_of(decoder: Any) -> Iterator[dict[str, Any]]:
+    """The settings of each step in a pipeline's decoder, which may be a sequence or absent."""
+    pending = [] if decoder is None else [json.loads(decoder.__getstate__())]
+    while pending:
+        step = pending.pop()
+        pending += step.get("decoders", [])
+        yield step
 
 
 def _encode(

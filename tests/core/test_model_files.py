@@ -24,16 +24,20 @@ NEEDED = {
     "config.json": b'\xef\xbb\xbf{\r\n"model_type": "llama"\r\n}\r\n',
     "generation_config.json": b'{"top_k": 5}',
     "tokenizer.json": b"{}",
+    "tokenizer_config.json": b"{}",
+    "additional_chat_templates/tool_use.jinja": b"",
     INDEX: index_of("b.safetensors", "a.safetensors", "a.safetensors"),
     "a.safetensors": TENSORS,
     "b.safetensors": TENSORS,
 }
+ADAPTER = {"adapter_config.json": b"{}", "adapter_model.safetensors": TENSORS}
 UNNEEDED = ("consolidated.safetensors", "onnx/model.onnx", "modeling.py", "pytorch_model.bin")
 
 
 def write(folder, files):
     for name, data in files.items():
         if data is not None:
+            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(data)
     return str(folder)
 
@@ -51,12 +55,14 @@ class FakeHub:
     def __init__(self, cache):
         self.repo = cache / "models--owner--model"
         self.calls, self.transferred, self.failures = 0, [], {}
+        self.files, self.revisions = NEEDED | dict.fromkeys(UNNEEDED), []
 
     def list_repo_files(self, repo, revision):
         self.calls += 1
+        self.revisions.append(revision)
         if "listing" in self.failures:
             raise self.failures["listing"]
-        return [*NEEDED, *UNNEEDED]
+        return list(self.files)
 
     def hf_hub_download(self, repo, name, revision):
         self.calls += 1
@@ -69,7 +75,7 @@ class FakeHub:
         if revision != commit:
             (self.repo / "refs" / (revision or "main")).write_text(commit)
         if not path.exists():
-            path.write_bytes(NEEDED[name])
+            path.write_bytes(self.files[name])
             self.transferred.append(name)
         return str(path)
 
@@ -103,6 +109,11 @@ def test_a_folder_is_read_through_its_index(tmp_path):
         ({"b.safetensors": None}, "lacks 'b.safetensors'"),
         ({"b.safetensors": TENSORS[:-1]}, "damaged or cut off"),
         ({"b.safetensors": b"version https://git-lfs.github.com/spec/v1\n"}, "git lfs pull"),
+        (ADAPTER, "has an adapter (adapter_config.json and adapter_model.safetensors)"),
+        (ADAPTER | {"config.json": None}, "has an adapter"),
+        ({"config.json": b'{"configuration_files": []}'}, "sets configuration_files"),
+        ({"config.json": b'{"transformers_weights": "c.safetensors"}'}, "lacks 'c.safetensors'"),
+        ({"config.json": b'{"transformers_weights": "../a.safetensors"}'}, "inside the model's"),
         ({INDEX: None}, "Fetch the index"),
         ({INDEX: b"{}"}, "no 'weight_map'"),
         *[
@@ -148,6 +159,75 @@ def test_an_interrupted_download_goes_on(hub, name):
     assert "cannot be downloaded: no route" in refusal("owner/model")
     resolve_model("owner/model")
     assert sorted(hub.transferred) == sorted(NEEDED)
+
+
+def cache_as_another_program(hub, *names):
+    for name in ("config.json", *names):
+        hub.hf_hub_download("owner/model", name, None)
+    return hub.repo / "snapshots" / ("c" * 40)
+
+
+@pytest.mark.parametrize("weights", [False, True])
+def test_what_another_program_left_out_is_fetched_from_the_same_commit(hub, weights):
+    folder = cache_as_another_program(
+        hub, "tokenizer.json", INDEX, "a.safetensors", "b.safetensors"
+    )
+    assert resolve_model("owner/model", weights=weights).generation_config == {"top_k": 5}
+    assert sorted(hub.transferred) == sorted(NEEDED)
+    assert hub.revisions == [folder.name]
+
+
+def test_a_file_that_the_model_lacks_is_asked_for_once(hub):
+    del hub.files["generation_config.json"]
+    first, hub.calls = resolve_model("owner/model", weights=False), 0
+    assert resolve_model("owner/model", weights=False) == first
+    assert hub.calls == 0
+
+
+def test_a_deleted_file_or_a_damaged_record_is_made_good(hub):
+    first = resolve_model("owner/model")
+    (record,) = hub.repo.glob("instep/*")
+    for content in (record.read_text(), '{"files": ["conf'):
+        record.write_text(content)
+        (first.folder / "generation_config.json").unlink()
+        assert resolve_model("owner/model") == first
+
+
+def test_without_the_hub_a_cache_must_account_for_the_defaults(hub):
+    folder = cache_as_another_program(hub, *NEEDED.keys() - {"generation_config.json"})
+    hub.failures["listing"] = ConnectionError("no route")
+    assert "The cache has no generation_config.json" in refusal("owner/model")
+    # This is how the hub's client records that a file does not exist.
+    absent = hub.repo / ".no_exist" / folder.name
+    absent.mkdir(parents=True)
+    (absent / "generation_config.json").touch()
+    assert resolve_model("owner/model").folder == folder
+
+
+def test_without_the_hub_a_whole_cache_of_another_program_serves(hub):
+    folder = cache_as_another_program(hub, *NEEDED)
+    hub.failures["listing"] = ConnectionError("no route")
+    assert resolve_model("owner/model").folder == folder
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_an_adapter_on_the_hub_is_refused_before_anything_moves(hub, cached):
+    if cached:
+        cache_as_another_program(hub, *NEEDED)
+    hub.files, hub.transferred = hub.files | ADAPTER, []
+    assert "has an adapter" in refusal("owner/model")
+    assert hub.transferred == []
+
+
+def test_the_settings_that_a_merged_adapter_left_behind_do_no_harm(tmp_path):
+    assert resolve_model(write(tmp_path, NEEDED | {"adapter_config.json": b"{}"})).weight_files
+
+
+def test_without_a_generation_config_the_defaults_are_in_config_json(tmp_path):
+    config = {"top_k": 3, "top_p": None, "text_config": {"top_k": 4, "top_p": 0.5}}
+    change = {"config.json": json.dumps(config).encode(), "generation_config.json": None}
+    settings = resolve_model(write(tmp_path, NEEDED | change)).generation_config
+    assert (settings["top_k"], settings["top_p"]) == (3, 0.5)
 
 
 def test_a_config_is_refused_before_anything_else_moves(hub):

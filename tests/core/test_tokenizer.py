@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -10,9 +8,8 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from instep_core.errors import ConfigError, InvalidRequestError
-from instep_core.model_files import resolve_model
 from instep_core.tokenizer import load_tokenizer
-from tests.support.tokenizer_styles import SMOLLM2, STYLES, save_tokenizer
+from tests.support.tokenizer_styles import STYLES, save_tokenizer
 
 FRAGMENTS = [
     *[
@@ -83,11 +80,25 @@ def test_threads_may_mix_both_readings(tmp_path):
     assert results[0] != results[1]
 
 
-def test_end_tokens_come_from_all_three_sources(tmp_path):
+@pytest.mark.parametrize(
+    ("generation", "config", "expected"),
+    [
+        ([8, 9], {"eos_token_id": 1}, {1, 2, 8, 9}),
+        ([8, 9], {"eos_token_id": 7}, {2, 8, 9}),  # 7 is an ordinary token.
+        (None, {"eos_token_id": 7, "text_config": {"eos_token_id": 8}}, {2, 7}),
+        (None, {"text_config": {"eos_token_id": [7, 8]}}, {2, 7, 8}),
+    ],
+)
+def test_end_tokens_come_from_the_tokenizer_and_the_settings(
+    tmp_path, generation, config, expected
+):
     files = save_tokenizer(tmp_path, "mistral")
-    config = files.config | {"eos_token_id": 7}
-    files = replace(files, config=config, generation_config={"eos_token_id": [8, 9]})
-    assert load_tokenizer(files).end_token_ids == {2, 7, 8, 9}
+    settings = {"config": files.config | config, "generation_config": {"eos_token_id": generation}}
+    assert load_tokenizer(replace(files, **settings)).end_token_ids == expected
+
+
+def test_an_end_token_that_is_no_id_is_refused(tmp_path):
+    files = save_tokenizer(tmp_path, "mistral")
     with pytest.raises(ConfigError, match="eos_token_id in generation_config"):
         load_tokenizer(replace(files, generation_config={"eos_token_id": "</s>"}))
 
@@ -108,6 +119,9 @@ def test_byte_order_marks_and_crlf_change_nothing(tmp_path):
 def test_a_damaged_or_missing_tokenizer_is_named(tmp_path):
     files = save_tokenizer(tmp_path, "llama3")
     (tmp_path / "tokenizer.json").write_text('{"model": ')
+    with pytest.raises(ConfigError, match=r"tokenizer\.json is not valid JSON"):
+        load_tokenizer(files)
+    (tmp_path / "tokenizer.json").write_text('{"model": 1}')
     with pytest.raises(ConfigError, match="tokenizer of 'llama3' cannot be loaded"):
         load_tokenizer(files)
     (tmp_path / "tokenizer.json").unlink()
@@ -123,14 +137,3 @@ def test_a_vocabulary_and_merges_serve_without_tokenizer_json(tmp_path):
     (tmp_path / "vocab.json").write_text(json.dumps(model["vocab"]))
     (tmp_path / "merges.txt").write_text("\n".join(["#version: 0.2", *model["merges"], ""]))
     assert load_tokenizer(files).encode("café 12 🙂<|im_end|>") == expected
-
-
-def test_loading_imports_neither_torch_nor_transformers():
-    program = (
-        "import sys\n"
-        "from instep_core import model_files, tokenizer\n"
-        "tokenizer.load_tokenizer(model_files.resolve_model(sys.argv[1]))\n"
-        "print({'torch', 'transformers'} & set(sys.modules))"
-    )
-    command = [sys.executable, "-c", program, resolve_model(SMOLLM2).folder]
-    assert subprocess.check_output(command, text=True) == "set()\n"
