@@ -127,7 +127,7 @@ def test_a_card_before_ampere_is_refused(monkeypatch):
 def test_the_numerics_are_part_of_the_fingerprint(llama):
     with no_kernels():
         exact, again, fast = (
-            start_on(blind_backend(numerics=numerics), llama, step_tokens=1)[1].fingerprint
+            start_on(blind_backend(numerics=numerics), llama, step_tokens=1)[1].engine_id
             for numerics in ("exact", "exact", "fast")
         )
     assert exact == again != fast

@@ -15,8 +15,9 @@ from transformers import (
 )
 
 from instep_kernels.cpu.backend import CpuBackend, supported_isas
+from instep_kernels.noise import item_hash, noise_key
 from instep_kernels.reference.backend import ReferenceBackend
-from instep_kernels.sampling import Draw, noise_key
+from instep_kernels.sampling import Draw
 
 CPU = CpuBackend(threads=2)
 
@@ -52,7 +53,9 @@ DRAWS = {
 
 
 def keyed(draw, count, **changes):
-    return [replace(draw, noise_key=noise_key(7, 0, at), **changes) for at in range(count)]
+    return [
+        replace(draw, noise_key=noise_key(7, 0, item_hash(at, 0)), **changes) for at in range(count)
+    ]
 
 
 @pytest.mark.parametrize("name", DRAWS)
@@ -86,7 +89,7 @@ def test_a_row_alone_gives_the_same_bits_on_any_instruction_set(name, isa):
     ]
 
 
-@pytest.mark.parametrize("varying", ["seed", "choice", "position"])
+@pytest.mark.parametrize("varying", ["seed", "choice", "position", "item"])
 @pytest.mark.parametrize(
     ("draw", "warpers"),
     [
@@ -109,7 +112,11 @@ def test_tokens_follow_transformers_distribution(draw, warpers, varying):
     for warper in warpers:
         scores = warper(torch.arange(20)[None], scores)
     shares = scores[0].double().softmax(0).numpy()
-    keys = (noise_key(**{"seed": 1, "choice": 0, "position": 5, varying: i}) for i in range(count))
+
+    def key(seed=1, choice=0, position=5, item=9):
+        return noise_key(seed, choice, item_hash(position, item))
+
+    keys = (key(**{varying: i}) for i in range(count))
     picks = CPU.sample(logits.repeat(count, 1), [replace(draw, noise_key=key) for key in keys])
     seen = np.bincount([pick.token for pick in picks], minlength=40)
     assert not seen[shares == 0].any()

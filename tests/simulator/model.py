@@ -16,6 +16,7 @@ from instep_kernels.sampling import Pick
 from instep_workers.cache.pool import Pool
 from instep_workers.cache.storage import Storage
 from instep_workers.runner import Runner
+from tests.support.noise import with_pending_token
 
 LETTERS = "abcdefghijklmnopqrstuvwxyz"
 END_TOKEN = len(LETTERS)
@@ -93,6 +94,7 @@ class ToyModel(Runner):
         if failing:
             self.short_of_memory = False
             raise DeviceFullError("The toy model ran out of memory.")
+        draws = [with_pending_token(draw, self._last_picks) for draw in draws]
         self._last_picks = [_pick(row, draw) for row, draw in zip(logits, draws, strict=True)]
         return self._last_picks
 

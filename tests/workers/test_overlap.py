@@ -12,6 +12,7 @@ from instep_kernels.cpu.backend import CpuBackend
 from instep_workers.loading.load import load_model
 from instep_workers.startup import build_engine
 from tests.support.engines import GREEDY, SAMPLED, Driver, fresh_engine, random_prompt
+from tests.support.noise import with_pending_token
 from tests.support.traffic import CONTEXT, outcome, run_traffic
 
 
@@ -49,8 +50,14 @@ class LateBackend(CpuBackend):
         return enqueue
 
     def start_sampling(self, logits, draws):
-        picks = self.latest_picks = []
-        self.queue.append(lambda: picks.extend(CpuBackend.sample(self, logits[0], draws)))
+        last, picks = self.latest_picks, []
+        self.latest_picks = picks
+
+        def sample():
+            whole = [with_pending_token(draw, last) for draw in draws]
+            picks.extend(CpuBackend.sample(self, logits[0], whole))
+
+        self.queue.append(sample)
 
         def wait():
             while not picks:

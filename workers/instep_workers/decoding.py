@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from instep_core.errors import EngineError
 from instep_core.messages import FinishReason, Progress, Score, Started
-from instep_kernels.sampling import Draw, Pick, noise_key
+from instep_kernels.noise import noise_key
+from instep_kernels.sampling import Draw, Pick
 from instep_workers.sequence import Sequence
 
 
@@ -16,8 +17,14 @@ def draw_at(sequence: Sequence, position: int) -> Draw:
         return Draw(given=job.prompt[position + 1], alternatives=options.logprobs or 0)
     repetition, penalised = options.repetition_penalty != 1, sequence.penalised
     answer = sequence.table.items[len(job.prompt) : position + 1] if penalised or constraint else []
+    key, pending, table = 0, None, sequence.table
+    if options.temperature:
+        key = noise_key(options.seed, job.choice, table.prefix_hash(min(position + 1, table.known)))
+        if table.pending is not None and position == table.known:
+            pending = table.pending, position
     return Draw(
-        noise_key=noise_key(options.seed, job.choice, position + 1) if options.temperature else 0,
+        noise_key=key,
+        pending=pending,
         temperature=options.temperature,
         top_k=min(options.top_k, 2**31 - 1),
         top_p=options.top_p,
@@ -107,4 +114,4 @@ def _announce(sequence: Sequence) -> Started | None:
     sequence.announced = True
     assert sequence.admitted_at is not None
     waited = sequence.admitted_at - sequence.queued_at
-    return Started(sequence.cached_tokens, waited, tuple(sequence.prompt_scores))
+    return Started(sequence.cached_tokens, waited, sequence.prompt_scores or ())

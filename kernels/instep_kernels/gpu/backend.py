@@ -88,7 +88,7 @@ class GpuBackend(Backend):
         self, logits: Tensor, draws: Sequence[Draw]
     ) -> tuple[Tensor, Callable[[], list[Pick]]]:
         with self.card.working():
-            picks = sampling.start_picks(self.card, logits, draws)
+            picks = sampling.start_picks(self.card, logits, draws, self._latest_picks)
             return picks, sampling.fetch_picks(self.card, picks, draws, logits.shape[1])
 
     def _feed(self, tokens: Tensor, rows: Ints, draws: Ints) -> None:

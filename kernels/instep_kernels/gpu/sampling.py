@@ -10,6 +10,7 @@ from instep_kernels.batch import Ints
 from instep_kernels.gpu import sampling_kernels
 from instep_kernels.gpu.card import Array, Card
 from instep_kernels.gpu.kernels.launch import launch
+from instep_kernels.noise import position_salt
 from instep_kernels.sampling import Draw, Pick
 
 _BLOCK = 2048
@@ -18,8 +19,8 @@ _FLOAT32 = np.finfo(np.float32)
 _SCALES = float(_FLOAT32.tiny), float(_FLOAT32.max)
 
 
-def start_picks(card: Card, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    """The picks, still on the card."""
+def start_picks(card: Card, logits: Tensor, draws: Sequence[Draw], last_picks: Tensor) -> Tensor:
+    """The picks, still on the card. `last_picks` are those of the step before."""
     rows, vocab = logits.shape
     if rows != len(draws) or not 0 < vocab < 2**sampling_kernels.ID_BITS - _BLOCK:
         raise ValueError(f"Cannot make {len(draws)} draws from {rows} rows of {vocab} logits.")
@@ -28,7 +29,9 @@ def start_picks(card: Card, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     floats = np.array([_floats(draw) for draw in draws], np.float64)
     ranks = 1 + max(int(integers[:, 3].max()), 0)
     picks = torch.zeros(ranks, rows, 2, dtype=torch.int32, device=card.device)
-    arguments = logits, _adjusted(card, logits, draws), *card.send([integers, floats]), picks
+    sent_integers, sent_floats = card.send([integers, floats])
+    _extend_noise_keys(card, sent_integers, draws, last_picks)
+    arguments = logits, _adjusted(card, logits, draws), sent_integers, sent_floats, picks
     launch(
         sampling_kernels.pick_tokens, (rows,), *arguments, vocab, rows, warps=_WARPS, BLOCK=_BLOCK
     )
@@ -57,6 +60,24 @@ def feed_picks(card: Card, picks: Tensor, tokens: Tensor, rows: Ints, draws: Int
     launch(sampling_kernels.feed_tokens, (-(-len(rows) // 256),), *arguments, BLOCK=256)
 
 
+def _extend_noise_keys(card: Card, integers: Tensor, draws: Sequence[Draw], picks: Tensor) -> None:
+    pending = [
+        (row, draw.pending[0], _signed(position_salt(draw.pending[1])))
+        for row, draw in enumerate(draws)
+        if draw.pending
+    ]
+    if not pending:
+        return
+    if (last := max(pick for _, pick, _ in pending)) >= picks.shape[1]:
+        raise ValueError(f"A draw awaits draw {last} of {picks.shape[1]}.")
+    arguments = integers, picks, *card.send([np.array(pending, np.int64)]), len(pending)
+    launch(sampling_kernels.extend_noise_keys, (-(-len(pending) // 256),), *arguments, BLOCK=256)
+
+
+def _signed(bits: int) -> int:
+    return bits - (bits >> 63 << 64)
+
+
 def _pick(tokens: list[int], scores: list[float], alternatives: int) -> Pick:
     listed = slice(1, 1 + alternatives if tokens[0] >= 0 else 1)
     return Pick(tokens[0], scores[0], list(zip(tokens[listed], scores[listed], strict=True)))
@@ -66,7 +87,7 @@ def _integers(draw: Draw, vocab: int) -> tuple[int, ...]:
     if draw.given is not None:
         _check_tokens(np.array([draw.given]), vocab)
     return (
-        draw.noise_key - (draw.noise_key >> 63 << 64),
+        _signed(draw.noise_key),
         draw.top_k if draw.top_k < vocab else 0,
         -1 if draw.given is None else draw.given,
         -1 if draw.alternatives is None else min(draw.alternatives, vocab),

@@ -106,12 +106,18 @@ def _cutoff(row, vocab, low, high, needed, peak, scale, BY_MASS: tl.constexpr, B
 
 
 @triton.jit
-def _exponential_noise(key, ids):
-    """`-log(1 - u)` for `instep_kernels.sampling.uniform_noise`."""
-    bits = key + (ids + 1).to(tl.uint64) * tl.full([], 0x9E3779B97F4A7C15, tl.uint64)
+def _mix(key, counters):
+    """SplitMix64, as in `instep_kernels.noise`."""
+    bits = key + (counters + 1).to(tl.uint64) * tl.full([], 0x9E3779B97F4A7C15, tl.uint64)
     bits = (bits ^ (bits >> 30)) * tl.full([], 0xBF58476D1CE4E5B9, tl.uint64)
     bits = (bits ^ (bits >> 27)) * tl.full([], 0x94D049BB133111EB, tl.uint64)
-    whole = ((bits ^ (bits >> 31)) >> 12).to(tl.int64)
+    return bits ^ (bits >> 31)
+
+
+@triton.jit
+def _exponential_noise(key, ids):
+    """`-log(1 - u)` for `instep_kernels.noise.uniform_noise`."""
+    whole = (_mix(key, ids) >> 12).to(tl.int64)
     u = (whole.to(tl.float32) + 0.5) * 2.0**-52
     rest = ((2**52 - 1 - whole).to(tl.float32) + 0.5) * 2.0**-52
     # The small numbers decide among rare tokens, and 1 - u would round them away.
@@ -192,6 +198,19 @@ def pick_tokens(logits, adjusted, integers, floats, picks, vocab, rows, BLOCK: t
             _store_score(result + 2 * rows * (index + 1), row, _id_of(rank), log_total)
     else:
         tl.store(result, token)
+
+
+@kernel
+def extend_noise_keys(integers, picks, pending, rows, BLOCK: tl.constexpr):
+    """Adds the hash of a token in the last step's `picks` to the noise keys of `rows` draws.
+    Each row of `pending` has the draw, the pick and the salt of the token's position."""
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    real = at < rows
+    keys = integers + 4 * tl.load(pending + 3 * at, real, 0)
+    picked = tl.load(picks + 2 * tl.load(pending + 3 * at + 1, real, 0), real, 0)
+    salts = tl.load(pending + 3 * at + 2, real, 0).to(tl.uint64)
+    extended = tl.load(keys, real, 0).to(tl.uint64) + _mix(salts, tl.maximum(picked, 0))
+    tl.store(keys, extended.to(tl.int64), real)
 
 
 @kernel

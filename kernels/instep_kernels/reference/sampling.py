@@ -5,7 +5,8 @@ from collections import Counter
 import numpy as np
 import torch
 
-from instep_kernels.sampling import Draw, Pick, uniform_noise
+from instep_kernels.noise import uniform_noise
+from instep_kernels.sampling import Draw, Pick
 
 
 def adjusted_logits(logits: torch.Tensor, draw: Draw) -> torch.Tensor:

@@ -98,8 +98,9 @@ def run_case(case, ops):
 
 def run_sampling():
     card = Card()
-    draw = Draw(logit_bias=[(1, 1.0)], allowed=np.ones(4, np.int32))
-    picks = sampling.start_picks(card, torch.zeros(1, VOCABULARY), [draw])
+    draw = Draw(logit_bias=[(1, 1.0)], allowed=np.ones(4, np.int32), pending=(0, 1))
+    last_picks = torch.zeros(1, 1, 2, dtype=torch.int32)
+    picks = sampling.start_picks(card, torch.zeros(1, VOCABULARY), [draw], last_picks)
     first = np.zeros(1, np.int32)
     sampling.feed_picks(card, picks, torch.zeros(1, dtype=torch.int32), first, first)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from instep_kernels.batch import NO_SLOT
 from instep_kernels.cache_layers import PAGE_TOKENS
+from instep_kernels.noise import MASK, items_hash
 from instep_workers.cache.prefix_tree import Key, Node
 from instep_workers.cache.storage import Storage, first_live_page, pages_for
 
@@ -54,6 +55,9 @@ class PositionTable:
         """The slots that scheduled steps write, by how many items each will cover."""
         self.kept_path: list[Node] = []
         """The prefix cache's bookmark: its node for each whole page that it has seen."""
+        self._hashed = 0
+        self._hash = 0
+        """`items_hash` of the first `_hashed` items."""
 
     def __len__(self) -> int:
         return len(self.items)
@@ -75,6 +79,16 @@ class PositionTable:
     @property
     def known(self) -> int:
         return len(self.items) - (self.pending is not None)
+
+    def prefix_hash(self, length: int) -> int:
+        """The hash of the first `length` items, for the sampler's noise. None may be pending."""
+        assert length <= self.known
+        if length > self._hashed:
+            self._hash += items_hash(self.items[self._hashed : length], self._hashed)
+        elif length < self._hashed:
+            self._hash -= items_hash(self.items[length : self._hashed], length)
+        self._hashed, self._hash = length, self._hash & MASK
+        return self._hash
 
     def run_around(self, length: int) -> range | None:
         """The unbroken run that a cut after `length` items would break."""
@@ -166,7 +180,7 @@ class PositionTable:
         """Takes the last proposals out of the step. Its state before each of them was saved."""
         assert 0 <= count <= self.drafted
         self.drafted -= count
-        del self.items[len(self.items) - count :]
+        self._drop_items(len(self.items) - count)
         self._unschedule(self.scheduled - count)
 
     def commit(self) -> None:
@@ -199,7 +213,7 @@ class PositionTable:
         self.abort()
         if run := self.run_around(length):
             length = run.start
-        del self.items[length:]
+        self._drop_items(length)
         self.unbroken = [run for run in self.unbroken if run.stop <= length]
         if length < self.committed:
             if self._can_go_back_to(length):
@@ -218,6 +232,11 @@ class PositionTable:
         own, self.pages[group][index] = self.pages[group][index], page
         self._storage.pages.hold(page)
         self._storage.pages.release(own)
+
+    def _drop_items(self, length: int) -> None:
+        if length < self._hashed:
+            self.prefix_hash(length)
+        del self.items[length:]
 
     def _groups_with_shared_tail(self) -> list[list[int]]:
         if self.scheduled % PAGE_TOKENS == 0:

@@ -9,7 +9,8 @@ import torch
 from instep_kernels.comparisons import CASES, LARGE_CASES, Case, compare
 from instep_kernels.ops import Backend
 from instep_kernels.reference.backend import ReferenceBackend
-from instep_kernels.sampling import Draw, noise_key
+from instep_kernels.noise import item_hash, noise_key
+from instep_kernels.sampling import Draw
 from instep_workers import devices
 from instep_workers.check.report import Report, require
 
@@ -61,7 +62,7 @@ def _check_case(backend: Backend, case: Case, *, exact: bool = True) -> str:
 
 def check_sampling(backend: Backend, draw: Draw, rows: int = 24, vocab: int = 50_021) -> str:
     logits = 3 * torch.randn(rows, vocab, generator=torch.Generator().manual_seed(0))
-    draws = [replace(draw, noise_key=noise_key(7, 0, at), alternatives=3) for at in range(rows)]
+    draws = [replace(draw, noise_key=noise_key(7, 0, item_hash(at, 0)), alternatives=3) for at in range(rows)]
     picks = backend.sample(logits, draws)
     for ours, theirs in zip(picks, ReferenceBackend().sample(logits, draws), strict=True):
         found, wanted = ([(p.token, p.logprob), *p.alternatives] for p in (ours, theirs))

@@ -23,7 +23,7 @@ struct Candidate {
 
 uint64_t mass(float weight) { return uint64_t(int64_t(weight * kWholeMass)); }
 
-// In (0, 1). Must equal instep_kernels.sampling.uniform_noise.
+// In (0, 1). Must equal instep_kernels.noise.uniform_noise.
 double uniform_noise(uint64_t key, int token) {
   uint64_t x = key + uint64_t(token + 1) * 0x9e3779b97f4a7c15;
   x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
