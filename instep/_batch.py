@@ -1,37 +1,48 @@
 """Answers many requests at once."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
-from google.protobuf.message import Message
-
+from instep._arguments import entries
 from instep._pacing import MOST_AT_ONCE, Pacer
 from instep._replies import reply
+from instep._requests import read_options
 from instep._results import BatchError, Reply
 from instep._transport import Transport
-from instep_core.errors import InstepError
+from instep_core.errors import InstepError, InvalidRequestError
+from instep_proto.v1.generation_pb2 import Options
+from instep_proto.v1.inference_pb2 import ChatRequest, GenerateRequest
 
 T = TypeVar("T")
+Seeds = int | Iterable[int | None] | None
 
 
 async def answer_all(
-    transport: Transport, items: Sequence[T], request_for: Callable[[T], Message], progress: bool
+    transport: Transport,
+    items: Sequence[T],
+    request_for: Callable[[T], ChatRequest | GenerateRequest],
+    seed: Seeds,
+    progress: bool,
 ) -> list[Reply]:
     from tqdm import tqdm
 
+    seeds = _seed_options(seed, len(items))
     pacer = Pacer()
-    waiting = enumerate(items)
+    waiting = iter(range(len(items)))
     outcomes: dict[int, Reply | Exception] = {}
 
-    async def answer(item: T) -> Reply:
+    async def call(index: int) -> Any:
         # Built only now, so that a large batch does not hold all of its images at once.
-        return reply(await pacer.run(lambda: transport.call(request_for(item))))
+        request = request_for(items[index])
+        request.options.MergeFrom(seeds[index])
+        return await transport.call(request)
 
     async def work() -> None:
-        for index, item in waiting:
+        for index in waiting:
             try:
-                outcomes[index] = await answer(item)
+                outcomes[index] = reply(await pacer.run(partial(call, index)))
             except (InstepError, TimeoutError) as error:
                 outcomes[index] = error
             bar.update()
@@ -45,3 +56,17 @@ async def answer_all(
     if len(replies) < len(results):
         raise BatchError(results)
     return replies
+
+
+def _seed_options(seed: Seeds, count: int) -> list[Options]:
+    """Each request's seed. All are checked before any request is sent."""
+    if isinstance(seed, str | bytes) or not isinstance(seed, Iterable):
+        return [read_options({"seed": seed})] * count
+    seeds = [read_options({"seed": each}) for _, each in entries("seed", seed)]
+    if len(seeds) != count:
+        raise InvalidRequestError(
+            f"seed has {len(seeds)} entries for {count} requests; expected one for each, "
+            "or a single integer for all.",
+            "seed",
+        )
+    return seeds

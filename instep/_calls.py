@@ -4,10 +4,16 @@ from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from typing import Unpack
 
 from instep._arguments import build, entries
-from instep._batch import answer_all
+from instep._batch import Seeds, answer_all
 from instep._contexts import AsyncContext
 from instep._messages import Messages, read_messages
-from instep._options import ChatOptions, Options, TemplateOptions
+from instep._options import (
+    ChatOptions,
+    Options,
+    TemplateOptions,
+    UnseededChatOptions,
+    UnseededOptions,
+)
 from instep._replies import chunks, reply
 from instep._requests import (
     chat_fields,
@@ -43,15 +49,20 @@ class Calls:
         self,
         conversations: Iterable[Messages],
         *,
+        seed: Seeds = None,
         progress: bool = True,
-        **options: Unpack[ChatOptions],
+        **options: Unpack[UnseededChatOptions],
     ) -> list[Reply]:
-        """Answers any number of conversations, in order. If some fail, raises `BatchError`."""
+        """Answers any number of conversations, in order. If some fail, raises `BatchError`.
+
+        `seed` is one seed for all, or a list with one for each.
+        """
         fields = chat_fields(options)
         return await answer_all(
             self._transport,
             [messages for _, messages in entries("conversations", conversations)],
             lambda messages: build(pb.ChatRequest, **fields, messages=read_messages(messages)),
+            seed,
             progress,
         )
 
@@ -72,15 +83,20 @@ class Calls:
         self,
         prompts: Iterable[str | Sequence[int]],
         *,
+        seed: Seeds = None,
         progress: bool = True,
-        **options: Unpack[Options],
+        **options: Unpack[UnseededOptions],
     ) -> list[Reply]:
-        """Continues any number of prompts, in order. If some fail, raises `BatchError`."""
+        """Continues any number of prompts, in order. If some fail, raises `BatchError`.
+
+        `seed` is one seed for all, or a list with one for each.
+        """
         chosen = read_options(options)
         return await answer_all(
             self._transport,
             [prompt for _, prompt in entries("prompts", prompts)],
             lambda prompt: build(pb.GenerateRequest, options=chosen, **prompt_fields(prompt)),
+            seed,
             progress,
         )
 

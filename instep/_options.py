@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 
-class Options(TypedDict, total=False):
-    """How an answer is chosen, ended and reported. Defaults come from the model's own config."""
+class UnseededOptions(TypedDict, total=False):
+    """Every `Options` but `seed`, of which a batch may have one for each request."""
 
     max_tokens: int | None
     """By default the rest of the context in a chat, 128 in an infill, and otherwise 16."""
@@ -18,8 +18,6 @@ class Options(TypedDict, total=False):
     frequency_penalty: float | None
     repetition_penalty: float | None
     logit_bias: Mapping[int, float] | None
-    seed: int | None
-    """Without one, a seed is drawn, and the reply carries it."""
     n: int | None
     """How many choices to give."""
     stop: str | Sequence[str] | None
@@ -33,6 +31,8 @@ class Options(TypedDict, total=False):
     """Requests share cached prefixes only if their salts are equal."""
     priority: int | None
     """From -100 to 100, and 0 by default. Lower runs sooner."""
+    system_fingerprint: str | None
+    """Only a worker with this fingerprint may answer. With none, `ConflictError` is raised."""
 
     json_object: bool | None
     """The answer is any JSON object. Set at most one of this and the next four."""
@@ -42,6 +42,13 @@ class Options(TypedDict, total=False):
     """The answer is one of these texts."""
     grammar: str | None
     """In Lark or GBNF."""
+
+
+class Options(UnseededOptions, total=False):
+    """How an answer is chosen, ended and reported. Defaults come from the model's own config."""
+
+    seed: int | None
+    """Without one, a seed is drawn, and the reply carries it."""
 
 
 class TemplateOptions(TypedDict, total=False):
@@ -59,3 +66,7 @@ class TemplateOptions(TypedDict, total=False):
 
 class ChatOptions(Options, TemplateOptions, total=False):
     """Every `Options`, and tools and the template's settings."""
+
+
+class UnseededChatOptions(UnseededOptions, TemplateOptions, total=False):
+    """Every `ChatOptions` but `seed`."""

@@ -37,6 +37,21 @@ def test_a_batch_may_be_larger_than_the_queue(model, llm, refusals, capsys):
     assert "300/300" in capsys.readouterr().err
 
 
+def test_a_batch_takes_a_seed_for_each_request(api):
+    options, seeds = {"max_tokens": 4, "temperature": 2}, [5, 6, 2**64 - 1, 5]
+    replies = api.generate_batch(["Hi"] * 4, seed=iter(seeds), progress=False, **options)
+    assert [r.choices for r in replies] == [
+        api.generate("Hi", seed=seed, **options).choices for seed in seeds
+    ]
+    assert len({reply.choices[0].text for reply in replies}) == 3
+    chats = api.chat_batch([[{"role": "user", "content": "Hi"}]] * 2, seed=[8, 9], max_tokens=1)
+    assert [reply.seed for reply in chats] == [8, 9]
+    with pytest.raises(instep.InvalidRequestError, match="seed has 2 entries for 3 requests"):
+        api.generate_batch(["Hi"] * 3, seed=[1, 2])
+    with pytest.raises(instep.InvalidRequestError, match="seed is 'x'"):
+        api.generate_batch(["Hi"] * 2, seed=[1, "x"])
+
+
 def test_a_failure_loses_no_other_answer(api, capsys):
     good = [{"role": "user", "content": "Hi"}]
     with pytest.raises(instep.BatchError, match=r"2 of 4 requests failed.*index 1") as failed:
