@@ -40,6 +40,10 @@ class RemoteTransport:
                 return await self._channels.call(route, request, **tries.arguments())
             except UnavailableError as error:
                 tries.failed(error)
+            except ConflictError as error:
+                if not _is_pinned(request):
+                    raise
+                tries.failed(error)  # Another router may have workers with its fingerprint.
         raise tries.failure()
 
     async def stream(self, request: Message) -> AsyncGenerator[Any, None]:
@@ -60,7 +64,8 @@ class RemoteTransport:
                     tries.failed(error)
                 except (OverloadedError, ConflictError) as error:
                     # Another router may have room, or workers with the stream's fingerprint.
-                    if not place.begun:
+                    pinned = isinstance(error, ConflictError) and _is_pinned(request)
+                    if not (place.begun or pinned):
                         raise
                     tries.failed(error)
             if not place.begun:
@@ -73,6 +78,10 @@ class RemoteTransport:
         self._turn = (self._turn + 1) % len(targets)
         turned = targets[self._turn :] + targets[: self._turn]
         return [Route(t, self._dial.credentials, only) for only in (True, False) for t in turned]
+
+
+def _is_pinned(request: Any) -> bool:
+    return hasattr(request, "options") and bool(request.options.system_fingerprint)
 
 
 class _Tries:

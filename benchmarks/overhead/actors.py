@@ -42,7 +42,7 @@ class FreeWorker(WorkerActor):
         limits = Limits(vocab_size=2**18, max_context=8192, step_tokens=4096, max_running=1024)
         info = WorkerInfo(
             pid=os.getpid(),
-            fingerprint="fp_free",
+            engine_id="free",
             vocab_size=limits.vocab_size,
             max_context=limits.max_context,
             cache_tokens=_PAGES * 16,

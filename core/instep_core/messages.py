@@ -1,5 +1,6 @@
 """What a router sends to a worker, and what comes back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -152,8 +153,8 @@ class Started:
 
     cached_tokens: int
     queue_seconds: float
-    prompt_scores: tuple[Score, ...] = ()
-    """With `score_prompt`, one for each prompt token but the first."""
+    prompt_scores: Sequence[Score] = ()
+    """With `score_prompt`, one for each prompt token but the first, packed as `Scores`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -231,7 +232,8 @@ class WorkerInfo:
     """What a worker knows once its model is loaded."""
 
     pid: int
-    fingerprint: str
+    engine_id: str
+    """Equal for workers that give the same bits for the same job."""
     vocab_size: int
     """Rows of the embedding, which may be more than the tokenizer has tokens."""
     max_context: int

@@ -14,7 +14,7 @@ from instep_router.options import answer_length, resolve_sampling
 from instep_router.prompts import PromptCodec
 from instep_router.replies.planner import ReplyPlan, ReplyPlanner
 from instep_router.request import Chat, Request
-from instep_router.resume import replay, workers_for
+from instep_router.resume import replay
 
 # In characters to tokenize.
 _COST_OF_A_REPLAYED_TOKEN = 16
@@ -30,8 +30,11 @@ class ChoiceBuilder:
         self, id_: str, request: Request, workers: Sequence[WorkerInfo]
     ) -> list[Choice]:
         options, resume = request.options, request.resume
-        if resume:
-            workers = workers_for(resume, options.seed, workers)
+        if resume and options.seed is None:
+            raise InvalidRequestError(
+                "seed is required with resume. Send the one that the stream's messages carry.",
+                "seed",
+            )
         max_context = min(worker.max_context for worker in workers)
         cache_salt = private_salt(options.cache_salt)
         request_id = current_exchange().request_id

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from instep_core.errors import EngineError, UnavailableError
-from instep_core.messages import Cancel, Command, Job, Progress, Report, Reserve
+from instep_core.messages import Cancel, Command, Job, Progress, Report, Reserve, WorkerInfo
 from instep_core.prefixes import milestones
+from instep_core.timers import Countdown
 from instep_router.choice import Choice
 from instep_router.config import MAX_CHOICES, RouterConfig
 from instep_router.generation import Generation
@@ -47,21 +48,22 @@ class Dispatcher:
         self.stranded: dict[str, Ticket] = {}
         """Those that wait for a worker."""
 
-    def fingerprint_for(self, job: Job) -> str:
-        """That of the best worker. At least one must be ready."""
+    def best_worker(self, job: Job) -> WorkerInfo:
+        """A worker with the engine id that the job should get. At least one must be ready."""
         ready = [replica for replica in self._replicas.values() if not replica.draining]
-        first = ready[0].info.fingerprint
-        if all(replica.info.fingerprint == first for replica in ready):
-            return first
-        return self._chooser.best(ready, len(job.prompt), self._milestones(job)).info.fingerprint
+        if len({replica.info.engine_id for replica in ready}) == 1:
+            return ready[0].info
+        return self._chooser.best(ready, len(job.prompt), self._milestones(job)).info
 
-    def submit(self, generation: Generation) -> None:
+    def submit(self, generation: Generation, engine_id: str) -> None:
         """The choices of one prompt go to one worker, where they can share its pages."""
         now = asyncio.get_running_loop().time()
         for first in range(0, len(generation.choices), generation.n):
             choices = generation.choices[first : first + generation.n]
             names = self._milestones(choices[0].job)
-            tickets = [Ticket(generation, c, names, now, now) for c in choices if not c.finish]
+            tickets = [
+                Ticket(generation, c, engine_id, names, now, now) for c in choices if not c.finish
+            ]
             self._tickets.update((ticket.choice.job.id, ticket) for ticket in tickets)
             self._place(tickets)
 
@@ -158,13 +160,13 @@ class Dispatcher:
 
     def _candidates(self, ticket: Ticket) -> list[Replica]:
         """The workers that would give the same bits, and have room."""
-        job, fingerprint = ticket.choice.job, ticket.generation.fingerprint
+        job = ticket.choice.job
         length = len(job.prompt) + job.sampling.max_tokens
         most = _MOST_SHARES * max(self._config.max_jobs_per_worker, MAX_CHOICES)
         able = [
             replica
             for replica in self._replicas.values()
-            if replica.info.fingerprint == fingerprint
+            if replica.info.engine_id == ticket.engine_id
             and min(length, _length(ticket.choice) + 1) <= replica.info.max_context
             and len(replica.tickets) < most
             and not (replica.draining or replica.overdue)
@@ -234,8 +236,7 @@ class Dispatcher:
     def _wait_or_fail(self, ticket: Ticket, waits: int) -> None:
         seconds = self._config.replacement_timeout
         if not waits or (waits < _MOST_WAITS and self._any_starting()):
-            loop = asyncio.get_running_loop()
-            ticket.deadline = loop.call_later(seconds, self._wait_or_fail, ticket, waits + 1)
+            ticket.deadline = Countdown(seconds, self._wait_or_fail, ticket, waits + 1)
             return
         ticket.generation.fail(
             UnavailableError(

@@ -1,5 +1,6 @@
 """What every front reads from the router."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -18,7 +19,7 @@ class Delta:
     text: str
     """May lag behind `tokens`, while a character or a possible stop string is incomplete."""
     tokens: tuple[int, ...]
-    scores: tuple[Score, ...] = ()
+    scores: Sequence[Score] = ()
     """One for each token, if the request asked for them. They are always finite."""
     finish: ReplyFinish | None = None
     echo: "Echo | None" = None
@@ -32,7 +33,7 @@ class Delta:
 class Echo:
     text: str
     tokens: tuple[int, ...]
-    scores: tuple[Score, ...]
+    scores: Sequence[Score]
     """One for each token but the first, if the request asked for them."""
 
 
@@ -69,3 +70,5 @@ class WorkerStatus:
     load: Load
     counted: bool = True
     """Whether this router's metrics show the worker. One router's do."""
+    fingerprint: str = ""
+    """Empty while the worker is starting."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from instep_core.messages import Command, Load, Reply, WorkerInfo
+from instep_core.timers import Countdown
 from instep_router.choice import Choice
 from instep_router.generation import Generation
 from instep_router.link import WorkerLink, WorkerLostError
@@ -24,6 +25,8 @@ class Ticket:
 
     generation: Generation
     choice: Choice
+    engine_id: str
+    """Only workers with this one may run it."""
     milestones: Milestones
     admitted: float
     heard: float
@@ -37,7 +40,7 @@ class Ticket:
     """Why it left its last worker, until it makes progress on another."""
     prefill: int | None = None
     """The tokens that its worker must compute before its next one, until that has come."""
-    deadline: asyncio.TimerHandle | None = None
+    deadline: Countdown | None = None
     """Set while it has no worker."""
 
     @property

@@ -5,8 +5,8 @@ from array import array
 from collections.abc import Sequence
 
 from instep_core.errors import ConflictError, InvalidRequestError
-from instep_core.messages import Job, WorkerInfo
-from instep_router.checks import check_token_ids, quote
+from instep_core.messages import Job
+from instep_router.checks import check_token_ids
 from instep_router.choice import Choice
 from instep_router.request import Resume
 
@@ -16,24 +16,6 @@ def prompt_digest(job: Job) -> str:
     for image in job.images:
         digest.update(image.digest)
     return digest.hexdigest()[:16]
-
-
-def workers_for(
-    resume: Resume, seed: int | None, workers: Sequence[WorkerInfo]
-) -> list[WorkerInfo]:
-    """Those that would give the same bits."""
-    if seed is None:
-        raise InvalidRequestError(
-            "seed is required with resume. Send the one that the stream's messages carry.", "seed"
-        )
-    if same := [worker for worker in workers if worker.fingerprint == resume.fingerprint]:
-        return same
-    ready = ", ".join(sorted({worker.fingerprint for worker in workers}))
-    raise ConflictError(
-        f"The stream began with the fingerprint {quote(resume.fingerprint)}, and the workers here "
-        f"have {ready}, so it would not go on with the same bits. Start it again.",
-        "resume.system_fingerprint",
-    )
 
 
 def replay(resume: Resume, choices: Sequence[Choice], vocab_size: int) -> None:
@@ -61,5 +43,3 @@ def replay(resume: Resume, choices: Sequence[Choice], vocab_size: int) -> None:
                 "Send the options that the stream began with.",
                 f"{field}.token_ids",
             )
-    for choice in choices:
-        choice.pinned_fingerprint = resume.fingerprint

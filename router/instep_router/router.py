@@ -14,7 +14,9 @@ from instep_core.errors import (
 )
 from instep_core.messages import Probe, ResetCache, WorkerInfo
 from instep_core.model_files import ModelFiles
+from instep_core.timers import awake_timeout
 from instep_core.tokenizer import load_tokenizer
+from instep_router.access.gate import require_caller
 from instep_router.admission import Admission
 from instep_router.builder import ChoiceBuilder
 from instep_router.checks import check_token_ids, quote
@@ -22,6 +24,8 @@ from instep_router.choice import Choice
 from instep_router.config import RouterConfig
 from instep_router.control import Control
 from instep_router.events import ModelCard, WorkerStatus
+from instep_router.fingerprint import Fingerprints
+from instep_router.exchange import current_exchange
 from instep_router.gauges import Gauges
 from instep_router.generation import Generation
 from instep_router.images.loader import ImageLoader
@@ -32,6 +36,7 @@ from instep_router.prompts import PromptCodec
 from instep_router.replies.planner import ReplyPlanner
 from instep_router.request import Chat, Encoded, Prompt, Request
 from instep_router.text.chat import ChatTemplate
+from instep_router.unread import UnreadScores
 
 
 class Router:
@@ -51,7 +56,10 @@ class Router:
         self._planner = ReplyPlanner(template, self.tokenizer)
         defaults = model_defaults(files.generation_config, self.tokenizer.end_token_ids)
         self._builder = ChoiceBuilder(self._codec, self._planner, defaults)
+        self._fingerprints = Fingerprints(self.tokenizer, template, defaults)
         self.offload = self._codec.offload
+        self.refuse_hopeless = self._codec.refuse_hopeless
+        self._unread_scores = UnreadScores()
         self._admission = Admission(config)
         self.metrics.registry.register(Gauges(self.pool, self._admission, lambda: self.serving))
         self._open: dict[Generation, None] = {}
@@ -83,29 +91,32 @@ class Router:
         )
 
     def models(self) -> list[ModelCard]:
-        return [self.model("")]
+        return [self.model(name) for name in self.config.model_names]
 
     def model(self, name: str) -> ModelCard:
-        served = self.config.model_name
-        if name and name != served:
+        names = self.config.model_names
+        if name and name not in names:
+            served = " or ".join(map(repr, names))
             raise ModelNotFoundError(
-                f"The model {quote(name)} is not served here. Ask for {served!r}, "
+                f"The model {quote(name)} is not served here. Ask for {served}, "
                 "or leave the model empty.",
                 "model",
             )
         workers = self.pool.ready()
         return ModelCard(
-            name=served,
+            name=name or names[0],
             created=self._created,
             max_context=min((worker.max_context for worker in workers), default=None),
-            fingerprint=workers[0].fingerprint if workers else None,
+            fingerprint=self._fingerprints.of(workers[0]) if workers else None,
         )
 
     def cluster(self) -> list[WorkerStatus]:
         return [
-            replace(status, state="draining")
-            if self._draining and status.state == "ready"
-            else status
+            replace(
+                status,
+                state="draining" if self._draining and status.state == "ready" else status.state,
+                fingerprint=self._fingerprints.of(status.info) if status.info else "",
+            )
             for status in self.pool.statuses()
         ]
 
@@ -130,6 +141,7 @@ class Router:
 
     async def cached_tokens(self, prompt: Encoded, cache_salt: str = "") -> int:
         """The longest beginning of `prompt` that any worker has in its prefix cache."""
+        require_caller(self.config.access)
         check_salt(cache_salt)
         # The cache knows an image by its digest.
         images = tuple(replace(image, pixels=b"") for image in prompt.images)
@@ -149,15 +161,20 @@ class Router:
     async def generate(self, request: Request) -> Generation:
         """Raises every refusal before any work starts. Enter the result in a `with` at once."""
         arrived = time.monotonic()
+        require_caller(self.config.access)
         self.model(request.model)
         check_priority(request.options.priority)
         try:
             id_ = uuid.uuid4().hex
             workers = self.require_serving()
+            pinned = self._pinned_workers(request, workers)
             # Before the prompt is tokenized too, so that a refusal costs little.
             self._admission.check(request.options.priority, self.pool.admitting())
-            choices = await self._builder.build(id_, request, workers)
-            return self._admit(id_, choices, request.options.n or 1, arrived)
+            choices = await self._builder.build(id_, request, pinned or workers)
+            # Asked again, because workers may have come or gone while the prompt was tokenized.
+            self.require_serving()
+            worker = pinned[0] if pinned else self.pool.dispatcher.best_worker(choices[0].job)
+            return self._admit(id_, choices, request.options.n or 1, arrived, worker)
         except OverloadedError:
             self.metrics.rejected.labels("overloaded").inc()
             raise
@@ -173,7 +190,8 @@ class Router:
         if self._open:
             self._idle.clear()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._idle.wait(), timeout)
+                async with awake_timeout(timeout):
+                    await self._idle.wait()
         for generation in self._open:
             generation.fail(
                 UnavailableError("The server shut down before this answer ended. Send it again.")
@@ -185,23 +203,41 @@ class Router:
         self._codec.close()
         self._planner.close()
 
-    def _admit(self, id_: str, choices: list[Choice], n: int, arrived: float) -> Generation:
-        # Asked again, because workers may have come or gone while the prompt was tokenized.
-        self.require_serving()
+    def _pinned_workers(self, request: Request, workers: list[WorkerInfo]) -> list[WorkerInfo]:
+        """Those with the fingerprint that the request names. Empty if it names none."""
+        pinned: list[WorkerInfo] = []
+        if named := request.options.system_fingerprint:
+            advice = "Leave it out to accept any worker."
+            pinned = self._fingerprints.workers_with(named, workers, "system_fingerprint", advice)
+        if resume := request.resume:
+            param, advice = "resume.system_fingerprint", "Start the stream again."
+            pinned = self._fingerprints.workers_with(
+                resume.fingerprint, pinned or workers, param, advice
+            )
+        return pinned
+
+    def _admit(
+        self, id_: str, choices: list[Choice], n: int, arrived: float, worker: WorkerInfo
+    ) -> Generation:
+        # A caller in this process owns its memory, and has no other server to try.
+        unread_scores = self._unread_scores if current_exchange().request_id else None
+        if unread_scores:
+            unread_scores.check(choice.job for choice in choices)
         generation = Generation(
             id=id_,
             model=self.config.model_name,
-            fingerprint=self.pool.dispatcher.fingerprint_for(choices[0].job),
+            fingerprint=self._fingerprints.of(worker),
             choices=choices,
             n=n,
             arrived=arrived,
             metrics=self.metrics,
             stop_jobs=self._stop_jobs,
             release=self._release,
+            unread_scores=unread_scores,
         )
         self._admission.admit([choice.job for choice in choices], self.pool.admitting())
         self._open[generation] = None
-        self.pool.dispatcher.submit(generation)
+        self.pool.dispatcher.submit(generation, worker.engine_id)
         return generation
 
     def _stop_jobs(self, generation: Generation) -> None:

@@ -98,7 +98,7 @@ def test_only_the_unfinished_choices_run_again(pair):
     request = pb.StreamGenerateRequest(
         prompt="Hi",
         options={"seed": 1, "n": 3, "max_tokens": 3},
-        resume={"system_fingerprint": "fp_fake", "choices": choices},
+        resume={"system_fingerprint": one.fingerprint(), "choices": choices},
     )
     said, usages = joined(list(one.stub.StreamGenerate(request)))
     assert {i: choice["tokens"] for i, choice in said.items()} == {
@@ -111,23 +111,23 @@ def test_only_the_unfinished_choices_run_again(pair):
 
 def test_a_resumed_stream_keeps_its_fingerprint_among_others(pair):
     one, _ = pair
-    older = FakeWorker(fingerprint="fp_older")
+    older = FakeWorker(engine_id="older")
     one.attach("w1", older)
     request = pb.StreamGenerateRequest(
-        prompt="Hi", options={"seed": 1}, resume={"system_fingerprint": "fp_older"}
+        prompt="Hi", options={"seed": 1}, resume={"system_fingerprint": one.fingerprint("w1")}
     )
     try:
         pieces = [piece for _ in range(3) for piece in one.stub.StreamGenerate(request)]
     finally:
         one.call(one.server.detach, "w1")
-    assert {piece.system_fingerprint for piece in pieces} == {"fp_older"}
+    assert {piece.system_fingerprint for piece in pieces} == {request.resume.system_fingerprint}
     assert (len(older.jobs), one.worker.jobs) == (3, [])
 
 
 @pytest.mark.parametrize(
     ("resume", "seed", "code", "message"),
     [
-        ({"system_fingerprint": "fp_x"}, 1, StatusCode.FAILED_PRECONDITION, "'fp_x'.*fp_fake"),
+        ({"system_fingerprint": "fp_x"}, 1, StatusCode.FAILED_PRECONDITION, "'fp_x'.* have fp_"),
         ({"prompt_digest": "abc"}, 1, StatusCode.FAILED_PRECONDITION, "prompt is not the one"),
         ({}, None, StatusCode.INVALID_ARGUMENT, "seed is required"),
         ({"choices": [{"index": 1}]}, 1, StatusCode.INVALID_ARGUMENT, "index is 1"),
@@ -138,7 +138,7 @@ def test_a_resumed_stream_keeps_its_fingerprint_among_others(pair):
     ],
 )
 def test_a_stream_that_would_differ_is_refused(pair, resume, seed, code, message):
-    resume = {"system_fingerprint": "fp_fake"} | resume
+    resume = {"system_fingerprint": pair[0].fingerprint()} | resume
     request = pb.StreamGenerateRequest(prompt="Hi", options={"seed": seed}, resume=resume)
     with pytest.raises(grpc.RpcError, match=message) as caught:
         next(pair[0].stub.StreamGenerate(request))
@@ -216,9 +216,9 @@ def test_the_asynchronous_client_goes_on_too(pair):
 def test_the_client_will_not_go_on_with_other_bits(pair):
     with instep.Client([router.wire.target for router in pair]) as client:
         stream, _, busy, spare = hold_a_stream(client, pair)
-        spare.attach("w0", FakeWorker(fingerprint="fp_newer"))
+        spare.attach("w0", FakeWorker(engine_id="newer"))
         busy.wire.cut()
-        with pytest.raises(instep.ConflictError, match="fp_newer"):
+        with pytest.raises(instep.ConflictError, match=spare.fingerprint()):
             next(stream)
 
 

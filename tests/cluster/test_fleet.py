@@ -18,7 +18,7 @@ from instep_core.messages import Load, WorkerInfo
 from instep_router.config import RouterConfig
 
 INFO = WorkerInfo(
-    pid=1, fingerprint="", vocab_size=1, max_context=8, cache_tokens=64, threads=3, kernels=""
+    pid=1, engine_id="", vocab_size=1, max_context=8, cache_tokens=64, threads=3, kernels=""
 )
 
 

@@ -17,7 +17,7 @@ def test_a_replacement_gets_the_same_cache_once_the_others_are_full(cache_tokens
     size = size_cache(layout, config, 8192, 10 * GIB)
     first = WorkerInfo(
         pid=1,
-        fingerprint="",
+        engine_id="",
         vocab_size=1,
         max_context=size.max_context,
         cache_tokens=size.tokens,

@@ -85,7 +85,7 @@ class SimWorker:
         self.board = Switchboard(self.engine.load(), lease_seconds, clock)
         self.info = WorkerInfo(
             pid=0,
-            fingerprint=f"fp_{model.weights}",
+            engine_id=str(model.weights),
             vocab_size=VOCAB_SIZE,
             max_context=max_context,
             cache_tokens=model.storage.pages.size * 16 // len(model.storage.windows),

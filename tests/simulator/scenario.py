@@ -86,8 +86,9 @@ async def _check_answers(cluster, calls, files):
         model = ToyModel(cluster.layout, 150, weights)
         worker = SimWorker("lone", model, step_tokens=CONTEXT, step_seconds=lambda _: 0.001)
         router.pool.attach(worker.id, worker.info, SimLink(worker))
+        fingerprint = router.model("").fingerprint
         for call in calls:
-            if call.generation.fingerprint == worker.info.fingerprint and not call.poisonous:
+            if call.generation.fingerprint == fingerprint and not call.poisonous:
                 worker.engine.reset_cache()
                 _compare(call, await Call(call.request).make(lambda router=router: router))
         await router.close()

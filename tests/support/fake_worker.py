@@ -63,7 +63,7 @@ class FakeWorker:
         self._last_load = None
         defaults = {
             "pid": 4242,
-            "fingerprint": "fp_fake",
+            "engine_id": "fake",
             "vocab_size": 49152,
             "max_context": 512,
             "cache_tokens": 65536,
@@ -179,15 +179,19 @@ class Served:
     def attach(self, worker_id, worker):
         self.call(self.server.attach, worker_id, worker.info, worker)
 
+    def fingerprint(self, worker_id="w0"):
+        statuses = self.call(self.server.router.cluster)
+        return next(status.fingerprint for status in statuses if status.id == worker_id)
+
 
 @contextlib.contextmanager
-def serve(*workers, **config):
+def serve(*workers, shared_table=None, **config):
     """A real server on free ports and its own thread, with workers named w0, w1 and so on."""
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
     defaults = {"model": MODEL, "http_port": 0, "grpc_port": 0}
-    server = RouterServer(RouterConfig(**defaults | config))
+    server = RouterServer(RouterConfig(**defaults | config), shared_table)
     try:
         ports = asyncio.run_coroutine_threadsafe(server.start(), loop).result(120)
         served = Served(

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Literal, TypeGuard
 
 from instep_core.config import Device, EngineConfig
 from instep_core.errors import ConfigError, DeviceFullError
+from instep_workers.fingerprint import source_digest
 
 if TYPE_CHECKING:
     from instep_kernels.gpu.backend import GpuBackend
@@ -110,11 +111,13 @@ def on_gpu(backend: "Backend") -> "TypeGuard[GpuBackend]":
 
 
 def identity(backend: "Backend", loaded: "LoadedModel") -> object:
-    """The device's part of the fingerprint, once the model has run a step."""
+    """The device's part of the engine id, once the model has run a step."""
     if not on_gpu(backend):
         return backend.kind
     attention = backend.attention.settle(loaded.cache_layers, images=bool(loaded.model.vision))
-    return {"kind": backend.kind, "attention": attention}
+    # No golden bits guard a GPU's arithmetic, so any edit of its kernels counts as a change.
+    kernels = source_digest("instep_kernels.gpu")
+    return {"kind": backend.kind, "attention": attention, "kernels": kernels}
 
 
 def fit_layout(backend: "Backend", layout: "CacheLayout") -> "CacheLayout":

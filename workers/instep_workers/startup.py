@@ -19,7 +19,7 @@ from instep_workers.admission import Limits
 from instep_workers.cache.layout import kv_dtype_for
 from instep_workers.cache.sizing import CacheSize
 from instep_workers.engine import Engine
-from instep_workers.fingerprint import fingerprint
+from instep_workers.fingerprint import engine_id
 from instep_workers.image_encoder import ImageEncoder
 from instep_workers.loading.load import LoadedModel, check_workers_fit, find_model, load_model
 from instep_workers.parallel.group import ClosedError, Follower, Leader
@@ -167,7 +167,7 @@ def _start(config: EngineConfig, backend: Backend, ranks: Ranks) -> tuple[Engine
     }
     info = WorkerInfo(
         pid=os.getpid(),
-        fingerprint=fingerprint(settings),
+        engine_id=engine_id(settings),
         vocab_size=engine.limits.vocab_size,
         max_context=size.max_context,
         cache_tokens=size.tokens,

@@ -85,6 +85,7 @@ def _message(message: generation_pb2.Message, field: str) -> Message:
         tuple(ToolCall(call.id, call.name, call.arguments) for call in message.tool_calls),
         _optional(message, "tool_call_id"),
         _optional(message, "reasoning_content"),
+        extra_json=message.extra_json,
     )
 
 

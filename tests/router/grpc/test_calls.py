@@ -97,7 +97,7 @@ def test_a_reply_says_how_to_repeat_it_and_what_it_cost(front):
     reply = front.stub.Generate(pb.GenerateRequest(prompt_token_ids=[5, 6, 7]))
 
     assert reply.seed == front.worker.jobs[0].sampling.seed
-    assert (reply.model, reply.system_fingerprint) == (MODEL, "fp_fake")
+    assert (reply.model, reply.system_fingerprint) == (MODEL, front.served.fingerprint())
     assert reply.usage == generation_pb2.Usage(
         prompt_tokens=3, completion_tokens=3, total_tokens=6, cached_tokens=2
     )
@@ -148,7 +148,7 @@ def test_a_stream_adds_up_to_the_whole_reply(front, call, prompt):
     assert choices[1].finish_reason == generation_pb2.FINISH_REASON_LENGTH
     assert (last.usage, list(last.choices)) == (whole.usage, [])
     assert not any(piece.HasField("usage") for piece in pieces)
-    assert {(m.seed, m.system_fingerprint) for m in messages} == {(whole.seed, "fp_fake")}
+    assert {(m.seed, m.system_fingerprint) for m in messages} == {(whole.seed, front.served.fingerprint())}
 
 
 def test_tokenize_gives_what_chat_reads(front):
@@ -176,7 +176,7 @@ def test_models_and_workers_are_listed(front):
     cluster = ClusterServiceStub(front.channel).GetCluster(cluster_pb2.GetClusterRequest())
     front.served.call(front.served.server.detach, "w1")
 
-    assert (model.id, model.max_context, model.system_fingerprint) == (MODEL, 512, "fp_fake")
+    assert (model.id, model.max_context, model.system_fingerprint) == (MODEL, 512, front.served.fingerprint())
     ready, starting = sorted(cluster.workers, key=lambda worker: worker.id)
     assert (ready.id, ready.state, ready.pid) == ("w0", cluster_pb2.WORKER_STATE_READY, 4242)
     assert starting.state == cluster_pb2.WORKER_STATE_STARTING

@@ -131,7 +131,7 @@ def test_a_stream_goes_on_after_its_worker_is_lost(
 ):
     script = tokenizer.encode("one two three four five")
     first, spare = holding(3, script=script), FakeWorker(script)
-    stranger = FakeWorker(fingerprint="fp_other")
+    stranger = FakeWorker(engine_id="other")
     tokens = client.metric("generated_tokens_total")
     failovers = client.metric("failovers_total", reason="crash")
     served.attach("w0", first)

@@ -20,14 +20,14 @@ def script(worker, tokenizer):
     return worker.script
 
 
-def test_whole_chat(client, worker, script):
+def test_whole_chat(served, client, worker, script):
     worker.cached_tokens = 5
     reply = client.openai.chat.completions.create(model=MODEL, messages=HELLO, seed=7)
 
     [choice], [job] = reply.choices, worker.jobs
     assert (choice.message.role, choice.message.content) == ("assistant", TEXT)
     assert choice.finish_reason == "stop"
-    assert (reply.model, reply.seed, reply.system_fingerprint) == (MODEL, 7, "fp_fake")
+    assert (reply.model, reply.seed, reply.system_fingerprint) == (MODEL, 7, served.fingerprint())
     assert reply.usage.completion_tokens == len(script)  # The stop token counts.
     assert reply.usage.total_tokens == len(job.prompt) + len(script)
     assert reply.usage.prompt_tokens_details.cached_tokens == 5
@@ -36,7 +36,7 @@ def test_whole_chat(client, worker, script):
     assert worker.cancelled == []
 
 
-def test_streamed_chat(client, script):
+def test_streamed_chat(served, client, script):
     *chunks, last = client.openai.chat.completions.create(
         model="", messages=HELLO, seed=7, stream=True, stream_options={"include_usage": True}
     )
@@ -45,7 +45,7 @@ def test_streamed_chat(client, script):
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == TEXT
     assert [c.choices[0].finish_reason for c in chunks] == [None] * (len(chunks) - 1) + ["stop"]
     assert (last.choices, last.usage.completion_tokens) == ([], len(script))
-    assert {(c.id, c.seed, c.system_fingerprint) for c in chunks} == {(last.id, 7, "fp_fake")}
+    assert {(c.id, c.seed, c.system_fingerprint) for c in chunks} == {(last.id, 7, served.fingerprint())}
 
 
 def test_chat_replies_fit_openais_own_types(client, script):

@@ -63,7 +63,7 @@ def test_only_slices_change_the_fingerprint(groups, small_model):
     model, found = small_model("qwen3_5"), {}
     for name, layout in {"one": {}, **LAYOUTS}.items():
         bits = groups.engine(model, **layout).generate(PROMPT, SHORT).bits
-        found[name] = groups.info.fingerprint, bits
+        found[name] = groups.info.engine_id, bits
     assert found["one"] == found["pipeline"]
     assert found["tensor"] == found["both"]
     assert found["one"][0] != found["tensor"][0]

@@ -1,0 +1,186 @@
+"""Models whose weights follow from their names alone, and the bits of their answers.
+
+No library's random generator or transcendental function is involved, so only instep can change
+the result.
+"""
+
+import hashlib
+import json
+from dataclasses import replace
+from functools import partial
+
+import gguf
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+
+from instep_kernels.blocks import BLOCK_KINDS
+from instep_workers.check.models.text import SMALL_VOCAB, save_model
+from instep_workers.check.models.vision import save_vision_weights
+from tests.support.engines import GREEDY, fresh_engine
+from tests.support.gguf_files import TOKENS, convert
+from tests.support.models import FAMILIES
+from tests.support.vision import SMALL_IMAGE_TOKEN, VISION_FAMILIES, image_span
+
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 64}
+GREEDY = replace(GREEDY, max_tokens=12, logprobs=2, score_prompt=True)
+SAMPLED = replace(
+    GREEDY,
+    seed=2**63 + 5,
+    temperature=1.3,
+    top_k=100,
+    top_p=0.97,
+    min_p=0.001,
+    repetition_penalty=1.1,
+    frequency_penalty=0.2,
+    presence_penalty=0.1,
+    logit_bias=((5, 1.5),),
+)
+
+
+def named_bytes(name, count):
+    return np.frombuffer(hashlib.shake_256(name.encode()).digest(count), np.uint8).copy()
+
+
+def _weights(name, shape):
+    signed = named_bytes(name, 2 * shape.numel()).view("<i2") / 2.0**15
+    if sum(size > 1 for size in shape) > 1:
+        values = signed * 2.5 / np.sqrt(shape[-1])
+    elif name.endswith("A_log"):
+        values = signed - 2.5
+    elif name.endswith(("_min", "_max")):
+        values = signed / 4 + (-2 if name.endswith("_min") else 2)
+    else:
+        values = signed / 2 + (0 if "bias" in name else 1)
+    return torch.from_numpy(values.astype(np.float32)).reshape(shape)
+
+
+def fill(folder):
+    """Replaces the weights that transformers drew."""
+    path = folder / "model.safetensors"
+    save_file({name: _weights(name, old.shape) for name, old in load_file(path).items()}, path)
+    return folder
+
+
+def _prompt(length):
+    return tuple(3 + int(byte) % 200 for byte in named_bytes("prompt", length))
+
+
+def _digest(driver, prompt, images=()):
+    jobs = [driver.submit(prompt, options, images=images) for options in (GREEDY, SAMPLED)]
+    driver.finish()
+    digest = hashlib.sha256()
+    for answer in (driver.answers[job] for job in jobs):
+        assert len(answer.tokens) == GREEDY.max_tokens
+        digest.update(np.array(answer.tokens, "<i4"))
+        for score in (*answer.started.prompt_scores, *answer.scores):
+            digest.update(np.array([score.logprob, *np.ravel(score.alternatives)], "<f8"))
+    return digest.hexdigest()[:16]
+
+
+def _text(family, folder, engine, shape=None, **settings):
+    model = fill(save_model(folder, family, **shape or {}))
+    # Longer than every window, and than a block of keys.
+    return _digest(engine(model, **settings), _prompt(150))
+
+
+def _vision(family, folder, engine):
+    model = fill(save_vision_weights(folder, family))
+    shape, length = ((32, 32), 16) if family == "idefics3" else ((60, 72), 30)
+    pixels = named_bytes("image", shape[0] * shape[1] * 3).reshape(*shape, 3)
+    prompt = (*_prompt(9), *[SMALL_IMAGE_TOKEN] * length, *_prompt(9))
+    return _digest(engine(model), prompt, (image_span(pixels, 9, length),))
+
+
+def _fp8(folder, engine):
+    path = fill(save_model(folder, "llama", **WIDE)) / "model.safetensors"
+    tensors = load_file(path)
+    for name in [name for name in tensors if name.endswith("proj.weight")]:
+        codes = named_bytes(name, tensors[name].numel()) & 0xBF  # Under 2, and so never NaN.
+        tensors[name] = torch.from_numpy(codes).view(torch.float8_e4m3fn).view(-1, 256)
+        tensors[name + "_scale"] = torch.tensor(0.125)
+    save_file(tensors, path)
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+    (folder / "config.json").write_text(json.dumps(config))
+    return _digest(engine(folder), _prompt(40))
+
+
+# Where each block keeps its float16 scales, which must be finite and small.
+_SCALES = {"Q4_1": (0, 2), "Q5_1": (0, 2), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,)}
+
+
+def _gguf(kind, folder, engine):
+    contents = convert(fill(save_model(folder / "source", "llama", vocab_size=len(TOKENS), **WIDE)))
+    stored = gguf.GGMLQuantizationType[kind]
+    weights, size = gguf.GGML_QUANT_SIZES[stored]
+    scale = np.array([2.0 ** (-14 if weights == 256 or kind == "Q8_0" else -8)], "<f2")
+    writer = gguf.GGUFWriter(folder / "model.gguf", "llama")
+    for key, value in contents.settings.items():
+        if value is not None:
+            full = "llama" + key if key.startswith(".") else key
+            writer.add_key_value(full, value, gguf.GGUFValueType.get_type(value))
+    for name, tensor in contents.tensors.items():
+        if tensor.ndim == 1:
+            writer.add_tensor(name, tensor)
+            continue
+        blocks = named_bytes(name, tensor.size // weights * size).reshape(-1, size)
+        for at in _SCALES.get(kind, (0,)):
+            blocks[:, at : at + 2] = scale.view(np.uint8)
+        writer.add_tensor(name, blocks.reshape(len(tensor), -1), raw_dtype=stored)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return _digest(engine(folder / "model.gguf"), _prompt(40))
+
+
+_ROPES = {
+    "linear": {"factor": 4.0},
+    "yarn": {"factor": 4.0, "original_max_position_embeddings": 2048},
+    "llama3": {
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 64,
+    },
+}
+
+CASES = {
+    **{family: partial(_text, family) for family in FAMILIES},
+    **{f"{family}/vision": partial(_vision, family) for family in VISION_FAMILIES},
+    **{
+        f"llama/{dtype}": partial(_text, "llama", dtype=dtype)
+        for dtype in ("float32", "float16", "bfloat16")
+    },
+    **{
+        f"llama/rope-{kind}": partial(
+            _text, "llama", shape={"rope_parameters": {"rope_type": kind, "rope_theta": 1e4} | rest}
+        )
+        for kind, rest in _ROPES.items()
+    },
+    "llama/q8_0": partial(_text, "llama", shape=WIDE, quantize="q8_0"),
+    "llama/fp8": _fp8,
+    **{f"llama/gguf-{kind}": partial(_gguf, kind) for kind in BLOCK_KINDS},
+    "llama/2-ranks": partial(_text, "llama", tensor_parallel=2),
+}
+
+
+def bits(case, folder, groups):
+    """A digest of the case's tokens and log-probabilities."""
+    return CASES[case](folder, groups.engine if case.endswith("ranks") else fresh_engine)
+
+
+def save_named_llama(folder):
+    """With a config.json of our own, so that its engine id depends on no library's defaults."""
+    fill(save_model(folder, "llama"))
+    config = FAMILIES["llama"] | {
+        "architectures": ["LlamaForCausalLM"],
+        "vocab_size": SMALL_VOCAB,
+        "max_position_embeddings": 512,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 10000.0,
+        "tie_word_embeddings": False,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
