@@ -22,7 +22,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # The tests start hundreds of processes, and each would compile the project again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-triton run test lint test-neon test-grpcurl test-redis test-node test-wheel test-cluster \
+.PHONY: install install-triton run test lint test-neon test-grpcurl test-redis test-node test-browser test-wheel test-cluster \
 	test-triton test-deploy test-peers bench proto stubs format
 
 install: $(INSTALLED)
@@ -56,6 +56,10 @@ test-redis: $(INSTALLED)
 # Needs node and npm.
 test-node: $(INSTALLED)
 	$(BIN)/pytest -m node $(ARGS)
+
+# Needs chromium.
+test-browser: $(INSTALLED)
+	$(BIN)/pytest -m browser $(ARGS)
 
 test-wheel: $(INSTALLED)
 	$(BIN)/pytest -m wheel $(ARGS)
