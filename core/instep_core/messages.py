@@ -242,3 +242,7 @@ class WorkerInfo:
     threads: int
     kernels: str
     """For example `cpu/avx2`."""
+    fixed_bytes: int = 0
+    """The most memory that a CPU rank takes beside its pages: weights and recurrent state."""
+    cache_bytes: int = 0
+    """One rank's pages, once all have been used."""

@@ -173,6 +173,8 @@ def _start(config: EngineConfig, backend: Backend, ranks: Ranks) -> tuple[Engine
         cache_tokens=size.tokens,
         threads=_threads(config, ranks),
         kernels=backend.name,
+        fixed_bytes=machine.resident_memory() + size.state_bytes,
+        cache_bytes=size.cache_bytes,
     )
     return engine, info
 
@@ -198,6 +200,7 @@ def _serve(config: EngineConfig, backend: Backend, follower: Follower) -> None:
     if draft:
         draft.start(replace(ready.beside, compile=compile_head))
     _devices(backend, loaded, follower)
+    follower.report_progress(backend.ops_run)
     while True:
         order = cast(Step | Copy, follower.receive())
         with follower.in_step():
