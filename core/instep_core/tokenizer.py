@@ -15,6 +15,7 @@ import tokenizers
 
 from instep_core.errors import ConfigError, InvalidRequestError
 from instep_core.gguf import vocabulary
+from instep_core.long_text import LONG_TEXT, encode_long, encode_long_with_starts
 from instep_core.model_files import ModelFiles
 from instep_core.model_folder import one_line, text_config
 from instep_core.tokenizer_files import read_pipeline
@@ -111,7 +112,10 @@ class Tokenizer:
     ) -> list[int]:
         """With `parse_special` off, the spelling of a special token is ordinary text."""
         pipeline = self._pipeline if parse_special else self._literal_pipeline(None).pipeline
-        return list(_encode(pipeline, text, add_special_tokens).ids)
+        _check_unicode(text)
+        if len(text) > LONG_TEXT:
+            return encode_long(pipeline, text, add_special_tokens)
+        return _encode(pipeline, text, add_special_tokens).ids
 
     def encode_with_offsets(
         self,
@@ -126,8 +130,7 @@ class Tokenizer:
         `markers` says which tokens that holds for.
         """
         if special_spans is None:
-            encoding = _encode(self._pipeline, text, False)
-            return encoding.ids, [start for start, _ in encoding.offsets]
+            return _encode_with_starts(self._pipeline, text)
 
         literal = self._literal_pipeline(markers)
         pieces, done = [], 0
@@ -138,10 +141,10 @@ class Tokenizer:
             moved_by.append(moved_by[-1] + len(alias) - (end - start))
             moved_from.append(end + moved_by[-1])
             done = end
-        encoding = _encode(literal.pipeline, "".join([*pieces, text[done:]]), False)
+        ids, starts = _encode_with_starts(literal.pipeline, "".join([*pieces, text[done:]]))
         return (
-            [literal.real_ids.get(token, token) for token in encoding.ids],
-            [at - moved_by[bisect_right(moved_from, at) - 1] for at, _ in encoding.offsets],
+            [literal.real_ids.get(token, token) for token in ids],
+            [at - moved_by[bisect_right(moved_from, at) - 1] for at in starts],
         )
 
     def decode(self, ids: Iterable[int], *, skip_special: bool = True) -> str:
@@ -257,9 +260,15 @@ def _steps_of(decoder: Any) -> Iterator[dict[str, Any]]:
         yield step
 
 
-def _encode(
-    pipeline: tokenizers.Tokenizer, text: str, add_special_tokens: bool
-) -> tokenizers.Encoding:
+def _encode_with_starts(pipeline: tokenizers.Tokenizer, text: str) -> tuple[list[int], list[int]]:
+    _check_unicode(text)
+    if len(text) > LONG_TEXT:
+        return encode_long_with_starts(pipeline, text)
+    encoding = _encode(pipeline, text, False)
+    return encoding.ids, [start for start, _ in encoding.offsets]
+
+
+def _check_unicode(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -267,6 +276,11 @@ def _encode(
             f"The text holds half of a surrogate pair, U+{ord(text[error.start]):04X}; "
             "expected whole Unicode characters."
         ) from None
+
+
+def _encode(
+    pipeline: tokenizers.Tokenizer, text: str, add_special_tokens: bool
+) -> tokenizers.Encoding:
     # Unlike `encode`, the batch call lets other threads run.
     encodings: list[tokenizers.Encoding] = pipeline.encode_batch(
         [text], add_special_tokens=add_special_tokens
