@@ -29,7 +29,9 @@ from instep_workers.worker import Worker
 def start_router(loop: Loop, engine: EngineConfig, config: RouterConfig) -> Router:
     """Loads on the caller's thread, so that Ctrl-C stops it. The router ends with `loop`."""
     files = resolve_model(engine.model, engine.revision, check_supported, engine.mmproj)
-    draft = engine.draft and resolve_draft(engine.draft, check=check_supported).location
+    draft = (
+        engine.draft and resolve_draft(engine.draft, check=check_supported, target=files).location
+    )
     engine = replace(engine, model=files.location, revision=None, mmproj=files.mmproj, draft=draft)
     # No other worker will come if this one fails, so nothing should wait for one, and
     # neither side should give the other up for being slow.

@@ -1,11 +1,15 @@
 """One answer in the making. It holds all that is needed to go on with it on another worker."""
 
 import math
+from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from instep_core.errors import EngineError, PositionError
 from instep_core.messages import FinishReason, Job, Progress, Score, Started
+from instep_core.scores import Scores
 from instep_router.events import Delta, Echo
 from instep_router.replies.deltas import ReplyDelta, join_calls, join_deltas
 from instep_router.replies.stream import ReplyFinish, ReplyStream
@@ -13,6 +17,8 @@ from instep_router.request import StopRule
 
 # JSON has no infinity. This is the value that OpenAI sends for an impossible token.
 IMPOSSIBLE_LOGPROB = -9999.0
+# A piece of text for every token would take forty times the memory of the text.
+_MOST_LOOSE_PIECES = 128
 
 
 class Choice:
@@ -26,7 +32,7 @@ class Choice:
     ) -> None:
         self.index = index
         self.job = job
-        self.tokens: list[int] = []
+        self.tokens = array("i")
         self.started: Started | None = None
         self.finish: ReplyFinish | None = None
         self.accepted_drafts = 0
@@ -34,17 +40,27 @@ class Choice:
         self.rule = rule
         self.resumed = False
         """Another router began it, and has counted its prompt."""
-        self.pinned_fingerprint: str | None = None
         self._reply = reply
         self._echo_text = echo_text
-        self._scores: list[Score] = []
+        self._scores = Scores()
         self._unread: list[ReplyDelta] = []
+        self._loose_pieces = 0
+        """How many at the end of `_unread` have not been merged."""
         self._unread_echo: Echo | None = None
         self._read_tokens = 0
 
     @property
     def stop_string(self) -> str | None:
         return self._reply.stop_string
+
+    @property
+    def unread_scores(self) -> int:
+        """Log-probabilities, alternatives included."""
+        alternatives = self.job.sampling.logprobs
+        if alternatives is None:
+            return 0
+        echoed = len(self._unread_echo.scores) if self._unread_echo else 0
+        return (echoed + len(self._scores)) * (1 + alternatives)
 
     def remaining_job(self) -> Job:
         if self.started is None:
@@ -90,29 +106,22 @@ class Choice:
 
     def read(self, *, whole: bool = False) -> Delta:
         """Everything gained since the last call. `whole` says that this is the only call."""
-        unread, self._unread = self._unread, []
-        if whole:
-            reply = join_deltas(unread)
-        elif len(unread) == 1:
-            reply = unread[0]
-        else:
-            reply = ReplyDelta(
-                "".join([piece.content for piece in unread]),
-                "".join([piece.reasoning for piece in unread]),
-                join_calls([call for piece in unread for call in piece.calls]),
-            )
+        unread, self._unread, self._loose_pieces = self._unread, [], 0
+        reply = join_deltas(unread) if whole else _merged(unread)
+        scores: Sequence[Score] = ()
+        if self._scores:
+            scores, self._scores = self._scores, Scores()
         delta = Delta(
             self.index,
             reply.content,
             tuple(self.tokens[self._read_tokens :]),
-            tuple(self._scores),
+            scores,
             self.finish,
             self._unread_echo,
             reply.reasoning,
             reply.calls,
         )
         self._read_tokens = len(self.tokens)
-        self._scores.clear()
         self._unread_echo = None
         return delta
 
@@ -133,6 +142,10 @@ class Choice:
         if self.rule:
             piece = replace(piece, content=self.rule.push(piece.content))
         self._unread.append(piece)
+        self._loose_pieces += 1
+        if self._loose_pieces == _MOST_LOOSE_PIECES:
+            self._unread[-_MOST_LOOSE_PIECES:] = [_merged(self._unread[-_MOST_LOOSE_PIECES:])]
+            self._loose_pieces = 0
 
     def _rule_finish(self) -> FinishReason | None:
         return self.rule.finish_reason if self.rule else None
@@ -146,10 +159,37 @@ class Choice:
         self.finish = self._rule_finish() or self.finish
 
     def _start(self, started: Started) -> None:
-        self.started = started
+        self.started = replace(started, prompt_scores=()) if started.prompt_scores else started
         if self._echo_text is not None:
-            scores = tuple(map(_finite, started.prompt_scores))
+            scores = _all_finite(started.prompt_scores)
             self._unread_echo = Echo(self._echo_text, self.job.prompt, scores)
+
+
+def _merged(pieces: Sequence[ReplyDelta]) -> ReplyDelta:
+    if len(pieces) == 1:
+        return pieces[0]
+    return ReplyDelta(
+        "".join([piece.content for piece in pieces]),
+        "".join([piece.reasoning for piece in pieces]),
+        join_calls([call for piece in pieces for call in piece.calls]),
+        frozenset().union(*[piece.malformed for piece in pieces]),
+    )
+
+
+def _all_finite(scores: Sequence[Score]) -> Scores:
+    packed = scores if isinstance(scores, Scores) else Scores(scores)
+    logprobs = np.frombuffer(packed.logprobs)
+    logprobs[logprobs == -math.inf] = IMPOSSIBLE_LOGPROB
+    if not np.isfinite(logprobs).all():
+        raise _not_a_number()
+    return packed
+
+
+def _not_a_number() -> EngineError:
+    return EngineError(
+        "The model computed a log-probability that is not a number. "
+        "Its weights may be damaged, or may need --dtype float32."
+    )
 
 
 def _finite(score: Score) -> Score:
@@ -157,10 +197,7 @@ def _finite(score: Score) -> Score:
     if math.isfinite(total):
         return score
     if total != -math.inf:
-        raise EngineError(
-            "The model computed a log-probability that is not a number. "
-            "Its weights may be damaged, or may need --dtype float32."
-        )
+        raise _not_a_number()
 
     def bound(logprob: float) -> float:
         return IMPOSSIBLE_LOGPROB if logprob == -math.inf else logprob

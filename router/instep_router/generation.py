@@ -12,7 +12,9 @@ from instep_router.choice import Choice
 from instep_router.events import Delta, Usage
 from instep_router.exchange import current_exchange
 from instep_router.metrics import Metrics
+from instep_router.pacing import ENDINGS
 from instep_router.timeline import Timeline
+from instep_router.unread import UnreadScores
 
 logger = logging.getLogger(__name__)
 
@@ -34,12 +36,13 @@ class Generation:
         metrics: Metrics,
         stop_jobs: Callable[["Generation"], None],
         release: Callable[["Generation"], None],
+        unread_scores: UnreadScores | None = None,
     ) -> None:
         self.id = id
         self.created = int(time.time())
         self.model = model
         self.seed = choices[0].job.sampling.seed
-        self.fingerprint = choices[0].pinned_fingerprint or fingerprint
+        self.fingerprint = fingerprint
         self.choices = choices
         self.n = n
         self.prompts = tuple(choice.job.prompt for choice in choices[::n])
@@ -48,6 +51,8 @@ class Generation:
         self._metrics = metrics
         self._stop_jobs = stop_jobs
         self._release = release
+        scored = choices[0].job.sampling.logprobs is not None
+        self._unread_scores = unread_scores if scored else None
         self._unfinished = sum(not choice.finish for choice in choices)
         self._last_token_times: dict[int, float] = {}
         self._unread: dict[int, Choice] = {}
@@ -84,6 +89,8 @@ class Generation:
 
     def __exit__(self, *_: object) -> None:
         self._end("cancelled")
+        if self._unread_scores:
+            self._unread_scores.keep(self, 0)
         self._release(self)
 
     def __aiter__(self) -> Self:
@@ -91,10 +98,14 @@ class Generation:
 
     async def __anext__(self) -> list[Delta]:
         """All that arrived since the last read, so a slow reader gets fewer, larger deltas."""
+        if self._unread_scores:  # The last read has been sent by now.
+            held = sum(choice.unread_scores for choice in self._unread.values())
+            self._unread_scores.keep(self, held)
         while not self._unread:
             if self._error:
                 raise self._error
             if self.ended:
+                await ENDINGS.wait()
                 raise StopAsyncIteration
             self._news.clear()
             await self._news.wait()
@@ -104,12 +115,14 @@ class Generation:
     async def collect(self) -> list[Delta]:
         """Waits for the end, and returns each choice whole. Use it instead of iterating."""
         await self._ended.wait()
+        await ENDINGS.wait()
         if self._error:
             raise self._error
         return [choice.read(whole=True) for choice in self.choices]
 
     def advance(self, choice: Choice, progress: Progress) -> None:
         was_started, before = choice.started is not None, len(choice.tokens)
+        scores_before = choice.unread_scores
         try:
             choice.advance(progress)
         except Exception as error:
@@ -124,6 +137,8 @@ class Generation:
             self._observe_tokens(choice.index, gained)
         self._unread[choice.index] = choice
         self._news.set()
+        if self._unread_scores and not self.ended:
+            self._unread_scores.add(self, choice.unread_scores - scores_before)
         if choice.finish:
             self._unfinished -= 1
             if not self._unfinished:
@@ -140,6 +155,13 @@ class Generation:
         if not self.ended:
             self._error = error
             self._end("failed")
+
+    def abandon(self, error: Exception) -> None:
+        """Fails, and drops what has not been read."""
+        unread, self._unread = self._unread, {}
+        for choice in unread.values():
+            choice.read()
+        self.fail(error)
 
     def _end(self, outcome: Outcome) -> None:
         if self.ended:

@@ -1,25 +1,28 @@
 """Turns prompts into token ids and back, without holding up the event loop."""
 
-import asyncio
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Iterator, Sequence
 
-from instep_core.errors import ContextLengthError, InvalidRequestError, OverloadedError
+import orjson
+
+from instep_core.errors import ContextLengthError, InvalidRequestError, RequestTooLargeError
 from instep_core.tokenizer import Tokenizer
 from instep_router.checks import check_count, check_text, check_token_ids
 from instep_router.config import MAX_MESSAGES
 from instep_router.images.loader import ImageLoader, Source
+from instep_router.lanes import INLINE_SIZE, SMALL_SIZE, Lanes
 from instep_router.replies.planner import MAX_TOOLS
 from instep_router.request import Chat, Encoded, Prompt
 from instep_router.text.chat import ChatTemplate
 from instep_router.text.messages import ImagePart, Message
 
-T = TypeVar("T")
+MAX_DECODED_BYTES = 32 * 2**20
 
-# Sizes are in characters or ids. Small work is done sooner than a thread would wake.
-_LARGEST_INLINE_SIZE = 2048
-_LARGEST_BACKLOG_SIZE = 32 * 1024 * 1024
+_SAMPLE_CHARACTERS = SMALL_SIZE + 1  # So that small prompts do not wait behind the samples.
+# A text that is counted in pieces has a few more tokens at each cut, and a template may trim it.
+_SLACK_PER_CUT = 64
+_SLACK = 1.25
+_UNMEASURED_SIZE = 4 * 2**20
+_USUAL_CHARACTERS_PER_TOKEN = 5
 _TEMPLATE_SIZE_PER_PIECE = 32
 
 
@@ -29,14 +32,15 @@ class PromptCodec:
         self._tokenizer = tokenizer
         self._template = template
         self._longest_token = max(len(tokenizer.token_bytes(id_)) for id_ in range(tokenizer.size))
-        self._threads = ThreadPoolExecutor(2, "instep-tokenizer")
-        self._backlog_size = 0
+        self._lanes = Lanes()
+        self.offload = self._lanes.run
+        """Runs large work on a thread. Its size counts characters or token ids."""
 
     async def encode_for_model(
         self, prompts: Sequence[Prompt], max_context: int, vocab_size: int
     ) -> list[Encoded]:
         for prompt in prompts:
-            self._refuse_hopeless(prompt, max_context)
+            await self.refuse_hopeless(prompt, max_context)
 
         def encode(prompt: Prompt) -> Encoded:
             encoded = self._encode(prompt, add_special_tokens=True)
@@ -60,31 +64,63 @@ class PromptCodec:
         return await self._images.alone(named) if named else Encoded(())
 
     async def decode(self, tokens: Sequence[int], *, skip_special: bool) -> str:
-        return await self.offload(
-            len(tokens), lambda: self._tokenizer.decode(list(tokens), skip_special=skip_special)
-        )
+        def decode() -> str:
+            if len(tokens) * self._longest_token > MAX_DECODED_BYTES:
+                size = sum(map(len, map(self._tokenizer.token_bytes, tokens)))
+                if size > MAX_DECODED_BYTES:
+                    raise RequestTooLargeError(
+                        f"The tokens spell {size} bytes; the limit is {MAX_DECODED_BYTES}. "
+                        "Send fewer at once.",
+                        "tokens",
+                    )
+            return self._tokenizer.decode(tokens, skip_special=skip_special)
+
+        return await self.offload(len(tokens), decode)
+
+    async def refuse_hopeless(
+        self, prompt: Prompt, max_context: int, field: str | None = None
+    ) -> None:
+        """Refuses what is far too long, with work that grows with the context and not with it."""
+        field = field or _field(prompt)
+
+        def refusal(found: str) -> ContextLengthError:
+            return ContextLengthError(
+                f"The {field} came to {found} tokens, but the context holds {max_context}. "
+                f"Shorten the {field}.",
+                field,
+            )
+
+        if isinstance(prompt, tuple | Encoded):
+            if (count := _size(prompt)) > max_context + INLINE_SIZE:
+                raise refusal(str(count))
+            return
+        characters = _characters(prompt)
+        if (fewest := -(-characters // self._longest_token)) > max_context:
+            raise refusal(f"{characters} characters, which is at least {fewest}")
+        # A text that may well fit is not worth tokenizing twice.
+        if characters <= max(SMALL_SIZE, _USUAL_CHARACTERS_PER_TOKEN * max_context):
+            return
+        counted = 0
+        for piece in _surely_shown(prompt):
+            counted += await self._count(piece)
+            if counted > _SLACK * max_context:
+                raise refusal(f"{characters} characters, which is more than {max_context}")
+
+    async def _count(self, piece: str) -> int:
+        """No more than the tokens that it adds to the text that it was cut from."""
+        # A lone surrogate is refused later, by an error that says where it is.
+        text = piece.encode(errors="replace").decode()
+        tokens = await self.offload(len(text), lambda: self._tokenizer.encode(text))
+        return max(len(tokens) - _SLACK_PER_CUT, 0)
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._lanes.close()
         self._images.close()
 
     async def _add_images(self, prompt: Prompt, text: Encoded, max_context: int | None) -> Encoded:
         if isinstance(prompt, Chat) and (sources := _image_sources(prompt)):
             return await self._images.add(text, sources, max_context)
         return text
-
-    def _refuse_hopeless(self, prompt: Prompt, max_context: int) -> None:
-        if isinstance(prompt, tuple | Encoded):
-            return
-        characters = _characters(prompt)
-        fewest_tokens = -(-characters // self._longest_token)
-        if fewest_tokens > max_context:
-            field = _field(prompt)
-            raise ContextLengthError(
-                f"The {field} came to {characters} characters, which is at least {fewest_tokens} "
-                f"tokens, but the context holds {max_context}. Shorten the {field}.",
-                field,
-            )
 
     def _encode(self, prompt: Prompt, add_special_tokens: bool) -> Encoded:
         if isinstance(prompt, Encoded):
@@ -109,21 +145,6 @@ class PromptCodec:
             kwargs=prompt.template_kwargs,
         )
         return Encoded(chat.tokens, chat.message_ends, chat=True)
-
-    async def offload(self, size: int, work: Callable[[], T]) -> T:
-        """Runs large work on a thread. `size` counts characters or token ids."""
-        if size <= _LARGEST_INLINE_SIZE:
-            return work()
-        if self._backlog_size > _LARGEST_BACKLOG_SIZE:
-            raise OverloadedError(
-                f"{self._backlog_size} characters are waiting for the tokenizer; the limit is "
-                f"{_LARGEST_BACKLOG_SIZE}. Try again shortly."
-            )
-        self._backlog_size += size
-        try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
-        finally:
-            self._backlog_size -= size
 
 
 def _check_message(field: str, message: Message) -> None:
@@ -153,12 +174,29 @@ def _characters(prompt: str | Chat) -> int:
     return sum(message.size for message in prompt.messages)
 
 
+def _surely_shown(prompt: str | Chat) -> Iterator[str]:
+    """Its text in pieces, without the assistant's, from which templates cut old reasoning."""
+    text = prompt
+    if not isinstance(text, str):
+        text = "".join(message.text for message in text.messages if message.role != "assistant")
+    for start in range(0, len(text), _SAMPLE_CHARACTERS):
+        yield text[start : start + _SAMPLE_CHARACTERS]
+
+
 def _size(prompt: Prompt) -> int:
     if isinstance(prompt, Chat):
-        # Measuring nested data is itself work for a thread.
-        nested = len(prompt.tool_use.offered) + len(prompt.template_kwargs)
-        return min(nested, MAX_TOOLS) * _LARGEST_INLINE_SIZE + sum(
+        return _nested_size(prompt) + sum(
             message.size + _TEMPLATE_SIZE_PER_PIECE * (1 + len(message.parts + message.tool_calls))
             for message in prompt.messages
         )
     return len(prompt.tokens if isinstance(prompt, Encoded) else prompt)
+
+
+def _nested_size(chat: Chat) -> int:
+    """Of the tools and the template's variables. Rendering any is work for a thread."""
+    if not (chat.tool_use.offered or chat.template_kwargs):
+        return 0
+    try:
+        return INLINE_SIZE + len(orjson.dumps([chat.tool_use.offered, chat.template_kwargs]))
+    except orjson.JSONEncodeError:  # Such as for a huge integer, which a template can still write.
+        return _UNMEASURED_SIZE

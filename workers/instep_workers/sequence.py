@@ -6,7 +6,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from instep_core.messages import Job, Score
+from instep_core.messages import Job
+from instep_core.scores import Scores
 from instep_workers.cache.table import PositionTable
 
 
@@ -34,7 +35,7 @@ class Sequence:
     """Where later requests are likely to branch off, in order."""
     cached_tokens: int = 0
     admitted_at: float | None = None
-    prompt_scores: list[Score] = field(default_factory=list)
+    prompt_scores: Scores = field(default_factory=Scores)
     announced: bool = False
     """Whether the router has had its first progress."""
     final_length: int = field(init=False)

@@ -51,21 +51,25 @@ async def append_contents(router: Router, context: Context, contents: Contents) 
             kinds[1],
         )
     workers = router.require_serving()
+    limit = min(worker.max_context for worker in workers)
     if contents.messages:
         opens = contents.add_generation_prompt
         if opens is None:
             opens = contents.messages[-1].role in ("user", "tool")
         chat = Chat(contents.messages, opens, ToolUse(contents.tools), contents.template_kwargs)
+        await router.refuse_hopeless(chat, limit)
         longer = await append_messages(router, context, chat)
     elif contents.images:
         longer = context.extended(await router.encode_images(contents.images))
     elif contents.text:
+        await router.refuse_hopeless(contents.text, limit, "text")
         longer = context.extended(await _encode_text(router, contents, first=not context.tokens))
     else:
+        await router.refuse_hopeless(contents.tokens, limit, "tokens")
         check_token_ids("tokens", contents.tokens, workers[0].vocab_size)
         longer = context.extended(Encoded(contents.tokens))
 
-    if longer.length > (limit := min(worker.max_context for worker in workers)):
+    if longer.length > limit:
         raise ContextLengthError(
             f"The context holds {context.length} tokens, and would hold {longer.length} with "
             f"the {kinds[0]}; the model's limit is {limit}. Append less, or truncate first.",

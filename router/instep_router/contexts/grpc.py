@@ -14,7 +14,7 @@ from instep_router.checks import check_count
 from instep_router.contexts.answer import ContextAnswer
 from instep_router.contexts.contents import Contents
 from instep_router.contexts.service import Contexts, Summary
-from instep_router.grpc.choices import reply_fields
+from instep_router.grpc.choices import ReplyBuilder
 from instep_router.grpc.requests import read_messages, read_options, true_unless_set
 from instep_router.grpc.wishes import read_template_kwargs, read_tool_use
 from instep_router.replies.planner import MAX_TOOLS
@@ -65,22 +65,20 @@ class ContextService(ContextServiceServicer):
     ) -> pb.GenerateContextResponse:
         async with self._generate(request) as answer:
             deltas = await answer.collect()
-        return pb.GenerateContextResponse(
-            context=pb.Context(id=request.context_id, length=answer.context.length),
-            **await reply_fields(answer.generation, deltas, self._tokenizer, last=True),
-        )
+        stored = pb.Context(id=request.context_id, length=answer.context.length)
+        builder = ReplyBuilder(answer.generation, self._tokenizer)
+        return await builder.build(pb.GenerateContextResponse, deltas, last=True, context=stored)
 
     async def StreamGenerateContext(
         self, request: pb.StreamGenerateContextRequest, context: object
     ) -> AsyncIterator[pb.StreamGenerateContextResponse]:
         async with self._generate(request) as answer:
+            builder = ReplyBuilder(answer.generation, self._tokenizer)
             async for deltas in answer:
-                fields = await reply_fields(answer.generation, deltas, self._tokenizer)
-                yield pb.StreamGenerateContextResponse(**fields)
-        yield pb.StreamGenerateContextResponse(
-            context=pb.Context(id=request.context_id, length=answer.context.length),
-            **await reply_fields(answer.generation, (), self._tokenizer, last=True),
-        )
+                yield await builder.build(pb.StreamGenerateContextResponse, deltas)
+                builder.sent()
+        stored = pb.Context(id=request.context_id, length=answer.context.length)
+        yield await builder.build(pb.StreamGenerateContextResponse, (), last=True, context=stored)
 
     async def TruncateContext(
         self, request: pb.TruncateContextRequest, context: object

@@ -1,6 +1,5 @@
 """The routes under /v1/contexts."""
 
-import asyncio
 from collections.abc import AsyncGenerator
 from dataclasses import asdict
 from typing import TypeVar
@@ -17,6 +16,7 @@ from instep_router.http.answer import Cancellable, json_response
 from instep_router.http.body import read_body
 from instep_router.http.events import send_events
 from instep_router.http.objects import JsonObject
+from instep_router.http.pieces import send_json
 from instep_router.http.replies import CompletionLayout, Json
 from instep_router.router import Router
 
@@ -119,19 +119,13 @@ class _Answer(Cancellable):
                 await send_events(send, self._chunks(answer, layout), b"data: [DONE]\n\n")
                 return
             choices = await answer.collect()
-        if body.logprobs is None:
-            reply = layout.whole(choices)
-        else:
-            # Laying out thousands of scores would hold up every other stream.
-            reply = await asyncio.to_thread(layout.whole, choices)
-        await json_response(reply | {"length": answer.context.length})(scope, receive, send)
+        await send_json(send, layout.whole(choices) | {"length": answer.context.length})
 
     async def _chunks(
         self, answer: ContextAnswer, layout: CompletionLayout
     ) -> AsyncGenerator[Json, None]:
         async for [delta] in answer:
-            lazy = layout.chunks(delta)
-            for chunk in await asyncio.to_thread(list, lazy) if delta.echo else lazy:
+            for chunk in layout.chunks(delta):
                 yield (chunk | {"length": answer.context.length}) if delta.finish else chunk
         if self._body.stream_options.include_usage:
             yield layout.with_usage([])

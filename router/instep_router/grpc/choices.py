@@ -1,57 +1,99 @@
-"""The parts that every reply with generated choices has."""
+"""The replies that carry generated choices."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
+
+from google.protobuf.message import Message
 
 from instep_core.tokenizer import Tokenizer
-from instep_proto.v1.generation_pb2 import Choice
 from instep_router.events import Delta
+from instep_router.exchange import current_exchange
 from instep_router.generation import Generation
 from instep_router.grpc import replies
+from instep_router.grpc.packing import pack
+from instep_router.pacing import PerLoop
 from instep_router.request import Request
 from instep_router.resume import prompt_digest
 from instep_router.router import Router
 
-T = TypeVar("T")
+T = TypeVar("T", bound=Message)
 
-# Past this many scores, building a reply on the event loop would delay other streams.
-_INLINE_SCORES = 256
+# gRPC takes a message only whole, so few large ones may exist at once. Sizes are estimates.
+_BYTES_PER_SCORE = 32
+_BYTES_PER_TOKEN = 8
+_INLINE_BYTES = 16 * 1024
+_SMALL_BYTES = 256 * 1024
+_MEDIUM_BYTES = 8 * 2**20
+_MEDIUM_REPLIES = PerLoop(lambda: asyncio.Semaphore(4))
+_LARGE_REPLIES = PerLoop(lambda: asyncio.Semaphore(1))
 
 
-async def whole_fields(router: Router, request: Request) -> dict[str, Any]:
+async def whole_reply(router: Router, request: Request, kind: Callable[..., T]) -> T:
     with await router.generate(request) as generation:
-        deltas = await generation.collect()
-    return await reply_fields(generation, deltas, router.tokenizer, last=True)
+        builder = ReplyBuilder(generation, router.tokenizer)
+        return await builder.build(kind, await generation.collect(), last=True)
 
 
 async def stream_replies(
     router: Router, request: Request, kind: Callable[..., T]
 ) -> AsyncGenerator[T, None]:
     with await router.generate(request) as generation:
-        first = {"prompt_digest": prompt_digest(generation.choices[0].job)}
+        builder = ReplyBuilder(generation, router.tokenizer)
+        first: dict[str, Any] = {"prompt_digest": prompt_digest(generation.choices[0].job)}
         async for deltas in generation:
-            yield kind(**await reply_fields(generation, deltas, router.tokenizer), **first)
+            yield await builder.build(kind, deltas, **first)
+            builder.sent()
             first = {}
-    yield kind(**await reply_fields(generation, (), router.tokenizer, last=True), **first)
+    yield await builder.build(kind, (), last=True, **first)
 
 
-async def reply_fields(
-    generation: Generation, deltas: Sequence[Delta], tokenizer: Tokenizer, *, last: bool = False
-) -> dict[str, Any]:
-    alternatives = generation.choices[0].job.sampling.logprobs
+class ReplyBuilder:
+    """A large reply waits for a place, and keeps it until `sent` or the end of the call."""
 
-    def build() -> list[Choice]:
-        return [replies.choice(d, tokenizer, scored=alternatives is not None) for d in deltas]
+    def __init__(self, generation: Generation, tokenizer: Tokenizer) -> None:
+        self._generation = generation
+        self._tokenizer = tokenizer
+        self._alternatives = generation.choices[0].job.sampling.logprobs
+        self._place: tuple[asyncio.Semaphore, asyncio.Task[Any]] | None = None
 
-    scores = sum(len(d.scores) + (len(d.echo.scores) if d.echo else 0) for d in deltas)
-    inline = scores * (1 + (alternatives or 0)) <= _INLINE_SCORES
-    return {
-        "id": generation.id,
-        "model": generation.model,
-        "created": generation.created,
-        "seed": generation.seed,
-        "system_fingerprint": generation.fingerprint,
-        "choices": build() if inline else await asyncio.to_thread(build),
-        "usage": replies.usage(generation.usage) if last else None,
-    }
+    async def build(
+        self, kind: Callable[..., T], deltas: Sequence[Delta], *, last: bool = False, **fields: Any
+    ) -> T:
+        generation = self._generation
+        fields |= {
+            "id": generation.id,
+            "model": generation.model,
+            "created": generation.created,
+            "seed": generation.seed,
+            "system_fingerprint": generation.fingerprint,
+            "usage": replies.usage(generation.usage) if last else None,
+        }
+        size = sum(map(self._size, deltas))
+        # A caller in this process reads the message itself.
+        if size <= _INLINE_BYTES or not current_exchange().request_id:
+            scored = self._alternatives is not None
+            choices = [replies.choice(delta, self._tokenizer, scored=scored) for delta in deltas]
+            return kind(choices=choices, **fields)
+        if size > _SMALL_BYTES:
+            await self._take_place(_MEDIUM_REPLIES if size <= _MEDIUM_BYTES else _LARGE_REPLIES)
+        return cast(T, await pack(kind(**fields), deltas, self._tokenizer, self._alternatives))
+
+    def sent(self, *_: object) -> None:
+        if self._place:
+            (places, call), self._place = self._place, None
+            call.remove_done_callback(self.sent)
+            places.release()
+
+    async def _take_place(self, lane: PerLoop[asyncio.Semaphore]) -> None:
+        self.sent()
+        places, call = lane.get(), asyncio.current_task()
+        assert call is not None
+        await places.acquire()
+        self._place = places, call
+        call.add_done_callback(self.sent)
+
+    def _size(self, delta: Delta) -> int:
+        tokens = len(delta.tokens) + (len(delta.echo.tokens) if delta.echo else 0)
+        scores = 0 if self._alternatives is None else 1 + self._alternatives
+        return tokens * (_BYTES_PER_TOKEN + scores * _BYTES_PER_SCORE)

@@ -13,9 +13,11 @@ from google.protobuf.message import Message
 from instep_core.errors import InvalidRequestError
 from instep_core.timers import AwakeClock, awake_timeout
 from instep_router.access.gate import check_origin, identify, is_local, require_admin
+from instep_router.body_memory import BodyClaim
 from instep_router.config import RouterConfig
 from instep_router.exchange import REQUEST_ID_HEADER, Exchange, serving
-from instep_router.grpc.parsing import parse
+from instep_router.grpc.packing import serialize
+from instep_router.grpc.parsing import parse_in_turn
 from instep_router.grpc.status import set_failure
 from instep_router.journal import Journal
 from instep_router.stalls import reader_stalled, upload_stalled
@@ -48,15 +50,13 @@ class Guard(grpc.aio.ServerInterceptor):
 
         # The wire is the same for every kind of call. With this kind, gRPC leaves it to us to
         # read the request, so a wrong key is refused first, and an upload has a time limit.
-        return grpc.stream_stream_rpc_method_handler(
-            call, response_serializer=handler.response_serializer
-        )
+        return grpc.stream_stream_rpc_method_handler(call, response_serializer=serialize)
 
     async def _serve(
         self, handler: Any, route: str, headers: dict[str, str], context: _Context
     ) -> None:
         config, request, answered = self._config, None, False
-        with serving(Exchange.of(headers)) as exchange:
+        with serving(Exchange.of(headers)) as exchange, BodyClaim() as claim:
             named = ((REQUEST_ID_HEADER, exchange.request_id),)
             try:
                 # A gRPC-Web proxy passes a page's origin on.
@@ -66,7 +66,8 @@ class Guard(grpc.aio.ServerInterceptor):
                 exchange.caller = identify(config.access, headers.get("authorization"), local=local)
                 if route in _ADMINISTRATION:
                     require_admin(config.access)
-                request = parse(handler.request_deserializer, await self._read(context))
+                kind = handler.request_deserializer
+                request = await parse_in_turn(kind, await self._read(context), claim)
                 if handler.response_streaming:
                     replies = handler.unary_stream(request, context)
                 else:

@@ -7,8 +7,22 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from instep_core.errors import InvalidRequestError
+from instep_router import pacing
+from instep_router.body_memory import BodyClaim
 from instep_router.config import MAX_MESSAGES
 from instep_router.grpc.size import check_size_beside_images
+
+# The bytes, the message made of them, and the router's own copy of its text or ids.
+_COPIES = 3
+
+
+async def parse_in_turn(
+    deserialize: Callable[[bytes], Message], data: bytes, claim: BodyClaim
+) -> Message:
+    claim.resize(len(data))
+    async with pacing.parsing(len(data)):
+        claim.resize(_COPIES * len(data))
+        return parse(deserialize, data)
 
 
 def parse(deserialize: Callable[[bytes], Message], data: bytes) -> Message:

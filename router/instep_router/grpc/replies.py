@@ -1,6 +1,6 @@
 """Turns the router's events into the protocol's messages."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from instep_core.messages import Score
 from instep_core.tokenizer import Tokenizer
@@ -21,7 +21,7 @@ def choice(delta: Delta, tokenizer: Tokenizer, *, scored: bool) -> pb.Choice:
         index=delta.index,
         text=delta.text,
         token_ids=delta.tokens,
-        logprobs=_logprobs(delta.tokens, delta.scores, tokenizer) if scored else (),
+        logprobs=logprobs(delta.tokens, delta.scores, tokenizer) if scored else (),
         finish_reason=_FINISH_REASONS[delta.finish],
         prompt=_echo(delta.echo, tokenizer, scored) if delta.echo else None,
         reasoning_content=delta.reasoning,
@@ -57,7 +57,7 @@ def worker(status: WorkerStatus) -> cluster_pb2.Worker:
     )
     if info := status.info:
         message.pid = info.pid
-        message.system_fingerprint = info.fingerprint
+        message.system_fingerprint = status.fingerprint
         message.kernels = info.kernels
         message.threads = info.threads
         message.max_context = info.max_context
@@ -65,23 +65,23 @@ def worker(status: WorkerStatus) -> cluster_pb2.Worker:
     return message
 
 
-def _echo(echo: Echo, tokenizer: Tokenizer, scored: bool) -> pb.EchoedPrompt:
-    message = pb.EchoedPrompt(text=echo.text, token_ids=echo.tokens)
-    if scored:
-        message.logprobs.append(_token(echo.tokens[0], None, tokenizer))
-        message.logprobs.extend(_logprobs(echo.tokens[1:], echo.scores, tokenizer))
-    return message
-
-
-def _logprobs(
+def logprobs(
     tokens: Sequence[int], scores: Sequence[Score], tokenizer: Tokenizer
-) -> list[pb.TokenLogprob]:
-    messages = []
+) -> Iterator[pb.TokenLogprob]:
     for token, score in zip(tokens, scores, strict=True):
         message = _token(token, score.logprob, tokenizer)
         message.alternatives.extend(_token(*other, tokenizer) for other in score.alternatives)
-        messages.append(message)
-    return messages
+        yield message
+
+
+def echo_logprobs(echo: Echo, tokenizer: Tokenizer) -> Iterator[pb.TokenLogprob]:
+    yield _token(echo.tokens[0], None, tokenizer)
+    yield from logprobs(echo.tokens[1:], echo.scores, tokenizer)
+
+
+def _echo(echo: Echo, tokenizer: Tokenizer, scored: bool) -> pb.EchoedPrompt:
+    scores = echo_logprobs(echo, tokenizer) if scored else ()
+    return pb.EchoedPrompt(text=echo.text, token_ids=echo.tokens, logprobs=scores)
 
 
 def _token(token: int, logprob: float | None, tokenizer: Tokenizer) -> pb.TokenLogprob:

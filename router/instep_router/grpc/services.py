@@ -6,7 +6,7 @@ from instep_proto.v1 import cluster_pb2, cluster_pb2_grpc, inference_pb2_grpc
 from instep_proto.v1 import inference_pb2 as pb
 from instep_router.administration import Administration
 from instep_router.grpc import replies, requests
-from instep_router.grpc.choices import stream_replies, whole_fields
+from instep_router.grpc.choices import stream_replies, whole_reply
 from instep_router.router import Router
 
 
@@ -15,7 +15,7 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
         self._router = router
 
     async def Chat(self, request: pb.ChatRequest, context: object) -> pb.ChatResponse:
-        return pb.ChatResponse(**await whole_fields(self._router, requests.chat_request(request)))
+        return await whole_reply(self._router, requests.chat_request(request), pb.ChatResponse)
 
     def StreamChat(
         self, request: pb.StreamChatRequest, context: object
@@ -23,9 +23,8 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
         return stream_replies(self._router, requests.chat_request(request), pb.StreamChatResponse)
 
     async def Generate(self, request: pb.GenerateRequest, context: object) -> pb.GenerateResponse:
-        return pb.GenerateResponse(
-            **await whole_fields(self._router, requests.generate_request(request))
-        )
+        asked = requests.generate_request(request)
+        return await whole_reply(self._router, asked, pb.GenerateResponse)
 
     def StreamGenerate(
         self, request: pb.StreamGenerateRequest, context: object

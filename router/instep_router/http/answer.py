@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 
 import orjson
@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 from instep_core.errors import InvalidRequestError
 from instep_router.error_table import describe
 from instep_router.generation import Generation
+from instep_router.http.pieces import event_pieces, send_json, send_pieces
 from instep_router.http.replies import ChatLayout, CompletionLayout, Json, Layout, error_object
 from instep_router.http.schemas import ChatBody, GenerationBody
 from instep_router.router import Router
@@ -21,7 +22,6 @@ STREAM_HEADERS = (
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Or nginx holds the tokens back.
 )
-_INLINE_SCORES = 64
 
 
 class Cancellable(Response, ABC):
@@ -69,14 +69,8 @@ class Answer(Cancellable):
             layout = kind(generation, body, self._router.tokenizer)
             if body.stream:
                 await self._stream(generation, layout, send)
-                return
-            choices = await generation.collect()
-            if any(choice.scores or choice.echo for choice in choices):
-                # Laying out thousands of scores would hold up every other stream.
-                reply = await asyncio.to_thread(layout.whole, choices)
             else:
-                reply = layout.whole(choices)
-            await json_response(reply)(scope, receive, send)
+                await send_json(send, layout.whole(await generation.collect()))
 
     async def _stream(self, generation: Generation, layout: Layout, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
@@ -84,29 +78,20 @@ class Answer(Cancellable):
         try:
             async for deltas in generation:
                 chunks = (chunk for delta in deltas for chunk in layout.chunks(delta))
-                # A slow reader's scores pile up, as do those of a prompt.
-                if any(delta.echo or len(delta.scores) > _INLINE_SCORES for delta in deltas):
-                    events = await asyncio.to_thread(_events, chunks)
-                else:
-                    events = _events(chunks)
-                if events:
-                    await send({"type": "http.response.body", "body": events, "more_body": True})
+                await send_pieces(send, event_pieces(chunks))
             if self._request_body.stream_options.include_usage:
                 ending.append(layout.with_usage([]))
         except Exception as error:
             # The status has gone out already. OpenAI's clients raise on an event like this.
             ending.append(error_object(describe(error)))
-        await send({"type": "http.response.body", "body": _events(ending) + b"data: [DONE]\n\n"})
+        last = b"".join([*event_pieces(ending), b"data: [DONE]\n\n"])
+        await send({"type": "http.response.body", "body": last})
 
 
 def json_response(
     content: Json, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
     return Response(orjson.dumps(content), status, headers, "application/json")
-
-
-def _events(chunks: Iterable[Json]) -> bytes:
-    return b"".join([b"data: %b\n\n" % orjson.dumps(chunk) for chunk in chunks])
 
 
 def _respell(error: InvalidRequestError, spellings: Mapping[str, str]) -> InvalidRequestError:

@@ -1,5 +1,6 @@
 """Reads a request's JSON within the stated limits, and says plainly what is wrong with it."""
 
+import asyncio
 import itertools
 import json
 import re
@@ -11,10 +12,15 @@ from pydantic_core import ErrorDetails
 from starlette.requests import ClientDisconnect
 
 from instep_core.errors import InvalidRequestError, RequestTooLargeError
+from instep_router import pacing
+from instep_router.body_memory import BYTES_PER_VALUE, BodyClaim
 from instep_router.checks import quote, too_much_beside_images
 from instep_router.config import MAX_BYTES_BESIDE_IMAGES, MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
 
 Schema = TypeVar("Schema", bound=BaseModel)
+
+CLAIM = "instep.body_claim"
+"""The key of a request's `BodyClaim` in its ASGI scope, if it came over the network."""
 
 _LONGEST_FIELD = 120
 # The closing quote is optional so that a string without one is scanned only once.
@@ -34,14 +40,30 @@ _EXPECTED = {
 
 
 async def read_body(request: Request, schema: type[Schema], max_bytes: int) -> Schema:
-    document = _parse(await _read(request, max_bytes))
+    claim: BodyClaim | None = request.scope.get(CLAIM)
+    body = await _read(request, max_bytes, claim)
+    if len(body) <= pacing.SMALL_BODY_BYTES:
+        return _validate(schema, _parse(body))
+    async with pacing.parsing(len(body)):
+        began = asyncio.get_running_loop().time()
+        document = _parse(body)
+        if claim:
+            claim.resize(len(body) + BYTES_PER_VALUE * body.count(b","))
+        body.clear()
+        await pacing.rest(began)
+        # The schemas' own checks are Python, which lets the loop run in between.
+        return await asyncio.to_thread(_validate, schema, document)
+
+
+def _validate(schema: type[Schema], document: dict[str, Any]) -> Schema:
+    _check_depth(document)
     try:
         return schema.model_validate(document)
     except ValidationError as error:
         raise _explain(error.errors(include_url=False)[0]) from None
 
 
-async def _read(request: Request, max_bytes: int) -> bytearray:
+async def _read(request: Request, max_bytes: int, claim: BodyClaim | None) -> bytearray:
     def refuse(size: str) -> RequestTooLargeError:
         return RequestTooLargeError(
             f"The request body has {size} bytes; the limit is {max_bytes}. Send less at once."
@@ -56,6 +78,8 @@ async def _read(request: Request, max_bytes: int) -> bytearray:
             body += chunk
             if len(body) > max_bytes:
                 raise refuse(f"at least {len(body)}")
+            if claim:
+                claim.resize(len(body))
     except ClientDisconnect:
         raise InvalidRequestError("The connection closed before the body ended.") from None
     return body
@@ -90,16 +114,19 @@ def _check_containers(body: bytes | bytearray) -> None:
         )
 
 
-def _parse(body: bytearray) -> Any:
-    _check_containers(_without_images(body))
-    too_deep = InvalidRequestError(
+def _too_deep() -> InvalidRequestError:
+    return InvalidRequestError(
         f"The request body is nested too deeply; the limit is {MAX_JSON_DEPTH} levels."
     )
+
+
+def _parse(body: bytearray) -> dict[str, Any]:
+    _check_containers(_without_images(body))
     try:
         # This parser lets NaN and lone surrogates through, so later checks can name their field.
         document = json.loads(body)
     except RecursionError:
-        raise too_deep from None
+        raise _too_deep() from None
     except json.JSONDecodeError as error:
         raise InvalidRequestError(f"The request body is not valid JSON: {error}.") from None
     except UnicodeDecodeError as error:
@@ -112,7 +139,10 @@ def _parse(body: bytearray) -> Any:
         ) from None
     if not isinstance(document, dict):
         raise InvalidRequestError(f"The request body is {quote(document)}; expected a JSON object.")
+    return document
 
+
+def _check_depth(document: dict[str, Any]) -> None:
     level: list[Any] = [document]
     for _ in range(MAX_JSON_DEPTH):
         level = [
@@ -122,8 +152,8 @@ def _parse(body: bytearray) -> Any:
             if isinstance(child, (dict, list))
         ]
         if not level:
-            return document
-    raise too_deep
+            return
+    raise _too_deep()
 
 
 def _explain(detail: ErrorDetails) -> InvalidRequestError:

@@ -6,6 +6,7 @@ from typing import Any
 import orjson
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from instep_core.timers import Countdown
 from instep_router.error_table import describe
 from instep_router.http.replies import error_object
 from instep_router.stalls import SLOWEST_BYTES_PER_SECOND, upload_stalled
@@ -17,8 +18,8 @@ class Connection(HttpToolsProtocol):
     def __init__(self, *args: Any, patience: float, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._patience = patience
-        self._upload: asyncio.TimerHandle | None = None
-        self._download: asyncio.TimerHandle | None = None
+        self._upload: Countdown | None = None
+        self._download: Countdown | None = None
         self._received = 0
         self._begun = False
 
@@ -66,7 +67,7 @@ class Connection(HttpToolsProtocol):
         if self._upload:
             self._upload.cancel()
         self._received = 0
-        self._upload = self.loop.call_later(self._patience, self._check_upload)
+        self._upload = Countdown(self._patience, self._check_upload)
 
     def _check_upload(self) -> None:
         cycle = self.cycle
@@ -87,7 +88,7 @@ class Connection(HttpToolsProtocol):
 
     def _expect_reading(self) -> None:
         unsent = self.transport.get_write_buffer_size()
-        self._download = self.loop.call_later(self._patience, self._check_download, unsent)
+        self._download = Countdown(self._patience, self._check_download, unsent)
 
     def _check_download(self, unsent_before: int) -> None:
         taken = unsent_before - self.transport.get_write_buffer_size()

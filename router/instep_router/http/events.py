@@ -3,11 +3,11 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-import orjson
 from starlette.types import Send
 
 from instep_router.error_table import describe
 from instep_router.http.answer import STREAM_HEADERS
+from instep_router.http.pieces import event_pieces, send_pieces
 from instep_router.http.replies import Json, error_object
 
 
@@ -16,12 +16,8 @@ async def send_events(send: Send, chunks: AsyncGenerator[Json, None], ending: by
     try:
         async with aclosing(chunks):
             async for chunk in chunks:
-                await send({"type": "http.response.body", "body": _event(chunk), "more_body": True})
+                await send_pieces(send, event_pieces([chunk]))
     except Exception as error:
         # The status has gone out already.
-        ending = _event(error_object(describe(error))) + ending
+        ending = b"".join([*event_pieces([error_object(describe(error))]), ending])
     await send({"type": "http.response.body", "body": ending})
-
-
-def _event(chunk: Json) -> bytes:
-    return b"data: %b\n\n" % orjson.dumps(chunk)

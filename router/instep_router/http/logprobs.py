@@ -1,11 +1,16 @@
-"""OpenAI's two layouts for log-probabilities."""
+"""OpenAI's two layouts for log-probabilities. They are laid out only as they are written."""
 
 import codecs
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 from instep_core.messages import Score
 from instep_core.tokenizer import Tokenizer
 from instep_router.events import Delta
+from instep_router.http.pieces import LazyArray
+
+_BATCH_TOKENS = 32
 
 
 def chat_logprobs(tokenizer: Tokenizer, delta: Delta) -> dict[str, Any]:
@@ -14,15 +19,15 @@ def chat_logprobs(tokenizer: Tokenizer, delta: Delta) -> dict[str, Any]:
         text = raw.decode(errors="backslashreplace")
         return {"token": text, "logprob": logprob, "bytes": list(raw)}
 
-    content = [
+    content = (
         entry(token, score.logprob) | {"top_logprobs": [entry(*alt) for alt in score.alternatives]}
         for token, score in zip(delta.tokens, delta.scores, strict=True)
-    ]
-    return {"content": content, "refusal": None}
+    )
+    return {"content": LazyArray(content, _BATCH_TOKENS), "refusal": None}
 
 
 class CompletionLogprobs:
-    """Serves one choice, whose offsets into the text run on from delta to delta."""
+    """Serves one choice, whose offsets run on from delta to delta. Write each before the next."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -30,24 +35,33 @@ class CompletionLogprobs:
         self._offset = 0
 
     def format(self, delta: Delta) -> dict[str, Any]:
-        scored: list[tuple[int, Score | None]] = []
-        offsets: list[int] = []
-        if echo := delta.echo:
+        echo = delta.echo
+
+        def tokens() -> Iterator[int]:
+            return chain(echo.tokens if echo else (), delta.tokens)
+
+        def scores() -> Iterator[Score | None]:
             # Nothing comes before the first token, so it has no score.
-            scored += zip(echo.tokens, (None, *echo.scores), strict=True)
+            return chain([None], echo.scores, delta.scores) if echo else iter(delta.scores)
+
+        scored = zip(tokens(), scores(), strict=True)
+        columns = {
+            "tokens": map(self._spelling, tokens()),
+            "token_logprobs": (score and score.logprob for score in scores()),
+            "top_logprobs": (score and self._likeliest(token, score) for token, score in scored),
+            "text_offset": self._offsets(delta),
+        }
+        return {name: LazyArray(column, _BATCH_TOKENS) for name, column in columns.items()}
+
+    def _offsets(self, delta: Delta) -> Iterator[int]:
+        if echo := delta.echo:
             for token in echo.tokens:
                 # The tokenizer may have added a special token that the caller never wrote.
                 shown = echo.text.startswith(self._spelling(token), self._offset)
-                offsets.append(min(self._advance(token, shown=shown), len(echo.text)))
+                yield min(self._advance(token, shown=shown), len(echo.text))
             self._offset = len(echo.text)
-        scored += zip(delta.tokens, delta.scores, strict=True)
-        offsets += (self._advance(token, shown=False) for token in delta.tokens)
-        return {
-            "tokens": [self._spelling(token) for token, _ in scored],
-            "token_logprobs": [score and score.logprob for _, score in scored],
-            "top_logprobs": [score and self._likeliest(token, score) for token, score in scored],
-            "text_offset": offsets,
-        }
+        for token in delta.tokens:
+            yield self._advance(token, shown=False)
 
     def _advance(self, token: int, *, shown: bool) -> int:
         """Returns where the token starts. A special token takes room only if it is `shown`."""

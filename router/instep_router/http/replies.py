@@ -2,14 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 from instep_core.tokenizer import Tokenizer
 from instep_router.error_table import Failure
-from instep_router.events import Delta
+from instep_router.events import Delta, Usage
 from instep_router.generation import Generation
 from instep_router.http.logprobs import CompletionLogprobs, chat_logprobs
+from instep_router.http.pieces import LazyArray
 from instep_router.http.schemas import GenerationBody
 from instep_router.replies.deltas import CallDelta
 
@@ -28,6 +29,8 @@ def error_object(failure: Failure) -> Json:
 
 
 class Layout(ABC):
+    """What it returns may hold a `LazyArray`. Write each object before asking for the next."""
+
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -48,37 +51,46 @@ class Layout(ABC):
         }
         if body.stream_options.include_usage:
             self._head["usage"] = None
+        options = body.stream_options
+        self._with_running_usage = options.include_usage and options.continuous_usage_stats
+        self._sent_tokens: defaultdict[int, int] = defaultdict(int)
 
     @abstractmethod
     def whole(self, choices: Sequence[Delta]) -> Json: ...
 
-    @abstractmethod
-    def chunks(self, delta: Delta) -> Iterator[Json]: ...
+    def chunks(self, delta: Delta) -> Iterator[Json]:
+        self._sent_tokens[delta.index] += len(delta.tokens)
+        return self._chunks(delta)
 
-    def with_usage(self, choices: list[Json]) -> Json:
-        usage = self._generation.usage
+    def with_usage(self, choices: Iterable[Json]) -> Json:
         return self._head | {
-            "choices": choices,
-            "usage": {
-                "prompt_tokens": usage.prompt_tokens,
-                "completion_tokens": usage.completion_tokens,
-                "total_tokens": usage.total_tokens,
-                "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-                "completion_tokens_details": {
-                    "accepted_prediction_tokens": usage.accepted_drafts,
-                    "rejected_prediction_tokens": usage.rejected_drafts,
-                },
-            },
+            "choices": LazyArray(choices),
+            "usage": _usage(self._generation.usage),
         }
+
+    @abstractmethod
+    def _chunks(self, delta: Delta) -> Iterator[Json]: ...
 
     def _begin(self, delta: Delta) -> bool:
         first = delta.index not in self._begun
         self._begun.add(delta.index)
         return first
 
+    def _chunk(self, choice: Json, *, opening: bool = False) -> Json:
+        chunk = self._head | {"choices": [choice]}
+        if self._with_running_usage:
+            # As in vLLM, it counts this choice alone.
+            prompt = len(self._prompt(choice["index"]))
+            sent = 0 if opening else self._sent_tokens[choice["index"]]
+            counts = {"prompt_tokens": prompt, "completion_tokens": sent}
+            chunk["usage"] = counts | {"total_tokens": prompt + sent}
+        return chunk
+
+    def _prompt(self, index: int) -> tuple[int, ...]:
+        return self._generation.prompts[index // self._generation.n]
+
     def _prompt_ids(self, index: int) -> Json:
-        prompt = self._generation.prompts[index // self._generation.n]
-        return {"prompt_token_ids": prompt} if self._with_ids else {}
+        return {"prompt_token_ids": self._prompt(index)} if self._with_ids else {}
 
     def _token_ids(self, delta: Delta) -> Json:
         return {"token_ids": delta.tokens} if self._with_ids else {}
@@ -93,7 +105,7 @@ class ChatLayout(Layout):
     chunk_object = "chat.completion.chunk"
 
     def whole(self, choices: Sequence[Delta]) -> Json:
-        laid_out = [
+        laid_out = (
             {
                 "index": choice.index,
                 "message": _message(choice),
@@ -102,10 +114,10 @@ class ChatLayout(Layout):
                 **self._token_ids(choice),
             }
             for choice in choices
-        ]
+        )
         return self.with_usage(laid_out) | self._prompt_ids(0)
 
-    def chunks(self, delta: Delta) -> Iterator[Json]:
+    def _chunks(self, delta: Delta) -> Iterator[Json]:
         def chunk(change: Json, **fields: Any) -> Json:
             choice = {
                 "index": delta.index,
@@ -113,7 +125,7 @@ class ChatLayout(Layout):
                 "logprobs": None,
                 "finish_reason": None,
             }
-            return self._head | {"choices": [choice | fields]}
+            return self._chunk(choice | fields, opening="role" in change)
 
         if self._begin(delta):
             yield chunk({"role": "assistant", "content": ""}) | self._prompt_ids(0)
@@ -137,11 +149,11 @@ class CompletionLayout(Layout):
         )
 
     def whole(self, choices: Sequence[Delta]) -> Json:
-        return self.with_usage([self._choice(choice) for choice in choices])
+        return self.with_usage(map(self._choice, choices))
 
-    def chunks(self, delta: Delta) -> Iterator[Json]:
+    def _chunks(self, delta: Delta) -> Iterator[Json]:
         if delta.echo or delta.finish or self._shows_tokens(delta):
-            yield self._head | {"choices": [self._choice(delta)]}
+            yield self._chunk(self._choice(delta))
 
     def _choice(self, delta: Delta) -> Json:
         return {
@@ -152,6 +164,19 @@ class CompletionLayout(Layout):
             **self._token_ids(delta),
             **(self._prompt_ids(delta.index) if self._begin(delta) else {}),
         }
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.total_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {
+            "accepted_prediction_tokens": usage.accepted_drafts,
+            "rejected_prediction_tokens": usage.rejected_drafts,
+        },
+    }
 
 
 def _message(choice: Delta) -> Json:

@@ -8,11 +8,14 @@ from functools import partial
 from typing import Any
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from instep_core.errors import ConfigError
 from instep_router.access.tls import Identity
+from instep_router.body_memory import BodyClaim
+from instep_router.http.body import CLAIM
 from instep_router.http.connection import Connection
+from instep_router.pacing import STARTS
 
 _BACKLOG = 2048
 _SHUTDOWN_SECONDS = 2
@@ -35,6 +38,19 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
+class _Paced:
+    """Starts requests a few at a time, and counts each one's body until it is answered."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] == "POST":  # A probe must not wait behind them.
+            await STARTS.wait()
+        with BodyClaim() as scope[CLAIM]:
+            await self._app(scope, receive, send)
+
+
 class _SignalFreeServer(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -49,7 +65,7 @@ class HttpFront:
         self._listener = listener
         self._server = _SignalFreeServer(
             uvicorn.Config(
-                app,
+                _Paced(app),
                 http=connection,
                 ssl_context_factory=(lambda *_: tls.context) if tls else None,
                 ws="none",

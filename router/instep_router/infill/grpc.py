@@ -8,7 +8,7 @@ from functools import partial
 from instep_proto.v1 import infill_pb2 as pb
 from instep_proto.v1.infill_pb2_grpc import InfillServiceServicer
 from instep_router.checks import check_count
-from instep_router.grpc.choices import stream_replies, whole_fields
+from instep_router.grpc.choices import stream_replies, whole_reply
 from instep_router.grpc.requests import read_options, read_resume
 from instep_router.infill.layout import File, Gap
 from instep_router.infill.service import MAX_FILES, Infill
@@ -23,7 +23,8 @@ class InfillService(InfillServiceServicer):
 
     async def Infill(self, request: pb.InfillRequest, context: object) -> pb.InfillResponse:
         asked, truncated = await self._prepare(request)
-        return pb.InfillResponse(truncated=truncated, **await whole_fields(self._router, asked))
+        kind = partial(pb.InfillResponse, truncated=truncated)
+        return await whole_reply(self._router, asked, kind)
 
     async def StreamInfill(
         self, request: pb.StreamInfillRequest, context: object

@@ -73,6 +73,7 @@ class _Answer(Cancellable):
         if isinstance(body, InfillBody):
             request, self._truncated = await self._infill.prepare(body.gap(), options, body.model)
             return request
+        await self._router.refuse_hopeless(body.prompt, self._infill.max_context())
         prompt = await self._router.encode(body.prompt)
         # With no room, asking for one token gets the refusal that names both lengths.
         room = max(self._infill.max_context() - len(prompt.tokens), 1)

@@ -49,12 +49,14 @@ class Infill:
             raise InvalidRequestError("echo cannot be used with suffix. Remove one.", "echo")
         if options.max_tokens is None:
             options = replace(options, max_tokens=DEFAULT_COMPLETION_TOKENS)
+        await self._router.refuse_hopeless(suffix, self.max_context(), "suffix")
         prompts: list[Prompt] = []
         for prefix in request.prompts:
             if not isinstance(prefix, str):
                 raise InvalidRequestError(
                     "prompt is token ids; expected text, since suffix is set.", "prompt"
                 )
+            await self._router.refuse_hopeless(prefix, self.max_context(), "prompt")
             gap = Gap(prefix=prefix, suffix=suffix)
             filled, truncated = await self.prepare(gap, options, request.model)
             if truncated:
