@@ -45,7 +45,7 @@ class AuthenticationError(InstepError):
 
 
 class PermissionDeniedError(InstepError):
-    """The call needs the administration key."""
+    """The caller may not administer, or its origin or host name is not allowed."""
 
 
 class RetryableError(InstepError):

@@ -59,6 +59,11 @@ def prepare(
     own_size = size_cache(layout, config, model.max_context, own_bytes, room is not None)
     sizes, slot_bytes = zip(*ranks.compare((own_size, layout.slot_bytes)), strict=True)
     size = common_size(sizes)
+    size = replace(
+        size,
+        cache_bytes=size.pages * layout.page_bytes + size.tokens * drafter_bytes,
+        state_bytes=size.slots * layout.slot_bytes,
+    )
 
     memory, storage = reserve_cache(backend, layout, size)
     stage = Stage(

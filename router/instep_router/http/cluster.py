@@ -13,6 +13,7 @@ from instep_router.http.replies import Json
 from instep_router.router import Router
 
 _MAX_BODY_BYTES = 4096
+_FOR_THE_SUPERVISOR = ("fixed_bytes", "cache_bytes")
 
 
 class _DrainBody(JsonObject):
@@ -56,5 +57,6 @@ def cluster_routes(router: Router) -> APIRouter:
 
 def _worker(status: WorkerStatus) -> Json:
     info = asdict(status.info) if status.info else {"pid": None}
+    info = {name: value for name, value in info.items() if name not in _FOR_THE_SUPERVISOR}
     load = asdict(status.load) | {"missed_tokens_total": dict(status.load.missed_tokens_total)}
     return {"id": status.id, "state": status.state, **info, **load}

@@ -1,29 +1,15 @@
 import ssl
-from dataclasses import dataclass, field
 
 import grpc
 import httpx
 import pytest
 
-from instep_core.errors import NotFoundError
 from instep_router.access.config import read_access
+from tests.support.control import RecordedControl
 from tests.support.fake_worker import FakeWorker, serve
 from tests.support.tls import issue_certificates
 
 KEYS = {"ann": "sk-ann-7f3a", "bob": "sk-bob-91cc", "admin": "sk-root-55e0", "wrong": "sk-no-0d1b"}
-
-
-@dataclass
-class RecordedControl:
-    calls: list = field(default_factory=list)
-
-    async def drain(self, worker_id):
-        if worker_id != "w0":
-            raise NotFoundError(f"There is no worker {worker_id!r}.", "worker")
-        self.calls.append(("drain", worker_id))
-
-    async def scale(self, workers):
-        self.calls.append(("scale", workers))
 
 
 class Guarded:

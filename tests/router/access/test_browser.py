@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from instep_router.access.config import read_access
-from tests.router.access.conftest import RecordedControl
+from tests.support.control import RecordedControl
 from tests.support.fake_worker import FakeWorker, serve
 from tests.support.programs import program
 

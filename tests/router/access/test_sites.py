@@ -18,8 +18,8 @@ from instep_router.http.app import create_app
 from instep_router.journal import Journal
 from instep_router.mounts import Mounts
 from instep_router.request import Options, Request
-from tests.router.access.conftest import RecordedControl
 from tests.support.contexts import ok, refusal
+from tests.support.control import RecordedControl
 from tests.support.fake_worker import FakeWorker, serve
 from tests.support.router_client import COMPLETIONS
 

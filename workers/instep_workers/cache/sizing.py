@@ -25,6 +25,9 @@ class CacheSize:
     """In one step, over all sequences."""
     slots: int = 0
     max_snapshots: int = 0
+    cache_bytes: int = 0
+    """Of this rank's pages, a drafter's own included. `state_bytes` is of its slots."""
+    state_bytes: int = 0
 
 
 def size_cache(

@@ -1,0 +1,58 @@
+"""Decides whether more CPU workers fit in this machine's memory, and with how large a cache."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from instep_cluster.config import NoRoomError
+from instep_core.config import EngineConfig
+from instep_core.messages import Load, WorkerInfo
+
+# As for the first workers, the rest is left to activations, the routers and the machine.
+_CACHE_SHARE = 0.5
+_MIB = 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class Tenant:
+    """A worker that runs on this machine, or is about to."""
+
+    cache_tokens: int | None
+    """None for as many as the first worker has."""
+    load: Load | None
+
+
+def cache_for_new_workers(
+    count: int, first: WorkerInfo, tenants: Sequence[Tenant], config: EngineConfig, free_bytes: int
+) -> int | None:
+    """The tokens in each new cache, or None for as many as `first` has. Raises NoRoomError.
+
+    A cache takes its memory only as it fills, so some of what is free now is spoken for.
+    """
+    token_bytes = first.cache_bytes / first.cache_tokens
+
+    def most_bytes(cache_tokens: int | None) -> float:
+        cache_bytes = (cache_tokens or first.cache_tokens) * token_bytes
+        return config.ranks * (first.fixed_bytes + cache_bytes)
+
+    def still_to_take(tenant: Tenant) -> float:
+        resident = config.ranks * tenant.load.memory_bytes if tenant.load else 0
+        return max(most_bytes(tenant.cache_tokens) - resident, 0)
+
+    room = max(free_bytes - sum(map(still_to_take, tenants)), 0)
+    # A cache that held less than one context would shorten the whole server's.
+    fewest = (
+        first.cache_tokens if config.cache_tokens else min(first.max_context, first.cache_tokens)
+    )
+    if (needed := count * most_bytes(fewest)) > room:
+        fitting = len(tenants) + int(room // most_bytes(fewest))
+        raise NoRoomError(
+            f"Scaling to {len(tenants) + count} workers needs {needed / _MIB:.0f} MiB more memory, "
+            f"and {room / _MIB:.0f} MiB are free once the present caches are full. Ask for at most "
+            f"{fitting}, or start the server with --max-workers or a lower --cache-tokens.",
+            "workers",
+        )
+    if not token_bytes:
+        return None
+    spare = room / count / config.ranks - first.fixed_bytes
+    tokens = max(int(spare * _CACHE_SHARE / token_bytes), fewest)
+    return tokens if tokens < first.cache_tokens else None
