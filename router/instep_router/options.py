@@ -9,6 +9,7 @@ from instep_core.errors import ConfigError, ContextLengthError, InvalidRequestEr
 from instep_core.messages import Sampling
 from instep_router import config
 from instep_router.checks import check_count, check_range, check_text, check_token_ids
+from instep_router.defaults import model_biases, refuse_unsupported
 from instep_router.request import Options
 
 DEFAULT_COMPLETION_TOKENS = 16
@@ -37,9 +38,12 @@ def model_defaults(generation_config: Mapping[str, Any], end_tokens: frozenset[i
     }
     if generation_config.get("do_sample") is False:
         given["temperature"] = 0.0
+    refuse_unsupported(generation_config)
     try:
-        return _override(Sampling(seed=0, max_tokens=0, stop_token_ids=end_tokens), given)
-    except (InvalidRequestError, TypeError) as error:
+        biases = tuple(sorted(model_biases(generation_config, end_tokens).items()))
+        base = Sampling(seed=0, max_tokens=0, stop_token_ids=end_tokens, logit_bias=biases)
+        return _override(base, given)
+    except (InvalidRequestError, TypeError, ValueError) as error:
         raise ConfigError(f"The model's generation_config.json is unusable: {error}") from None
 
 
@@ -60,12 +64,15 @@ def resolve_sampling(options: Options, defaults: Sampling, vocab_size: int) -> S
     given = {
         name: value for name in _SAMPLING_RANGES if (value := getattr(options, name)) is not None
     }
+    biases = {token: bias for token, bias in defaults.logit_bias if 0 <= token < vocab_size}
+    for token, bias in options.logit_bias.items():
+        biases[token] = biases.get(token, 0) + bias
     end_tokens = frozenset() if options.ignore_eos else defaults.stop_token_ids
     return replace(
         _override(defaults, given),
         # JavaScript reads larger integers inexactly, and the caller may want to send it back.
         seed=secrets.randbelow(2**53) if options.seed is None else options.seed,
-        logit_bias=tuple(sorted(options.logit_bias.items())),
+        logit_bias=tuple(sorted(biases.items())),
         stop_token_ids=end_tokens.union(options.stop_token_ids),
         logprobs=options.logprobs,
         score_prompt=options.echo and options.logprobs is not None,

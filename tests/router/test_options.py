@@ -1,4 +1,5 @@
 import pytest
+from transformers import GenerationConfig
 
 from instep_core.errors import ConfigError
 from instep_router.options import model_defaults, resolve_sampling
@@ -36,3 +37,37 @@ def test_a_temperature_that_would_overflow_is_greedy():
 def test_a_damaged_generation_config_is_refused_at_start(value):
     with pytest.raises(ConfigError, match="generation_config"):
         model_defaults({"temperature": value}, frozenset())
+
+
+def test_a_request_adds_to_the_biases_of_the_model():
+    model = {"suppress_tokens": [3, 100], "sequence_bias": [[[4], 1.5]], "bad_words_ids": [[5]]}
+    biases = dict(resolve(model, logit_bias={3: 100, 4: 1, 6: -2}).logit_bias)
+    assert biases == {3: -1e30, 4: 2.5, 5: -1e30, 6: -2}
+
+
+def test_an_end_token_is_never_a_bad_word():
+    assert model_defaults({"bad_words_ids": [[2]]}, frozenset({2})).logit_bias == ()
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"no_repeat_ngram_size": 3},
+        {"num_beams": 4},
+        {"typical_p": 0.9},
+        {"min_new_tokens": 5},
+        {"stop_strings": ["User:"]},
+        {"bad_words_ids": [[1, 2]]},
+        {"bad_words_ids": [1]},
+        {"suppress_tokens": ["a"]},
+    ],
+)
+def test_a_setting_that_is_not_applied_is_refused_by_name(setting):
+    with pytest.raises(ConfigError, match=next(iter(setting))):
+        model_defaults(TUNED | setting, frozenset())
+
+
+def test_the_defaults_that_older_saves_spell_out_are_accepted():
+    spelled_out = GenerationConfig._get_default_generation_params()
+    for do_sample in (False, True):
+        assert resolve(spelled_out | {"do_sample": do_sample}).top_k == 50

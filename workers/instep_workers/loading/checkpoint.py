@@ -70,6 +70,8 @@ class FileCheckpoint(Checkpoint):
         weight: Weight
         if (dtype := self._kinds.get(stored.kind)) is not None:
             weight = _view(data, stored, dtype)
+        elif stored.kind == "F64":
+            weight = _view(data, stored, torch.float64).float()
         elif stored.kind == _STORED_FP8:
             weight = _read_fp8(name, entry, data.reshape(stored.shape))
         elif is_quantized(stored.kind):
@@ -91,7 +93,7 @@ class FileCheckpoint(Checkpoint):
 def kind_of(stored: StoredTensor) -> str:
     """What it is once read. FP8 rows that are no whole number of blocks become floats."""
     if stored.kind != _STORED_FP8:
-        return stored.kind
+        return "F32" if stored.kind == "F64" else stored.kind
     return "BF16" if math.prod(stored.shape[-1:]) % FP8_BLOCK_WEIGHTS else FP8_KIND
 
 

@@ -16,6 +16,7 @@ from instep_core.gguf.file import StoredTensor
 from instep_core.model_files import ModelFiles
 from instep_kernels.ops import Backend
 from instep_workers.loading.checkpoint import Entry, FileCheckpoint, safetensors_entries
+from instep_workers.loading.folder import reconcile, with_usual_names
 from instep_workers.loading.footprint import count_weights
 from instep_workers.loading.gguf_entries import gguf_entries
 from instep_workers.loading.parts import Assembly, Parts
@@ -35,7 +36,8 @@ class Source:
     def __init__(self, files: ModelFiles, config: EngineConfig) -> None:
         self._files, self._config = files, config
         self._build = builder_for(files.config)
-        self._entries = list_entries(files)
+        entries = list_entries(files)
+        self._entries = entries if files.gguf else with_usual_names(entries)
         self._draft = (
             resolve_draft(config.draft, check_supported, target=files) if config.draft else None
         )
@@ -55,7 +57,10 @@ class Source:
             on_use=on_use,
         )
         try:
-            model = self._build(read_config(name, self._files.config), Parts(assembly))
+            config = read_config(name, self._files.config)
+            if not self._files.gguf:
+                reconcile(name, config, self._entries)
+            model = self._build(config, Parts(assembly))
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
             raise bad_config(name, error) from error
         refuse_unused(assembly)

@@ -14,6 +14,7 @@ from instep_kernels.handles import Act
 from instep_kernels.ops import Ops
 from instep_workers.loading.parts import Parts
 from instep_workers.models.divided import Table
+from instep_workers.models.rope_settings import context_of
 from instep_workers.parallel.share import Share
 
 ModelConfig: TypeAlias = Any
@@ -135,7 +136,7 @@ def standard_decoder(
     return Decoder(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
-        max_context=config.max_position_embeddings,
+        max_context=context_of(config),
         embed=lambda run: table.look_up(run.ops),
         embed_tokens=lambda run: table.look_up(run.ops),
         layers=layers,

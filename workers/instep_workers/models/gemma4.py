@@ -15,6 +15,7 @@ from instep_workers.models.experts import Experts
 from instep_workers.models.gemma4_attention import Attention
 from instep_workers.models.gemma4_vision import ImageEncoder
 from instep_workers.models.layers import Block, GatedMlp, RmsNorm, activation_named, apply_all
+from instep_workers.models.rope_settings import context_of, rope_of
 from instep_workers.models.rotary import Rotary
 
 _LAYER_INPUTS = object()
@@ -64,7 +65,7 @@ def build(config: ModelConfig, parts: Parts) -> Gemma4:
     return Gemma4(
         vocab_size=text.vocab_size,
         hidden_size=text.hidden_size,
-        max_context=text.max_position_embeddings,
+        max_context=context_of(text),
         embed=embed,
         layers=layers,
         norm=norm,
@@ -99,7 +100,7 @@ def _norm(config: ModelConfig, parts: Parts) -> Layer:
 
 def _layers(config: ModelConfig, parts: Parts) -> tuple[list[Layer], dict[str, KvLayer]]:
     rotaries = {
-        kind: Rotary(parts, config.rope_parameters[kind], config.per_layer_config[kind].head_dim)
+        kind: Rotary(parts, rope_of(config, kind), config.per_layer_config[kind].head_dim)
         for kind in dict.fromkeys(config.layer_types)
     }
     layers: list[Layer] = []

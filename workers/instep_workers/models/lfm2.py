@@ -8,6 +8,7 @@ from instep_workers.models.decoder import Decoder, Layer, ModelConfig, Pass, spl
 from instep_workers.models.divided import OutputMatrix
 from instep_workers.models.layers import Attention, Block, GatedMlp, RmsNorm, head_size_of
 from instep_workers.models.recurrent import load_convolution
+from instep_workers.models.rope_settings import rope_of
 from instep_workers.models.rotary import Rotary
 from instep_workers.parallel.share import moved, widened
 
@@ -34,7 +35,7 @@ class ShortConvolution:
 
 def build(config: ModelConfig, parts: Parts) -> Decoder:
     hidden, head_size = config.hidden_size, head_size_of(config)
-    rotary = Rotary(parts, config.rope_parameters, head_size)
+    rotary = Rotary(parts, rope_of(config), head_size)
 
     def norm(source: Parts, size: int = hidden) -> Layer:
         return RmsNorm.load(source, size, config.norm_eps)

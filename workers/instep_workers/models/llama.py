@@ -2,10 +2,17 @@
 
 from collections.abc import Sequence
 
-from instep_core.errors import ConfigError
 from instep_workers.loading.parts import Parts
 from instep_workers.models.decoder import Decoder, Layer, ModelConfig, standard_decoder
-from instep_workers.models.layers import Attention, Block, GatedMlp, RmsNorm, head_size_of
+from instep_workers.models.layers import (
+    Attention,
+    Block,
+    GatedMlp,
+    RmsNorm,
+    activation_named,
+    head_size_of,
+)
+from instep_workers.models.rope_settings import rope_of
 from instep_workers.models.rotary import Rotary
 
 
@@ -14,6 +21,9 @@ def build(config: ModelConfig, parts: Parts, prefix: str = "model") -> Decoder:
 
 
 def build_mistral(config: ModelConfig, parts: Parts) -> Decoder:
+    # transformers takes such a model for a Ministral, whose layers slide as Qwen's do.
+    if getattr(config, "layer_types", None):
+        return build_qwen(config, parts)
     return _build(config, parts, [config.sliding_window] * config.num_hidden_layers)
 
 
@@ -28,10 +38,9 @@ def build_qwen(config: ModelConfig, parts: Parts) -> Decoder:
 def _build(
     config: ModelConfig, parts: Parts, windows: Sequence[int | None], prefix: str = "model"
 ) -> Decoder:
-    if config.hidden_act not in ("silu", "swish"):
-        raise ConfigError(f"The activation {config.hidden_act!r} is not supported; expected silu.")
+    activation = activation_named(config.hidden_act)
     hidden, head_size = config.hidden_size, head_size_of(config)
-    rotary = Rotary(parts, config.rope_parameters, head_size)
+    rotary = Rotary(parts, rope_of(config), head_size)
 
     def norm(source: Parts, size: int = hidden) -> Layer:
         return RmsNorm.load(source, size, config.rms_norm_eps)
@@ -48,7 +57,7 @@ def _build(
             on_keys=on_heads(heads["k_norm"]),
             window=window,
         )
-        mlp = GatedMlp(layer["mlp"], hidden, config.intermediate_size)
+        mlp = GatedMlp(layer["mlp"], hidden, config.intermediate_size, activation=activation)
         return Block(
             [
                 [norm(layer["input_layernorm"]), attention],

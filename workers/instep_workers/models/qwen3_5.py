@@ -9,6 +9,7 @@ from instep_workers.models.decoder import Decoder, Layer, ModelConfig, Pass, spl
 from instep_workers.models.divided import OutputMatrix
 from instep_workers.models.layers import Block, GatedMlp, RmsNorm
 from instep_workers.models.recurrent import load_convolution, load_decay
+from instep_workers.models.rope_settings import rope_of
 from instep_workers.models.rotary import Rotary
 from instep_workers.parallel.share import moved, widened
 
@@ -120,7 +121,7 @@ def build(config: ModelConfig, parts: Parts) -> Decoder:
     text.tie_word_embeddings |= config.tie_word_embeddings
     root = "model.language_model" if "model.language_model.norm.weight" in parts else "model"
     # A text token has the same position on all three rotary axes, so they act as one.
-    rotary = Rotary(parts, text.rope_parameters, text.head_dim)
+    rotary = Rotary(parts, rope_of(text), text.head_dim)
     stack = zip(parts.stack(f"{root}.layers", len(text.layer_types)), text.layer_types, strict=True)
     layers = [load_layer(text, layer, kind, rotary) for layer, kind in stack]
     last_norm = load_norm(text, parts[f"{root}.norm"], text.hidden_size)

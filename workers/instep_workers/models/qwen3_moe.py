@@ -13,6 +13,7 @@ from instep_workers.models.layers import (
     activation_named,
     head_size_of,
 )
+from instep_workers.models.rope_settings import rope_of
 from instep_workers.models.rotary import Rotary
 
 
@@ -34,7 +35,7 @@ class Mixture:
 def build(config: ModelConfig, parts: Parts) -> Decoder:
     activation = activation_named(config.hidden_act)
     hidden, head_size = config.hidden_size, head_size_of(config)
-    rotary = Rotary(parts, config.rope_parameters, head_size)
+    rotary = Rotary(parts, rope_of(config), head_size)
 
     def norm(source: Parts, size: int = hidden) -> Layer:
         return RmsNorm.load(source, size, config.rms_norm_eps)

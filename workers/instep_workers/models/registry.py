@@ -5,6 +5,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, cast
 
 from instep_core.errors import ConfigError
+from instep_core.model_folder import text_config
 from instep_workers.loading.schemes import check_quantization
 
 if TYPE_CHECKING:
@@ -38,6 +39,15 @@ def check_supported(config: Mapping[str, Any]) -> None:
             f"expected a model_type among {', '.join(_BUILDERS)}."
         )
     check_quantization(config.get("quantization_config"))
+    text = text_config(config)
+    if False in (config.get("is_causal"), text.get("is_causal")):
+        raise ConfigError(
+            "is_causal is false, and such a model cannot generate text; expected true or null."
+        )
+    if text.get("per_layer_config") and not model_type.startswith("gemma4"):
+        raise ConfigError(
+            f"per_layer_config is not supported for {model_type!r}; expected layers of one shape."
+        )
 
 
 def builder_for(config: Mapping[str, Any]) -> "Callable[[ModelConfig, Parts], Decoder]":

@@ -62,9 +62,12 @@ def rotary_frequencies(settings: Mapping[str, Any], head_size: int) -> tuple[Flo
         case "yarn":
             shares = _yarn_shares(settings, size)
             return _slow_down(plain, settings["factor"], shares), _yarn_scale(settings)
+        # The context ends where the long factors would take over.
+        case "longrope":
+            return _divide(plain, settings["short_factor"]), _longrope_scale(settings)
     raise ConfigError(
         f"Rotary scaling of type {kind!r} is not supported; "
-        "expected default, dynamic, linear, proportional, llama3 or yarn."
+        "expected default, dynamic, linear, proportional, llama3, yarn or longrope."
     )
 
 
@@ -115,3 +118,10 @@ def _yarn_scale(settings: Mapping[str, Any]) -> float:
     if settings.get("mscale") and settings.get("mscale_all_dim"):
         return growth(settings["mscale"]) / growth(settings["mscale_all_dim"])
     return growth(1)
+
+
+def _longrope_scale(settings: Mapping[str, Any]) -> float:
+    if (given := settings.get("attention_factor")) is not None:
+        return float(given)
+    original = settings["original_max_position_embeddings"]
+    return math.sqrt(1 + _log(max(settings["factor"], 1)) / _log(original))

@@ -16,6 +16,7 @@ from instep_workers.loading.source import predictor_entries, read_config
 from instep_workers.models.decoder import Decoder, ModelConfig, Pass
 from instep_workers.models.layers import Block, GatedMlp
 from instep_workers.models.qwen3_5 import GatedAttention, load_norm
+from instep_workers.models.rope_settings import rope_of
 from instep_workers.models.rotary import Rotary
 from instep_workers.sequence import Sequence
 from instep_workers.speculation.drafter import Guess, GuessSampler
@@ -35,7 +36,7 @@ class Mtp(Head):
         self._feature_norm = load_norm(config, parts["pre_fc_norm_hidden"], hidden)
         self._blend = parts.matrix("fc", hidden, 2 * hidden)
         self._input_norm = load_norm(config, layer["input_layernorm"], hidden)
-        rotary = Rotary(parts, config.rope_parameters, config.head_dim)
+        rotary = Rotary(parts, rope_of(config), config.head_dim)
         self._attention = GatedAttention(config, layer["self_attn"], rotary)
         mlp = GatedMlp(layer["mlp"], hidden, config.intermediate_size)
         self._block = Block(

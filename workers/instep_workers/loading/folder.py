@@ -1,0 +1,46 @@
+"""Where transformers reads a folder's tensors and settings otherwise than they are written."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+from instep_core.errors import ConfigError
+from instep_workers.loading.checkpoint import Entry
+from instep_workers.models.decoder import ModelConfig
+
+_ROOTS = ("model.", "backbone.")
+_BESIDE_THE_ROOT = ("lm_head.", "mtp.")
+# Some versions of transformers 5 saved this level twice.
+_DOUBLED = re.compile(r"^model\.language_model\.model\.")
+_TEXT_LAYER = r"model\.(\w+_model\.)?layers\.\d+"
+_PARTLY_ROTARY = ("qwen3_5_text",)
+
+
+def with_usual_names(entries: Mapping[str, Entry]) -> dict[str, Entry]:
+    """A model that was saved without its head, as by `AutoModel`, lacks the prefix `model.`."""
+    if not any(name.startswith(_ROOTS) for name in entries):
+        entries = {
+            name if name.startswith(_BESIDE_THE_ROOT) else f"model.{name}": entry
+            for name, entry in entries.items()
+        }
+    return {_DOUBLED.sub("model.language_model.", name): entry for name, entry in entries.items()}
+
+
+def reconcile(model: str, config: ModelConfig, names: Iterable[str]) -> None:
+    """Drops from `config` what transformers ignores, and refuses biases that it would drop."""
+    text = config.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "default" and text.model_type not in _PARTLY_ROTARY:
+        rope.pop("partial_rotary_factor", None)
+
+    stray = [r"lm_head\.bias"]
+    for setting, module in (("attention_bias", "self_attn"), ("mlp_bias", "mlp")):
+        # Only a field of the class counts: Mistral has no biases, whatever config.json says.
+        if not (hasattr(type(text), setting) and getattr(text, setting)):
+            matrices = "o_proj" if (text.model_type, module) == ("qwen2", "self_attn") else r"\w+"
+            stray.append(rf"{_TEXT_LAYER}\.{module}\.{matrices}\.bias")
+    is_stray = re.compile("|".join(stray)).fullmatch
+    if found := sorted(filter(is_stray, names)):
+        raise ConfigError(
+            f"The weights of {model} hold {found[0]!r}, but its configuration has no such bias. "
+            "Check attention_bias, mlp_bias and model_type in config.json."
+        )

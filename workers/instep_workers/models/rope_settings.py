@@ -1,0 +1,27 @@
+"""What a configuration's rotary settings leave implied: the factor, and the context."""
+
+from typing import Any
+
+
+def rope_of(config: Any, layer_type: str | None = None) -> dict[str, Any]:
+    """Its `rope_parameters`. A factor that is left out is the ratio of the two contexts."""
+    rope = dict(config.rope_parameters[layer_type] if layer_type else config.rope_parameters)
+    if rope.get("rope_type") in ("yarn", "longrope") and rope.get("factor") is None:
+        rope["factor"] = config.max_position_embeddings / rope["original_max_position_embeddings"]
+    return rope
+
+
+def context_of(config: Any) -> int:
+    """Recipes that stretch a model's positions often leave `max_position_embeddings` as it was."""
+    context: int = config.max_position_embeddings
+    if not (parameters := getattr(config, "rope_parameters", None)):
+        return context
+    rope = rope_of(config, "full_attention" if "full_attention" in parameters else None)
+    original = rope.get("original_max_position_embeddings", context)
+    match rope.get("rope_type"):
+        case "yarn" | "linear":
+            return max(context, int(original * rope["factor"]))
+        # Past this, transformers turns every earlier position anew, and no cache would hold.
+        case "longrope" if rope["long_factor"] != rope["short_factor"]:
+            return min(context, int(original))
+    return context
