@@ -118,6 +118,7 @@ def test_every_engine_flag_is_a_setting():
     ("settings", "kind", "words"),
     [
         ({"max_contxt": 64}, TypeError, "Did you mean 'max_context'"),
+        ({"served_model_name": ["a", ""]}, instep.ConfigError, "served_model_name is ''"),
         ({"threads": 0}, instep.ConfigError, "threads is 0; expected an integer from 1"),
         ({"snapshot_memory": "1GiB"}, instep.ConfigError, "expected an integer"),
         ({"dtype": "half"}, instep.ConfigError, "float16"),

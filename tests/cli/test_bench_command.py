@@ -63,17 +63,18 @@ def other_server(answer):
 
 
 def test_each_level_gets_figures_and_a_plot(router, worker, tmp_path):
-    flags = ("--requests", 6, "--prompt-tokens", 80, "--output-tokens", 5, "--concurrency", "1,3")
+    flags = ("--requests", 6, "--prompt-tokens", 80, "--output-tokens", 5, "--concurrency", 1)
+    flags += ("--concurrency", "3,2")
     result = bench(router.url, *flags, "--json", "-", "--plot", tmp_path / "a plot.png")
 
     assert result.exit_code == 0, result.output
     record = json.loads(result.stdout)
     assert (record["model"], record["notes"]) == (MODEL, [])
-    assert [level["concurrency"] for level in record["levels"]] == [1, 3]
+    assert [level["concurrency"] for level in record["levels"]] == [1, 3, 2]
     for level in record["levels"]:
         assert (level["completed"], level["prompt_tokens"], level["output_tokens"]) == (6, 480, 30)
         assert level["output_tokens_per_second"] == 30 / level["seconds"]
-    assert len({job.prompt for job in worker.jobs}) == 13
+    assert len({job.prompt for job in worker.jobs}) == 19
     assert "Time to first token" in result.stderr
     assert (tmp_path / "a plot.png").read_bytes().startswith(b"\x89PNG")
 
