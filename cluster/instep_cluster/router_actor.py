@@ -14,6 +14,7 @@ from instep_cluster.collector import importing, settle
 from instep_cluster.roster import Fault
 from instep_core.errors import InstepError, NotFoundError, OverloadedError, UnavailableError
 from instep_core.logs import LogFormat, set_up_logging
+from instep_core.timers import awake_timeout
 from instep_router.config import RouterConfig
 
 if TYPE_CHECKING:
@@ -46,9 +47,10 @@ class RouterActor:
     async def start(self, config: RouterConfig) -> tuple[int, int]:
         """Returns the HTTP and gRPC ports."""
         with importing():
+            from instep_cluster.context_link import ContextLink
             from instep_router.server import RouterServer
 
-        self._server = RouterServer(config)
+        self._server = RouterServer(config, ContextLink(config))
         addresses = await self._server.start()
         settle()
         self._server.router.control = self
@@ -92,7 +94,7 @@ class RouterActor:
                 "worker",
             )
         try:
-            async with asyncio.timeout(self._server.router.config.stall_timeout):
+            async with awake_timeout(self._server.router.config.stall_timeout):
                 await self._attachments[worker_id].drain()
         except (RayError, TimeoutError):
             raise UnavailableError(f"{worker_id} does not answer, and will be replaced.") from None

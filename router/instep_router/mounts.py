@@ -13,6 +13,7 @@ from instep_proto.v1.infill_pb2_grpc import add_InfillServiceServicer_to_server
 from instep_router.contexts.grpc import ContextService
 from instep_router.contexts.http import context_routes
 from instep_router.contexts.service import open_contexts
+from instep_router.contexts.table_backend import TableCall
 from instep_router.grpc.server import Services
 from instep_router.infill.grpc import InfillService
 from instep_router.infill.http import infill_routes
@@ -32,9 +33,11 @@ class Mounts:
     """Turns a completion and the text that follows it into a request to fill the gap."""
 
 
-async def mount(router: Router, cleanup: AsyncExitStack) -> Mounts:
+async def mount(
+    router: Router, cleanup: AsyncExitStack, shared_table: TableCall | None = None
+) -> Mounts:
     """`cleanup` is closed after both fronts have stopped."""
-    contexts = await open_contexts(router, cleanup)
+    contexts = await open_contexts(router, cleanup, shared_table)
     infill = await asyncio.to_thread(Infill, router)
     if tracer := await asyncio.to_thread(open_tracer):
         cleanup.push_async_callback(asyncio.to_thread, tracer.close)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from instep_core.messages import WorkerInfo
 from instep_core.model_files import resolve_model
 from instep_router.config import RouterConfig
+from instep_router.contexts.table_backend import TableCall
 from instep_router.grpc.server import GrpcFront
 from instep_router.http.app import create_app
 from instep_router.http.server import HttpFront, listen
@@ -26,8 +27,10 @@ class RouterServer:
 
     router: Router
 
-    def __init__(self, config: RouterConfig) -> None:
+    def __init__(self, config: RouterConfig, shared_table: TableCall | None = None) -> None:
+        """`shared_table` keeps the contexts of all routers, unless the config names a Redis."""
         self._config = config
+        self._shared_table = shared_table
         self._running = AsyncExitStack()
 
     async def start(self) -> Addresses:
@@ -44,7 +47,7 @@ class RouterServer:
                     ),
                 )
             )
-            mounts = await mount(self.router, started)
+            mounts = await mount(self.router, started, self._shared_table)
             grpc = GrpcFront(self.router, mounts.services, mounts.journal, tls)
             http = HttpFront(create_app(self.router, mounts), listener, config.client_timeout, tls)
             started.push_async_callback(grpc.stop)

@@ -72,8 +72,8 @@ def load(name: str, data: bytes, vocabulary: str) -> Context:
         raise damaged from None
     if written_for != vocabulary:
         raise refuse(
-            "holds the tokens of another model's tokenizer. Serve that model, or give each model "
-            "a Redis database of its own."
+            "holds the tokens of another model's tokenizer. Serve that model, or delete the "
+            "context. In Redis, give each model a database of its own."
         )
     return context
 

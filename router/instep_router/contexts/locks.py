@@ -5,21 +5,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
-from instep_core.errors import ConflictError
-from instep_router.contexts.store import Store, shown_name
+from instep_router.contexts.store import BusyError, Store
 
 MAX_WAITERS = 64
-
-
-class BusyError(ConflictError):
-    """Another call holds the context."""
-
-    @classmethod
-    def of(cls, name: str) -> "BusyError":
-        return cls(
-            f"The context {shown_name(name)!r} is busy with another change, so this call changed "
-            "nothing. Let that one end or cancel it, and read the context first."
-        )
 
 
 @dataclass(slots=True)
@@ -36,7 +24,8 @@ class Locks:
         self._queues: dict[str, _Queue] = {}
 
     @asynccontextmanager
-    async def hold(self, name: str, patience: float) -> AsyncIterator[None]:
+    async def hold(self, name: str, patience: float) -> AsyncIterator[bytes | None]:
+        """Yields the stored context, if there is one."""
         deadline = asyncio.get_running_loop().time() + patience
         queue = self._queues.setdefault(name, _Queue())
         if queue.members > MAX_WAITERS:
@@ -49,8 +38,8 @@ class Locks:
             except TimeoutError:
                 raise BusyError.of(name) from None
             try:
-                async with self._store.lease(name, deadline):
-                    yield
+                async with self._store.lease(name, deadline) as data:
+                    yield data
             finally:
                 queue.lock.release()
         finally:

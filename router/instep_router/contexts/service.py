@@ -22,9 +22,10 @@ from instep_router.contexts import format
 from instep_router.contexts.answer import ContextAnswer
 from instep_router.contexts.contents import Contents, append_contents
 from instep_router.contexts.context import Context
-from instep_router.contexts.locks import BusyError, Locks
-from instep_router.contexts.redis_store import RedisStore
-from instep_router.contexts.store import MemoryStore, Store, stored_name
+from instep_router.contexts.locks import Locks
+from instep_router.contexts.redis_backend import RedisBackend
+from instep_router.contexts.store import Backend, BusyError, LeaseLostError, Store, stored_name
+from instep_router.contexts.table_backend import TableBackend, TableCall, own_table
 from instep_router.contexts.warming import Warmer
 from instep_router.options import check_salt
 from instep_router.request import Request
@@ -61,10 +62,10 @@ class Contexts:
     With `expected_length`, a call is refused unless the context has that many tokens.
     """
 
-    def __init__(self, router: Router, store: Store, vocabulary: str) -> None:
+    def __init__(self, router: Router, store: Store) -> None:
         self._router = router
         self._store = store
-        self._vocabulary = vocabulary
+        self._digesting: asyncio.Task[str] | None = None
         self._locks = Locks(store)
         self._warmer = Warmer(router)
 
@@ -91,7 +92,8 @@ class Contexts:
             async with self._hold(name, None, READ_PATIENCE) as context:
                 busy = False
         except BusyError:
-            context, busy = await self._load(name), True
+            context = await self._open(name, await self._store.load(stored_name(name)))
+            busy = True
         cached = 0
         if context.tokens:
             salt = private_salt(context.cache_salt)
@@ -160,12 +162,12 @@ class Contexts:
         return Summary(new_name, context.length)
 
     async def delete(self, name: str, expected_length: int | None = None) -> None:
-        async with self._locks.hold(stored_name(self._possible(name)), WRITE_PATIENCE):
+        async with self._locks.hold(stored_name(self._possible(name)), WRITE_PATIENCE) as data:
             # Read only if it must be, so that one which cannot be read can still be deleted.
             if expected_length is not None:
-                _check_length(name, await self._load(name), expected_length)
-            elif await self._store.load(stored_name(name)) is None:
-                raise self._not_found(name)
+                _check_length(name, await self._open(name, data), expected_length)
+            elif data is None:
+                raise await self._missing(name)
             await self._store.delete(stored_name(name))
             self._warmer.stop(stored_name(name))
 
@@ -176,26 +178,32 @@ class Contexts:
     async def _hold(
         self, name: str, expected_length: int | None, patience: float | None = None
     ) -> AsyncIterator[Context]:
-        async with self._locks.hold(stored_name(self._possible(name)), patience or WRITE_PATIENCE):
-            context = await self._load(name)
+        stored = stored_name(self._possible(name))
+        async with self._locks.hold(stored, patience or WRITE_PATIENCE) as data:
+            context = await self._open(name, data)
             _check_length(name, context, expected_length)
-            yield context
+            try:
+                yield context
+            except LeaseLostError:
+                if await self._store.load(stored) is None:
+                    raise await self._missing(name) from None
+                raise
 
     async def _add(self, name: str, context: Context) -> None:
-        async with self._locks.hold(stored_name(name), WRITE_PATIENCE):
-            if await self._store.load(stored_name(name)) is not None:
+        async with self._locks.hold(stored_name(name), WRITE_PATIENCE) as data:
+            if data is not None:
                 raise ConflictError(
                     f"The context {name!r} exists already. Choose another name, or delete it first."
                 )
             await self._save(name, context)
 
-    async def _load(self, name: str) -> Context:
-        if (data := await self._store.load(stored_name(name))) is None:
-            raise self._not_found(name)
-        return format.load(name, data, self._vocabulary)
+    async def _open(self, name: str, data: bytes | None) -> Context:
+        if data is None:
+            raise await self._missing(name)
+        return format.load(name, data, await self._vocabulary())
 
     async def _save(self, name: str, context: Context) -> None:
-        data = format.dump(context, self._vocabulary)
+        data = format.dump(context, await self._vocabulary())
         if len(data) > MAX_CONTEXT_BYTES:
             raise RequestTooLargeError(
                 f"The context {name!r} would take {len(data)} bytes with its images; the limit is "
@@ -203,29 +211,47 @@ class Contexts:
             )
         await self._store.save(stored_name(name), data)
 
+    async def _vocabulary(self) -> str:
+        """Worked out at first use, so that it does not slow the start."""
+        if self._digesting is None:
+            work = asyncio.to_thread(format.vocabulary_digest, self._router.tokenizer)
+            self._digesting = asyncio.create_task(work)
+        return await asyncio.shield(self._digesting)
+
     def _possible(self, name: str) -> str:
         if not _NAME.fullmatch(name):
-            raise self._not_found(name)
+            raise NotFoundError(
+                f"There is no context {quote(name)}, since none can have that name."
+            )
         return name
 
-    def _not_found(self, name: str) -> NotFoundError:
-        return NotFoundError(
-            f"There is no context {quote(name)}. It was never created, was deleted, or expired "
-            f"after {self._router.config.context_idle_timeout:g} idle seconds. Create it again."
-        )
+    async def _missing(self, name: str) -> NotFoundError:
+        idle = self._router.config.context_idle_timeout
+        usual = f"was never created, was deleted, or expired after {idle:g} idle seconds"
+        if (loss := await self._store.recent_loss()) is None:
+            why = f"It {usual}."
+        elif loss.certain:
+            why = f"All contexts were lost when {loss.cause}."
+        else:
+            why = f"It {usual}. Or it was lost when {loss.cause}."
+        return NotFoundError(f"There is no context {quote(name)}. {why} Create it again.")
 
 
-async def open_contexts(router: Router, cleanup: AsyncExitStack) -> Contexts:
+async def open_contexts(
+    router: Router, cleanup: AsyncExitStack, shared_table: TableCall | None = None
+) -> Contexts:
+    """They are kept in Redis if the config names one, else in `shared_table`, else here."""
     config = router.config
+    backend: Backend
     if config.context_store is None:
-        # These contexts end with the process, so they never meet another tokenizer.
-        contexts = Contexts(router, MemoryStore(config), vocabulary="")
+        backend = TableBackend(shared_table or own_table(), config)
     else:
-        store = RedisStore(config.context_store, config)
-        cleanup.push_async_callback(store.close)
-        await store.check()
-        vocabulary = await asyncio.to_thread(format.vocabulary_digest, router.tokenizer)
-        contexts = Contexts(router, store, vocabulary)
+        backend = RedisBackend(config.context_store, config)
+        cleanup.push_async_callback(backend.close)
+        await backend.start()
+    store = Store(backend, config)
+    cleanup.push_async_callback(store.close)
+    contexts = Contexts(router, store)
     cleanup.push_async_callback(contexts.close)
     return contexts
 

@@ -1,14 +1,23 @@
-"""Where contexts are kept, and the store that keeps them in this process."""
+"""Where contexts are kept, and the leases that let one router at a time write one."""
 
-import time
-from collections import OrderedDict
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, nullcontext
+import asyncio
+import contextlib
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
 from typing import Protocol
 
-from instep_core.errors import OverloadedError
+from instep_core.errors import ConflictError, OverloadedError, UnavailableError
 from instep_router.config import RouterConfig
+from instep_router.contexts.table import Outcome, digest
 from instep_router.exchange import current_exchange
+
+LEASE_SECONDS = 10.0
+LARGE_BYTES = 100_000
+"""Work on a larger context is kept off the event loop."""
+
+_POLL_SECONDS = 0.02
+_CLOSE_SECONDS = 2.0
 
 
 def stored_name(name: str) -> str:
@@ -21,79 +30,144 @@ def shown_name(stored: str) -> str:
     return stored.rpartition("/")[2]
 
 
-class Store(Protocol):
-    def lease(self, name: str, deadline: float) -> AbstractAsyncContextManager[object]:
-        """Keeps other routers from writing, or raises `BusyError` at the loop's `deadline`.
+class BusyError(ConflictError):
+    """Another call holds the context."""
 
-        One router holds or awaits at most one lease for each name.
+    @classmethod
+    def of(cls, name: str) -> "BusyError":
+        return cls(
+            f"The context {shown_name(name)!r} is busy with another change, so this call changed "
+            "nothing. Let that one end or cancel it, and read the context first."
+        )
+
+
+class LeaseLostError(ConflictError):
+    """The context was changed or lost while this call held it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Loss:
+    """An event that may be why a context is missing."""
+
+    cause: str
+    certain: bool
+    """Whether it is known to have taken every context with it."""
+
+
+class Backend(Protocol):
+    """Each call is atomic, may run twice, and raises `UnavailableError` if it gets no answer.
+
+    Taking, renewing and loading count as uses, which put off the context's expiry.
+    """
+
+    memory_limit: str
+    """What bounds the contexts' size, as an operator knows it."""
+
+    async def take(self, name: str, owner: str, seconds: float) -> tuple[bool, bytes | None]:
+        """Whether `owner` got the lease, and then the context."""
+
+    async def renew(self, name: str, owner: str, seconds: float, unchanged: str = "") -> bool:
+        """Also takes back a lease that ran out, if it is free and the context has this digest."""
+
+    async def release(self, name: str, owner: str) -> None: ...
+
+    async def load(self, name: str) -> bytes | None: ...
+
+    async def save(self, name: str, owner: str, data: bytes) -> Outcome:
+        """Only growth is refused for lack of memory."""
+
+    async def delete(self, name: str, owner: str) -> Outcome: ...
+
+    async def recent_loss(self) -> Loss | None:
+        """Nothing older than the idle time, by which its contexts would have expired anyway."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Lease:
+    owner: str
+    digest: str
+    """Of the context as it was when the lease was taken."""
+
+
+class Store:
+    def __init__(self, backend: Backend, config: RouterConfig) -> None:
+        self._backend = backend
+        self._config = config
+        self._leases: dict[str, _Lease] = {}
+        self._releases: set[asyncio.Task[None]] = set()
+        self.load = backend.load
+        self.recent_loss = backend.recent_loss
+
+    @contextlib.asynccontextmanager
+    async def lease(self, name: str, deadline: float) -> AsyncIterator[bytes | None]:
+        """Yields the context and keeps other routers from writing it, or raises `BusyError` at the
+        loop's `deadline`. One router holds or awaits at most one lease for each name.
+
+        It is renewed while held, so it runs out soon after its router dies.
         """
-
-    async def load(self, name: str) -> bytes | None:
-        """Counts as a use, which puts off the context's expiry."""
+        owner = secrets.token_hex(16)
+        renewing = None
+        try:
+            while not (answer := await self._backend.take(name, owner, LEASE_SECONDS))[0]:
+                await asyncio.sleep(_POLL_SECONDS)
+                if asyncio.get_running_loop().time() >= deadline:
+                    raise BusyError.of(name)
+            renewing = asyncio.create_task(self._renew(name, owner))
+            data = answer[1]
+            large = len(data or b"") > LARGE_BYTES
+            found = await asyncio.to_thread(digest, data) if large else digest(data)
+            self._leases[name] = _Lease(owner, found)
+            yield data
+        finally:
+            self._leases.pop(name, None)
+            if renewing:
+                renewing.cancel()
+            # In a task, so that neither a cancellation nor a silent store can hold it up.
+            release = asyncio.create_task(self._release(name, owner))
+            self._releases.add(release)
+            release.add_done_callback(self._releases.discard)
 
     async def save(self, name: str, data: bytes) -> None:
         """Needs the lease, as `delete` does. It happens whole or not at all."""
-
-    async def delete(self, name: str) -> None: ...
-
-
-def too_many_contexts(limit: int) -> OverloadedError:
-    return OverloadedError(
-        f"The server holds {limit} contexts, which is the limit. Delete one, wait for one to "
-        "expire, or raise --max-contexts."
-    )
-
-
-class MemoryStore:
-    """When full it refuses, rather than drop a context that somebody may still want."""
-
-    def __init__(self, config: RouterConfig, clock: Callable[[], float] = time.monotonic) -> None:
-        self._config = config
-        self._clock = clock
-        # The time of the last use and the data, oldest use first.
-        self._entries: OrderedDict[str, tuple[float, bytes]] = OrderedDict()
-        self.stored_bytes = 0
-
-    def lease(self, name: str, deadline: float) -> AbstractAsyncContextManager[object]:
-        return nullcontext()
-
-    async def load(self, name: str) -> bytes | None:
-        self._expire()
-        if name not in self._entries:
-            return None
-        data = self._entries[name][1]
-        self._put(name, data)
-        return data
-
-    async def save(self, name: str, data: bytes) -> None:
-        self._expire()
-        old = self._entries.get(name)
-        if old is None and len(self._entries) >= self._config.max_contexts:
-            raise too_many_contexts(self._config.max_contexts)
-        total = self.stored_bytes + len(data) - (len(old[1]) if old else 0)
-        if total > self._config.context_memory:
-            raise OverloadedError(
-                f"Contexts would take {total} bytes; the limit is {self._config.context_memory}. "
-                "Delete or truncate one, or raise --context-memory."
-            )
-        self._put(name, data)
+        await self._write(name, lambda owner: self._backend.save(name, owner, data))
 
     async def delete(self, name: str) -> None:
-        self._drop(name)
+        await self._write(name, lambda owner: self._backend.delete(name, owner))
 
-    def _put(self, name: str, data: bytes) -> None:
-        self._drop(name)
-        self._entries[name] = (self._clock(), data)
-        self.stored_bytes += len(data)
+    async def close(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*self._releases), _CLOSE_SECONDS)
 
-    def _drop(self, name: str) -> None:
-        if old := self._entries.pop(name, None):
-            self.stored_bytes -= len(old[1])
+    async def _write(self, name: str, write: Callable[[str], Awaitable[Outcome]]) -> None:
+        lease = self._leases[name]
+        outcome = await write(lease.owner)
+        # A pause lets the lease run out, which does no harm if nobody wrote meanwhile.
+        if outcome == "lease lost" and await self._backend.renew(
+            name, lease.owner, LEASE_SECONDS, lease.digest
+        ):
+            outcome = await write(lease.owner)
+        if outcome == "lease lost":
+            raise LeaseLostError(
+                f"This call lost its hold on the context {shown_name(name)!r}, and changed "
+                "nothing. Read the context, and try again."
+            )
+        if outcome == "too many":
+            raise OverloadedError(
+                f"The server holds {self._config.max_contexts} contexts, which is the limit. "
+                "Delete one, wait for one to expire, or raise --max-contexts."
+            )
+        if outcome == "no memory":
+            raise OverloadedError(
+                f"The context store has no room for more of {shown_name(name)!r}, so nothing "
+                f"was changed. Delete or truncate a context, or raise {self._backend.memory_limit}."
+            )
 
-    def _expire(self) -> None:
-        oldest_kept = self._clock() - self._config.context_idle_timeout
-        while self._entries:
-            name, (used, _) = next(iter(self._entries.items()))
-            if used > oldest_kept:
-                break
-            self._drop(name)
+    async def _renew(self, name: str, owner: str) -> None:
+        while True:
+            await asyncio.sleep(LEASE_SECONDS / 4)
+            with contextlib.suppress(UnavailableError):
+                await self._backend.renew(name, owner, LEASE_SECONDS)
+
+    async def _release(self, name: str, owner: str) -> None:
+        with contextlib.suppress(UnavailableError):  # Then the lease runs out by itself.
+            await self._backend.release(name, owner)

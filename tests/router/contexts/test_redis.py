@@ -1,22 +1,28 @@
 """Contexts in a real Redis, which each test starts for itself."""
 
+import base64
 import contextlib
 import hashlib
+import json
 import socket
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import redis
 
 from instep_core.errors import ConfigError
 from instep_router.access.config import read_access
-from instep_router.contexts import redis_store, service
+from instep_router.contexts import service
+from instep_router.contexts import store as leases
+from instep_router.contexts.redis_backend import RedisBackend
 from tests.support.contexts import CONTEXTS, ContextClient, ok, refusal
 from tests.support.fake_worker import FakeWorker, serve, wait_until
 from tests.support.infill import save_infill_model
 from tests.support.router_client import HELLO
+from tests.support.vision import save_vision_model
 
 pytestmark = pytest.mark.redis
 
@@ -31,10 +37,10 @@ class Server:
         self.url = f"redis://:{PASSWORD}@127.0.0.1:{self.port}/0"
         self.client = redis.Redis.from_url(self.url, retry=None)
 
-    def start(self):
+    def start(self, *more):
         settings = ["--bind", "127.0.0.1", "--port", str(self.port), "--requirepass", PASSWORD]
         self.process = subprocess.Popen(
-            ["redis-server", *settings], cwd=self.folder, stdout=subprocess.DEVNULL
+            ["redis-server", *settings, *more], cwd=self.folder, stdout=subprocess.DEVNULL
         )
         wait_until(self._answers)
 
@@ -116,7 +122,7 @@ def test_writers_on_two_routers_never_interleave(router):
 
 
 def test_a_lease_is_renewed_and_a_lost_one_cannot_write(router, store, monkeypatch):
-    monkeypatch.setattr(redis_store, "LEASE_SECONDS", 1.0)
+    monkeypatch.setattr(leases, "LEASE_SECONDS", 1.0)
     monkeypatch.setattr(service, "WRITE_PATIENCE", 2.5)
     with router(worker := FakeWorker()) as one, router() as other, ThreadPoolExecutor() as pool:
         name = one.create(tokens=[7])
@@ -138,8 +144,8 @@ def test_a_dead_routers_lease_runs_out(router, store, monkeypatch):
 
     with router() as client:
         with monkeypatch.context() as dying:
-            dying.setattr(redis_store, "LEASE_SECONDS", 2.0)
-            dying.setattr(redis_store.RedisStore, "_release", nothing)
+            dying.setattr(leases, "LEASE_SECONDS", 2.0)
+            dying.setattr(RedisBackend, "release", nothing)
             name = client.create(tokens=[7])
         assert store.client.exists(f"instep:lease:{name}")
         assert client.do(name, "append", tokens=[8])["length"] == 2
@@ -205,10 +211,121 @@ def test_a_wrong_url_is_one_line_without_the_password(store, url, words):
     assert "\n" not in str(raised.value)
 
 
-def test_an_unreachable_redis_stops_the_start(router, store):
+def test_a_router_starts_while_redis_is_down_and_only_contexts_fail(router, store, caplog):
+    with router() as client:
+        name = client.create(tokens=[7])
     store.stop()
-    with (
-        pytest.raises(ConfigError, match=f"at redis://127.0.0.1:{store.port}/0: .*Start it"),
-        router(),
-    ):
+    with router() as client:
+        assert f"redis://127.0.0.1:{store.port}/0 is out of reach" in caplog.text
+        ok(client.complete())
+        assert client.get("/health").is_success
+        assert "context store failed" in refusal(client.get(f"{CONTEXTS}/{name}"), 503)
+
+        store.start("--maxmemory-policy", "allkeys-lru")
+        assert "allkeys-lru" in refusal(client.get(f"{CONTEXTS}/{name}"), 503)
+        store.client.config_set("maxmemory-policy", "noeviction")
+        assert client.tokens(name) == [7]
+    assert PASSWORD not in caplog.text
+
+
+def test_at_maxmemory_only_growth_is_refused(router, store):
+    with router() as client:
+        name, other = client.create(tokens=[7, 8, 9]), client.create(tokens=[7])
+        store.client.config_set("maxmemory", 1)
+        for reply in (
+            client.post(CONTEXTS),
+            client.call(name, "append", tokens=[1]),
+            client.call(name, "generate", max_tokens=1),
+            client.call(name, "fork"),
+        ):
+            assert "raise Redis's maxmemory" in refusal(reply, 429)
+        assert client.tokens(name) == [7, 8, 9]
+        client.do(name, "truncate", length=2)
+        assert client.tokens(name) == [7, 8]
+        client.do(name, "reset")
+        ok(client.delete(f"{CONTEXTS}/{other}"))
+        refusal(client.get(f"{CONTEXTS}/{other}"), 404)
+        with router() as started_since:
+            assert started_since.tokens(name) == []
+
+        store.client.config_set("maxmemory", 0)
+        assert client.do(name, "append", tokens=[1])["length"] == 1
+
+
+@pytest.mark.parametrize("policy", ["allkeys-lru", "volatile-lru", "volatile-ttl"])
+def test_a_policy_that_evicts_stops_the_start(router, store, policy):
+    store.client.config_set("maxmemory-policy", policy)
+    store.client.execute_command("ACL", "SETUSER", "default", "-config")  # As hosted ones do.
+    with pytest.raises(ConfigError, match=f"policy {policy}.*expected noeviction"), router():
         pass
+
+
+def test_a_redis_that_hides_its_policy_is_used(router, store):
+    store.client.execute_command("ACL", "SETUSER", "default", "-config", "-info")
+    with router() as client:
+        assert client.tokens(client.create(tokens=[7])) == [7]
+        refusal(client.get(f"{CONTEXTS}/nobody"), 404)
+
+
+def test_a_loss_in_redis_is_named(router, store):
+    with router() as client:
+        name = client.create(tokens=[7])
+        store.client.config_set("save", "")
+        store.stop()
+        store.start()
+        assert "lost when Redis started" in refusal(client.get(f"{CONTEXTS}/{name}"), 404)
+
+        name = client.create(tokens=[7])
+        store.client.config_set("maxmemory-policy", "volatile-lru", "maxmemory", 1)
+        wait_until(lambda: not store.client.exists(f"instep:context:{name}"))
+        assert "lost when Redis evicted" in refusal(client.get(f"{CONTEXTS}/{name}"), 404)
+
+
+def test_a_redis_that_refuses_writes_gives_its_reason_and_no_script(router, store):
+    with router() as client:
+        name = client.create(tokens=[7])
+        store.client.execute_command("ACL", "SETUSER", "default", "-set")
+        message = refusal(client.call(name, "reset"), 503)
+        assert "can't run this command" in message or "no permissions" in message
+        assert "user_script" not in message
+
+
+def test_a_lease_that_ran_out_does_no_harm_if_nobody_wrote(router, store):
+    with router(worker := FakeWorker()) as client, ThreadPoolExecutor() as pool:
+        name = client.create(tokens=[7])
+        worker.hold_after = 1
+        paused = pool.submit(client.do, name, "generate", max_tokens=3)
+        wait_until(lambda: any(job.sampling.max_tokens for job in worker.jobs))
+        assert store.client.delete(f"instep:lease:{name}") == 1
+        worker.hold_after = None
+        assert paused.result()["length"] == 4
+
+
+def test_contexts_that_version_0_1_stored_open_whole(router, store, tmp_path):
+    """The fixture has each key of a real Redis, and what that version said of its contexts."""
+    old = json.loads((Path(__file__).parent / "redis-0.1.0.json").read_text())
+    for key, value in old["strings"].items():
+        store.client.set(key, base64.b64decode(value), ex=3600)
+    for key, members in old["sorted_sets"].items():
+        store.client.zadd(key, members)
+    model = save_vision_model(tmp_path / "model", "idefics3", tokenizer=True)
+    worker = FakeWorker(vocab_size=49280)
+    with router(worker, model=str(model), access=read_access(api_key="ann")) as client:
+        client.headers["Authorization"] = "Bearer ann"
+        for name, then in old["contexts"].items():
+            assert client.read(name) == then["read"]
+            client.do(name, "append", **then["append"])
+            client.do(name, "generate", max_tokens=1)
+            job = next(job for job in reversed(worker.jobs) if job.sampling.max_tokens)
+            assert describe_job(job) == then["job"]
+
+
+def describe_job(job):
+    return {
+        "prompt": list(job.prompt),
+        "cache_salt": job.cache_salt,
+        "images": [
+            [i.start, i.length, i.digest.hex(), hashlib.sha256(i.pixels).hexdigest()]
+            for i in job.images
+        ],
+    }

@@ -1,6 +1,5 @@
-"""The stored format, and the limits of the store in memory."""
+"""The stored format."""
 
-import asyncio
 from pathlib import Path
 
 import pytest
@@ -9,10 +8,8 @@ from instep_core.errors import ConflictError
 from instep_core.messages import ImageSpan
 from instep_core.model_files import resolve_model
 from instep_core.tokenizer import load_tokenizer
-from instep_router.config import RouterConfig
 from instep_router.contexts import format
 from instep_router.contexts.context import Context, Turn
-from instep_router.contexts.store import MemoryStore
 from tests.support.fake_worker import MODEL
 
 # Written once for each version, and never again: such bytes are in people's stores.
@@ -56,23 +53,3 @@ def test_cut_or_padded_data_is_refused(vocabulary):
     for data in (*(GOLDEN[:end] for end in range(len(GOLDEN))), GOLDEN + b"\0"):
         with pytest.raises(ConflictError, match="is damaged"):
             format.load("cut", data, vocabulary)
-
-
-def test_idle_contexts_expire_and_free_their_place():
-    now = 0
-    store = MemoryStore(
-        RouterConfig(model=MODEL, context_idle_timeout=10, max_contexts=2), lambda: now
-    )
-
-    async def use():
-        nonlocal now
-        await store.save("used", b"12")
-        await store.save("idle", b"345")
-        now = 9
-        await store.load("used")
-        now = 11
-        await store.save("third", b"6")
-        return await store.load("idle"), await store.load("used")
-
-    assert asyncio.run(use()) == (None, b"12")
-    assert store.stored_bytes == 3

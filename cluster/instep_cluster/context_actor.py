@@ -1,0 +1,42 @@
+"""The Ray actor that keeps one model's contexts for all of its routers.
+
+Like the table, this code is sent to the head, and may import nothing else of instep.
+"""
+
+import threading
+import time
+import warnings
+from typing import Any
+
+import ray
+
+from instep_router.contexts.table import ContextTable
+
+SWEEP_SECONDS = 2.0
+
+
+class ContextActor:
+    """It belongs to no router, so it ends itself once it is empty and unused."""
+
+    def __init__(self, linger: float) -> None:
+        runtime = ray.get_runtime_context()
+        with warnings.catch_warnings(action="ignore"):  # Ray warns of its own use of an old API.
+            self._table = ContextTable(restarted=runtime.was_current_actor_reconstructed)
+        self._lock = threading.Lock()
+        self._needed_until = time.monotonic() + linger
+        threading.Thread(target=self._sweep, args=[runtime.current_actor], daemon=True).start()
+
+    def call(self, linger: float, method: str, *arguments: object) -> Any:
+        """Calls the table, and stays for at least `linger` seconds."""
+        with self._lock:
+            self._needed_until = time.monotonic() + linger
+            return getattr(self._table, method)(*arguments)
+
+    def _sweep(self, actor: Any) -> None:
+        while True:
+            time.sleep(SWEEP_SECONDS)
+            with self._lock:
+                if not self._table.expire() and time.monotonic() > self._needed_until:
+                    ray.kill(actor)
+                    # The lock is kept, so that no write is accepted and then lost.
+                    threading.Event().wait()
