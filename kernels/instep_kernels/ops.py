@@ -148,3 +148,7 @@ class Backend(Protocol):
         """The result waits for the picks. One more step may be started before it is called."""
         picks = self.sample(logits, draws)
         return lambda: picks
+
+    def ops_run(self) -> int:
+        """Grows while a program runs, where steps can take seconds. Safe from any thread."""
+        return 0

@@ -5,17 +5,21 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 
 import pytest
 
 from instep_core.config import EngineConfig
 from instep_core.messages import Job, LinkClosedError, Sampling
+from instep_core.timers import AwakeClock
 from instep_workers import outbox, switchboard
 from instep_workers import worker as worker_module
 from instep_workers.admission import Limits
 from instep_workers.engine import Engine
 from instep_workers.worker import Worker
 from tests.simulator.model import VOCAB_SIZE, Layout, ToyModel, save_model_files
+
+LEASE_SECONDS = 3600
 
 
 @pytest.fixture
@@ -29,7 +33,7 @@ def worker(model, monkeypatch, tmp_path):
     engine = Engine(model, model.storage, limits)
     monkeypatch.setattr(worker_module, "start_engine", lambda *_, **__: (engine, limits))
     save_model_files(tmp_path)
-    with closing(Worker(EngineConfig(model=str(tmp_path)), lease_seconds=3600)) as worker:
+    with closing(Worker(EngineConfig(model=str(tmp_path)), lease_seconds=LEASE_SECONDS)) as worker:
         yield worker
 
 
@@ -110,3 +114,36 @@ def test_a_first_token_waits_for_no_timer(worker, model, monkeypatch):
     finally:
         freed.set()
     assert [len(progress.tokens) for progress in report.progress] == [1]
+
+
+@pytest.fixture
+def pause(monkeypatch):
+    """Moves the worker's monotonic clock on, as if its process had been stopped."""
+    lost = []
+    clock = partial(AwakeClock, clock=lambda: time.monotonic() + sum(lost))
+    monkeypatch.setattr(worker_module, "AwakeClock", clock)
+    return lost.append
+
+
+def test_a_workers_own_pause_ends_no_lease_and_is_no_stall(pause, worker, model):
+    one, other, freed = worker.connect(), worker.connect(), threading.Event()
+    model.on_plan = lambda plan: freed.wait(60)
+    worker.send(other, [job("a", 1)])
+    pause(100 * LEASE_SECONDS)
+    try:
+        assert 0 < worker.receive(one, 0).load.stalled_seconds < LEASE_SECONDS / 2
+        worker.receive(other, 0)
+    finally:
+        freed.set()
+
+
+def test_the_engines_ops_reach_the_reports(worker, model):
+    link, freed = worker.connect(), threading.Event()
+    model.on_plan = lambda plan: freed.wait(60)
+    worker.send(link, [job("a", 1)])
+    try:
+        wait_until(lambda: worker.load().stalled_seconds > 0)
+        model.ops_run = lambda: 1
+        assert worker.load().stalled_seconds == 0
+    finally:
+        freed.set()

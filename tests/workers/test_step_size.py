@@ -55,3 +55,9 @@ def test_steps_stay_whole_without_streams_or_on_a_quick_device(row_seconds, stre
 def test_a_slow_model_still_takes_enough_rows_to_pay_for_reading_its_weights():
     steps = steps_of_a_long_prompt(row_seconds=0.1, streams=3)
     assert {rows["long"] for rows, _ in steps[:-1]} == {32}
+
+
+def test_a_slow_model_gets_steps_of_five_seconds_even_with_no_streams():
+    steps = steps_of_a_long_prompt(row_seconds=0.04, streams=0)
+    assert steps[0][1] > 10  # Nothing was measured yet.
+    assert all(4.5 < seconds < 5.5 for _, seconds in steps[1:-1])

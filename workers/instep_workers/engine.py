@@ -59,6 +59,10 @@ class Engine:
         scheduler = self._scheduler
         return bool(scheduler.running or scheduler.waiting or self._refusals or self._flights)
 
+    def ops_run(self) -> int:
+        """Grows while a step computes. Safe from any thread."""
+        return self._runner.ops_run()
+
     def submit(self, job: Job, constraint: Constraint | None = None) -> None:
         """Replaces any job of the same id. A bad job ends with an error in the next step."""
         self.cancel(job.id)

@@ -30,6 +30,10 @@ class Runner(Protocol):
         picks = self.run(plan, draws)
         return lambda: picks
 
+    def ops_run(self) -> int:
+        """Grows while a step computes, on any rank. Safe from any thread."""
+        return 0
+
     def close(self) -> None:
         return
 
@@ -51,6 +55,9 @@ class ModelRunner(Runner):
             return super().start(plan, draws)
         logits = self._program(build_batch(plan, self.encoder))[0]
         return self._backend.start_sampling(logits, draws) if draws else list
+
+    def ops_run(self) -> int:
+        return self._backend.ops_run()
 
 
 def _ints(values: Iterable[int]) -> Ints:

@@ -1,9 +1,12 @@
 """How many tokens a step may compute."""
 
+import math
 from collections.abc import Iterable
 
 # Running streams wait for a whole step, so prompts get only what fits in this time.
 _SMOOTH_SECONDS = 0.25
+# With no streams, new requests and cancellations still wait for the step's end.
+_LONGEST_SECONDS = 5.0
 # Fewer rows than this spend their time on reading the weights, and say nothing about more rows.
 _EFFICIENT_ROWS = 32
 # For each row that succeeds. Slowly, since every step that runs out of memory is lost.
@@ -15,21 +18,23 @@ class StepSize:
         self._most = most
         self._fitting: float = most
         """Less than `most` for a while, after a step ran out of device memory."""
-        self._smooth = most
+        self._rows_per_second = math.inf
 
     def tokens(self, streaming: Iterable[bool]) -> int:
         """`streaming` says of each running sequence whether its caller is reading tokens."""
-        if self._smooth < self._fitting and (streams := sum(streaming)):
-            return min(max(self._smooth, streams + _EFFICIENT_ROWS), int(self._fitting))
-        return int(self._fitting)
+        if self._rows_per_second * _SMOOTH_SECONDS >= self._fitting:
+            return int(self._fitting)
+        streams = sum(streaming)
+        timely = self._rows_per_second * (_SMOOTH_SECONDS if streams else _LONGEST_SECONDS)
+        return int(min(max(timely, streams + _EFFICIENT_ROWS), self._fitting))
 
     def record(self, rows: int, seconds: float) -> None:
         """Follows each step. The last is the best guide, as a prompt's rows get ever dearer."""
         self._fitting = min(self._fitting + min(rows * _REGAINED_TOKENS, 1), self._most)
         if rows * _SMOOTH_SECONDS >= self._most * seconds:
-            self._smooth = self._most
+            self._rows_per_second = math.inf
         elif rows >= _EFFICIENT_ROWS:
-            self._smooth = int(rows * _SMOOTH_SECONDS / seconds)
+            self._rows_per_second = rows / seconds
 
     def halve(self, rows: int) -> bool:
         """Follows a step of `rows` that ran out of memory. False if none can be smaller."""

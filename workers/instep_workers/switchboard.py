@@ -17,13 +17,22 @@ MOST_UNREAD = 250_000
 MOST_COMMANDS = 100_000
 # After this long without a report, another router's metrics show the worker.
 _COUNTER_ABSENT_SECONDS = 10.0
+# After this many steps in a row that commit nothing, running ops no longer counts as progress.
+MOST_EMPTY_STEPS = 32
 
 
 class Switchboard:
-    """It has no threads and no lock. A job changes hands only between two steps."""
+    """Tracks which router owns each job, and buffers its reports. Not thread-safe.
+
+    A job changes hands only between two steps. `ops_run` shows progress inside one.
+    """
 
     def __init__(
-        self, load: Load, lease_seconds: float, clock: Callable[[], float] = time.monotonic
+        self,
+        load: Load,
+        lease_seconds: float,
+        clock: Callable[[], float] = time.monotonic,
+        ops_run: Callable[[], int] = lambda: 0,
     ) -> None:
         self._load = load
         self._lease_seconds = lease_seconds
@@ -43,13 +52,20 @@ class Switchboard:
         self._counted = Load()
         self._owed_since: float | None = None
         """Since when the engine has had work and computed nothing."""
+        self._ops_run = ops_run
+        self._ops_seen = ops_run()
+        self._empty_steps = 0
 
     @property
     def has_commands(self) -> bool:
         return bool(self._commands) or self._has_orphans
 
     def load(self, memory_bytes: int = 0) -> Load:
-        stalled = 0.0 if self._owed_since is None else self._clock() - self._owed_since
+        now, ops_before, self._ops_seen = self._clock(), self._ops_seen, self._ops_run()
+        computing = self._ops_seen > ops_before and self._empty_steps < MOST_EMPTY_STEPS
+        if computing and self._owed_since is not None:
+            self._owed_since = now
+        stalled = 0.0 if self._owed_since is None else now - self._owed_since
         return replace(self._load, stalled_seconds=stalled, memory_bytes=memory_bytes)
 
     def connect(self) -> int:
@@ -113,9 +129,11 @@ class Switchboard:
         dues = [outbox.due for outbox in self._outboxes.values()]
         computed = news.load.computed_tokens_total > self._load.computed_tokens_total
         if not (news.busy or self._commands):
-            self._owed_since = None
+            self._owed_since, self._empty_steps = None, 0
         elif computed or news.progress or self._owed_since is None:
-            self._owed_since = self._clock()
+            self._owed_since, self._empty_steps = self._clock(), 0
+        else:
+            self._empty_steps += 1
         self._load = news.load
         for progress in news.progress:
             if owner := self._owners.get(progress.id):

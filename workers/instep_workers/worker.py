@@ -12,6 +12,7 @@ from instep_core.deep_thread import deep_thread
 from instep_core.errors import EngineError
 from instep_core.messages import Command, Load, Report
 from instep_core.model_files import resolve_model
+from instep_core.timers import AwakeClock
 from instep_core.tokenizer import load_tokenizer
 from instep_workers.grammar import GrammarCompiler
 from instep_workers.host import resident_memory
@@ -52,7 +53,11 @@ class Worker:
         self._grammars = GrammarCompiler(tokenizer, self.info.vocab_size)
         self._grammar_thread = deep_thread("instep-grammar")
         self._intake = Intake(self._engine, self._compile)
-        self._board = Switchboard(self._engine.load(), lease_seconds)
+        # Routers poll at least four times in a lease, and each poll reads the clock.
+        self._clock = AwakeClock(lease_seconds / 4)
+        self._board = Switchboard(
+            self._engine.load(), lease_seconds, self._clock, self._engine.ops_run
+        )
         self._thread = threading.Thread(target=self._serve, name="instep-engine", daemon=True)
         self._thread.start()
 
@@ -79,7 +84,8 @@ class Worker:
         deadline = time.monotonic() + timeout
         with self._has_news:
             while not self._failure:
-                if (left := min(deadline, self._board.due(link)) - time.monotonic()) <= 0:
+                left = min(deadline - time.monotonic(), self._board.due(link) - self._clock())
+                if left <= 0:
                     report = self._board.take_report(link, self._memory_bytes())
                     if self._board.has_commands:  # Another link may just have been closed.
                         self._has_commands.notify()

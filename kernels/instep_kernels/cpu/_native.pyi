@@ -27,6 +27,9 @@ class Device:
     @property
     def shared_reads(self) -> int: ...
 
+    @property
+    def ops_run(self) -> int: ...
+
 class Tensor:
     @property
     def width(self) -> int: ...

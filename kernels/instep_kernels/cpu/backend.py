@@ -106,3 +106,6 @@ class CpuBackend(Backend):
 
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Pick]:
         return [Pick(*pick) for pick in _native.sample(self._device, logits.numpy(), draws)]
+
+    def ops_run(self) -> int:
+        return self._device.ops_run

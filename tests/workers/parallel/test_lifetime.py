@@ -16,6 +16,7 @@ from instep_workers.parallel.stage import Stage
 from instep_workers.startup import start_engine
 from tests.support.engines import GREEDY, Driver, fresh_engine, random_prompt
 from tests.support.ranks import PIPELINE, TENSOR
+from tests.support.server import eventually
 
 PROMPT = random_prompt(40)
 DEADLINE = 120
@@ -157,3 +158,11 @@ def test_ranks_listen_only_on_the_address_given(groups, llama):
     driver = groups.engine(llama, host="127.0.0.2", **TENSOR)
     assert driver.generate(PROMPT, GREEDY).finish == "length"
     assert {address.ip for address in listening() - before} == {"127.0.0.2"}
+
+
+def test_rank_0_sees_an_earlier_stage_compute_while_it_waits(groups, llama):
+    driver = groups.engine(llama, **PIPELINE)
+    runner = driver.engine._runner
+    driver.generate(PROMPT)
+    own = runner._backend.ops_run()
+    eventually(lambda: driver.engine.ops_run() > own > 0)

@@ -2,7 +2,6 @@
 
 import re
 import threading
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,8 +11,9 @@ from typing import TypeVar, cast
 
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError, DeviceFaultError, InstepError
+from instep_core.timers import AwakeClock
 from instep_kernels.gpu.card import Card
-from instep_workers.fingerprint import fingerprint
+from instep_workers.fingerprint import source_digest
 from instep_workers.parallel.channel import Channel
 from instep_workers.parallel.peers import Peers, reach_store, serve_store
 from instep_workers.parallel.ranks import Ranks
@@ -25,11 +25,19 @@ _T = TypeVar("_T")
 # A broken transfer and the news of why it broke come by different lines.
 _NEWS_SECONDS = 2.0
 _POLL_SECONDS = 0.2
+_LONGEST_ACCEPT_SECONDS = 15.0
+_PROGRESS_SECONDS = 0.2
 
 
 @dataclass(frozen=True, slots=True)
 class _Farewell:
     error: InstepError
+
+
+@dataclass(frozen=True, slots=True)
+class _Progress:
+    ops_run: int
+    """Since the last one."""
 
 
 class ClosedError(DeviceFaultError):
@@ -42,12 +50,16 @@ class Member(Ranks):
 
     def __init__(self, config: EngineConfig, rank: int) -> None:
         self.rank, self.share = rank, Share.of(config, rank)
-        self._terms = fingerprint({"layout": (config.tensor_parallel, config.pipeline_parallel)})
+        # Ranks exchange private types, so they need the very same source.
+        build = source_digest("instep_workers") + source_digest("instep_kernels")
+        self._terms = f"{build}/{config.tensor_parallel}x{config.pipeline_parallel}"
         self._channels: dict[int, Channel] = {}
         self._inboxes: dict[int, SimpleQueue[object]] = {}
         self._error: InstepError | None = None
         self._ending = threading.Lock()
         self._ended = threading.Event()
+        self.others_ops_run = 0
+        """What the other ranks have reported to rank 0. Only its growth means anything."""
 
     def connect(self, card: Card, step_timeout: float | None = None) -> None:
         store = serve_store(self.hosts[0]) if self.rank == 0 else None
@@ -108,6 +120,8 @@ class Member(Ranks):
                 self._end(DeviceFaultError(f"{self._name(rank)} was lost, and its worker with it."))
             elif isinstance(message, _Farewell):
                 self._end(message.error)
+            elif isinstance(message, _Progress):
+                self.others_ops_run += message.ops_run
             else:
                 inbox.put(message)
 
@@ -151,11 +165,12 @@ class Leader(Member):
         config, hosts = self._config, {0: rendezvous.host}
         if spawn:
             self._local = LocalRanks(config, rendezvous.address)
-        deadline = time.monotonic() + rendezvous.join_timeout
+        clock = AwakeClock(longest_gap=_LONGEST_ACCEPT_SECONDS)
+        deadline = clock() + rendezvous.join_timeout
         while missing := [rank for rank in range(config.ranks) if rank not in hosts]:
             if self._local:
                 self._local.check()
-            if time.monotonic() > deadline:
+            if clock() > deadline:
                 raise DeviceFaultError(
                     f"Rank {missing[0]} did not join within {rendezvous.join_timeout:g} s."
                 )
@@ -213,3 +228,15 @@ class Follower(Member):
 
     def receive(self) -> object:
         return self._receive(0)
+
+    def report_progress(self, ops_run: Callable[[], int]) -> None:
+        """Until the worker ends. Rank 0 idles while earlier stages compute, which is no stall."""
+
+        def report() -> None:
+            told = ops_run()
+            while not self._ended.wait(_PROGRESS_SECONDS):
+                if (now := ops_run()) > told:
+                    self._channels[0].send(_Progress(now - told))
+                    told = now
+
+        threading.Thread(target=report, name="instep-progress", daemon=True).start()

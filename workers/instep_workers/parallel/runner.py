@@ -69,6 +69,9 @@ class GroupRunner(Runner):
 
         return run
 
+    def ops_run(self) -> int:
+        return self._backend.ops_run() + self._leader.others_ops_run
+
     def close(self) -> None:
         self._leader.close()
 

@@ -100,7 +100,10 @@ std::vector<Matrix> Program::run(Device& device, const Step& step) {
   const bool wants_rows = std::any_of(results_.begin(), results_.end(),
                                       [&](Tensor result) { return count_rows(step, result.rows); });
   const size_t needed = wants_rows ? calls_.size() : calls_with_effects_;
-  for (const Call& call : std::span(calls_).first(needed)) call(context);
+  for (const Call& call : std::span(calls_).first(needed)) {
+    call(context);
+    device.ops_run.fetch_add(1, std::memory_order_relaxed);
+  }
   std::vector<Matrix> results;
   for (Tensor tensor : results_) results.push_back(context[tensor]);
   return results;

@@ -1,6 +1,7 @@
 // A model's ops, recorded once and replayed for every step with no Python in between.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <span>
@@ -62,6 +63,7 @@ struct Device {
   Isa isa;
   Fetching fetching = Fetching::once;
   int64_t shared_reads = 0;  // How often rows read a prefix with others, which no result shows.
+  std::atomic<int64_t> ops_run{0};  // Other threads read it, to tell a long step from a hung one.
   ThreadPool pool;
   Buffer scratch;  // Shared by all threads, for the length of one op.
 };

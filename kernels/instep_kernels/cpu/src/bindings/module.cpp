@@ -71,6 +71,7 @@ NB_MODULE(_native, module) {
   nb::class_<Device>(module, "Device")
       .def_rw("fetching", &Device::fetching)
       .def_ro("shared_reads", &Device::shared_reads)
+      .def_prop_ro("ops_run", [](const Device& device) { return device.ops_run.load(); })
       .def(nb::init<const std::string&, int>(), "isa"_a, "threads"_a);
   nb::class_<Tensor>(module, "Tensor")
       .def_ro("width", &Tensor::width)
