@@ -7,6 +7,7 @@ from typing import Self
 from urllib.parse import unquote, urlsplit
 
 from instep_core.errors import ConfigError, InstepError
+from instep_core.timers import AwakeClock
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -27,13 +28,14 @@ def join_address(host: str, port: int) -> str:
 
 def wait_for_head(address: str, seconds: float) -> str:
     """Returns the address of this machine from which the head was reached."""
-    deadline = time.monotonic() + seconds
+    clock = AwakeClock(longest_gap=30)  # One try may wait long for a name server.
+    deadline = clock() + seconds
     while True:
         try:
             with socket.create_connection(split_address(address), timeout=2) as connection:
                 return str(connection.getsockname()[0])
         except (OSError, UnicodeError) as error:
-            if time.monotonic() >= deadline:
+            if clock() >= deadline:
                 raise InstepError(
                     f"No Ray head answered at {address} within {seconds:g} s ({error}). "
                     "Start one with `instep node --head`, or raise --join-timeout."

@@ -1,20 +1,25 @@
 """Keeps one router linked to one worker, from the worker's start to its end."""
 
 import asyncio
-import contextlib
+import logging
 from typing import TYPE_CHECKING, Any
 
 from ray.actor import ActorHandle
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 
 from instep_cluster.link import RayWorkerLink
 from instep_cluster.roster import Fault
 from instep_cluster.threads import first_of
+from instep_core.errors import ConfigError
+from instep_core.messages import WorkerInfo
+from instep_core.protocol import PROTOCOL_ID
 
 if TYPE_CHECKING:
     from instep_router.router import Router
 
 RETRY_SECONDS = 0.5
+
+logger = logging.getLogger(__name__)
 
 
 class Attachment:
@@ -41,20 +46,33 @@ class Attachment:
         self._pool.detach(self._id, crashed=fault is not None)
 
     async def _keep(self) -> None:
-        seconds = await first_of(self._await_drain(), self._stay_linked())
-        self.fault = None
-        await self._pool.drain(self._id, seconds)
+        try:
+            seconds = await first_of(self._await_drain(), self._stay_linked())
+        except ConfigError as refusal:
+            logger.error("%s refuses this router: %s", self._id, refusal)
+            self.fault = None
+            self._pool.detach(self._id, crashed=False)
+        else:
+            self.fault = None
+            await self._pool.drain(self._id, seconds)
 
     async def _stay_linked(self) -> None:
         while True:
-            with contextlib.suppress(RayError):
-                if connection := await self._actor.connect.remote():
-                    number, info = connection
-                    link = RayWorkerLink(self._actor, number, self._stall_timeout)
-                    self._pool.attach(self._id, info, link)
-                    self.fault = "crash"
-                    await link.closed.wait()
+            if connection := await self._connect():
+                number, info = connection
+                link = RayWorkerLink(self._actor, number, self._stall_timeout)
+                self._pool.attach(self._id, info, link)
+                self.fault = "crash"
+                await link.closed.wait()
             await asyncio.sleep(RETRY_SECONDS)
+
+    async def _connect(self) -> tuple[int, WorkerInfo] | None:
+        try:
+            return await self._actor.connect.remote(PROTOCOL_ID)  # type: ignore[no-any-return]
+        except RayError as error:
+            if isinstance(error, RayTaskError) and isinstance(error.cause, ConfigError):
+                raise error.cause from None
+            return None
 
     async def _await_drain(self) -> float:
         while True:

@@ -13,6 +13,8 @@ Role = Literal["all", "router", "worker"]
 MAX_WORKERS = 256
 MAX_ROUTERS = 32
 LOOPBACK = "127.0.0.1"
+NEVER_MS = 2**31 - 1
+"""The longest timeout that gRPC takes: 24 days."""
 
 
 class NoRoomError(InvalidRequestError):

@@ -13,11 +13,13 @@ from instep_cluster.backoff import Backoff
 from instep_cluster.config import MAX_WORKERS, ClusterConfig, NoRoomError
 from instep_cluster.failures import StallError, one_line
 from instep_cluster.replica import Replica
+from instep_cluster.room import Tenant, cache_for_new_workers
 from instep_cluster.roster import Fault, Roster
 from instep_cluster.threads import first_of
 from instep_core.config import EngineConfig
 from instep_core.errors import InstepError, InvalidRequestError, UnavailableError
 from instep_core.messages import Load, WorkerInfo
+from instep_workers import host
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +30,8 @@ class _Place:
 
     optional: bool
     """Whether it is given up if its first worker finds no room."""
+    cache_tokens: int | None = None
+    """Set where memory was left only for a smaller cache than the first workers have."""
     task: asyncio.Task[None] = field(init=False)
     replica: Replica | None = None
     refusal: NoRoomError | None = None
@@ -53,6 +57,7 @@ class Fleet:
         self._places: list[_Place] = []
         self._engines: dict[str, EngineConfig] = {}
         """For later workers on each node, once one has loaded there."""
+        self._first: WorkerInfo | None = None
         self._placed = asyncio.Event()
         self._started = asyncio.Event()
         self._failure: asyncio.Future[NoReturn] = asyncio.get_running_loop().create_future()
@@ -92,19 +97,12 @@ class Fleet:
         if self._stopping or not self._started.is_set():
             raise UnavailableError("The server is starting or stopping, and cannot scale now.")
         places = self._staying()
+        cache_tokens = self._find_memory(workers - len(places))
         logger.info("Scaling from %d to %d workers.", len(places), workers)
-        config = self._config
-        shared = config.workers_at_home and config.engine.device == "cpu"
-        if shared and workers > config.most_workers and not config.engine.cache_tokens:
-            logger.warning(
-                "This machine's memory was divided for %d, and each new worker takes as much "
-                "again. Start with --max-workers or --cache-tokens to leave room.",
-                config.most_workers,
-            )
         # Of equally idle ones the newest leaves, whose cache holds the least.
         for place in sorted(places, key=_worth, reverse=True)[workers:]:
             place.leaving.set()
-        await self._add(workers - len(places))
+        await self._add(workers - len(places), cache_tokens)
 
     async def stop(self) -> None:
         self._stopping = True
@@ -115,9 +113,18 @@ class Fleet:
     def _staying(self) -> list[_Place]:
         return [place for place in list(self._places) if not place.leaving.is_set()]
 
-    async def _add(self, count: int) -> None:
+    def _find_memory(self, count: int) -> int | None:
+        """Returns the size of the new workers' caches, if it must be smaller than the first's."""
+        engine = self._config.engine
+        if count <= 0 or not (self._config.workers_at_home and engine.device == "cpu"):
+            return None
+        assert self._first is not None
+        tenants = [Tenant(place.cache_tokens, place.load) for place in self._staying()]
+        return cache_for_new_workers(count, self._first, tenants, engine, host.free_memory())
+
+    async def _add(self, count: int, cache_tokens: int | None = None) -> None:
         self._config.check_gpus(len(self._staying()) + count)
-        places = [self._open(optional=True) for _ in range(count)]
+        places = [self._open(cache_tokens, optional=True) for _ in range(count)]
         for place in places:
             await place.tried.wait()
         if refusal := next((place.refusal for place in places if place.refusal), None):
@@ -126,14 +133,14 @@ class Fleet:
                 place.leaving.set()
             raise refusal
 
-    def _open(self, *, optional: bool) -> _Place:
+    def _open(self, cache_tokens: int | None, *, optional: bool) -> _Place:
         def close(task: asyncio.Task[None]) -> None:
             self._places.remove(place)
             place.tried.set()
             if not task.cancelled() and (error := task.exception()) and not self._failure.done():
                 self._failure.set_exception(error)
 
-        place = _Place(optional)
+        place = _Place(optional, cache_tokens)
         self._places.append(place)
         place.task = asyncio.create_task(self._keep(place))
         place.task.add_done_callback(close)
@@ -184,9 +191,12 @@ class Fleet:
         node = replica.placement.node
         later = self._started.is_set() and node in self._engines
         engine = self._engines[node] if later else self._first_engine(node)
+        if place.cache_tokens:
+            engine = replace(engine, cache_tokens=place.cache_tokens)
 
         def on_loaded() -> None:
             assert replica.info is not None
+            self._first = self._first or replica.info
             self._engines.setdefault(node, replacement_config(engine, replica.info))
             if self._started.is_set():
                 logger.info("%s is ready.", replica.id)
@@ -198,7 +208,7 @@ class Fleet:
             if not place.leaving.is_set():
                 # An administrator drained it, which leaves the number of workers as it is.
                 place.leaving.set()
-                self._open(optional=False)
+                self._open(place.cache_tokens, optional=False)
 
         self._roster.add(replica.id, await replica.spawn())
         await replica.run(engine, on_loaded, on_draining)

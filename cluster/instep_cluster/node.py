@@ -24,7 +24,7 @@ from typing import Any, NoReturn
 import psutil
 
 from instep_cluster.addresses import RedisUrl, wait_for_head
-from instep_cluster.config import LOOPBACK, NodeConfig
+from instep_cluster.config import LOOPBACK, NEVER_MS, NodeConfig
 from instep_cluster.threads import in_background
 from instep_core.errors import ConfigError, InstepError
 
@@ -47,6 +47,9 @@ SYSTEM_CONFIG: dict[str, Any] = {
     "num_workers_soft_limit": 0,
     # Streams need no head, so its absence should not end them within Ray's default minute.
     "gcs_rpc_server_reconnect_timeout_s": 600,
+    # A server would drop the calls of a caller that is paused for 20 s, which then takes every
+    # actor for dead. Lost nodes are found by the head's health checks.
+    "grpc_keepalive_timeout_ms": NEVER_MS,
 }
 
 TOKEN_ADVICE = (

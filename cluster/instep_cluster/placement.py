@@ -1,6 +1,5 @@
 """Room for one worker: a placement group with a bundle for each rank."""
 
-import asyncio
 import contextlib
 import threading
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ from ray.util.placement_group import PlacementGroup, placement_group, remove_pla
 
 from instep_cluster.config import ClusterConfig, NoRoomError
 from instep_cluster.threads import off_loop
+from instep_core.timers import awake_timeout
 
 # For a head that is away. The call itself goes on.
 HEAD_SECONDS = 5.0
@@ -37,7 +37,7 @@ class Placement:
         await off_loop(self._make)
         try:
             # Ray would wait for ever, without a word.
-            async with asyncio.timeout(seconds):
+            async with awake_timeout(seconds):
                 await self.group.ready()
         except TimeoutError:
             free, total = await off_loop(
@@ -51,7 +51,7 @@ class Placement:
     async def release(self) -> None:
         """Ray ends the group's actors with it."""
         with contextlib.suppress(TimeoutError, RayError):
-            async with asyncio.timeout(HEAD_SECONDS):
+            async with awake_timeout(HEAD_SECONDS):
                 await off_loop(self._remove)
 
     def _make(self) -> None:

@@ -5,10 +5,11 @@ import contextlib
 import socket
 import socketserver
 import threading
-import time
 from collections.abc import Callable, Iterator
 from http.server import BaseHTTPRequestHandler
 from typing import NoReturn
+
+from instep_core.timers import AwakeClock
 
 HUNG_SECONDS = 30.0
 
@@ -16,9 +17,9 @@ HUNG_SECONDS = 30.0
 class Health:
     """Alive unless the supervising loop hangs: any other fault is mended, or ends the process."""
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, clock: Callable[[], float] | None = None) -> None:
         self.ready: Callable[[], bool] = lambda: False
-        self._clock = clock
+        self._clock = clock or AwakeClock(HUNG_SECONDS / 2)
         self._last_beat: float | None = None
 
     def alive(self) -> bool:

@@ -14,12 +14,11 @@ from dataclasses import asdict
 from types import TracebackType
 from typing import NoReturn, Self
 
-from instep_cluster.config import NodeConfig
+from instep_cluster.config import NEVER_MS, NodeConfig
+from instep_cluster.machine import full_disks, temp_root
 from instep_cluster.threads import in_background, off_loop
 from instep_core.errors import ConfigError, InstepError
 
-# A Unix socket's path holds 103 bytes on macOS, and Ray puts its sockets 50 bytes below this.
-LONGEST_TEMP_ROOT = 50
 LEAVE_SECONDS = 5.0
 
 
@@ -41,10 +40,13 @@ class RayNode:
 
     def __enter__(self) -> Self:
         _set_environment(self._private)
-        root = tempfile.gettempdir()
-        short = len(os.fsencode(root)) <= LONGEST_TEMP_ROOT
-        self._folder = tempfile.mkdtemp(prefix="instep-", dir=root if short else "/tmp")
-        self._errors = tempfile.TemporaryFile()
+        try:
+            self._folder = tempfile.mkdtemp(prefix="instep-", dir=temp_root())
+            self._errors = tempfile.TemporaryFile()
+        except OSError as error:
+            raise InstepError(
+                full_disks() or f"Cannot make a folder in {temp_root()}: {error.strerror}."
+            ) from None
         self._keeper = subprocess.Popen(
             [sys.executable, "-P", "-m", "instep_cluster.node", self._folder],
             stdin=subprocess.PIPE,
@@ -119,10 +121,12 @@ class RayNode:
     def _read(self) -> dict[str, str]:
         assert self._keeper.stdout is not None
         if not (line := self._keeper.stdout.readline()):
-            raise InstepError(f"Ray's node on this machine ended: {self._last_error()}")
+            ending = f"Ray's node on this machine ended: {self._last_error()}"
+            raise InstepError(f"{ending} {full_disks()}".strip())
         news: dict[str, str] = json.loads(line)
         if "error" in news:
-            raise (ConfigError if news["settings"] else InstepError)(news["error"])
+            kind = ConfigError if news["settings"] else InstepError
+            raise kind(f"{news['error']} {full_disks()}".strip())
         return news
 
     def _last_error(self) -> str:
@@ -138,6 +142,12 @@ def _set_environment(private: bool) -> None:
         for name in [name for name in os.environ if name.startswith("RAY_")]:
             del os.environ[name]
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+        # On one machine a process that dies closes its sockets, so a silent one is only paused,
+        # as by Ctrl-Z. Ray would end its actors, or stop telling it about them.
+        os.environ.update(
+            RAY_grpc_client_keepalive_timeout_ms=str(NEVER_MS),
+            RAY_subscriber_timeout_ms=str(NEVER_MS),
+        )
     os.environ.setdefault("RAY_AUTH_MODE", "token")
     os.environ.update(
         # Despite the name, this stops Ray from replacing loopback with an address of its choice.

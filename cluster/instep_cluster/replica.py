@@ -1,7 +1,6 @@
 """One worker's life: its placement and the actors of its ranks, which start and end together."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -12,6 +11,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from instep_cluster.config import ClusterConfig
 from instep_cluster.failures import StallError, explain
+from instep_cluster.machine import OomWatch, full_disks
 from instep_cluster.placement import Placement, rank_bundle
 from instep_cluster.roster import WORKER_PREFIX
 from instep_cluster.threads import first_of, in_background, off_loop
@@ -19,6 +19,8 @@ from instep_cluster.worker_actor import THREADS, Pulse, WorkerActor
 from instep_core.config import EngineConfig
 from instep_core.errors import InstepError
 from instep_core.messages import Load, WorkerInfo
+from instep_core.protocol import PROTOCOL_ID
+from instep_core.timers import AwakeClock, awake_sleep
 
 PULSE_SECONDS = 1.0
 # A process that is starting, or importing a large library, answers nothing for a while.
@@ -39,6 +41,9 @@ class Replica:
         self._wait = min(PULSE_SECONDS, config.router.stall_timeout / 4)
         # The routers find a stall first, and so count their failovers under its name.
         self._patience = config.router.stall_timeout + 2 * self._wait
+        self._oom = OomWatch()
+        self._full_disks: dict[int, str] = {}
+        """Of each rank's machine, as of its last pulse."""
 
     async def spawn(self) -> ActorHandle[Any]:
         """Returns the actor that routers talk to."""
@@ -51,6 +56,9 @@ class Replica:
         self, engine: EngineConfig, on_loaded: Callable[[], None], on_draining: Callable[[], None]
     ) -> None:
         """Returns once the worker has drained. Raises InstepError with whatever else ends it."""
+        # A rank on another machine may run another version, which would misread our messages.
+        for rank in range(len(self._ranks)):
+            await self._ask(rank, "greet", PROTOCOL_ID)
         followers = map(self._watch_follower, range(1, len(self._ranks)))
         await first_of(self._compute(engine, on_loaded), self._watch(on_draining), *followers)
 
@@ -83,7 +91,27 @@ class Replica:
         try:
             return await getattr(self._ranks[rank], method).remote(*arguments)
         except RayError as error:
-            raise explain(error, f"The process of {self._name(rank)}") from error
+            at_home = self._config.workers_at_home
+            raise explain(
+                error,
+                f"The process of {self._name(rank)}",
+                oom_killed=self._oom.killed() if at_home else None,
+                full_disks=self._disks_of(rank),
+            ) from error
+
+    def _disks_of(self, rank: int) -> str:
+        return full_disks() if self._config.workers_at_home else self._full_disks.get(rank, "")
+
+    async def _ask(self, rank: int, method: str, *arguments: object) -> Any:
+        """For a call that a healthy rank answers soon."""
+
+        async def lose_patience() -> NoReturn:
+            await first_of(self._loaded.wait(), awake_sleep(LOADING_PATIENCE - self._patience))
+            await awake_sleep(self._patience)
+            silence = f"{self._name(rank)} does not answer: it hangs, or is cut off."
+            raise StallError(f"{silence} {self._disks_of(rank)}".strip())
+
+        return await first_of(self._call(rank, method, *arguments), lose_patience())
 
     async def _compute(self, engine: EngineConfig, on_loaded: Callable[[], None]) -> None:
         async def lead() -> None:
@@ -97,8 +125,7 @@ class Replica:
                 await self._call(rank, "follow", engine, rank, address)
             except InstepError:
                 # Rank 0 reports why a start failed, whichever rank it failed on.
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._loaded.wait(), HAND_OVER_SECONDS)
+                await first_of(self._loaded.wait(), awake_sleep(HAND_OVER_SECONDS))
                 raise
 
         address = await self._call(0, "meet") if len(self._ranks) > 1 else None
@@ -106,14 +133,14 @@ class Replica:
 
     async def _watch(self, on_draining: Callable[[], None]) -> None:
         stall_timeout = self._config.router.stall_timeout
-        clock, give_up = asyncio.get_running_loop().time, None
+        clock, give_up = AwakeClock(2 * PULSE_SECONDS), None
         while True:
             pulse = await self._pulse(0)
             self.load = pulse.load
             if pulse.load and pulse.load.stalled_seconds > self._patience:
                 raise StallError(
-                    f"{self.id} finished no step for {stall_timeout:g} s. If its steps take that "
-                    "long, raise --stall-timeout or lower --step-tokens."
+                    f"{self.id} had work and computed nothing for {stall_timeout:g} s. Its device "
+                    "may be faulty, or its machine swapping. If neither, raise --stall-timeout."
                 )
             if pulse.draining:
                 if give_up is None:
@@ -127,19 +154,8 @@ class Replica:
             await self._pulse(rank)
 
     async def _pulse(self, rank: int) -> Pulse:
-        try:
-            async with asyncio.timeout(max(self._patience, LOADING_PATIENCE)) as patience:
-
-                async def lose_patience() -> None:
-                    await self._loaded.wait()
-                    patience.reschedule(asyncio.get_running_loop().time() + self._patience)
-                    await asyncio.Event().wait()
-
-                pulse: Pulse = await first_of(
-                    self._call(rank, "pulse", self._wait), lose_patience()
-                )
-        except TimeoutError:
-            raise StallError(
-                f"{self._name(rank)} does not answer: it hangs, or is cut off."
-            ) from None
+        pulse: Pulse = await self._ask(rank, "pulse", self._wait)
+        self._full_disks[rank] = pulse.full_disks
+        if rank == 0:
+            self._oom.note_alive()
         return pulse

@@ -16,10 +16,12 @@ from ray.exceptions import RayError
 from instep_cluster.backoff import Backoff
 from instep_cluster.config import ClusterConfig
 from instep_cluster.failures import StallError, explain, one_line
+from instep_cluster.machine import OomWatch, full_disks
 from instep_cluster.roster import ROUTER_PREFIX, Roster
 from instep_cluster.router_actor import RouterActor, RouterPulse
 from instep_cluster.threads import first_of, in_background, off_loop
 from instep_core.errors import InstepError
+from instep_core.timers import awake_timeout
 
 PULSE_SECONDS = 0.5
 # What a router gets, after the drain, to close its connections.
@@ -69,7 +71,7 @@ class Routers:
         timeout = self._config.drain_timeout
         stopping = [actor.stop.remote(timeout) for actor in self._running.values()]
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout + CLOSE_SECONDS):
+            async with awake_timeout(timeout + CLOSE_SECONDS):
                 await asyncio.gather(*stopping, return_exceptions=True)
 
     async def _keep(self, index: int) -> NoReturn:
@@ -100,18 +102,21 @@ class Routers:
             actor = await off_loop(lambda: self._spawn(router_id, name))
         except RayError as error:
             raise InstepError(f"Ray could not start {name}: {one_line(error)}") from error
+        oom = OomWatch()
         try:
             config = replace(config, http_port=http_port, grpc_port=grpc_port)
             self._ports[index] = await actor.start.remote(config)
             self._running[router_id] = actor
             self._elect()
             await first_of(
-                self._watch(router_id, name, actor),
+                self._watch(router_id, name, actor, oom),
                 self._inform(router_id, actor),
                 self._obey(actor),
             )
         except RayError as error:
-            raise explain(error, f"The process of {name}") from error
+            raise explain(
+                error, f"The process of {name}", oom_killed=oom.killed(), full_disks=full_disks()
+            ) from error
         finally:
             self._running.pop(router_id, None)
             self._pulses.pop(router_id, None)
@@ -129,15 +134,18 @@ class Routers:
         if self._config.role == "all":
             self._roster.elect(list(self._running))
 
-    async def _watch(self, router_id: str, name: str, actor: ActorHandle[Any]) -> NoReturn:
+    async def _watch(
+        self, router_id: str, name: str, actor: ActorHandle[Any], oom: OomWatch
+    ) -> NoReturn:
         patience = max(self._config.router.stall_timeout, LEAST_PATIENCE)
         while True:
             wait = PULSE_SECONDS if self.serving() else PULSE_SECONDS / 4
             try:
-                async with asyncio.timeout(patience):
+                async with awake_timeout(patience):
                     self._pulses[router_id] = await actor.pulse.remote(wait)
             except TimeoutError:
                 raise StallError(f"{name} did not answer for {patience:g} s.") from None
+            oom.note_alive()
 
     async def _inform(self, router_id: str, actor: ActorHandle[Any]) -> NoReturn:
         roster = self._roster

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from instep_cluster.backoff import Backoff
 from instep_cluster.config import ClusterConfig, NodeConfig
+from instep_cluster.machine import watch_disks
 from instep_cluster.probes import Health
 from instep_cluster.ray_node import RayNode
 from instep_cluster.signals import stop_signals
@@ -47,7 +48,8 @@ def serve(config: ClusterConfig, on_ready: OnReady, health: Health) -> None:
             supervisor = Supervisor(config, f"instep-{tag}", on_ready)
             health.ready = supervisor.ready
             try:
-                await first_of(ray_node.lost(), supervisor.run(stop), hurry.wait(), health.beat())
+                duties = ray_node.lost(), supervisor.run(stop), health.beat(), watch_disks()
+                await first_of(*duties, hurry.wait())
             finally:
                 health.ready = lambda: False
 
@@ -84,6 +86,6 @@ def keep_node(config: NodeConfig, on_ready: Callable[[str], None], health: Healt
 
     async def live_until_stopped() -> None:
         with stop_signals() as (stop, _):
-            await first_of(stop.wait(), live(), health.beat())
+            await first_of(stop.wait(), live(), health.beat(), watch_disks())
 
     asyncio.run(live_until_stopped())

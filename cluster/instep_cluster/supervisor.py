@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import socket
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NoReturn
@@ -17,6 +16,7 @@ from instep_cluster.roster import Roster
 from instep_cluster.routers import Routers
 from instep_cluster.threads import first_of
 from instep_core.errors import InstepError, InvalidRequestError
+from instep_core.timers import AwakeClock
 
 AUTOSCALE_SECONDS = 2.0
 
@@ -85,10 +85,11 @@ class Supervisor:
 
 
 async def scale_with_load(fleet: Fleet, autoscaler: Autoscaler) -> NoReturn:
+    clock = AwakeClock(2 * AUTOSCALE_SECONDS)
     while True:
         await asyncio.sleep(AUTOSCALE_SECONDS)
         loads = fleet.loads()
-        if (wanted := autoscaler.decide(time.monotonic(), loads)) != len(loads):
+        if (wanted := autoscaler.decide(clock(), loads)) != len(loads):
             try:
                 await fleet.scale(wanted)
             except InstepError as refusal:

@@ -15,12 +15,15 @@ from typing import TYPE_CHECKING
 import ray
 
 from instep_cluster.collector import importing, settle
-from instep_cluster.config import MAX_ROUTERS
+from instep_cluster.config import MAX_ROUTERS, NEVER_MS
+from instep_cluster.machine import full_disks
 from instep_cluster.progress import BarAsLines, LinesAsLog
 from instep_core.config import EngineConfig
 from instep_core.errors import DeviceFaultError
 from instep_core.logs import LogFormat, set_up_logging
 from instep_core.messages import Command, Load, Report, WorkerInfo
+from instep_core.protocol import check_protocol
+from instep_core.timers import AwakeClock
 
 if TYPE_CHECKING:
     from instep_workers.parallel.rendezvous import Rendezvous
@@ -42,6 +45,7 @@ class Pulse:
     """None while loading, and for any rank but 0."""
     draining: bool
     routers: int
+    full_disks: str
 
 
 class WorkerActor:
@@ -55,6 +59,8 @@ class WorkerActor:
         os.environ.pop("OMP_NUM_THREADS", None)
         self._stall_timeout = stall_timeout
         self._drain_timeout = drain_timeout
+        # Pulses and polls read it at least this often.
+        self._clock = AwakeClock(stall_timeout / 4)
         self._rendezvous: Rendezvous | None = None
         self._loaded = threading.Event()
         self._draining = threading.Event()
@@ -62,12 +68,17 @@ class WorkerActor:
         self._heard: dict[int, float] = {}
         """When each link last polled."""
 
+    def greet(self, protocol: str) -> None:
+        """The supervisor's first call. It carries no message, so any version can read it."""
+        check_protocol(protocol)
+
     def meet(self) -> str:
         """Returns where the other ranks find this one. That holds a secret."""
         with importing():
             from instep_workers.parallel.rendezvous import Rendezvous
 
-        self._rendezvous = Rendezvous(host=_node_ip())
+        # The supervisor finds a frozen rank. Gloo's own timeout would count a pause of all ranks.
+        self._rendezvous = Rendezvous(host=_node_ip(), step_timeout=NEVER_MS // 1000)
         return self._rendezvous.address
 
     def load(self, config: EngineConfig) -> WorkerInfo:
@@ -95,31 +106,36 @@ class WorkerActor:
             time.sleep(wait / 10)
         else:
             self._draining.wait(wait)
+        now = self._clock()
         for link, heard in list(self._heard.items()):
-            if time.monotonic() - heard > self._stall_timeout:
+            if now - heard > self._stall_timeout:
                 self._heard.pop(link, None)
         load = self._worker.load() if self._loaded.is_set() else None
-        return Pulse(load, self._draining.is_set(), len(self._heard))
+        return Pulse(load, self._draining.is_set(), len(self._heard), full_disks())
 
     def drain(self) -> None:
         if not self._draining.is_set():
-            self._drain_ends = time.monotonic() + self._drain_timeout
+            self._drain_ends = self._clock() + self._drain_timeout
             self._draining.set()
 
     def await_drain(self) -> float | None:
         """The seconds that running requests have left, or None if no drain has begun."""
         if self._draining.wait(WAIT_SECONDS):
-            return max(0.0, self._drain_ends - time.monotonic())
+            return max(0.0, self._drain_ends - self._clock())
         return None
 
-    def connect(self) -> tuple[int, WorkerInfo] | None:
-        """A new link, or None if this worker should get no requests now."""
+    def connect(self, protocol: str) -> tuple[int, WorkerInfo] | None:
+        """A new link, or None if this worker should get no requests now.
+
+        Raises ConfigError if the router's protocol is not this worker's.
+        """
+        check_protocol(protocol)
         if not self._loaded.wait(WAIT_SECONDS) or self._draining.is_set():
             return None
         if self._worker.load().stalled_seconds >= self._stall_timeout / 2:
             return None
         link = self._worker.connect()
-        self._heard[link] = time.monotonic()
+        self._heard[link] = self._clock()
         if len(self._heard) > MOST_LINKS:
             logger.warning(
                 "%d routers use this worker, and more than %d delay its tokens. Run fewer routers.",
@@ -133,7 +149,7 @@ class WorkerActor:
 
     def receive(self, link: int, timeout: float) -> Report:
         if link in self._heard:
-            self._heard[link] = time.monotonic()
+            self._heard[link] = self._clock()
         return self._worker.receive(link, timeout)
 
     def disconnect(self, link: int) -> None:

@@ -10,6 +10,7 @@ from typing import Literal
 
 from instep_core.errors import OverloadedError, UnavailableError
 from instep_core.messages import Load, Probe, Reply, Report, ResetCache, WorkerInfo
+from instep_core.timers import awake_timeout
 from instep_router.config import RouterConfig
 from instep_router.dispatch import Dispatcher
 from instep_router.events import WorkerStatus
@@ -101,7 +102,7 @@ class WorkerPool:
         if replica.tickets:
             replica.emptied.clear()
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(timeout):
+                async with awake_timeout(timeout):
                     await replica.emptied.wait()
         if self._replicas.get(worker_id) is replica:
             self.detach(worker_id, crashed=False)
@@ -121,7 +122,7 @@ class WorkerPool:
             waiting.append(replica.questions[question.id])
             replica.send([question])
         try:
-            async with asyncio.timeout(self._config.command_timeout):
+            async with awake_timeout(self._config.command_timeout):
                 return [reply for reply in await asyncio.gather(*waiting) if reply]
         except TimeoutError:
             raise UnavailableError(
@@ -150,7 +151,10 @@ class WorkerPool:
                     return
                 self._deliver(replica, report)
                 if report.load.stalled_seconds >= self._config.stall_timeout:
-                    loss, why = "stall", f"No step has ended in {self._config.stall_timeout:g} s."
+                    loss, why = (
+                        "stall",
+                        f"It computed nothing for {self._config.stall_timeout:g} s.",
+                    )
                     break
         except WorkerLostError as error:
             loss, why = "crash" if error.crashed else "closed", str(error)

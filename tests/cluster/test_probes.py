@@ -1,12 +1,15 @@
 import asyncio
 import socket
+from functools import partial
 
 import pytest
 
+from instep_cluster import probes
 from instep_cluster.addresses import RedisUrl, wait_for_head
 from instep_cluster.probes import HUNG_SECONDS, Health, answer_probes
 from instep_cluster.threads import first_of, in_background
 from instep_core.errors import InstepError
+from instep_core.timers import AwakeClock
 from tests.support.shared_ray import free_port, probe
 
 
@@ -55,3 +58,14 @@ def test_a_redis_that_refuses_the_password_says_so_before_ray_starts():
         with pytest.raises(InstepError, match=r"--ray-redis.*invalid username-password") as refusal:
             url.check()
     assert "hunter2" not in str(refusal.value)
+
+
+def test_a_pause_of_the_whole_process_is_no_hang(monkeypatch):
+    now = 0.0
+    monkeypatch.setattr(probes, "AwakeClock", partial(AwakeClock, clock=lambda: now))
+    health, seen = Health(), []
+    asyncio.run(first_of(health.beat(), asyncio.sleep(0)))
+    for _ in range(2):
+        now += 10 * HUNG_SECONDS
+        seen.append(health.alive())
+    assert seen == [True, False]  # By the second probe the loop has had time to run.

@@ -1,0 +1,84 @@
+"""Only processes of one protocol pair up. The actors are real objects, with no Ray between."""
+
+import asyncio
+import os
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+from ray.exceptions import RayTaskError
+
+from instep_cluster import attachment, replica, worker_actor
+from instep_cluster.config import ClusterConfig
+from instep_cluster.failures import StallError
+from instep_core.config import EngineConfig
+from instep_core.errors import ConfigError
+from instep_core.messages import Load
+from instep_core.protocol import PROTOCOL_ID
+from instep_router.config import RouterConfig
+from tests.simulator.clock import run
+
+CONFIG = ClusterConfig(router=RouterConfig(model="m"), engine=EngineConfig(model="m"))
+
+
+class Handle:
+    """Runs `greet` and `connect` on a loaded actor. Any other call is noted, and never ends."""
+
+    def __init__(self, answers=("greet", "connect")):
+        with mock.patch.dict(os.environ), mock.patch.object(worker_actor, "set_up_logging"):
+            self.actor = worker_actor.WorkerActor("worker-0", "text", 30, 30)
+        self.actor._worker = SimpleNamespace(load=Load, connect=lambda: 0, info="info")
+        self.actor._loaded.set()
+        self.calls, self.answers = [], answers
+
+    def __getattr__(self, method):
+        async def remote(*arguments):
+            self.calls.append(method)
+            if method not in self.answers:
+                await asyncio.Event().wait()
+            try:
+                return getattr(self.actor, method)(*arguments)
+            except ConfigError as error:
+                raise RayTaskError(method, "", error) from None
+
+        return SimpleNamespace(remote=remote)
+
+
+@pytest.mark.parametrize("protocol", [PROTOCOL_ID, "another"], ids=["equal", "unequal"])
+def test_a_router_links_only_to_a_worker_of_its_protocol(monkeypatch, caplog, protocol):
+    monkeypatch.setattr(attachment, "PROTOCOL_ID", protocol)
+    router, worker = SimpleNamespace(pool=mock.Mock(), config=CONFIG.router), Handle()
+
+    async def scenario():
+        attachment.Attachment(router, "worker-0", worker, counted=True)
+        await asyncio.sleep(60)
+
+    run(scenario())
+    refused = protocol != PROTOCOL_ID
+    assert worker.calls.count("connect") == 1
+    assert (router.pool.attach.called, router.pool.detach.called) == (not refused, refused)
+    assert ("same version of instep" in caplog.text) == refused
+
+
+def supervise(*ranks):
+    async def scenario():
+        worker = replica.Replica("worker-0", CONFIG, "home")
+        worker._ranks = list(ranks)
+        await worker.run(CONFIG.engine, lambda: None, lambda: None)
+
+    run(scenario())
+
+
+def test_the_supervisor_sends_no_message_to_a_rank_of_another_protocol(monkeypatch):
+    monkeypatch.setattr(replica, "PROTOCOL_ID", "another")
+    rank = Handle()
+    with pytest.raises(ConfigError, match=f"{PROTOCOL_ID}.*another"):
+        supervise(rank)
+    assert rank.calls == ["greet"]
+
+
+def test_nothing_loads_until_every_rank_has_answered_the_greeting():
+    ranks = Handle(), Handle(answers=())
+    with pytest.raises(StallError, match="rank-1 does not answer"):
+        supervise(*ranks)
+    assert [rank.calls for rank in ranks] == [["greet"], ["greet"]]
