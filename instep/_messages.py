@@ -9,16 +9,14 @@ from typing import Any, TypeAlias
 from instep._arguments import build, entries, json_text, record, wrong
 from instep_core.errors import InvalidRequestError, RequestTooLargeError
 from instep_proto.v1 import generation_pb2 as pb
+from instep_router.text.client_messages import MessageKeyError, standard_message
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Image: TypeAlias = bytes | os.PathLike[str] | str
 """A string is a URL, never a path, so that messages from strangers cannot name local files."""
 
 _MAX_IMAGE_BYTES = 32 * 2**20
-_TEXT_KEYS = ("role", "name", "tool_call_id", "reasoning_content")
-# Other clients leave these on the messages that they keep.
-_IGNORED_KEYS = ("annotations", "parsed", "cache_control")
-_MESSAGE_KEYS = (*_TEXT_KEYS, "content", "tool_calls", "reasoning", *_IGNORED_KEYS)
+_TEXT_KEYS = ("role", "name", "tool_call_id", "reasoning_content", "extra_json")
 _TOOL_MODES = {
     "auto": pb.TOOL_MODE_AUTO,
     "none": pb.TOOL_MODE_NONE,
@@ -75,9 +73,13 @@ def _read_file(field: str, path: Path) -> bytes:
 
 
 def _message(field: str, message: object) -> pb.Message:
-    given = record(field, message, _MESSAGE_KEYS)
-    if "reasoning" in given:
-        given.setdefault("reasoning_content", given["reasoning"])
+    if not isinstance(message, Mapping):
+        raise wrong(field, message, "a dict")
+    try:
+        given = standard_message(message)
+    except MessageKeyError as error:
+        problem = f"has the key {error.key!r:.80}, which is not supported."
+        raise InvalidRequestError(f"{field} {problem} {error}", field) from None
     fields = {key: given[key] for key in _TEXT_KEYS if key in given}
     content = given.get("content", "")
     if isinstance(content, list | tuple):
@@ -105,9 +107,8 @@ def _part(field: str, part: object) -> pb.ContentPart:
 
 
 def _call(field: str, call: object) -> pb.ToolCall:
-    given = record(field, call, ("id", "type", "function", "index"))
-    keys = ("name", "arguments", "parsed_arguments")
-    function = record(f"{field}.function", given.get("function"), keys)
+    given = record(field, call, ("id", "type", "function"))
+    function = record(f"{field}.function", given.get("function"), ("name", "arguments"))
     arguments = json_text(f"{field}.function.arguments", function.get("arguments", "{}"))
     return build(
         pb.ToolCall, f"{field}.", id=given.get("id"), name=function.get("name"), arguments=arguments
@@ -115,12 +116,11 @@ def _call(field: str, call: object) -> pb.ToolCall:
 
 
 def _tool(field: str, tool: object) -> pb.Tool:
-    given = record(field, tool, ("type", "function"))
+    given = record(field, tool, ("type", "function", "cache_control"))
     if given.get("type", "function") != "function":
         raise wrong(f"{field}.type", given["type"], "'function'")
     field += ".function"
     function = record(field, given.get("function"), ("name", "description", "parameters", "strict"))
-    function.pop("strict", None)
     if "parameters" in function:
         function["parameters"] = json_text(f"{field}.parameters", function["parameters"])
     return build(pb.Tool, f"{field}.", **function)

@@ -14,6 +14,7 @@ from instep_router.contexts.context import OPENING, Context, Turn
 from instep_router.request import Chat, Encoded
 from instep_router.router import Router
 from instep_router.text.messages import Message, ToolCall
+from instep_router.text.tool_rounds import result_as_text
 
 # Tokenizers seldom join a digit to what follows it.
 _MARK = "stand-in 7391"
@@ -81,9 +82,13 @@ async def _render_after(
 
     start = _after_mark(router.tokenizer, rendered.tokens)
     closing = alone.tokens[_after_mark(router.tokenizer, alone.tokens) :]
-    closing = closing[: _shared(closing, rendered.tokens[start:])]
-    if role in _STAND_INS:
-        return context, rendered, start + len(closing)  # The template has closed that message.
+    kept = _shared(closing, rendered.tokens[start:])
+    closing, undone = closing[:kept], closing[kept:]
+    if role in _STAND_INS:  # The template has closed that message.
+        if undone and context.tokens[-len(undone) :] == undone:
+            # The new messages go on in its turn, as a second result does in Qwen's template.
+            context = context.truncated(context.length - len(undone))
+        return context, rendered, start + len(closing)
     written = next((n for n in range(len(closing), 0, -1) if context.tokens[-n:] == closing[:n]), 0)
     if not written and closing and context.tokens[-1] in router.tokenizer.end_token_ids:
         # The answer ended with another end token than the one that the template closes it with.
@@ -92,8 +97,9 @@ async def _render_after(
 
 
 async def _require_shown_result(router: Router, stand_ins: tuple[Message, ...], chat: Chat) -> None:
-    results = (replace(chat.messages[0], content=content) for content in ("one", "other"))
-    one, other = [await router.encode(replace(chat, messages=(*stand_ins, r))) for r in results]
+    result = replace(chat.messages[0], content="result")
+    forms = (result, result_as_text(result))
+    one, other = [await router.encode(replace(chat, messages=(*stand_ins, m))) for m in forms]
     if one == other:
         raise InvalidRequestError(
             "This model's chat template shows a tool's result only beside its call. Truncate the "

@@ -1,7 +1,7 @@
 """Chat messages in the shapes that real clients send."""
 
 import json
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -11,12 +11,11 @@ from instep_router.http.body import FieldError
 from instep_router.http.objects import Array, JsonObject
 from instep_router.http.tools import WithTools
 from instep_router.request import Chat
+from instep_router.text.client_messages import MessageKeyError, standard_message
 from instep_router.text.messages import ImagePart, Message, Part, ToolCall
 
 
 class CalledFunction(JsonObject):
-    harmless: ClassVar = frozenset({"parsed_arguments"})
-
     name: str
     arguments: str = "{}"
 
@@ -29,24 +28,26 @@ class CalledFunction(JsonObject):
 
 
 class ChatToolCall(JsonObject):
-    harmless: ClassVar = frozenset({"index"})
-
     id: str = ""
     type: Literal["function"] = "function"
     function: CalledFunction
 
 
 class ChatMessage(JsonObject):
-    harmless: ClassVar = frozenset({"parsed", "cache_control", "annotations"})
-
     role: str
     content: Any = None
     name: str | None = None
     tool_calls: Array[ChatToolCall] = Field(default_factory=list)
     tool_call_id: str | None = None
     reasoning_content: str | None = None
-    reasoning: str | None = None
-    """What some clients call `reasoning_content`."""
+    extra_json: str = ""
+
+    @classmethod
+    def reshape(cls, given: dict[str, Any]) -> dict[str, Any]:
+        try:
+            return standard_message(given)
+        except MessageKeyError as error:
+            raise FieldError(f"is not supported. {error}", error.key) from None
 
     @field_validator("content")
     @classmethod
@@ -64,7 +65,8 @@ class ChatMessage(JsonObject):
             self.name,
             tuple(ToolCall(c.id, c.function.name, c.function.arguments) for c in self.tool_calls),
             self.tool_call_id,
-            self.reasoning if self.reasoning_content is None else self.reasoning_content,
+            self.reasoning_content,
+            self.extra_json,
         )
 
 

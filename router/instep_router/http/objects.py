@@ -23,6 +23,11 @@ class JsonObject(BaseModel):
     neutral: ClassVar[dict[str, tuple[object, ...]]] = {}
     """Not supported, but accepted with one of these values, which ask for nothing."""
 
+    @classmethod
+    def reshape(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """A subclass may bring other spellings into the shape of its fields."""
+        return given
+
     @model_validator(mode="before")
     @classmethod
     def _screen(cls, given: Any) -> Any:
@@ -30,11 +35,11 @@ class JsonObject(BaseModel):
             return given
         kept = {}
         fields = cls._names()
-        for name, value in given.items():
+        for name, value in cls.reshape(given).items():
             if value is None or name in cls.harmless:
                 continue
             if name in fields:
-                kept[name] = value
+                kept[name] = _as_integer(value) if name in cls._integers() else value
             elif name not in cls.neutral:
                 hint = suggest(name, fields) or " Remove it."
                 raise FieldError(f"is not a supported option.{hint}", name)
@@ -46,3 +51,15 @@ class JsonObject(BaseModel):
     @cache
     def _names(cls) -> frozenset[str]:
         return frozenset(field.alias or name for name, field in cls.model_fields.items())
+
+    @classmethod
+    @cache
+    def _integers(cls) -> frozenset[str]:
+        fields = cls.model_fields.items()
+        return frozenset(name for name, field in fields if field.annotation in (int, int | None))
+
+
+def _as_integer(value: Any) -> Any:
+    """Data frames write 4 as 4.0. A float from 2^53 up may have lost digits, so it stays one."""
+    exact = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return int(value) if exact else value

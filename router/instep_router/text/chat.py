@@ -16,20 +16,24 @@ from instep_core.errors import ConfigError, InvalidRequestError
 from instep_core.model_files import ModelFiles
 from instep_core.model_folder import one_line
 from instep_core.tokenizer import Span, Tokenizer
-from instep_router.text.habits import Fields, learn_habits
-from instep_router.text.jinja import compile_template, read_template, read_template_file
+from instep_router.text.habits import Fields, Habits
+from instep_router.text.jinja import read_template_file, read_templates
 from instep_router.text.json_data import check_nesting, map_strings
-from instep_router.text.messages import Message, Tool, python_calls, template_tool
-from instep_router.text.normalize import Turn, normalize
-from instep_router.text.spellings import SpecialSpellings, fresh_mark
+from instep_router.text.messages import Message, Tool
+from instep_router.text.normalize import normalize
+from instep_router.text.spellings import fresh_mark
+from instep_router.text.template import Template
+from instep_router.text.turns import Turn, write_tools, write_turns
 
 __all__ = ["ChatTemplate", "Message", "RenderedChat"]
 
 _SPACE = re.compile(r"\s*")
+_THINK_TAG = re.compile("(</?think>)")
 _OWN_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 # Templates branch on these, so they must stay readable even if a special token contains one.
 _KEYWORDS = frozenset(
     """role content name tool_calls tool_call_id reasoning_content id function arguments
+    reasoning thinking thought tool_responses response
     system user assistant tool text image type description parameters properties required items
     enum default nullable object array string number integer boolean null""".split()  # noqa: SIM905
 )
@@ -45,18 +49,21 @@ class RenderedChat:
 
 
 class ChatTemplate:
-    """Safe to share among threads. Without a `source`, every chat is refused."""
+    """Safe to share among threads.
 
-    def __init__(self, source: str | None, tokenizer: Tokenizer) -> None:
-        self.source = source or ""
+    `source` is one template, or several by name. Without any, every chat is refused.
+    """
+
+    def __init__(self, source: str | Mapping[str, str] | None, tokenizer: Tokenizer) -> None:
+        named = dict(source) if isinstance(source, Mapping) else {"default": source or ""}
+        self._sources = named
+        self.source = "\n".join(named.values())
+        """The text of all the templates, in which to look for the model's markers."""
         self._tokenizer = tokenizer
-        self._template, strings = compile_template(self.source)
-        self._spellings = SpecialSpellings(tokenizer.special_tokens, strings)
-        # Some of LFM2's templates expect earlier calls to be written out in the content.
-        self._calls_in_content = (
-            "List of tools: " in self.source and "tool_calls" not in self.source
-        )
-        self._habits = learn_habits(self._run)
+        self._default = Template(named.get("default") or named.get("tool_use", ""), tokenizer)
+        self._tool_use = self._default
+        if "tool_use" in named:
+            self._tool_use = Template(named["tool_use"], tokenizer)
 
     @classmethod
     def load(
@@ -64,7 +71,7 @@ class ChatTemplate:
     ) -> "ChatTemplate":
         """The template in the file at `path`, or else the model's own."""
         try:
-            source = read_template(files) if path is None else read_template_file(Path(path))
+            source = read_templates(files) if path is None else read_template_file(Path(path))
             return cls(source, tokenizer)
         except TemplateSyntaxError as error:
             origin = f"of {files.name!r}" if path is None else f"in {path}"
@@ -76,7 +83,7 @@ class ChatTemplate:
     @property
     def digest(self) -> str:
         """A SHA-256 of the template's sources and of the special tokens that it is given."""
-        inputs = [{"default": self.source}, self._tokenizer.named_tokens]
+        inputs = [self._sources, self._tokenizer.named_tokens]
         return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
 
     def render(
@@ -87,43 +94,51 @@ class ChatTemplate:
         tools: Sequence[Tool] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> RenderedChat:
-        """Spellings of special tokens in any of the arguments stay ordinary text."""
-        self._check(messages, tools, kwargs or {})
-        turns = normalize(messages, self._habits)
+        """Spellings of the template's markers in any of the arguments stay ordinary text."""
+        in_use = tools or any(message.tool_calls or message.role == "tool" for message in messages)
+        template = self._tool_use if in_use else self._default
+        habits = template.habits_with_tools if tools else template.habits
+        spellings = template.spellings
+        image_markers = spellings.find(habits.image_text)
+        self._check(messages, tools, kwargs or {}, habits, bool(image_markers))
+        turns = write_turns(normalize(messages, habits), habits, template.names)
         given: Fields = {
             **(kwargs or {}),
             "messages": [turn.fields for turn in turns],
-            "tools": list(map(template_tool, tools)) or None,
+            "tools": write_tools(tools, habits),
             "add_generation_prompt": add_generation_prompt,
         }
         mark = fresh_mark([repr(given)])
-
-        def mask(text: str) -> str:
-            return text if text in _KEYWORDS else self._spellings.mask(text, mark)
-
-        masked = {name: map_strings(value, mask) for name, value in given.items()}
+        masked = self._masked(template, habits, given, mark)
         try:
-            text, spans = self._spellings.unmask(self._run(masked), mark)
+            text, spans = spellings.unmask(template.run(masked), mark)
         except InvalidRequestError as error:  # It may quote a message.
-            reason, _ = self._spellings.unmask(str(error), mark)
+            reason, _ = spellings.unmask(str(error), mark)
             raise type(error)(reason, error.field) from error
         own_specials = [text[start:end] for start, end in spans]
-        self._check_images(sum(len(message.images) for message in messages), own_specials)
+        _check_images(sum(len(m.images) for m in messages), image_markers, own_specials)
         special_spans: list[Span] | None = spans
-        if self._spellings.find(text) == own_specials:
+        if spellings.find(text) == own_specials:
             # An ordinary chat. Marks may have misled a template that measures or escapes text.
-            plain = text if masked == given else self._run(given)
-            if self._spellings.find(plain) == own_specials:
+            plain = text if masked == given else template.run(given)
+            if spellings.find(plain) == own_specials:
                 text, special_spans = plain, None
-        tokens, starts = self._tokenizer.encode_with_offsets(text, special_spans=special_spans)
+        tokens, starts = self._tokenizer.encode_with_offsets(
+            text, special_spans=special_spans, markers=template.markers
+        )
 
-        found = self._content_ends(masked, turns, mark, text)
+        found = _content_ends(template, masked, turns, mark, text)
         ends = accumulate((found.get(index, 0) for index in range(len(messages))), max)
         counts = [self._tokens_through(end, text, tokens, starts) for end in ends]
         return RenderedChat(tuple(tokens), tuple(counts))
 
     def _check(
-        self, messages: Sequence[Message], tools: Sequence[Tool], kwargs: Mapping[str, object]
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        kwargs: Mapping[str, object],
+        habits: Habits,
+        shows_images: bool,
     ) -> None:
         if not messages:
             raise InvalidRequestError("messages is empty; expected at least one.", "messages")
@@ -134,20 +149,13 @@ class ChatTemplate:
                 "messages",
             )
         advice = "or start the server with a --chat-template that does."
-        if tools and not self._habits.shows_tools:
+        if tools and not habits.shows_tools:
             raise InvalidRequestError(
                 f"The model's chat template does not support tools. Leave them out, {advice}",
                 "tools",
             )
         for index, message in enumerate(messages):
-            if message.tool_calls and not self._habits.arguments:
-                field = f"messages[{index}].tool_calls"
-                raise InvalidRequestError(
-                    f"The model's chat template does not support tool calls. Leave out {field}, "
-                    + advice,
-                    field,
-                )
-            if message.images and not self._spellings.find(self._habits.image_text):
+            if message.images and not shows_images:
                 field = f"messages[{index}].content"
                 raise InvalidRequestError(
                     f"The model's chat template does not support images. Send only text in "
@@ -164,56 +172,21 @@ class ChatTemplate:
                 "chat_template_kwargs",
             )
 
-    def _check_images(self, count: int, own_specials: list[str]) -> None:
-        if not count:
-            return
-        written = min(map(own_specials.count, self._spellings.find(self._habits.image_text)))
-        if written != count:
-            raise InvalidRequestError(
-                f"The messages hold {count} images, but the model's chat template made room for "
-                f"{written}. Put every image in a user's message.",
-                "messages",
-            )
+    def _masked(self, template: Template, habits: Habits, given: Fields, mark: str) -> Fields:
+        def mask(text: str) -> str:
+            return text if text in _KEYWORDS else template.spellings.mask(text, mark)
 
-    def _run(self, variables: Fields) -> str:
-        variables = {"tools": None, "documents": None, **self._tokenizer.named_tokens, **variables}
-        try:
-            if self._calls_in_content:
-                variables["messages"] = list(map(_with_calls_written, variables["messages"]))
-            return self._template(variables)
-        except InvalidRequestError:
-            raise
-        except Exception as error:  # A template is a program, and may fail in any way.
-            raise InvalidRequestError(
-                f"The model's chat template cannot render these messages: {one_line(error)}.",
-                "messages",
-            ) from error
+        def mask_reply(text: str) -> str:
+            pieces = enumerate(_THINK_TAG.split(text))
+            special = self._tokenizer.special_tokens
+            return "".join(p if i % 2 and p not in special else mask(p) for i, p in pieces)
 
-    def _content_ends(
-        self, masked: Fields, turns: Sequence[Turn], mark: str, text: str
-    ) -> dict[int, int]:
-        """Where in `text` each message's content ends, from one rendering with the ends flagged."""
-        flag = fresh_mark([mark])
-        flagged = [
-            _with_flag(fields, f"{flag}{turn.last:09}")
-            for fields, turn in zip(masked["messages"], turns, strict=True)
-        ]
-        try:
-            rendered, _ = self._spellings.unmask(self._run(masked | {"messages": flagged}), mark)
-        except InvalidRequestError:
-            return {}  # The flags upset the template; the chat itself is fine.
-
-        pieces = re.split(rf"{flag}([0-9]{{9}})", rendered)
-        between = pieces[::2]
-        unflagged = "".join(between)
-        # Places mean nothing past the point where the flags changed what the template did.
-        trusted = len(text if unflagged == text else commonprefix([unflagged, text]))  # noqa: RUF071
-        found, position = {}, 0
-        for piece, number in zip(between, pieces[1::2], strict=False):
-            position += len(piece)
-            if position <= trusted:
-                found[int(number)] = position
-        return found
+        masked = {name: map_strings(value, mask) for name, value in given.items()}
+        for fields, hidden in zip(given["messages"], masked["messages"], strict=True):
+            # Some clients keep a reply's reasoning in its content, where templates look for it.
+            if fields["role"] == "assistant" and not fields.get(habits.reasoning_key):
+                hidden["content"] = map_strings(fields["content"], mask_reply)
+        return masked
 
     def _tokens_through(
         self, end: int, text: str, tokens: Sequence[int], starts: Sequence[int]
@@ -229,6 +202,42 @@ class ChatTemplate:
         return count
 
 
+def _check_images(count: int, image_markers: list[str], own_specials: list[str]) -> None:
+    if count and (written := min(map(own_specials.count, image_markers))) != count:
+        raise InvalidRequestError(
+            f"The messages hold {count} images, but the model's chat template made room for "
+            f"{written}. Put every image in a user's message.",
+            "messages",
+        )
+
+
+def _content_ends(
+    template: Template, masked: Fields, turns: Sequence[Turn], mark: str, text: str
+) -> dict[int, int]:
+    """Where in `text` each message's content ends, from one rendering with the ends flagged."""
+    flag = fresh_mark([mark])
+    flagged = [
+        fields if turn.last is None else _with_flag(fields, f"{flag}{turn.last:09}")
+        for fields, turn in zip(masked["messages"], turns, strict=True)
+    ]
+    try:
+        rendered, _ = template.spellings.unmask(template.run(masked | {"messages": flagged}), mark)
+    except InvalidRequestError:
+        return {}  # The flags upset the template; the chat itself is fine.
+
+    pieces = re.split(rf"{flag}([0-9]{{9}})", rendered)
+    between = pieces[::2]
+    unflagged = "".join(between)
+    # Places mean nothing past the point where the flags changed what the template did.
+    trusted = len(text if unflagged == text else commonprefix([unflagged, text]))  # noqa: RUF071
+    found, position = {}, 0
+    for piece, number in zip(between, pieces[1::2], strict=False):
+        position += len(piece)
+        if position <= trusted:
+            found[int(number)] = position
+    return found
+
+
 def _with_flag(fields: Fields, flag: str) -> Fields:
     def flagged(text: str) -> str:
         body = text.rstrip()
@@ -241,9 +250,3 @@ def _with_flag(fields: Fields, flag: str) -> Fields:
         return fields | {"content": flagged(content)}
     *parts, last = content if "text" in content[-1] else [*content, {"type": "text", "text": ""}]
     return fields | {"content": [*parts, last | {"text": flagged(last["text"])}]}
-
-
-def _with_calls_written(fields: Fields) -> Fields:
-    if "tool_calls" not in fields:
-        return fields
-    return fields | {"content": fields["content"] + python_calls(fields["tool_calls"])}

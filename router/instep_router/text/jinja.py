@@ -17,18 +17,27 @@ from instep_core.model_files import ModelFiles
 from instep_core.model_folder import read_optional_json, read_text
 
 MAX_RENDERED_CHARACTERS = 32 * 1024 * 1024
+NAMES = ("default", "tool_use")
+"""The templates that transformers chooses between. Others, such as `rag`, are never used."""
+
+_GGUF_KEY = "tokenizer.chat_template"
 
 
-def read_template(files: ModelFiles) -> str | None:
+def read_templates(files: ModelFiles) -> dict[str, str]:
+    """By name. A model that has only one calls it `default`."""
     if files.gguf:
-        return files.gguf.find("tokenizer.chat_template", str)
+        keys = {"default": _GGUF_KEY, "tool_use": f"{_GGUF_KEY}.tool_use"}
+        return {name: text for name, key in keys.items() if (text := files.gguf.find(key, str))}
     folder = files.folder
-    if (folder / "chat_template.jinja").exists():
-        return read_text(folder / "chat_template.jinja")
-    for path in (folder / "chat_template.json", folder / "tokenizer_config.json"):
-        if found := read_optional_json(path).get("chat_template"):
-            return _default_template(found, path)
-    return None
+    paths = {name: folder / "additional_chat_templates" / f"{name}.jinja" for name in NAMES}
+    if not paths["default"].exists():
+        paths["default"] = folder / "chat_template.jinja"
+    named = {name: read_text(path) for name, path in paths.items() if path.exists()}
+    if "default" not in named:
+        for path in (folder / "chat_template.json", folder / "tokenizer_config.json"):
+            if found := read_optional_json(path).get("chat_template"):
+                return _named_templates(found, path) | named
+    return named
 
 
 def read_template_file(path: Path) -> str:
@@ -42,17 +51,17 @@ def read_template_file(path: Path) -> str:
     return source
 
 
-def _default_template(found: object, path: Path) -> str:
+def _named_templates(found: object, path: Path) -> dict[str, str]:
     if isinstance(found, list):
         found = {item.get("name"): item.get("template") for item in found if isinstance(item, dict)}
-    if isinstance(found, dict):
-        found = found.get("default")
-    if not isinstance(found, str):
+    listed = found if isinstance(found, dict) else {"default": found}
+    named = {name: listed[name] for name in NAMES if isinstance(listed.get(name), str)}
+    if not named:
         raise ConfigError(
             f"chat_template in {path} is neither a template nor a list with one named 'default'. "
             "Put the template to use in chat_template.jinja beside it."
         )
-    return found
+    return named
 
 
 class _GenerationBlocks(Extension):
@@ -108,15 +117,16 @@ def _check_length(characters: int) -> None:
         )
 
 
-def compile_template(source: str) -> tuple[Callable[[dict[str, Any]], str], set[str]]:
-    """A function from variables to text, and the strings that the template's code mentions."""
+def compile_template(source: str) -> tuple[Callable[[dict[str, Any]], str], set[str], set[str]]:
+    """A function from variables to text, and the strings and attributes that the code mentions."""
     environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlocks, loopcontrols]
     )
     environment.filters["tojson"] = _to_json
     functions: dict[str, Any] = {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
-    constants = environment.parse(source).find_all(nodes.Const)
-    strings = {node.value for node in constants if isinstance(node.value, str)}
+    tree = environment.parse(source)
+    strings = {node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)}
+    attributes = {node.attr for node in tree.find_all(nodes.Getattr)}
     template = environment.from_string(source, globals=functions)
 
     def render(variables: dict[str, Any]) -> str:
@@ -127,4 +137,4 @@ def compile_template(source: str) -> tuple[Callable[[dict[str, Any]], str], set[
             pieces.append(piece)
         return "".join(pieces)
 
-    return render, strings
+    return render, strings, attributes

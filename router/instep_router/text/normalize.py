@@ -1,15 +1,14 @@
 """Reshapes messages, as clients send them, into what one template accepts."""
 
 import difflib
-import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 from instep_core.errors import InvalidRequestError
-from instep_router.text.habits import Fields, Habits
-from instep_router.text.json_data import check_nesting
-from instep_router.text.messages import Message, Part, ToolCall
+from instep_router.text.habits import Habits
+from instep_router.text.history import Entry, joined
+from instep_router.text.messages import Message
+from instep_router.text.tool_rounds import arrange_rounds
 
 _ROLES = {
     "system": "system",
@@ -21,25 +20,13 @@ _ROLES = {
 _LONGEST_TEXT_SHOWN = 40
 
 
-class Turn(NamedTuple):
-    fields: Fields
-    last: int
-    """The index of the last of the request's messages that it holds."""
-
-
-def normalize(messages: Sequence[Message], habits: Habits) -> list[Turn]:
-    """Every text and image keeps its place in the order."""
-    groups = _group([_checked(message, index) for index, message in enumerate(messages)], habits)
-    names: dict[str | None, str] = {}
-    turns, last = [], -1
-    for group in groups:
-        last += len(group)
-        message = _joined(group)
-        names |= {call.id: call.name for call in message.tool_calls}
-        if message.role == "tool" and message.name is None:
-            message = replace(message, name=names.get(message.tool_call_id))
-        turns.append(Turn(_fields(message, habits, f"messages[{last}]"), last))
-    return turns
+def normalize(messages: Sequence[Message], habits: Habits) -> list[Entry]:
+    """Images keep their order, and so do texts, except among the results of one reply's calls."""
+    entries = [Entry(_checked(message, index), index) for index, message in enumerate(messages)]
+    entries = _place_instructions(arrange_rounds(entries, habits), habits)
+    if habits.alternates:
+        entries = _join_repeated_roles(entries)
+    return list(_with_missing_turns(entries, habits))
 
 
 def _checked(message: Message, index: int) -> Message:
@@ -59,70 +46,60 @@ def _checked(message: Message, index: int) -> Message:
     return replace(message, role=_ROLES[message.role])
 
 
-def _group(messages: list[Message], habits: Habits) -> list[list[Message]]:
+def _place_instructions(entries: list[Entry], habits: Habits) -> list[Entry]:
     """Instructions that cannot stand where they are join the user's turn at that place."""
-    if habits.system == "anywhere":
-        return [[message] for message in messages]
-    groups: list[list[Message]] = []
+    groups: list[list[Entry]] = []
     leading, after_instruction = habits.system == "first", False
-    for message in messages:
+    for message, last in entries:
         instruction = message.role == "system"
+        if message.images and "system" not in habits.roles_with_images:
+            leading = False
+        elif habits.system == "anywhere":
+            instruction = False
         leading = leading and instruction
         placed = replace(message, role="user") if instruction and not leading else message
-        if groups and (instruction or after_instruction) and groups[-1][-1].role == placed.role:
-            groups[-1].append(placed)
+        same_role = groups and groups[-1][-1].message.role == placed.role
+        if same_role and (instruction or after_instruction):
+            groups[-1].append(Entry(placed, last))
         else:
-            groups.append([placed])
+            groups.append([Entry(placed, last)])
         after_instruction = instruction
-    return groups
+    return list(map(joined, groups))
 
 
-def _joined(group: list[Message]) -> Message:
-    if len(group) == 1:
-        return group[0]
-    if not any(message.images for message in group):
-        return replace(group[-1], content="\n\n".join(message.text for message in group))
-    parts: list[Part] = []
-    for message in group:
-        parts += [*message.parts, "\n\n"]
-    return replace(group[-1], content=tuple(parts[:-1]))
+def _join_repeated_roles(entries: list[Entry]) -> list[Entry]:
+    groups: list[list[Entry]] = []
+    for entry in entries:
+        role = entry.message.role
+        before = groups[-1][-1].message if groups else None
+        if (
+            before
+            and before.role == role
+            and role in ("user", "assistant")
+            and not before.tool_calls
+        ):
+            groups[-1].append(entry)
+        else:
+            groups.append([entry])
+    return list(map(joined, groups))
 
 
-def _fields(message: Message, habits: Habits, field: str) -> Fields:
-    fields: Fields = {"role": message.role, "content": message.text}
-    listed = isinstance(message.content, tuple) and message.content
-    if habits.needs_parts or message.images or (listed and message.role in habits.roles_with_parts):
-        fields["content"] = [
-            {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
-            for part in message.parts or ("",)
-        ]
-    for key in ("name", "tool_call_id", "reasoning_content"):
-        if (value := getattr(message, key)) is not None:
-            fields[key] = value
-    if message.tool_calls:
-        fields["tool_calls"] = [
-            _call(call, habits, f"{field}.tool_calls[{index}].function.arguments")
-            for index, call in enumerate(message.tool_calls)
-        ]
-    return fields
-
-
-def _call(call: ToolCall, habits: Habits, field: str) -> Fields:
-    arguments = call.arguments if habits.arguments == "text" else _object(call.arguments, field)
-    function = {"name": call.name, "arguments": arguments}
-    return {"id": call.id, "type": "function", "function": function}
-
-
-def _object(text: str, field: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text) if text.strip() else {}
-    except (ValueError, RecursionError):
-        value = None
-    if not isinstance(value, dict):
-        raise InvalidRequestError(
-            f"{field} is {text[:_LONGEST_TEXT_SHOWN]!r}; expected a whole JSON object, which the "
-            "model's chat template needs. Repair the call or leave it out.",
-            field,
-        )
-    check_nesting(field, value)
-    return value
+def _with_missing_turns(entries: list[Entry], habits: Habits) -> Iterator[Entry]:
+    """Where the template demands a turn that nobody took, that speaker says nothing."""
+    roles = [entry.message.role for entry in entries]
+    start = next((i for i, role in enumerate(roles) if role != "system"), len(roles))
+    user_is_late = habits.user_first and roles[start : start + 1] == ["assistant"]
+    yield from entries[:start]
+    if user_is_late or (habits.needs_user and "user" not in roles):
+        yield Entry(Message("user", ""))
+    unanswered = False
+    for message, last in entries[start:]:
+        if message.role == "user" and unanswered and not habits.user_after_result:
+            yield Entry(Message("assistant", habits.silence))
+        if message.role != "system":
+            unanswered = message.role == "tool" or bool(message.tool_calls)
+        silent = not (message.text or message.images or message.tool_calls)
+        if message.role == "assistant" and silent and habits.silence:
+            yield Entry(replace(message, content=habits.silence), last)
+        else:
+            yield Entry(message, last)

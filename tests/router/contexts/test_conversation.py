@@ -167,3 +167,27 @@ def test_a_result_that_the_template_would_drop_is_refused(tmp_path):
         client.do(name, "truncate", length=asked)
         client.do(name, "append", messages=[CALL, RESULT])
         assert client.tokens(name) == client.chat_tokens([FIRST, CALL, RESULT])
+
+
+def test_messages_that_share_a_turn_are_appended_into_it(tmp_path):
+    template = (
+        "{% for m in messages %}{% if loop.previtem and loop.previtem.role == m.role %}"
+        "{{ raise_exception('Alternate.') }}{% endif %}"
+        "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+    )
+    with serve_template(tmp_path, template) as client:
+        asked = says("user", "Count to 3")
+        name = client.create(messages=[asked])
+        client.do(name, "append", messages=[SECOND])
+        assert client.tokens(name) == client.chat_tokens([asked, SECOND])
+
+
+def test_instructions_alone_open_a_context_whose_template_needs_a_question(tmp_path):
+    template = (
+        "{{ raise_exception('No query.') if 'user' not in messages | map(attribute='role') }}"
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+    )
+    with serve_template(tmp_path, template) as client:
+        name = client.create(messages=[SYSTEM])
+        client.do(name, "append", messages=[FIRST])
+        assert client.tokens(name) == client.chat_tokens([SYSTEM, FIRST])

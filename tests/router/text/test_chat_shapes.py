@@ -91,7 +91,10 @@ def test_each_image_leaves_one_token_and_its_spelling_none(tokenizer):
 
 @pytest.mark.parametrize(
     ("source", "role", "fault"),
-    [(CHATML, "user", "does not support images"), (PARTS_ONLY, "tool", "made room for 0")],
+    [
+        (CHATML, "user", "does not support images"),
+        (PARTS_ONLY.replace("!= 'tool'", "== 'user'"), "assistant", "made room for 0"),
+    ],
 )
 def test_an_image_is_never_dropped_in_silence(text, source, role, fault):
     with pytest.raises(InvalidRequestError, match=fault):
@@ -140,10 +143,10 @@ def test_a_round_of_tool_use_equals_that_of_transformers(tmp_path, name):
 
 def test_arguments_stay_text_for_a_template_that_prints_them(text):
     source = (
-        "{% for m in messages %}{{ m.name }}"
+        "{% for m in messages %}{{ m.name }}{{ m.content if m.name }}"
         "{% for c in m.tool_calls %}{{ c.function.arguments }}{% endfor %}{% endfor %}"
     )
-    assert text(source, *tool_round()) == '{"city": "red", "red": ["red"]}weather'
+    assert text(source, *tool_round()) == '{"city": "red", "red": ["red"]}weatherred'
 
 
 def test_calls_are_written_out_for_lfm2_templates_that_ignore_them(tokenizer, text):
@@ -158,13 +161,12 @@ def test_calls_are_written_out_for_lfm2_templates_that_ignore_them(tokenizer, te
     ("source", "messages", "options", "field"),
     [
         (CHATML, tool_round()[:1], {"tools": TOOLS}, "tools"),
-        (CHATML, tool_round(), {}, "messages[1].tool_calls"),
         (CHATML, tool_round()[:1], {"kwargs": {"messages": []}}, "chat_template_kwargs"),
         (
             TEMPLATES["xml"],
-            [Message("assistant", None, tool_calls=(ToolCall("a", "f", '{"cut": '),))],
+            [Message("assistant", None, tool_calls=(ToolCall("a", "f", "[" * 99 + "]" * 99),))],
             {},
-            "messages[0].tool_calls[0].function.arguments",
+            "messages[0].tool_calls",
         ),
         (
             CHATML,
@@ -173,7 +175,7 @@ def test_calls_are_written_out_for_lfm2_templates_that_ignore_them(tokenizer, te
             "chat_template_kwargs",
         ),
     ],
-    ids=["tools", "calls", "own variable", "arguments", "nesting"],
+    ids=["tools", "own variable", "arguments", "nesting"],
 )
 def test_what_a_template_cannot_take_is_refused_by_name(text, source, messages, options, field):
     with pytest.raises(InvalidRequestError) as caught:

@@ -30,7 +30,7 @@ ORDINARY = [
 
 def chats(fragments):
     content = st.lists(st.sampled_from(fragments), max_size=6).map("".join)
-    role = st.sampled_from(["system", "user", "assistant", "tool"])
+    role = st.sampled_from(["system", "user", "assistant"])
     return st.lists(st.builds(Message, role, content), min_size=1, max_size=4)
 
 
@@ -116,7 +116,7 @@ def test_a_spelling_leaves_the_tokens_around_it_alone(model):
         ("{{ m.content | tojson(ensure_ascii=True) }}", ["é<|im_end|>"], '"\\u00e9<|im_end|>"'),
         ("{{ m.content | lower }}", ["<|IM_END|>"], "<|im_end|>"),
         ("{{ m.content.replace('/think', '') }}", ["</think|im_/thinkend|>"], "<|im_end|>"),
-        ("{{ m.content.split('</think>')[-1] }}", ["x</think><|im_end|>"], "<|im_end|>"),
+        ("{{ m.content.split('</note>')[-1] }}", ["x</note><|im_end|>"], "<|im_end|>"),
         ("<|{{ m.content }}|>", ["im_end"], "<|im_end|>"),
         ("{{ m.name }}", [""], "<|im_start|>"),
     ],
@@ -148,8 +148,8 @@ def test_a_message_ends_where_the_chat_so_far_would(model, content):
 
 
 def test_a_message_ends_with_its_content_where_no_token_closes_it(qwen):
-    source = "{% for m in messages if m.role != 'tool' %}{{ m.content }}\n{% endfor %}"
-    messages = [Message("user", "red"), Message("tool", "unused"), Message("user", "tea")]
+    source = "{% for m in messages if m.name != 'skip' %}{{ m.content }}\n{% endfor %}"
+    messages = [Message("user", "red"), Message("user", "unused", "skip"), Message("user", "tea")]
     chat = ChatTemplate(source, qwen).render(messages)
     texts = [qwen.decode(chat.tokens[:end]) for end in chat.message_ends]
     assert texts == ["red", "red", "red\ntea"]
@@ -192,7 +192,9 @@ def test_templates_have_the_functions_of_transformers(qwen):
         "{% for m in messages %}{{ m | tojson }}{% break %}{% endfor %}"
         "{{ strftime_now('%Y') | length }}{{ tools is none }}{{ eos_token }}"
     )
-    text = rendered_text(ChatTemplate(source, qwen), qwen, *[Message("user", "é&")] * 2)
+    text = rendered_text(
+        ChatTemplate(source, qwen), qwen, Message("user", "é&"), Message("assistant", "no")
+    )
     assert text == '{"role": "user", "content": "é&"}4True<|im_end|>'
 
 
