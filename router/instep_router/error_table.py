@@ -73,5 +73,6 @@ def describe(error: Exception) -> Failure:
         field=error.field if isinstance(error, errors.InvalidRequestError) else None,
         retry_after=error.retry_after if isinstance(error, errors.RetryableError) else None,
     )
-    current_exchange().error_code = failure.code
+    exchange = current_exchange()
+    exchange.error_code, exchange.error_param = failure.code, failure.field
     return failure

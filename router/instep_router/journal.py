@@ -1,6 +1,7 @@
 """Leaves one log line, one count and perhaps one trace for each finished request."""
 
 import logging
+import re
 import time
 from typing import Any, get_args
 
@@ -23,10 +24,12 @@ _COUNTED = (
 )
 # Dashboards ask every second.
 _POLLED = ("GET /v1/cluster", "instep.v1.ClusterService/GetCluster")
+# An unknown option is named as the caller spelled it, which could be any text.
+_FIELD_NAME = re.compile(r"[a-z_][A-Za-z0-9_.\[\]]{0,79}")
 
 
 class Journal:
-    """It records nothing that a caller wrote, apart from a well-formed request id."""
+    """It records nothing that a caller wrote, except a well-formed request id or field name."""
 
     def __init__(self, registry: CollectorRegistry, tracer: Tracer | None) -> None:
         self._tracer = tracer
@@ -53,6 +56,8 @@ class Journal:
             "key_id": exchange.caller.owner[:8],
             "seconds": round(now - exchange.began, 4),
         }
+        if exchange.error_param and _FIELD_NAME.fullmatch(exchange.error_param):
+            fields["param"] = exchange.error_param
         if generation := exchange.generation:
             usage, timeline = generation.usage, generation.timeline
             fields |= {
