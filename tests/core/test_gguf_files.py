@@ -89,6 +89,7 @@ def with_tokens(tmp_path, types):
     ("types", "expected"),
     [
         ({"</s>": 3}, {"</s>"}),  # Nemotron 3
+        ({"</s>": 4}, {"</s>"}),  # Phi-3
         ({"</s>": 1}, set()),  # Qwen
         ({"</s>": 3, "<|tool_response>": 4}, {"<|tool_response>"}),  # Gemma 4
         ({"<｜end▁of▁sentence｜>": 3, "<EOT>": 4}, {"<｜end▁of▁sentence｜>", "<EOT>"}),

@@ -40,6 +40,8 @@ def test_mtp(tmp_path):
         tmp_path / "target", "qwen3_5", num_hidden_layers=4, layer_types=kinds
     )
     assert_same_guesses((convert(add_mtp(target)), "mtp"), (target, "mtp"))
+    head = convert(target, "--mtp").rename(tmp_path / "mtp-target.gguf")
+    assert_same_guesses((target, head), (target, "mtp"))
 
 
 def test_the_assistant(tmp_path):

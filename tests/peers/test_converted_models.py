@@ -1,5 +1,7 @@
 """Files from llama.cpp's own converter and quantiser equal the models that they were made from."""
 
+import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from instep_core.config import EngineConfig
+from instep_core.gguf.header import read_header
 from instep_core.model_files import resolve_model
 from instep_kernels.cpu.backend import CpuBackend
 from instep_workers.loading.checkpoint import FileCheckpoint
@@ -16,7 +19,7 @@ from instep_workers.loading.load import load_model
 from instep_workers.startup import build_engine
 from tests.support import llama_cpp
 from tests.support.engines import GREEDY, Driver
-from tests.support.gguf_files import logprobs
+from tests.support.gguf_files import answer_bits, logprobs
 from tests.support.models import FAMILIES, TOKENIZER_SIZE, save_random_model
 from tests.support.vision import (
     SMALL_IMAGE_TOKEN,
@@ -84,6 +87,58 @@ def in_float32(source, destination):
 @pytest.mark.parametrize("name", CASES)
 def test_text_models(root, name):
     ours, expected = (logprobs(root / n, dtype="float32") for n in (f"{name}.gguf", name))
+    np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen3_moe", "qwen3_5", "lfm2", "gemma4"])
+def test_fused_tensors(root, name):
+    path = root / f"{name}-fused.gguf"
+    llama_cpp.convert([*in_float32(root / name, path), "--fuse-qkv"])
+    assert len(read_header(path).tensors) < len(read_header(root / f"{name}.gguf").tensors)
+    assert answer_bits(path) == answer_bits(root / f"{name}.gguf")
+
+
+def save_as_nvfp4(folder, destination):
+    """Writes ModelOpt's layout to `destination`, and the floats that it means into `folder`."""
+    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    values, chance = torch.cat([values, -values]), torch.Generator().manual_seed(0)
+    floats = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    packed = dict(floats)
+    for name in [name for name in floats if name.endswith("_proj.weight")]:
+        rows, inputs = floats[name].shape
+        codes = torch.randint(16, (rows, inputs), generator=chance)
+        scales = (50 + 50 * torch.rand(rows, inputs // 16, generator=chance)).to(
+            torch.float8_e4m3fn
+        )
+        whole = 2e-4 * (1 + torch.rand((), generator=chance))
+        floats[name] = values[codes] * scales.float().repeat_interleave(16, 1) * whole
+        packed |= {
+            name: (codes[:, ::2] | codes[:, 1::2] << 4).to(torch.uint8),
+            f"{name}_scale": scales,
+            f"{name}_scale_2": whole,
+            name.replace(".weight", ".input_scale"): whole * 7,
+        }
+    save_file(floats, folder / "model.safetensors")
+    shutil.copytree(folder, destination)
+    save_file(packed, destination / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+    (destination / "config.json").write_text(json.dumps(config))
+    return destination
+
+
+@pytest.mark.parametrize(
+    ("family", "shape"), [("llama", {}), ("qwen3_moe", {"moe_intermediate_size": 64})]
+)
+def test_nvfp4(tmp_path, family, shape):
+    llama_cpp.folder("LLAMA_CPP_SOURCE")
+    source = save_random_model(
+        tmp_path / "source", family, **CASES["wide"][1], head_dim=32, **shape
+    )
+    path = tmp_path / "model.gguf"
+    llama_cpp.convert(in_float32(save_as_nvfp4(source, tmp_path / "packed"), path))
+    assert "blk.0.attn_q.scale" in read_header(path).tensors
+    ours, expected = (logprobs(model, dtype="float32") for model in (path, source))
     np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-4)
 
 

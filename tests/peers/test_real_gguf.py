@@ -21,7 +21,7 @@ pytestmark = [pytest.mark.peers, pytest.mark.timeout(1200)]
 PROSE = topics["types"]
 AWKWARD = (
     "  Naïve café, e\u0301, नमस्ते, 你好, Привет 🦙\u200d⬛ it'S they'LL 1234567.890\t\tx\r\n"
-    "<s> a</s>b<|im_end|> <|endoftext|>c<|eot_id|><turn|>\u00a0"
+    "<s> a</s> <|user|> \nb<|im_end|> <|endoftext|>c<|eot_id|><turn|>\u00a0"
     + "".join(" " * n + "x" + "\n" * n for n in range(1, 40))
     + "end"
 )
@@ -41,7 +41,18 @@ def text_file(folder, text):
 
 
 @pytest.mark.parametrize(
-    "name", ["gpt-2", "llama-bpe", "llama-spm", "gemma-4", "qwen2", "qwen35", "starcoder"]
+    "name",
+    [
+        "gpt-2",
+        "llama-bpe",
+        "llama-spm",
+        "gemma-4",
+        "qwen2",
+        "qwen35",
+        "starcoder",
+        "phi-3",
+        "deepseek-coder",
+    ],
 )
 def test_published_vocabularies(tmp_path, name):
     path = llama_cpp.folder("LLAMA_CPP_SOURCE") / f"models/ggml-vocab-{name}.gguf"

@@ -15,11 +15,11 @@ ROLE_SPELLINGS = {
 """Infilling tokens that end an answer, for files that do not name them."""
 
 
-def ending_spellings(tokens: set[str], control: set[str]) -> set[str]:
-    """Which of a vocabulary's `tokens` end an answer. `control` are those of that type."""
+def ending_spellings(tokens: set[str], added: set[str]) -> set[str]:
+    """Which of a vocabulary's `tokens` end an answer. `added` are those matched whole."""
     found = tokens & ENDINGS
     # An HTML tag in Qwen's vocabulary and in Gemma 4's, whatever type Gemma's file gives it.
-    if "</s>" in control and "<|tool_response>" not in tokens:
+    if "</s>" in added and "<|tool_response>" not in tokens:
         found.add("</s>")
     # In the Harmony format it ends one message of an answer, and more follow.
     if found & {"<|call|>", "<|calls|>"} and found & {"<|return|>", "<|flush|>"}:

@@ -1,5 +1,6 @@
 """Builds from a GGUF file the `tokenizers` pipeline that gives llama.cpp's ids."""
 
+import re
 from collections.abc import Iterator, Mapping
 
 import tokenizers
@@ -28,6 +29,7 @@ _ROLES = (
 )
 _SENTENCEPIECE_ROLES = {"unk": 0, "bos": 1, "eos": 2}
 _ENDING_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 _IMAGE_TOKENS = {
     "<|image|>": "image_token",
     "<|image>": "boi_token",
@@ -63,8 +65,7 @@ def token_id(file: GgufFile, spelling: str) -> int | None:
 
 def end_token_ids(file: GgufFile) -> list[int]:
     tokens, roles = _tokens(file), _roles(file)
-    control = {token for token, kind in zip(tokens, _types(file), strict=True) if kind == _CONTROL}
-    endings = ending_spellings(set(tokens), control)
+    endings = ending_spellings(set(tokens), set(_added(file).values()))
     for role, spellings in ROLE_SPELLINGS.items():
         if role not in roles:
             endings.update(spellings)
@@ -90,9 +91,16 @@ def read_pipeline(file: GgufFile) -> tuple[tokenizers.Tokenizer, dict[str, str]]
 
     ends = set(end_token_ids(file))
     added = _added(file) | {i: tokens[i] for i in ends}
+    # Phi-3's markers take the spaces after them. The format cannot say so, and its name is used.
+    is_phi3 = re.search("phi-?3", file.get("general.name", str, ""), re.IGNORECASE) is not None
     pipeline.add_tokens(
         [
-            AddedToken(token, special=types[i] != _USER_DEFINED or i in ends, normalized=False)
+            AddedToken(
+                token,
+                special=types[i] != _USER_DEFINED or i in ends,
+                normalized=False,
+                rstrip=is_phi3 and token not in _PHI3_UNSTRIPPED,
+            )
             for i, token in added.items()
         ]
     )
