@@ -15,6 +15,12 @@ from instep_router.contexts.table import ContextTable
 SWEEP_SECONDS = 2.0
 
 
+def data_size(value: object) -> int:
+    if isinstance(value, tuple):
+        return sum(map(data_size, value))
+    return len(value) if isinstance(value, bytes) else 0
+
+
 class ContextActor:
     """It belongs to no router, so it ends itself once it is empty and unused."""
 
@@ -26,11 +32,15 @@ class ContextActor:
         self._needed_until = time.monotonic() + linger
         threading.Thread(target=self._sweep, args=[runtime.current_actor], daemon=True).start()
 
-    def call(self, linger: float, method: str, *arguments: object) -> Any:
-        """Calls the table, and stays for at least `linger` seconds."""
+    def call(self, largest: float, linger: float, method: str, *arguments: object) -> Any:
+        """Calls the table, and stays for at least `linger` seconds.
+
+        Returns a list with the result, or an empty one if that has more than `largest` bytes.
+        """
         with self._lock:
             self._needed_until = time.monotonic() + linger
-            return getattr(self._table, method)(*arguments)
+            result = getattr(self._table, method)(*arguments)
+        return [result] if data_size(result) <= largest else []
 
     def _sweep(self, actor: Any) -> None:
         while True:

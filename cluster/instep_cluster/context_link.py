@@ -1,6 +1,7 @@
 """A router's way to the actor that keeps the contexts."""
 
 import asyncio
+import math
 from typing import Any
 
 import ray
@@ -36,6 +37,7 @@ class ContextLink:
         self._name = f"contexts/{table.CALLS_VERSION}/{config.model_name!a}"
         # So that it can name a loss for as long as the lost contexts would have lived.
         self._linger = max(config.context_idle_timeout, LEAST_LINGER)
+        self._large_turn = asyncio.Lock()
         self._finding: asyncio.Task[Any] | None = None
 
     async def __call__(self, method: str, *arguments: object) -> Any:
@@ -57,7 +59,7 @@ class ContextLink:
                 self._finding = asyncio.create_task(off_loop(self._find))
             finding = self._finding
             try:
-                return await _send(await asyncio.shield(finding), arguments)
+                return await self._send(await asyncio.shield(finding), arguments)
             except ActorUnavailableError:
                 pass  # Ray is restarting it.
             except (RayError, ValueError) as error:
@@ -67,6 +69,16 @@ class ContextLink:
                 if not isinstance(error, ActorDiedError | ValueError):
                     raise
             await asyncio.sleep(RETRY_SECONDS)
+
+    async def _send(self, actor: Any, arguments: tuple[object, ...]) -> Any:
+        """Large contexts pass through Ray's object store, which is small, so they take turns."""
+        small = context_actor.data_size(arguments) <= LARGE_BYTES
+        if small and (answer := await actor.call.remote(LARGE_BYTES, *arguments)):
+            return answer[0]
+        async with self._large_turn:
+            # Sending blocks while the object store is full.
+            [result] = await (await off_loop(lambda: actor.call.remote(math.inf, *arguments)))
+        return result
 
     def _find(self) -> Any:
         # An upgrade leaves the head running, with an older instep that may lack these modules.
@@ -82,11 +94,3 @@ class ContextLink:
             resources={HEAD: 0.001},
         )
         return actor.remote(self._linger)
-
-
-async def _send(actor: Any, arguments: tuple[object, ...]) -> Any:
-    if any(isinstance(value, bytes) and len(value) > LARGE_BYTES for value in arguments):
-        # It goes through Ray's object store, and the call blocks while that is full.
-        answer = await off_loop(lambda: actor.call.remote(*arguments))
-        return await answer
-    return await actor.call.remote(*arguments)

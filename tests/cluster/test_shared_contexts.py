@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.contexts import CONTEXTS, ContextClient, ok, refusal
+from tests.support.models import save_random_model
 from tests.support.server import eventually
 from tests.support.shared_ray import shared_ray
 
@@ -19,12 +20,13 @@ def keepers(ray):
     return [p for p in ray.head.processes() if "ray::ContextActor" in " ".join(p.cmdline())]
 
 
-def test_routers_share_contexts_which_outlive_them_all_and_a_loss_is_named(dense_model):
+def test_routers_share_contexts_which_outlive_them_all_and_a_loss_is_named(tmp_path):
+    model = save_random_model(tmp_path, max_position_embeddings=32_768)
     with shared_ray() as ray, contextlib.ExitStack() as stack:
 
         def start_routers(count, *flags):
             routers = [
-                stack.enter_context(ray.launch(dense_model, "--role", "router", *flags))
+                stack.enter_context(ray.launch(model, "--role", "router", *flags))
                 for _ in range(count)
             ]
             for router in routers:
@@ -32,8 +34,8 @@ def test_routers_share_contexts_which_outlive_them_all_and_a_loss_is_named(dense
             return routers, [stack.enter_context(ContextClient(router)) for router in routers]
 
         worker = ("--role", "worker", "--threads", 1, "--cache-tokens", 65_536)
-        stack.enter_context(ray.launch(dense_model, *worker))
-        routers, clients = start_routers(2, "--context-memory", "200KiB")
+        stack.enter_context(ray.launch(model, *worker))
+        routers, clients = start_routers(2, "--context-memory", "400KiB")
         assert keepers(ray) == []
 
         with ThreadPoolExecutor(8) as pool:
@@ -47,10 +49,13 @@ def test_routers_share_contexts_which_outlive_them_all_and_a_loss_is_named(dense
         tokens = [7, *(token for _, token in written for _ in range(3))]
         assert [client.tokens(name) for client in clients] == [tokens] * 2
 
-        large = clients[0].create(tokens=[5] * 16_000)
+        # Too large to travel inside a call.
+        large = clients[0].create(tokens=[5] * 30_000)
+        assert clients[1].tokens(large) == [5] * 30_000
         clients[1].do(large, "fork")
         clients[0].do(large, "fork")
         assert "--context-memory" in refusal(clients[1].call(large, "fork"), 429)
+        ok(clients[0].delete(f"{CONTEXTS}/{large}"))
 
         for router in routers:
             for process in router.processes():
