@@ -2,20 +2,17 @@
 
 import argparse
 import asyncio
-import os
 import statistics
-import time
 from collections.abc import Callable, Coroutine
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import grpc
 import uvloop
 
+from benchmarks.overhead.rig import private_node, start_rig
 from benchmarks.overhead.streams import Stream, over_grpc, over_http
 from benchmarks.report import table
-from instep_cluster.config import NodeConfig
 from instep_cluster.ray_node import RayNode
 from instep_core.config import EngineConfig
 from instep_router.config import RouterConfig
@@ -86,26 +83,9 @@ async def crowd(call: Caller, worker: Any, router: Any, seconds: float) -> dict[
 
 
 async def measure(node: RayNode, model: str, fronts: list[str], seconds: float) -> None:
-    await node.started()
-    await node.connect("overhead")
-    # Ray reads its settings as it is imported, and the node has only now set them.
-    import ray
-
-    from benchmarks.overhead.actors import FreeWorker, MeteredRouter
-
-    worker: Any = ray.remote(FreeWorker).options(num_cpus=0, max_concurrency=16)
-    router: Any = ray.remote(MeteredRouter).options(num_cpus=0)
-    worker, router = worker.remote("worker", "text", 30, 30), router.remote("router", "text")
     config = RouterConfig(model=model, http_port=0, grpc_port=0, max_jobs_per_worker=2 * _CROWD)
-    (http_port, grpc_port), _ = await asyncio.gather(
-        router.start.remote(config), worker.load.remote(EngineConfig(model=model))
-    )
-    await router.sync.remote({"worker": worker}, {}, True)
-    deadline = time.monotonic() + 60
-    while not (await router.pulse.remote(0.1)).serving:
-        if time.monotonic() > deadline:
-            raise RuntimeError("The router did not reach the worker within a minute.")
-
+    rig = await start_rig(node, config, EngineConfig(model=model, max_running=2 * _CROWD))
+    router, worker, http_port, grpc_port = rig.router, rig.worker, rig.http_port, rig.grpc_port
     columns = []
     async with grpc.aio.insecure_channel(f"127.0.0.1:{grpc_port}") as channel:
         for front in fronts:
@@ -125,9 +105,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=10.0, help="the length of the streams")
     parser.add_argument("--front", choices=("http", "grpc"), action="append")
     arguments = parser.parse_args()
-    # The actors import this package too.
-    os.environ["PYTHONPATH"] = str(Path(__file__).parents[2])
-    with RayNode(NodeConfig(), private=True) as node:
+    with private_node() as node:
         fronts = arguments.front or ["http", "grpc"]
         uvloop.run(measure(node, arguments.model, fronts, arguments.seconds))
 

@@ -1,5 +1,6 @@
 """The cluster's own actors, with a real engine around a model that only waits."""
 
+import asyncio
 import os
 import time
 from unittest import mock
@@ -19,6 +20,8 @@ from instep_workers.runner import Runner
 _PAGES = 65536
 # Ordinary words, in any large vocabulary.
 _TOKENS = range(1000, 3000)
+_LOGPROB = -1 / 7
+_RANKED = [(token, _LOGPROB - token / 1000) for token in _TOKENS[:20]]
 
 
 class _FreeModel(Runner):
@@ -32,14 +35,24 @@ class _FreeModel(Runner):
         if end > now:
             time.sleep(end - now)
         self._last_end = end
-        return [Pick(_TOKENS[draw.noise_key % len(_TOKENS)], 0.0, []) for draw in draws]
+        return [
+            Pick(
+                _TOKENS[draw.noise_key % len(_TOKENS)], _LOGPROB, _RANKED[: draw.alternatives or 0]
+            )
+            for draw in draws
+        ]
 
 
 class FreeWorker(WorkerActor):
     def load(self, config: EngineConfig) -> WorkerInfo:
         self._model = _FreeModel()
         storage = Storage(windows=(None,), pages=Pool(_PAGES), copy_page=lambda source, copy: None)
-        limits = Limits(vocab_size=2**18, max_context=8192, step_tokens=4096, max_running=1024)
+        limits = Limits(
+            vocab_size=2**18,
+            max_context=config.max_context or 8192,
+            step_tokens=4096,
+            max_running=config.max_running,
+        )
         info = WorkerInfo(
             pid=os.getpid(),
             engine_id="free",
@@ -58,6 +71,26 @@ class FreeWorker(WorkerActor):
 
 
 class MeteredRouter(RouterActor):
+    _longest_turn: float | None = None
+
+    async def pid(self) -> int:
+        return os.getpid()
+
+    async def longest_turn(self) -> float:
+        """The most processor time that the loop took between two timers, since the last call.
+
+        Unlike a pause, it does not grow when the machine is busy with other things.
+        """
+        if self._longest_turn is None:
+            self._time_turn(time.thread_time())
+        longest, self._longest_turn = self._longest_turn or 0.0, 0.0
+        return longest
+
+    def _time_turn(self, before: float) -> None:
+        now = time.thread_time()
+        self._longest_turn = max(self._longest_turn or 0.0, now - before)
+        asyncio.get_running_loop().call_later(0.005, self._time_turn, now)
+
     async def meter(self) -> tuple[float, float, float]:
         """The time, the processor time of all of its threads, and the tokens so far."""
         registry = self._server.router.metrics.registry

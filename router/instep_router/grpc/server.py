@@ -19,6 +19,7 @@ from instep_router.router import Router
 
 _SERVICES = ("instep.v1.InferenceService", "instep.v1.ClusterService")
 _STOP_GRACE_SECONDS = 1.0
+_MOST_PENDING_CALLS = 16384
 
 Services = Mapping[str, Callable[[grpc.aio.Server], None]]
 """Further services by full name, each with the call that adds it to a server."""
@@ -82,6 +83,9 @@ def _options(config: RouterConfig) -> list[tuple[str, int]]:
         # A busy router takes one new call in each turn of its loop. By default gRPC cancels,
         # with no word of why, those that have waited for 30 seconds.
         ("grpc.server_max_unrequested_time_in_server", 600),
+        # It would also cancel some once 1,000 wait, and all past 3,000. Admission says why.
+        ("grpc.server.max_pending_requests", _MOST_PENDING_CALLS),
+        ("grpc.server.max_pending_requests_hard_limit", _MOST_PENDING_CALLS),
         # By default a client that pings during a long unary call is disconnected. Half of the
         # stated second leaves room for pings that arrive bunched.
         ("grpc.http2.min_ping_interval_without_data_ms", 500),
