@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -26,6 +27,7 @@ class World:
     def __init__(self):
         self.free = ["a", "a", "b"]
         """A node for each worker that there is room for."""
+        self.info = INFO
         self.replicas = {}
         self.failures = []
         """For the next loads."""
@@ -53,7 +55,7 @@ class FakeReplica:
         self.engine = engine
         if self._world.failures:
             raise self._world.failures.pop()
-        self.info, self.load = INFO, Load()
+        self.info, self.load = self._world.info, Load()
         on_loaded()
         await self.end
         on_draining()
@@ -162,6 +164,26 @@ def test_a_refused_order_changes_nothing(world):
         assert workers.loads() == [Load()]
 
     play(world, 1, scenario, autoscale=(1, 5))
+
+
+def test_a_scale_that_cannot_fit_in_memory_is_refused(world, monkeypatch):
+    mib = 2**20
+    world.info = replace(INFO, cache_tokens=4000, fixed_bytes=1000 * mib, cache_bytes=4000 * mib)
+    # The stand-ins report no resident memory, so the first still counts in full.
+    monkeypatch.setattr("instep_workers.host.free_memory", lambda: 9000 * mib)
+
+    async def scenario(workers):
+        with pytest.raises(NoRoomError, match="at most 4,"):
+            await workers.scale(256)
+        assert list(world.replicas) == ["w-0"]
+        await workers.scale(2)
+        await until(lambda: workers.ready() == ["w-0", "w-1"])
+        world.replicas["w-1"].drain()
+        await until(lambda: workers.ready() == ["w-0", "w-2"])
+        # The replacement keeps the smaller cache that there was room for.
+        assert world.replicas["w-2"].engine.cache_tokens == 1500
+
+    play(world, 1, scenario, role="worker")
 
 
 def test_five_rounds_of_scaling_give_all_room_back(world):
