@@ -18,7 +18,7 @@ from instep_core.gguf import vocabulary
 from instep_core.long_text import LONG_TEXT, encode_long, encode_long_with_starts
 from instep_core.model_files import ModelFiles
 from instep_core.model_folder import one_line, text_config
-from instep_core.tokenizer_files import read_pipeline
+from instep_core.tokenizer_files import Summary, read_pipeline
 
 Span = tuple[int, int]  # of characters: start, and one past the end
 
@@ -58,19 +58,18 @@ class Tokenizer:
         pipeline: tokenizers.Tokenizer,
         named_tokens: Mapping[str, str],
         end_token_ids: Iterable[int] = (),
-        pipeline_hash: str | None = None,
+        summary: Summary | None = None,
     ) -> None:
-        """`pipeline_hash`, a SHA-256 of the saved pipeline, spares `digest` saving it again."""
         pipeline.no_truncation()
         pipeline.no_padding()
         self._pipeline = pipeline
-        self._pipeline_hash = pipeline_hash
+        self._pipeline_hash = summary.sha256 if summary else None
         self._added = pipeline.get_added_tokens_decoder()
         self._literal: dict[frozenset[str], _LiteralPipeline] = {}
         self._spellings: dict[int, bytes] = {}
         self._literal_lock = threading.Lock()
 
-        self.size: int = max(pipeline.get_vocab().values()) + 1
+        self.size: int = summary.size if summary else max(pipeline.get_vocab().values()) + 1
         self.named_tokens = dict(named_tokens)  # such as {"bos_token": "<s>"}
         self.special_tokens: dict[str, int] = {
             token.content: token_id for token_id, token in self._added.items() if token.special
@@ -224,12 +223,12 @@ def load_tokenizer(files: ModelFiles) -> Tokenizer:
     try:
         if files.gguf:
             return Tokenizer(*vocabulary.read_pipeline(files.gguf), [*listed, *others])
-        pipeline, named_tokens, pipeline_hash = read_pipeline(files)
+        pipeline, named_tokens, summary = read_pipeline(files)
         # transformers stops only at the listed ones. An id that a class's default left in
         # config.json may be an ordinary word, so only a special token is taken from there.
         added = pipeline.get_added_tokens_decoder()
         listed += [token for token in others if token in added and added[token].special]
-        return Tokenizer(pipeline, named_tokens, listed, pipeline_hash)
+        return Tokenizer(pipeline, named_tokens, listed, summary)
     except ConfigError:
         raise
     except Exception as error:  # `tokenizers` raises nothing narrower.

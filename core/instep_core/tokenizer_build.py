@@ -11,17 +11,17 @@ RESULT = "result"
 def build(folder: Path) -> None:
     """Writes to `folder / RESULT` a line of JSON, and then the `tokenizers` pipeline.
 
-    The line holds either `named_tokens` or an `error`.
+    The line holds either `named_tokens` and `size`, or an `error`.
     """
     try:
-        named, pipeline = _load(folder)
-        result = f"{json.dumps({'named_tokens': named})}\n{pipeline}"
+        header, pipeline = _load(folder)
+        result = f"{json.dumps(header)}\n{pipeline}"
     except Exception as error:  # Neither library raises anything narrower.
         result = json.dumps({"error": _explain(error, folder)})
     (folder / RESULT).write_bytes(result.encode())
 
 
-def _load(folder: Path) -> tuple[dict[str, str], str]:
+def _load(folder: Path) -> tuple[dict[str, object], str]:
     from transformers import AutoTokenizer
 
     # Otherwise Mistral's ids would depend on whether `mistral_common` is installed.
@@ -42,7 +42,8 @@ def _load(folder: Path) -> tuple[dict[str, str], str]:
         if token.content in named.values() and not token.special:
             token.special = True
             pipeline.add_tokens([token])
-    return named, pipeline.to_str()
+    size = max(pipeline.get_vocab().values()) + 1
+    return {"named_tokens": named, "size": size}, pipeline.to_str()
 
 
 def _explain(error: Exception, folder: Path) -> str:

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
 import tokenizers
 
@@ -29,17 +30,27 @@ _CONFIG_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_ver
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
-def read_pipeline(files: ModelFiles) -> tuple[tokenizers.Tokenizer, dict[str, str], str]:
-    """The pipeline, the spellings of named tokens such as `bos_token`, and the pipeline's hash."""
+class Summary(NamedTuple):
+    """What is slow to work out from a large pipeline."""
+
+    size: int
+    """One past the highest id."""
+    sha256: str
+    """Of its saved form."""
+
+
+def read_pipeline(files: ModelFiles) -> tuple[tokenizers.Tokenizer, dict[str, str], Summary]:
+    """The pipeline, the spellings of its named tokens, such as `bos_token`, and its summary."""
     sources = _read_sources(files)
     key = _key(sources)
     # A fresh build is read from its saved form too, so that it cannot differ from a cached one.
     if (built := tokenizer_cache.read(key)) is None:
         built = _build(files, sources)
         tokenizer_cache.write(key, built)
-    header, _, saved = built.partition(b"\n")
-    named = json.loads(header)["named_tokens"]
-    return tokenizers.Tokenizer.from_buffer(saved), named, hashlib.sha256(saved).hexdigest()
+    line, _, saved = built.partition(b"\n")
+    header = json.loads(line)
+    summary = Summary(header["size"], hashlib.sha256(saved).hexdigest())
+    return tokenizers.Tokenizer.from_buffer(saved), header["named_tokens"], summary
 
 
 def _read_sources(files: ModelFiles) -> dict[str, bytes]:
