@@ -1,6 +1,6 @@
 """Reads keys and certificates, for servers and their clients. No error here quotes a key."""
 
-import codecs
+import json
 import os
 import re
 import ssl
@@ -83,8 +83,7 @@ def read_small_file(source: str, path: str | os.PathLike[str]) -> str:
         raise _unreadable(source, error) from None
     if len(data) > _MAX_FILE_BYTES:
         raise ConfigError(f"{source} {os.fspath(path)!r} has more than {_MAX_FILE_BYTES} bytes.")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return "\n".join(data.decode("utf-16" if wide else "utf-8-sig", "replace").splitlines())
+    return "\n".join(data.decode(json.detect_encoding(data), "replace").splitlines())
 
 
 def _files_in(source: str, path: Path) -> list[Path]:

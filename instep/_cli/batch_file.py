@@ -1,22 +1,20 @@
-"""Reads a batch file: one request on each line."""
+"""Reads a batch file: one request on each line, or one JSON array of them."""
 
 import codecs
 import io
 import json
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from instep_core.errors import InvalidRequestError, RequestTooLargeError
+from instep_core.errors import InstepError, InvalidRequestError, RequestTooLargeError
 
 CHAT, COMPLETION = "/v1/chat/completions", "/v1/completions"
 
 _ENVELOPE = ("custom_id", "method", "url", "body")
-# UTF-32's little-endian mark begins with UTF-16's.
-_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
+_MOST_ARRAY_CHARACTERS = 256 * 2**20
 _UNDECODABLE = "\udfff"
 
 
@@ -38,11 +36,18 @@ class Line:
 
 
 def read_lines(file: io.BufferedReader, limit: int) -> Iterator[Line]:
-    """Every line that is not blank. One past `limit` characters is refused, and never held."""
-    text = io.TextIOWrapper(file, _encoding(file.peek(4)[:4]), "instep.mark")
-    number = 0
+    """Every line that is not blank. One past `limit` characters is refused, and never held.
+
+    A file that opens with a bracket is one array, whose items are numbered as lines are.
+    """
+    text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), "instep.mark")
+    number, first = 0, True
     while line := text.readline(limit + 1):
         number += 1
+        if first and line.lstrip().startswith("["):
+            yield from _read_array("\n" * (number - 1) + line + text.read(_MOST_ARRAY_CHARACTERS))
+            break
+        first = first and line.isspace()
         if len(line) > limit and not line.endswith("\n"):
             while line and not line.endswith("\n"):
                 line = text.readline(limit)
@@ -50,22 +55,37 @@ def read_lines(file: io.BufferedReader, limit: int) -> Iterator[Line]:
             yield Line(number, error=RequestTooLargeError(problem))
         # Files that were joined have a mark at the start of each. DOS ends a file with Ctrl-Z.
         elif line := line.lstrip("\ufeff").rstrip("\x1a").strip():
-            yield _read_line(number, line)
+            yield _read_request(number, partial(_parse, line))
     text.detach()  # Or dropping it would close the file.
 
 
-def _encoding(start: bytes) -> str:
-    for marks, encoding in _MARKS:
-        if start.startswith(marks):
-            return encoding
-    # A file begins with a brace or a space, so a zero byte gives away UTF-16 without a mark.
-    return {0: "utf-16-be", 1: "utf-16-le"}.get(start.find(0), "utf-8")
+def _read_array(text: str) -> Iterator[Line]:
+    """A fault in it spoils every item, so it ends the run."""
+    advice = "Mend it, or write one request on each line."
+    if len(text) > _MOST_ARRAY_CHARACTERS:
+        raise InstepError(
+            f"The input is an array of more than {_MOST_ARRAY_CHARACTERS} characters. "
+            "Write one request on each line, which has no such limit."
+        )
+    if (bad := text.find(_UNDECODABLE)) >= 0:
+        number = text.count("\n", 0, bad) + 1
+        raise InstepError(f"Line {number} is not valid Unicode. Save the file as UTF-8.")
+    try:
+        items = json.loads(text.rstrip().rstrip("\x1a"))
+    except json.JSONDecodeError as error:
+        raise InstepError(f"The input is not one JSON array: {error}. {advice}") from None
+    except (ValueError, RecursionError):
+        raise InstepError(
+            f"The input has too deep an array or too long a number. {advice}"
+        ) from None
+    for number, item in enumerate(items, 1):
+        yield _read_request(number, partial(_as_request, item))
 
 
-def _read_line(number: int, line: str) -> Line:
+def _read_request(number: int, parse: Callable[[], dict[str, Any]]) -> Line:
     custom_id = None
     try:
-        request = _parse(line)
+        request = parse()
         custom_id = request.pop("custom_id", None)
         route, body = _unwrap(request) if "body" in request else (None, request)
         route = route or _route_of(body)
@@ -97,11 +117,25 @@ def _parse(line: str) -> dict[str, Any]:
         ) from None
     except ValueError:
         raise InvalidRequestError("The line has an integer with thousands of digits.") from None
-    if not isinstance(request, dict):
+    return _as_request(request)
+
+
+def _as_request(record: object) -> dict[str, Any]:
+    if not isinstance(record, dict):
         raise InvalidRequestError("The line is not a JSON object. Write one request on each line.")
-    if not isinstance(request.get("custom_id"), str | int | None):
+    # A data frame gives every row all the columns, fills gaps with null or NaN, and then writes
+    # that column's integers as floats.
+    request = {key: value for key, value in record.items() if not _is_missing(value)}
+    custom_id = request.get("custom_id")
+    if isinstance(custom_id, float) and custom_id.is_integer() and abs(custom_id) < 2**53:
+        request["custom_id"] = int(custom_id)
+    elif not isinstance(custom_id, str | int | None):
         raise InvalidRequestError("custom_id must be a string or an integer.", "custom_id")
     return request
+
+
+def _is_missing(value: object) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def _unwrap(envelope: dict[str, Any]) -> tuple[str | None, dict[str, Any]]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from instep_core.errors import ConfigError, InvalidRequestError
+from instep_router.text.client_messages import standard_message
 from instep_router.text.messages import Message
 
 MAX_FILE_BYTES = 64 * 2**20
@@ -62,12 +63,12 @@ def _content(path: Path) -> bytes:
             f"{path} is larger than {MAX_FILE_BYTES // 2**20} MiB. Use a part of it: "
             "a few thousand prompts are enough."
         )
-    if content.startswith((b"\xff\xfe", b"\xfe\xff")):
-        try:
-            content = content.decode("utf-16").encode()
-        except UnicodeError as error:
-            raise ConfigError(f"{path} is not valid UTF-16. Save it as UTF-8.") from error
-    return content
+    encoding = json.detect_encoding(content)
+    try:
+        # Bad bytes are kept, so that their lines can be named.
+        return content.decode(encoding, "surrogateescape").encode(errors="surrogateescape")
+    except UnicodeError as error:
+        raise ConfigError(f"{path} is not valid {encoding.upper()}. Save it as UTF-8.") from error
 
 
 def _entries(content: bytes) -> Iterator[tuple[str, bytes]]:
@@ -85,7 +86,7 @@ def _entries(content: bytes) -> Iterator[tuple[str, bytes]]:
 
 
 def _as_list(content: bytes) -> list[object] | None:
-    if not content.removeprefix(_UTF8_MARK).lstrip().startswith(b"["):
+    if not content.lstrip().startswith(b"["):
         return None
     try:
         return list(json.loads(content))
@@ -114,7 +115,7 @@ def _from_json(text: str) -> list[Message]:
         raise ValueError(f"it is not valid JSON (column {error.colno}: {error.msg})") from None
     except RecursionError:
         raise ValueError("its JSON is nested too deeply") from None
-    match record:
+    match record["body"] if isinstance(record.get("body"), dict) else record:
         case {"messages": [_, *_] as listed}:
             messages = [_message(message) for message in listed]
             # Data sets hold an answer too, but it is this model's that is wanted.
@@ -129,7 +130,13 @@ def _from_json(text: str) -> list[Message]:
 
 
 def _message(message: object) -> Message:
-    match message:
+    match standard_message(message) if isinstance(message, dict) else None:
         case {"role": str(role), "content": str(content)}:
             return Message(role, content)
+        case {"role": str(role), "content": [*parts]} if all(map(_is_text, parts)):
+            return Message(role, tuple(part["text"] for part in parts))
     raise ValueError('expected each message to have a "role" and a "content", both text')
+
+
+def _is_text(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text" and type(part.get("text")) is str

@@ -31,7 +31,7 @@ _SECONDS_BETWEEN_LOGGED_UPDATES = 10
 def run(
     input_file: Annotated[
         Path,
-        typer.Option("--input", metavar="FILE", help="One JSON request a line, or - for stdin."),
+        typer.Option("--input", metavar="FILE", help="JSON requests, one a line; - for stdin."),
     ],
     output_file: Annotated[
         Path | None,

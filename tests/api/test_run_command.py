@@ -3,6 +3,7 @@
 import inspect
 import io
 import json
+import math
 import os
 import signal
 import subprocess
@@ -15,6 +16,7 @@ from instep._cli import batch_answers, main
 from instep._cli.batch_file import CHAT, COMPLETION, read_lines
 from instep._cli.run import run as run_command
 from instep._settings import Settings
+from instep_core.errors import InstepError
 from tests.support.server import INSTEP, environment, eventually
 
 EXAMPLE = Path(__file__).parents[2] / "examples/requests.jsonl"
@@ -173,6 +175,47 @@ def test_files_as_people_save_them_read_like_clean_ones(encoding, mark, ending):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_line_spares_the_next(line, words):
-    bad, good = read(line + b'\n{"prompt": "a"}', limit=100_000)
+    _, bad, good = read(b'{"prompt": "a"}\n' + line + b'\n{"prompt": "a"}', limit=100_000)
     assert words in str(bad.error)
-    assert (good.number, good.body) == (2, b'{"prompt":"a"}')
+    assert (good.number, good.body) == (3, b'{"prompt":"a"}')
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_one_json_array_reads_like_its_lines(encoding, indent):
+    items = [json.loads(line) for line in CLEAN.split("\n")[:-1]]
+    text = "\r\n " + json.dumps(items, indent=indent, ensure_ascii=False)
+    assert read(text.encode(encoding), limit=40) == read(CLEAN.encode())
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (b'\n[\n{"prompt": "a"}\n{"prompt": "b"}]', "not one JSON array: .* line 4 column 1"),
+        (b'[\n{"prompt": "caf\xe9"}]', "Line 2 is not valid Unicode"),
+        (b"[" * 50_000, "too deep"),
+    ],
+    ids=["comma", "encoding", "depth"],
+)
+def test_a_broken_array_is_refused_whole(data, words):
+    with pytest.raises(InstepError, match=words):
+        read(data)
+
+
+def test_a_data_frames_rows_are_answered_like_clean_lines(run, tmp_path):
+    clean = [
+        {"custom_id": 7, "prompt": "Once", "max_tokens": 4, "seed": 1},
+        {"body": {"prompt": "Twice", "max_tokens": 2, "seed": 2}},
+    ]
+    gaps = {"custom_id": math.nan, "prompt": None, "max_tokens": math.nan, "seed": None}
+    rows = [
+        {"custom_id": 7.0, "prompt": "Once", "max_tokens": 4.0, "seed": 1.0, "body": None},
+        gaps | clean[1],
+    ]
+    (tmp_path / "in.json").write_text(json.dumps(clean + rows))
+    status, stdout, stderr = run("--input", tmp_path / "in.json")
+    assert status == 0, stderr
+    results = [json.loads(line) for line in stdout.split("\n")[:-1]]
+    answers = [(repr(r["custom_id"]), r["response"]["body"]["choices"]) for r in results]
+    assert answers[:2] == answers[2:]
+    assert [custom_id for custom_id, _ in answers] == ["7", "None"] * 2

@@ -25,7 +25,7 @@ CHATS = [
 
 def read(tmp_path, content, name="prompts"):
     def render(messages):
-        return tuple("|".join(f"{m.role}: {m.content}" for m in messages).encode())
+        return tuple("|".join(f"{m.role}: {m.text}" for m in messages).encode())
 
     (tmp_path / name).write_bytes(content)
     return [bytes(tokens) for tokens in read_prompts(tmp_path / name, render, 100)]
@@ -42,6 +42,12 @@ def test_files_as_people_save_them_read_alike(tmp_path, encoding, between):
 def test_one_json_list_reads_like_its_lines(tmp_path, encoding, indent):
     items = [*LINES[:2], *map(json.loads, LINES[2:])]
     assert read(tmp_path, json.dumps(items, indent=indent).encode(encoding)) == CHATS
+
+
+def test_a_batch_files_lines_and_content_parts_are_prompts(tmp_path):
+    message = {"role": "user", "content": [{"type": "text", "text": "Hi"}], "id": "m1"}
+    line = json.dumps({"custom_id": "a", "body": {"messages": [message]}})
+    assert read(tmp_path, line.encode()) == [b"user: Hi"]
 
 
 def test_text_may_start_with_a_bracket(tmp_path):
