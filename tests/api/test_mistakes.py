@@ -47,7 +47,7 @@ def tool(**function):
         ("Hi", {}, "messages", '"role": "user"'),
         (HI[0], {}, "messages", "a list"),
         (["Hi"], {}, "messages[0]", "a dict"),
-        (saying(contnet="x"), {}, "messages[0]", "'content'?"),
+        ([{"role": "user", "contnet": "x"}], {}, "messages[0]", "'content'?"),
         (saying(content=5), {}, "messages[0].content", "a string or a list"),
         (saying(content="\ud800"), {}, "messages[0].content", "valid Unicode"),
         (saying(content=[{"type": "audio"}]), {}, "messages[0].content[0]", "audio"),

@@ -12,6 +12,8 @@ from typing import Any
 KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _MEDIA_KEYS = ("audio", "images")
+# Where other APIs and data sets keep the content.
+_CONTENT_KEYS = ("parts", "text", "message", "value", "output")
 _READ_KEYS = frozenset({*KEYS, *_REASONING_KEYS, "function_call", "refusal"})
 _TYPO_SIMILARITY = 0.85
 _MOST_KEYS_COMPARED = 32
@@ -49,9 +51,9 @@ def standard_message(given: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def _refuse_lost_meaning(given: Mapping[Any, Any], extra: Mapping[str, Any]) -> None:
-    for key in _MEDIA_KEYS:
+    for key in _MEDIA_KEYS + (() if given.get("content") else _CONTENT_KEYS):
         if key in extra:
-            raise MessageKeyError(key, "Send text and images as parts of the content.")
+            raise MessageKeyError(key, "Send text and images in 'content'.")
     absent = [key for key in KEYS if key not in given]
     for key in list(extra)[:_MOST_KEYS_COMPARED]:
         if meant := difflib.get_close_matches(key[:32].lower(), absent, 1, _TYPO_SIMILARITY):

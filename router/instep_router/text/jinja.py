@@ -55,7 +55,7 @@ def _named_templates(found: object, path: Path) -> dict[str, str]:
     if isinstance(found, list):
         found = {item.get("name"): item.get("template") for item in found if isinstance(item, dict)}
     listed = found if isinstance(found, dict) else {"default": found}
-    named = {name: listed[name] for name in NAMES if isinstance(listed.get(name), str)}
+    named = {name: text for name in NAMES if isinstance(text := listed.get(name), str)}
     if not named:
         raise ConfigError(
             f"chat_template in {path} is neither a template nor a list with one named 'default'. "

@@ -74,7 +74,12 @@ def test_a_key_that_the_template_reads_reaches_it(client):
 
 @pytest.mark.parametrize(
     ("key", "words"),
-    [("contnet", "'content'"), ("toolCalls", "'tool_calls'"), ("images", "parts of the content")],
+    [
+        ("contnet", "'content'"),
+        ("toolCalls", "'tool_calls'"),
+        ("images", "in 'content'"),
+        ("text", "in 'content'"),
+    ],
 )
 def test_a_key_that_would_lose_its_meaning_is_refused(client, key, words):
     messages = [{"role": "user", key: "a"}]
