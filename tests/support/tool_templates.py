@@ -102,6 +102,15 @@ TEMPLATES = {
         + _BETWEEN
         + "{% endfor %}]<|tool_call_end|>"
     ),
+    "lfm2_raw": _template(
+        "<|tool_call_start|>[{% for c in calls %}{{ c.name }}("
+        "{% for k, arg_value in c.arguments | items %}{{ k }}="
+        """{{ "'" + arg_value + "'" if arg_value is string else arg_value }}"""
+        + _BETWEEN
+        + "{% endfor %})"
+        + _BETWEEN
+        + "{% endfor %}]<|tool_call_end|>"
+    ),
     "gemma": _template(
         "{% for c in calls %}<|tool_call>call:{{ c.name }}{{ show(c.arguments) }}<tool_call|>"
         "{% endfor %}",

@@ -28,7 +28,12 @@ def read_tool_use(request: AnyChat) -> ToolUse:
     size = sum(len(tool.parameters) for tool in request.tools)
     check_count("tools", size, _MOST_JSON_CHARACTERS, "characters of JSON")
     tools = tuple(
-        Tool(tool.name, tool.description, _object(f"tools[{index}].parameters", tool.parameters))
+        Tool(
+            tool.name,
+            tool.description,
+            _object(f"tools[{index}].parameters", tool.parameters),
+            tool.strict,
+        )
         for index, tool in enumerate(request.tools)
     )
     choice = request.tool_choice

@@ -1,20 +1,19 @@
 """Reads one tool call in each syntax."""
 
-import json
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
-from instep_router.replies import parameters
+from instep_router.replies.dialects import GEMMA, NAME_CHARACTERS, XML
+from instep_router.replies.parameters import Parameters
+from instep_router.replies.raw_strings import copy_raw_string
 from instep_router.replies.reader import MalformedError, Reader, Reading, Write
-from instep_router.replies.values import copy_members, copy_value, escaped, read_key, read_string
+from instep_router.replies.values import copy_members, copy_value, read_key, read_string
+from instep_router.replies.xml_arguments import FUNCTION_END, copy_arguments
 from instep_router.text.messages import Tool
 
-NAME_CHARACTERS = "[A-Za-z0-9_.:-]"
-XML_VALUE_END = "</parameter>"
-
 _NAME = re.compile(f"{NAME_CHARACTERS}*")
-_XML_KEY = re.compile(r"[^>\n]*")
 
 
 class CallSink(Protocol):
@@ -24,8 +23,20 @@ class CallSink(Protocol):
     def add_arguments(self, text: str) -> None: ...
 
 
+def name_member(name: str) -> str:
+    """A pattern for the name in a JSON call, from which on a grammar holds a strict tool's call."""
+    return rf'"name"[ \n]*:[ \n]*"{name.replace(".", "[.]")}"'
+
+
 def _json_call(reader: Reader, sink: CallSink) -> Reading[None]:
+    start = reader.mark()
+
+    def begin(name: str) -> None:
+        if sink.begin_call(name).strict and not re.search(name_member(name), reader.since(start)):
+            raise MalformedError
+
     yield from reader.expect("{")
+    yield from reader.accept("{")  # Qwen 2.5's first template shows the braces doubled.
     name: str | None = None
     early: list[str] = []  # Arguments that come before the name.
     seen_arguments, more = False, True
@@ -39,7 +50,7 @@ def _json_call(reader: Reader, sink: CallSink) -> Reading[None]:
             if name is None:
                 yield from _json_arguments(reader, early.append)
             else:
-                sink.begin_call(name)
+                begin(name)
                 yield from _json_arguments(reader, sink.add_arguments)
         elif key != "type" or (yield from read_string(reader)) != "function":
             raise MalformedError
@@ -47,7 +58,7 @@ def _json_call(reader: Reader, sink: CallSink) -> Reading[None]:
     if name is None:
         raise MalformedError
     if early or not seen_arguments:
-        sink.begin_call(name)
+        begin(name)
         sink.add_arguments("".join(early) or "{}")
 
 
@@ -62,16 +73,24 @@ def _json_arguments(reader: Reader, write: Write) -> Reading[None]:
     write(text)
 
 
-def _python_call(reader: Reader, sink: CallSink) -> Reading[None]:
+def _python_call(reader: Reader, sink: CallSink, *, raw: bool = False) -> Reading[None]:
     yield from reader.space()
     name = yield from reader.run(_NAME)
     yield from reader.expect("(")
-    sink.begin_call(name)
-    yield from copy_members(reader, sink.add_arguments, equals="=", close=")")
+    tool = sink.begin_call(name)
+
+    def copy(reader: Reader, write: Write, depth: int) -> Reading[None]:
+        yield from reader.space()
+        if raw and (yield from reader.accept("'")):
+            yield from copy_raw_string(reader, write, Parameters(tool.parameters).names)
+        else:
+            yield from copy_value(reader, write, depth)
+
+    yield from copy_members(reader, sink.add_arguments, equals="=", close=")", copy=copy)
 
 
 def _gemma_call(reader: Reader, sink: CallSink) -> Reading[None]:
-    yield from reader.expect("call:")
+    yield from reader.expect(GEMMA.head)
     name = yield from reader.run(_NAME)
     yield from reader.expect("{")
     sink.begin_call(name)
@@ -79,41 +98,19 @@ def _gemma_call(reader: Reader, sink: CallSink) -> Reading[None]:
 
 
 def _xml_call(reader: Reader, sink: CallSink) -> Reading[None]:
-    yield from reader.expect("<function=")
+    yield from reader.expect(XML.head)
     name = yield from reader.run(_NAME)
     yield from reader.expect(">")
     tool = sink.begin_call(name)
-    schemas = parameters.properties(tool)
-    sink.add_arguments("{")
-    separator = ""
-    while (yield from reader.expect("<parameter=", "</function>")) == "<parameter=":
-        key = yield from reader.run(_XML_KEY)
-        if (yield from reader.character()) != ">":
-            raise MalformedError
-        sink.add_arguments(f'{separator}"{escaped(key)}": ')
-        yield from _xml_value(reader, sink.add_arguments, schemas.get(key), tool)
-        separator = ", "
-    sink.add_arguments("}")
-
-
-def _xml_value(reader: Reader, write: Write, schema: object, tool: Tool) -> Reading[None]:
-    """Strings have no quotes here, so only the schema can tell 12 from "12"."""
-    yield from reader.accept("\n")
-    ends = ("\n" + XML_VALUE_END, XML_VALUE_END)
-    if parameters.is_any(schema, "string") or parameters.text_choices(schema):
-        write('"')
-        yield from reader.copy_through(ends, lambda text: write(escaped(text)))
-        write('"')
-        return
-    pieces: list[str] = []
-    yield from reader.copy_through(ends, pieces.append)
-    text = "".join(pieces)
-    value = _as_json(text)
-    # Only the type matters, and Python refuses integers of thousands of digits.
-    if value and parameters.fits_better_than_text(json.loads(value, parse_int=float), schema, tool):
-        write(value)
-    else:
-        write(f'"{escaped(text)}"')
+    yield from reader.space()
+    if not (yield from reader.accept(f"{XML.head}{name}>")) and reader.starved:
+        raise MalformedError
+    yield from copy_arguments(reader, sink.add_arguments, Parameters(tool.parameters))
+    end = reader.mark()
+    while (yield from reader.accept(FUNCTION_END)):
+        end = reader.mark()
+        yield from reader.space()
+    reader.rewind(end)
 
 
 def _as_json(text: str) -> str | None:
@@ -133,5 +130,6 @@ READ_CALL: dict[str, Callable[[Reader, CallSink], Reading[None]]] = {
     "json": _json_call,
     "xml": _xml_call,
     "python": _python_call,
+    "raw_python": partial(_python_call, raw=True),
     "gemma": _gemma_call,
 }

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from instep_router.replies.grammars import ReplyGrammar
-from instep_router.replies.parser import ReplyLayout
+from instep_router.replies.layout import ReplyLayout
 from instep_router.replies.structures import checked_schema, compiled, structure_grammar
 from instep_router.replies.wishes import Structure, ToolUse
 
@@ -30,7 +30,12 @@ class GrammarOrder:
             if self.layout == ReplyLayout():
                 return alone
         tools = [tool for tool in use.offered if use.name in (None, tool.name)]
-        checked_schema("tools", {tool.name: tool.parameters for tool in tools})
+        free = not (structure or use.forced)
+        held = [tool for tool in tools if tool.strict or not free]
+        checked_schema("tools", {tool.name: tool.parameters for tool in held})
         writer = ReplyGrammar(self.layout, self.markers)
-        grammars = writer.write(None if use.forced else content, tools, self.thinks)
+        if free:
+            grammars = writer.write_free(tools)
+        else:
+            grammars = writer.write(None if use.forced else content, tools, self.thinks)
         return compiled("tools" if tools else self.field, grammars)

@@ -1,83 +1,49 @@
-"""Splits a reply into reasoning, content and tool calls, as its text arrives."""
+"""Takes the reasoning out of a reply as its text arrives, and passes the answer on."""
 
-import secrets
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 
-from instep_router.replies.calls import READ_CALL
-from instep_router.replies.deltas import CallDelta, ReplyDelta, join_calls
-from instep_router.replies.dialects import CallFormat, ReasoningFormat
-from instep_router.replies.reader import MalformedError, Reader, Reading
-from instep_router.text.messages import Tool
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class ReplyLayout:
-    """What one reply may hold. With the defaults, all of it is content."""
-
-    reasoning: ReasoningFormat | None = None
-    reasoning_open: bool = False
-    """The prompt ends inside the reasoning block."""
-    calls: CallFormat | None = None
-    tools: tuple[Tool, ...] = ()
-    one_call: bool = False
-    calls_come_first: bool = False
-    """A marker after the start is content."""
-
-
-class _Trimmed:
-    """Text whose last white space is held back, since it may only lead up to a marker."""
-
-    def __init__(self) -> None:
-        self._pieces: list[str] = []
-        self._held = ""
-        self._gap: str | None = None  # None until there is text.
-
-    def write(self, text: str) -> None:
-        if body := text.rstrip():
-            self._pieces += [self._gap or "", self._held, body]
-            self._gap = self._held = ""
-        self._held += text[len(body) :]
-
-    def interrupt(self) -> None:
-        """What is held back now counts only if there is text on both sides of it."""
-        if self._gap is not None:
-            self._gap += self._held
-        self._held = ""
-
-    def release(self) -> None:
-        self._pieces.append(self._held)
-        self._held = ""
-
-    def read(self) -> str:
-        text, self._pieces = "".join(self._pieces), []
-        return text
+from instep_router.replies.answer import AnswerParser, is_only_calls
+from instep_router.replies.deltas import ReplyDelta
+from instep_router.replies.dialects import ReasoningFormat
+from instep_router.replies.layout import ReplyLayout
+from instep_router.replies.reader import Reader, Reading
+from instep_router.replies.trimmed import TrimmedText
+from instep_router.text.stops import StopMatcher
 
 
 class ReplyParser:
-    def __init__(self, layout: ReplyLayout) -> None:
-        self.done = False
-        """The only call that was allowed is complete, and further text is ignored."""
+    """The `stop` strings apply to the answer: its content and its calls."""
+
+    def __init__(self, layout: ReplyLayout, stop: Sequence[str] = ()) -> None:
         self._layout = layout
-        self._tools = {tool.name: tool for tool in layout.tools}
         self._reader = Reader()
-        self._content, self._reasoning = _Trimmed(), _Trimmed()
-        self._calls: list[CallDelta] = []
-        self._begun = 0
-        self._complete = 0
-        self._malformed: set[int] = set()
+        self._reasoning = TrimmedText()
+        self._stops = StopMatcher(stop)
+        self._answer = AnswerParser(layout)
+        self._answering = False
         self._cut = False
-        self._only_content = False
-        """No marker can come any more, so text passes the reader by."""
+        self._only_answer = False
+        """No reasoning can come any more, so text passes the reader by."""
         self._steps = self._reply()
+
+    @property
+    def done(self) -> bool:
+        """A stop string came, or the only call that was allowed. Further text is ignored."""
+        return self._answer.done or self.stop_string is not None
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.found
 
     @property
     def made_calls(self) -> bool:
         """Whether there are calls, and every one of them is whole."""
-        return 0 < self._begun == self._complete
+        return self._answer.made_calls
 
     def push(self, text: str) -> None:
-        if self._only_content:
-            self._write_content(text)
+        if self._only_answer:
+            self._write_answer(text)
             return
         self._reader.feed(text)
         next(self._steps, None)
@@ -86,109 +52,79 @@ class ReplyParser:
         """If the reply was `cut` by a limit, a call in progress stays as far as it came."""
         self._cut, self._reader.ended = cut, True
         next(self._steps, None)
+        self._answer.push(self._stops.push("", final=True))
+        self._answer.finish(cut=cut and self.stop_string is None)
 
     def read(self) -> ReplyDelta:
         """All that was found since the last read."""
-        if not (self._calls or self._malformed):
-            return ReplyDelta(self._content.read(), self._reasoning.read())
-        calls, self._calls = join_calls(self._calls), []
-        malformed, self._malformed = frozenset(self._malformed), set()
-        return ReplyDelta(self._content.read(), self._reasoning.read(), calls, malformed)
+        delta, reasoning = self._answer.read(), self._reasoning.read()
+        return replace(delta, reasoning=reasoning) if reasoning else delta
 
-    def begin_call(self, name: str) -> Tool:
-        if name not in self._tools:
-            raise MalformedError
-        self._calls.append(CallDelta(self._begun, f"call_{secrets.token_hex(12)}", name))
-        self._begun += 1
-        return self._tools[name]
-
-    def add_arguments(self, text: str) -> None:
+    def _write_answer(self, text: str) -> None:
         if text:
-            self._calls.append(CallDelta(self._begun - 1, arguments=text))
+            self._answering = True
+            self._answer.push(self._stops.push(text))
 
     def _reply(self) -> Reading[None]:
         reader, layout = self._reader, self._layout
-        if layout.reasoning:
-            yield from self._read_reasoning(layout.reasoning)
-        if form := layout.calls:
-            anywhere = bool(form.open) and not layout.calls_come_first
-            while (yield from self._find_calls(form, anywhere)):
-                good = yield from self._read_calls(form)
-                if self.done:
-                    return
-                if not (good or anywhere):
-                    break
-            self._content.release()
-        self._write_content(reader.rest())
-        self._only_content = True
+        if form := layout.reasoning:
+            space = yield from reader.space()
+            if (yield from reader.accept(form.open)) or layout.reasoning_open:
+                yield from self._read_block(form)
+            else:
+                reader.put_back(space)
+            if not layout.structured:
+                yield from self._skip_stray_closings(form)
+                if form.channel:
+                    yield from self._read_channels(form)
+        self._write_answer(reader.rest())
+        self._only_answer = True
 
-    def _write_content(self, text: str) -> None:
-        self._content.write(text)
-        self._content.release()
+    def _skip_stray_closings(self, form: ReasoningFormat) -> Reading[None]:
+        space = yield from self._reader.space()
+        while (yield from self._reader.accept(form.close)):
+            space = (yield from self._reader.space()).lstrip("\n")
+        self._reader.put_back(space)
 
-    def _read_reasoning(self, form: ReasoningFormat) -> Reading[None]:
-        reader = self._reader
-        space = yield from reader.space()
-        if not (yield from reader.accept(form.open)) and not self._layout.reasoning_open:
-            reader.put_back(space)
-            return
+    def _read_channels(self, form: ReasoningFormat) -> Reading[None]:
+        """Gemma 4 may think again in the middle of its answer, or write a marker by itself."""
+        reader, markers = self._reader, (form.channel, form.close)
+        while (marker := (yield from reader.copy_until(markers, self._write_answer))) != "":
+            if self.done:
+                return
+            if self._answer.in_arguments:
+                self._write_answer(marker)
+            elif marker == form.channel and (yield from reader.accept(form.open[len(marker) :])):
+                self._reasoning.interrupt()
+                yield from self._read_block(form)
+
+    def _read_block(self, form: ReasoningFormat) -> Reading[None]:
+        """From after the opening marker through the closing one."""
+        reader, calls = self._reader, self._layout.calls
         yield from reader.space()
-        yield from reader.copy_until((form.close,), self._reasoning.write)
-        while (yield from reader.accept("\n")):
+        while (yield from reader.accept(form.open)):
+            yield from reader.space()
+        markers = (form.close, *(calls.openings if calls else ()))
+        while marker := (yield from reader.copy_until(markers, self._reasoning.write)):
+            if marker == form.close:
+                break
+            assert calls is not None
+            marker += yield from reader.space()
+            if marker.startswith(calls.head) or (yield from reader.ahead(calls.head)):
+                yield from self._read_from_call(form, marker)
+                break
+            self._reasoning.write(marker)
+        while not self._answering and (yield from reader.accept("\n")):
             pass
 
-    def _find_calls(self, form: CallFormat, anywhere: bool) -> Reading[bool]:
-        """Reads up to and including the opening marker."""
-        reader = self._reader
-        if anywhere:
-            return bool((yield from reader.copy_until((form.open,), self._content.write)))
-        self._content.write((yield from reader.space()))
-        if form.open:
-            return bool((yield from reader.accept(form.open)))
-        return (yield from reader.peek()) == "{"
-
-    def _read_calls(self, form: CallFormat) -> Reading[bool]:
-        """False if some of the text was not a call, and went to the content."""
-        reader = self._reader
-        reader.taken()
-        opening, begun = form.open, self._begun
-        try:
-            if form.listed:
-                yield from reader.expect("[")
-            more = True
-            while more:
-                yield from READ_CALL[form.syntax](reader, self)
-                self._complete += 1
-                self._content.interrupt()
-                opening, begun = "", self._begun
-                reader.taken()
-                if self._layout.one_call:
-                    self.done = True
-                    return True
-                more = form.listed and (yield from reader.expect(",", "]")) == ","
-            yield from self._read_closing(form)
-            return True
-        except MalformedError:
-            self._give_up(opening, begun)
-            return False
-
-    def _read_closing(self, form: CallFormat) -> Reading[None]:
-        """A call is good without its closing marker, which models do forget."""
-        reader = self._reader
-        yield from reader.space()
-        if not (yield from reader.accept(form.close or ";")) and reader.starved:
-            raise MalformedError
-        yield from reader.space()
-
-    def _give_up(self, opening: str, begun: int) -> None:
-        reader, unfinished = self._reader, self._begun > begun
-        after_call = self._complete > 0 and not opening
-        text = opening + reader.taken()
-        cut_in_arguments = unfinished and self._cut
-        only_closing_missing = after_call and not unfinished and not text.strip("] \n")
-        if reader.starved and (cut_in_arguments or only_closing_missing):
-            reader.drop_rest()
+    def _read_from_call(self, form: ReasoningFormat, start: str) -> Reading[None]:
+        """A call in a block is a draft if the block is closed, and the answer if it never is."""
+        pieces = [start]
+        closed = yield from self._reader.copy_until((form.close,), pieces.append)
+        text = "".join(pieces)
+        if closed or self._cut:
+            self._reasoning.write(text)
             return
-        if unfinished:
-            self._malformed.add(begun)
-        self._content.write(text)
+        if not is_only_calls(self._layout, text):  # Some of them may be drafts.
+            self._answer.finish(cut=False)
+        self._write_answer(text)

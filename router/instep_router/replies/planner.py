@@ -6,15 +6,22 @@ from dataclasses import dataclass, replace
 
 from instep_core.errors import InvalidRequestError, RequestTooLargeError
 from instep_core.tokenizer import Tokenizer
-from instep_router.replies.calls import NAME_CHARACTERS
 from instep_router.replies.compiler import Compiler
-from instep_router.replies.dialects import GEMMA_QUOTE, call_format, reasoning_format
+from instep_router.replies.dialects import (
+    GEMMA_QUOTE,
+    LLAMA,
+    LLAMA_CALL_TAG,
+    NAME_CHARACTERS,
+    call_format,
+    reasoning_format,
+)
+from instep_router.replies.layout import ReplyLayout
 from instep_router.replies.order import GrammarOrder
-from instep_router.replies.parser import ReplyLayout, ReplyParser
+from instep_router.replies.parser import ReplyParser
 from instep_router.replies.stream import ReplyStream
 from instep_router.replies.wishes import Structure, ToolUse
 from instep_router.text.chat import ChatTemplate
-from instep_router.text.stream import TextStream
+from instep_router.text.stream import TextStream, named_specials
 
 MAX_TOOLS = 512
 _NAME = re.compile(f"{NAME_CHARACTERS}{{1,128}}")
@@ -30,8 +37,14 @@ class ReplyPlan:
     grammar: str | None = None
 
     def stream(self, *, stop: Sequence[str] = (), prompt: Sequence[int] = ()) -> ReplyStream:
-        text = TextStream(self.tokenizer, stop=stop, prompt=prompt, shown=self.markers)
-        return ReplyStream(text, ReplyParser(self.layout))
+        """Stop strings skip the reasoning, except those that name a special token or its end."""
+        anywhere = list(stop)
+        if form := self.layout.reasoning:
+            signs = (form.close, *named_specials(self.tokenizer, tuple(stop)))
+            anywhere = [text for text in stop if any(sign in text for sign in signs)]
+        in_answer = [text for text in stop if text not in anywhere]
+        text = TextStream(self.tokenizer, stop=anywhere, prompt=prompt, shown=self.markers)
+        return ReplyStream(text, ReplyParser(self.layout, in_answer))
 
 
 class ReplyPlanner:
@@ -52,8 +65,9 @@ class ReplyPlanner:
         tail = self._tokenizer.decode(prompt[-_TAIL_TOKENS:], skip_special=False).rstrip()
         layout = ReplyLayout() if tool_use is None else self._layout(tail, tool_use, structure)
         markers = self._markers(layout)
-        plan = ReplyPlan(self._tokenizer, layout, frozenset(markers.values()))
-        if structure is None and not (tool_use and tool_use.forced):
+        shown = frozenset(token for text, token in markers.items() if text != LLAMA_CALL_TAG)
+        plan = ReplyPlan(self._tokenizer, layout, shown)
+        if structure is None and not (tool_use and (tool_use.forced or tool_use.strict)):
             return plan
         thinks = layout.reasoning is not None and not tail.endswith(layout.reasoning.close)
         # Tools that are not offered have not been checked, and may nest too deep to be sent.
@@ -79,13 +93,15 @@ class ReplyPlanner:
             calls=self._calls if use.offered else None,
             tools=use.offered,
             one_call=use.name is not None or not use.parallel,
-            calls_come_first=structure is not None,
+            structured=structure is not None,
         )
 
     def _markers(self, layout: ReplyLayout) -> dict[str, int]:
         texts = [GEMMA_QUOTE] if layout.calls else []
         for form in (layout.reasoning, layout.calls):
             texts += re.findall("<[^>]+>", form.open + form.close) if form else ()
+        if layout.calls == LLAMA:  # The parser skips it, but a grammar has to allow it.
+            texts.append(LLAMA_CALL_TAG)
         special = self._tokenizer.special_tokens
         return {text: special[text] for text in texts if text in special}
 

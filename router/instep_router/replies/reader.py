@@ -35,6 +35,17 @@ class Reader:
         text, self._taken = "".join(self._taken), []
         return text
 
+    def mark(self) -> int:
+        """A place to come back to. It is good until `taken` is called, which starts again at 0."""
+        return len(self._taken)
+
+    def since(self, mark: int) -> str:
+        return "".join(self._taken[mark:])
+
+    def rewind(self, mark: int) -> None:
+        self.put_back(self.since(mark))
+        del self._taken[mark:]
+
     def put_back(self, text: str) -> None:
         self._unread = text + self._unread
 
@@ -71,6 +82,13 @@ class Reader:
                 return self._take(len(literal))
         self.starved = cut_short
         return ""
+
+    def ahead(self, *literals: str) -> Reading[bool]:
+        """Whether one of `literals` comes next. Reads nothing."""
+        start = self.mark()
+        found = yield from self.accept(*literals)
+        self.rewind(start)
+        return bool(found)
 
     def expect(self, *literals: str) -> Reading[str]:
         """Skips white space first."""

@@ -22,7 +22,7 @@ class ReplyStream:
 
     @property
     def stop_string(self) -> str | None:
-        return self._text.stop_string
+        return self._parser.stop_string or self._text.stop_string
 
     def push(self, token: int) -> None:
         self._parser.push(self._text.push(token))
@@ -30,9 +30,8 @@ class ReplyStream:
     def finish(self, reason: FinishReason) -> ReplyFinish:
         """Releases what was held back, and returns the reason to report."""
         self._parser.push(self._text.finish())
-        cut = reason == "length" and not self.stopped
-        self._parser.finish(cut=cut)
-        if cut:
+        self._parser.finish(cut=reason == "length" and not self.stopped)
+        if reason == "length" and not self.stopped:
             return "length"
         return "tool_calls" if self._parser.made_calls else "stop"
 

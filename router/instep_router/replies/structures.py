@@ -10,6 +10,7 @@ from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from instep_core.errors import InvalidRequestError, RequestTooLargeError
+from instep_router.replies.schemas import simplified
 from instep_router.replies.wishes import Structure
 from instep_router.text.json_data import check_nesting
 
@@ -32,7 +33,7 @@ def structure_grammar(structure: Structure) -> Grammar:
         case "json_object":
             return schema_grammar({"type": "object"})
         case "json_schema":
-            return schema_grammar(checked_schema(field, value))
+            return schema_grammar(simplified(checked_schema(field, value)))
         case "regex":
             return {"lark_grammar": f"start: /{regex_to_lark(_text(field, value), 'dw')}/"}
         case "choice":

@@ -2,6 +2,8 @@
 
 import json
 import re
+import sys
+from collections.abc import Callable
 
 from instep_router.replies.dialects import GEMMA_QUOTE
 from instep_router.replies.reader import MalformedError, Reader, Reading, Write
@@ -9,11 +11,14 @@ from instep_router.text.json_data import MAX_NESTING
 
 _QUOTES = ('"', "'", GEMMA_QUOTE)
 _WORD = re.compile(r"[\w.+-]*")
-_BARE_KEY = re.compile(r"""[^:=,{}()\[\]<>"'\n]*""")
+_BARE_KEYS = {
+    ":": re.compile(r'[^:,{}<>"\n]*'),
+    "=": re.compile(r"""[^=,{}()\[\]<>"'\n]*"""),
+}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _HEX = re.compile("[0-9a-fA-F]+")
 _WORDS = {"True": "true", "False": "false", "None": "null"}
-_HEX_DIGITS = {"x": 2, "u": 4}
+_HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 
 
 def escaped(text: str) -> str:
@@ -42,27 +47,41 @@ def copy_value(reader: Reader, write: Write, depth: int = 0) -> Reading[None]:
 
 
 def copy_members(
-    reader: Reader, write: Write, *, equals: str = ":", close: str = "}", depth: int = 0
+    reader: Reader,
+    write: Write,
+    *,
+    equals: str = ":",
+    close: str = "}",
+    depth: int = 0,
+    copy: Callable[[Reader, Write, int], Reading[None]] = copy_value,
 ) -> Reading[None]:
     """An object whose opening bracket has been read."""
     write("{")
     yield from reader.space()
     more = not (yield from reader.accept(close))
     while more:
-        key = yield from read_key(reader)
+        key = yield from read_key(reader, equals)
         yield from reader.expect(equals)
         write(f'"{escaped(key)}": ')
-        yield from copy_value(reader, write, depth + 1)
-        if more := (yield from reader.expect(",", close)) == ",":
+        yield from copy(reader, write, depth + 1)
+        if more := (yield from _read_separator(reader, close)):
             write(", ")
     write("}")
 
 
-def read_key(reader: Reader) -> Reading[str]:
+def _read_separator(reader: Reader, close: str) -> Reading[bool]:
+    """Whether another item follows. The last may have a comma, as in Python."""
+    if (yield from reader.expect(",", close)) == close:
+        return False
+    yield from reader.space()
+    return not (yield from reader.accept(close))
+
+
+def read_key(reader: Reader, equals: str = ":") -> Reading[str]:
     yield from reader.space()
     if (yield from reader.peek()) in ('"', "'", "<"):
         return (yield from read_string(reader))
-    if not (key := (yield from reader.run(_BARE_KEY)).rstrip()):
+    if not (key := (yield from reader.run(_BARE_KEYS[equals])).rstrip()):
         raise MalformedError
     return key
 
@@ -80,7 +99,7 @@ def _copy_items(reader: Reader, write: Write, depth: int) -> Reading[None]:
     more = not (yield from reader.accept("]"))
     while more:
         yield from copy_value(reader, write, depth + 1)
-        if more := (yield from reader.expect(",", "]")) == ",":
+        if more := (yield from _read_separator(reader, "]")):
             write(", ")
     write("]")
 
@@ -99,9 +118,9 @@ def _read_escape(reader: Reader) -> Reading[str]:
         digits = ""
         for _ in range(_HEX_DIGITS[letter]):
             digits += yield from reader.character()
-        if not _HEX.fullmatch(digits):
+        if not _HEX.fullmatch(digits) or int(digits, 16) > sys.maxunicode:
             raise MalformedError
-        return "\\u" + digits.zfill(4)
+        return json.dumps(chr(int(digits, 16)))[1:-1] if letter == "U" else "\\u" + digits.zfill(4)
     if letter in '"\\/bfnrt':
         return "\\" + letter
     # As in Python, a backslash that escapes nothing stands for itself.

@@ -28,6 +28,10 @@ class ToolUse:
         return self.choice == "required" or self.name is not None
 
     @property
+    def strict(self) -> bool:
+        return any(tool.strict for tool in self.offered)
+
+    @property
     def offered(self) -> tuple[Tool, ...]:
         """The tools that the model is shown."""
         return () if self.choice == "none" and not self.forced else self.tools

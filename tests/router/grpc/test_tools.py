@@ -93,6 +93,12 @@ def test_grpc_gives_calls_whole_and_in_pieces(calling):
     assert [call.arguments for call in one.choices[0].tool_calls] == ARGUMENTS[:1]
 
 
+@pytest.mark.parametrize("strict", [True, False])
+def test_strict_reaches_the_grammar(calling, strict):
+    calling.stub.Chat(pb.ChatRequest(messages=HELLO, tools=[TOOLS[0] | {"strict": strict}]))
+    assert ("days" in (calling.worker.jobs[-1].sampling.grammar or "")) == strict
+
+
 def structured(**structure):
     return {"options": {"structure": structure}}
 

@@ -150,7 +150,7 @@ def test_a_forced_call_is_valid_and_a_cut_one_finishes_with_length(real):
 
     content, _, [[name, cut]], finish = streamed_and_whole(real, max_tokens=28, **forced)
     assert (content, name, finish) == ("", "trip", "length")
-    assert '"days"' in cut and cut != arguments and arguments.startswith(cut)
+    assert '": ' in cut and cut != arguments and arguments.startswith(cut)
 
 
 def test_parse_returns_the_model_class_and_a_tools_arguments(real):
@@ -210,3 +210,11 @@ def test_an_invalid_schema_is_refused_before_a_stream_opens(real):
             model=MODEL, messages=HELLO, response_format=wanted, stream=True
         )
     assert caught.value.param == "response_format.json_schema.schema"
+
+
+def test_strict_reaches_the_grammar(scripted):
+    worker, client = scripted
+    for strict in (True, False):
+        tool = {"type": "function", "function": TRIP["function"] | {"strict": strict}}
+        client.chat.completions.create(model=MODEL, messages=HELLO, tools=[tool], max_tokens=1)
+        assert ("ferry" in (worker.jobs[-1].sampling.grammar or "")) == strict

@@ -2,11 +2,9 @@
 
 import asyncio
 import json
-import random
 import re
 
 import jsonschema
-import numpy as np
 import pytest
 
 from instep_core.deep_thread import deep_thread
@@ -16,8 +14,8 @@ from instep_router.replies.structures import MAX_CHARACTERS, MAX_TERMINAL_DEPTH
 from instep_router.replies.wishes import Structure, ToolUse
 from instep_router.text.chat import ChatTemplate
 from instep_router.text.messages import Tool, ToolCall
-from instep_workers.grammar import GrammarCompiler
-from tests.support.tool_templates import TOOLS, WEATHER, parse_tokens
+from tests.support.grammar_walks import accepts, allowed, constraint_for, walks
+from tests.support.tool_templates import TOOLS, WEATHER
 
 PAIR = {
     "type": "object",
@@ -25,41 +23,6 @@ PAIR = {
     "required": ["a", "b"],
     "additionalProperties": False,
 }
-
-
-def constraint_for(plan):
-    return GrammarCompiler(plan.tokenizer, plan.tokenizer.size).constraint(plan.grammar)
-
-
-def allowed(constraint, answer):
-    bits = np.unpackbits(constraint.allowed_after(answer).view(np.uint8), bitorder="little")
-    return np.flatnonzero(bits).tolist()
-
-
-def accepts(plan, text):
-    constraint = constraint_for(plan)
-    tokens = [*plan.tokenizer.encode(text), min(plan.tokenizer.end_token_ids)]
-    return all(token in allowed(constraint, tokens[:at]) for at, token in enumerate(tokens))
-
-
-def walks(plan, count=8):
-    """Random replies. Free text is ended by the likeliest way out, so that they finish."""
-    tokenizer, constraint = plan.tokenizer, constraint_for(plan)
-    exits = [tokenizer.encode(text) for text in ("</think>", "<channel|>", '<|"|>', '"')]
-    exits.append(tokenizer.encode("\n</parameter>"))
-    for seed in range(count):
-        rng, answer = random.Random(seed), []
-        while not answer or answer[-1] not in tokenizer.end_token_ids:
-            assert len(answer) < 5000
-            choices = allowed(constraint, answer)
-            way_out = rng.choice(exits) if len(choices) > 100 and rng.random() < 0.5 else []
-            for token in way_out:
-                if token not in allowed(constraint, answer):
-                    break
-                answer.append(token)
-            if not way_out:
-                answer.append(rng.choice(choices))
-        yield parse_tokens(plan, answer[:-1])
 
 
 def test_a_required_call_is_always_whole_and_valid(family):
