@@ -115,6 +115,7 @@ async def measure(node: RayNode, model: str, names: list[str]) -> bool:
     config = RouterConfig(model=model, http_port=0, grpc_port=0, max_jobs_per_worker=3 * CROWD)
     rig = await start_rig(node, config, EngineConfig(model=model, max_context=CONTEXT))
     await rig.worker.pace.remote(_STEP_SECONDS)
+    await rig.router.log_no_requests.remote()
     rows, missed = [], []
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as sender:
         async with grpc.aio.insecure_channel(f"127.0.0.1:{rig.grpc_port}") as channel:

@@ -13,6 +13,7 @@ from google.protobuf.message import Message
 from benchmarks.workloads import source_text
 from instep_proto.v1 import contexts_pb2
 from instep_proto.v1 import inference_pb2 as pb
+from instep_proto.v1.generation_pb2 import Options
 
 CONTEXT = 196_608
 CROWD = 5120
@@ -73,7 +74,7 @@ def _texts() -> list[str]:
 
 def _texts_to_contexts(caller: Caller) -> list[Awaitable[str]]:
     prose, digits = _texts()
-    request = contexts_pb2.CreateContextRequest(contents={"text": digits})
+    request = contexts_pb2.CreateContextRequest(contents=contexts_pb2.ContextContents(text=digits))
     return [
         caller.post("/v1/contexts", {"text": prose}),
         caller.call("ContextService/CreateContext", request),
@@ -96,7 +97,7 @@ def _scored_chat(caller: Caller) -> list[Awaitable[str]]:
 def _scored_prompt(caller: Caller) -> list[Awaitable[str]]:
     request = pb.GenerateRequest(
         prompt_token_ids=[1000 + at % 2000 for at in range(_SCORED_PROMPT)],
-        options={"max_tokens": 0, "echo": True, "logprobs": 20},
+        options=Options(max_tokens=0, echo=True, logprobs=20),
     )
     return [caller.call("InferenceService/Generate", request)]
 
@@ -118,7 +119,7 @@ def _http_crowd(caller: Caller) -> list[Awaitable[str]]:
 
 
 def _grpc_crowd(caller: Caller) -> list[Awaitable[str]]:
-    request = pb.GenerateRequest(prompt="Hello", options={"max_tokens": 8})
+    request = pb.GenerateRequest(prompt="Hello", options=Options(max_tokens=8))
     return [caller.call("InferenceService/Generate", request) for _ in range(CROWD)]
 
 

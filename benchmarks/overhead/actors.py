@@ -1,6 +1,7 @@
 """The cluster's own actors, with a real engine around a model that only waits."""
 
 import asyncio
+import logging
 import os
 import time
 from unittest import mock
@@ -72,6 +73,9 @@ class FreeWorker(WorkerActor):
 
 class MeteredRouter(RouterActor):
     _longest_turn: float | None = None
+
+    async def log_no_requests(self) -> None:
+        logging.getLogger("instep_router.journal").setLevel(logging.WARNING)
 
     async def pid(self) -> int:
         return os.getpid()
