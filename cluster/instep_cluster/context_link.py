@@ -83,7 +83,7 @@ class ContextLink:
     def _find(self) -> Any:
         # An upgrade leaves the head running, with an older instep that may lack these modules.
         for module in (context_actor, table):
-            cloudpickle.register_pickle_by_value(module)
+            cloudpickle.register_pickle_by_value(module)  # type: ignore[no-untyped-call]
         actor: Any = ray.remote(context_actor.ContextActor).options(
             name=self._name,
             namespace=NAMESPACE,
