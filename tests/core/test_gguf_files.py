@@ -16,6 +16,8 @@ from instep_core.draft_files import resolve_draft
 from instep_core.errors import ConfigError
 from instep_core.model_files import resolve_model
 from instep_core.tokenizer import load_tokenizer
+from instep_router.defaults import SUPPRESSED
+from instep_router.options import model_defaults
 from instep_router.text.chat import ChatTemplate, Message
 from tests.support.gguf_files import TOKENS, Contents, stub_model, stub_projector
 
@@ -423,3 +425,9 @@ def test_a_folder_holds_a_model_and_its_head(tmp_path):
     stub_predictor("nemotron_h_moe").write(head)
     with pytest.raises(ConfigError, match="'nemotron_h_moe', which is not supported"):
         resolve_draft(str(head))
+
+
+def test_suppressed_tokens_reach_the_sampler(resolved):
+    files = resolved(**{"tokenizer.ggml.suppress_tokens": [7, 4]})
+    defaults = model_defaults(files.generation_config, frozenset())
+    assert dict(defaults.logit_bias) == {4: SUPPRESSED, 7: SUPPRESSED}
