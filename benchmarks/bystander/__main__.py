@@ -31,6 +31,7 @@ _HEADER = [
     "Load",
     "Longest pause",
     "Longest turn of the loop",
+    "Longest gap between the worker's steps",
     "Slowest 3 kB chat to tokenize",
     "Router's peak memory",
     "Took",
@@ -93,6 +94,7 @@ async def beside(name: str, rig: Rig, caller: Caller, sender: Executor) -> tuple
         ]
         await begun.wait()
         await rig.router.longest_turn.remote()
+        await rig.worker.longest_gap.remote()
         began = time.monotonic()
         answers = await asyncio.wrap_future(sender.submit(send, name, rig.http_port, rig.grpc_port))
         seconds = time.monotonic() - began
@@ -103,6 +105,7 @@ async def beside(name: str, rig: Rig, caller: Caller, sender: Executor) -> tuple
         LOADS[name][0],
         f"{worst.pause:.2f} s",
         f"{await rig.router.longest_turn.remote():.2f} s",
+        f"{await rig.worker.longest_gap.remote():.2f} s",
         f"{worst.small_chat:.2f} s",
         f"{worst.memory / 2**20:,.0f} MiB",
         f"{seconds:.1f} s",
@@ -115,7 +118,8 @@ async def measure(node: RayNode, model: str, names: list[str]) -> bool:
     config = RouterConfig(model=model, http_port=0, grpc_port=0, max_jobs_per_worker=3 * CROWD)
     rig = await start_rig(node, config, EngineConfig(model=model, max_context=CONTEXT))
     await rig.worker.pace.remote(_STEP_SECONDS)
-    await rig.router.log_no_requests.remote()
+    for actor in (rig.router, rig.worker):
+        await actor.log_no_requests.remote()
     rows, missed = [], []
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as sender:
         async with grpc.aio.insecure_channel(f"127.0.0.1:{rig.grpc_port}") as channel:

@@ -28,11 +28,13 @@ _RANKED = [(token, _LOGPROB - token / 1000) for token in _TOKENS[:20]]
 class _FreeModel(Runner):
     def __init__(self) -> None:
         self.step_seconds = 0.0
+        self.longest_gap = 0.0
         self._last_end = 0.0
 
     def run(self, plan: StepPlan, draws: list[Draw]) -> list[Pick]:
         """Ends a whole step after the last one did. So a step after a pause ends at once."""
         end = max(self._last_end + self.step_seconds, now := time.monotonic())
+        self.longest_gap = max(self.longest_gap, now - self._last_end)
         if end > now:
             time.sleep(end - now)
         self._last_end = end
@@ -67,6 +69,14 @@ class FreeWorker(WorkerActor):
         with mock.patch("instep_workers.worker.start_engine", return_value=started):
             return super().load(config)
 
+    def log_no_requests(self) -> None:
+        logging.disable(logging.INFO)
+
+    def longest_gap(self) -> float:
+        """Between two steps, since the last call."""
+        longest, self._model.longest_gap = self._model.longest_gap, 0.0
+        return longest
+
     def pace(self, step_seconds: float) -> None:
         self._model.step_seconds = step_seconds
 
@@ -75,7 +85,7 @@ class MeteredRouter(RouterActor):
     _longest_turn: float | None = None
 
     async def log_no_requests(self) -> None:
-        logging.getLogger("instep_router.journal").setLevel(logging.WARNING)
+        logging.disable(logging.INFO)
 
     async def pid(self) -> int:
         return os.getpid()

@@ -44,8 +44,8 @@ class Turns:
         asyncio.get_running_loop().call_soon(places.release)
 
 
-STARTS = Turns(32)
-ENDINGS = Turns(32)
+STARTS = Turns(8)
+ENDINGS = Turns(16)
 _PIECES = Turns(2)
 _MEDIUM_BODIES = PerLoop(asyncio.Lock)
 _LARGE_BODIES = PerLoop(asyncio.Lock)
