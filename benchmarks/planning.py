@@ -13,12 +13,12 @@ from collections.abc import Iterable
 from benchmarks.report import table
 from instep_core.messages import Job, Sampling
 from instep_core.prefixes import make_items
-from instep_workers.cache.pool import Pool
-from instep_workers.cache.storage import Storage, pages_for
-from instep_workers.cache.table import PositionTable
-from instep_workers.plan import StepPlan, check_plan
-from instep_workers.scheduler import Scheduler
-from instep_workers.sequence import Sequence
+from instep_workers.engine.plan import StepPlan, check_plan
+from instep_workers.engine.scheduler import Scheduler
+from instep_workers.engine.sequence import Sequence
+from instep_workers.kv_cache.pool import Pool
+from instep_workers.kv_cache.storage import Storage, pages_for
+from instep_workers.kv_cache.table import PositionTable
 
 _CROWDS = ((16, 800), (160, 800), (16, 8000), (256, 256), (256, 800))
 _PREFIX_COUNTS = (1000, 10_000)

@@ -17,8 +17,8 @@ from dataclasses import dataclass, field
 from benchmarks.report import table
 from instep_core.model_files import ModelFiles
 from instep_router.config import Routing
-from instep_router.request import Encoded, Options, Request
 from instep_router.router import Router
+from instep_router.types.request import Encoded, Options, Request
 
 # By name, so that the type checker stays out of the tests, which are not typed.
 clock, machines, toy = (

@@ -6,8 +6,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from instep._options import ChatOptions, Options
-from instep._results import (
+from instep._api.options import ChatOptions, Options
+from instep._api.results import (
     BatchError,
     Choice,
     Chunk,
@@ -70,18 +70,18 @@ __all__ = [
 
 # Loaded on first use, so that `instep --help` does not wait for gRPC and protobuf.
 _MODULES = {
-    "AsyncClient": "_clients",
-    "AsyncContext": "_contexts",
-    "Client": "_clients",
-    "Context": "_blocking",
-    "LLM": "_llm",
+    "AsyncClient": "_client.clients",
+    "AsyncContext": "_api.contexts",
+    "Client": "_client.clients",
+    "Context": "_api.blocking",
+    "LLM": "_local.llm",
 }
 
 if TYPE_CHECKING:
-    from instep._blocking import Context
-    from instep._clients import AsyncClient, Client
-    from instep._contexts import AsyncContext
-    from instep._llm import LLM
+    from instep._api.blocking import Context
+    from instep._api.contexts import AsyncContext
+    from instep._client.clients import AsyncClient, Client
+    from instep._local.llm import LLM
 else:
 
     def __getattr__(name: str) -> object:

@@ -17,7 +17,7 @@ import uvloop
 from benchmarks.bystander.loads import CONTEXT, CROWD, LOADS, OK, Caller, send
 from benchmarks.overhead.rig import Rig, private_node, start_rig
 from benchmarks.report import table
-from instep_cluster.ray_node import RayNode
+from instep_cluster.node.ray_node import RayNode
 from instep_core.config import EngineConfig
 from instep_router.config import RouterConfig
 

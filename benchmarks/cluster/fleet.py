@@ -10,7 +10,7 @@ from benchmarks.servers import RunningServer, running
 from benchmarks.workloads import source_text
 from instep._bench.errors import BenchmarkError
 from instep._bench.replies import Reply
-from instep._top.reading import Cluster, Worker
+from instep._cli.dashboard.reading import Cluster, Worker
 
 _PATIENCE_SECONDS = 600
 

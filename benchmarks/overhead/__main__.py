@@ -13,7 +13,7 @@ import uvloop
 from benchmarks.overhead.rig import private_node, start_rig
 from benchmarks.overhead.streams import Stream, over_grpc, over_http
 from benchmarks.report import table
-from instep_cluster.ray_node import RayNode
+from instep_cluster.node.ray_node import RayNode
 from instep_core.config import EngineConfig
 from instep_router.config import RouterConfig
 

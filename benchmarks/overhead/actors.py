@@ -6,17 +6,17 @@ import os
 import time
 from unittest import mock
 
-from instep_cluster.router_actor import RouterActor
-from instep_cluster.worker_actor import WorkerActor
+from instep_cluster.actors.router_actor import RouterActor
+from instep_cluster.actors.worker_actor import WorkerActor
 from instep_core.config import EngineConfig
 from instep_core.messages import WorkerInfo
-from instep_kernels.sampling import Draw, Pick
-from instep_workers.admission import Limits
-from instep_workers.cache.pool import Pool
-from instep_workers.cache.storage import Storage
-from instep_workers.engine import Engine
-from instep_workers.plan import StepPlan
-from instep_workers.runner import Runner
+from instep_kernels.sampling import SampledToken, SampleRequest
+from instep_workers.engine.admission import Limits
+from instep_workers.engine.engine import Engine
+from instep_workers.engine.model_runner import Runner
+from instep_workers.engine.plan import StepPlan
+from instep_workers.kv_cache.pool import Pool
+from instep_workers.kv_cache.storage import Storage
 
 _PAGES = 65536
 # Ordinary words, in any large vocabulary.
@@ -31,7 +31,7 @@ class _FreeModel(Runner):
         self.longest_gap = 0.0
         self._last_end = 0.0
 
-    def run(self, plan: StepPlan, draws: list[Draw]) -> list[Pick]:
+    def run(self, plan: StepPlan, draws: list[SampleRequest]) -> list[SampledToken]:
         """Ends a whole step after the last one did. So a step after a pause ends at once."""
         end = max(self._last_end + self.step_seconds, now := time.monotonic())
         self.longest_gap = max(self.longest_gap, now - self._last_end)
@@ -39,7 +39,7 @@ class _FreeModel(Runner):
             time.sleep(end - now)
         self._last_end = end
         return [
-            Pick(
+            SampledToken(
                 _TOKENS[draw.noise_key % len(_TOKENS)], _LOGPROB, _RANKED[: draw.alternatives or 0]
             )
             for draw in draws

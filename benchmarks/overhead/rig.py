@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from instep_cluster.config import NodeConfig
-from instep_cluster.ray_node import RayNode
+from instep_cluster.node.ray_node import RayNode
 from instep_core.config import EngineConfig
 from instep_router.config import RouterConfig
 

@@ -6,13 +6,13 @@ import secrets
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from instep_cluster.backoff import Backoff
 from instep_cluster.config import ClusterConfig, NodeConfig
-from instep_cluster.machine import watch_disks
-from instep_cluster.probes import Health
-from instep_cluster.ray_node import RayNode
-from instep_cluster.signals import stop_signals
-from instep_cluster.threads import first_of
+from instep_cluster.node.ray_node import RayNode
+from instep_cluster.process.machine import watch_disks
+from instep_cluster.process.signals import stop_signals
+from instep_cluster.process.threads import first_of
+from instep_cluster.supervision.backoff import Backoff
+from instep_cluster.supervision.probes import Health
 from instep_core.errors import ConfigError, InstepError
 
 OnReady = Callable[[Sequence[tuple[int, int]]], None]
@@ -43,7 +43,7 @@ def serve(config: ClusterConfig, on_ready: OnReady, health: Health) -> None:
                 await first_of(hurry.wait(), ray_node.connect(config.namespace))
             if stop.is_set():
                 return
-            from instep_cluster.supervisor import Supervisor
+            from instep_cluster.supervision.supervisor import Supervisor
 
             supervisor = Supervisor(config, f"instep-{tag}", on_ready)
             health.ready = supervisor.ready

@@ -93,8 +93,8 @@ class Job:
 
 
 @dataclass(frozen=True, slots=True)
-class Reserve:
-    """Asks for the whole worker, for the job of this id, which is sent after the `Reply`.
+class Isolate:
+    """Asks for the whole worker, for the job of this id, which is sent after the `Ack`.
 
     Jobs that came before run to their end, and later ones wait for a `Cancel` of this id, which
     says that the router has heard the job's end. So it knows whether a crash was that job's alone.
@@ -127,19 +127,19 @@ class Probe:
     cache_salt: str = ""
 
 
-Command = Job | Reserve | Cancel | ResetCache | Probe
+Command = Job | Isolate | Cancel | ResetCache | Probe
 
 
 @dataclass(frozen=True, slots=True)
-class Reply:
-    """Says that a `ResetCache` or a `Probe` is done, or a `Reserve` granted."""
+class Ack:
+    """Says that a `ResetCache` or a `Probe` is done, or a `Isolate` granted."""
 
     id: str
     cached_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)
-class Score:
+class Logprob:
     """The model's own log-probability of one token, before penalties and filters."""
 
     logprob: float
@@ -153,7 +153,7 @@ class Started:
 
     cached_tokens: int
     queue_seconds: float
-    prompt_scores: Sequence[Score] = ()
+    prompt_scores: Sequence[Logprob] = ()
     """With `score_prompt`, one for each prompt token but the first, packed as `Scores`."""
 
 
@@ -166,7 +166,7 @@ class Progress:
     """Where `tokens[0]` stands, counted from the start of the prompt."""
     tokens: tuple[int, ...] = ()
     """A stop token is the last of these."""
-    scores: tuple[Score, ...] = ()
+    scores: tuple[Logprob, ...] = ()
     """One for each token, if the job asked for them."""
     started: Started | None = None
     finish: FinishReason | None = None
@@ -214,7 +214,7 @@ class Report:
 
     progress: tuple[Progress, ...]
     load: Load
-    replies: tuple[Reply, ...] = ()
+    replies: tuple[Ack, ...] = ()
     listed: tuple[int, ...] = ()
     """The names of prefixes that the cache can now serve. A link's first report has them all."""
     unlisted: tuple[int, ...] = ()

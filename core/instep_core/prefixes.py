@@ -39,7 +39,7 @@ def is_milestone(blocks: int) -> bool:
     return blocks > 0 and blocks % (1 if blocks <= 4 else 4 if blocks <= 64 else 16) == 0
 
 
-def milestones(
+def prefix_hashes(
     tokens: Iterable[int], images: Sequence[ImageSpan], cache_salt: str
 ) -> list[tuple[int, int]]:
     """The length and the name of each prefix that a worker could list, shortest first."""

@@ -8,21 +8,21 @@ from typing import Any
 
 import httpx
 
+from instep._api.loop import Loop
+from instep._api.pacing import MAX_AT_ONCE, Pacer
 from instep._cli.batch_file import Line
-from instep._loop import Loop
-from instep._pacing import MOST_AT_ONCE, Pacer
 from instep_core.errors import OverloadedError
-from instep_router.error_table import describe
-from instep_router.http.app import create_app
-from instep_router.http.replies import error_object
-from instep_router.mounts import mount
+from instep_router.frontends.error_table import describe
+from instep_router.frontends.http.app import create_app
+from instep_router.frontends.http.replies import error_object
 from instep_router.router import Router
+from instep_router.services import mount
 
 Result = dict[str, Any]
 
 # Reading goes on past a slow request, so that the worker stays busy, but only this far.
-_MOST_LINES_AHEAD = 4 * MOST_AT_ONCE
-_MOST_BYTES_AHEAD = 128 * 2**20
+_MAX_LINES_AHEAD = 4 * MAX_AT_ONCE
+_MAX_BYTES_AHEAD = 128 * 2**20
 
 
 def answer_lines(loop: Loop, router: Router, lines: Iterable[Line]) -> Iterator[Result]:
@@ -34,7 +34,7 @@ def answer_lines(loop: Loop, router: Router, lines: Iterable[Line]) -> Iterator[
         ahead.append((len(line.body), loop.submit(_answer(http, pacer, line))))
         held += len(line.body)
         while ahead and (
-            len(ahead) >= _MOST_LINES_AHEAD or held > _MOST_BYTES_AHEAD or ahead[0][1].done()
+            len(ahead) >= _MAX_LINES_AHEAD or held > _MAX_BYTES_AHEAD or ahead[0][1].done()
         ):
             size, result = ahead.popleft()
             held -= size

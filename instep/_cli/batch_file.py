@@ -14,7 +14,7 @@ from instep_core.errors import InstepError, InvalidRequestError, RequestTooLarge
 CHAT, COMPLETION = "/v1/chat/completions", "/v1/completions"
 
 _ENVELOPE = ("custom_id", "method", "url", "body")
-_MOST_ARRAY_CHARACTERS = 256 * 2**20
+_MAX_ARRAY_CHARACTERS = 256 * 2**20
 _UNDECODABLE = "\udfff"
 
 
@@ -45,7 +45,7 @@ def read_lines(file: io.BufferedReader, limit: int) -> Iterator[Line]:
     while line := text.readline(limit + 1):
         number += 1
         if first and line.lstrip().startswith("["):
-            yield from _read_array("\n" * (number - 1) + line + text.read(_MOST_ARRAY_CHARACTERS))
+            yield from _read_array("\n" * (number - 1) + line + text.read(_MAX_ARRAY_CHARACTERS))
             break
         first = first and line.isspace()
         if len(line) > limit and not line.endswith("\n"):
@@ -62,9 +62,9 @@ def read_lines(file: io.BufferedReader, limit: int) -> Iterator[Line]:
 def _read_array(text: str) -> Iterator[Line]:
     """A fault in it spoils every item, so it ends the run."""
     advice = "Mend it, or write one request on each line."
-    if len(text) > _MOST_ARRAY_CHARACTERS:
+    if len(text) > _MAX_ARRAY_CHARACTERS:
         raise InstepError(
-            f"The input is an array of more than {_MOST_ARRAY_CHARACTERS} characters. "
+            f"The input is an array of more than {_MAX_ARRAY_CHARACTERS} characters. "
             "Write one request on each line, which has no such limit."
         )
     if (bad := text.find(_UNDECODABLE)) >= 0:

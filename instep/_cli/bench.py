@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from instep._bench.client import Messages
     from instep._bench.load import Level, Trial
     from instep._bench.session import Session
-    from instep_router.text.messages import Message
+    from instep_router.types.messages import Message
 
 INTERRUPTED = 130
 MAX_LOAD = 10_000

@@ -18,9 +18,9 @@ from instep._cli.flags import (
     with_flag_groups,
 )
 from instep._cli.ports import check_ports
-from instep_cluster.addresses import RedisUrl, split_address
 from instep_cluster.config import LOOPBACK, NodeConfig
-from instep_cluster.probes import Health, answer_probes
+from instep_cluster.node.addresses import RedisUrl, split_address
+from instep_cluster.supervision.probes import Health, answer_probes
 from instep_core.json_output import printing_json
 from instep_core.logs import LogFormat, set_up_logging
 
@@ -107,8 +107,8 @@ def node(
         RedisUrl.parse(ray_redis)
     with flags.process("node") as health:
         from instep_cluster.serve import keep_node
-        from instep_workers.devices import gpu_count
-        from instep_workers.host import usable_cores
+        from instep_workers.hardware.devices import gpu_count
+        from instep_workers.hardware.host import usable_cores
 
         port = RAY_PORT if port is None else port
         if head:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from instep_core.errors import ConfigError, InvalidRequestError
-from instep_router.text.client_messages import standard_message
-from instep_router.text.messages import Message
+from instep_router.prompts.chat.client_messages import standard_message
+from instep_router.types.messages import Message
 
 MAX_FILE_BYTES = 64 * 2**20
 MAX_LINE_BYTES = 64 * 2**10

@@ -43,8 +43,8 @@ def run(
 
     Results come in order, one a line. A bad line is reported by number, and the rest go on.
     """
-    from instep._loop import Loop
-    from instep._settings import read_settings
+    from instep._api.loop import Loop
+    from instep._local.settings import read_settings
 
     engine, config = read_settings(flags.pop("model"), _settings(flags))
     output_file = None if output_file == Path("-") else output_file
@@ -58,7 +58,7 @@ def run(
             raise InstepError(f"--input {str(input_file)!r} is empty; expected one request a line.")
 
         from instep._cli.batch_answers import answer_lines
-        from instep._engine import start_router
+        from instep._local.transport import start_router
 
         loop = stack.enter_context(contextlib.closing(Loop()))
         router = start_router(loop, engine, config)

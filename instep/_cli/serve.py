@@ -21,9 +21,9 @@ from instep._cli.serve_config import (
 )
 from instep._cli.serve_flags import AccessFlags, ClusterFlags, FrontFlags, ModelFlags, WorkerFlags
 from instep._cli.terminal import printable
-from instep_cluster.addresses import join_address
 from instep_cluster.config import ClusterConfig
-from instep_cluster.probes import Health
+from instep_cluster.node.addresses import join_address
+from instep_cluster.supervision.probes import Health
 
 
 @with_flag_groups

@@ -117,7 +117,7 @@ def cluster_config(
 
 def with_device(config: ClusterConfig) -> ClusterConfig:
     """Workers that run elsewhere are left to the supervisor, which can see the cluster."""
-    from instep_workers.devices import gpu_count, resolve_device
+    from instep_workers.hardware.devices import gpu_count, resolve_device
 
     if not config.workers_at_home:
         return config
@@ -134,8 +134,8 @@ def with_files(config: ClusterConfig) -> ClusterConfig:
     from instep_core.draft_files import resolve_draft
     from instep_core.model_files import local_path, resolve_model
     from instep_core.model_hub import commit_of
-    from instep_router.images.urls import parse_hosts
-    from instep_router.text.jinja import read_template_file
+    from instep_router.prompts.chat.jinja import read_template_file
+    from instep_router.prompts.images.urls import parse_hosts
     from instep_workers.models.registry import check_supported
 
     router, engine, at_home = config.router, config.engine, config.workers_at_home

@@ -23,8 +23,8 @@ def top(
     from rich.console import Console
     from rich.live import Live
 
-    from instep._top.reading import Reading, take_reading
-    from instep._top.view import view
+    from instep._cli.dashboard.reading import Reading, take_reading
+    from instep._cli.dashboard.view import view
 
     if not _INTERVALS[0] <= interval <= _INTERVALS[1]:
         raise typer.BadParameter("expected {} to {}.".format(*_INTERVALS), param_hint="--interval")

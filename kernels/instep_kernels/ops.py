@@ -15,7 +15,7 @@ from instep_kernels.blocks import BLOCK_KINDS, Blocks
 from instep_kernels.cache_layers import CacheMemory, KvLayer, RowLayer
 from instep_kernels.handles import Act, Activation, Matrix, Vector
 from instep_kernels.mixer_ops import MixerOps
-from instep_kernels.sampling import Draw, Pick
+from instep_kernels.sampling import SampledToken, SampleRequest
 
 Transfer = Callable[[torch.Tensor], torch.Tensor]
 """Between float32 tensors on the device, with equally many rows. It keeps neither."""
@@ -139,12 +139,12 @@ class Backend(Protocol):
 
     def compile(self, forward: Forward, cache: CacheMemory | None = None) -> Program: ...
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Pick]:
+    def sample(self, logits: torch.Tensor, draws: Sequence[SampleRequest]) -> list[SampledToken]:
         """One draw for each row."""
 
     def start_sampling(
-        self, logits: torch.Tensor, draws: Sequence[Draw]
-    ) -> Callable[[], list[Pick]]:
+        self, logits: torch.Tensor, draws: Sequence[SampleRequest]
+    ) -> Callable[[], list[SampledToken]]:
         """The result waits for the picks. One more step may be started before it is called."""
         picks = self.sample(logits, draws)
         return lambda: picks

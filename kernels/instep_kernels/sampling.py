@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 
 @dataclass(slots=True, kw_only=True)
-class Draw:
+class SampleRequest:
     noise_key: int = 0
     pending: tuple[int, int] | None = None
     """If the key still lacks a token that the step before is picking: the index of that step's
@@ -39,7 +39,7 @@ class Draw:
     """How many of the likeliest tokens to list. None skips scoring."""
 
 
-class Pick(NamedTuple):
+class SampledToken(NamedTuple):
     token: int
     """Negative if the logits were not all finite, or no token was allowed."""
     logprob: float

@@ -17,26 +17,26 @@ from instep_core.model_files import ModelFiles
 from instep_core.timers import awake_timeout
 from instep_core.tokenizer import load_tokenizer
 from instep_router.access.gate import require_caller
-from instep_router.admission import Admission
-from instep_router.builder import ChoiceBuilder
-from instep_router.checks import check_token_ids, quote
-from instep_router.choice import Choice
+from instep_router.access.request_context import current_request
 from instep_router.config import RouterConfig
-from instep_router.control import Control
-from instep_router.events import ModelCard, WorkerStatus
-from instep_router.fingerprint import Fingerprints
-from instep_router.exchange import current_exchange
-from instep_router.gauges import Gauges
-from instep_router.generation import Generation
-from instep_router.images.loader import ImageLoader
-from instep_router.metrics import Metrics
-from instep_router.options import check_priority, check_salt, model_defaults
-from instep_router.pool import WorkerPool
-from instep_router.prompts import PromptCodec
-from instep_router.replies.planner import ReplyPlanner
-from instep_router.request import Chat, Encoded, Prompt, Request
-from instep_router.text.chat import ChatTemplate
-from instep_router.unread import UnreadScores
+from instep_router.dispatch.admission import Admission
+from instep_router.dispatch.control import Control
+from instep_router.dispatch.gauges import Gauges
+from instep_router.dispatch.pool import WorkerPool
+from instep_router.limits.validation import check_token_ids, quote
+from instep_router.observability.metrics import Metrics
+from instep_router.outputs.planner import ReplyPlanner
+from instep_router.prompts.chat.chat import ChatTemplate
+from instep_router.prompts.codec import PromptCodec
+from instep_router.prompts.images.loader import ImageLoader
+from instep_router.requests.builder import ChoiceBuilder
+from instep_router.requests.choice import Choice
+from instep_router.requests.fingerprint import Fingerprints
+from instep_router.requests.generation import Generation
+from instep_router.requests.sampling import check_priority, check_salt, model_defaults
+from instep_router.requests.unread import UnreadScores
+from instep_router.types.events import ModelCard, WorkerStatus
+from instep_router.types.request import Chat, Encoded, Prompt, Request
 
 
 class Router:
@@ -220,7 +220,7 @@ class Router:
         self, id_: str, choices: list[Choice], n: int, arrived: float, worker: WorkerInfo
     ) -> Generation:
         # A caller in this process owns its memory, and has no other server to try.
-        unread_scores = self._unread_scores if current_exchange().request_id else None
+        unread_scores = self._unread_scores if current_request().request_id else None
         if unread_scores:
             unread_scores.check(choice.job for choice in choices)
         generation = Generation(

@@ -8,12 +8,12 @@ from instep_core.messages import WorkerInfo
 from instep_core.model_files import resolve_model
 from instep_router.config import RouterConfig
 from instep_router.contexts.table_backend import TableCall
-from instep_router.grpc.server import GrpcFront
-from instep_router.http.app import create_app
-from instep_router.http.server import HttpFront, listen
-from instep_router.link import WorkerLink
-from instep_router.mounts import mount
+from instep_router.dispatch.link import WorkerLink
+from instep_router.frontends.grpc.server import GrpcFrontend
+from instep_router.frontends.http.app import create_app
+from instep_router.frontends.http.server import HttpFrontend, listen
 from instep_router.router import Router
+from instep_router.services import mount
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,8 +48,10 @@ class RouterServer:
                 )
             )
             mounts = await mount(self.router, started, self._shared_table)
-            grpc = GrpcFront(self.router, mounts.services, mounts.journal, tls)
-            http = HttpFront(create_app(self.router, mounts), listener, config.client_timeout, tls)
+            grpc = GrpcFrontend(self.router, mounts.services, mounts.journal, tls)
+            http = HttpFrontend(
+                create_app(self.router, mounts), listener, config.client_timeout, tls
+            )
             started.push_async_callback(grpc.stop)
             started.push_async_callback(http.stop)
             # Closed first, so that open requests hear why they ended while the fronts still run.

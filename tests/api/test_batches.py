@@ -4,7 +4,7 @@ import threading
 import pytest
 
 import instep
-from instep_router.admission import Admission
+from instep_router.dispatch.admission import Admission
 from tests.support.fake_worker import FakeWorker, serve
 
 OPTIONS = {"seed": 1, "max_tokens": 3, "logprobs": 0}

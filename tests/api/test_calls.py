@@ -9,8 +9,8 @@ import httpx
 import pytest
 
 import instep
-from instep._messages import read_messages
-from instep_router.http.messages import ChatMessage
+from instep._api.messages import read_messages
+from instep_router.frontends.http.messages import ChatMessage
 from tests.support.local import serve_local
 from tests.support.pictures import image_part, noise, saved
 

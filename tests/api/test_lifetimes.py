@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 import instep
-from instep._loop import _LoopThread
-from instep_workers.engine import Engine
+from instep._api.loop import _LoopThread
+from instep_workers.engine.engine import Engine
 from instep_workers.worker import Worker
 from tests.support.fake_worker import FakeWorker, serve, wait_until
 from tests.support.models import save_random_model, save_small_tokenizer

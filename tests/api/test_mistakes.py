@@ -10,7 +10,7 @@ import pytest
 import instep
 from instep._cli.serve import serve as serve_command
 from instep._cli.serve_flags import FrontFlags, ModelFlags, WorkerFlags
-from instep._settings import Settings
+from instep._local.settings import Settings
 from instep_proto.v1 import generation_pb2
 from tests.support.fake_worker import FakeWorker, serve, wait_until
 

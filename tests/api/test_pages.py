@@ -10,7 +10,7 @@ import typer
 
 import instep
 from instep._cli import app
-from instep._settings import Settings
+from instep._local.settings import Settings
 from tests.support.server import serve
 
 DOCS = Path(__file__).parents[2] / "docs"

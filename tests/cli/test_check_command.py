@@ -14,9 +14,9 @@ from instep._cli import app
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError, DeviceFaultError
 from instep_kernels.cpu.backend import CpuBackend
-from instep_workers import devices, host
 from instep_workers.check import exactness, kernels, speed
 from instep_workers.check.report import CheckError, Report
+from instep_workers.hardware import devices, host
 
 ROOT = Path(__file__).parents[2]
 without_gpu = pytest.mark.skipif(devices.gpu_count() > 0, reason="this machine has a GPU")

@@ -42,7 +42,7 @@ def run(monkeypatch, capsys):
     )
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setattr(sys.modules["instep._cli.node"], "set_up_logging", lambda *_: None)
-    monkeypatch.setattr("instep_workers.devices._obstacle", lambda: "there is no card")
+    monkeypatch.setattr("instep_workers.hardware.devices._obstacle", lambda: "there is no card")
     return run
 
 
@@ -333,7 +333,8 @@ def test_version_and_help(run):
     [
         ("instep._cli", {"ray", "httpx", "huggingface_hub", "torch", "transformers"}),
         (
-            "instep_cluster.supervisor, instep_core.model_files, instep_workers.models.registry",
+            "instep_cluster.supervision.supervisor, instep_core.model_files, "
+            "instep_workers.models.registry",
             {"torch", "transformers", "fastapi"},
         ),
     ],
@@ -347,7 +348,7 @@ def test_the_command_line_and_the_driver_import_nothing_slow(imports, unwanted):
 
 def test_weights_must_fit_once_for_each_worker(run, model, monkeypatch):
     size = (model / "model.safetensors").stat().st_size
-    monkeypatch.setattr("instep_workers.host.free_memory", lambda: 2 * size)
+    monkeypatch.setattr("instep_workers.hardware.host.free_memory", lambda: 2 * size)
     result = run("serve", model, *FREE_PORTS, "--workers", 3)
     assert_one_line(run, result, "for 3 workers", "lower --workers")
     assert run("serve", model, *FREE_PORTS, "--workers", 2)[0] == 0
@@ -380,8 +381,8 @@ def test_scaling_with_load_divides_the_machine_for_the_most_workers(run, model):
 
 
 def test_more_ranks_than_gpus_is_one_line(run, model, monkeypatch):
-    monkeypatch.setattr("instep_workers.devices._obstacle", lambda: None)
-    monkeypatch.setattr("instep_workers.devices.gpu_count", lambda: 3)
+    monkeypatch.setattr("instep_workers.hardware.devices._obstacle", lambda: None)
+    monkeypatch.setattr("instep_workers.hardware.devices.gpu_count", lambda: 3)
     result = run("serve", model, *FREE_PORTS, "--workers", 2, "--tensor-parallel", 2)
     assert_one_line(run, result, "need 4 GPUs", "has 3")
 
@@ -404,7 +405,7 @@ def test_routers_share_a_namespace_only_with_workers_of_their_model(run, model, 
 
 
 def test_a_head_lends_nothing_and_a_node_its_cores(run, monkeypatch):
-    monkeypatch.setattr("instep_workers.host.usable_cores", lambda: 6)
+    monkeypatch.setattr("instep_workers.hardware.host.usable_cores", lambda: 6)
     run("node", "--head", "--port", 0)
     run("node", *JOIN)
     assert [(node.head, node.cpus) for node in run.started] == [(None, 0), (JOIN[1], 6)]

@@ -13,8 +13,8 @@ from rich.console import Console
 from typer.testing import CliRunner
 
 from instep._cli import app
-from instep._top.reading import Cluster, Reading, Worker
-from instep._top.view import view
+from instep._cli.dashboard.reading import Cluster, Reading, Worker
+from instep._cli.dashboard.view import view
 from tests.support.fake_worker import MODEL, FakeWorker, serve
 from tests.support.server import INSTEP, environment, eventually
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from instep_cluster.autoscale import GROW_AFTER, SHRINK_AFTER, Autoscaler
+from instep_cluster.supervision.autoscale import GROW_AFTER, SHRINK_AFTER, Autoscaler
 from instep_core.messages import Load
 
 PACE = 1000

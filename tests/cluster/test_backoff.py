@@ -1,4 +1,4 @@
-from instep_cluster.backoff import STEADY_SECONDS, Backoff
+from instep_cluster.supervision.backoff import STEADY_SECONDS, Backoff
 
 
 def test_deaths_in_quick_succession_wait_longer_up_to_a_limit():

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 from ray.exceptions import ActorDiedError, RayTaskError
 
-from instep_cluster import machine
-from instep_cluster.failures import explain
+from instep_cluster.process import machine
+from instep_cluster.process.failures import explain
 from tests.support.server import eventually, serve
 
 ROOMY = {"f_blocks": 10**6, "f_bfree": 10**5, "f_bavail": 10**5, "f_files": 99, "f_ffree": 9}

@@ -8,11 +8,11 @@ from types import SimpleNamespace
 import pytest
 from ray.exceptions import RayError
 
-from instep_cluster import autoscale, backoff, fleet, supervisor
+from instep_cluster.actors.roster import Roster
 from instep_cluster.config import ClusterConfig, NoRoomError
-from instep_cluster.failures import StallError
-from instep_cluster.roster import Roster
-from instep_cluster.threads import first_of
+from instep_cluster.process.failures import StallError
+from instep_cluster.process.threads import first_of
+from instep_cluster.supervision import autoscale, backoff, fleet, supervisor
 from instep_core.config import EngineConfig
 from instep_core.errors import InstepError, InvalidRequestError
 from instep_core.messages import Load, WorkerInfo
@@ -170,7 +170,7 @@ def test_a_scale_that_cannot_fit_in_memory_is_refused(world, monkeypatch):
     mib = 2**20
     world.info = replace(INFO, cache_tokens=4000, fixed_bytes=1000 * mib, cache_bytes=4000 * mib)
     # The stand-ins report no resident memory, so the first still counts in full.
-    monkeypatch.setattr("instep_workers.host.free_memory", lambda: 9000 * mib)
+    monkeypatch.setattr("instep_workers.hardware.host.free_memory", lambda: 9000 * mib)
 
     async def scenario(workers):
         with pytest.raises(NoRoomError, match="at most 4,"):

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 import pytest
 from ray.exceptions import ActorUnavailableError, RayTaskError
 
-from instep_cluster.link import RayWorkerLink
+from instep_cluster.actors.worker_link import RayWorkerLink
 from instep_core.errors import EngineError
 from instep_core.messages import Cancel, LinkClosedError, Load, Report
-from instep_router.link import WorkerLostError
+from instep_router.dispatch.link import WorkerLostError
 
 LINK = 7
 

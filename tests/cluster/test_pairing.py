@@ -8,9 +8,10 @@ from unittest import mock
 import pytest
 from ray.exceptions import RayTaskError
 
-from instep_cluster import attachment, replica, worker_actor
+from instep_cluster.actors import attachment, worker_actor
 from instep_cluster.config import ClusterConfig
-from instep_cluster.failures import StallError
+from instep_cluster.process.failures import StallError
+from instep_cluster.supervision import replica
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
 from instep_core.messages import Load

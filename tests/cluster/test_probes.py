@@ -4,10 +4,10 @@ from functools import partial
 
 import pytest
 
-from instep_cluster import probes
-from instep_cluster.addresses import RedisUrl, wait_for_head
-from instep_cluster.probes import HUNG_SECONDS, Health, answer_probes
-from instep_cluster.threads import first_of, in_background
+from instep_cluster.node.addresses import RedisUrl, wait_for_head
+from instep_cluster.process.threads import first_of, in_background
+from instep_cluster.supervision import probes
+from instep_cluster.supervision.probes import HUNG_SECONDS, Health, answer_probes
 from instep_core.errors import InstepError
 from instep_core.timers import AwakeClock
 from tests.support.shared_ray import free_port, probe

@@ -2,7 +2,7 @@ import io
 
 from tqdm import tqdm
 
-from instep_cluster.progress import BarAsLines
+from instep_cluster.process.progress import BarAsLines
 
 
 def test_a_bar_becomes_a_few_whole_lines_and_other_text_passes():

@@ -1,11 +1,11 @@
 import pytest
 
-from instep_cluster.fleet import replacement_config
+from instep_cluster.supervision.fleet import replacement_config
 from instep_core.config import EngineConfig
 from instep_core.messages import WorkerInfo
 from instep_kernels.cache_layers import KvLayer
-from instep_workers.cache.layout import kv_dtype_for, plan_layout
-from instep_workers.cache.sizing import size_cache
+from instep_workers.kv_cache.layout import kv_dtype_for, plan_layout
+from instep_workers.kv_cache.sizing import size_cache
 
 GIB = 2**30
 

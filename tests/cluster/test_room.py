@@ -3,7 +3,7 @@
 import pytest
 
 from instep_cluster.config import NoRoomError
-from instep_cluster.room import Tenant, cache_for_new_workers
+from instep_cluster.supervision.room import Tenant, cache_for_new_workers
 from instep_core.config import EngineConfig
 from instep_core.messages import Load, WorkerInfo
 

@@ -16,9 +16,9 @@ from instep_core.draft_files import resolve_draft
 from instep_core.errors import ConfigError
 from instep_core.model_files import resolve_model
 from instep_core.tokenizer import load_tokenizer
-from instep_router.defaults import SUPPRESSED
-from instep_router.options import model_defaults
-from instep_router.text.chat import ChatTemplate, Message
+from instep_router.prompts.chat.chat import ChatTemplate, Message
+from instep_router.requests.defaults import SUPPRESSED
+from instep_router.requests.sampling import model_defaults
 from tests.support.gguf_files import TOKENS, Contents, stub_model, stub_projector
 
 

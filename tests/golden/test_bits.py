@@ -7,7 +7,7 @@ import pytest
 
 from instep_core.config import EngineConfig
 from instep_workers import fingerprint
-from instep_workers.startup import start_engine
+from instep_workers.startup.build import start_engine
 from tests.golden.models import CASES, bits, save_named_llama
 from tests.support.ranks import Groups
 

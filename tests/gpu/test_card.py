@@ -11,12 +11,12 @@ from instep_core.errors import ConfigError, DeviceFaultError, DeviceFullError
 from instep_kernels.batch import Batch
 from instep_kernels.gpu import program
 from instep_kernels.gpu.backend import GpuBackend
-from instep_kernels.gpu.card import Card, CudaCard
+from instep_kernels.gpu.device import CudaGpu, Gpu
 from instep_kernels.gpu.kernels.launch import redirected
 from instep_kernels.gpu.padding import GRAPH_ROWS, Shape, graph_shape
-from instep_workers import devices, host
 from instep_workers.check.driver import GREEDY
 from instep_workers.check.models.text import save_model
+from instep_workers.hardware import devices, host
 from tests.support.cards import BlindCard, blind_backend, no_kernels, start_on
 
 MIB, GIB = 2**20, 2**30
@@ -42,7 +42,7 @@ def llama(tmp_path_factory):
     ],
 )
 def test_what_an_error_means(raised, meaning):
-    with pytest.raises(meaning) as caught, Card().working():
+    with pytest.raises(meaning) as caught, Gpu().working():
         raise raised
     assert caught.type is meaning and "\n" not in str(caught.value)
 
@@ -121,7 +121,7 @@ def test_a_card_before_ampere_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla T4")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
     with pytest.raises(ConfigError, match=r"Tesla T4 has compute capability 7\.5; expected 8\.0"):
-        CudaCard(torch.device("cuda", 0))
+        CudaGpu(torch.device("cuda", 0))
 
 
 def test_the_numerics_are_part_of_the_fingerprint(llama):

@@ -5,11 +5,11 @@ import torch
 
 from instep_kernels.comparisons import CASES
 from instep_kernels.gpu.backend import GpuBackend
-from instep_kernels.gpu.card import Card
-from instep_workers import devices
+from instep_kernels.gpu.device import Gpu
 from instep_workers.check import kernels, packages
 from instep_workers.check.report import CheckError
 from instep_workers.check.run import run_check
+from instep_workers.hardware import devices
 
 
 @pytest.mark.filterwarnings("ignore")  # flash-attn's compiler has dozens.
@@ -39,7 +39,7 @@ def test_wide_cases_fast_kernels_and_packages_are_checked(monkeypatch, capsys):
 
 @pytest.mark.parametrize(("replays", "failed"), [(0, 0), (7, 1)])
 def test_graphs_must_have_been_captured_and_replayed(replays, failed):
-    card = Card()
+    card = Gpu()
     card.replays = 7
     assert packages.check_graphs(card).startswith("7 ")
     card.replays, card.failed_captures = replays, failed

@@ -21,7 +21,7 @@ from instep_kernels.gpu.attention.library import Site, UnusableError
 from instep_kernels.gpu.attention.table import TABLE, AttentionTable
 from instep_kernels.gpu.attention.trial import run_trial
 from instep_kernels.gpu.backend import GpuBackend
-from instep_kernels.gpu.card import Card
+from instep_kernels.gpu.device import Gpu
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # Its compiler has dozens.
 
@@ -53,7 +53,7 @@ def flash_calling(function):
 def first_call(site):
     calls = []
     run_trial(
-        Card(), flash_calling(lambda *given, **named: calls.append((given, named))), site, "paged"
+        Gpu(), flash_calling(lambda *given, **named: calls.append((given, named))), site, "paged"
     )
     return calls[0]
 
@@ -148,7 +148,7 @@ def backend_with(function, forced="auto", trial=None):
 @pytest.mark.parametrize("window", [None, 17])
 def test_the_start_up_check_passes_on_what_it_documents(interface, window):
     library = flash_calling(partial(as_documented, interface))
-    assert run_trial(Card(), library, replace(SMALL, window=window), "paged") is None
+    assert run_trial(Gpu(), library, replace(SMALL, window=window), "paged") is None
 
 
 @pytest.mark.parametrize("case", ["attention/grouped", "attention/window"])

@@ -8,11 +8,11 @@ import torch
 from instep_core.config import EngineConfig
 from instep_kernels.gpu import program
 from instep_kernels.gpu.backend import GpuBackend
-from instep_workers import devices
 from instep_workers.check.driver import GREEDY, Driver
 from instep_workers.check.models.text import random_prompt, save_model
+from instep_workers.hardware import devices
 from instep_workers.loading.load import load_model
-from instep_workers.startup import build_engine
+from instep_workers.startup.build import build_engine
 from tests.support.engines import fresh_engine
 
 NOISY = replace(GREEDY, temperature=1.0, seed=5, max_tokens=4)

@@ -5,12 +5,12 @@ import threading
 import torch
 
 from instep_core.config import EngineConfig
-from instep_kernels.gpu.card import Card
+from instep_kernels.gpu.device import Gpu
 from instep_workers.parallel import peers
 from instep_workers.parallel.share import Share
 
 
-class CardWithGraphs(Card):
+class CardWithGraphs(Gpu):
     device = torch.device("cuda", 0)
 
     def __init__(self):

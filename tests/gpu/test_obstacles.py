@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from instep_core.errors import ConfigError
-from instep_workers import devices
+from instep_workers.hardware import devices
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import torch
 from instep_kernels.cpu.backend import CpuBackend
 from instep_kernels.gpu.backend import GpuBackend
 from instep_kernels.noise import item_hash, noise_key
-from instep_kernels.sampling import Draw
+from instep_kernels.sampling import SampleRequest
 from instep_workers.check.kernels import DRAWS, check_sampling
 from tests.support.noise import with_pending_token
 
@@ -34,13 +34,13 @@ def test_picks_and_scores_equal_the_reference(backend, name):
 
 def test_the_noise_is_the_cpus(backend):
     """Among equal logits nothing else decides."""
-    logits, draws = torch.zeros(12, 2500), keyed(Draw(temperature=1.0), 12)
+    logits, draws = torch.zeros(12, 2500), keyed(SampleRequest(temperature=1.0), 12)
     picked = tokens(backend.sample(logits, draws))
     assert picked == tokens(CpuBackend().sample(logits, draws)) and len(set(picked)) == 12
 
 
 def test_a_pending_token_extends_the_noise_key_on_the_device(backend):
-    logits, first = torch.zeros(6, 2500), keyed(Draw(temperature=1.0), 6)
+    logits, first = torch.zeros(6, 2500), keyed(SampleRequest(temperature=1.0), 6)
     picked = backend.start_sampling(logits, first)
     # Each awaits another draw of the step before, but for the first, which awaits none.
     second = [replace(d, pending=(5 - at, 40 + at) if at else None) for at, d in enumerate(first)]
@@ -51,21 +51,33 @@ def test_a_pending_token_extends_the_noise_key_on_the_device(backend):
 
 
 def test_ties_go_to_the_lowest_id_and_a_tiny_temperature_is_greedy(backend):
-    draws = [Draw(), Draw(temperature=1.0, top_k=1), Draw(temperature=1.0, top_p=1e-9)]
+    draws = [
+        SampleRequest(),
+        SampleRequest(temperature=1.0, top_k=1),
+        SampleRequest(temperature=1.0, top_p=1e-9),
+    ]
     tied = torch.tensor([[-1.0, 0.0, -2.0, -0.0, 0.0]]).repeat(3, 1)
     assert tokens(backend.sample(tied, draws)) == [1] * 3
     distinct = torch.tensor([[1.0, 2.0, 2.5, -4.0]])
-    assert tokens(backend.sample(distinct, [Draw(temperature=5e-324)])) == [2]
+    assert tokens(backend.sample(distinct, [SampleRequest(temperature=5e-324)])) == [2]
 
 
 def test_damaged_logits_and_an_empty_mask_pick_nothing(backend):
     logits = torch.zeros(4, 37)
     logits[0, 36], logits[1, 2] = torch.nan, torch.inf
-    draws = [Draw(), Draw(), Draw(allowed=np.zeros(2, np.int32), alternatives=1), Draw()]
+    draws = [
+        SampleRequest(),
+        SampleRequest(),
+        SampleRequest(allowed=np.zeros(2, np.int32), alternatives=1),
+        SampleRequest(),
+    ]
     assert tokens(backend.sample(logits, draws)) == [-1, -1, -1, 0]
 
 
-@pytest.mark.parametrize("draw", [Draw(given=37), Draw(logit_bias=[(37, 1.0)]), Draw(prompt=[-1])])
+@pytest.mark.parametrize(
+    "draw",
+    [SampleRequest(given=37), SampleRequest(logit_bias=[(37, 1.0)]), SampleRequest(prompt=[-1])],
+)
 def test_a_token_outside_the_vocabulary_never_reaches_a_kernel(backend, draw):
     with pytest.raises(ValueError, match="outside the vocabulary of 37"):
         backend.sample(torch.zeros(1, 37), [draw])

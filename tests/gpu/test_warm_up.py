@@ -12,7 +12,7 @@ from instep_workers.check.models.pairs import PAIRS
 from instep_workers.check.models.text import random_prompt, save_model
 from instep_workers.check.models.vision import save_vision_weights
 from instep_workers.loading.load import load_model
-from instep_workers.startup import build_engine
+from instep_workers.startup.build import build_engine
 from tests.support.cards import BlindCard, blind_backend, no_kernels, start_on
 
 

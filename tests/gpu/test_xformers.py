@@ -16,7 +16,7 @@ from instep_kernels.gpu.attention import xformers as calls
 from instep_kernels.gpu.attention.library import Site, UnusableError
 from instep_kernels.gpu.attention.table import ANY_ENCODER
 from instep_kernels.gpu.attention.trial import run_trial
-from instep_kernels.gpu.card import Card
+from instep_kernels.gpu.device import Gpu
 
 pytestmark = pytest.mark.filterwarnings("ignore:warmup, rep")
 
@@ -95,13 +95,13 @@ def test_it_imports_beside_flash_attn_4_and_leaves_that_importable(fmha):
 )
 def test_an_image_encoder(encoder, site):
     assert encoder.objection(site) is None
-    assert run_trial(Card(), encoder, site, "encoder") is None
+    assert run_trial(Gpu(), encoder, site, "encoder") is None
 
 
 def test_encoders_that_we_keep_from_it_are_those_it_refuses(fmha, encoder):
     odd = replace(ANY_ENCODER, head_size=18)
     assert encoder.objection(odd)
-    assert "% 4 != 0" in run_trial(Card(), encoder, odd, "encoder")
+    assert "% 4 != 0" in run_trial(Gpu(), encoder, odd, "encoder")
     assert fmha.cutlass.FwOp.CUDA_MAXIMUM_COMPUTE_CAPABILITY == (9, 0)
     with pytest.raises(UnusableError, match=r"compute capability 9\.0"):
         calls.XformersEncoder((10, 0))
@@ -109,7 +109,7 @@ def test_encoders_that_we_keep_from_it_are_those_it_refuses(fmha, encoder):
 
 def test_a_decoding_step(decoding):
     assert decoding.objection(SMALL) is None
-    assert run_trial(Card(), decoding, SMALL, "decoding") is None
+    assert run_trial(Gpu(), decoding, SMALL, "decoding") is None
 
 
 def test_decoding_that_we_keep_from_it_is_what_it_refuses(fmha, decoding):
@@ -118,10 +118,10 @@ def test_decoding_that_we_keep_from_it_is_what_it_refuses(fmha, decoding):
         refused = op.shape_not_supported_reasons(1, 64, size, size)
         assert bool(decoding.objection(replace(SMALL, head_size=size))) == bool(refused)
     wide = replace(SMALL, dtype=torch.float32)
-    assert decoding.objection(wide) and "float32" in run_trial(Card(), decoding, wide, "decoding")
+    assert decoding.objection(wide) and "float32" in run_trial(Gpu(), decoding, wide, "decoding")
     paged = [kind.__name__ for kind in op.SUPPORTED_ATTN_BIAS_TYPES if "Paged" in kind.__name__]
     assert paged and not any("Local" in name for name in paged)
     assert decoding.objection(replace(SMALL, window=64))
     # Its own blocks are longer than our pages.
     decoding._op = op
-    assert "page size should be divisible" in run_trial(Card(), decoding, SMALL, "decoding")
+    assert "page size should be divisible" in run_trial(Gpu(), decoding, SMALL, "decoding")

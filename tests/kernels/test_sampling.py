@@ -17,7 +17,7 @@ from transformers import (
 from instep_kernels.cpu.backend import CpuBackend, supported_isas
 from instep_kernels.noise import item_hash, noise_key
 from instep_kernels.reference.backend import ReferenceBackend
-from instep_kernels.sampling import Draw
+from instep_kernels.sampling import SampleRequest
 
 CPU = CpuBackend(threads=2)
 
@@ -33,13 +33,13 @@ def allowing(tokens, vocab):
 
 
 DRAWS = {
-    "greedy": Draw(),
-    "plain": Draw(temperature=1.0),
-    "top_k": Draw(temperature=1.5, top_k=7),
-    "top_p": Draw(temperature=0.8, top_p=0.9),
-    "min_p": Draw(temperature=2.0, min_p=0.2),
-    "all filters": Draw(temperature=1.3, top_k=50, top_p=0.7, min_p=0.05),
-    "penalties": Draw(
+    "greedy": SampleRequest(),
+    "plain": SampleRequest(temperature=1.0),
+    "top_k": SampleRequest(temperature=1.5, top_k=7),
+    "top_p": SampleRequest(temperature=0.8, top_p=0.9),
+    "min_p": SampleRequest(temperature=2.0, min_p=0.2),
+    "all filters": SampleRequest(temperature=1.3, top_k=50, top_p=0.7, min_p=0.05),
+    "penalties": SampleRequest(
         temperature=0.5,
         repetition_penalty=1.7,
         presence_penalty=0.5,
@@ -47,8 +47,10 @@ DRAWS = {
         prompt=list(range(0, 1000, 2)),
         answer=[3, 3, 3, 3, 3, 3, 3, 3, 4, 9, 9],
     ),
-    "bias": Draw(temperature=1.0, logit_bias=[(5, 9.0), (6, 8.0), (7, -100.0)]),
-    "mask": Draw(temperature=1.0, top_k=20, top_p=0.95, allowed=allowing(range(3, 900, 70), 900)),
+    "bias": SampleRequest(temperature=1.0, logit_bias=[(5, 9.0), (6, 8.0), (7, -100.0)]),
+    "mask": SampleRequest(
+        temperature=1.0, top_k=20, top_p=0.95, allowed=allowing(range(3, 900, 70), 900)
+    ),
 }
 
 
@@ -75,7 +77,7 @@ def test_picks_and_scores_equal_the_reference(name):
 @pytest.mark.parametrize("spread", [0, 1, 6])
 def test_top_p_equals_the_reference_from_flat_to_peaked_logits_with_ties(spread, top_p, isa):
     logits = random_logits(40, 5003, spread).round()
-    draws = keyed(Draw(temperature=1.0, top_p=top_p), 40)
+    draws = keyed(SampleRequest(temperature=1.0, top_p=top_p), 40)
     assert CpuBackend(isa=isa).sample(logits, draws) == ReferenceBackend().sample(logits, draws)
 
 
@@ -93,12 +95,18 @@ def test_a_row_alone_gives_the_same_bits_on_any_instruction_set(name, isa):
 @pytest.mark.parametrize(
     ("draw", "warpers"),
     [
-        (Draw(temperature=1.0), []),
-        (Draw(temperature=0.7, top_k=9), [TemperatureLogitsWarper(0.7), TopKLogitsWarper(9)]),
-        (Draw(temperature=1.4, top_p=0.8), [TemperatureLogitsWarper(1.4), TopPLogitsWarper(0.8)]),
-        (Draw(temperature=1.0, min_p=0.1), [MinPLogitsWarper(0.1)]),
+        (SampleRequest(temperature=1.0), []),
         (
-            Draw(
+            SampleRequest(temperature=0.7, top_k=9),
+            [TemperatureLogitsWarper(0.7), TopKLogitsWarper(9)],
+        ),
+        (
+            SampleRequest(temperature=1.4, top_p=0.8),
+            [TemperatureLogitsWarper(1.4), TopPLogitsWarper(0.8)],
+        ),
+        (SampleRequest(temperature=1.0, min_p=0.1), [MinPLogitsWarper(0.1)]),
+        (
+            SampleRequest(
                 temperature=1.0, repetition_penalty=2.0, prompt=list(range(20)), top_k=30, top_p=0.9
             ),
             [RepetitionPenaltyLogitsProcessor(2.0), TopKLogitsWarper(30), TopPLogitsWarper(0.9)],
@@ -126,13 +134,17 @@ def test_tokens_follow_transformers_distribution(draw, warpers, varying):
 def test_the_long_tail_of_a_large_vocabulary_gets_its_share():
     logits = torch.zeros(1, 50_000)
     logits[0, 0] = np.log(49_999)
-    picks = [CPU.sample(logits, [draw])[0] for draw in keyed(Draw(temperature=1.0), 1000)]
+    picks = [CPU.sample(logits, [draw])[0] for draw in keyed(SampleRequest(temperature=1.0), 1000)]
     assert 450 < sum(pick.token != 0 for pick in picks) < 550
 
 
 @pytest.mark.parametrize(
     "draw",
-    [Draw(), Draw(temperature=1.0, top_k=1), Draw(temperature=1.0, top_p=1e-9)],
+    [
+        SampleRequest(),
+        SampleRequest(temperature=1.0, top_k=1),
+        SampleRequest(temperature=1.0, top_p=1e-9),
+    ],
     ids=["greedy", "top_k", "top_p"],
 )
 def test_ties_go_to_the_lowest_id(draw):
@@ -143,14 +155,14 @@ def test_ties_go_to_the_lowest_id(draw):
 @pytest.mark.parametrize("temperature", [5e-324, 1e-30])
 def test_a_tiny_temperature_is_greedy(temperature):
     logits = random_logits(8, 100)
-    picks = CPU.sample(logits, keyed(Draw(temperature=temperature), 8))
+    picks = CPU.sample(logits, keyed(SampleRequest(temperature=temperature), 8))
     assert [pick.token for pick in picks] == logits.argmax(1).tolist()
 
 
 def test_scores_are_the_models_own_and_a_given_token_is_scored():
     logits = random_logits(1, 100).repeat(2, 1)
-    forced = Draw(temperature=0.3, top_k=2, logit_bias=[(17, 100.0)], alternatives=0)
-    picked, given = CPU.sample(logits, [forced, Draw(given=17, alternatives=0)])
+    forced = SampleRequest(temperature=0.3, top_k=2, logit_bias=[(17, 100.0)], alternatives=0)
+    picked, given = CPU.sample(logits, [forced, SampleRequest(given=17, alternatives=0)])
     assert picked == given
     assert picked.logprob == pytest.approx(float(logits[0].log_softmax(0)[17]), abs=1e-5)
 
@@ -159,5 +171,10 @@ def test_scores_are_the_models_own_and_a_given_token_is_scored():
 def test_damaged_logits_and_an_empty_mask_pick_nothing(backend):
     logits = random_logits(4, 37)
     logits[0, 36], logits[1, 2] = torch.nan, torch.inf
-    draws = [Draw(), Draw(), Draw(allowed=allowing([], 37), alternatives=1), Draw()]
+    draws = [
+        SampleRequest(),
+        SampleRequest(),
+        SampleRequest(allowed=allowing([], 37), alternatives=1),
+        SampleRequest(),
+    ]
     assert [pick.token < 0 for pick in backend.sample(logits, draws)] == [True, True, True, False]

@@ -16,7 +16,7 @@ from instep_kernels.cpu.backend import CpuBackend
 from instep_workers.loading.checkpoint import FileCheckpoint
 from instep_workers.loading.gguf_entries import gguf_entries
 from instep_workers.loading.load import load_model
-from instep_workers.startup import build_engine
+from instep_workers.startup.build import build_engine
 from tests.support import llama_cpp
 from tests.support.engines import GREEDY, Driver
 from tests.support.gguf_files import answer_bits, logprobs

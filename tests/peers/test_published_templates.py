@@ -8,7 +8,7 @@ from instep_core.errors import InvalidRequestError
 from instep_core.gguf.header import read_header
 from instep_core.gguf.vocabulary import read_pipeline
 from instep_core.tokenizer import Tokenizer
-from instep_router.text.chat import ChatTemplate
+from instep_router.prompts.chat.chat import ChatTemplate
 from tests.support import llama_cpp
 from tests.support.histories import AGENT_TOOLS, HISTORIES, assistant, call, result, user
 from tests.support.tool_templates import marker_tokenizer

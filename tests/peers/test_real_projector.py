@@ -7,9 +7,9 @@ from PIL import Image, ImageDraw
 
 from instep_core.model_files import resolve_model
 from instep_router.config import RouterConfig
-from instep_router.http.messages import ChatMessage
-from instep_router.request import Chat
+from instep_router.frontends.http.messages import ChatMessage
 from instep_router.router import Router
+from instep_router.types.request import Chat
 from tests.support import llama_cpp
 from tests.support.local import serve_local
 from tests.support.pictures import asking

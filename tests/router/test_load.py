@@ -12,9 +12,11 @@ import pytest
 from instep_core.errors import OverloadedError
 from instep_proto.v1 import inference_pb2 as pb
 from instep_proto.v1.inference_pb2_grpc import InferenceServiceStub
-from instep_router import body_memory, pacing, unread
-from instep_router.grpc import choices
-from instep_router.http.pieces import LazyArray, json_pieces, send_json
+from instep_router.frontends import body_memory
+from instep_router.frontends.grpc import choices
+from instep_router.frontends.http.pieces import LazyArray, json_pieces, send_json
+from instep_router.limits import pacing
+from instep_router.requests import unread
 from tests.support.fake_worker import FakeWorker, fake_score, serve, wait_until
 from tests.support.router_client import CHAT, HELLO, RouterClient, events
 
@@ -162,7 +164,7 @@ def test_a_packed_grpc_reply_equals_the_plain_one(stub, monkeypatch):
 
 
 def test_unread_scores_are_bounded(client, worker, monkeypatch):
-    monkeypatch.setattr(unread, "MOST_UNREAD_SCORES", 21 * 1000)
+    monkeypatch.setattr(unread, "MAX_UNREAD_SCORES", 21 * 1000)
     worker.hold_after = 600
     with client.open_request(prompt="Hi", max_tokens=700, logprobs=20) as largest:
         wait_until(lambda: [len(answer) for _, answer in list(worker.live.values())] == [600])
@@ -175,7 +177,7 @@ def test_unread_scores_are_bounded(client, worker, monkeypatch):
 
 
 def test_scores_that_were_streamed_are_not_counted(stub, worker, monkeypatch):
-    monkeypatch.setattr(unread, "MOST_UNREAD_SCORES", 21 * 250)
+    monkeypatch.setattr(unread, "MAX_UNREAD_SCORES", 21 * 250)
     worker.hold_after, read = 100, 0
     request = pb.StreamGenerateRequest(prompt="Hi", options={"max_tokens": 500, "logprobs": 20})
     for reply in stub.StreamGenerate(request):
@@ -194,7 +196,7 @@ def test_a_crowd_of_grpc_calls_is_not_cancelled(served, stub):
 
 
 def test_bodies_are_bounded_over_both_fronts(client, stub, worker, monkeypatch):
-    monkeypatch.setattr(body_memory, "MOST_BODY_BYTES", 150_000)
+    monkeypatch.setattr(body_memory, "MAX_BODY_BYTES", 150_000)
     text, worker.hold_after = " responsibilities" * 6000, 0
     with client.open_request(prompt=text):
         wait_until(lambda: worker.jobs, 60)
@@ -210,7 +212,7 @@ def test_large_bodies_leave_room_for_smaller_ones():
     async def fill():
         with contextlib.ExitStack() as held:
             large, another, smaller = (held.enter_context(body_memory.BodyClaim()) for _ in "abc")
-            large.resize(body_memory.MOST_BODY_BYTES * 3 // 4)
+            large.resize(body_memory.MAX_BODY_BYTES * 3 // 4)
             with pytest.raises(OverloadedError):
                 another.resize(2 * 2**20)
             smaller.resize(2**20)

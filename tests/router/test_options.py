@@ -2,8 +2,8 @@ import pytest
 from transformers import GenerationConfig
 
 from instep_core.errors import ConfigError
-from instep_router.options import model_defaults, resolve_sampling
-from instep_router.request import Options
+from instep_router.requests.sampling import model_defaults, resolve_sampling
+from instep_router.types.request import Options
 
 TUNED = {"do_sample": True, "temperature": 0.7, "top_k": 20, "repetition_penalty": 1.1}
 

@@ -11,7 +11,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_serv
 from instep_core.errors import ConfigError
 from instep_proto.v1 import inference_pb2 as pb
 from instep_proto.v1.inference_pb2_grpc import InferenceServiceStub
-from instep_router import traces
+from instep_router.observability import traces
 from tests.support.fake_worker import FakeWorker, serve, wait_until
 from tests.support.router_client import COMPLETIONS, RouterClient
 

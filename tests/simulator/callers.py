@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 
 from instep_core.errors import InstepError, RetryableError
 from instep_core.messages import ImageSpan
-from instep_router.generation import Generation
-from instep_router.replies.wishes import Structure
-from instep_router.request import Encoded, Options, Request
+from instep_router.requests.generation import Generation
+from instep_router.types.output_spec import Structure
+from instep_router.types.request import Encoded, Options, Request
 from tests.simulator.model import END_TOKEN, IMAGE_TOKEN, POISON_TOKEN
 
 _LONGEST_PROMPT = 120

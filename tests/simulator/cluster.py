@@ -6,7 +6,7 @@ from functools import partial
 from itertools import count
 
 from instep_core.errors import OverloadedError, UnavailableError
-from instep_workers.cache.storage import peak_pages
+from instep_workers.kv_cache.storage import peak_pages
 from tests.simulator.machines import STALL_SECONDS, SimLink, SimWorker, make_router, opened
 from tests.simulator.model import Layout, ToyModel
 

@@ -7,16 +7,16 @@ from collections import deque
 from concurrent.futures import Future
 
 from instep_core.errors import DeviceFaultError
-from instep_core.messages import Job, LinkClosedError, Reserve, WorkerInfo
+from instep_core.messages import Isolate, Job, LinkClosedError, WorkerInfo
 from instep_router.config import RouterConfig
-from instep_router.link import WorkerLostError
+from instep_router.dispatch.link import WorkerLostError
 from instep_router.router import Router
-from instep_workers.admission import Limits
-from instep_workers.engine import Engine
-from instep_workers.intake import Intake
+from instep_workers.engine.admission import Limits
+from instep_workers.engine.engine import Engine
+from instep_workers.service.command_queue import CommandQueue
+from instep_workers.service.router_links import RouterLinks
 from instep_workers.speculation.ngram import NgramDrafter
 from instep_workers.speculation.speculator import Speculator
-from instep_workers.switchboard import Switchboard
 from tests.simulator.model import VOCAB_SIZE, NoRepeats
 
 STALL_SECONDS = 4.0
@@ -81,8 +81,8 @@ class SimWorker:
                 NgramDrafter(), fixed_depth=drafts, drafts_per_step=8, clock=clock
             )
         self.engine = Engine(model, model.storage, limits, speculator, clock)
-        self.intake = Intake(self.engine, self._compile, clock)
-        self.board = Switchboard(self.engine.load(), lease_seconds, clock)
+        self.intake = CommandQueue(self.engine, self._compile, clock)
+        self.board = RouterLinks(self.engine.load(), lease_seconds, clock)
         self.info = WorkerInfo(
             pid=0,
             engine_id=str(model.weights),
@@ -189,7 +189,7 @@ class SimLink:
 
     def send(self, commands):
         for command in commands:
-            if isinstance(command, Reserve):
+            if isinstance(command, Isolate):
                 self._reserved.add(command.id)
             elif isinstance(command, Job) and command.id in self._reserved:
                 self.alone.add(command.id)

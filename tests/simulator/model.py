@@ -12,10 +12,10 @@ from instep_core.errors import DeviceFaultError, DeviceFullError
 from instep_core.model_files import resolve_model
 from instep_kernels.batch import NO_SLOT
 from instep_kernels.cache_layers import PAGE_TOKENS, first_visible
-from instep_kernels.sampling import Pick
-from instep_workers.cache.pool import Pool
-from instep_workers.cache.storage import Storage
-from instep_workers.runner import Runner
+from instep_kernels.sampling import SampledToken
+from instep_workers.engine.model_runner import Runner
+from instep_workers.kv_cache.pool import Pool
+from instep_workers.kv_cache.storage import Storage
 from tests.support.noise import with_pending_token
 
 LETTERS = "abcdefghijklmnopqrstuvwxyz"
@@ -129,11 +129,11 @@ class ToyModel(Runner):
 def _pick(logits, draw):
     logprob = -(logits % 2**40) / 2**36
     if draw.given is not None:
-        return Pick(draw.given, logprob, [])
+        return SampledToken(draw.given, logprob, [])
     noise = draw.noise_key if draw.temperature else 0
     chosen = hash((logits, noise, tuple(draw.answer), tuple(draw.prompt)))
     answers = _ANSWERS
     if draw.allowed is not None:
         allowed = int(draw.allowed[0])
         answers = [token for token in _ANSWERS if allowed >> token & 1]
-    return Pick(answers[chosen % len(answers)], logprob, [])
+    return SampledToken(answers[chosen % len(answers)], logprob, [])

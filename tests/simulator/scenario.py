@@ -5,7 +5,7 @@ import logging
 import random
 
 from instep_core.messages import Probe
-from instep_core.prefixes import milestones
+from instep_core.prefixes import prefix_hashes
 from tests.simulator import clock
 from tests.simulator.callers import Call, random_request
 from tests.simulator.cluster import CONTEXT, FAULTS, Cluster
@@ -141,7 +141,7 @@ def _check_listings(cluster, calls):
         for job in (call.generation.choices[0].job for call in calls):
             if job.images:
                 continue
-            for end, name in milestones(job.prompt, (), job.cache_salt):
+            for end, name in prefix_hashes(job.prompt, (), job.cache_salt):
                 probe = Probe(id="", prompt=job.prompt[:end], cache_salt=job.cache_salt)
                 served = worker.engine.cached_tokens(probe) == end
                 assert served or name not in listed[worker.id], "A lost prefix stayed listed."

@@ -5,7 +5,7 @@ import pytest
 
 from instep_core.errors import OverloadedError
 from instep_router.config import MAX_CHOICES
-from instep_workers import intake, switchboard
+from instep_workers.service import command_queue, router_links
 from tests.simulator.callers import Call
 from tests.simulator.machines import make_router, total
 from tests.simulator.stage import add_worker, now, request, simulated, start
@@ -92,8 +92,8 @@ async def test_a_slow_reader_holds_neither_pages_nor_the_queue(files):
 
 @simulated
 async def test_a_workers_own_queues_are_bounded(files, monkeypatch):
-    monkeypatch.setattr(intake, "MOST_JOBS", 2)
-    monkeypatch.setattr(switchboard, "MOST_UNREAD", 30)
+    monkeypatch.setattr(command_queue, "MAX_JOBS", 2)
+    monkeypatch.setattr(router_links, "MAX_UNREAD", 30)
     deaf, other = make_router(files), make_router(files)
     worker = add_worker("only", deaf, other, lease_seconds=1000)
     start(deaf, max_tokens=900, n=2)

@@ -3,12 +3,12 @@ from dataclasses import replace
 
 import pytest
 
-from instep_router.choice import Choice
-from instep_router.dispatch import Dispatcher
-from instep_workers.cache.directory import Directory
-from instep_workers.cache.prefix_cache import PrefixCache
-from instep_workers.engine import Engine
-from instep_workers.intake import Intake
+from instep_router.dispatch.dispatcher import Dispatcher
+from instep_router.requests.choice import Choice
+from instep_workers.engine.engine import Engine
+from instep_workers.kv_cache.directory import Directory
+from instep_workers.kv_cache.prefix_cache import PrefixCache
+from instep_workers.service.command_queue import CommandQueue
 from tests.simulator.cluster import FAULTS
 from tests.simulator.model import ToyModel
 from tests.simulator.scenario import run_seed
@@ -88,8 +88,8 @@ def a_reservation_holds_nobody_back(patch):
         real(self)
         self._granted = None
 
-    real = Intake._move_line
-    patch(Intake, "_move_line", move_line)
+    real = CommandQueue._move_line
+    patch(CommandQueue, "_move_line", move_line)
 
 
 def evictions_go_unreported(patch):

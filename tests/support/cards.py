@@ -10,10 +10,10 @@ from torch.utils._pytree import tree_leaves
 
 from instep_core.config import EngineConfig
 from instep_kernels.gpu.backend import GpuBackend
-from instep_kernels.gpu.card import Card
+from instep_kernels.gpu.device import Gpu
 from instep_kernels.gpu.kernels.launch import redirected
 from instep_workers.check.driver import Driver
-from instep_workers.startup import start_engine
+from instep_workers.startup.build import start_engine
 
 
 class HostAccessError(AssertionError):
@@ -35,7 +35,7 @@ class _NoUploads(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-class BlindCard(Card):
+class BlindCard(Gpu):
     """Its tensors have shapes and no values, so whatever would wait for one raises.
 
     Within a graph, a copy from the host raises too. Every draw picks token 5.

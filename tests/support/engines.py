@@ -12,7 +12,7 @@ from instep_workers.check.models.text import SMALL_VOCAB as SMALL_VOCAB
 from instep_workers.check.models.text import random_prompt as random_prompt
 from instep_workers.loading.load import load_model
 from instep_workers.speculation.sources import load_draft_source
-from instep_workers.startup import build_engine
+from instep_workers.startup.build import build_engine
 
 
 @cache

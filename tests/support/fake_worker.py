@@ -8,20 +8,20 @@ import time
 from dataclasses import dataclass
 
 from instep_core.messages import (
+    Ack,
     Cancel,
+    Isolate,
     Job,
     Load,
+    Logprob,
     Progress,
-    Reply,
     Report,
-    Reserve,
-    Score,
     Started,
     WorkerInfo,
 )
-from instep_core.prefixes import milestones
+from instep_core.prefixes import prefix_hashes
 from instep_router.config import RouterConfig
-from instep_router.link import WorkerLostError
+from instep_router.dispatch.link import WorkerLostError
 from instep_router.server import RouterServer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -32,7 +32,7 @@ def fake_score(token, alternatives):
     """Not a round number, so that any loss of digits on the way shows."""
     logprob = -(token + 1) / 7919
     ranked = tuple((token + rank, logprob - rank) for rank in range(alternatives))
-    return Score(logprob, ranked)
+    return Logprob(logprob, ranked)
 
 
 class FakeWorker:
@@ -77,15 +77,15 @@ class FakeWorker:
             if isinstance(command, Cancel):
                 self.cancelled.append(command.id)
                 self.live.pop(command.id, None)
-            elif isinstance(command, Reserve):
-                self._replies.append(Reply(command.id))
+            elif isinstance(command, Isolate):
+                self._replies.append(Ack(command.id))
             elif not isinstance(command, Job):
                 self.questions.append(command)
-                self._replies.append(Reply(command.id, self.cached_tokens))
+                self._replies.append(Ack(command.id, self.cached_tokens))
             else:
                 self.jobs.append(command)
                 self.live[command.id] = (command, list(command.generated))
-                found = milestones(command.prompt, command.images, command.cache_salt)
+                found = prefix_hashes(command.prompt, command.images, command.cache_salt)
                 self._listed += (name for _, name in found)
 
     def disconnect(self):

@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from instep_workers.grammar import GrammarCompiler
+from instep_workers.engine.grammar import GrammarCompiler
 from tests.support.tool_templates import parse_tokens
 
 

@@ -1,6 +1,6 @@
 """Histories that agents produce. Each text marked @1, @2 and so on must reach the prompt."""
 
-from instep_router.text.messages import Message, Tool, ToolCall
+from instep_router.types.messages import Message, Tool, ToolCall
 
 AGENT_TOOLS = (
     Tool(

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from instep._local_link import LocalLink
+from instep._local.link import LocalLink
 from instep_core.config import EngineConfig
 from instep_workers.worker import Worker
 from tests.support.fake_worker import serve

@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
 from instep_core.config import EngineConfig
-from instep_workers.loading.parts import Assembly, Parts
+from instep_workers.layers.weight_loader import Assembly, WeightLoader
 from instep_workers.models.registry import builder_for
 from instep_workers.parallel.share import Share
 
@@ -47,7 +47,7 @@ def rehearse(config, saved, share=None, preprocessor=None):
         share=share or Share(),
         preprocessor=preprocessor or {},
     )
-    builder_for(config)(_read_config(config), Parts(assembly))
+    builder_for(config)(_read_config(config), WeightLoader(assembly))
     return assembly
 
 

@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import torch
 
-from instep_workers.speculation.drafter import NEVER, GuessSampler
+from instep_workers.speculation.drafter import NEVER, DraftSampler
 from tests.support.engines import GREEDY, fresh_engine
 
 # The bias gets some random guesses accepted, so that later steps start from checked drafts.
@@ -38,7 +38,7 @@ def drafting_engine(target, draft, **settings):
 
 def record(driver, prompt, sampling=BIASED, **fields):
     """The answer, and every guess on the way to it."""
-    proposals, sample = [], GuessSampler.__call__
+    proposals, sample = [], DraftSampler.__call__
 
     def recording(self, logits, sequences):
         guesses = sample(self, logits, sequences)
@@ -50,7 +50,7 @@ def record(driver, prompt, sampling=BIASED, **fields):
                 proposals.append(Proposal(list(table.items), table.drafted, row, guess.token))
         return guesses
 
-    with patch.object(GuessSampler, "__call__", recording):
+    with patch.object(DraftSampler, "__call__", recording):
         answer = driver.generate(prompt, sampling, **fields)
     assert {proposal.depth for proposal in proposals} == {0, 1, 2}
     assert driver.engine.load().drafter_failures_total == 0

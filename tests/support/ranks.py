@@ -9,7 +9,7 @@ from instep_core.config import EngineConfig
 from instep_core.errors import InstepError
 from instep_kernels.cpu.backend import CpuBackend
 from instep_workers.parallel.rendezvous import Rendezvous
-from instep_workers.startup import follow, start_engine
+from instep_workers.startup.build import follow, start_engine
 from tests.support.engines import Driver
 
 TENSOR, PIPELINE = {"tensor_parallel": 2}, {"pipeline_parallel": 2}

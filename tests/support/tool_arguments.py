@@ -5,9 +5,9 @@ import random
 import re
 from dataclasses import replace
 
-from instep_router.replies.deltas import join_deltas
-from instep_router.replies.parser import ReplyParser
-from instep_router.text.messages import Tool
+from instep_router.outputs.parser import ReplyParser
+from instep_router.types.deltas import join_deltas
+from instep_router.types.messages import Tool
 from tests.support.tool_templates import Parsed
 
 PLAIN = [

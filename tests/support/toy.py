@@ -5,8 +5,8 @@ Each slot stores a hash of all the items up to its position, as real keys depend
 
 from instep_kernels.batch import NO_SLOT
 from instep_kernels.cache_layers import PAGE_TOKENS, first_visible
-from instep_workers.cache.pool import Pool
-from instep_workers.cache.storage import Storage
+from instep_workers.kv_cache.pool import Pool
+from instep_workers.kv_cache.storage import Storage
 
 LAYOUTS = {
     "full": {"windows": (None,)},

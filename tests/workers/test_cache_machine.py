@@ -14,8 +14,8 @@ from hypothesis.stateful import (
 )
 
 from instep_kernels.batch import NO_SLOT
-from instep_workers.cache.prefix_cache import PrefixCache
-from instep_workers.cache.table import PositionTable
+from instep_workers.kv_cache.prefix_cache import PrefixCache
+from instep_workers.kv_cache.table import PositionTable
 from tests.support.toy import LAYOUTS, ToyMemory
 
 # Long runs of few values, so that sequences often share a prefix and part within a page.

@@ -18,7 +18,7 @@ from instep_core.errors import ConfigError
 from instep_core.model_files import resolve_model
 from instep_kernels.blocks import Blocks
 from instep_kernels.cpu.backend import CpuBackend
-from instep_workers import host
+from instep_workers.hardware import host
 from instep_workers.loading.checkpoint import FileCheckpoint
 from instep_workers.loading.gguf_entries import gguf_entries
 from instep_workers.loading.load import load_model

@@ -14,7 +14,7 @@ from instep_core.errors import EngineError, InvalidRequestError
 from instep_core.messages import Cancel, Job
 from instep_core.model_files import resolve_model
 from instep_core.tokenizer import Tokenizer, load_tokenizer
-from instep_workers.grammar import GrammarCompiler
+from instep_workers.engine.grammar import GrammarCompiler
 from instep_workers.worker import Worker
 from tests.support.engines import GREEDY, SAMPLED, fresh_engine
 from tests.support.gguf_files import convert

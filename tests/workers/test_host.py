@@ -7,9 +7,9 @@ import pytest
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
 from instep_kernels.cache_layers import KvLayer, StateLayer
-from instep_workers.cache.layout import kv_dtype_for, plan_layout
-from instep_workers.cache.sizing import size_cache
-from instep_workers.host import free_memory, usable_cores
+from instep_workers.hardware.host import free_memory, usable_cores
+from instep_workers.kv_cache.layout import kv_dtype_for, plan_layout
+from instep_workers.kv_cache.sizing import size_cache
 
 GIB = 2**30
 CONFIG = EngineConfig(model="any")

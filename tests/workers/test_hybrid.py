@@ -17,8 +17,8 @@ from instep_core.tokenizer import load_tokenizer
 from instep_kernels.batch import NO_SLOT
 from instep_kernels.reference.backend import ReferenceBackend
 from instep_kernels.reference.ops import ReferenceOps
-from instep_router.text.chat import ChatTemplate, Message
-from instep_workers.startup import start_engine
+from instep_router.prompts.chat.chat import ChatTemplate, Message
+from instep_workers.startup.build import start_engine
 from tests.support.engines import (
     GREEDY,
     SAMPLED,

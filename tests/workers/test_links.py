@@ -12,10 +12,10 @@ import pytest
 from instep_core.config import EngineConfig
 from instep_core.messages import Job, LinkClosedError, Sampling
 from instep_core.timers import AwakeClock
-from instep_workers import outbox, switchboard
 from instep_workers import worker as worker_module
-from instep_workers.admission import Limits
-from instep_workers.engine import Engine
+from instep_workers.engine.admission import Limits
+from instep_workers.engine.engine import Engine
+from instep_workers.service import report_buffer, router_links
 from instep_workers.worker import Worker
 from tests.simulator.model import VOCAB_SIZE, Layout, ToyModel, save_model_files
 
@@ -102,8 +102,8 @@ def test_a_stuck_step_shows_in_the_reports_and_idleness_does_not(worker, model):
 
 
 def test_a_first_token_waits_for_no_timer(worker, model, monkeypatch):
-    monkeypatch.setattr(outbox, "JOIN_SECONDS", 3600)
-    monkeypatch.setattr(switchboard, "LOAD_SECONDS", 3600)
+    monkeypatch.setattr(report_buffer, "JOIN_SECONDS", 3600)
+    monkeypatch.setattr(router_links, "LOAD_SECONDS", 3600)
     link, freed = worker.connect(), threading.Event()
     model.on_plan = lambda plan: plan[0].start == 0 or freed.wait()
     worker.receive(link, 0)

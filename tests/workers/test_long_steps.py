@@ -3,8 +3,8 @@
 import pytest
 
 from instep_core.messages import Cancel, Load
-from instep_workers.intake import News
-from instep_workers.switchboard import MOST_EMPTY_STEPS, Switchboard
+from instep_workers.service.command_queue import StepOutput
+from instep_workers.service.router_links import MAX_EMPTY_STEPS, RouterLinks
 from tests.support.engines import fresh_engine, random_prompt
 
 
@@ -13,7 +13,7 @@ class Busy:
 
     def __init__(self):
         self.now, self.ops = 0.0, 0
-        self.board = Switchboard(Load(), 1e9, lambda: self.now, lambda: self.ops)
+        self.board = RouterLinks(Load(), 1e9, lambda: self.now, lambda: self.ops)
         self.board.post(self.board.connect(), [Cancel("a")])
         self.board.take_commands()
 
@@ -24,7 +24,7 @@ class Busy:
 
     def end_step(self, computed_tokens_total):
         load = Load(computed_tokens_total=computed_tokens_total)
-        self.board.publish(News([], [], load, {}, busy=True))
+        self.board.publish(StepOutput([], [], load, {}, busy=True))
 
 
 def test_a_stall_counts_from_the_last_op():
@@ -35,7 +35,7 @@ def test_a_stall_counts_from_the_last_op():
 
 def test_steps_that_run_and_never_commit_are_still_a_stall():
     worker = Busy()
-    for _ in range(MOST_EMPTY_STEPS):
+    for _ in range(MAX_EMPTY_STEPS):
         assert worker.stalled_after(1, ops=1) == 0
         worker.end_step(0)
     assert worker.stalled_after(40, ops=1) == 40

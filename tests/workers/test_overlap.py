@@ -10,7 +10,7 @@ from instep_core.config import EngineConfig
 from instep_core.errors import DeviceFaultError, DeviceFullError
 from instep_kernels.cpu.backend import CpuBackend
 from instep_workers.loading.load import load_model
-from instep_workers.startup import build_engine
+from instep_workers.startup.build import build_engine
 from tests.support.engines import GREEDY, SAMPLED, Driver, fresh_engine, random_prompt
 from tests.support.noise import with_pending_token
 from tests.support.traffic import CONTEXT, outcome, run_traffic

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from instep_core.config import EngineConfig
 from instep_kernels.reference.backend import ReferenceBackend
-from instep_workers.startup import start_engine
+from instep_workers.startup.build import start_engine
 from tests.support.engines import GREEDY, SMALL_VOCAB, Driver, fresh_engine, random_prompt
 from tests.support.models import save_random_model
 from tests.support.oracle import load_oracle, oracle_logprobs, oracle_table

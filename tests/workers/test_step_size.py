@@ -3,10 +3,10 @@
 import pytest
 
 from instep_core.messages import Job, Sampling
-from instep_kernels.sampling import Pick
-from instep_workers.admission import Limits
-from instep_workers.engine import Engine
-from instep_workers.runner import Runner
+from instep_kernels.sampling import SampledToken
+from instep_workers.engine.admission import Limits
+from instep_workers.engine.engine import Engine
+from instep_workers.engine.model_runner import Runner
 from tests.support.toy import ToyMemory
 
 STEP_TOKENS = 256
@@ -23,7 +23,7 @@ class TimedRunner(Runner):
         seconds = sum(self.row_seconds * (1 + at / 2000) for at in positions)
         self.now += seconds
         self.steps.append(({span.seq: len(span.items) for span in plan}, seconds))
-        return [Pick(1, 0.0, [])] * len(draws)
+        return [SampledToken(1, 0.0, [])] * len(draws)
 
 
 def steps_of_a_long_prompt(row_seconds, streams):

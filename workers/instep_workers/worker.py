@@ -14,12 +14,12 @@ from instep_core.messages import Command, Load, Report
 from instep_core.model_files import resolve_model
 from instep_core.timers import AwakeClock
 from instep_core.tokenizer import load_tokenizer
-from instep_workers.grammar import GrammarCompiler
-from instep_workers.host import resident_memory
-from instep_workers.intake import Intake
-from instep_workers.sequence import Constraint
-from instep_workers.startup import start_engine
-from instep_workers.switchboard import Switchboard
+from instep_workers.engine.grammar import GrammarCompiler
+from instep_workers.engine.sequence import Constraint
+from instep_workers.hardware.host import resident_memory
+from instep_workers.service.command_queue import CommandQueue
+from instep_workers.service.router_links import RouterLinks
+from instep_workers.startup.build import start_engine
 
 if TYPE_CHECKING:
     from instep_workers.parallel.rendezvous import Rendezvous
@@ -52,10 +52,10 @@ class Worker:
         tokenizer = load_tokenizer(resolve_model(config.model, config.revision))
         self._grammars = GrammarCompiler(tokenizer, self.info.vocab_size)
         self._grammar_thread = deep_thread("instep-grammar")
-        self._intake = Intake(self._engine, self._compile)
+        self._intake = CommandQueue(self._engine, self._compile)
         # Routers poll at least four times in a lease, and each poll reads the clock.
         self._clock = AwakeClock(lease_seconds / 4)
-        self._board = Switchboard(
+        self._board = RouterLinks(
             self._engine.load(), lease_seconds, self._clock, self._engine.ops_run
         )
         self._thread = threading.Thread(target=self._serve, name="instep-engine", daemon=True)

@@ -17,7 +17,7 @@ from instep_kernels.cpu.recorder import Recorder
 from instep_kernels.cpu.tuner import FetchTuners
 from instep_kernels.host_memory import Arena, untouched_bytes
 from instep_kernels.ops import Backend, Forward, Program
-from instep_kernels.sampling import Draw, Pick
+from instep_kernels.sampling import SampledToken, SampleRequest
 
 _FLOAT_FORMATS = {
     torch.float32: _native.Format.float32,
@@ -104,8 +104,8 @@ class CpuBackend(Backend):
         program.finish(forward(Recorder(program, cache)))
         return _NativeProgram(program, self._device, (self._arena, cache))
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Pick]:
-        return [Pick(*pick) for pick in _native.sample(self._device, logits.numpy(), draws)]
+    def sample(self, logits: torch.Tensor, draws: Sequence[SampleRequest]) -> list[SampledToken]:
+        return [SampledToken(*pick) for pick in _native.sample(self._device, logits.numpy(), draws)]
 
     def ops_run(self) -> int:
         return self._device.ops_run

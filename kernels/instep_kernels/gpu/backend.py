@@ -15,14 +15,14 @@ from instep_kernels.gpu import sampling
 from instep_kernels.gpu.attention.ops import ExactOps, FastOps
 from instep_kernels.gpu.attention.table import AttentionTable
 from instep_kernels.gpu.attention.trial import run_trial
-from instep_kernels.gpu.card import Card, CudaCard
+from instep_kernels.gpu.device import CudaGpu, Gpu
 from instep_kernels.gpu.kernels.deferred import tensor
 from instep_kernels.gpu.kernels.step import Step
 from instep_kernels.gpu.kernels.weights import Packed, pack
 from instep_kernels.gpu.padding import Shape
 from instep_kernels.gpu.program import GpuProgram
 from instep_kernels.ops import Backend, Forward
-from instep_kernels.sampling import Draw, Pick
+from instep_kernels.sampling import SampledToken, SampleRequest
 
 
 class GpuBackend(Backend):
@@ -35,11 +35,11 @@ class GpuBackend(Backend):
         *,
         numerics: Numerics = "exact",
         attention: Attention = "auto",
-        card: Card | None = None,
+        card: Gpu | None = None,
     ) -> None:
         """A CPU serves as the device if TRITON_INTERPRET=1 was set before Triton's import."""
         self.device = device
-        self.card = card or (CudaCard(device) if device.type == "cuda" else Card())
+        self.card = card or (CudaGpu(device) if device.type == "cuda" else Gpu())
         self.attention = AttentionTable(
             self.card.capability, partial(run_trial, self.card), attention, numerics
         )
@@ -77,16 +77,18 @@ class GpuBackend(Backend):
 
         return GpuProgram(self.card, launch, self._feed, tables=self.attention.reads_tables)
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[Pick]:
+    def sample(self, logits: Tensor, draws: Sequence[SampleRequest]) -> list[SampledToken]:
         return self._start(logits, draws)[1]() if draws else []
 
-    def start_sampling(self, logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[Pick]]:
+    def start_sampling(
+        self, logits: Tensor, draws: Sequence[SampleRequest]
+    ) -> Callable[[], list[SampledToken]]:
         self._latest_picks, wait = self._start(logits, draws)
         return wait
 
     def _start(
-        self, logits: Tensor, draws: Sequence[Draw]
-    ) -> tuple[Tensor, Callable[[], list[Pick]]]:
+        self, logits: Tensor, draws: Sequence[SampleRequest]
+    ) -> tuple[Tensor, Callable[[], list[SampledToken]]]:
         with self.card.working():
             picks = sampling.start_picks(self.card, logits, draws, self._latest_picks)
             return picks, sampling.fetch_picks(self.card, picks, draws, logits.shape[1])

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from instep_kernels.batch import Batch, Ints
-from instep_kernels.gpu.card import Array, Card, Recorder, Work, offsets_of
+from instep_kernels.gpu.device import Array, Gpu, Recorder, Work, offsets_of
 from instep_kernels.gpu.kernels.step import NO_IMAGE, Step
 from instep_kernels.gpu.padding import GRAPH_ROWS, Shape, graph_shape, own_shape, padded
 
 _log = logging.getLogger(__name__)
 _FIRST_BUFFER_BYTES = 4 << 20
-_MOST_FAILED_CAPTURES = 3
+_MAX_FAILED_CAPTURES = 3
 
 Launch = Callable[[Step, Shape], Sequence[Tensor]]
 """Starts all of a step's kernels."""
@@ -35,7 +35,7 @@ class GpuProgram:
     """A graph is captured when its shape comes a second time. The first run has then compiled its
     kernels, and made every allocation and check that a capture cannot hold."""
 
-    def __init__(self, card: Card, launch: Launch, feed: Feed, *, tables: bool) -> None:
+    def __init__(self, card: Gpu, launch: Launch, feed: Feed, *, tables: bool) -> None:
         self._card, self._launch, self._feed, self._tables = card, launch, feed, tables
         self._graphs: dict[Shape, _Graph] = {}
         self._recorder: Recorder | None = None
@@ -137,7 +137,7 @@ class GpuProgram:
             self._card.failed_captures += 1
             self._graphs, self._recorder = {}, None
             full = isinstance(error, torch.OutOfMemoryError)
-            self._captures = full and self._card.failed_captures < _MOST_FAILED_CAPTURES
+            self._captures = full and self._card.failed_captures < _MAX_FAILED_CAPTURES
             course = "Starting again with" if self._captures else "Going on without"
             _log.warning("%s CUDA graphs, since a capture failed: %s", course, str(error))
         # A capture cannot take the memory that torch keeps from earlier work, such as an image.

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from instep_kernels.batch import Ints
 from instep_kernels.gpu import sampling_kernels
-from instep_kernels.gpu.card import Array, Card
+from instep_kernels.gpu.device import Array, Gpu
 from instep_kernels.gpu.kernels.launch import launch
 from instep_kernels.noise import position_salt
-from instep_kernels.sampling import Draw, Pick
+from instep_kernels.sampling import SampledToken, SampleRequest
 
 _BLOCK = 2048
 _WARPS = 16
@@ -19,7 +19,9 @@ _FLOAT32 = np.finfo(np.float32)
 _SCALES = float(_FLOAT32.tiny), float(_FLOAT32.max)
 
 
-def start_picks(card: Card, logits: Tensor, draws: Sequence[Draw], last_picks: Tensor) -> Tensor:
+def start_picks(
+    card: Gpu, logits: Tensor, draws: Sequence[SampleRequest], last_picks: Tensor
+) -> Tensor:
     """The picks, still on the card. `last_picks` are those of the step before."""
     rows, vocab = logits.shape
     if rows != len(draws) or not 0 < vocab < 2**sampling_kernels.ID_BITS - _BLOCK:
@@ -39,12 +41,12 @@ def start_picks(card: Card, logits: Tensor, draws: Sequence[Draw], last_picks: T
 
 
 def fetch_picks(
-    card: Card, picks: Tensor, draws: Sequence[Draw], vocab: int
-) -> Callable[[], list[Pick]]:
+    card: Gpu, picks: Tensor, draws: Sequence[SampleRequest], vocab: int
+) -> Callable[[], list[SampledToken]]:
     fetched = card.fetch(picks)
     counts = [min(draw.alternatives or 0, vocab) for draw in draws]
 
-    def wait() -> list[Pick]:
+    def wait() -> list[SampledToken]:
         with card.working():
             pairs = fetched()
         tokens, scores = pairs[..., 0].T.tolist(), pairs.view(np.float32)[..., 1].T.tolist()
@@ -53,14 +55,16 @@ def fetch_picks(
     return wait
 
 
-def feed_picks(card: Card, picks: Tensor, tokens: Tensor, rows: Ints, draws: Ints) -> None:
+def feed_picks(card: Gpu, picks: Tensor, tokens: Tensor, rows: Ints, draws: Ints) -> None:
     if draws.max() >= picks.shape[1]:
         raise ValueError(f"A step awaits draw {draws.max()} of {picks.shape[1]}.")
     arguments = tokens, picks, *card.send([rows, draws]), len(rows)
     launch(sampling_kernels.feed_tokens, (-(-len(rows) // 256),), *arguments, BLOCK=256)
 
 
-def _extend_noise_keys(card: Card, integers: Tensor, draws: Sequence[Draw], picks: Tensor) -> None:
+def _extend_noise_keys(
+    card: Gpu, integers: Tensor, draws: Sequence[SampleRequest], picks: Tensor
+) -> None:
     pending = [
         (row, draw.pending[0], _signed(position_salt(draw.pending[1])))
         for row, draw in enumerate(draws)
@@ -78,12 +82,14 @@ def _signed(bits: int) -> int:
     return bits - (bits >> 63 << 64)
 
 
-def _pick(tokens: list[int], scores: list[float], alternatives: int) -> Pick:
+def _pick(tokens: list[int], scores: list[float], alternatives: int) -> SampledToken:
     listed = slice(1, 1 + alternatives if tokens[0] >= 0 else 1)
-    return Pick(tokens[0], scores[0], list(zip(tokens[listed], scores[listed], strict=True)))
+    return SampledToken(
+        tokens[0], scores[0], list(zip(tokens[listed], scores[listed], strict=True))
+    )
 
 
-def _integers(draw: Draw, vocab: int) -> tuple[int, ...]:
+def _integers(draw: SampleRequest, vocab: int) -> tuple[int, ...]:
     if draw.given is not None:
         _check_tokens(np.array([draw.given]), vocab)
     return (
@@ -94,12 +100,12 @@ def _integers(draw: Draw, vocab: int) -> tuple[int, ...]:
     )
 
 
-def _floats(draw: Draw) -> tuple[float, ...]:
+def _floats(draw: SampleRequest) -> tuple[float, ...]:
     scale = min(max(1 / draw.temperature, _SCALES[0]), _SCALES[1]) if draw.temperature else 0.0
     return scale, draw.top_p, draw.min_p
 
 
-def _adjusted(card: Card, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _adjusted(card: Gpu, logits: Tensor, draws: Sequence[SampleRequest]) -> Tensor:
     vocab = logits.shape[1]
     edits = [
         _edits(draw, row, vocab)
@@ -127,7 +133,7 @@ def _adjusted(card: Card, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     return adjusted
 
 
-def _edits(draw: Draw, row: int, vocab: int) -> tuple[Array, Array]:
+def _edits(draw: SampleRequest, row: int, vocab: int) -> tuple[Array, Array]:
     """Each place once, with all that happens to it."""
     biased = [token for token, _ in draw.logit_bias]
     listed = np.array([*biased, *draw.prompt, *draw.answer], np.int64)

@@ -11,7 +11,7 @@ from instep_kernels.ops import Backend, Forward, Program
 from instep_kernels.reference.ops import ReferenceOps
 from instep_kernels.reference.sampling import pick
 from instep_kernels.reference.weights import ReferenceMatrix, dequantize, round_weights
-from instep_kernels.sampling import Draw, Pick
+from instep_kernels.sampling import SampledToken, SampleRequest
 
 
 class ReferenceBackend(Backend):
@@ -39,5 +39,5 @@ class ReferenceBackend(Backend):
     def compile(self, forward: Forward, cache: CacheMemory | None = None) -> Program:
         return lambda batch: forward(ReferenceOps(batch, cache))
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Pick]:
+    def sample(self, logits: torch.Tensor, draws: Sequence[SampleRequest]) -> list[SampledToken]:
         return [pick(row, draw) for row, draw in zip(logits, draws, strict=True)]

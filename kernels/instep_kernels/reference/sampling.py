@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from instep_kernels.noise import uniform_noise
-from instep_kernels.sampling import Draw, Pick
+from instep_kernels.sampling import SampledToken, SampleRequest
 
 
-def adjusted_logits(logits: torch.Tensor, draw: Draw) -> torch.Tensor:
+def adjusted_logits(logits: torch.Tensor, draw: SampleRequest) -> torch.Tensor:
     adjusted = logits.double().clone()
     for token, bias in draw.logit_bias:
         adjusted[token] += bias
@@ -24,7 +24,7 @@ def adjusted_logits(logits: torch.Tensor, draw: Draw) -> torch.Tensor:
     return adjusted
 
 
-def filtered_logits(logits: torch.Tensor, draw: Draw) -> torch.Tensor:
+def filtered_logits(logits: torch.Tensor, draw: SampleRequest) -> torch.Tensor:
     """Over the temperature, with minus infinity for each token that a filter drops."""
     ranked, order = (logits / draw.temperature).sort(descending=True, stable=True)
     if draw.top_k:
@@ -36,7 +36,7 @@ def filtered_logits(logits: torch.Tensor, draw: Draw) -> torch.Tensor:
     return torch.empty_like(ranked).scatter(0, order, ranked.masked_fill(dropped, -torch.inf))
 
 
-def _choose(logits: torch.Tensor, draw: Draw) -> int:
+def _choose(logits: torch.Tensor, draw: SampleRequest) -> int:
     scores = adjusted_logits(logits, draw)
     if scores.max() == -torch.inf:
         return -1
@@ -46,12 +46,14 @@ def _choose(logits: torch.Tensor, draw: Draw) -> int:
     return int(scores.argmax())
 
 
-def pick(logits: torch.Tensor, draw: Draw) -> Pick:
+def pick(logits: torch.Tensor, draw: SampleRequest) -> SampledToken:
     if not logits.isfinite().all():
-        return Pick(-1, 0.0, [])
+        return SampledToken(-1, 0.0, [])
     token = _choose(logits, draw) if draw.given is None else draw.given
     if draw.alternatives is None or token < 0:
-        return Pick(token, 0.0, [])
+        return SampledToken(token, 0.0, [])
     logprobs = logits.double().log_softmax(0).float()
     best = logits.argsort(descending=True, stable=True)[: draw.alternatives].tolist()
-    return Pick(token, float(logprobs[token]), [(other, float(logprobs[other])) for other in best])
+    return SampledToken(
+        token, float(logprobs[token]), [(other, float(logprobs[other])) for other in best]
+    )

@@ -4,8 +4,8 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from instep_router.access.request_context import REQUEST_ID_HEADER
 from instep_router.access.sites import Sites
-from instep_router.exchange import REQUEST_ID_HEADER
 
 
 class Cors:

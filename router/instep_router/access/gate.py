@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping
 
 from instep_core.errors import AuthenticationError, InstepError, PermissionDeniedError
 from instep_router.access.config import Access, key_digest
+from instep_router.access.request_context import Caller, current_request
 from instep_router.access.sites import Authority, is_loopback
-from instep_router.checks import quote
-from instep_router.exchange import Caller, current_exchange
-from instep_router.options import check_salt
+from instep_router.limits.validation import quote
+from instep_router.requests.sampling import check_salt
 
 _HOW = "Send one as 'Authorization: Bearer KEY'. instep's own clients read INSTEP_API_KEY."
 # Beginnings of the names of headers by which a proxy says that it passes a request on.
@@ -82,7 +82,7 @@ def identify(access: Access, authorization: str | None, *, local: bool = False) 
 
 
 def require_admin(access: Access) -> None:
-    if current_exchange().caller.admin:
+    if current_request().caller.admin:
         return
     if not access.admin_keys and not access.api_keys:
         raise PermissionDeniedError(
@@ -103,14 +103,14 @@ def require_admin(access: Access) -> None:
 
 def require_caller(access: Access) -> None:
     """Work that has lost its caller must not run in a cache that no key owns."""
-    if access.api_keys and not current_exchange().caller.owner:
+    if access.api_keys and not current_request().caller.owner:
         raise InstepError("This server has API keys, and the request has no known caller.")
 
 
 def private_salt(cache_salt: str) -> str:
     """Keeps each key's cached prefixes apart, since a hit tells that a prompt was sent before."""
     check_salt(cache_salt)
-    owner = current_exchange().caller.owner
+    owner = current_request().caller.owner
     return hashlib.sha256(f"{owner}:{cache_salt}".encode()).hexdigest() if owner else cache_salt
 
 

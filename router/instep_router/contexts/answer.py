@@ -4,9 +4,9 @@ from collections.abc import Awaitable, Callable
 from typing import Self
 
 from instep_router.contexts.context import Context
-from instep_router.events import Delta
-from instep_router.generation import Generation
-from instep_router.request import Encoded
+from instep_router.requests.generation import Generation
+from instep_router.types.events import Delta
+from instep_router.types.request import Encoded
 
 
 class ContextAnswer:

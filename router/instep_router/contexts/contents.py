@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from instep_core.errors import ContextLengthError, InvalidRequestError
-from instep_router.checks import check_text, check_token_ids
 from instep_router.contexts.context import Context
 from instep_router.contexts.conversation import append_messages
-from instep_router.continuation import encode_continuation
-from instep_router.replies.wishes import ToolUse
-from instep_router.request import Chat, Encoded
+from instep_router.limits.validation import check_text, check_token_ids
+from instep_router.prompts.continuation import encode_continuation
 from instep_router.router import Router
-from instep_router.text.messages import Message, Tool
+from instep_router.types.messages import Message, Tool
+from instep_router.types.output_spec import ToolUse
+from instep_router.types.request import Chat, Encoded
 
 _KINDS = ("text", "tokens", "messages", "images")
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from instep_core.errors import InvalidRequestError
 from instep_core.messages import ImageSpan
-from instep_router.request import Encoded
+from instep_router.types.request import Encoded
 
 OPENING = "opening"
 """The role of the tokens with which a template hands the word to the assistant."""

@@ -11,10 +11,10 @@ from dataclasses import replace
 from instep_core.errors import InvalidRequestError
 from instep_core.tokenizer import Tokenizer
 from instep_router.contexts.context import OPENING, Context, Turn
-from instep_router.request import Chat, Encoded
+from instep_router.prompts.chat.tool_rounds import result_as_text
 from instep_router.router import Router
-from instep_router.text.messages import Message, ToolCall
-from instep_router.text.tool_rounds import result_as_text
+from instep_router.types.messages import Message, ToolCall
+from instep_router.types.request import Chat, Encoded
 
 # Tokenizers seldom join a digit to what follows it.
 _MARK = "stand-in 7391"

@@ -17,7 +17,6 @@ from instep_core.errors import (
     RequestTooLargeError,
 )
 from instep_router.access.gate import private_salt
-from instep_router.checks import quote
 from instep_router.contexts import format
 from instep_router.contexts.answer import ContextAnswer
 from instep_router.contexts.contents import Contents, append_contents
@@ -27,9 +26,10 @@ from instep_router.contexts.redis_backend import RedisBackend
 from instep_router.contexts.store import Backend, BusyError, LeaseLostError, Store, stored_name
 from instep_router.contexts.table_backend import TableBackend, TableCall, own_table
 from instep_router.contexts.warming import Warmer
-from instep_router.options import check_salt
-from instep_router.request import Request
+from instep_router.limits.validation import quote
+from instep_router.requests.sampling import check_salt
 from instep_router.router import Router
+from instep_router.types.request import Request
 
 logger = logging.getLogger(__name__)
 

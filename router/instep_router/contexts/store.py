@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from instep_core.errors import ConflictError, OverloadedError, UnavailableError
+from instep_router.access.request_context import current_request
 from instep_router.config import RouterConfig
 from instep_router.contexts.table import Outcome, digest
-from instep_router.exchange import current_exchange
 
 LEASE_SECONDS = 10.0
 LARGE_BYTES = 100_000
@@ -22,7 +22,7 @@ _CLOSE_SECONDS = 2.0
 
 def stored_name(name: str) -> str:
     """Each key has names of its own. No name has a slash, so none can pass for another key's."""
-    owner = current_exchange().caller.owner
+    owner = current_request().caller.owner
     return f"{owner}/{name}" if owner else name
 
 

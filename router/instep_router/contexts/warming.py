@@ -5,10 +5,10 @@ import contextlib
 from dataclasses import replace
 
 from instep_core.errors import InstepError
+from instep_router.access.request_context import current_request, serving
 from instep_router.contexts.context import Context
-from instep_router.exchange import current_exchange, serving
-from instep_router.request import Options, Request
 from instep_router.router import Router
+from instep_router.types.request import Options, Request
 
 MAX_RUNNING = 2
 MAX_PENDING = 32
@@ -26,7 +26,7 @@ class Warmer:
         self.stop(name)
         if context.tokens and len(self._tasks) < MAX_PENDING:
             # In a copy, so that this work is not taken for the request's own answer.
-            with serving(replace(current_exchange())):
+            with serving(replace(current_request())):
                 self._tasks[name] = asyncio.create_task(self._compute(name, context))
 
     def stop(self, name: str) -> None:

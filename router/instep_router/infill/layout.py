@@ -7,9 +7,9 @@ from itertools import pairwise
 
 from instep_core.errors import ContextLengthError
 from instep_core.tokenizer import Tokenizer
-from instep_router.continuation import encode_continuation
 from instep_router.infill.tokens import InfillTokens
-from instep_router.request import Encoded
+from instep_router.prompts.continuation import encode_continuation
+from instep_router.types.request import Encoded
 
 _Tokens = tuple[int, ...]
 

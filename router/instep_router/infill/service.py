@@ -3,16 +3,16 @@
 from dataclasses import replace
 
 from instep_core.errors import ContextLengthError, InvalidRequestError
-from instep_router.checks import check_count
 from instep_router.infill.layout import Gap, Layout
 from instep_router.infill.tokens import find_infill_tokens
-from instep_router.options import DEFAULT_COMPLETION_TOKENS
-from instep_router.request import Options, Prompt, Request
+from instep_router.limits.validation import check_count
+from instep_router.requests.sampling import DEFAULT_COMPLETION_TOKENS
 from instep_router.router import Router
+from instep_router.types.request import Options, Prompt, Request
 
 MAX_FILES = 1024
 DEFAULT_INFILL_TOKENS = 128
-_MOST_RESERVED_TOKENS = 256
+_MAX_RESERVED_TOKENS = 256
 _SIZE_PER_FILE = 64
 
 
@@ -31,7 +31,7 @@ class Infill:
         check_count("files", len(gap.files), MAX_FILES)
         max_context = self.max_context()
         wanted = DEFAULT_INFILL_TOKENS if options.max_tokens is None else options.max_tokens
-        reserved = min(max(wanted, 0), _MOST_RESERVED_TOKENS, max_context // 4)
+        reserved = min(max(wanted, 0), _MAX_RESERVED_TOKENS, max_context // 4)
         window = min(self._router.config.infill_window or max_context, max_context - reserved)
         size = gap.characters + _SIZE_PER_FILE * len(gap.files)
         prompt, truncated = await self._router.offload(size, lambda: layout.build(gap, window))

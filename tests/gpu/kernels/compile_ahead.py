@@ -23,13 +23,13 @@ from instep_kernels.comparisons import LARGE_CASES
 from instep_kernels.comparisons.case import Weights
 from instep_kernels.gpu import sampling
 from instep_kernels.gpu.backend import GpuBackend
-from instep_kernels.gpu.card import Card
+from instep_kernels.gpu.device import Gpu
 from instep_kernels.gpu.kernels.deferred import tensor
 from instep_kernels.gpu.kernels.fast import FastTritonOps
 from instep_kernels.gpu.kernels.launch import KERNELS, redirected
 from instep_kernels.gpu.kernels.ops import TritonOps
 from instep_kernels.gpu.kernels.step import Step
-from instep_kernels.sampling import Draw
+from instep_kernels.sampling import SampleRequest
 
 # One for each tile of a product.
 ROWS = (1, 64, 2048)
@@ -97,8 +97,8 @@ def run_case(case, ops):
 
 
 def run_sampling():
-    card = Card()
-    draw = Draw(logit_bias=[(1, 1.0)], allowed=np.ones(4, np.int32), pending=(0, 1))
+    card = Gpu()
+    draw = SampleRequest(logit_bias=[(1, 1.0)], allowed=np.ones(4, np.int32), pending=(0, 1))
     last_picks = torch.zeros(1, 1, 2, dtype=torch.int32)
     picks = sampling.start_picks(card, torch.zeros(1, VOCABULARY), [draw], last_picks)
     first = np.zeros(1, np.int32)

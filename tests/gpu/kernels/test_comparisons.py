@@ -58,7 +58,7 @@ def test_fast_ops_match_the_reference(device, name, expected):
 
 
 def test_split_attention_merges_parts_that_each_hold_keys(device, monkeypatch):
-    monkeypatch.setattr(attention, "_MOST_PARTS", 4)
+    monkeypatch.setattr(attention, "_MAX_PARTS", 4)
     case = dense.attention(KvLayer(1, 16), 1, 70, torch.float32)
     outcome = compare(case, GpuBackend(device, numerics="fast", attention="triton"))
     assert outcome.close, outcome

@@ -5,7 +5,7 @@ import pytest
 from instep_core.errors import AuthenticationError, ConfigError, PermissionDeniedError
 from instep_router.access.config import read_access
 from instep_router.access.gate import identify, require_admin
-from instep_router.exchange import Exchange, serving
+from instep_router.access.request_context import RequestContext, serving
 from tests.support.tls import issue_certificates
 
 
@@ -65,7 +65,7 @@ def test_what_each_remote_caller_may_do(flags, outcomes):
 
     def outcome(header):
         try:
-            with serving(Exchange(request_id="", caller=identify(access, header))):
+            with serving(RequestContext(request_id="", caller=identify(access, header))):
                 require_admin(access)
         except AuthenticationError:
             return "refused"

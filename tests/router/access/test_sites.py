@@ -13,11 +13,11 @@ from instep_proto.v1.cluster_pb2 import GetClusterRequest, ScaleRequest
 from instep_proto.v1.cluster_pb2_grpc import ClusterServiceStub
 from instep_router.access.config import read_access
 from instep_router.access.sites import Sites
-from instep_router.grpc import guard
-from instep_router.http.app import create_app
-from instep_router.journal import Journal
-from instep_router.mounts import Mounts
-from instep_router.request import Options, Request
+from instep_router.frontends.grpc import interceptor
+from instep_router.frontends.http.app import create_app
+from instep_router.observability.access_log import AccessLog
+from instep_router.services import Services
+from instep_router.types.request import Options, Request
 from tests.support.contexts import ok, refusal
 from tests.support.control import RecordedControl
 from tests.support.fake_worker import FakeWorker, serve
@@ -231,7 +231,7 @@ def test_a_caller_behind_a_local_proxy_does_not_administer(http, cluster, orders
 def test_only_a_loopback_connection_administers(served, orders, peer, status):
     async def ask():
         router = served.server.router
-        app = create_app(router, Mounts(journal=Journal(CollectorRegistry(), None)))
+        app = create_app(router, Services(journal=AccessLog(CollectorRegistry(), None)))
         transport = httpx.ASGITransport(app, client=(peer, 5000))
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
             return await client.post(SCALE, json={"workers": 3})
@@ -241,7 +241,7 @@ def test_only_a_loopback_connection_administers(served, orders, peer, status):
 
 
 def test_grpc_refuses_a_remote_administrator(cluster, orders, monkeypatch):
-    monkeypatch.setattr(guard, "_peer", lambda _: "192.0.2.7")
+    monkeypatch.setattr(interceptor, "_peer", lambda _: "192.0.2.7")
     assert "--admin-key" in cluster.Scale.future(ScaleRequest(workers=3)).details()
     assert cluster.GetCluster(GetClusterRequest()).workers
     assert orders == []

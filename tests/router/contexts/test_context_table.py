@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from instep_cluster import context_actor
+from instep_cluster.actors import context_actor
 from instep_router.contexts import service, table
 from instep_router.contexts.table import ContextTable, digest
 from tests.support.contexts import CONTEXTS, ContextClient, refusal

@@ -5,7 +5,7 @@ import pytest
 from instep_proto.v1 import cluster_pb2, generation_pb2
 from instep_proto.v1 import inference_pb2 as pb
 from instep_proto.v1.cluster_pb2_grpc import ClusterServiceStub
-from instep_router.request import Options
+from instep_router.types.request import Options
 from tests.support.fake_worker import END_TOKEN, MODEL, fake_score
 
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Café 🙂"}]
@@ -42,7 +42,8 @@ def take_jobs(worker):
 def test_the_protocol_has_every_option_of_the_router():
     names = {field.name for field in dataclasses.fields(Options)}
     assert set(generation_pb2.Options.DESCRIPTOR.fields_by_name) == names
-    assert names == {*EVERY_OPTION, "structure"}  # HTTP spells that one in other ways.
+    # HTTP spells a structure in other ways, and a fingerprint depends on the worker.
+    assert names == {*EVERY_OPTION, "structure", "system_fingerprint"}
 
 
 @pytest.mark.parametrize(
@@ -148,7 +149,9 @@ def test_a_stream_adds_up_to_the_whole_reply(front, call, prompt):
     assert choices[1].finish_reason == generation_pb2.FINISH_REASON_LENGTH
     assert (last.usage, list(last.choices)) == (whole.usage, [])
     assert not any(piece.HasField("usage") for piece in pieces)
-    assert {(m.seed, m.system_fingerprint) for m in messages} == {(whole.seed, front.served.fingerprint())}
+    assert {(m.seed, m.system_fingerprint) for m in messages} == {
+        (whole.seed, front.served.fingerprint())
+    }
 
 
 def test_tokenize_gives_what_chat_reads(front):
@@ -176,7 +179,11 @@ def test_models_and_workers_are_listed(front):
     cluster = ClusterServiceStub(front.channel).GetCluster(cluster_pb2.GetClusterRequest())
     front.served.call(front.served.server.detach, "w1")
 
-    assert (model.id, model.max_context, model.system_fingerprint) == (MODEL, 512, front.served.fingerprint())
+    assert (model.id, model.max_context, model.system_fingerprint) == (
+        MODEL,
+        512,
+        front.served.fingerprint(),
+    )
     ready, starting = sorted(cluster.workers, key=lambda worker: worker.id)
     assert (ready.id, ready.state, ready.pid) == ("w0", cluster_pb2.WORKER_STATE_READY, 4242)
     assert starting.state == cluster_pb2.WORKER_STATE_STARTING

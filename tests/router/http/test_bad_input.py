@@ -6,7 +6,12 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from instep_router.http.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from instep_router.frontends.http.schemas import (
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    TokenizeBody,
+)
 from tests.support.router_client import CHAT, COMPLETIONS, HELLO
 
 VALID = {

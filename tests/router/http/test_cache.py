@@ -7,7 +7,7 @@ from instep_core.errors import UnavailableError
 from instep_core.messages import Probe, ResetCache
 from instep_proto.v1.cluster_pb2 import ResetCacheRequest
 from instep_proto.v1.cluster_pb2_grpc import ClusterServiceStub
-from instep_router.request import Encoded
+from instep_router.types.request import Encoded
 from tests.support.fake_worker import FakeWorker, wait_until
 from tests.support.router_client import events
 

@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from instep._messages import read_messages
+from instep._api.messages import read_messages
 from instep_core.errors import InvalidRequestError
 from tests.support.fake_worker import FakeWorker, serve, wait_until
 from tests.support.router_client import HELLO, RouterClient
@@ -104,7 +104,7 @@ def test_a_refusals_log_line_names_the_field(client, caplog, options, logged):
     def lines():
         return [r for r in caplog.records if getattr(r, "code", "") == "invalid_request"]
 
-    with caplog.at_level(logging.INFO, "instep_router.journal"):
+    with caplog.at_level(logging.INFO, "instep_router.observability.access_log"):
         request_id = client.complete(**options).headers["x-request-id"]
         wait_until(lambda: any(line.request_id == request_id for line in lines()))
     assert getattr(lines()[-1], "param", None) == logged

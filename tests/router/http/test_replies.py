@@ -4,7 +4,7 @@ import openai
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from instep_core.messages import Score
+from instep_core.messages import Logprob
 from tests.support.fake_worker import END_TOKEN, MODEL, fake_score
 from tests.support.router_client import HELLO, events
 
@@ -45,7 +45,9 @@ def test_streamed_chat(served, client, script):
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == TEXT
     assert [c.choices[0].finish_reason for c in chunks] == [None] * (len(chunks) - 1) + ["stop"]
     assert (last.choices, last.usage.completion_tokens) == ([], len(script))
-    assert {(c.id, c.seed, c.system_fingerprint) for c in chunks} == {(last.id, 7, served.fingerprint())}
+    assert {(c.id, c.seed, c.system_fingerprint) for c in chunks} == {
+        (last.id, 7, served.fingerprint())
+    }
 
 
 def test_chat_replies_fit_openais_own_types(client, script):
@@ -135,12 +137,12 @@ def test_zero_max_tokens_only_scores_a_prompt_that_fills_the_context(client, wor
 
 
 def test_logprobs_are_never_infinite_or_nan(client, worker):
-    worker.score = lambda token, _: Score(-math.inf, ((token + 1, -0.5), (token + 2, -math.inf)))
+    worker.score = lambda token, _: Logprob(-math.inf, ((token + 1, -0.5), (token + 2, -math.inf)))
     [entry] = client.chat(logprobs=True, max_tokens=1).json()["choices"][0]["logprobs"]["content"]
     assert entry["logprob"] == -9999
     assert [top["logprob"] for top in entry["top_logprobs"]] == [-0.5, -9999]
 
-    worker.score = lambda *_: Score(math.nan)
+    worker.score = lambda *_: Logprob(math.nan)
     assert "not a number" in client.chat(logprobs=True).json()["error"]["message"]
 
 

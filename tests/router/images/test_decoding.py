@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from PIL import ExifTags, Image, ImageCms
 from transformers.image_utils import load_image
 
-from instep_router.images import avif
-from instep_router.images.decoding import FORMATS, decode
-from instep_router.images.errors import ImageError
+from instep_router.prompts.images import avif
+from instep_router.prompts.images.decoding import FORMATS, decode
+from instep_router.prompts.images.errors import ImageError
 from tests.support.pictures import noise, saved
 
 WHITE, RED = [255, 255, 255], [255, 0, 0]

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from instep_core.errors import ConfigError
-from instep_router.images.urls import parse_hosts
+from instep_router.prompts.images.urls import parse_hosts
 from tests.support.pictures import asking, noise, saved
 
 FILE = saved(noise())

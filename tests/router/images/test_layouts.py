@@ -13,7 +13,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 from instep_core.errors import ConfigError
 from instep_core.model_files import resolve_model
 from instep_core.tokenizer import load_tokenizer
-from instep_router.images.layouts import layout_of
+from instep_router.prompts.images.layouts import layout_of
 from tests.support.pictures import asking, noise
 from tests.support.vision import REAL_VISION_MODEL
 
@@ -122,5 +122,5 @@ def test_unusable_settings_stop_start_up(models):
 def test_the_router_imports_neither_torch_nor_transformers():
     command = [sys.executable, "-c", "import sys, instep_router.server; print(*sys.modules)"]
     modules = subprocess.check_output(command, text=True).split()
-    assert "instep_router.images.layouts" in modules
+    assert "instep_router.prompts.images.layouts" in modules
     assert {"torch", "transformers"}.isdisjoint(modules)

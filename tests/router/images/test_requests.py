@@ -8,9 +8,9 @@ import grpc
 import pytest
 from PIL import ExifTags, Image
 
-from instep_core.prefixes import milestones
+from instep_core.prefixes import prefix_hashes
 from instep_proto.v1 import inference_pb2 as pb
-from instep_router.images import loader
+from instep_router.prompts.images import loader
 from tests.support.fake_worker import MODEL, wait_until
 from tests.support.pictures import asking, image_part, noise, saved
 from tests.support.router_client import CHAT
@@ -108,13 +108,13 @@ def test_kept_and_queued_pixels_are_bounded(front, folders, make_front, decodes)
 def test_routing_tells_images_and_salts_apart(front):
     text = {"role": "system", "content": "Be brief. " * 12}
     one, other = (front.job_for(text, asking(noise(seed=seed))) for seed in (0, 1))
-    names = set(milestones(one.prompt, one.images, ""))
+    names = set(prefix_hashes(one.prompt, one.images, ""))
     before = {(end, name) for end, name in names if end <= one.images[0].start}
 
     assert one.prompt == other.prompt
     assert set() < before < names
-    assert names & set(milestones(other.prompt, other.images, "")) == before
-    assert names.isdisjoint(milestones(one.prompt, one.images, "tenant"))
+    assert names & set(prefix_hashes(other.prompt, other.images, "")) == before
+    assert names.isdisjoint(prefix_hashes(one.prompt, one.images, "tenant"))
 
 
 def test_data_urls_as_clients_write_them(front):

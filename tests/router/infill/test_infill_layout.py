@@ -3,9 +3,9 @@
 import pytest
 
 from instep_core.tokenizer import load_tokenizer
-from instep_router.continuation import encode_continuation
 from instep_router.infill.layout import Gap, Layout
 from instep_router.infill.tokens import find_infill_tokens
+from instep_router.prompts.continuation import encode_continuation
 from tests.support.tokenizer_styles import STYLES, save_tokenizer
 
 

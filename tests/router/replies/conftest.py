@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from instep_router.replies.planner import ReplyPlanner
-from instep_router.text.chat import ChatTemplate, Message
+from instep_router.outputs.planner import ReplyPlanner
+from instep_router.prompts.chat.chat import ChatTemplate, Message
 from tests.support.tool_templates import TEMPLATES, marker_tokenizer
 
 

@@ -4,10 +4,10 @@ import psutil
 import pytest
 
 from instep_core.errors import RequestTooLargeError
-from instep_router.replies import compiler
-from instep_router.replies.order import GrammarOrder
-from instep_router.replies.parser import ReplyLayout
-from instep_router.replies.wishes import Structure, ToolUse
+from instep_router.outputs import compiler
+from instep_router.outputs.order import GrammarOrder
+from instep_router.outputs.parser import ReplyLayout
+from instep_router.types.output_spec import Structure, ToolUse
 
 
 def order(kind, value):

@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 
 from instep_core.model_files import resolve_model
 from instep_core.tokenizer import load_tokenizer
-from instep_router.text.messages import Tool, template_tool
+from instep_router.types.messages import Tool, template_tool
 from tests.support.fake_worker import END_TOKEN, MODEL, FakeWorker, serve
 from tests.support.local import serve_local
 from tests.support.models import save_random_model

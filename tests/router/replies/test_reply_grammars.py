@@ -9,11 +9,11 @@ import pytest
 
 from instep_core.deep_thread import deep_thread
 from instep_core.errors import InvalidRequestError
-from instep_router.replies.planner import ReplyPlanner
-from instep_router.replies.structures import MAX_CHARACTERS, MAX_TERMINAL_DEPTH
-from instep_router.replies.wishes import Structure, ToolUse
-from instep_router.text.chat import ChatTemplate
-from instep_router.text.messages import Tool, ToolCall
+from instep_router.outputs.planner import ReplyPlanner
+from instep_router.outputs.structures import MAX_CHARACTERS, MAX_TERMINAL_DEPTH
+from instep_router.prompts.chat.chat import ChatTemplate
+from instep_router.types.messages import Tool, ToolCall
+from instep_router.types.output_spec import Structure, ToolUse
 from tests.support.grammar_walks import accepts, allowed, constraint_for, walks
 from tests.support.tool_templates import TOOLS, WEATHER
 

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from instep_router.replies.deltas import join_calls, join_deltas
-from instep_router.replies.parser import ReplyParser
-from instep_router.replies.wishes import ToolUse
-from instep_router.text.messages import ToolCall
+from instep_router.outputs.parser import ReplyParser
+from instep_router.types.deltas import join_calls, join_deltas
+from instep_router.types.messages import ToolCall
+from instep_router.types.output_spec import ToolUse
 from tests.support.tool_templates import TOOLS, Parsed, parse_tokens
 
 seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None)

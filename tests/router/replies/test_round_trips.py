@@ -2,9 +2,9 @@
 
 import pytest
 
-from instep_router.replies.dialects import call_format, reasoning_format
-from instep_router.replies.layout import ReplyLayout
-from instep_router.text.jinja import compile_template
+from instep_router.outputs.dialects import call_format, reasoning_format
+from instep_router.outputs.layout import ReplyLayout
+from instep_router.prompts.chat.jinja import compile_template
 from tests.support import llama_cpp
 from tests.support.tool_arguments import check_round_trips, check_slips
 from tests.support.tool_templates import TEMPLATES

@@ -20,11 +20,11 @@ import pydantic
 import pytest
 
 from instep_core.errors import InvalidRequestError
-from instep_router.replies import patterns
-from instep_router.replies.order import GrammarOrder
-from instep_router.replies.planner import ReplyPlan
-from instep_router.replies.wishes import Structure, ToolUse
-from instep_router.text.messages import Tool, ToolCall
+from instep_router.outputs import patterns
+from instep_router.outputs.order import GrammarOrder
+from instep_router.outputs.planner import ReplyPlan
+from instep_router.types.messages import Tool, ToolCall
+from instep_router.types.output_spec import Structure, ToolUse
 from tests import support
 from tests.support.grammar_walks import accepts, walks
 from tests.support.tool_arguments import random_calls

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from instep_router.replies.dialects import CHANNEL, GEMMA, HERMES, LFM2, LFM2_RAW, THINK, XML
-from instep_router.replies.layout import ReplyLayout
-from instep_router.text.messages import Tool
+from instep_router.outputs.dialects import CHANNEL, GEMMA, HERMES, LFM2, LFM2_RAW, THINK, XML
+from instep_router.outputs.layout import ReplyLayout
+from instep_router.types.messages import Tool
 from tests.support.tool_arguments import parse_pieces
 from tests.support.tool_templates import TOOLS, Parsed
 

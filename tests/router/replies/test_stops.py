@@ -2,8 +2,8 @@
 
 import pytest
 
-from instep_router.replies.deltas import join_deltas
-from instep_router.replies.wishes import ToolUse
+from instep_router.types.deltas import join_deltas
+from instep_router.types.output_spec import ToolUse
 
 
 def stopped_reply(family, text, stop):

@@ -6,11 +6,11 @@ from dataclasses import replace
 import jsonschema
 import pytest
 
-from instep._messages import _tool
+from instep._api.messages import _tool
 from instep_proto.v1 import inference_pb2 as pb
-from instep_router.grpc.wishes import read_tool_use
-from instep_router.replies.wishes import ToolUse
-from instep_router.text.messages import Tool, ToolCall
+from instep_router.frontends.grpc.output_spec import read_tool_use
+from instep_router.types.messages import Tool, ToolCall
+from instep_router.types.output_spec import ToolUse
 from tests.support.grammar_walks import accepts, walks
 from tests.support.tool_templates import WEATHER, parse_tokens
 

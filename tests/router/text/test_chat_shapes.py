@@ -7,8 +7,8 @@ from transformers import AutoTokenizer
 
 from instep_core.errors import ConfigError, InvalidRequestError, RequestTooLargeError
 from instep_core.tokenizer import load_tokenizer
-from instep_router.text.chat import ChatTemplate
-from instep_router.text.messages import ImagePart, Message, Tool, ToolCall, template_tool
+from instep_router.prompts.chat.chat import ChatTemplate
+from instep_router.types.messages import ImagePart, Message, Tool, ToolCall, template_tool
 from tests.support.tokenizer_styles import CHATML, save_tokenizer
 from tests.support.tool_templates import TEMPLATES, TOOLS, marker_tokenizer
 

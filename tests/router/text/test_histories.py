@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from instep_router.text.chat import ChatTemplate
-from instep_router.text.json_data import read_arguments
-from instep_router.text.messages import ImagePart, Message
+from instep_router.prompts.chat.chat import ChatTemplate
+from instep_router.prompts.chat.json_data import read_arguments
+from instep_router.types.messages import ImagePart, Message
 from tests.support.histories import AGENT_TOOLS, HISTORIES, assistant, call, result, system, user
 from tests.support.tokenizer_styles import CHATML
 from tests.support.tool_templates import TEMPLATES, marker_tokenizer

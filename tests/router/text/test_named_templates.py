@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 from instep_core.model_files import resolve_model
 from instep_core.tokenizer import load_tokenizer
-from instep_router.text.chat import ChatTemplate
+from instep_router.prompts.chat.chat import ChatTemplate
 from tests.support.gguf_files import stub_model
 from tests.support.histories import AGENT_TOOLS, HISTORIES, user
 from tests.support.tokenizer_styles import CHATML, save_tokenizer

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from instep_core.tokenizer import load_tokenizer
-from instep_router.text.stream import TextStream
+from instep_router.outputs.detokenizer import TextStream
 from tests.support.tokenizer_styles import save_tokenizer
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)

@@ -13,7 +13,7 @@ from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError, DeviceFaultError
 from instep_workers.parallel.rendezvous import Rendezvous, call_leader
 from instep_workers.parallel.stage import Stage
-from instep_workers.startup import start_engine
+from instep_workers.startup.build import start_engine
 from tests.support.engines import GREEDY, Driver, fresh_engine, random_prompt
 from tests.support.ranks import PIPELINE, TENSOR
 from tests.support.server import eventually

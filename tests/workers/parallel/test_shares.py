@@ -110,7 +110,7 @@ def test_the_drafter_must_fit_too(tmp_path, monkeypatch, name):
     alone = EngineConfig(model=str(target))
     files = find_model(alone)
     needed = 4 * Source(files, alone).weights(Share()).total()
-    monkeypatch.setattr("instep_workers.host.free_memory", lambda: needed)
+    monkeypatch.setattr("instep_workers.hardware.host.free_memory", lambda: needed)
     load_model(alone, CpuBackend())
     with pytest.raises(ConfigError, match="and its drafter need"):
         check_workers_fit(files, EngineConfig(model=str(target), draft=str(draft)))

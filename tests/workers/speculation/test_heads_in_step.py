@@ -11,8 +11,8 @@ from instep_kernels.cache_layers import PAGE_TOKENS
 from instep_kernels.reference.backend import ReferenceBackend
 from instep_workers.check.models.pairs import HEAD_PAIRS
 from instep_workers.check.models.text import save_target
-from instep_workers.speculation.drafter import GuessSampler
-from instep_workers.startup import start_engine
+from instep_workers.speculation.drafter import DraftSampler
+from instep_workers.startup.build import start_engine
 from tests.support.engines import Driver, fresh_engine, random_prompt
 from tests.support.proposals import BIASED, assert_agree, drafting_engine, record
 from tests.support.vision import SMALL_IMAGE_TOKEN, image_prompt, random_image
@@ -55,7 +55,7 @@ def test_the_same_logits_cold_cached_chunked_and_crowded(saved_pair, pair, share
 @pytest.mark.parametrize("pair", KINDS)
 def test_a_failed_round_is_asked_for_again(saved_pair, pair):
     target, draft = saved_pair(pair)
-    prompts, sample, seen = [text(20), text(9, seed=1)], GuessSampler.__call__, []
+    prompts, sample, seen = [text(20), text(9, seed=1)], DraftSampler.__call__, []
 
     def failing(self, logits, sequences):
         if len(sequences) > 1:
@@ -64,7 +64,7 @@ def test_a_failed_round_is_asked_for_again(saved_pair, pair):
             seen.append(self._in_target_ids(logits)[0].clone())
         return sample(self, logits, sequences)
 
-    with patch.object(GuessSampler, "__call__", failing):
+    with patch.object(DraftSampler, "__call__", failing):
         drafting_engine(target, draft).generate_all(prompts, BIASED)
     _, alone = record(drafting_engine(target, draft), prompts[0])
     for row, proposal in zip(seen, alone, strict=True):

@@ -6,7 +6,7 @@ import pytest
 
 from instep_core.errors import ConfigError
 from instep_workers.check.models.text import save_blurred_copy, save_target
-from instep_workers.speculation.drafter import Drafter, Guess
+from instep_workers.speculation.drafter import Drafter, DraftToken
 from instep_workers.speculation.speculator import Speculator
 from tests.support.engines import GREEDY, SAMPLED, SMALL_VOCAB, fresh_engine, random_prompt
 from tests.support.models import save_small_tokenizer
@@ -35,7 +35,7 @@ class Knowing(Drafter):
         for sequence in sequences:
             at = len(sequence.table)
             token = self.texts[sequence.job.id][at]
-            guesses.append(Guess(token if self.right(sequence.job.id, at) else token ^ 1, 0.9))
+            guesses.append(DraftToken(token if self.right(sequence.job.id, at) else token ^ 1, 0.9))
         return guesses
 
 

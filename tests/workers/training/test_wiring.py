@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 from instep_core.config import EngineConfig
 from instep_kernels.cpu.backend import CpuBackend
 from instep_workers.training.export import head_files
-from instep_workers.training.head import Head
+from instep_workers.training.head import TrainableHead
 from instep_workers.training.teacher import Teacher
 from tests.support.eagle3_reference import Eagle3Reference
 from tests.support.engines import SMALL_VOCAB, random_prompt
@@ -20,7 +20,7 @@ def test_training_sees_the_logits_that_the_saved_head_gives(tmp_path):
     )
     teacher = Teacher(EngineConfig(model=str(target), dtype="float32"), CpuBackend(1), frozenset())
     batch = teacher.answer([random_prompt(5), random_prompt(9, seed=1)], temperature=1, seed=0)
-    head = Head(teacher.hidden_size, 100)
+    head = TrainableHead(teacher.hidden_size, 100)
     head.vocabulary *= 2
     randomize(head)
     for name, data in head_files(head, teacher, "target", []).items():

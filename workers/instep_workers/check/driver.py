@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from instep_core.errors import InstepError
-from instep_core.messages import FinishReason, Job, Sampling, Score, Started
-from instep_workers.engine import Engine
+from instep_core.messages import FinishReason, Job, Logprob, Sampling, Started
+from instep_workers.engine.engine import Engine
 
 GREEDY = Sampling(seed=0, max_tokens=24, temperature=0, logprobs=3)
 SAMPLED = Sampling(
@@ -26,7 +26,7 @@ SAMPLED = Sampling(
 @dataclass
 class Answer:
     tokens: list[int] = field(default_factory=list)
-    scores: list[Score] = field(default_factory=list)
+    scores: list[Logprob] = field(default_factory=list)
     started: Started | None = None
     finish: FinishReason | None = None
     error: InstepError | None = None
@@ -46,7 +46,7 @@ class Answer:
         return self.tokens, score_bits(self.scores), self.finish
 
 
-def score_bits(scores: Iterable[Score]) -> list[object]:
+def score_bits(scores: Iterable[Logprob]) -> list[object]:
     return [
         (score.logprob.hex(), [(token, value.hex()) for token, value in score.alternatives])
         for score in scores

@@ -27,7 +27,7 @@ from instep_workers.check.models.vision import (
 from instep_workers.check.report import Report, require
 from instep_workers.loading.load import load_model
 from instep_workers.speculation.sources import load_draft_source
-from instep_workers.startup import build_engine
+from instep_workers.startup.build import build_engine
 
 _CONTEXT = 208
 # The first is longer than any small model's window, and than a tile of keys.

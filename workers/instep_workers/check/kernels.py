@@ -7,20 +7,20 @@ import numpy as np
 import torch
 
 from instep_kernels.comparisons import CASES, LARGE_CASES, Case, compare
+from instep_kernels.noise import item_hash, noise_key
 from instep_kernels.ops import Backend
 from instep_kernels.reference.backend import ReferenceBackend
-from instep_kernels.noise import item_hash, noise_key
-from instep_kernels.sampling import Draw
-from instep_workers import devices
+from instep_kernels.sampling import SampleRequest
 from instep_workers.check.report import Report, require
+from instep_workers.hardware import devices
 
 DRAWS = {
-    "greedy": Draw(),
-    "with noise": Draw(temperature=1.0),
-    "top-k": Draw(temperature=1.5, top_k=7),
-    "top-p": Draw(temperature=0.8, top_p=0.9),
-    "min-p": Draw(temperature=2.0, min_p=0.2),
-    "with penalties and a bias": Draw(
+    "greedy": SampleRequest(),
+    "with noise": SampleRequest(temperature=1.0),
+    "top-k": SampleRequest(temperature=1.5, top_k=7),
+    "top-p": SampleRequest(temperature=0.8, top_p=0.9),
+    "min-p": SampleRequest(temperature=2.0, min_p=0.2),
+    "with penalties and a bias": SampleRequest(
         temperature=0.5,
         repetition_penalty=1.7,
         presence_penalty=0.5,
@@ -29,10 +29,10 @@ DRAWS = {
         prompt=range(0, 1000, 2),
         answer=[3, 3, 3, 3, 3, 3, 3, 3, 4, 9, 9],
     ),
-    "with a mask and all filters": Draw(
+    "with a mask and all filters": SampleRequest(
         temperature=1.3, top_k=20, top_p=0.8, min_p=0.05, allowed=np.full(30, 0x810001, np.int32)
     ),
-    "a given token": Draw(given=17),
+    "a given token": SampleRequest(given=17),
 }
 _SCORE_TOLERANCE = 1e-5
 
@@ -60,9 +60,14 @@ def _check_case(backend: Backend, case: Case, *, exact: bool = True) -> str:
     return distance
 
 
-def check_sampling(backend: Backend, draw: Draw, rows: int = 24, vocab: int = 50_021) -> str:
+def check_sampling(
+    backend: Backend, draw: SampleRequest, rows: int = 24, vocab: int = 50_021
+) -> str:
     logits = 3 * torch.randn(rows, vocab, generator=torch.Generator().manual_seed(0))
-    draws = [replace(draw, noise_key=noise_key(7, 0, item_hash(at, 0)), alternatives=3) for at in range(rows)]
+    draws = [
+        replace(draw, noise_key=noise_key(7, 0, item_hash(at, 0)), alternatives=3)
+        for at in range(rows)
+    ]
     picks = backend.sample(logits, draws)
     for ours, theirs in zip(picks, ReferenceBackend().sample(logits, draws), strict=True):
         found, wanted = ([(p.token, p.logprob), *p.alternatives] for p in (ours, theirs))

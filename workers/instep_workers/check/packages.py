@@ -5,7 +5,7 @@ from functools import partial
 from instep_kernels.gpu.attention.library import Library, Site, UnusableError
 from instep_kernels.gpu.attention.table import ANY_ENCODER, TABLE, Role
 from instep_kernels.gpu.attention.trial import run_trial
-from instep_kernels.gpu.card import Card
+from instep_kernels.gpu.device import Gpu
 from instep_workers.check.report import Report, require
 
 _LAYERS = (
@@ -15,7 +15,7 @@ _LAYERS = (
 )
 
 
-def check_packages(card: Card, report: Report) -> None:
+def check_packages(card: Gpu, report: Report) -> None:
     if card.capability is None:
         return
     report.heading("Attention packages")
@@ -31,13 +31,13 @@ def check_packages(card: Card, report: Report) -> None:
                 report.check(f"{name} for {site}", partial(_try, card, library, site, role))
 
 
-def _try(card: Card, library: Library, site: Site, role: Role) -> str:
+def _try(card: Gpu, library: Library, site: Site, role: Role) -> str:
     failure = run_trial(card, library, site, role)
     require(not failure, f"{failure}, so workers will not use it")
     return f"version {library.version}"
 
 
-def check_graphs(card: Card) -> str:
+def check_graphs(card: Gpu) -> str:
     require(not card.failed_captures, f"{card.failed_captures} captures failed")
     require(card.replays, "no graph was replayed")
     return f"{card.replays} of those steps were replays"

@@ -8,8 +8,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from instep_core.config import Device, EngineConfig
-from instep_workers import devices, host
 from instep_workers.check.report import Report
+from instep_workers.hardware import devices, host
 
 if TYPE_CHECKING:
     from instep_kernels.ops import Backend

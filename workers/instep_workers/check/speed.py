@@ -13,16 +13,16 @@ from instep_core.config import EngineConfig
 from instep_core.messages import Sampling
 from instep_core.model_files import ModelFiles
 from instep_kernels.ops import Backend
-from instep_workers import devices, host
 from instep_workers.check.driver import Driver
 from instep_workers.check.models.families import Settings
 from instep_workers.check.models.text import random_prompt
 from instep_workers.check.report import require
+from instep_workers.hardware import devices, host
+from instep_workers.layers.weight_loader import Assembly, WeightLoader
 from instep_workers.loading.checkpoint import Checkpoint
 from instep_workers.loading.load import LoadedModel
-from instep_workers.loading.parts import Assembly, Parts
 from instep_workers.models.registry import builder_for
-from instep_workers.startup import build_engine
+from instep_workers.startup.build import build_engine
 
 LLAMA_8B: Settings = {
     "model_type": "llama",
@@ -118,7 +118,7 @@ def _start(backend: Backend, settings: Settings, work: Workload) -> Driver:
     # Known already, so that no time goes on checksums.
     checksums = dict.fromkeys(weights.names, "")
     assembly = Assembly(checkpoint=weights, backend=backend, config=config, checksums=checksums)
-    model = builder_for(settings)(AutoConfig.for_model(**settings), Parts(assembly))
+    model = builder_for(settings)(AutoConfig.for_model(**settings), WeightLoader(assembly))
     files = ModelFiles(
         name=config.model, folder=Path(), config=settings, generation_config={}, weight_files=()
     )

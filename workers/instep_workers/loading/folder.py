@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Mapping
 
 from instep_core.errors import ConfigError
+from instep_workers.layers.decoder import ModelConfig
 from instep_workers.loading.checkpoint import Entry
-from instep_workers.models.decoder import ModelConfig
 
 _ROOTS = ("model.", "backbone.")
 _BESIDE_THE_ROOT = ("lm_head.", "mtp.")

@@ -12,10 +12,10 @@ from instep_core.model_files import ModelFiles, resolve_model
 from instep_kernels.blocks import BLOCK_KINDS
 from instep_kernels.cache_layers import KvLayer, StateLayer
 from instep_kernels.ops import Backend
-from instep_workers import devices, host
+from instep_workers.hardware import devices, host
+from instep_workers.layers.decoder import Decoder
 from instep_workers.loading.footprint import check_fits, loaded_bytes, log_conversions
 from instep_workers.loading.source import Source
-from instep_workers.models.decoder import Decoder
 from instep_workers.models.registry import check_supported
 from instep_workers.parallel.ranks import ALONE, Ranks
 from instep_workers.parallel.share import Share

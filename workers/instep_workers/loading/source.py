@@ -15,12 +15,12 @@ from instep_core.errors import ConfigError
 from instep_core.gguf.file import StoredTensor
 from instep_core.model_files import ModelFiles
 from instep_kernels.ops import Backend
+from instep_workers.layers.decoder import Decoder, ModelConfig
+from instep_workers.layers.weight_loader import Assembly, WeightLoader
 from instep_workers.loading.checkpoint import Entry, FileCheckpoint, safetensors_entries
 from instep_workers.loading.folder import reconcile, with_usual_names
 from instep_workers.loading.footprint import count_weights
 from instep_workers.loading.gguf_entries import gguf_entries
-from instep_workers.loading.parts import Assembly, Parts
-from instep_workers.models.decoder import Decoder, ModelConfig
 from instep_workers.models.registry import builder_for, check_supported
 from instep_workers.parallel.share import Share
 
@@ -60,7 +60,7 @@ class Source:
             config = read_config(name, self._files.config)
             if not self._files.gguf:
                 reconcile(name, config, self._entries)
-            model = self._build(config, Parts(assembly))
+            model = self._build(config, WeightLoader(assembly))
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
             raise bad_config(name, error) from error
         refuse_unused(assembly)

@@ -8,15 +8,15 @@ from instep_core.errors import ConfigError
 from instep_kernels.cache_layers import KvLayer
 from instep_kernels.handles import Act
 from instep_kernels.mixer_ops import Routing
-from instep_workers.loading.parts import Parts
-from instep_workers.models.decoder import Decoder, Layer, ModelConfig, Pass, Vision, load_embeddings
-from instep_workers.models.divided import Table
-from instep_workers.models.experts import Experts
+from instep_workers.layers.decoder import Decoder, Layer, ModelConfig, Pass, Vision, load_embeddings
+from instep_workers.layers.experts import Experts
+from instep_workers.layers.parallel_linear import VocabParallelEmbedding
+from instep_workers.layers.rope_settings import context_of, rope_of
+from instep_workers.layers.rotary import Rotary
+from instep_workers.layers.transformer import Block, GatedMlp, RmsNorm, activation_named, apply_all
+from instep_workers.layers.weight_loader import WeightLoader
 from instep_workers.models.gemma4_attention import Attention
 from instep_workers.models.gemma4_vision import ImageEncoder
-from instep_workers.models.layers import Block, GatedMlp, RmsNorm, activation_named, apply_all
-from instep_workers.models.rope_settings import context_of, rope_of
-from instep_workers.models.rotary import Rotary
 
 _LAYER_INPUTS = object()
 
@@ -29,7 +29,7 @@ class Gemma4(Decoder):
     """For each layer type, over all ranks."""
 
 
-def build(config: ModelConfig, parts: Parts) -> Gemma4:
+def build(config: ModelConfig, parts: WeightLoader) -> Gemma4:
     text, prefix = config.get_text_config(), "model"
     if text is not config:
         text.tie_word_embeddings, prefix = config.tie_word_embeddings, "model.language_model"
@@ -80,7 +80,7 @@ def build(config: ModelConfig, parts: Parts) -> Gemma4:
     )
 
 
-def _vision(config: ModelConfig, parts: Parts) -> Vision | None:
+def _vision(config: ModelConfig, parts: WeightLoader) -> Vision | None:
     has_weights = "embed_vision.embedding_projection.weight" in parts
     if not has_weights or getattr(config, "vision_config", None) is None:
         return None
@@ -94,11 +94,11 @@ def _vision(config: ModelConfig, parts: Parts) -> Vision | None:
     )
 
 
-def _norm(config: ModelConfig, parts: Parts) -> Layer:
+def _norm(config: ModelConfig, parts: WeightLoader) -> Layer:
     return RmsNorm.load(parts, config.hidden_size, config.rms_norm_eps)
 
 
-def _layers(config: ModelConfig, parts: Parts) -> tuple[list[Layer], dict[str, KvLayer]]:
+def _layers(config: ModelConfig, parts: WeightLoader) -> tuple[list[Layer], dict[str, KvLayer]]:
     rotaries = {
         kind: Rotary(parts, rope_of(config, kind), config.per_layer_config[kind].head_dim)
         for kind in dict.fromkeys(config.layer_types)
@@ -118,7 +118,7 @@ def _layers(config: ModelConfig, parts: Parts) -> tuple[list[Layer], dict[str, K
     return layers, last_kv
 
 
-def _kept_together(config: ModelConfig, parts: Parts) -> int:
+def _kept_together(config: ModelConfig, parts: WeightLoader) -> int:
     """How many of the last layers lend or borrow a cache. The assistant borrows too."""
     kinds, borrowers = config.layer_types, config.num_kv_shared_layers
     if not borrowers and parts.share.drafter != "assistant":
@@ -128,7 +128,7 @@ def _kept_together(config: ModelConfig, parts: Parts) -> int:
 
 
 def load_block(
-    config: ModelConfig, parts: Parts, index: int, attention: Layer, inner: int
+    config: ModelConfig, parts: WeightLoader, index: int, attention: Layer, inner: int
 ) -> Layer:
     def norm(name: str) -> Layer:
         return _norm(config, parts[name])
@@ -148,7 +148,7 @@ def load_block(
     return lambda run, x: run.ops.scale(block(run, x), factor)
 
 
-def _with_experts(config: ModelConfig, parts: Parts, dense: list[Layer]) -> Layer:
+def _with_experts(config: ModelConfig, parts: WeightLoader, dense: list[Layer]) -> Layer:
     """The dense MLP, the router and the experts each read the stream through their own norm."""
     hidden, count = config.hidden_size, config.num_experts
     router_norm = RmsNorm(parts.vector("router.scale", hidden), config.rms_norm_eps)
@@ -173,11 +173,13 @@ def _with_experts(config: ModelConfig, parts: Parts, dense: list[Layer]) -> Laye
     return both
 
 
-def _layer_inputs(config: ModelConfig, parts: Parts) -> Layer:
+def _layer_inputs(config: ModelConfig, parts: WeightLoader) -> Layer:
     """From the embeddings to a few columns for each layer: half looked up and half projected."""
     hidden, size = config.hidden_size, config.hidden_size_per_layer_input
     width = config.num_hidden_layers * size
-    table = Table(parts, "embed_tokens_per_layer", config.vocab_size_per_layer_input, width)
+    table = VocabParallelEmbedding(
+        parts, "embed_tokens_per_layer", config.vocab_size_per_layer_input, width
+    )
     projection = parts.matrix("per_layer_model_projection", width, hidden)
     norm = RmsNorm.load(parts["per_layer_projection_norm"], size, config.rms_norm_eps)
 
@@ -190,7 +192,7 @@ def _layer_inputs(config: ModelConfig, parts: Parts) -> Layer:
     return inputs
 
 
-def _read_input(config: ModelConfig, parts: Parts, index: int) -> Layer:
+def _read_input(config: ModelConfig, parts: WeightLoader, index: int) -> Layer:
     hidden, size = config.hidden_size, config.hidden_size_per_layer_input
     gate = parts.matrix("per_layer_input_gate", size, hidden)
     output = parts.matrix("per_layer_projection", hidden, size)

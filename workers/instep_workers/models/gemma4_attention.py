@@ -2,16 +2,21 @@
 
 from instep_kernels.cache_layers import KvLayer
 from instep_kernels.handles import Act
-from instep_workers.loading.parts import Parts
-from instep_workers.models.decoder import Layer, ModelConfig, Pass
-from instep_workers.models.divided import OutputMatrix
-from instep_workers.models.layers import RmsNorm
+from instep_workers.layers.decoder import Layer, ModelConfig, Pass
+from instep_workers.layers.parallel_linear import RowParallelLinear
+from instep_workers.layers.transformer import RmsNorm
+from instep_workers.layers.weight_loader import WeightLoader
 from instep_workers.parallel.share import widened
 
 
 class Attention:
     def __init__(
-        self, config: ModelConfig, parts: Parts, index: int, rotary: Layer, borrowed: KvLayer | None
+        self,
+        config: ModelConfig,
+        parts: WeightLoader,
+        index: int,
+        rotary: Layer,
+        borrowed: KvLayer | None,
     ) -> None:
         """With `borrowed`, it reads another layer's keys and values and stores none."""
         shape, hidden = config.per_layer_config[index], config.hidden_size
@@ -27,7 +32,7 @@ class Attention:
         self._rotary, self._epsilon = rotary, config.rms_norm_eps
         self._projections = [parts.matrix("q_proj", heads * size, hidden, rows=queries)]
         self._query_norm = RmsNorm.load(parts["q_norm"], size, self._epsilon)
-        self._output = OutputMatrix(parts, "o_proj", hidden, heads * size, queries)
+        self._output = RowParallelLinear(parts, "o_proj", hidden, heads * size, queries)
         if borrowed:
             self.cache = borrowed
             # Published checkpoints keep these, though nothing reads them.

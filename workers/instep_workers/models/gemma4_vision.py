@@ -9,11 +9,10 @@ import torch
 from instep_core.messages import ImageSpan
 from instep_kernels.cache_layers import KvLayer
 from instep_kernels.handles import Act
-from instep_workers.loading.parts import Parts
-from instep_workers.models.decoder import Layer, ModelConfig, Pass
-from instep_workers.models.layers import Block, RmsNorm, activation_named, apply_all
-from instep_workers.models.rotary import rotary_frequencies
-from instep_workers.models.vision import (
+from instep_workers.layers.decoder import Layer, ModelConfig, Pass
+from instep_workers.layers.rotary import rotary_frequencies
+from instep_workers.layers.transformer import Block, RmsNorm, activation_named, apply_all
+from instep_workers.layers.vision import (
     Floats,
     Pixels,
     attend_to_all,
@@ -22,6 +21,7 @@ from instep_workers.models.vision import (
     run_rows,
     squares,
 )
+from instep_workers.layers.weight_loader import WeightLoader
 
 _PIXEL_DEFAULTS = {"do_normalize": False, "image_mean": 0, "image_std": 1}
 _ANGLES = object()
@@ -29,7 +29,7 @@ _USUAL_TOKENS_ACROSS = 16
 
 
 class ImageEncoder:
-    def __init__(self, config: ModelConfig, parts: Parts) -> None:
+    def __init__(self, config: ModelConfig, parts: WeightLoader) -> None:
         vision, tower = config.vision_config, parts["vision_tower"]
         hidden = vision.hidden_size
         self._config, self._backend = vision, parts.backend
@@ -118,7 +118,7 @@ class ImageEncoder:
         return run.ops.linear(normed, self._projection)
 
 
-def _linear(config: ModelConfig, parts: Parts, outputs: int, inputs: int) -> Layer:
+def _linear(config: ModelConfig, parts: WeightLoader, outputs: int, inputs: int) -> Layer:
     weight = parts.matrix("linear", outputs, inputs)
     if not config.use_clipped_linears:
         return lambda run, x: run.ops.linear(x, weight)
@@ -129,7 +129,7 @@ def _linear(config: ModelConfig, parts: Parts, outputs: int, inputs: int) -> Lay
     return lambda run, x: run.ops.clamp(run.ops.linear(run.ops.clamp(x, *before), weight), *after)
 
 
-def _block(config: ModelConfig, parts: Parts, scratch: KvLayer) -> Layer:
+def _block(config: ModelConfig, parts: WeightLoader, scratch: KvLayer) -> Layer:
     hidden, inner, size = config.hidden_size, config.intermediate_size, config.head_dim
     width, activation = (
         config.num_attention_heads * size,

@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from instep_core.errors import ConfigError
-from instep_workers.loading.parts import Parts
+from instep_workers.layers.decoder import Decoder, ModelConfig, Vision
+from instep_workers.layers.weight_loader import WeightLoader
 from instep_workers.models import llama
-from instep_workers.models.decoder import Decoder, ModelConfig, Vision
 from instep_workers.models.idefics3_vision import TileEncoder
 
 
-def build(config: ModelConfig, parts: Parts) -> Decoder:
+def build(config: ModelConfig, parts: WeightLoader) -> Decoder:
     text = config.text_config
     if text.model_type != "llama":
         raise ConfigError(f"The text model {text.model_type!r} is not supported; expected llama.")

@@ -5,10 +5,9 @@ import math
 from instep_core.messages import ImageSpan
 from instep_kernels.cache_layers import KvLayer
 from instep_kernels.handles import Act
-from instep_workers.loading.parts import Parts
-from instep_workers.models.decoder import Layer, ModelConfig, Pass
-from instep_workers.models.layers import Block, activation_named, apply_all
-from instep_workers.models.vision import (
+from instep_workers.layers.decoder import Layer, ModelConfig, Pass
+from instep_workers.layers.transformer import Block, activation_named, apply_all
+from instep_workers.layers.vision import (
     Floats,
     Pixels,
     attend_to_all,
@@ -17,12 +16,13 @@ from instep_workers.models.vision import (
     run_rows,
     squares,
 )
+from instep_workers.layers.weight_loader import WeightLoader
 
 _PIXEL_DEFAULTS = {"do_normalize": True, "image_mean": 0.5, "image_std": 0.5}
 
 
 class TileEncoder:
-    def __init__(self, config: ModelConfig, parts: Parts) -> None:
+    def __init__(self, config: ModelConfig, parts: WeightLoader) -> None:
         vision, tower = config.vision_config, parts["vision_model"]
         hidden, patch, heads = vision.hidden_size, vision.patch_size, vision.num_attention_heads
         self._backend = parts.backend
@@ -72,12 +72,12 @@ class TileEncoder:
         return apply_all(run, self._layers, x)
 
 
-def _layer_norm(config: ModelConfig, parts: Parts) -> Layer:
+def _layer_norm(config: ModelConfig, parts: WeightLoader) -> Layer:
     weight, bias = (parts.vector(name, config.hidden_size) for name in ("weight", "bias"))
     return lambda run, x: run.ops.layer_norm(x, weight, bias, config.layer_norm_eps)
 
 
-def _block(config: ModelConfig, parts: Parts, scratch: KvLayer) -> Layer:
+def _block(config: ModelConfig, parts: WeightLoader, scratch: KvLayer) -> Layer:
     hidden, inner = config.hidden_size, config.intermediate_size
     *projections, output = (
         parts.matrix(f"self_attn.{name}_proj", hidden, hidden) for name in ("q", "k", "v", "out")

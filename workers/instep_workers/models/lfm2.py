@@ -3,20 +3,20 @@
 import math
 
 from instep_kernels.handles import Act
-from instep_workers.loading.parts import Parts
-from instep_workers.models.decoder import Decoder, Layer, ModelConfig, Pass, split, standard_decoder
-from instep_workers.models.divided import OutputMatrix
-from instep_workers.models.layers import Attention, Block, GatedMlp, RmsNorm, head_size_of
-from instep_workers.models.recurrent import load_convolution
-from instep_workers.models.rope_settings import rope_of
-from instep_workers.models.rotary import Rotary
+from instep_workers.layers.decoder import Decoder, Layer, ModelConfig, Pass, split, standard_decoder
+from instep_workers.layers.parallel_linear import RowParallelLinear
+from instep_workers.layers.recurrent import load_convolution
+from instep_workers.layers.rope_settings import rope_of
+from instep_workers.layers.rotary import Rotary
+from instep_workers.layers.transformer import Attention, Block, GatedMlp, RmsNorm, head_size_of
+from instep_workers.layers.weight_loader import WeightLoader
 from instep_workers.parallel.share import moved, widened
 
 _CHANNELS_TOGETHER = 32
 
 
 class ShortConvolution:
-    def __init__(self, config: ModelConfig, parts: Parts) -> None:
+    def __init__(self, config: ModelConfig, parts: WeightLoader) -> None:
         hidden = config.hidden_size
         size = math.gcd(hidden, _CHANNELS_TOGETHER)
         own = widened(parts.share.heads(hidden // size, f"runs of {size} channels"), size)
@@ -24,7 +24,7 @@ class ShortConvolution:
         thrice = [moved(own, index * hidden) for index in range(3)]
         self._input = parts.matrix("in_proj", 3 * hidden, hidden, rows=thrice)
         self._convolution = load_convolution(parts["conv"], hidden, [own], config.conv_L_cache)
-        self._output = OutputMatrix(parts, "out_proj", hidden, hidden, [own])
+        self._output = RowParallelLinear(parts, "out_proj", hidden, hidden, [own])
 
     def __call__(self, run: Pass, x: Act) -> Act:
         ops, width = run.ops, self._width
@@ -33,14 +33,14 @@ class ShortConvolution:
         return self._output(ops, ops.multiply(after, mixed))
 
 
-def build(config: ModelConfig, parts: Parts) -> Decoder:
+def build(config: ModelConfig, parts: WeightLoader) -> Decoder:
     hidden, head_size = config.hidden_size, head_size_of(config)
     rotary = Rotary(parts, rope_of(config), head_size)
 
-    def norm(source: Parts, size: int = hidden) -> Layer:
+    def norm(source: WeightLoader, size: int = hidden) -> Layer:
         return RmsNorm.load(source, size, config.norm_eps)
 
-    def attention(heads: Parts) -> Layer:
+    def attention(heads: WeightLoader) -> Layer:
         return Attention(
             config,
             heads,
@@ -49,7 +49,7 @@ def build(config: ModelConfig, parts: Parts) -> Decoder:
             output_name="out_proj",
         )
 
-    def block(layer: Parts, kind: str) -> Layer:
+    def block(layer: WeightLoader, kind: str) -> Layer:
         mixer = (
             ShortConvolution(config, layer["conv"])
             if kind == "conv"

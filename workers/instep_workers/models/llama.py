@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from instep_workers.loading.parts import Parts
-from instep_workers.models.decoder import Decoder, Layer, ModelConfig, standard_decoder
-from instep_workers.models.layers import (
+from instep_workers.layers.decoder import Decoder, Layer, ModelConfig, standard_decoder
+from instep_workers.layers.rope_settings import rope_of
+from instep_workers.layers.rotary import Rotary
+from instep_workers.layers.transformer import (
     Attention,
     Block,
     GatedMlp,
@@ -12,22 +13,21 @@ from instep_workers.models.layers import (
     activation_named,
     head_size_of,
 )
-from instep_workers.models.rope_settings import rope_of
-from instep_workers.models.rotary import Rotary
+from instep_workers.layers.weight_loader import WeightLoader
 
 
-def build(config: ModelConfig, parts: Parts, prefix: str = "model") -> Decoder:
+def build(config: ModelConfig, parts: WeightLoader, prefix: str = "model") -> Decoder:
     return _build(config, parts, [None] * config.num_hidden_layers, prefix)
 
 
-def build_mistral(config: ModelConfig, parts: Parts) -> Decoder:
+def build_mistral(config: ModelConfig, parts: WeightLoader) -> Decoder:
     # transformers takes such a model for a Ministral, whose layers slide as Qwen's do.
     if getattr(config, "layer_types", None):
         return build_qwen(config, parts)
     return _build(config, parts, [config.sliding_window] * config.num_hidden_layers)
 
 
-def build_qwen(config: ModelConfig, parts: Parts) -> Decoder:
+def build_qwen(config: ModelConfig, parts: WeightLoader) -> Decoder:
     windows = [
         config.sliding_window if kind == "sliding_attention" else None
         for kind in config.layer_types
@@ -36,19 +36,19 @@ def build_qwen(config: ModelConfig, parts: Parts) -> Decoder:
 
 
 def _build(
-    config: ModelConfig, parts: Parts, windows: Sequence[int | None], prefix: str = "model"
+    config: ModelConfig, parts: WeightLoader, windows: Sequence[int | None], prefix: str = "model"
 ) -> Decoder:
     activation = activation_named(config.hidden_act)
     hidden, head_size = config.hidden_size, head_size_of(config)
     rotary = Rotary(parts, rope_of(config), head_size)
 
-    def norm(source: Parts, size: int = hidden) -> Layer:
+    def norm(source: WeightLoader, size: int = hidden) -> Layer:
         return RmsNorm.load(source, size, config.rms_norm_eps)
 
-    def on_heads(norm_parts: Parts) -> list[Layer]:
+    def on_heads(norm_parts: WeightLoader) -> list[Layer]:
         return [norm(norm_parts, head_size), rotary] if config.model_type == "qwen3" else [rotary]
 
-    def block(layer: Parts, window: int | None) -> Layer:
+    def block(layer: WeightLoader, window: int | None) -> Layer:
         heads = layer["self_attn"]
         attention = Attention(
             config,

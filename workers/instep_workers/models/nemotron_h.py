@@ -4,17 +4,17 @@ from collections.abc import Callable
 
 from instep_kernels.handles import Act
 from instep_kernels.mixer_ops import Mamba2, Routing
-from instep_workers.loading.parts import Parts
-from instep_workers.models.decoder import Decoder, Layer, ModelConfig, Pass, split, standard_decoder
-from instep_workers.models.divided import OutputMatrix
-from instep_workers.models.experts import Experts
-from instep_workers.models.layers import Attention, Block, RmsNorm, activation_named
-from instep_workers.models.recurrent import load_convolution, load_decay
+from instep_workers.layers.decoder import Decoder, Layer, ModelConfig, Pass, split, standard_decoder
+from instep_workers.layers.experts import Experts
+from instep_workers.layers.parallel_linear import RowParallelLinear
+from instep_workers.layers.recurrent import load_convolution, load_decay
+from instep_workers.layers.transformer import Attention, Block, RmsNorm, activation_named
+from instep_workers.layers.weight_loader import WeightLoader
 from instep_workers.parallel.share import moved, widened
 
 
 class Mamba2Mixer:
-    def __init__(self, config: ModelConfig, parts: Parts) -> None:
+    def __init__(self, config: ModelConfig, parts: WeightLoader) -> None:
         hidden, heads, groups = config.hidden_size, config.mamba_num_heads, config.n_groups
         inner, shared = heads * config.mamba_head_dim, groups * config.ssm_state_size
         channels = inner + 2 * shared
@@ -43,7 +43,7 @@ class Mamba2Mixer:
         )
         self._norm = parts.vector("norm.weight", inner, [own_inner])
         self._epsilon = config.layer_norm_epsilon
-        self._output = OutputMatrix(parts, "out_proj", hidden, inner, [own_inner])
+        self._output = RowParallelLinear(parts, "out_proj", hidden, inner, [own_inner])
 
     def __call__(self, run: Pass, x: Act) -> Act:
         ops, (inner, shared, heads) = run.ops, self._widths
@@ -55,12 +55,12 @@ class Mamba2Mixer:
 
 
 class Mlp:
-    def __init__(self, config: ModelConfig, parts: Parts, inner: int) -> None:
+    def __init__(self, config: ModelConfig, parts: WeightLoader, inner: int) -> None:
         hidden, own = config.hidden_size, parts.own_columns("down_proj.weight", inner)
         self._idle = not own
         self._up = parts.only_if(bool(own)).matrix("up_proj", inner, hidden, rows=[own])
         self._activation = activation_named(config.mlp_hidden_act)
-        self._down = OutputMatrix(parts, "down_proj", hidden, inner, [own])
+        self._down = RowParallelLinear(parts, "down_proj", hidden, inner, [own])
 
     def __call__(self, run: Pass, x: Act) -> Act:
         ops = run.ops
@@ -71,7 +71,7 @@ class Mlp:
 class Mixture:
     """Routed experts, which may work in a narrower space, beside one that takes every token."""
 
-    def __init__(self, config: ModelConfig, parts: Parts) -> None:
+    def __init__(self, config: ModelConfig, parts: WeightLoader) -> None:
         hidden, latent, count = config.hidden_size, config.moe_latent_size, config.n_routed_experts
         self._router = parts.matrix("gate", count, hidden, keep_precision=True)
         self._routing = Routing(
@@ -104,7 +104,7 @@ class Mixture:
         return ops.add(routed, self._shared(run, x))
 
 
-_MIXERS: dict[str, Callable[[ModelConfig, Parts], Layer]] = {
+_MIXERS: dict[str, Callable[[ModelConfig, WeightLoader], Layer]] = {
     "linear_attention": Mamba2Mixer,
     "full_attention": Attention,
     "mlp": lambda config, parts: Mlp(config, parts, config.intermediate_size),
@@ -112,14 +112,14 @@ _MIXERS: dict[str, Callable[[ModelConfig, Parts], Layer]] = {
 }
 
 
-def build(config: ModelConfig, parts: Parts) -> Decoder:
+def build(config: ModelConfig, parts: WeightLoader) -> Decoder:
     # The published name, unless the checkpoint was saved under transformers' own.
     root = "model" if "model.norm_f.weight" in parts else "backbone"
 
-    def norm(source: Parts) -> Layer:
+    def norm(source: WeightLoader) -> Layer:
         return RmsNorm.load(source, config.hidden_size, config.layer_norm_epsilon)
 
-    def block(layer: Parts, kind: str) -> Layer:
+    def block(layer: WeightLoader, kind: str) -> Layer:
         return Block([[norm(layer["norm"]), _MIXERS[kind](config, layer["mixer"])]])
 
     kinds = config.layer_types

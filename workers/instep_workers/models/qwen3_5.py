@@ -4,23 +4,23 @@ import math
 
 from instep_kernels.handles import Act
 from instep_kernels.mixer_ops import GatedDelta
-from instep_workers.loading.parts import Parts
-from instep_workers.models.decoder import Decoder, Layer, ModelConfig, Pass, split, standard_decoder
-from instep_workers.models.divided import OutputMatrix
-from instep_workers.models.layers import Block, GatedMlp, RmsNorm
-from instep_workers.models.recurrent import load_convolution, load_decay
-from instep_workers.models.rope_settings import rope_of
-from instep_workers.models.rotary import Rotary
+from instep_workers.layers.decoder import Decoder, Layer, ModelConfig, Pass, split, standard_decoder
+from instep_workers.layers.parallel_linear import RowParallelLinear
+from instep_workers.layers.recurrent import load_convolution, load_decay
+from instep_workers.layers.rope_settings import rope_of
+from instep_workers.layers.rotary import Rotary
+from instep_workers.layers.transformer import Block, GatedMlp, RmsNorm
+from instep_workers.layers.weight_loader import WeightLoader
 from instep_workers.parallel.share import moved, widened
 
 
-def load_norm(config: ModelConfig, parts: Parts, size: int) -> Layer:
+def load_norm(config: ModelConfig, parts: WeightLoader, size: int) -> Layer:
     """The checkpoint holds each weight less one."""
     return RmsNorm(parts.as_vector(parts.tensor("weight", size).float() + 1), config.rms_norm_eps)
 
 
 class GatedAttention:
-    def __init__(self, config: ModelConfig, parts: Parts, rotary: Rotary) -> None:
+    def __init__(self, config: ModelConfig, parts: WeightLoader, rotary: Rotary) -> None:
         hidden, size = config.hidden_size, config.head_dim
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
         own, own_kv = parts.share.attention(heads, kv_heads)
@@ -34,7 +34,9 @@ class GatedAttention:
         self._key_norm = load_norm(config, parts["k_norm"], size)
         self._rotary = rotary
         self._cache = parts.kv_layer(len(own_kv), size)
-        self._output = OutputMatrix(parts, "o_proj", hidden, heads * size, [widened(own, size)])
+        self._output = RowParallelLinear(
+            parts, "o_proj", hidden, heads * size, [widened(own, size)]
+        )
 
     def __call__(self, run: Pass, x: Act) -> Act:
         ops, size = run.ops, self._cache.head_size
@@ -54,7 +56,7 @@ class GatedAttention:
 
 
 class GatedDeltaMixer:
-    def __init__(self, config: ModelConfig, parts: Parts) -> None:
+    def __init__(self, config: ModelConfig, parts: WeightLoader) -> None:
         hidden, heads = config.hidden_size, config.linear_num_value_heads
         key_heads, key_size = config.linear_num_key_heads, config.linear_key_head_dim
         keys, values = key_heads * key_size, heads * config.linear_value_head_dim
@@ -88,7 +90,7 @@ class GatedDeltaMixer:
         )
         # Unlike the model's other norms, this one is saved as it is used.
         self._norm = RmsNorm.load(parts["norm"], config.linear_value_head_dim, config.rms_norm_eps)
-        self._output = OutputMatrix(parts, "out_proj", hidden, values, own_values)
+        self._output = RowParallelLinear(parts, "out_proj", hidden, values, own_values)
 
     def __call__(self, run: Pass, x: Act) -> Act:
         ops = run.ops
@@ -98,7 +100,7 @@ class GatedDeltaMixer:
         return self._output(ops, ops.gate(gate, self._norm(run, read), "silu"))
 
 
-def load_layer(config: ModelConfig, parts: Parts, kind: str, rotary: Rotary) -> Layer:
+def load_layer(config: ModelConfig, parts: WeightLoader, kind: str, rotary: Rotary) -> Layer:
     """One whole layer, of the kind `linear_attention` or `full_attention`."""
     hidden = config.hidden_size
     mixer = (
@@ -115,7 +117,7 @@ def load_layer(config: ModelConfig, parts: Parts, kind: str, rotary: Rotary) -> 
     )
 
 
-def build(config: ModelConfig, parts: Parts) -> Decoder:
+def build(config: ModelConfig, parts: WeightLoader) -> Decoder:
     text = config.get_text_config()
     # A multimodal checkpoint may say so at either level.
     text.tie_word_embeddings |= config.tie_word_embeddings

@@ -2,10 +2,11 @@
 
 from instep_kernels.handles import Act
 from instep_kernels.mixer_ops import Routing
-from instep_workers.loading.parts import Parts
-from instep_workers.models.decoder import Decoder, Layer, ModelConfig, Pass, standard_decoder
-from instep_workers.models.experts import Experts
-from instep_workers.models.layers import (
+from instep_workers.layers.decoder import Decoder, Layer, ModelConfig, Pass, standard_decoder
+from instep_workers.layers.experts import Experts
+from instep_workers.layers.rope_settings import rope_of
+from instep_workers.layers.rotary import Rotary
+from instep_workers.layers.transformer import (
     Attention,
     Block,
     GatedMlp,
@@ -13,12 +14,11 @@ from instep_workers.models.layers import (
     activation_named,
     head_size_of,
 )
-from instep_workers.models.rope_settings import rope_of
-from instep_workers.models.rotary import Rotary
+from instep_workers.layers.weight_loader import WeightLoader
 
 
 class Mixture:
-    def __init__(self, config: ModelConfig, parts: Parts) -> None:
+    def __init__(self, config: ModelConfig, parts: WeightLoader) -> None:
         count, hidden, inner = config.num_experts, config.hidden_size, config.moe_intermediate_size
         self._router = parts.matrix("gate", count, hidden, keep_precision=True)
         self._routing = Routing(
@@ -32,15 +32,15 @@ class Mixture:
         return self._experts(run.ops, x, routes)
 
 
-def build(config: ModelConfig, parts: Parts) -> Decoder:
+def build(config: ModelConfig, parts: WeightLoader) -> Decoder:
     activation = activation_named(config.hidden_act)
     hidden, head_size = config.hidden_size, head_size_of(config)
     rotary = Rotary(parts, rope_of(config), head_size)
 
-    def norm(source: Parts, size: int = hidden) -> Layer:
+    def norm(source: WeightLoader, size: int = hidden) -> Layer:
         return RmsNorm.load(source, size, config.rms_norm_eps)
 
-    def block(index: int, layer: Parts) -> Layer:
+    def block(index: int, layer: WeightLoader) -> Layer:
         heads = layer["self_attn"]
         attention = Attention(
             config,

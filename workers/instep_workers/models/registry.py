@@ -9,8 +9,8 @@ from instep_core.model_folder import text_config
 from instep_workers.loading.schemes import check_quantization
 
 if TYPE_CHECKING:
-    from instep_workers.loading.parts import Parts
-    from instep_workers.models.decoder import Decoder, ModelConfig
+    from instep_workers.layers.decoder import Decoder, ModelConfig
+    from instep_workers.layers.weight_loader import WeightLoader
 
 # From a configuration's `model_type` to the function that builds it.
 _BUILDERS = {
@@ -50,7 +50,7 @@ def check_supported(config: Mapping[str, Any]) -> None:
         )
 
 
-def builder_for(config: Mapping[str, Any]) -> "Callable[[ModelConfig, Parts], Decoder]":
+def builder_for(config: Mapping[str, Any]) -> "Callable[[ModelConfig, WeightLoader], Decoder]":
     check_supported(config)
     builder = resolve_name(f"{__package__}.{_BUILDERS[config['model_type']]}")
-    return cast("Callable[[ModelConfig, Parts], Decoder]", builder)
+    return cast("Callable[[ModelConfig, WeightLoader], Decoder]", builder)

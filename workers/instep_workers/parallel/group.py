@@ -12,7 +12,7 @@ from typing import TypeVar, cast
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError, DeviceFaultError, InstepError
 from instep_core.timers import AwakeClock
-from instep_kernels.gpu.card import Card
+from instep_kernels.gpu.device import Gpu
 from instep_workers.fingerprint import source_digest
 from instep_workers.parallel.channel import Channel
 from instep_workers.parallel.peers import Peers, reach_store, serve_store
@@ -61,7 +61,7 @@ class Member(Ranks):
         self.others_ops_run = 0
         """What the other ranks have reported to rank 0. Only its growth means anything."""
 
-    def connect(self, card: Card, step_timeout: float | None = None) -> None:
+    def connect(self, card: Gpu, step_timeout: float | None = None) -> None:
         store = serve_store(self.hosts[0]) if self.rank == 0 else None
         told = self.compare((card.device.type, store and store.port, step_timeout))
         if len({kind for kind, _, _ in told}) > 1:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch._C import _distributed_c10d as dist
 
-from instep_kernels.gpu.card import Card
+from instep_kernels.gpu.device import Gpu
 from instep_workers.parallel.rendezvous import listen_on
 from instep_workers.parallel.share import Share, StagePeers
 
@@ -47,7 +47,7 @@ def reach_store(host: str, port: int) -> dist.TCPStore:
 
 class Peers(StagePeers):
     def __init__(
-        self, store: dist.Store, share: Share, host: str, card: Card, timeout: float
+        self, store: dist.Store, share: Share, host: str, card: Gpu, timeout: float
     ) -> None:
         self._share, self._card, self._device = share, card, card.device
         self._aborting = threading.Lock()

@@ -10,12 +10,12 @@ import torch
 from instep_kernels.batch import Batch
 from instep_kernels.cache_layers import CacheMemory
 from instep_kernels.ops import Backend, Forward, Program
-from instep_kernels.sampling import Draw, Pick
-from instep_workers.image_encoder import ImageEncoder
+from instep_kernels.sampling import SampledToken, SampleRequest
+from instep_workers.engine.image_encoder import ImageEncoder
+from instep_workers.engine.model_runner import Runner, build_batch
+from instep_workers.engine.plan import StepPlan
 from instep_workers.parallel.group import Leader
 from instep_workers.parallel.stage import Copy, Stage, Step
-from instep_workers.plan import StepPlan
-from instep_workers.runner import Runner, build_batch
 
 
 class GroupRunner(Runner):
@@ -30,10 +30,10 @@ class GroupRunner(Runner):
         self.encoder = encoder
         self.steps_in_flight = leader.share.stages
 
-    def run(self, plan: StepPlan, draws: list[Draw]) -> list[Pick]:
+    def run(self, plan: StepPlan, draws: list[SampleRequest]) -> list[SampledToken]:
         return self.start(plan, draws)()
 
-    def start(self, plan: StepPlan, draws: list[Draw]) -> Callable[[], list[Pick]]:
+    def start(self, plan: StepPlan, draws: list[SampleRequest]) -> Callable[[], list[SampledToken]]:
         leader, batch = self._leader, build_batch(plan, self.encoder)
         bare = replace(
             batch, image_rows=batch.image_rows[:0], image_embeddings=batch.image_embeddings[:0]
@@ -75,7 +75,7 @@ class GroupRunner(Runner):
     def close(self) -> None:
         self._leader.close()
 
-    def _finish(self, draws: list[Draw]) -> list[Pick]:
+    def _finish(self, draws: list[SampleRequest]) -> list[SampledToken]:
         logits = self._obey(self._orders.popleft())[0]
         self._make_copies()
         picks = self._backend.sample(logits, draws) if draws else []

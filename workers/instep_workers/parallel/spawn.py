@@ -60,7 +60,7 @@ def _main() -> None:
     threading.Thread(target=_leave_with_parent, daemon=True).start()
     import torch
 
-    from instep_workers.startup import follow
+    from instep_workers.startup.build import follow
 
     if config.device == "cuda":
         torch.cuda.set_device(rank)

@@ -11,23 +11,23 @@ from dataclasses import dataclass, replace
 from instep_core.config import EngineConfig
 from instep_core.messages import Job, Sampling
 from instep_kernels.ops import Backend, Program
-from instep_workers.cache.items import is_token
-from instep_workers.cache.layout import CacheLayout, kv_dtype_for, plan_layout
-from instep_workers.cache.rehearsal import Rehearsal
-from instep_workers.cache.reserve import reserve_cache
-from instep_workers.cache.sizing import CacheSize, size_cache
-from instep_workers.cache.storage import Storage
-from instep_workers.cache.table import PositionTable
+from instep_workers.engine.model_runner import build_batch
+from instep_workers.engine.plan import Span, scheduled_span
+from instep_workers.engine.scheduler import Scheduler
+from instep_workers.engine.sequence import Sequence
+from instep_workers.kv_cache.items import is_token
+from instep_workers.kv_cache.layout import CacheLayout, kv_dtype_for, plan_layout
+from instep_workers.kv_cache.profile_run import ProfileRun
+from instep_workers.kv_cache.reserve import reserve_cache
+from instep_workers.kv_cache.sizing import CacheSize, size_cache
+from instep_workers.kv_cache.storage import Storage
+from instep_workers.kv_cache.table import PositionTable
 from instep_workers.loading.load import LoadedModel
-from instep_workers.plan import Span, scheduled_span
-from instep_workers.runner import build_batch
-from instep_workers.scheduler import Scheduler
-from instep_workers.sequence import Sequence
 from instep_workers.speculation.drafter import (
     Drafter,
+    DraftSampler,
     DraftSource,
-    Guess,
-    GuessSampler,
+    DraftToken,
     TargetCache,
 )
 
@@ -46,7 +46,7 @@ class ModelDrafter(Drafter):
     def __init__(
         self,
         program: Program,
-        sample: GuessSampler,
+        sample: DraftSampler,
         storage: Storage,
         size: CacheSize,
         step_tokens: int,
@@ -58,7 +58,7 @@ class ModelDrafter(Drafter):
         self._followers: dict[str, _Follower] = {}
         self._in_step: list[_Follower] = []
 
-    def guess(self, sequences: list[Sequence]) -> list[Guess | None]:
+    def guess(self, sequences: list[Sequence]) -> list[DraftToken | None]:
         first_round = not sequences[0].table.drafted
         spans = self._catch_up(sequences) if first_round else self._extend(sequences)
         if not spans:
@@ -155,13 +155,13 @@ class ModelSource(DraftSource):
     ) -> None:
         self._model, self._backend = loaded.model, backend
         self._layout: CacheLayout = plan_layout(loaded.cache_layers, kv_dtype_for(config))
-        self._sample = GuessSampler(backend, target_vocab_size)
+        self._sample = DraftSampler(backend, target_vocab_size)
         self.own_token_bytes = self._layout.token_bytes
 
-    def rehearsals(self, layout: CacheLayout, config: EngineConfig) -> list[Rehearsal]:
+    def rehearsals(self, layout: CacheLayout, config: EngineConfig) -> list[ProfileRun]:
         rows, outputs = config.largest_step, config.max_running
         return [
-            Rehearsal(forward=self._model.forward, layout=self._layout, rows=rows, outputs=outputs)
+            ProfileRun(forward=self._model.forward, layout=self._layout, rows=rows, outputs=outputs)
         ]
 
     def start(self, target: TargetCache) -> Drafter:

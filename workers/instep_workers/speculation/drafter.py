@@ -13,25 +13,25 @@ from instep_core.config import EngineConfig
 from instep_kernels.cache_layers import CacheLayer, CacheMemory
 from instep_kernels.handles import Act
 from instep_kernels.ops import Backend, Forward, Program
-from instep_kernels.sampling import Draw
-from instep_workers.cache.layout import CacheLayout
-from instep_workers.cache.rehearsal import Rehearsal
-from instep_workers.decoding import draw_at
-from instep_workers.models.decoder import Pass
-from instep_workers.sequence import Sequence
+from instep_kernels.sampling import SampleRequest
+from instep_workers.engine.sampling import sample_request_at
+from instep_workers.engine.sequence import Sequence
+from instep_workers.kv_cache.layout import CacheLayout
+from instep_workers.kv_cache.profile_run import ProfileRun
+from instep_workers.layers.decoder import Pass
 
 # Finite, since the sampler takes anything else for a damaged model.
 NEVER = -1e30
 
 
-class Guess(NamedTuple):
+class DraftToken(NamedTuple):
     token: int
     confidence: float
     """From 0 to 1. It need only rise with the chance of acceptance: that is then measured."""
 
 
 class Drafter(Protocol):
-    def guess(self, sequences: list[Sequence]) -> list[Guess | None]:
+    def guess(self, sequences: list[Sequence]) -> list[DraftToken | None]:
         """The token after each table's last item, or None for no idea.
 
         That item is scheduled and not yet computed. If `table.drafted`, it is this drafter's
@@ -79,14 +79,14 @@ class DraftSource(Protocol):
         """
         return
 
-    def rehearsals(self, layout: CacheLayout, config: EngineConfig) -> Several[Rehearsal]:
+    def rehearsals(self, layout: CacheLayout, config: EngineConfig) -> Several[ProfileRun]:
         """The programs that `start` compiles. `layout` is that of the target's cache."""
         return ()
 
     def start(self, target: TargetCache) -> Drafter: ...
 
 
-class GuessSampler:
+class DraftSampler:
     """Picks from a drafter's logits with the target's options and noise, so that they agree."""
 
     def __init__(self, backend: Backend, vocab_size: int, token_ids: torch.Tensor | None = None):
@@ -96,8 +96,8 @@ class GuessSampler:
         self._token_ids = None if token_ids is None else token_ids.numpy()
         self._device_ids: torch.Tensor | None = None
 
-    def __call__(self, logits: torch.Tensor, sequences: list[Sequence]) -> list[Guess]:
-        draws = [draw_at(sequence, len(sequence.table) - 1) for sequence in sequences]
+    def __call__(self, logits: torch.Tensor, sequences: list[Sequence]) -> list[DraftToken]:
+        draws = [sample_request_at(sequence, len(sequence.table) - 1) for sequence in sequences]
         for draw in draws:
             draw.alternatives = 0
         # A head's own vocabulary is several times smaller, and so quicker to pick from.
@@ -108,7 +108,7 @@ class GuessSampler:
         if any(pick.token < 0 for pick in picks):
             raise FloatingPointError("the drafter's logits are not finite")
         return [
-            Guess(token if own_ids is None else int(own_ids[token]), math.exp(logprob))
+            DraftToken(token if own_ids is None else int(own_ids[token]), math.exp(logprob))
             for token, logprob, _ in picks
         ]
 
@@ -136,7 +136,7 @@ class GuessSampler:
         return wide.index_copy_(1, self._device_ids, logits[:, : len(self._device_ids)])
 
 
-def _ignores_ids(draw: Draw) -> bool:
+def _ignores_ids(draw: SampleRequest) -> bool:
     """Noise, biases, penalties and grammars all go by the target's token ids."""
     return draw.allowed is None and not (
         draw.temperature or draw.logit_bias or draw.prompt or draw.answer

@@ -1,8 +1,8 @@
 """Guesses that a sequence repeats itself."""
 
-from instep_workers.cache.items import is_token
-from instep_workers.sequence import Sequence
-from instep_workers.speculation.drafter import Drafter, DraftSource, Guess, TargetCache
+from instep_workers.engine.sequence import Sequence
+from instep_workers.kv_cache.items import is_token
+from instep_workers.speculation.drafter import Drafter, DraftSource, DraftToken, TargetCache
 
 _MATCH_LENGTHS = (1, 2, 3, 4, 6, 10, 16, 32)
 _IMAGE = chr(0x10FFFF)
@@ -17,7 +17,7 @@ class NgramDrafter(Drafter):
         # A character for each item, so that a search runs at the speed of `str.rfind`.
         self._texts: dict[str, str] = {}
 
-    def guess(self, sequences: list[Sequence]) -> list[Guess | None]:
+    def guess(self, sequences: list[Sequence]) -> list[DraftToken | None]:
         return [_continuation(self._text_of(sequence)) for sequence in sequences]
 
     def forget(self, job_id: str) -> None:
@@ -31,7 +31,7 @@ class NgramDrafter(Drafter):
         return text + _spell(table.items[settled:])
 
 
-def _continuation(text: str) -> Guess | None:
+def _continuation(text: str) -> DraftToken | None:
     """What followed the latest of the longest earlier matches of the text's end."""
     best = None
     end = len(text) - 1
@@ -42,7 +42,7 @@ def _continuation(text: str) -> Guess | None:
         # A longer match is a shorter one too, so none ends later than this one.
         end = start + length
         if text[end] != _IMAGE:
-            best = Guess(ord(text[end]), (rank + 0.5) / len(_MATCH_LENGTHS))
+            best = DraftToken(ord(text[end]), (rank + 0.5) / len(_MATCH_LENGTHS))
     return best
 
 

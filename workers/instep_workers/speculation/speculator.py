@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from instep_core.config import MAX_DRAFT_TOKENS
 from instep_core.errors import DeviceFaultError, InstepError
-from instep_workers.plan import Span, StepPlan, scheduled_span
-from instep_workers.sequence import Sequence
-from instep_workers.speculation.drafter import Drafter, Guess
-from instep_workers.speculation.economy import Acceptance, CostCurve
+from instep_workers.engine.plan import Span, StepPlan, scheduled_span
+from instep_workers.engine.sequence import Sequence
+from instep_workers.speculation.cost_model import Acceptance, CostCurve
+from instep_workers.speculation.drafter import Drafter, DraftToken
 
 _log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ class _Chain:
     record: Acceptance
     start: int
     """The position of the first guess."""
-    guesses: list[Guess] = field(default_factory=list)
+    guesses: list[DraftToken] = field(default_factory=list)
     """All but the last are checked. The last may only be compared with the outcome."""
     checked: int = 0
     reached: float = 1.0
@@ -161,7 +161,7 @@ class Speculator:
         cost = pace * self._round_cost.estimate(len(hopeful))[0]
         return hopeful if sum(surplus.values()) > cost else []
 
-    def _guess(self, sequences: list[Sequence]) -> list[Guess | None]:
+    def _guess(self, sequences: list[Sequence]) -> list[DraftToken | None]:
         try:
             return self._drafter.guess(sequences)
         except DeviceFaultError:

@@ -5,7 +5,7 @@ import json
 import safetensors.torch
 import torch
 
-from instep_workers.training.head import EPSILON, ROPE_THETA, Head
+from instep_workers.training.head import EPSILON, ROPE_THETA, TrainableHead
 from instep_workers.training.student import DEPTH
 from instep_workers.training.teacher import Teacher
 
@@ -16,7 +16,9 @@ _LAYER_PARTS = {
 }
 
 
-def head_files(head: Head, teacher: Teacher, model: str, architectures: object) -> dict[str, bytes]:
+def head_files(
+    head: TrainableHead, teacher: Teacher, model: str, architectures: object
+) -> dict[str, bytes]:
     """The embedding is left out: a server borrows the target's."""
     return {
         "model.safetensors": safetensors.torch.save(_tensors(head, teacher), {"format": "pt"}),
@@ -25,7 +27,7 @@ def head_files(head: Head, teacher: Teacher, model: str, architectures: object) 
 
 
 @torch.no_grad()
-def _tensors(head: Head, teacher: Teacher) -> dict[str, torch.Tensor]:
+def _tensors(head: TrainableHead, teacher: Teacher) -> dict[str, torch.Tensor]:
     weights = {
         f"{prefix}.{name}.weight": head.get_parameter(f"{name}.weight")
         for prefix, names in _LAYER_PARTS.items()
@@ -41,7 +43,9 @@ def _tensors(head: Head, teacher: Teacher) -> dict[str, torch.Tensor]:
     }
 
 
-def _config(head: Head, teacher: Teacher, model: str, architectures: object) -> dict[str, object]:
+def _config(
+    head: TrainableHead, teacher: Teacher, model: str, architectures: object
+) -> dict[str, object]:
     heads = teacher.hidden_size // head.head_size
     return {
         "architectures": ["Eagle3DraftModel"],

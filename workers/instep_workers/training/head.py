@@ -13,7 +13,7 @@ EPSILON = 1e-6
 ROPE_THETA = 100_000.0
 
 
-class Head(nn.Module):
+class TrainableHead(nn.Module):
     feature_scales: Tensor
     """Evens out the target's columns, a few of which are far larger than the rest."""
     vocabulary: Tensor

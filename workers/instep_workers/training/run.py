@@ -12,7 +12,7 @@ from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
 from instep_core.model_files import resolve_model
 from instep_kernels.cpu.backend import CpuBackend
-from instep_workers import host
+from instep_workers.hardware import host
 from instep_workers.training.examples import Example, Prompt, digest, split_prompts
 from instep_workers.training.export import head_files
 from instep_workers.training.folder import RunFolder, open_folder

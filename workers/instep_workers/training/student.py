@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from instep_core.errors import EngineError
 from instep_workers.training.examples import Example, next_batch
-from instep_workers.training.head import Head
+from instep_workers.training.head import TrainableHead
 from instep_workers.training.muon import Muon
 from instep_workers.training.teacher import Teacher
 
@@ -48,7 +48,9 @@ class Student:
         self._examples = examples
         self._embeddings = teacher.embeddings()
         self._dtype = torch.bfloat16 if _has_bfloat16() else torch.float32
-        self.head = head = Head(teacher.hidden_size, min(_DRAFT_VOCAB_SIZE, teacher.vocab_size))
+        self.head = head = TrainableHead(
+            teacher.hidden_size, min(_DRAFT_VOCAB_SIZE, teacher.vocab_size)
+        )
         self._muon = Muon([p for p in head.parameters() if p.ndim == 2], self._dtype)
         self._adam = torch.optim.Adam([p for p in head.parameters() if p.ndim == 1])
         if saved:

@@ -12,17 +12,17 @@ from instep_core.messages import Job, Progress, Sampling
 from instep_kernels.batch import Batch
 from instep_kernels.handles import Act
 from instep_kernels.ops import Backend, Ops, Program
-from instep_kernels.sampling import Draw, Pick
-from instep_workers import host
-from instep_workers.admission import Limits
-from instep_workers.cache.layout import kv_dtype_for, plan_layout
-from instep_workers.cache.reserve import reserve_cache
-from instep_workers.cache.sizing import size_cache
-from instep_workers.engine import Engine
+from instep_kernels.sampling import SampledToken, SampleRequest
+from instep_workers.engine.admission import Limits
+from instep_workers.engine.engine import Engine
+from instep_workers.engine.model_runner import Runner, build_batch
+from instep_workers.engine.plan import StepPlan
+from instep_workers.hardware import host
+from instep_workers.kv_cache.layout import kv_dtype_for, plan_layout
+from instep_workers.kv_cache.reserve import reserve_cache
+from instep_workers.kv_cache.sizing import size_cache
+from instep_workers.layers.decoder import Pass
 from instep_workers.loading.load import load_model
-from instep_workers.models.decoder import Pass
-from instep_workers.plan import StepPlan
-from instep_workers.runner import Runner, build_batch
 from instep_workers.training.examples import Example, Prompt
 
 ANSWER_TOKENS = 192
@@ -40,7 +40,7 @@ class _Recorder(Runner):
         self.features: dict[str, torch.Tensor] = {}
         """For each job, a row for each position."""
 
-    def run(self, plan: StepPlan, draws: list[Draw]) -> list[Pick]:
+    def run(self, plan: StepPlan, draws: list[SampleRequest]) -> list[SampledToken]:
         logits, features = self._program(build_batch(plan))
         for span, rows in zip(plan, features.split([len(s.items) for s in plan]), strict=True):
             self.features[span.seq][span.start : span.end] = rows

@@ -13,7 +13,7 @@ from instep_kernels.cache_layers import PAGE_TOKENS, CacheMemory, KvPlace, first
 from instep_kernels.gpu.attention.library import Library, Site, summary
 from instep_kernels.gpu.attention.pages import Pages
 from instep_kernels.gpu.attention.table import Role
-from instep_kernels.gpu.card import Card
+from instep_kernels.gpu.device import Gpu
 from instep_kernels.gpu.kernels.step import Step
 from instep_kernels.gpu.padding import graph_shape, own_shape, padded
 
@@ -24,7 +24,7 @@ _CHUNK = 200
 _TOLERANCE = 0.01
 
 
-def run_trial(card: Card, library: Library, site: Site, role: Role) -> str | None:
+def run_trial(card: Gpu, library: Library, site: Site, role: Role) -> str | None:
     try:
         with card.working():
             return _Trial(card, library, site).run(role)
@@ -37,7 +37,7 @@ def run_trial(card: Card, library: Library, site: Site, role: Role) -> str | Non
 class _Trial:
     """One sequence, whose keys are stored already. A batch is some runs of its positions."""
 
-    def __init__(self, card: Card, library: Library, site: Site) -> None:
+    def __init__(self, card: Gpu, library: Library, site: Site) -> None:
         self._card, self._library, self._site, self._layer = card, library, site, site.layer()
         self._length = _LENGTH + (site.window or 0)
         self._scale = 2 * site.head_size**-0.5

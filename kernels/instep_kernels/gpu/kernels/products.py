@@ -28,7 +28,7 @@ from instep_kernels.gpu.kernels.weights import Packed
 
 _ENOUGH_PROGRAMS = 128
 _SHORTEST_SEGMENT = 512
-_MOST_SEGMENTED_OUTPUTS = 8192
+_MAX_SEGMENTED_OUTPUTS = 8192
 
 
 @triton.jit
@@ -104,7 +104,7 @@ def tile_for(weight: Packed, rows: int) -> Tile:
 
 @cache
 def _segments(outputs: int, inputs: int, depth: int) -> int:
-    if outputs > _MOST_SEGMENTED_OUTPUTS:
+    if outputs > _MAX_SEGMENTED_OUTPUTS:
         return 1
     # Blind to the outputs from here on, so that queries, keys and values can share a launch.
     most = min(4 if inputs <= 8192 else 8, max(inputs // _SHORTEST_SEGMENT, 1))

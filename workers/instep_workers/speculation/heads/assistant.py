@@ -13,24 +13,26 @@ from instep_kernels.batch import Batch
 from instep_kernels.cache_layers import CacheMemory
 from instep_kernels.handles import Act, Matrix
 from instep_kernels.ops import Backend
-from instep_workers.loading.parts import Parts
+from instep_workers.engine.plan import Span
+from instep_workers.engine.sequence import Sequence
+from instep_workers.layers.decoder import Decoder, Layer, ModelConfig, Pass
+from instep_workers.layers.rotary import Rotary
+from instep_workers.layers.transformer import RmsNorm, apply_all
+from instep_workers.layers.weight_loader import WeightLoader
 from instep_workers.loading.source import read_config
-from instep_workers.models.decoder import Decoder, Layer, ModelConfig, Pass
 from instep_workers.models.gemma4 import Gemma4, load_block
 from instep_workers.models.gemma4_attention import Attention
-from instep_workers.models.layers import RmsNorm, apply_all
-from instep_workers.models.rotary import Rotary
-from instep_workers.plan import Span
-from instep_workers.sequence import Sequence
-from instep_workers.speculation.drafter import NEVER, Guess, GuessSampler
-from instep_workers.speculation.heads.head import Head
+from instep_workers.speculation.drafter import NEVER, DraftSampler, DraftToken
+from instep_workers.speculation.heads.head import DraftHead
 from instep_workers.speculation.heads.loading import assemble, open_checkpoint, require_same
 
 
 class _Clusters:
     """Ordered embeddings: only the tokens of the likeliest clusters get a logit."""
 
-    def __init__(self, config: ModelConfig, parts: Parts, table: Matrix, backend: Backend) -> None:
+    def __init__(
+        self, config: ModelConfig, parts: WeightLoader, table: Matrix, backend: Backend
+    ) -> None:
         self._vocab_size, count = config.text_config.vocab_size, config.num_centroids
         self._width, self._chosen = (
             config.text_config.hidden_size,
@@ -62,8 +64,10 @@ class _Clusters:
         return torch.from_numpy(logits)
 
 
-class Assistant(Head):
-    def __init__(self, files: ModelFiles, parts: Parts, target: Gemma4, backend: Backend) -> None:
+class Assistant(DraftHead):
+    def __init__(
+        self, files: ModelFiles, parts: WeightLoader, target: Gemma4, backend: Backend
+    ) -> None:
         super().__init__(target.hidden_size)
         config = _read_config(files)
         text, model = config.text_config, parts["model"]
@@ -85,9 +89,9 @@ class Assistant(Head):
             self._clusters = _Clusters(config, parts["masked_embedding"], self._output, backend)
         for unread in ("model.embed_tokens", "masked_embedding"):
             parts[unread].ignore()
-        self._sample = GuessSampler(backend, target.vocab_size)
+        self._sample = DraftSampler(backend, target.vocab_size)
 
-    def _load_layers(self, name: str, text: ModelConfig, parts: Parts) -> list[Layer]:
+    def _load_layers(self, name: str, text: ModelConfig, parts: WeightLoader) -> list[Layer]:
         rotaries = {}
         for kind in dict.fromkeys(text.layer_types):
             shape, view = text.per_layer_config[kind], self._views[kind]
@@ -121,7 +125,7 @@ class Assistant(Head):
             scores = ops.linear(x, self._output)
         return scores, ops.linear(x, self._after)
 
-    def pick(self, scores: torch.Tensor, sequences: list[Sequence]) -> list[Guess]:
+    def pick(self, scores: torch.Tensor, sequences: list[Sequence]) -> list[DraftToken]:
         return self._sample(self._clusters.logits(scores) if self._clusters else scores, sequences)
 
     def span_of(self, sequence: Sequence) -> Span:

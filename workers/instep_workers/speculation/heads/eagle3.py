@@ -12,11 +12,11 @@ from instep_core.errors import ConfigError
 from instep_core.model_files import ModelFiles
 from instep_kernels.handles import Act
 from instep_kernels.ops import Backend
-from instep_workers.loading.parts import Parts
-from instep_workers.loading.source import read_config
-from instep_workers.models.decoder import Decoder, Layer, ModelConfig, Pass
-from instep_workers.models.divided import Table
-from instep_workers.models.layers import (
+from instep_workers.engine.sequence import Sequence
+from instep_workers.layers.decoder import Decoder, Layer, ModelConfig, Pass
+from instep_workers.layers.parallel_linear import VocabParallelEmbedding
+from instep_workers.layers.rotary import Rotary
+from instep_workers.layers.transformer import (
     Attention,
     Block,
     GatedMlp,
@@ -24,10 +24,10 @@ from instep_workers.models.layers import (
     activation_named,
     head_size_of,
 )
-from instep_workers.models.rotary import Rotary
-from instep_workers.sequence import Sequence
-from instep_workers.speculation.drafter import Guess, GuessSampler
-from instep_workers.speculation.heads.head import Head
+from instep_workers.layers.weight_loader import WeightLoader
+from instep_workers.loading.source import read_config
+from instep_workers.speculation.drafter import DraftSampler, DraftToken
+from instep_workers.speculation.heads.head import DraftHead
 from instep_workers.speculation.heads.loading import (
     assemble,
     open_checkpoint,
@@ -41,11 +41,11 @@ _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 _LAYER_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 
 
-class Eagle3(Head):
+class Eagle3(DraftHead):
     def __init__(
         self,
         files: ModelFiles,
-        parts: Parts,
+        parts: WeightLoader,
         target: Decoder,
         backend: Backend,
         chosen_layers: Several[int] | None,
@@ -60,13 +60,13 @@ class Eagle3(Head):
             require_same(files.name, "layer count", depth, len(target.layers))
         self.layers = _resolve_layers(files, len(target.layers), chosen_layers)
 
-        def norm(source: Parts, size: int = hidden) -> Layer:
+        def norm(source: WeightLoader, size: int = hidden) -> Layer:
             return RmsNorm.load(source, size, config.rms_norm_eps)
 
         self._target = target
         self._table = None
         if "embed_tokens.weight" in parts or hidden != target.hidden_size:
-            self._table = Table(parts, "embed_tokens", config.vocab_size, hidden)
+            self._table = VocabParallelEmbedding(parts, "embed_tokens", config.vocab_size, hidden)
         self.taps = self.layers if self._table else [0, *self.layers]
         count = len(self.layers)
         self._each_norm = (
@@ -93,9 +93,9 @@ class Eagle3(Head):
         size = saved.get("draft_vocab_size") or config.vocab_size
         self._output = None
         if "lm_head.weight" in parts or (size, hidden) != (target.vocab_size, target.hidden_size):
-            self._output = Table(parts, "lm_head", size, hidden)
+            self._output = VocabParallelEmbedding(parts, "lm_head", size, hidden)
         token_ids = _token_ids(files.name, parts, size, target.vocab_size)
-        self._sample = GuessSampler(backend, target.vocab_size, token_ids)
+        self._sample = DraftSampler(backend, target.vocab_size, token_ids)
         for used_in_training in ("verifier_norm", "verifier_lm_head"):
             parts[used_in_training].ignore()
 
@@ -122,14 +122,14 @@ class Eagle3(Head):
         logits = target.head(run, out) if self._output is None else self._output.score(ops, out)
         return logits, out if self._norms_output else x
 
-    def pick(self, scores: torch.Tensor, sequences: list[Sequence]) -> list[Guess]:
+    def pick(self, scores: torch.Tensor, sequences: list[Sequence]) -> list[DraftToken]:
         return self._sample(scores, sequences)
 
 
 def load_eagle3(
     files: ModelFiles, config: EngineConfig, target: Decoder, backend: Backend
 ) -> Eagle3:
-    def build(parts: Parts) -> Eagle3:
+    def build(parts: WeightLoader) -> Eagle3:
         return Eagle3(files, parts, target, backend, config.draft_layers)
 
     head = assemble(files.name, open_checkpoint(files), config, backend, target.share, build)
@@ -175,7 +175,7 @@ def _resolve_layers(files: ModelFiles, count: int, chosen: Several[int] | None) 
     return layers
 
 
-def _attention(config: ModelConfig, parts: Parts) -> Attention:
+def _attention(config: ModelConfig, parts: WeightLoader) -> Attention:
     size = head_size_of(config)
     rotary = Rotary(parts, config.rope_parameters, size)
 
@@ -196,7 +196,7 @@ def _attention(config: ModelConfig, parts: Parts) -> Attention:
     )
 
 
-def _token_ids(name: str, parts: Parts, size: int, vocab_size: int) -> torch.Tensor | None:
+def _token_ids(name: str, parts: WeightLoader, size: int, vocab_size: int) -> torch.Tensor | None:
     """The target's id for each of the head's logits. GGUF stores those, and the rest offsets."""
     if "token_ids" in parts:
         ids = parts.tensor("token_ids", size).long().clone()

@@ -15,16 +15,16 @@ from instep_core.config import EngineConfig
 from instep_kernels.cache_layers import CacheMemory, RowLayer
 from instep_kernels.handles import Act
 from instep_kernels.ops import Ops, Program
-from instep_workers.cache.layout import CacheLayout
-from instep_workers.cache.rehearsal import Rehearsal
-from instep_workers.models.decoder import Pass
-from instep_workers.plan import Span, scheduled_span
-from instep_workers.runner import build_batch
-from instep_workers.sequence import Sequence
-from instep_workers.speculation.drafter import Drafter, DraftSource, Guess, TargetCache
+from instep_workers.engine.model_runner import build_batch
+from instep_workers.engine.plan import Span, scheduled_span
+from instep_workers.engine.sequence import Sequence
+from instep_workers.kv_cache.layout import CacheLayout
+from instep_workers.kv_cache.profile_run import ProfileRun
+from instep_workers.layers.decoder import Pass
+from instep_workers.speculation.drafter import Drafter, DraftSource, DraftToken, TargetCache
 
 
-class Head(DraftSource):
+class DraftHead(DraftSource):
     def __init__(self, feature_size: int) -> None:
         self.features = RowLayer(feature_size)
 
@@ -33,7 +33,7 @@ class Head(DraftSource):
         """From each token and the feature before it, to scores and a guess at its own feature."""
 
     @abstractmethod
-    def pick(self, scores: torch.Tensor, sequences: list[Sequence]) -> list[Guess]: ...
+    def pick(self, scores: torch.Tensor, sequences: list[Sequence]) -> list[DraftToken]: ...
 
     def span_of(self, sequence: Sequence) -> Span:
         """Its slot is scheduled, and so private, and the target's pass will overwrite it."""
@@ -43,9 +43,9 @@ class Head(DraftSource):
     def view_of(self, memory: CacheMemory) -> CacheMemory:
         return memory
 
-    def rehearsals(self, layout: CacheLayout, config: EngineConfig) -> list[Rehearsal]:
+    def rehearsals(self, layout: CacheLayout, config: EngineConfig) -> list[ProfileRun]:
         rows = min(config.max_running, config.largest_step)
-        first = Rehearsal(
+        first = ProfileRun(
             forward=self._first_round, layout=layout, rows=rows, outputs=0, view=self.view_of
         )
         later = replace(first, forward=self._later_round, input_widths=[self.features.width])
@@ -67,11 +67,11 @@ class Head(DraftSource):
 
 
 class _HeadDrafter(Drafter):
-    def __init__(self, head: Head, *, first: Program, later: Program) -> None:
+    def __init__(self, head: DraftHead, *, first: Program, later: Program) -> None:
         self._head, self._first, self._later = head, first, later
         self._features: dict[Sequence, torch.Tensor] = {}
 
-    def guess(self, sequences: list[Sequence]) -> list[Guess | None]:
+    def guess(self, sequences: list[Sequence]) -> list[DraftToken | None]:
         batch = build_batch(tuple(map(self._head.span_of, sequences)))
         if sequences[0].table.drafted:
             own = torch.stack([self._features[sequence] for sequence in sequences])

@@ -12,13 +12,13 @@ from instep_core.errors import ConfigError
 from instep_core.model_files import ModelFiles
 from instep_core.model_folder import refuse_lfs_pointer
 from instep_kernels.ops import Backend
+from instep_workers.layers.weight_loader import Assembly, WeightLoader
 from instep_workers.loading.checkpoint import FLOAT_KINDS, Checkpoint, FileCheckpoint
-from instep_workers.loading.parts import Assembly, Parts
 from instep_workers.loading.source import bad_config, is_pickled, list_entries, refuse_unused
 from instep_workers.parallel.share import Share
-from instep_workers.speculation.heads.head import Head
+from instep_workers.speculation.heads.head import DraftHead
 
-_H = TypeVar("_H", bound=Head)
+_H = TypeVar("_H", bound=DraftHead)
 
 # Maps between vocabularies are not floats.
 _KINDS = FLOAT_KINDS | {"I64": torch.int64, "I32": torch.int32, "BOOL": torch.bool}
@@ -67,7 +67,7 @@ def assemble(
     config: EngineConfig,
     backend: Backend,
     share: Share,
-    build: Callable[[Parts], _H],
+    build: Callable[[WeightLoader], _H],
 ) -> _H:
     """Builds a head in the target's precision, divided among the ranks of its last stage."""
     # Position 0 has no feature before it, and so no key.
@@ -79,7 +79,7 @@ def assemble(
         first_key=1,
     )
     try:
-        head = build(Parts(assembly))
+        head = build(WeightLoader(assembly))
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise bad_config(name, error) from error
     refuse_unused(assembly)

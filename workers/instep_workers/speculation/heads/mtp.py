@@ -9,24 +9,24 @@ from instep_core.errors import ConfigError
 from instep_core.model_files import ModelFiles
 from instep_kernels.handles import Act
 from instep_kernels.ops import Backend
+from instep_workers.engine.sequence import Sequence
+from instep_workers.layers.decoder import Decoder, ModelConfig, Pass
+from instep_workers.layers.rope_settings import rope_of
+from instep_workers.layers.rotary import Rotary
+from instep_workers.layers.transformer import Block, GatedMlp
+from instep_workers.layers.weight_loader import WeightLoader
 from instep_workers.loading.checkpoint import FileCheckpoint
 from instep_workers.loading.load import LoadedModel
-from instep_workers.loading.parts import Parts
 from instep_workers.loading.source import predictor_entries, read_config
-from instep_workers.models.decoder import Decoder, ModelConfig, Pass
-from instep_workers.models.layers import Block, GatedMlp
 from instep_workers.models.qwen3_5 import GatedAttention, load_norm
-from instep_workers.models.rope_settings import rope_of
-from instep_workers.models.rotary import Rotary
-from instep_workers.sequence import Sequence
-from instep_workers.speculation.drafter import Guess, GuessSampler
-from instep_workers.speculation.heads.head import Head
+from instep_workers.speculation.drafter import DraftSampler, DraftToken
+from instep_workers.speculation.heads.head import DraftHead
 from instep_workers.speculation.heads.loading import assemble, require_one_layer, require_same
 
 
-class Mtp(Head):
+class Mtp(DraftHead):
     def __init__(
-        self, config: ModelConfig, parts: Parts, target: Decoder, backend: Backend
+        self, config: ModelConfig, parts: WeightLoader, target: Decoder, backend: Backend
     ) -> None:
         hidden, layer = config.hidden_size, parts["layers.0"]
         super().__init__(hidden)
@@ -46,7 +46,7 @@ class Mtp(Head):
             ]
         )
         self._norm = load_norm(config, parts["norm"], hidden)
-        self._sample = GuessSampler(backend, target.vocab_size)
+        self._sample = DraftSampler(backend, target.vocab_size)
 
     def follow(self, run: Pass, hidden: Several[Act]) -> None:
         run.ops.store_rows(self._target.norm(run, hidden[-1]), self.features)
@@ -58,7 +58,7 @@ class Mtp(Head):
         out = self._norm(run, self._block(run, x))
         return self._target.head(run, out), out
 
-    def pick(self, scores: torch.Tensor, sequences: list[Sequence]) -> list[Guess]:
+    def pick(self, scores: torch.Tensor, sequences: list[Sequence]) -> list[DraftToken]:
         return self._sample(scores, sequences)
 
     def _join(self, run: Pass, tokens: Act, feature: Act) -> Act:

@@ -1,0 +1,1 @@
+"""Routers, workers and the context store as Ray actors, and the links between them."""

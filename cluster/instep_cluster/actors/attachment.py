@@ -1,0 +1,85 @@
+"""Keeps one router linked to one worker, from the worker's start to its end."""
+
+import asyncio
+import logging
+from typing import TYPE_CHECKING, Any
+
+from ray.actor import ActorHandle
+from ray.exceptions import RayError, RayTaskError
+
+from instep_cluster.actors.roster import Fault
+from instep_cluster.actors.worker_link import RayWorkerLink
+from instep_cluster.process.threads import first_of
+from instep_core.errors import ConfigError
+from instep_core.messages import WorkerInfo
+from instep_core.protocol import PROTOCOL_ID
+
+if TYPE_CHECKING:
+    from instep_router.router import Router
+
+RETRY_SECONDS = 0.5
+
+logger = logging.getLogger(__name__)
+
+
+class Attachment:
+    """A router never ends a worker: the fault may be its own, and other routers may be served."""
+
+    def __init__(
+        self, router: "Router", worker_id: str, actor: ActorHandle[Any], counted: bool
+    ) -> None:
+        self.fault: Fault | None = "crash"
+        """What it would mean if the worker ended now."""
+        self._pool = router.pool
+        self._stall_timeout = router.config.stall_timeout
+        self._id = worker_id
+        self._actor = actor
+        self._pool.expect(worker_id, counted=counted)
+        self._task = asyncio.create_task(self._keep())
+
+    async def drain(self) -> None:
+        """Every router hears of it from the worker."""
+        await self._actor.drain.remote()
+
+    def end(self, fault: Fault | None) -> None:
+        self._task.cancel()
+        self._pool.detach(self._id, crashed=fault is not None)
+
+    async def _keep(self) -> None:
+        try:
+            seconds = await first_of(self._await_drain(), self._stay_linked())
+        except ConfigError as refusal:
+            logger.error("%s refuses this router: %s", self._id, refusal)
+            self.fault = None
+            self._pool.detach(self._id, crashed=False)
+        else:
+            self.fault = None
+            await self._pool.drain(self._id, seconds)
+
+    async def _stay_linked(self) -> None:
+        while True:
+            if connection := await self._connect():
+                number, info = connection
+                link = RayWorkerLink(self._actor, number, self._stall_timeout)
+                self._pool.attach(self._id, info, link)
+                self.fault = "crash"
+                await link.closed.wait()
+            await asyncio.sleep(RETRY_SECONDS)
+
+    async def _connect(self) -> tuple[int, WorkerInfo] | None:
+        try:
+            return await self._actor.connect.remote(PROTOCOL_ID)  # type: ignore[no-any-return]
+        except RayError as error:
+            if isinstance(error, RayTaskError) and isinstance(error.cause, ConfigError):
+                raise error.cause from None
+            return None
+
+    async def _await_drain(self) -> float:
+        while True:
+            try:
+                seconds: float | None = await self._actor.await_drain.remote()
+            except RayError:
+                await asyncio.sleep(RETRY_SECONDS)
+            else:
+                if seconds is not None:
+                    return seconds

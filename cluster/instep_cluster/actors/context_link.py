@@ -1,0 +1,96 @@
+"""A router's way to the actor that keeps the contexts."""
+
+import asyncio
+import math
+from typing import Any
+
+import ray
+from ray import cloudpickle
+from ray.exceptions import ActorDiedError, ActorUnavailableError, RayError
+
+from instep_cluster.actors import context_actor
+from instep_cluster.process.failures import one_line
+from instep_cluster.process.threads import off_loop
+from instep_core.errors import UnavailableError
+from instep_core.timers import awake_timeout
+from instep_router.config import RouterConfig
+from instep_router.contexts import table
+from instep_router.contexts.store import LARGE_BYTES
+
+# Not the routers' own, which changes with instep's version and the model's revision.
+NAMESPACE = "instep-contexts"
+# The one node that no rollout or scaling removes.
+HEAD = "node:__internal_head__"
+PATIENCE_SECONDS = 30.0
+RETRY_SECONDS = 0.2
+LEAST_LINGER = 10.0
+
+
+class ContextLink:
+    """A `TableCall`. The first call from any router starts the actor, and Ray restarts it.
+
+    A silent actor is never ended: that would lose the contexts, and waiting does not.
+    """
+
+    def __init__(self, config: RouterConfig) -> None:
+        # The served name, since the path to the files differs between machines and revisions.
+        self._name = f"contexts/{table.CALLS_VERSION}/{config.model_name!a}"
+        # So that it can name a loss for as long as the lost contexts would have lived.
+        self._linger = max(config.context_idle_timeout, LEAST_LINGER)
+        self._large_turn = asyncio.Lock()
+        self._finding: asyncio.Task[Any] | None = None
+
+    async def __call__(self, method: str, *arguments: object) -> Any:
+        try:
+            async with awake_timeout(PATIENCE_SECONDS):
+                return await self._call((self._linger, method, *arguments))
+        except TimeoutError:
+            problem = f"did not answer for {PATIENCE_SECONDS:g} s"
+        except RayError as error:
+            problem = f"failed: {one_line(error).rstrip('.')}"
+        raise UnavailableError(
+            f"The context store, a process on Ray's head, {problem}. Try again shortly, and read "
+            "the context first."
+        )
+
+    async def _call(self, arguments: tuple[object, ...]) -> Any:
+        while True:
+            if self._finding is None:
+                self._finding = asyncio.create_task(off_loop(self._find))
+            finding = self._finding
+            try:
+                return await self._send(await asyncio.shield(finding), arguments)
+            except ActorUnavailableError:
+                pass  # Ray is restarting it.
+            except (RayError, ValueError) as error:
+                if self._finding is finding:
+                    self._finding = None
+                # Otherwise it has ended itself, perhaps just as it was looked up.
+                if not isinstance(error, ActorDiedError | ValueError):
+                    raise
+            await asyncio.sleep(RETRY_SECONDS)
+
+    async def _send(self, actor: Any, arguments: tuple[object, ...]) -> Any:
+        """Large contexts pass through Ray's object store, which is small, so they take turns."""
+        small = context_actor.data_size(arguments) <= LARGE_BYTES
+        if small and (answer := await actor.call.remote(LARGE_BYTES, *arguments)):
+            return answer[0]
+        async with self._large_turn:
+            # Sending blocks while the object store is full.
+            [result] = await (await off_loop(lambda: actor.call.remote(math.inf, *arguments)))
+        return result
+
+    def _find(self) -> Any:
+        # An upgrade leaves the head running, with an older instep that may lack these modules.
+        for module in (context_actor, table):
+            cloudpickle.register_pickle_by_value(module)  # type: ignore[no-untyped-call]
+        actor: Any = ray.remote(context_actor.ContextActor).options(
+            name=self._name,
+            namespace=NAMESPACE,
+            get_if_exists=True,
+            lifetime="detached",
+            max_restarts=-1,
+            num_cpus=0,
+            resources={HEAD: 0.001},
+        )
+        return actor.remote(self._linger)

@@ -1,0 +1,68 @@
+"""A router's connection to one worker actor."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from ray.actor import ActorHandle
+from ray.exceptions import RayError, RayTaskError
+
+from instep_core.messages import Command, LinkClosedError, Report
+from instep_router.dispatch.link import WorkerLostError
+
+# How long an idle worker holds a poll open. News ends it at once.
+POLL_SECONDS = 2.0
+
+
+class RayWorkerLink:
+    """One actor call for each batch of commands, and one for each report."""
+
+    def __init__(self, actor: ActorHandle[Any], link: int, stall_timeout: float) -> None:
+        self.closed = asyncio.Event()
+        self._actor = actor
+        self._link = link
+        # Reports are also the worker's sign of life.
+        self._poll_seconds = min(POLL_SECONDS, stall_timeout / 4)
+        # Bounded by the router's admission: at most a job and its cancellation for each choice.
+        self._unsent: list[Command] = []
+        self._sender: asyncio.Task[None] | None = None
+        self._send_failure: RayError | None = None
+
+    def send(self, commands: Sequence[Command]) -> None:
+        self._unsent.extend(commands)
+        if self._sender is None:
+            self._sender = asyncio.create_task(self._send_batches())
+
+    async def receive(self) -> Report:
+        # A worker that may have missed a command is of no use over this link.
+        if self._send_failure:
+            raise _lost(self._send_failure)
+        try:
+            report: Report = await self._actor.receive.remote(self._link, self._poll_seconds)
+        except RayError as error:
+            raise _lost(error) from error
+        return report
+
+    def disconnect(self) -> None:
+        self.closed.set()
+        if self._sender:
+            self._sender.cancel()
+        # If this never arrives, the worker closes the link when the polls stop.
+        self._actor.disconnect.remote(self._link)
+
+    async def _send_batches(self) -> None:
+        # Ray keeps no order among the calls to a threaded actor, so only one is ever in flight.
+        try:
+            while self._unsent:
+                batch, self._unsent = self._unsent, []
+                await self._actor.send.remote(self._link, batch)
+        except RayError as error:
+            self._send_failure = error
+        else:
+            self._sender = None
+
+
+def _lost(error: RayError) -> WorkerLostError:
+    if not isinstance(error, RayTaskError):
+        return WorkerLostError("Its process is gone, or out of reach.")
+    return WorkerLostError(str(error.cause), crashed=not isinstance(error.cause, LinkClosedError))

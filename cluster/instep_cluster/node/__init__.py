@@ -1,0 +1,1 @@
+"""Starts this machine's Ray node, or joins one."""

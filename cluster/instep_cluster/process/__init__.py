@@ -1,0 +1,1 @@
+"""Signals, threads and diagnostics that every process of a cluster needs."""

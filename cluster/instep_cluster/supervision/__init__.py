@@ -1,0 +1,1 @@
+"""Places, watches, replaces, drains and scales the actors."""

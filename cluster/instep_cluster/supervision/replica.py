@@ -1,0 +1,161 @@
+"""One worker's life: its placement and the actors of its ranks, which start and end together."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import ray
+from ray.actor import ActorHandle
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from instep_cluster.actors.roster import WORKER_PREFIX
+from instep_cluster.actors.worker_actor import THREADS, Heartbeat, WorkerActor
+from instep_cluster.config import ClusterConfig
+from instep_cluster.process.failures import StallError, explain
+from instep_cluster.process.machine import OomWatch, full_disks
+from instep_cluster.process.threads import first_of, in_background, off_loop
+from instep_cluster.supervision.placement import Placement, rank_bundle
+from instep_core.config import EngineConfig
+from instep_core.errors import InstepError
+from instep_core.messages import Load, WorkerInfo
+from instep_core.protocol import PROTOCOL_ID
+from instep_core.timers import AwakeClock, awake_sleep
+
+PULSE_SECONDS = 1.0
+# A process that is starting, or importing a large library, answers nothing for a while.
+LOADING_PATIENCE = 120.0
+# What the routers get, after the drain, to move the requests that are left.
+HAND_OVER_SECONDS = 5.0
+
+
+class Replica:
+    def __init__(self, id: str, config: ClusterConfig, home: str) -> None:
+        self.id = id
+        self.placement = Placement(rank_bundle(config, home), config.engine.ranks)
+        self.info: WorkerInfo | None = None
+        self.load: Load | None = None
+        self._config = config
+        self._ranks: list[ActorHandle[Any]] = []
+        self._loaded = asyncio.Event()
+        self._wait = min(PULSE_SECONDS, config.router.stall_timeout / 4)
+        # The routers find a stall first, and so count their failovers under its name.
+        self._patience = config.router.stall_timeout + 2 * self._wait
+        self._oom = OomWatch()
+        self._full_disks: dict[int, str] = {}
+        """Of each rank's machine, as of its last pulse."""
+
+    async def spawn(self) -> ActorHandle[Any]:
+        """Returns the actor that routers talk to."""
+        self._ranks = await off_loop(
+            lambda: list(map(self._spawn, range(self._config.engine.ranks)))
+        )
+        return self._ranks[0]
+
+    async def run(
+        self, engine: EngineConfig, on_loaded: Callable[[], None], on_draining: Callable[[], None]
+    ) -> None:
+        """Returns once the worker has drained. Raises InstepError with whatever else ends it."""
+        # A rank on another machine may run another version, which would misread our messages.
+        for rank in range(len(self._ranks)):
+            await self._ask(rank, "greet", PROTOCOL_ID)
+        followers = map(self._watch_follower, range(1, len(self._ranks)))
+        await first_of(self._compute(engine, on_loaded), self._watch(on_draining), *followers)
+
+    def drain(self) -> None:
+        self._ranks[0].drain.remote()
+
+    async def remove(self) -> None:
+        for actor in self._ranks:
+            in_background(lambda actor=actor: ray.kill(actor))  # type: ignore[misc]
+        await self.placement.release()
+
+    def _spawn(self, rank: int) -> ActorHandle[Any]:
+        config, bundle = self._config, dict(self.placement.bundle)
+        actor: Any = ray.remote(WorkerActor).options(
+            name=None if rank else WORKER_PREFIX + self.id,
+            num_cpus=bundle.pop("CPU", 0),
+            num_gpus=bundle.pop("GPU", 0),
+            resources=bundle,
+            max_concurrency=THREADS,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(self.placement.group, rank),
+        )
+        return actor.remote(  # type: ignore[no-any-return]
+            self._name(rank), config.log_format, config.router.stall_timeout, config.drain_timeout
+        )
+
+    def _name(self, rank: int) -> str:
+        return f"{self.id}/rank-{rank}" if rank else self.id
+
+    async def _call(self, rank: int, method: str, *arguments: object) -> Any:
+        try:
+            return await getattr(self._ranks[rank], method).remote(*arguments)
+        except RayError as error:
+            at_home = self._config.workers_at_home
+            raise explain(
+                error,
+                f"The process of {self._name(rank)}",
+                oom_killed=self._oom.killed() if at_home else None,
+                full_disks=self._disks_of(rank),
+            ) from error
+
+    def _disks_of(self, rank: int) -> str:
+        return full_disks() if self._config.workers_at_home else self._full_disks.get(rank, "")
+
+    async def _ask(self, rank: int, method: str, *arguments: object) -> Any:
+        """For a call that a healthy rank answers soon."""
+
+        async def lose_patience() -> NoReturn:
+            await first_of(self._loaded.wait(), awake_sleep(LOADING_PATIENCE - self._patience))
+            await awake_sleep(self._patience)
+            silence = f"{self._name(rank)} does not answer: it hangs, or is cut off."
+            raise StallError(f"{silence} {self._disks_of(rank)}".strip())
+
+        return await first_of(self._call(rank, method, *arguments), lose_patience())
+
+    async def _compute(self, engine: EngineConfig, on_loaded: Callable[[], None]) -> None:
+        async def lead() -> None:
+            self.info = await self._call(0, "load", engine)
+            self._loaded.set()
+            on_loaded()
+            await asyncio.Event().wait()
+
+        async def follow(rank: int) -> None:
+            try:
+                await self._call(rank, "follow", engine, rank, address)
+            except InstepError:
+                # Rank 0 reports why a start failed, whichever rank it failed on.
+                await first_of(self._loaded.wait(), awake_sleep(HAND_OVER_SECONDS))
+                raise
+
+        address = await self._call(0, "meet") if len(self._ranks) > 1 else None
+        await first_of(lead(), *map(follow, range(1, len(self._ranks))))
+
+    async def _watch(self, on_draining: Callable[[], None]) -> None:
+        stall_timeout = self._config.router.stall_timeout
+        clock, give_up = AwakeClock(2 * PULSE_SECONDS), None
+        while True:
+            pulse = await self._pulse(0)
+            self.load = pulse.load
+            if pulse.load and pulse.load.stalled_seconds > self._patience:
+                raise StallError(
+                    f"{self.id} had work and computed nothing for {stall_timeout:g} s. Its device "
+                    "may be faulty, or its machine swapping. If neither, raise --stall-timeout."
+                )
+            if pulse.draining:
+                if give_up is None:
+                    give_up = clock() + self._config.drain_timeout + HAND_OVER_SECONDS
+                    on_draining()
+                if not pulse.routers or clock() > give_up:
+                    return
+
+    async def _watch_follower(self, rank: int) -> NoReturn:
+        while True:
+            await self._pulse(rank)
+
+    async def _pulse(self, rank: int) -> Heartbeat:
+        pulse: Heartbeat = await self._ask(rank, "pulse", self._wait)
+        self._full_disks[rank] = pulse.full_disks
+        if rank == 0:
+            self._oom.note_alive()
+        return pulse

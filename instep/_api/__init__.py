@@ -1,0 +1,1 @@
+"""The calls and results that `LLM` and the clients share."""

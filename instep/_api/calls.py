@@ -1,0 +1,166 @@
+"""Every call on a model, defined once. `_blocking` gives each its blocking form."""
+
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from typing import Unpack
+
+from instep._api.arguments import build, entries
+from instep._api.batch import Seeds, answer_all
+from instep._api.contexts import AsyncContext
+from instep._api.messages import Messages, read_messages
+from instep._api.options import (
+    ChatOptions,
+    Options,
+    TemplateOptions,
+    UnseededChatOptions,
+    UnseededOptions,
+)
+from instep._api.replies import chunks, reply
+from instep._api.requests import (
+    chat_fields,
+    infill_fields,
+    prompt_fields,
+    read_options,
+    tokenize_fields,
+)
+from instep._api.results import Chunk, ModelInfo, Reply
+from instep._api.transport import Transport
+from instep_proto.v1 import cluster_pb2, contexts_pb2, infill_pb2
+from instep_proto.v1 import inference_pb2 as pb
+
+
+class Calls:
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+
+    async def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Reply:
+        """Answers a conversation of OpenAI-style messages."""
+        request = build(pb.ChatRequest, **chat_fields(options), messages=read_messages(messages))
+        return reply(await self._transport.call(request))
+
+    def stream_chat(
+        self, messages: Messages, **options: Unpack[ChatOptions]
+    ) -> AsyncGenerator[Chunk, None]:
+        """Does what `chat` does, piece by piece. Closing or dropping the stream cancels it."""
+        fields = chat_fields(options)
+        request = build(pb.StreamChatRequest, **fields, messages=read_messages(messages))
+        return chunks(self._transport.stream(request))
+
+    async def chat_batch(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        seed: Seeds = None,
+        progress: bool = True,
+        **options: Unpack[UnseededChatOptions],
+    ) -> list[Reply]:
+        """Answers any number of conversations, in order. If some fail, raises `BatchError`.
+
+        `seed` is one seed for all, or a list with one for each.
+        """
+        fields = chat_fields(options)
+        return await answer_all(
+            self._transport,
+            [messages for _, messages in entries("conversations", conversations)],
+            lambda messages: build(pb.ChatRequest, **fields, messages=read_messages(messages)),
+            seed,
+            progress,
+        )
+
+    async def generate(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> Reply:
+        """Continues text or token ids, with no chat template."""
+        request = build(pb.GenerateRequest, options=read_options(options), **prompt_fields(prompt))
+        return reply(await self._transport.call(request))
+
+    def stream_generate(
+        self, prompt: str | Sequence[int], **options: Unpack[Options]
+    ) -> AsyncGenerator[Chunk, None]:
+        """Does what `generate` does, piece by piece. Closing or dropping the stream cancels it."""
+        chosen = read_options(options)
+        request = build(pb.StreamGenerateRequest, options=chosen, **prompt_fields(prompt))
+        return chunks(self._transport.stream(request))
+
+    async def generate_batch(
+        self,
+        prompts: Iterable[str | Sequence[int]],
+        *,
+        seed: Seeds = None,
+        progress: bool = True,
+        **options: Unpack[UnseededOptions],
+    ) -> list[Reply]:
+        """Continues any number of prompts, in order. If some fail, raises `BatchError`.
+
+        `seed` is one seed for all, or a list with one for each.
+        """
+        chosen = read_options(options)
+        return await answer_all(
+            self._transport,
+            [prompt for _, prompt in entries("prompts", prompts)],
+            lambda prompt: build(pb.GenerateRequest, options=chosen, **prompt_fields(prompt)),
+            seed,
+            progress,
+        )
+
+    async def infill(
+        self,
+        prefix: str,
+        suffix: str,
+        *,
+        files: Mapping[str, str] | None = None,
+        **options: Unpack[Options],
+    ) -> Reply:
+        """Writes what belongs in the gap. `files` has other code by name, the most useful last."""
+        request = build(infill_pb2.InfillRequest, **infill_fields(prefix, suffix, files, options))
+        return reply(await self._transport.call(request))
+
+    def stream_infill(
+        self,
+        prefix: str,
+        suffix: str,
+        *,
+        files: Mapping[str, str] | None = None,
+        **options: Unpack[Options],
+    ) -> AsyncGenerator[Chunk, None]:
+        """Does what `infill` does, piece by piece. Closing or dropping the stream cancels it."""
+        fields = infill_fields(prefix, suffix, files, options)
+        return chunks(self._transport.stream(build(infill_pb2.StreamInfillRequest, **fields)))
+
+    async def tokenize(
+        self,
+        prompt: str | Messages,
+        *,
+        add_special_tokens: bool = True,
+        **options: Unpack[TemplateOptions],
+    ) -> list[int]:
+        """The token ids that `generate` would read for a text, or `chat` for messages."""
+        fields = tokenize_fields(prompt, options)
+        request = build(pb.TokenizeRequest, add_special_tokens=add_special_tokens, **fields)
+        return list((await self._transport.call(request)).tokens)
+
+    async def detokenize(self, tokens: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        """The text that token ids spell."""
+        request = build(
+            pb.DetokenizeRequest, tokens=tokens, skip_special_tokens=skip_special_tokens
+        )
+        return str((await self._transport.call(request)).text)
+
+    async def create_context(self, id: str | None = None, *, cache_salt: str = "") -> AsyncContext:
+        """Makes an empty context. Without an `id`, one is drawn."""
+        request = build(contexts_pb2.CreateContextRequest, context_id=id, cache_salt=cache_salt)
+        return self.context((await self._transport.call(request)).context.id)
+
+    def context(self, id: str) -> AsyncContext:
+        """A handle on a context that was made earlier. Nothing is checked until it is used."""
+        return AsyncContext(self._transport, id)
+
+    async def reset(self) -> None:
+        """Empties the prefix cache of every worker. Running requests and contexts are unharmed."""
+        await self._transport.call(cluster_pb2.ResetCacheRequest())
+
+    async def info(self) -> ModelInfo:
+        """Describes the model."""
+        model = (await self._transport.call(pb.ListModelsRequest())).models[0]
+        return ModelInfo(
+            name=model.id,
+            max_context=model.max_context or None,
+            system_fingerprint=model.system_fingerprint or None,
+        )

@@ -1,0 +1,105 @@
+"""Draws what changed between two readings."""
+
+from rich.console import Group
+from rich.table import Column, Table
+from rich.text import Text
+
+from instep._cli.dashboard.reading import Reading, Worker
+from instep._cli.terminal import printable
+
+_BAR_CELLS = 12
+_COLOURS = {"ready": "green", "starting": "yellow", "draining": "yellow"}
+_LEGEND = "Cache: # live requests, + cached prefixes. TOK/S: tokens computed a second."
+
+
+def view(before: Reading, now: Reading, problem: str = "") -> Group:
+    cluster, seconds = now.cluster, now.moment - before.moment
+    ready = sum(worker.state == "ready" for worker in cluster.workers)
+    title = Text.assemble(
+        (printable(cluster.model), "bold"),
+        "  ",
+        ("serving", "green") if cluster.serving else ("not serving", "red"),
+        f"  {ready} of {len(cluster.workers)} workers ready",
+    )
+    figures = ("RUN", "WAIT", "TOK/S", "DRAFTS OK", "PREEMPTED")
+    table = Table(
+        "WORKER",
+        "STATE",
+        *(Column(name, justify="right", no_wrap=True) for name in figures),
+        Column("CACHE", no_wrap=True),
+        box=None,
+        pad_edge=False,
+        collapse_padding=True,
+    )
+    # After a restart of the server, a new worker may have an old one's name.
+    earlier = {(worker.id, worker.pid): worker for worker in before.cluster.workers}
+    for worker in cluster.workers:
+        table.add_row(*_row(earlier.get((worker.id, worker.pid)), worker, seconds))
+    stale = [Text(f"Out of date. {printable(problem)}", "bold red")] if problem else []
+    return Group(*stale, title, *_traffic(before, now), "", table, "", Text(_LEGEND, "dim"))
+
+
+def _traffic(before: Reading, now: Reading) -> list[str]:
+    if not (before.metrics and now.metrics):
+        return []
+
+    def gain(name: str) -> float:
+        return now.metrics.get(name, 0) - before.metrics.get(name, 0)
+
+    def rate(name: str) -> str:
+        return _ratio(gain(name), now.moment - before.moment, "{:,.1f}")
+
+    def mean(name: str) -> str:
+        return _ratio(1000 * gain(f"{name}_sum"), gain(f"{name}_count"), "{:,.0f} ms")
+
+    hits = _ratio(gain("cached_prompt_tokens_total"), gain("prompt_tokens_total"), "{:.0%}")
+    return [
+        f"A second: {rate('requests_finished_total')} requests, "
+        f"{rate('requests_finished_total:failed')} failed, "
+        f"{rate('requests_rejected_total')} rejected, {rate('generated_tokens_total')} tokens out",
+        f"Means: first token {mean('time_to_first_token_seconds')}, "
+        f"later ones {mean('time_between_tokens_seconds')}, cache hits {hits}",
+        f"Since the router started: {now.metrics.get('worker_restarts_total', 0):,.0f} restarts, "
+        f"{now.metrics.get('failovers_total', 0):,.0f} failovers",
+    ]
+
+
+def _row(before: Worker | None, now: Worker, seconds: float) -> list[str | Text]:
+    speed = drafts = "-"
+    if before:
+        speed = _ratio(now.computed_tokens_total - before.computed_tokens_total, seconds, "{:,.0f}")
+        drafts = _ratio(
+            sum(now.accepted_drafts_total) - sum(before.accepted_drafts_total),
+            sum(now.proposed_drafts_total) - sum(before.proposed_drafts_total),
+            "{:.0%}",
+        )
+    return [
+        Text(printable(now.id), overflow="fold"),
+        Text(printable(now.state), _COLOURS.get(now.state, "red")),
+        f"{now.running:,}",
+        f"{now.waiting:,}",
+        speed,
+        drafts,
+        f"{now.preemptions_total:,}",
+        _cache(now),
+    ]
+
+
+def _cache(worker: Worker) -> Text:
+    if worker.pages_total <= 0:
+        return Text("-")
+    live, held = (
+        round(_BAR_CELLS * min(1, pages / worker.pages_total))
+        for pages in (worker.pages_in_use, worker.pages_in_use + worker.pages_cached)
+    )
+    return Text.assemble(
+        ("#" * live, "cyan"),
+        ("+" * (held - live), "blue"),
+        ("." * (_BAR_CELLS - held), "dim"),
+        f" {worker.pages_in_use / worker.pages_total:4.0%}",
+    )
+
+
+def _ratio(part: float, whole: float, layout: str) -> str:
+    """A counter that fell was restarted, which leaves its gain unknown."""
+    return layout.format(part / whole) if whole > 0 and part >= 0 else "-"

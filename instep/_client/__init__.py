@@ -1,0 +1,1 @@
+"""`Client` and `AsyncClient`: the calls over gRPC."""

@@ -1,0 +1,1 @@
+"""`LLM`: a router and a worker in this process."""

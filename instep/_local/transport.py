@@ -1,0 +1,87 @@
+"""A router and one worker in this process. Importing this imports torch."""
+
+import contextlib
+import math
+from collections.abc import AsyncGenerator, AsyncIterator
+from dataclasses import replace
+from typing import Any
+
+from google.protobuf.message import Message
+
+from instep._api.loop import Loop
+from instep._api.transport import method_of, respelled
+from instep._local.link import LocalLink
+from instep_core.config import EngineConfig
+from instep_core.draft_files import resolve_draft
+from instep_core.errors import InvalidRequestError
+from instep_core.model_files import resolve_model
+from instep_router.config import RouterConfig
+from instep_router.contexts.service import open_contexts
+from instep_router.frontends.grpc.contexts import ContextService
+from instep_router.frontends.grpc.infill import InfillService
+from instep_router.frontends.grpc.services import ClusterService, InferenceService
+from instep_router.infill.service import Infill
+from instep_router.router import Router
+from instep_workers.models.registry import check_supported
+from instep_workers.worker import Worker
+
+
+def start_router(loop: Loop, engine: EngineConfig, config: RouterConfig) -> Router:
+    """Loads on the caller's thread, so that Ctrl-C stops it. The router ends with `loop`."""
+    files = resolve_model(engine.model, engine.revision, check_supported, engine.mmproj)
+    draft = (
+        engine.draft and resolve_draft(engine.draft, check=check_supported, target=files).location
+    )
+    engine = replace(engine, model=files.location, revision=None, mmproj=files.mmproj, draft=draft)
+    # No other worker will come if this one fails, so nothing should wait for one, and
+    # neither side should give the other up for being slow.
+    router = Router(replace(config, replacement_timeout=0, stall_timeout=math.inf), files)
+    return loop.enter(_attached(router, LocalLink(Worker(engine, lease_seconds=math.inf))))
+
+
+@contextlib.asynccontextmanager
+async def _attached(router: Router, link: LocalLink) -> AsyncIterator[Router]:
+    with contextlib.closing(link):
+        router.pool.attach("local", link.info, link)
+        try:
+            yield router
+        finally:
+            await router.close()
+
+
+class LocalTransport:
+    """Calls the gRPC services as plain objects, so it answers exactly as a server does."""
+
+    def __init__(self) -> None:
+        self._services: dict[str, object] = {}
+
+    @contextlib.asynccontextmanager
+    async def connected(self, router: Router) -> AsyncIterator[None]:
+        async with contextlib.AsyncExitStack() as cleanup:
+            self._services = {
+                "InferenceService": InferenceService(router),
+                "ClusterService": ClusterService(router),
+                "ContextService": ContextService(router, await open_contexts(router, cleanup)),
+                "InfillService": InfillService(router, Infill(router)),
+            }
+            # A closed LLM may stay referenced for long, and must not keep its weights.
+            cleanup.callback(self._services.clear)
+            yield
+
+    async def call(self, request: Message) -> Any:
+        try:
+            return await self._handle(request)
+        except InvalidRequestError as error:
+            raise respelled(error) from None
+
+    async def stream(self, request: Message) -> AsyncGenerator[Any, None]:
+        try:
+            async with contextlib.aclosing(self._handle(request)) as responses:
+                async for response in responses:
+                    yield response
+        except InvalidRequestError as error:
+            raise respelled(error) from None
+
+    def _handle(self, request: Message) -> Any:
+        method = method_of(request)
+        return getattr(self._services[method.containing_service.name], method.name)(request, None)

@@ -1,0 +1,1 @@
+"""Admission, routing and failover: which worker runs each job."""

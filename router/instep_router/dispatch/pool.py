@@ -1,0 +1,220 @@
+"""The workers that a router knows: how they come, drain and go, and whether each is alive."""
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from instep_core.errors import OverloadedError, UnavailableError
+from instep_core.messages import Ack, Load, Probe, Report, ResetCache, WorkerInfo
+from instep_core.timers import awake_timeout
+from instep_router.config import RouterConfig
+from instep_router.dispatch.dispatcher import Dispatcher
+from instep_router.dispatch.link import WorkerLink, WorkerLostError
+from instep_router.dispatch.worker_handle import MoveReason, WorkerHandle
+from instep_router.observability.metrics import Metrics
+from instep_router.types.events import WorkerStatus
+
+logger = logging.getLogger(__name__)
+
+Loss = Literal["crash", "stall", "closed"]
+"""`stall` covers silence too. After `closed` the worker is well, and only the link is gone."""
+
+# Silence is counted in ticks and not by the clock, so a router that was paused blames no worker.
+_TICKS_PER_STALL = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Pressure:
+    """On the ready workers, from all routers."""
+
+    queue_seconds: float
+    """The longest that a job which has not begun has waited."""
+    cache_usage: float
+    """The share of all pages that live requests hold."""
+
+
+class WorkerPool:
+    def __init__(self, config: RouterConfig, metrics: Metrics, changed: asyncio.Event) -> None:
+        """`changed` is pulsed whenever a worker comes or goes."""
+        self._config = config
+        self._metrics = metrics
+        self._changed = changed
+        self._replicas: dict[str, WorkerHandle] = {}
+        self._readers: dict[str, asyncio.Task[None]] = {}
+        self._unlinked: dict[str, WorkerStatus] = {}
+        self._next_tick: asyncio.TimerHandle | None = None
+        self.dispatcher = Dispatcher(config, metrics, self._replicas, self._any_starting)
+        self.on_lost: Callable[[str, Loss], None] = lambda _worker_id, _loss: None
+        """Told of each worker that the pool itself has given up."""
+
+    def admitting(self) -> list[WorkerHandle]:
+        return [replica for replica in self._replicas.values() if not replica.draining]
+
+    def ready(self) -> list[WorkerInfo]:
+        return [replica.info for replica in self._replicas.values() if not replica.draining]
+
+    def statuses(self) -> list[WorkerStatus]:
+        linked = (
+            WorkerStatus(r.id, "draining" if r.draining else "ready", r.info, r.load, r.counted)
+            for r in self._replicas.values()
+        )
+        return sorted((*linked, *self._unlinked.values()), key=lambda status: status.id)
+
+    def pressure(self) -> Pressure:
+        loads = [replica.load for replica in self.admitting()]
+        pages = sum(load.pages_total for load in loads)
+        return Pressure(
+            max((load.queue_seconds for load in loads), default=0.0),
+            sum(load.pages_in_use for load in loads) / max(pages, 1),
+        )
+
+    def expect(self, worker_id: str, counted: bool = True) -> None:
+        """Shows the worker as starting. Of several routers, only one should count it."""
+        self.detach(worker_id, crashed=False)
+        self._unlinked[worker_id] = WorkerStatus(worker_id, "starting", None, Load(), counted)
+
+    def attach(self, worker_id: str, info: WorkerInfo, link: WorkerLink) -> None:
+        self.detach(worker_id, crashed=False)
+        replica = self._replicas[worker_id] = WorkerHandle(worker_id, info, link)
+        self._readers[worker_id] = asyncio.create_task(self._read(replica))
+        if self._next_tick is None:
+            self._await_tick()
+        self.dispatcher.place_stranded()
+        self._announce()
+
+    def detach(self, worker_id: str, crashed: bool = True) -> None:
+        """Forgets the worker. Its jobs go on elsewhere, or wait for a replacement."""
+        self._unlinked.pop(worker_id, None)
+        if replica := self._replicas.get(worker_id):
+            self._drop(replica, "crash" if crashed else "drain", blame=crashed)
+
+    async def drain(self, worker_id: str, timeout: float) -> None:  # noqa: ASYNC109
+        """Sends the worker nothing more, and detaches it once it is idle or `timeout` is over."""
+        if (replica := self._replicas.get(worker_id)) is None:
+            return
+        replica.draining = True
+        self._announce()
+        self.dispatcher.move_unbegun(replica)
+        if replica.tickets:
+            replica.emptied.clear()
+            with contextlib.suppress(TimeoutError):
+                async with awake_timeout(timeout):
+                    await replica.emptied.wait()
+        if self._replicas.get(worker_id) is replica:
+            self.detach(worker_id, crashed=False)
+
+    async def ask_all(self, question: ResetCache | Probe) -> list[Ack]:
+        """The replies of the ready workers, leaving out any that is lost meanwhile."""
+        replicas = self.admitting()
+        limit = self._config.max_jobs_per_worker
+        if any(len(replica.questions) >= limit for replica in replicas):
+            raise OverloadedError(
+                f"{limit} calls about the cache await a worker, which is the limit. "
+                "Try again shortly."
+            )
+        waiting = []
+        for replica in replicas:
+            replica.questions[question.id] = asyncio.get_running_loop().create_future()
+            waiting.append(replica.questions[question.id])
+            replica.send([question])
+        try:
+            async with awake_timeout(self._config.command_timeout):
+                return [reply for reply in await asyncio.gather(*waiting) if reply]
+        except TimeoutError:
+            raise UnavailableError(
+                f"A worker did not answer within {self._config.command_timeout:g} seconds. "
+                "Try again."
+            ) from None
+        finally:
+            for replica in replicas:
+                replica.questions.pop(question.id, None)
+
+    async def close(self) -> None:
+        readers = list(self._readers.values())
+        for worker_id in list(self._replicas):
+            self.detach(worker_id, crashed=False)
+        await asyncio.gather(*readers, return_exceptions=True)
+
+    def _any_starting(self) -> bool:
+        return any(status.state == "starting" for status in self._unlinked.values())
+
+    async def _read(self, replica: WorkerHandle) -> None:
+        loss: Loss = "crash"
+        try:
+            while True:
+                report = await replica.link.receive()
+                if self._replicas.get(replica.id) is not replica:
+                    return
+                self._deliver(replica, report)
+                if report.load.stalled_seconds >= self._config.stall_timeout:
+                    loss, why = (
+                        "stall",
+                        f"It computed nothing for {self._config.stall_timeout:g} s.",
+                    )
+                    break
+        except WorkerLostError as error:
+            loss, why = "crash" if error.crashed else "closed", str(error)
+        except Exception as error:
+            logger.exception("The link to worker %s failed", replica.id)
+            why = type(error).__name__
+        self._lose(replica, loss, why)
+
+    def _deliver(self, replica: WorkerHandle, report: Report) -> None:
+        if report.counted:
+            self._metrics.observe_load(report.counted_before or replica.load, report.load)
+        replica.load, replica.counted, replica.silent_ticks = report.load, report.counted, 0
+        replica.other_jobs, replica.other_charge = report.other_jobs, report.other_charge
+        for reply in report.replies:
+            replica.settle(reply.id, reply)
+        was_overdue = replica.overdue
+        replica.overdue = 2 * report.load.stalled_seconds >= self._config.stall_timeout
+        self.dispatcher.deliver(replica, report)
+        if was_overdue and not replica.overdue:
+            self.dispatcher.place_stranded()
+
+    def _await_tick(self) -> None:
+        if math.isfinite(seconds := self._config.stall_timeout / _TICKS_PER_STALL):
+            self._next_tick = asyncio.get_running_loop().call_later(seconds, self._tick)
+
+    def _tick(self) -> None:
+        self._await_tick()
+        for replica in list(self._replicas.values()):
+            replica.silent_ticks += 1
+            replica.overdue |= 2 * replica.silent_ticks >= _TICKS_PER_STALL
+            if replica.silent_ticks >= _TICKS_PER_STALL:
+                self._lose(replica, "stall", f"It was silent for {self._config.stall_timeout:g} s.")
+        self.dispatcher.place_stranded()
+        for replica in self._replicas.values():
+            if replica.draining:
+                self.dispatcher.move_unbegun(replica)
+
+    def _lose(self, replica: WorkerHandle, loss: Loss, why: str) -> None:
+        if self._replicas.get(replica.id) is not replica:
+            return
+        logger.warning("Lost worker %s: %s", replica.id, why)
+        self._unlinked[replica.id] = WorkerStatus(
+            replica.id, "lost", replica.info, Load(), replica.counted
+        )
+        self._drop(replica, "crash" if loss == "crash" else "stall", blame=loss != "closed")
+        self.on_lost(replica.id, loss)
+
+    def _drop(self, replica: WorkerHandle, reason: MoveReason, *, blame: bool) -> None:
+        del self._replicas[replica.id]
+        self._readers.pop(replica.id).cancel()
+        for question_id in list(replica.questions):
+            replica.settle(question_id, None)
+        with contextlib.suppress(WorkerLostError):
+            replica.link.disconnect()
+        self.dispatcher.evacuate(replica, reason, blame=blame)
+        if self._next_tick and not self._replicas:
+            self._next_tick.cancel()
+            self._next_tick = None
+        self._announce()
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed.clear()

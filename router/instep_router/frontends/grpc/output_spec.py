@@ -1,0 +1,80 @@
+"""Reads what a request asks of its reply: tools, variables for the template, and a structure."""
+
+import json
+from typing import Any, Literal
+
+from instep_core.errors import InvalidRequestError
+from instep_proto.v1 import generation_pb2
+from instep_proto.v1 import inference_pb2 as pb
+from instep_router.config import MAX_JSON_CONTAINERS
+from instep_router.limits.validation import check_count, quote
+from instep_router.outputs.planner import MAX_TOOLS
+from instep_router.types.messages import Tool
+from instep_router.types.output_spec import Structure, ToolUse
+
+AnyChat = pb.ChatRequest | pb.StreamChatRequest | pb.TokenizeRequest
+
+_MAX_JSON_CHARACTERS = 1024 * 1024
+_MODES: dict[int, Literal["none", "auto", "required"]] = {
+    generation_pb2.TOOL_MODE_UNSPECIFIED: "auto",
+    generation_pb2.TOOL_MODE_AUTO: "auto",
+    generation_pb2.TOOL_MODE_NONE: "none",
+    generation_pb2.TOOL_MODE_REQUIRED: "required",
+}
+
+
+def read_tool_use(request: AnyChat) -> ToolUse:
+    check_count("tools", len(request.tools), MAX_TOOLS)
+    size = sum(len(tool.parameters) for tool in request.tools)
+    check_count("tools", size, _MAX_JSON_CHARACTERS, "characters of JSON")
+    tools = tuple(
+        Tool(
+            tool.name,
+            tool.description,
+            _object(f"tools[{index}].parameters", tool.parameters),
+            tool.strict,
+        )
+        for index, tool in enumerate(request.tools)
+    )
+    choice = request.tool_choice
+    mode, name = _MODES.get(choice.mode), choice.name if choice.HasField("name") else None
+    if mode is None or (mode == "none" and name is not None):
+        raise InvalidRequestError(
+            f"tool_choice.mode is {choice.mode}; expected TOOL_MODE_AUTO, TOOL_MODE_REQUIRED or, "
+            "without a name, TOOL_MODE_NONE.",
+            "tool_choice.mode",
+        )
+    parallel = request.parallel_tool_calls or not request.HasField("parallel_tool_calls")
+    return ToolUse(tools, mode, name, parallel)
+
+
+def read_template_kwargs(request: AnyChat) -> dict[str, Any]:
+    field, text = "chat_template_kwargs", request.chat_template_kwargs
+    check_count(field, len(text), _MAX_JSON_CHARACTERS, "characters")
+    return _object(field, text)
+
+
+def read_structure(structure: generation_pb2.Structure) -> Structure | None:
+    kind = structure.WhichOneof("kind")
+    if kind is None:
+        raise InvalidRequestError(
+            "structure is empty; expected json_object, json_schema, regex, choice or grammar.",
+            "structure",
+        )
+    field = f"structure.{kind}"
+    if kind == "json_object":
+        return Structure(kind, None, field) if structure.json_object else None
+    if kind == "choice":
+        check_count(field, len(structure.choice.values), MAX_JSON_CONTAINERS)
+        return Structure(kind, list(structure.choice.values), field)
+    return Structure(kind, getattr(structure, kind), field)
+
+
+def _object(field: str, text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text or "{}")
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise InvalidRequestError(f"{field} is {quote(text)}; expected a JSON object.", field)
+    return value

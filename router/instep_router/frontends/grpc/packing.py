@@ -1,0 +1,76 @@
+"""Serializes a large reply in pieces. As one message it would take five times the memory.
+
+Serialized messages merge when they are joined, and their repeated fields are appended.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from google.protobuf.message import Message
+
+from instep_core.tokenizer import Tokenizer
+from instep_proto.v1 import generation_pb2 as pb
+from instep_router.frontends.grpc import replies
+from instep_router.limits.pacing import between_pieces
+from instep_router.types.events import Delta
+
+_PIECE_SCORES = 1024
+_LENGTH_DELIMITED = 2
+
+
+@dataclass(frozen=True, slots=True)
+class PackedReply:
+    """Stands for a message of the call's reply type."""
+
+    data: bytes
+
+
+def serialize(reply: Message | PackedReply) -> bytes:
+    return reply.data if isinstance(reply, PackedReply) else reply.SerializeToString()
+
+
+async def pack(
+    head: Message, deltas: Sequence[Delta], tokenizer: Tokenizer, alternatives: int | None
+) -> PackedReply:
+    """`head` is the reply without its choices."""
+    number = head.DESCRIPTOR.fields_by_name["choices"].number
+    pieces = [head.SerializeToString()]
+    for delta in deltas:
+        bare = replies.choice(replace(delta, echo=None), tokenizer, scored=False)
+        choice = [bare.SerializeToString()]
+        if alternatives is not None:
+            scored = replies.logprobs(delta.tokens, delta.scores, tokenizer)
+            choice += await _pack_scores(pb.Choice, scored, alternatives)
+        if echo := delta.echo:
+            prompt = [pb.EchoedPrompt(text=echo.text, token_ids=echo.tokens).SerializeToString()]
+            if alternatives is not None:
+                scored = replies.echo_logprobs(echo, tokenizer)
+                prompt += await _pack_scores(pb.EchoedPrompt, scored, alternatives)
+            choice += _as_field(pb.Choice.PROMPT_FIELD_NUMBER, prompt)
+        pieces += _as_field(number, choice)
+        await between_pieces()
+    return PackedReply(b"".join(pieces))
+
+
+async def _pack_scores(
+    kind: type[pb.Choice | pb.EchoedPrompt], scored: Iterator[pb.TokenLogprob], alternatives: int
+) -> list[bytes]:
+    pieces = []
+    while batch := list(islice(scored, _PIECE_SCORES // (1 + alternatives))):
+        pieces.append(kind(logprobs=batch).SerializeToString())
+        await between_pieces()
+    return pieces
+
+
+def _as_field(number: int, pieces: list[bytes]) -> list[bytes]:
+    """The pieces of a message, as a field of another."""
+    tag, length = number << 3 | _LENGTH_DELIMITED, sum(map(len, pieces))
+    return [bytes([*_varint(tag), *_varint(length)]), *pieces]
+
+
+def _varint(value: int) -> Iterable[int]:
+    while value >= 0x80:
+        yield value & 0x7F | 0x80
+        value >>= 7
+    yield value

@@ -1,0 +1,95 @@
+"""The calls of `instep.v1`. Their errors become statuses in `guard`."""
+
+from collections.abc import AsyncIterator
+
+from instep_proto.v1 import cluster_pb2, cluster_pb2_grpc, inference_pb2_grpc
+from instep_proto.v1 import inference_pb2 as pb
+from instep_router.frontends.administration import Administration
+from instep_router.frontends.grpc import replies, requests
+from instep_router.frontends.grpc.choices import stream_replies, whole_reply
+from instep_router.router import Router
+
+
+class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
+    def __init__(self, router: Router) -> None:
+        self._router = router
+
+    async def Chat(self, request: pb.ChatRequest, context: object) -> pb.ChatResponse:
+        return await whole_reply(self._router, requests.chat_request(request), pb.ChatResponse)
+
+    def StreamChat(
+        self, request: pb.StreamChatRequest, context: object
+    ) -> AsyncIterator[pb.StreamChatResponse]:
+        return stream_replies(self._router, requests.chat_request(request), pb.StreamChatResponse)
+
+    async def Generate(self, request: pb.GenerateRequest, context: object) -> pb.GenerateResponse:
+        asked = requests.generate_request(request)
+        return await whole_reply(self._router, asked, pb.GenerateResponse)
+
+    def StreamGenerate(
+        self, request: pb.StreamGenerateRequest, context: object
+    ) -> AsyncIterator[pb.StreamGenerateResponse]:
+        return stream_replies(
+            self._router, requests.generate_request(request), pb.StreamGenerateResponse
+        )
+
+    async def Tokenize(self, request: pb.TokenizeRequest, context: object) -> pb.TokenizeResponse:
+        tokens = await self._router.tokenize(
+            requests.tokenize_prompt(request),
+            model=request.model,
+            add_special_tokens=requests.true_unless_set(request, "add_special_tokens"),
+        )
+        return pb.TokenizeResponse(tokens=tokens)
+
+    async def Detokenize(
+        self, request: pb.DetokenizeRequest, context: object
+    ) -> pb.DetokenizeResponse:
+        text = await self._router.detokenize(
+            tuple(request.tokens),
+            model=request.model,
+            skip_special_tokens=request.skip_special_tokens,
+        )
+        return pb.DetokenizeResponse(text=text)
+
+    async def ListModels(
+        self, request: pb.ListModelsRequest, context: object
+    ) -> pb.ListModelsResponse:
+        return pb.ListModelsResponse(
+            models=[
+                pb.Model(
+                    id=card.name,
+                    created=card.created,
+                    max_context=card.max_context,
+                    system_fingerprint=card.fingerprint,
+                )
+                for card in self._router.models()
+            ]
+        )
+
+
+class ClusterService(cluster_pb2_grpc.ClusterServiceServicer):
+    def __init__(self, router: Router) -> None:
+        self._router = router
+
+    async def GetCluster(
+        self, request: cluster_pb2.GetClusterRequest, context: object
+    ) -> cluster_pb2.GetClusterResponse:
+        return cluster_pb2.GetClusterResponse(workers=map(replies.worker, self._router.cluster()))
+
+    async def ResetCache(
+        self, request: cluster_pb2.ResetCacheRequest, context: object
+    ) -> cluster_pb2.ResetCacheResponse:
+        workers = await Administration(self._router).reset_cache()
+        return cluster_pb2.ResetCacheResponse(workers=workers)
+
+    async def DrainWorker(
+        self, request: cluster_pb2.DrainWorkerRequest, context: object
+    ) -> cluster_pb2.DrainWorkerResponse:
+        await Administration(self._router).drain(request.worker)
+        return cluster_pb2.DrainWorkerResponse()
+
+    async def Scale(
+        self, request: cluster_pb2.ScaleRequest, context: object
+    ) -> cluster_pb2.ScaleResponse:
+        await Administration(self._router).scale(request.workers)
+        return cluster_pb2.ScaleResponse()

@@ -1,0 +1,138 @@
+"""The HTTP routes."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client.exposition import choose_encoder
+from starlette.exceptions import HTTPException
+
+from instep_core.errors import InvalidRequestError
+from instep_router.access.cors import Cors
+from instep_router.frontends.error_table import describe
+from instep_router.frontends.http.answer import Answer, json_response
+from instep_router.frontends.http.body import read_body
+from instep_router.frontends.http.cluster import cluster_routes
+from instep_router.frontends.http.middleware import RequestMiddleware
+from instep_router.frontends.http.replies import Json, error_object
+from instep_router.frontends.http.schemas import (
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    TokenizeBody,
+)
+from instep_router.limits.validation import quote, suggest
+from instep_router.requests.generation import Generation
+from instep_router.router import Router
+from instep_router.services import Services
+from instep_router.types.events import ModelCard
+
+
+def create_app(router: Router, mounts: Services) -> FastAPI:
+    # Bodies are read by hand, within limits, so a generated schema would describe nothing.
+    app = FastAPI(openapi_url=None)
+    max_bytes = router.config.max_body_bytes
+
+    @app.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        body = await read_body(request, ChatBody, max_bytes)
+
+        @asynccontextmanager
+        async def start() -> AsyncIterator[Generation]:
+            with await router.generate(body.to_request()) as generation:
+                yield generation
+
+        return Answer(router, body, start)
+
+    @app.post("/v1/completions")
+    async def complete(request: Request) -> Response:
+        body = await read_body(request, CompletionBody, max_bytes)
+
+        @asynccontextmanager
+        async def start() -> AsyncIterator[Generation]:
+            asked = body.to_request()
+            if body.suffix:
+                if mounts.with_suffix is None:
+                    raise InvalidRequestError("suffix is not supported. Remove it.", "suffix")
+                asked = await mounts.with_suffix(asked, body.suffix)
+            with await router.generate(asked) as generation:
+                yield generation
+
+        return Answer(router, body, start)
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [_model(card) for card in router.models()]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return json_response(_model(router.model(name))) if name else await models()
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        body = await read_body(request, TokenizeBody, max_bytes)
+        source = body.source()
+        if source is None:
+            raise InvalidRequestError("Send exactly one of prompt, content and messages.", "prompt")
+        tokens = await router.tokenize(
+            source, model=body.model, add_special_tokens=body.adds_special_tokens()
+        )
+        max_context = router.model("").max_context
+        return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": max_context})
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        body = await read_body(request, DetokenizeBody, max_bytes)
+        text = await router.detokenize(
+            body.tokens, model=body.model, skip_special_tokens=body.skip_special_tokens
+        )
+        return json_response({"prompt": text, "content": text})
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        router.require_serving()
+        return json_response({"status": "ok"})
+
+    @app.api_route("/live", methods=["GET", "HEAD"])
+    async def live() -> Response:
+        return json_response({"status": "ok"})
+
+    @app.get("/metrics")
+    async def metrics(request: Request) -> Response:
+        encode, content_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(router.metrics.registry), media_type=content_type)
+
+    for routes in (cluster_routes(router), *mounts.routes):
+        app.include_router(routes)
+
+    @app.exception_handler(HTTPException)
+    async def wrong_route(request: Request, error: HTTPException) -> Response:
+        path = request.scope["path"]
+        if error.status_code == 405:
+            code = "method_not_allowed"
+            allowed = (error.headers or {}).get("Allow")
+            message = f"{quote(path)} does not take {request.method}; expected {allowed}."
+        else:
+            code = "unknown_route"
+            paths = (getattr(route, "path", "") for route in app.routes)
+            message = f"There is no route {quote(path)}.{suggest(path, paths)}"
+        failure = replace(describe(InvalidRequestError(message)), code=code)
+        return json_response(error_object(failure), error.status_code, error.headers)
+
+    # Inside Starlette's own handler of errors, which would log their text.
+    app.add_middleware(RequestMiddleware, config=router.config, journal=mounts.journal)
+    # Outside the entrance: a preflight request has no key, and a page has to read refusals.
+    app.add_middleware(Cors, sites=router.config.access.sites)
+    return app
+
+
+def _model(card: ModelCard) -> Json:
+    return {
+        "id": card.name,
+        "object": "model",
+        "created": card.created,
+        "owned_by": "instep",
+        "max_model_len": card.max_context,
+        "system_fingerprint": card.fingerprint,
+    }

@@ -1,0 +1,62 @@
+"""The routes that show a cluster, and those that change it."""
+
+from dataclasses import asdict
+
+from fastapi import APIRouter, Request, Response
+
+from instep_router.frontends.administration import Administration
+from instep_router.frontends.http.answer import json_response
+from instep_router.frontends.http.body import read_body
+from instep_router.frontends.http.objects import JsonObject
+from instep_router.frontends.http.replies import Json
+from instep_router.router import Router
+from instep_router.types.events import WorkerStatus
+
+_MAX_BODY_BYTES = 4096
+_FOR_THE_SUPERVISOR = ("fixed_bytes", "cache_bytes")
+
+
+class _DrainBody(JsonObject):
+    worker: str
+
+
+class _ScaleBody(JsonObject):
+    workers: int
+
+
+def cluster_routes(router: Router) -> APIRouter:
+    routes = APIRouter()
+
+    @routes.get("/v1/cluster")
+    async def cluster() -> Response:
+        workers = [_worker(status) for status in router.cluster()]
+        return json_response(
+            {"model": router.config.model_name, "serving": router.serving, "workers": workers}
+        )
+
+    @routes.post("/v1/cluster/drain")
+    async def drain(request: Request) -> Response:
+        administration = Administration(router)
+        body = await read_body(request, _DrainBody, _MAX_BODY_BYTES)
+        await administration.drain(body.worker)
+        return json_response({"worker": body.worker})
+
+    @routes.post("/v1/cluster/scale")
+    async def scale(request: Request) -> Response:
+        administration = Administration(router)
+        body = await read_body(request, _ScaleBody, _MAX_BODY_BYTES)
+        await administration.scale(body.workers)
+        return json_response({"workers": body.workers})
+
+    @routes.post("/v1/cache/reset")
+    async def reset_cache() -> Response:
+        return json_response({"workers": await Administration(router).reset_cache()})
+
+    return routes
+
+
+def _worker(status: WorkerStatus) -> Json:
+    info = asdict(status.info) if status.info else {"pid": None}
+    info = {name: value for name, value in info.items() if name not in _FOR_THE_SUPERVISOR}
+    load = asdict(status.load) | {"missed_tokens_total": dict(status.load.missed_tokens_total)}
+    return {"id": status.id, "state": status.state, **info, **load}

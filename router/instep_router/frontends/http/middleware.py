@@ -1,0 +1,78 @@
+"""What every HTTP request passes through before its route: an id, the gate, and the journal."""
+
+import math
+
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from instep_router.access.gate import check_host, check_origin, identify, is_local
+from instep_router.access.request_context import REQUEST_ID_HEADER, Caller, RequestContext, serving
+from instep_router.access.sites import own_names
+from instep_router.config import RouterConfig
+from instep_router.frontends.error_table import describe
+from instep_router.frontends.http.answer import json_response
+from instep_router.frontends.http.replies import error_object
+from instep_router.observability.access_log import AccessLog
+
+_PROBES = frozenset({"/health", "/live", "/metrics"})
+
+
+class RequestMiddleware:
+    def __init__(self, app: ASGIApp, config: RouterConfig, journal: AccessLog) -> None:
+        self._app = app
+        self._access = config.access
+        self._own_names = own_names(config.host)
+        self._journal = journal
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
+        exchange = RequestContext.of(headers)
+        probe = scope["path"] in _PROBES
+        started = answered = False
+
+        async def pass_on(message: Message) -> None:
+            nonlocal started, answered
+            if not started:
+                started = True
+                named = (REQUEST_ID_HEADER.encode(), exchange.request_id.encode())
+                message["headers"] = [*message["headers"], named]
+            elif not message.get("more_body"):
+                answered = True
+            await send(message)
+
+        with serving(exchange):
+            try:
+                # Load balancers and scrapers ask for the probes under any name.
+                if not probe:
+                    check_host(self._access, headers.get("host"), self._own_names)
+                check_origin(self._access, headers)
+                if not probe:
+                    exchange.caller = self._identify(scope, headers)
+                await self._app(scope, receive, pass_on)
+            except Exception as error:
+                response = _refusal(error)
+                if not started:
+                    await response(scope, receive, pass_on)
+            finally:
+                if not probe:
+                    self._journal.record(exchange, "http", _route(scope), answered=answered)
+
+    def _identify(self, scope: Scope, headers: dict[str, str]) -> Caller:
+        peer, _ = scope.get("client") or ("", 0)
+        local = is_local(self._access, peer, headers.get("host", ""), headers)
+        return identify(self._access, headers.get("authorization"), local=local)
+
+
+def _refusal(error: Exception) -> Response:
+    failure = describe(error)
+    headers = {}
+    if failure.retry_after is not None:
+        headers["Retry-After"] = str(math.ceil(failure.retry_after))
+    if failure.http_status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
+    return json_response(error_object(failure), failure.http_status, headers)
+
+
+def _route(scope: Scope) -> str:
+    """The pattern, since the path itself is the caller's text."""
+    return f"{scope['method']} {getattr(scope.get('route'), 'path', '')}".rstrip()

@@ -1,0 +1,49 @@
+"""The tools that a caller offers, and its say in which are called."""
+
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field, field_validator
+
+from instep_router.frontends.http.body import FieldError
+from instep_router.frontends.http.objects import Array, JsonObject
+from instep_router.limits.validation import quote
+from instep_router.types.messages import Tool
+from instep_router.types.output_spec import ToolUse
+
+
+class Function(JsonObject):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+
+class ChatTool(JsonObject):
+    harmless: ClassVar = frozenset({"cache_control"})
+
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class WithTools(JsonObject):
+    tools: Array[ChatTool] = Field(default_factory=list)
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+
+    @field_validator("tool_choice")
+    @classmethod
+    def _check_choice(cls, choice: Any) -> Any:
+        match choice:
+            case "none" | "auto" | "required" | {"type": "function", "function": {"name": str()}}:
+                return choice
+        raise FieldError(
+            f'is {quote(choice)}; expected "none", "auto", "required" or '
+            '{"type": "function", "function": {"name": "..."}}.'
+        )
+
+    def tool_use(self) -> ToolUse:
+        functions = (tool.function for tool in self.tools)
+        tools = tuple(Tool(f.name, f.description, f.parameters, f.strict) for f in functions)
+        if isinstance(self.tool_choice, dict):
+            return ToolUse(tools, "required", self.tool_choice["function"]["name"])
+        return ToolUse(tools, self.tool_choice, parallel=self.parallel_tool_calls)

@@ -1,0 +1,1 @@
+"""Checks on input, and what keeps large work from holding up the event loop."""

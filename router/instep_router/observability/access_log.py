@@ -1,0 +1,76 @@
+"""Leaves one log line, one count and perhaps one trace for each finished request."""
+
+import logging
+import re
+import time
+from typing import Any, get_args
+
+from prometheus_client import CollectorRegistry, Counter
+
+from instep_router.access.request_context import Front, RequestContext
+from instep_router.observability.traces import Tracer
+
+logger = logging.getLogger(__name__)
+
+_COUNTED = (
+    "ok",
+    "cancelled",
+    "invalid_request",
+    "unauthenticated",
+    "permission_denied",
+    "overloaded",
+    "unavailable",
+    "internal_error",
+)
+# Dashboards ask every second.
+_POLLED = ("GET /v1/cluster", "instep.v1.ClusterService/GetCluster")
+# An unknown option is named as the caller spelled it, which could be any text.
+_FIELD_NAME = re.compile(r"[a-z_][A-Za-z0-9_.\[\]]{0,79}")
+
+
+class AccessLog:
+    """It records nothing that a caller wrote, except a well-formed request id or field name."""
+
+    def __init__(self, registry: CollectorRegistry, tracer: Tracer | None) -> None:
+        self._tracer = tracer
+        requests = Counter(
+            "instep_front_requests",
+            "Finished requests, by front and by how they ended. Probes are left out.",
+            ("front", "code"),
+            registry=registry,
+        )
+        self._counts = {(f, c): requests.labels(f, c) for f in get_args(Front) for c in _COUNTED}
+
+    def record(self, exchange: RequestContext, front: Front, route: str, *, answered: bool) -> None:
+        """`answered` says that the whole reply went out."""
+        code = exchange.error_code or ("ok" if answered else "cancelled")
+        if code == "ok" and route in _POLLED:
+            return
+        self._counts[front, code if code in _COUNTED else "invalid_request"].inc()
+        now = time.monotonic()
+        fields: dict[str, Any] = {
+            "request_id": exchange.request_id,
+            "front": front,
+            "route": route,
+            "code": code,
+            "key_id": exchange.caller.owner[:8],
+            "seconds": round(now - exchange.began, 4),
+        }
+        if exchange.error_param and _FIELD_NAME.fullmatch(exchange.error_param):
+            fields["param"] = exchange.error_param
+        if generation := exchange.generation:
+            usage, timeline = generation.usage, generation.timeline
+            fields |= {
+                "reply_id": generation.id,
+                "priority": generation.choices[0].job.priority,
+                "prompt_tokens": usage.prompt_tokens,
+                "cached_tokens": usage.cached_tokens,
+                "completion_tokens": usage.completion_tokens,
+                "workers": ",".join(sorted(set(timeline.workers.values()))),
+                "failovers": len(timeline.moves),
+            }
+            for name, start, end in timeline.stages(now):
+                fields[f"{name}_seconds"] = round(end - start, 4)
+        if self._tracer:
+            fields["trace_id"] = self._tracer.record(exchange, fields, now)
+        logger.info("Finished a request", extra=fields)

@@ -1,0 +1,130 @@
+"""Takes the reasoning out of a reply as its text arrives, and passes the answer on."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from instep_router.outputs.answer import AnswerParser, is_only_calls
+from instep_router.outputs.dialects import ReasoningFormat
+from instep_router.outputs.layout import ReplyLayout
+from instep_router.outputs.reader import Reader, Reading
+from instep_router.outputs.stops import StopMatcher
+from instep_router.outputs.trimmed import TrimmedText
+from instep_router.types.deltas import ReplyDelta
+
+
+class ReplyParser:
+    """The `stop` strings apply to the answer: its content and its calls."""
+
+    def __init__(self, layout: ReplyLayout, stop: Sequence[str] = ()) -> None:
+        self._layout = layout
+        self._reader = Reader()
+        self._reasoning = TrimmedText()
+        self._stops = StopMatcher(stop)
+        self._answer = AnswerParser(layout)
+        self._answering = False
+        self._cut = False
+        self._only_answer = False
+        """No reasoning can come any more, so text passes the reader by."""
+        self._steps = self._reply()
+
+    @property
+    def done(self) -> bool:
+        """A stop string came, or the only call that was allowed. Further text is ignored."""
+        return self._answer.done or self.stop_string is not None
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.found
+
+    @property
+    def made_calls(self) -> bool:
+        """Whether there are calls, and every one of them is whole."""
+        return self._answer.made_calls
+
+    def push(self, text: str) -> None:
+        if self._only_answer:
+            self._write_answer(text)
+            return
+        self._reader.feed(text)
+        next(self._steps, None)
+
+    def finish(self, *, cut: bool) -> None:
+        """If the reply was `cut` by a limit, a call in progress stays as far as it came."""
+        self._cut, self._reader.ended = cut, True
+        next(self._steps, None)
+        self._answer.push(self._stops.push("", final=True))
+        self._answer.finish(cut=cut and self.stop_string is None)
+
+    def read(self) -> ReplyDelta:
+        """All that was found since the last read."""
+        delta, reasoning = self._answer.read(), self._reasoning.read()
+        return replace(delta, reasoning=reasoning) if reasoning else delta
+
+    def _write_answer(self, text: str) -> None:
+        if text:
+            self._answering = True
+            self._answer.push(self._stops.push(text))
+
+    def _reply(self) -> Reading[None]:
+        reader, layout = self._reader, self._layout
+        if form := layout.reasoning:
+            space = yield from reader.space()
+            if (yield from reader.accept(form.open)) or layout.reasoning_open:
+                yield from self._read_block(form)
+            else:
+                reader.put_back(space)
+            if not layout.structured:
+                yield from self._skip_stray_closings(form)
+                if form.channel:
+                    yield from self._read_channels(form)
+        self._write_answer(reader.rest())
+        self._only_answer = True
+
+    def _skip_stray_closings(self, form: ReasoningFormat) -> Reading[None]:
+        space = yield from self._reader.space()
+        while (yield from self._reader.accept(form.close)):
+            space = (yield from self._reader.space()).lstrip("\n")
+        self._reader.put_back(space)
+
+    def _read_channels(self, form: ReasoningFormat) -> Reading[None]:
+        """Gemma 4 may think again in the middle of its answer, or write a marker by itself."""
+        reader, markers = self._reader, (form.channel, form.close)
+        while (marker := (yield from reader.copy_until(markers, self._write_answer))) != "":
+            if self.done:
+                return
+            if self._answer.in_arguments:
+                self._write_answer(marker)
+            elif marker == form.channel and (yield from reader.accept(form.open[len(marker) :])):
+                self._reasoning.interrupt()
+                yield from self._read_block(form)
+
+    def _read_block(self, form: ReasoningFormat) -> Reading[None]:
+        """From after the opening marker through the closing one."""
+        reader, calls = self._reader, self._layout.calls
+        yield from reader.space()
+        while (yield from reader.accept(form.open)):
+            yield from reader.space()
+        markers = (form.close, *(calls.openings if calls else ()))
+        while marker := (yield from reader.copy_until(markers, self._reasoning.write)):
+            if marker == form.close:
+                break
+            assert calls is not None
+            marker += yield from reader.space()
+            if marker.startswith(calls.head) or (yield from reader.ahead(calls.head)):
+                yield from self._read_from_call(form, marker)
+                break
+            self._reasoning.write(marker)
+        while not self._answering and (yield from reader.accept("\n")):
+            pass
+
+    def _read_from_call(self, form: ReasoningFormat, start: str) -> Reading[None]:
+        """A call in a block is a draft if the block is closed, and the answer if it never is."""
+        pieces = [start]
+        closed = yield from self._reader.copy_until((form.close,), pieces.append)
+        text = "".join(pieces)
+        if closed or self._cut:
+            self._reasoning.write(text)
+            return
+        if not is_only_calls(self._layout, text):  # Some of them may be drafts.
+            self._answer.finish(cut=False)
+        self._write_answer(text)

@@ -1,0 +1,136 @@
+"""Decides, for one prompt, which grammar the reply follows and how it is parsed."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from instep_core.errors import InvalidRequestError, RequestTooLargeError
+from instep_core.tokenizer import Tokenizer
+from instep_router.outputs.compiler import Compiler
+from instep_router.outputs.detokenizer import TextStream, named_specials
+from instep_router.outputs.dialects import (
+    GEMMA_QUOTE,
+    LLAMA,
+    LLAMA_CALL_TAG,
+    NAME_CHARACTERS,
+    call_format,
+    reasoning_format,
+)
+from instep_router.outputs.layout import ReplyLayout
+from instep_router.outputs.order import GrammarOrder
+from instep_router.outputs.parser import ReplyParser
+from instep_router.outputs.stream import ReplyStream
+from instep_router.prompts.chat.chat import ChatTemplate
+from instep_router.types.output_spec import Structure, ToolUse
+
+MAX_TOOLS = 512
+_NAME = re.compile(f"{NAME_CHARACTERS}{{1,128}}")
+_TAIL_TOKENS = 24  # Enough for a marker that is spelled byte by byte.
+
+
+@dataclass(frozen=True, slots=True)
+class ReplyPlan:
+    tokenizer: Tokenizer
+    layout: ReplyLayout
+    markers: frozenset[int]
+    """Special tokens that the parser must see."""
+    grammar: str | None = None
+
+    def stream(self, *, stop: Sequence[str] = (), prompt: Sequence[int] = ()) -> ReplyStream:
+        """Stop strings skip the reasoning, except those that name a special token or its end."""
+        anywhere = list(stop)
+        if form := self.layout.reasoning:
+            signs = (form.close, *named_specials(self.tokenizer, tuple(stop)))
+            anywhere = [text for text in stop if any(sign in text for sign in signs)]
+        in_answer = [text for text in stop if text not in anywhere]
+        text = TextStream(self.tokenizer, stop=anywhere, prompt=prompt, shown=self.markers)
+        return ReplyStream(text, ReplyParser(self.layout, in_answer))
+
+
+class ReplyPlanner:
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._reasoning = reasoning_format(template.source)
+        self._calls = call_format(template.source)
+        self._compiler = Compiler()
+
+    async def plan(
+        self,
+        prompt: Sequence[int],
+        *,
+        tool_use: ToolUse | None = None,
+        structure: Structure | None = None,
+    ) -> ReplyPlan:
+        """Without `tool_use`, the prompt is not a chat, and the whole reply is content."""
+        tail = self._tokenizer.decode(prompt[-_TAIL_TOKENS:], skip_special=False).rstrip()
+        layout = ReplyLayout() if tool_use is None else self._layout(tail, tool_use, structure)
+        markers = self._markers(layout)
+        shown = frozenset(token for text, token in markers.items() if text != LLAMA_CALL_TAG)
+        plan = ReplyPlan(self._tokenizer, layout, shown)
+        if structure is None and not (tool_use and (tool_use.forced or tool_use.strict)):
+            return plan
+        thinks = layout.reasoning is not None and not tail.endswith(layout.reasoning.close)
+        # Tools that are not offered have not been checked, and may nest too deep to be sent.
+        use = replace(tool_use, tools=tool_use.offered) if tool_use else ToolUse()
+        order = GrammarOrder(layout, markers, thinks, use, structure)
+        return replace(plan, grammar=await self._compiler.compile(order))
+
+    def close(self) -> None:
+        self._compiler.close()
+
+    def _layout(self, tail: str, use: ToolUse, structure: Structure | None) -> ReplyLayout:
+        _check_tools(use)
+        if use.offered and self._calls is None:
+            raise InvalidRequestError(
+                "The model's chat template writes tool calls in a format that this server cannot "
+                "read; it knows those of Qwen, Hermes, Llama 3, LFM2, Nemotron and Gemma 4. "
+                "Leave out tools, or start the server with another --chat-template.",
+                "tools",
+            )
+        return ReplyLayout(
+            reasoning=self._reasoning,
+            reasoning_open=self._reasoning is not None and tail.endswith(self._reasoning.open),
+            calls=self._calls if use.offered else None,
+            tools=use.offered,
+            one_call=use.name is not None or not use.parallel,
+            structured=structure is not None,
+        )
+
+    def _markers(self, layout: ReplyLayout) -> dict[str, int]:
+        texts = [GEMMA_QUOTE] if layout.calls else []
+        for form in (layout.reasoning, layout.calls):
+            texts += re.findall("<[^>]+>", form.open + form.close) if form else ()
+        if layout.calls == LLAMA:  # The parser skips it, but a grammar has to allow it.
+            texts.append(LLAMA_CALL_TAG)
+        special = self._tokenizer.special_tokens
+        return {text: special[text] for text in texts if text in special}
+
+
+def _check_tools(use: ToolUse) -> None:
+    if len(use.tools) > MAX_TOOLS:
+        raise RequestTooLargeError(
+            f"tools has {len(use.tools)} items; the limit is {MAX_TOOLS}.", "tools"
+        )
+    names = set()
+    for index, tool in enumerate(use.tools):
+        field = f"tools[{index}].function.name"
+        if not _NAME.fullmatch(tool.name):
+            raise InvalidRequestError(
+                f"{field} is {tool.name[:40]!r}; expected 1 to 128 letters, digits or _ . : -",
+                field,
+            )
+        if tool.name in names:
+            raise InvalidRequestError(
+                f"{field} is {tool.name!r} again; expected a name of its own.", field
+            )
+        names.add(tool.name)
+    if use.forced and not names:
+        raise InvalidRequestError(
+            "tool_choice demands a call, but tools is empty. Offer at least one tool.",
+            "tool_choice",
+        )
+    if use.name is not None and use.name not in names:
+        raise InvalidRequestError(
+            f"tool_choice names {use.name[:40]!r}; expected the name of one of the tools.",
+            "tool_choice",
+        )

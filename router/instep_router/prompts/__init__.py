@@ -1,0 +1,1 @@
+"""From text, chats and images to token ids."""

@@ -1,0 +1,254 @@
+"""Renders a chat to the tokens that its model was trained on."""
+
+import hashlib
+import json
+import re
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from os.path import commonprefix
+from pathlib import Path
+
+from jinja2 import TemplateSyntaxError
+
+from instep_core.errors import ConfigError, InvalidRequestError
+from instep_core.model_files import ModelFiles
+from instep_core.model_folder import one_line
+from instep_core.tokenizer import Span, Tokenizer
+from instep_router.prompts.chat.capabilities import Fields, TemplateCapabilities
+from instep_router.prompts.chat.jinja import read_template_file, read_templates
+from instep_router.prompts.chat.json_data import check_nesting, map_strings
+from instep_router.prompts.chat.normalize import normalize
+from instep_router.prompts.chat.spellings import fresh_mark
+from instep_router.prompts.chat.template import Template
+from instep_router.prompts.chat.turns import Turn, write_tools, write_turns
+from instep_router.types.messages import Message, Tool
+
+__all__ = ["ChatTemplate", "Message", "RenderedChat"]
+
+_SPACE = re.compile(r"\s*")
+_THINK_TAG = re.compile("(</?think>)")
+_OWN_VARIABLES = {"messages", "tools", "add_generation_prompt"}
+# Templates branch on these, so they must stay readable even if a special token contains one.
+_KEYWORDS = frozenset(
+    """role content name tool_calls tool_call_id reasoning_content id function arguments
+    reasoning thinking thought tool_responses response
+    system user assistant tool text image type description parameters properties required items
+    enum default nullable object array string number integer boolean null""".split()  # noqa: SIM905
+)
+
+
+@dataclass(frozen=True, slots=True)
+class RenderedChat:
+    tokens: tuple[int, ...]
+    """The template's image token stands once for each image part, in the same order."""
+    # For each message, the count of tokens through its content and the special token that closes
+    # it, if one does. Never falls; a message whose end is not found repeats the count before.
+    message_ends: tuple[int, ...]
+
+
+class ChatTemplate:
+    """Safe to share among threads.
+
+    `source` is one template, or several by name. Without any, every chat is refused.
+    """
+
+    def __init__(self, source: str | Mapping[str, str] | None, tokenizer: Tokenizer) -> None:
+        named = dict(source) if isinstance(source, Mapping) else {"default": source or ""}
+        self._sources = named
+        self.source = "\n".join(named.values())
+        """The text of all the templates, in which to look for the model's markers."""
+        self._tokenizer = tokenizer
+        self._default = Template(named.get("default") or named.get("tool_use", ""), tokenizer)
+        self._tool_use = self._default
+        if "tool_use" in named:
+            self._tool_use = Template(named["tool_use"], tokenizer)
+
+    @classmethod
+    def load(
+        cls, files: ModelFiles, tokenizer: Tokenizer, path: str | Path | None = None
+    ) -> "ChatTemplate":
+        """The template in the file at `path`, or else the model's own."""
+        try:
+            source = read_templates(files) if path is None else read_template_file(Path(path))
+            return cls(source, tokenizer)
+        except TemplateSyntaxError as error:
+            origin = f"of {files.name!r}" if path is None else f"in {path}"
+            raise ConfigError(
+                f"The chat template {origin} is broken at line {error.lineno}: "
+                f"{one_line(error)}. Repair it or fetch it again."
+            ) from error
+
+    @property
+    def digest(self) -> str:
+        """A SHA-256 of the template's sources and of the special tokens that it is given."""
+        inputs = [self._sources, self._tokenizer.named_tokens]
+        return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        *,
+        add_generation_prompt: bool = True,
+        tools: Sequence[Tool] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> RenderedChat:
+        """Spellings of the template's markers in any of the arguments stay ordinary text."""
+        in_use = tools or any(message.tool_calls or message.role == "tool" for message in messages)
+        template = self._tool_use if in_use else self._default
+        habits = template.habits_with_tools if tools else template.habits
+        spellings = template.spellings
+        image_markers = spellings.find(habits.image_text)
+        self._check(messages, tools, kwargs or {}, habits, bool(image_markers))
+        turns = write_turns(normalize(messages, habits), habits, template.names)
+        given: Fields = {
+            **(kwargs or {}),
+            "messages": [turn.fields for turn in turns],
+            "tools": write_tools(tools, habits),
+            "add_generation_prompt": add_generation_prompt,
+        }
+        mark = fresh_mark([repr(given)])
+        masked = self._masked(template, habits, given, mark)
+        try:
+            text, spans = spellings.unmask(template.run(masked), mark)
+        except InvalidRequestError as error:  # It may quote a message.
+            reason, _ = spellings.unmask(str(error), mark)
+            raise type(error)(reason, error.field) from error
+        own_specials = [text[start:end] for start, end in spans]
+        _check_images(sum(len(m.images) for m in messages), image_markers, own_specials)
+        special_spans: list[Span] | None = spans
+        if spellings.find(text) == own_specials:
+            # An ordinary chat. Marks may have misled a template that measures or escapes text.
+            plain = text if masked == given else template.run(given)
+            if spellings.find(plain) == own_specials:
+                text, special_spans = plain, None
+        tokens, starts = self._tokenizer.encode_with_offsets(
+            text, special_spans=special_spans, markers=template.markers
+        )
+
+        found = _content_ends(template, masked, turns, mark, text)
+        ends = accumulate((found.get(index, 0) for index in range(len(messages))), max)
+        counts = [self._tokens_through(end, text, tokens, starts) for end in ends]
+        return RenderedChat(tuple(tokens), tuple(counts))
+
+    def _check(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        kwargs: Mapping[str, object],
+        habits: TemplateCapabilities,
+        shows_images: bool,
+    ) -> None:
+        if not messages:
+            raise InvalidRequestError("messages is empty; expected at least one.", "messages")
+        if not self.source:
+            raise InvalidRequestError(
+                "This model has no chat template. Send a plain prompt as a completion, "
+                "or serve a model tuned for chat.",
+                "messages",
+            )
+        advice = "or start the server with a --chat-template that does."
+        if tools and not habits.shows_tools:
+            raise InvalidRequestError(
+                f"The model's chat template does not support tools. Leave them out, {advice}",
+                "tools",
+            )
+        for index, message in enumerate(messages):
+            if message.images and not shows_images:
+                field = f"messages[{index}].content"
+                raise InvalidRequestError(
+                    f"The model's chat template does not support images. Send only text in "
+                    f"{field}, {advice}",
+                    field,
+                )
+        for index, tool in enumerate(tools):
+            check_nesting(f"tools[{index}].function.parameters", tool.parameters)
+        check_nesting("chat_template_kwargs", kwargs)
+        if taken := sorted(kwargs.keys() & (_OWN_VARIABLES | self._tokenizer.named_tokens.keys())):
+            raise InvalidRequestError(
+                f"chat_template_kwargs sets {taken[0]!r}, which the server gives to the template "
+                "itself. Leave it out.",
+                "chat_template_kwargs",
+            )
+
+    def _masked(
+        self, template: Template, habits: TemplateCapabilities, given: Fields, mark: str
+    ) -> Fields:
+        def mask(text: str) -> str:
+            return text if text in _KEYWORDS else template.spellings.mask(text, mark)
+
+        def mask_reply(text: str) -> str:
+            pieces = enumerate(_THINK_TAG.split(text))
+            special = self._tokenizer.special_tokens
+            return "".join(p if i % 2 and p not in special else mask(p) for i, p in pieces)
+
+        masked = {name: map_strings(value, mask) for name, value in given.items()}
+        for fields, hidden in zip(given["messages"], masked["messages"], strict=True):
+            # Some clients keep a reply's reasoning in its content, where templates look for it.
+            if fields["role"] == "assistant" and not fields.get(habits.reasoning_key):
+                hidden["content"] = map_strings(fields["content"], mask_reply)
+        return masked
+
+    def _tokens_through(
+        self, end: int, text: str, tokens: Sequence[int], starts: Sequence[int]
+    ) -> int:
+        if end == 0:
+            return 0
+        count = bisect_left(starts, end)
+        space = _SPACE.match(text, end)
+        assert space is not None
+        for index in range(count, bisect_left(starts, space.end() + 1)):
+            if tokens[index] in self._tokenizer.special_ids:
+                return index + 1
+        return count
+
+
+def _check_images(count: int, image_markers: list[str], own_specials: list[str]) -> None:
+    if count and (written := min(map(own_specials.count, image_markers))) != count:
+        raise InvalidRequestError(
+            f"The messages hold {count} images, but the model's chat template made room for "
+            f"{written}. Put every image in a user's message.",
+            "messages",
+        )
+
+
+def _content_ends(
+    template: Template, masked: Fields, turns: Sequence[Turn], mark: str, text: str
+) -> dict[int, int]:
+    """Where in `text` each message's content ends, from one rendering with the ends flagged."""
+    flag = fresh_mark([mark])
+    flagged = [
+        fields if turn.last is None else _with_flag(fields, f"{flag}{turn.last:09}")
+        for fields, turn in zip(masked["messages"], turns, strict=True)
+    ]
+    try:
+        rendered, _ = template.spellings.unmask(template.run(masked | {"messages": flagged}), mark)
+    except InvalidRequestError:
+        return {}  # The flags upset the template; the chat itself is fine.
+
+    pieces = re.split(rf"{flag}([0-9]{{9}})", rendered)
+    between = pieces[::2]
+    unflagged = "".join(between)
+    # Places mean nothing past the point where the flags changed what the template did.
+    trusted = len(text if unflagged == text else commonprefix([unflagged, text]))  # noqa: RUF071
+    found, position = {}, 0
+    for piece, number in zip(between, pieces[1::2], strict=False):
+        position += len(piece)
+        if position <= trusted:
+            found[int(number)] = position
+    return found
+
+
+def _with_flag(fields: Fields, flag: str) -> Fields:
+    def flagged(text: str) -> str:
+        body = text.rstrip()
+        return body + flag + text[len(body) :]
+
+    content = fields["content"]
+    if "tool_calls" in fields:  # The calls come after the content.
+        return fields
+    if isinstance(content, str):
+        return fields | {"content": flagged(content)}
+    *parts, last = content if "text" in content[-1] else [*content, {"type": "text", "text": ""}]
+    return fields | {"content": [*parts, last | {"text": flagged(last["text"])}]}

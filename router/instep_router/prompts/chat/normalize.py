@@ -1,0 +1,105 @@
+"""Reshapes messages, as clients send them, into what one template accepts."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from instep_core.errors import InvalidRequestError
+from instep_router.prompts.chat.capabilities import TemplateCapabilities
+from instep_router.prompts.chat.history import Entry, joined
+from instep_router.prompts.chat.tool_rounds import arrange_rounds
+from instep_router.types.messages import Message
+
+_ROLES = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+}
+_LONGEST_TEXT_SHOWN = 40
+
+
+def normalize(messages: Sequence[Message], habits: TemplateCapabilities) -> list[Entry]:
+    """Images keep their order, and so do texts, except among the results of one reply's calls."""
+    entries = [Entry(_checked(message, index), index) for index, message in enumerate(messages)]
+    entries = _place_instructions(arrange_rounds(entries, habits), habits)
+    if habits.alternates:
+        entries = _join_repeated_roles(entries)
+    return list(_with_missing_turns(entries, habits))
+
+
+def _checked(message: Message, index: int) -> Message:
+    if message.role not in _ROLES:
+        field = f"messages[{index}].role"
+        shown = message.role[:_LONGEST_TEXT_SHOWN]
+        close = difflib.get_close_matches(shown.lower(), _ROLES, n=1)
+        hint = f" Did you mean {close[0]!r}?" if close else ""
+        raise InvalidRequestError(
+            f"{field} is {shown!r}; expected one of {', '.join(_ROLES)}.{hint}", field
+        )
+    if message.tool_calls and message.role != "assistant":
+        field = f"messages[{index}].tool_calls"
+        raise InvalidRequestError(
+            f"{field} is in a {message.role} message; only the assistant calls tools.", field
+        )
+    return replace(message, role=_ROLES[message.role])
+
+
+def _place_instructions(entries: list[Entry], habits: TemplateCapabilities) -> list[Entry]:
+    """Instructions that cannot stand where they are join the user's turn at that place."""
+    groups: list[list[Entry]] = []
+    leading, after_instruction = habits.system == "first", False
+    for message, last in entries:
+        instruction = message.role == "system"
+        if message.images and "system" not in habits.roles_with_images:
+            leading = False
+        elif habits.system == "anywhere":
+            instruction = False
+        leading = leading and instruction
+        placed = replace(message, role="user") if instruction and not leading else message
+        same_role = groups and groups[-1][-1].message.role == placed.role
+        if same_role and (instruction or after_instruction):
+            groups[-1].append(Entry(placed, last))
+        else:
+            groups.append([Entry(placed, last)])
+        after_instruction = instruction
+    return list(map(joined, groups))
+
+
+def _join_repeated_roles(entries: list[Entry]) -> list[Entry]:
+    groups: list[list[Entry]] = []
+    for entry in entries:
+        role = entry.message.role
+        before = groups[-1][-1].message if groups else None
+        if (
+            before
+            and before.role == role
+            and role in ("user", "assistant")
+            and not before.tool_calls
+        ):
+            groups[-1].append(entry)
+        else:
+            groups.append([entry])
+    return list(map(joined, groups))
+
+
+def _with_missing_turns(entries: list[Entry], habits: TemplateCapabilities) -> Iterator[Entry]:
+    """Where the template demands a turn that nobody took, that speaker says nothing."""
+    roles = [entry.message.role for entry in entries]
+    start = next((i for i, role in enumerate(roles) if role != "system"), len(roles))
+    user_is_late = habits.user_first and roles[start : start + 1] == ["assistant"]
+    yield from entries[:start]
+    if user_is_late or (habits.needs_user and "user" not in roles):
+        yield Entry(Message("user", ""))
+    unanswered = False
+    for message, last in entries[start:]:
+        if message.role == "user" and unanswered and not habits.user_after_result:
+            yield Entry(Message("assistant", habits.silence))
+        if message.role != "system":
+            unanswered = message.role == "tool" or bool(message.tool_calls)
+        silent = not (message.text or message.images or message.tool_calls)
+        if message.role == "assistant" and silent and habits.silence:
+            yield Entry(replace(message, content=habits.silence), last)
+        else:
+            yield Entry(message, last)

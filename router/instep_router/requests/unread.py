@@ -1,0 +1,62 @@
+"""Bounds the log-probabilities that a router holds for its callers."""
+
+from collections.abc import Iterable
+from typing import Protocol
+
+from instep_core.errors import OverloadedError
+from instep_core.messages import Job
+from instep_router.config import MAX_SCORES
+
+MAX_UNREAD_SCORES = 6 * MAX_SCORES
+"""They take 275 MiB."""
+
+
+class Holder(Protocol):
+    @property
+    def ended(self) -> bool: ...
+
+    def abandon(self, error: Exception) -> None: ...
+
+
+class UnreadScores:
+    """Counts what is really held, since most answers are streamed or end long before their limit.
+
+    Past the limit, the unfinished answer that holds the most is ended.
+    """
+
+    def __init__(self) -> None:
+        self._total = 0
+        self._held: dict[Holder, int] = {}
+
+    def check(self, jobs: Iterable[Job]) -> None:
+        """A prompt's scores are certain to come, so it is refused before they are computed."""
+        coming = sum(
+            len(job.prompt) * (1 + (job.sampling.logprobs or 0))
+            for job in jobs
+            if job.sampling.score_prompt
+        )
+        if self._total + coming > MAX_UNREAD_SCORES:
+            raise _overloaded(self._total + coming)
+
+    def add(self, holder: Holder, count: int) -> None:
+        """`holder` must not have ended."""
+        self._held[holder] = self._held.get(holder, 0) + count
+        self._total += count
+        if self._total > MAX_UNREAD_SCORES:
+            unfinished = (other for other in self._held if not other.ended)
+            largest = max(unfinished, key=self._held.__getitem__)
+            largest.abandon(_overloaded(self._total))
+            self.keep(largest, 0)
+
+    def keep(self, holder: Holder, count: int) -> None:
+        """It has let go of all but `count`."""
+        self._total += count - self._held.pop(holder, 0)
+        if count:
+            self._held[holder] = count
+
+
+def _overloaded(count: int) -> OverloadedError:
+    return OverloadedError(
+        f"The server would hold {count} log-probabilities that its callers have not read; the "
+        f"limit is {MAX_UNREAD_SCORES}. Try again shortly, or stream the answer."
+    )

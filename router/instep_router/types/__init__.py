@@ -1,0 +1,1 @@
+"""The request and the events that all frontends share."""

@@ -1,0 +1,74 @@
+"""What every front reads from the router."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from instep_core.messages import Load, Logprob, WorkerInfo
+from instep_router.outputs.stream import ReplyFinish
+from instep_router.types.deltas import CallDelta
+
+WorkerState = Literal["starting", "ready", "draining", "lost"]
+
+
+@dataclass(slots=True)
+class Delta:
+    """What one choice gained. A whole choice is the sum of its deltas."""
+
+    index: int
+    text: str
+    """May lag behind `tokens`, while a character or a possible stop string is incomplete."""
+    tokens: tuple[int, ...]
+    scores: Sequence[Logprob] = ()
+    """One for each token, if the request asked for them. They are always finite."""
+    finish: ReplyFinish | None = None
+    echo: "Echo | None" = None
+    """On a choice's first delta, if the request asked for it. It comes before `text`."""
+    reasoning: str = ""
+    calls: tuple[CallDelta, ...] = ()
+    """Like `reasoning`, only in a chat, where neither is part of `text`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Echo:
+    text: str
+    tokens: tuple[int, ...]
+    scores: Sequence[Logprob]
+    """One for each token but the first, if the request asked for them."""
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Each prompt counts once, however many choices it has."""
+
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    accepted_drafts: int = 0
+    rejected_drafts: int = 0
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+
+@dataclass(frozen=True, slots=True)
+class ModelCard:
+    name: str
+    created: int
+    max_context: int | None
+    """None until the first worker is ready, as is `fingerprint`."""
+    fingerprint: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerStatus:
+    id: str
+    state: WorkerState
+    info: WorkerInfo | None
+    """None while the worker is starting."""
+    load: Load
+    counted: bool = True
+    """Whether this router's metrics show the worker. One router's do."""
+    fingerprint: str = ""
+    """Empty while the worker is starting."""

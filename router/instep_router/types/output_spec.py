@@ -1,0 +1,37 @@
+"""What a request asks of its reply. Nothing in it has been checked yet."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from instep_router.types.messages import Tool
+
+
+@dataclass(frozen=True, slots=True)
+class Structure:
+    kind: Literal["json_object", "json_schema", "regex", "choice", "grammar"]
+    value: object
+    """By kind: nothing, a schema or its JSON text, a pattern, strings, or Lark or GBNF text."""
+    field: str
+    """Its name in errors."""
+
+
+@dataclass(frozen=True, slots=True)
+class ToolUse:
+    tools: tuple[Tool, ...] = ()
+    choice: Literal["none", "auto", "required"] = "auto"
+    name: str | None = None
+    """The one tool that must be called, whatever `choice` is."""
+    parallel: bool = True
+
+    @property
+    def forced(self) -> bool:
+        return self.choice == "required" or self.name is not None
+
+    @property
+    def strict(self) -> bool:
+        return any(tool.strict for tool in self.offered)
+
+    @property
+    def offered(self) -> tuple[Tool, ...]:
+        """The tools that the model is shown."""
+        return () if self.choice == "none" and not self.forced else self.tools

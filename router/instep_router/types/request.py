@@ -1,0 +1,100 @@
+"""The one request type that every front builds. Nothing in it has been checked yet."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from instep_core.messages import FinishReason, ImageSpan
+from instep_router.types.messages import Message
+from instep_router.types.output_spec import Structure, ToolUse
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    messages: tuple[Message, ...]
+    add_generation_prompt: bool = True
+    tool_use: ToolUse = field(default_factory=ToolUse)
+    template_kwargs: Mapping[str, object] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    """A prompt as a worker takes it."""
+
+    tokens: tuple[int, ...]
+    message_ends: tuple[int, ...] = ()
+    images: tuple[ImageSpan, ...] = ()
+    chat: bool = False
+    """A chat's answer is a text of its own, and by default may fill the context."""
+
+
+Prompt = str | tuple[int, ...] | Chat | Encoded
+"""Text, token ids, messages for the chat template, or what `Router.encode` made of those."""
+
+
+class StopRule(Protocol):
+    """A further reason to end one choice. It sees the text that the stop strings let through."""
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        """Set once the choice must end."""
+
+    def push(self, text: str) -> str:
+        """Called for each token, even with no text. Returns what may be sent now."""
+
+    def finish(self) -> str:
+        """What was held back and should still be sent."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Options:
+    """None takes the model's default."""
+
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    n: int | None = None
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    """How many alternatives come with each log-probability. None reports no scores."""
+    echo: bool = False
+    """Each choice begins with its prompt, which is scored if `logprobs` is set."""
+    cache_salt: str = ""
+    """Requests share cached prefixes only if their salts are equal."""
+    structure: Structure | None = None
+    """The form that the answer must take."""
+    priority: int = 0
+    """Lower runs sooner."""
+    system_fingerprint: str = ""
+    """Only a worker that gives this fingerprint may serve the request. Empty allows any."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Resume:
+    """What a caller has of a stream that broke."""
+
+    fingerprint: str
+    prompt_digest: str = ""
+    choices: tuple[tuple[int, tuple[int, ...]], ...] = ()
+    """The index and the tokens of each choice that has appeared in it."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Request:
+    prompts: tuple[Prompt, ...]
+    """Choice `i` of prompt `p` has the index `p * n + i` in the reply."""
+    options: Options = field(default_factory=Options)
+    model: str = ""
+    """Empty means the served model."""
+    stop_rule: Callable[[], StopRule] | None = None
+    """Called once for each choice."""
+    resume: Resume | None = None

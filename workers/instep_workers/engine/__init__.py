@@ -1,0 +1,1 @@
+"""Continuous batching: schedule a step, run it, sample, commit."""

@@ -1,0 +1,284 @@
+"""Decides which items each step computes.
+
+There is no prefill phase and no decode phase: a step gives each sequence, in turn, some of its
+uncomputed items. Chunked prefill, cache hits, preemption and failover are all this one case.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+
+from instep_core.messages import MissReason
+from instep_kernels.cache_layers import PAGE_TOKENS
+from instep_workers.engine.plan import Span, StepPlan, scheduled_span
+from instep_workers.engine.sequence import Sequence
+from instep_workers.engine.step_size import StepSize
+from instep_workers.kv_cache.prefix_cache import PrefixCache
+from instep_workers.kv_cache.storage import (
+    SNAPSHOTS_PER_STEP,
+    Storage,
+    first_live_page,
+    pages_for,
+    peak_pages,
+)
+from instep_workers.kv_cache.table import PositionTable
+
+# A row of logits takes 600 kB with a large vocabulary.
+_SCORED_ROWS_PER_STEP = 128
+# A priority only moves a job's time of arrival, so every job comes first in the end.
+_SECONDS_PER_PRIORITY = 10.0
+
+
+@dataclass(slots=True)
+class _Budget:
+    tokens: int
+    may_preempt: bool
+    scored_rows: int = _SCORED_ROWS_PER_STEP
+    snapshots: int = SNAPSHOTS_PER_STEP
+
+
+class Scheduler:
+    def __init__(
+        self, storage: Storage, step_tokens: int, max_running: int, clock: Callable[[], float]
+    ) -> None:
+        self._storage = storage
+        self.cache = PrefixCache(storage)
+        self._step_tokens = step_tokens
+        self._max_running = max_running
+        self._clock = clock
+        self.running: dict[str, Sequence] = {}
+        """Only these hold pages."""
+        self.waiting: dict[str, Sequence] = {}
+        """In turn."""
+        self._arrivals = count()
+        self._admitted = False
+        self._short_of_room = False
+        self.step_size = StepSize(step_tokens)
+        self.preemptions = 0
+        self.missed_tokens: Counter[MissReason] = Counter()
+
+    def add(self, sequence: Sequence) -> None:
+        arrival = sequence.queued_at + sequence.job.priority * _SECONDS_PER_PRIORITY
+        sequence.turn = arrival, next(self._arrivals)
+        self._queue(sequence)
+
+    def remove(self, job_id: str, *, keep: bool = True) -> Sequence | None:
+        """The one way out, whatever the ending. `keep` leaves its work to the prefix cache."""
+        sequence = self.running.pop(job_id, None) or self.waiting.pop(job_id, None)
+        if sequence:
+            sequence.table.abort()
+            if keep:
+                self.cache.keep_all(sequence.table)
+            sequence.table.release()
+        return sequence
+
+    def plan(self, *, ahead: bool = False, stages: int = 1) -> StepPlan:
+        """Schedules a step. Each span must be committed or aborted, or its sequence removed.
+
+        `ahead` says that earlier steps are still running, so that nothing can be preempted. With
+        several `stages`, a step takes only its share of the sequences, to keep them all busy.
+        """
+        if ahead and self._short_of_room:
+            return ()
+        self._short_of_room = False
+        if self._admitted:
+            self.running, self._admitted = _in_turn(self.running), False
+        running = list(self.running.values())
+        size = self.step_size.tokens(sequence.announced for sequence in running)
+        budget = _Budget(size, may_preempt=not ahead)
+        spans: list[Span] = []
+        preemptions = self.preemptions
+        for index, sequence in enumerate(running):
+            if len(spans) * stages >= len(running):
+                break
+            table = sequence.table
+            # Most spans are this case, and a step may have hundreds.
+            if budget.tokens and sequence.is_decoding and table.schedule_in_place():
+                budget.tokens -= 1
+                end = table.scheduled
+                spans.append(scheduled_span(sequence, range(end - 1, end), end - 1))
+                continue
+            if sequence.job.id not in self.running:
+                continue
+            half = size // 2
+            spared = self._spared_for(running[index + 1 :], half) if _is_long(table, half) else 0
+            if span := self._schedule(sequence, budget, spared):
+                spans.append(span)
+        # Whatever was just preempted would only be preempted again.
+        if self.waiting and self.preemptions == preemptions and not self._short_of_room:
+            spans += self._admit(budget)
+        return tuple(spans)
+
+    def abort(self) -> None:
+        """Takes back every step that is scheduled."""
+        for sequence in self.running.values():
+            sequence.table.abort()
+
+    def shrink(self, plan: StepPlan) -> bool:
+        """Makes the next steps smaller than this aborted one. False if they cannot be."""
+        if len(plan) > 1:
+            self._preempt(max((self.running[span.seq] for span in plan), key=lambda s: s.turn))
+        return self.step_size.halve(sum(len(span.items) for span in plan)) or len(plan) > 1
+
+    def commit(self, sequence: Sequence) -> None:
+        table = sequence.table
+        start, end = table.committed, table.step_end
+        self.cache.commit(table, _snapshots_in(sequence, start, end))
+        if start < len(sequence.job.prompt) == end:
+            # Other choices, and repeats, can start from the prompt while this one still runs.
+            self.cache.keep_all(table)
+
+    def _queue(self, sequence: Sequence) -> None:
+        last = next(reversed(self.waiting.values()), sequence)
+        self.waiting[sequence.job.id] = sequence
+        if sequence.turn < last.turn:
+            self.waiting = _in_turn(self.waiting)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.remove(sequence.job.id)
+        self._queue(sequence)
+        self.preemptions += 1
+
+    def _spared_for(self, younger: list[Sequence], half: int) -> int:
+        """What a long prompt leaves of a step, so that short ones need not wait for its end."""
+        wanted = sum(
+            other.table.unscheduled for other in younger if not _is_long(other.table, half)
+        )
+        for other in self.waiting.values():
+            cached = self.cache.match(other.table, other.reusable).prefix.length
+            if wanted >= half or len(other.table) - cached > half:
+                break
+            wanted += len(other.table) - cached
+        return min(wanted, half)
+
+    def _schedule(self, sequence: Sequence, budget: _Budget, spared: int = 0) -> Span | None:
+        table = sequence.table
+        start = table.scheduled
+        end = start + min(table.unscheduled, max(budget.tokens - spared, 0))
+        # After a preemption, positions that are scored already may have to be computed again.
+        first_scored = max(start, sequence.unscored.start)
+        unscored = range(first_scored, sequence.unscored.stop)
+        if len(unscored) > budget.scored_rows:
+            end = min(end, first_scored + budget.scored_rows)
+        elif unscored:
+            # A span's outputs are consecutive, and an answer so far wants none.
+            end = min(end, len(sequence.job.prompt))
+        if run := table.run_around(end):
+            # An image whose tokens see one another runs whole, even over the budget.
+            end = run.start if run.start > start else run.stop
+        # The state at a span's end is saved anyway, so a snapshot past the budget ends the span.
+        snapshots = _snapshots_in(sequence, start, end - 1)
+        if len(snapshots) > budget.snapshots:
+            end, snapshots = snapshots[budget.snapshots], snapshots[: budget.snapshots]
+        if end == start:
+            return None
+        if budget.may_preempt:
+            if not self._make_room(sequence, end - start):
+                return None
+        elif not self._has_room(sequence, end - start, len(snapshots) + 1):
+            self._short_of_room = True
+            return None
+
+        table.schedule(end - start, snapshots)
+        scored = range(first_scored, min(end, unscored.stop))
+        budget.tokens = max(0, budget.tokens - (end - start))
+        budget.scored_rows = max(0, budget.scored_rows - len(scored))
+        budget.snapshots -= len(snapshots)
+        samples = end == len(table) and sequence.tokens_left > 0
+        return scheduled_span(sequence, _outputs(scored, end, samples=samples))
+
+    def _make_room(self, sequence: Sequence, count: int) -> bool:
+        """Preempts the last in turn until there are pages. The first always fits, so all end."""
+        while sequence.table.pages_wanted(count) > self._storage.pages.available:
+            self._preempt(last := next(reversed(self.running.values())))
+            if last is sequence:
+                return False
+        return True
+
+    def _has_room(self, sequence: Sequence, count: int, states: int) -> bool:
+        pages, slots = self._storage.pages, self._storage.slots
+        return sequence.table.pages_wanted(count) <= pages.available and (
+            not slots or states <= slots.available
+        )
+
+    def _admit(self, budget: _Budget) -> list[Span]:
+        spans = []
+        promised = sum(self._pages_to_come(sequence) for sequence in self.running.values())
+        for sequence in list(self.waiting.values()):
+            if not budget.tokens or len(self.running) >= self._max_running:
+                break
+            table = sequence.table
+            match = self.cache.match(table, sequence.reusable)
+            if self._is_being_computed(sequence, match.prefix.length):
+                break
+            table.start_from(match.prefix)
+            if promised + self._pages_to_come(sequence) > self._storage.pages.available:
+                table.release()
+                break
+            self.running[sequence.job.id] = self.waiting.pop(sequence.job.id)
+            self._admitted = True
+            if sequence.admitted_at is None:
+                sequence.admitted_at = self._clock()
+                sequence.cached_tokens = min(table.committed, len(sequence.job.prompt))
+                self.missed_tokens += match.lost
+                self.missed_tokens["new"] += len(table) - match.seen
+            if self._storage.max_snapshots:
+                last = len(sequence.job.prompt) - 1
+                sequence.snapshot_lengths = sorted({*sequence.job.message_ends, last, match.seen})
+            if span := self._schedule(sequence, budget):
+                spans.append(span)
+            promised += self._pages_to_come(sequence)
+        return spans
+
+    def _pages_to_come(self, sequence: Sequence) -> int:
+        """How many more pages it needs, at most, for the items that it already has."""
+        table, windows = sequence.table, self._storage.windows
+        if not table.unscheduled:
+            return 0
+        held = sum(
+            pages_for(table.scheduled) - first_live_page(table.committed, window)
+            for window in windows
+        )
+        most = peak_pages(windows, len(table), self._step_tokens) - held + len(windows)
+        return min(table.pages_wanted(table.unscheduled), most)
+
+    def _is_being_computed(self, sequence: Sequence, cached: int) -> bool:
+        """Whether this step computes a page's worth of its items for another sequence.
+
+        It then waits a step and takes them from the cache.
+        """
+        for other in self.running.values():
+            table, end = other.table, cached + PAGE_TOKENS
+            if table.committed < len(other.job.prompt):
+                # Recurrent state cannot serve the prompt's earlier chunks until it is saved.
+                end = max(end, table.committed + 1)
+            if (
+                table.committed < end <= min(table.scheduled, sequence.reusable)
+                and table.namespace == sequence.table.namespace
+                and table.items[:end] == sequence.table.items[:end]
+            ):
+                return True
+        return False
+
+
+def _is_long(table: PositionTable, half_step: int) -> bool:
+    return table.unscheduled > max(half_step, 1)
+
+
+def _in_turn(sequences: dict[str, Sequence]) -> dict[str, Sequence]:
+    return dict(sorted(sequences.items(), key=lambda entry: entry[1].turn))
+
+
+def _snapshots_in(sequence: Sequence, start: int, end: int) -> list[int]:
+    """The snapshot lengths in (start, end]."""
+    if not (lengths := sequence.snapshot_lengths):
+        return []
+    return lengths[bisect_right(lengths, start) : bisect_left(lengths, end + 1)]
+
+
+def _outputs(scored: range, end: int, *, samples: bool) -> range:
+    if not samples:
+        return scored
+    return range(scored.start if scored else end - 1, end)

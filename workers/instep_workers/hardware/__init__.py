@@ -1,0 +1,1 @@
+"""This machine's devices, cores and memory."""

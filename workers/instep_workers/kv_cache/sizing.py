@@ -1,0 +1,111 @@
+"""Shares memory between pages, recurrent slots and snapshots."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from instep_core.config import MAX_DRAFT_TOKENS, EngineConfig
+from instep_core.errors import ConfigError
+from instep_kernels.cache_layers import PAGE_TOKENS
+from instep_workers.kv_cache.layout import CacheLayout
+from instep_workers.kv_cache.storage import SNAPSHOTS_PER_STEP, pages_for, peak_pages
+
+# The rest is left to activations, the router, Ray and whatever else the machine runs.
+_SHARE_OF_FREE_MEMORY = 0.5
+_MIB = 2**20
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CacheSize:
+    pages: int
+    tokens: int
+    max_context: int
+    max_running: int
+    max_drafts: int
+    """In one step, over all sequences."""
+    slots: int = 0
+    max_snapshots: int = 0
+    cache_bytes: int = 0
+    """Of this rank's pages, a drafter's own included. `state_bytes` is of its slots."""
+    state_bytes: int = 0
+
+
+def size_cache(
+    layout: CacheLayout,
+    config: EngineConfig,
+    model_context: int,
+    free_bytes: int,
+    dedicated: bool = False,
+) -> CacheSize:
+    """`dedicated` memory, as on a GPU, is all for this cache."""
+    if config.max_context and config.max_context > model_context:
+        raise ConfigError(
+            f"--max-context is {config.max_context}, but the model's context is {model_context} "
+            "tokens. Lower it, or leave it out."
+        )
+    context = config.max_context or model_context
+    share = 1.0 if dedicated else _SHARE_OF_FREE_MEMORY
+    free_bytes //= 1 if dedicated else config.host_workers
+    budget = int(free_bytes * share)
+
+    max_running, max_snapshots, slots = config.max_running, 0, 0
+    max_drafts = config.largest_step if config.draft else 0
+    if layout.slot_bytes:
+        if (snapshot_bytes := config.snapshot_memory) is None:
+            snapshot_bytes = budget // 4
+        else:
+            # What the operator asks for comes first, and the rest is shared as usual.
+            budget = int(max(free_bytes - snapshot_bytes, 0) * share)
+        max_snapshots = snapshot_bytes // layout.slot_bytes
+        # A step reads one slot and writes another.
+        max_running = max(1, min(max_running, budget // 4 // (2 * layout.slot_bytes)))
+        # The state before each draft is saved, to go back to if that draft is rejected.
+        max_drafts = min(max_drafts, max(MAX_DRAFT_TOKENS, budget // 8 // layout.slot_bytes))
+        slots = 2 * max_running + max_snapshots + SNAPSHOTS_PER_STEP + max_drafts
+        budget += config.snapshot_memory or 0
+    slot_bytes = slots * layout.slot_bytes
+
+    groups = max(len(layout.windows), 1)
+    tokens = config.cache_tokens
+    if tokens is None:
+        affordable = (budget - slot_bytes) // (groups * layout.page_bytes) - 1
+        tokens = max(min(affordable * PAGE_TOKENS, config.max_running * context), PAGE_TOKENS)
+    # One more page for each group, so that a sequence that fills the cache can copy its last one.
+    pages = groups * (pages_for(tokens) + 1)
+    needed = pages * layout.page_bytes + slot_bytes
+    if needed > free_bytes:
+        raise ConfigError(
+            f"A cache of {tokens} tokens needs {needed // _MIB} MiB, but {free_bytes // _MIB} MiB "
+            f"are free for each worker. Lower --cache-tokens"
+            f"{', --snapshot-memory' if slots else ''}{'' if dedicated else ' or --workers'}, "
+            "or use --quantize."
+        )
+
+    longest = bisect_right(
+        range(1, context + 1),
+        pages - groups,
+        key=lambda length: peak_pages(layout.windows, length, config.largest_step),
+    )
+    return CacheSize(
+        pages=pages,
+        tokens=tokens,
+        max_context=min(longest, config.cache_tokens or longest),
+        max_running=max_running,
+        max_drafts=max_drafts,
+        slots=slots,
+        max_snapshots=max_snapshots,
+    )
+
+
+def common_size(sizes: Sequence[CacheSize]) -> CacheSize:
+    """What every rank has room for. They all number their pages and slots alike."""
+    recurrent = [size for size in sizes if size.slots]
+    return CacheSize(
+        pages=min(size.pages for size in sizes),
+        tokens=min(size.tokens for size in sizes),
+        max_context=min(size.max_context for size in sizes),
+        max_running=min(size.max_running for size in sizes),
+        max_drafts=min(size.max_drafts for size in sizes),
+        slots=min((size.slots for size in recurrent), default=0),
+        max_snapshots=min((size.max_snapshots for size in recurrent), default=0),
+    )

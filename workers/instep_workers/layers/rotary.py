@@ -1,0 +1,127 @@
+"""Rotary position embeddings.
+
+Frequencies use decimals and single float operations, never the platform's `pow` or `log`, so
+that every machine gets the same bits.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from instep_core.errors import ConfigError
+from instep_kernels.handles import Act
+from instep_workers.layers.decoder import Pass
+from instep_workers.layers.weight_loader import WeightLoader
+
+Floats = NDArray[np.float32]
+
+
+class Rotary:
+    def __init__(self, parts: WeightLoader, settings: Mapping[str, Any], head_size: int) -> None:
+        """`settings` is a configuration's `rope_parameters`.
+
+        It may hold `frequency_divisors`, one for each pair, which is how GGUF files scale them.
+        """
+        frequencies, self._scale = rotary_frequencies(settings, head_size)
+        if (divisors := settings.get("frequency_divisors")) is not None:
+            frequencies = _divide(frequencies, divisors)
+        self._frequencies = parts.as_vector(torch.from_numpy(frequencies))
+        self._head_size = head_size
+
+    def __call__(self, run: Pass, x: Act) -> Act:
+        if self not in run.shared:
+            run.shared[self] = run.ops.rotary_angles(self._frequencies, self._scale)
+        return run.ops.rotate(x, run.shared[self], self._head_size)
+
+
+def rotary_frequencies(settings: Mapping[str, Any], head_size: int) -> tuple[Floats, float]:
+    """A frequency for each pair of columns, and the factor on cosines and sines."""
+    kind, share = settings.get("rope_type", "default"), settings.get("partial_rotary_factor", 1)
+    size = head_size if kind == "proportional" else int(head_size * share)
+    base = Decimal(settings["rope_theta"])
+    exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
+    powers = np.array([float(base ** Decimal(e)) for e in exponents.tolist()], np.float32)
+    plain = np.asarray(1 / powers, np.float32)
+    match kind:
+        # Dynamic scaling starts only past the model's context, which is never served.
+        case "default" | "dynamic":
+            return plain, 1.0
+        case "linear":
+            return plain / np.float32(settings["factor"]), 1.0
+        case "proportional":
+            # Pairs span the whole head, and only the fastest of them turn.
+            plain[int(share * head_size // 2) :] = 0
+            return plain / np.float32(settings.get("factor", 1)), 1.0
+        case "llama3":
+            return _slow_down(plain, settings["factor"], _llama3_shares(plain, settings)), 1.0
+        case "yarn":
+            shares = _yarn_shares(settings, size)
+            return _slow_down(plain, settings["factor"], shares), _yarn_scale(settings)
+        # The context ends where the long factors would take over.
+        case "longrope":
+            return _divide(plain, settings["short_factor"]), _longrope_scale(settings)
+    raise ConfigError(
+        f"Rotary scaling of type {kind!r} is not supported; "
+        "expected default, dynamic, linear, proportional, llama3, yarn or longrope."
+    )
+
+
+def _divide(frequencies: Floats, divisors: Sequence[float]) -> Floats:
+    if len(divisors) != len(frequencies) or not all(divisor > 0 for divisor in divisors):
+        raise ConfigError(
+            f"The {len(divisors)} rotary frequency divisors do not fit the model; "
+            f"expected {len(frequencies)} positive numbers."
+        )
+    return np.asarray(frequencies / np.array(divisors, np.float32), np.float32)
+
+
+def _log(x: float) -> float:
+    return float(Decimal(x).ln())
+
+
+def _slow_down(plain: Floats, factor: float, shares: NDArray[np.floating]) -> Floats:
+    """Each frequency goes its share of the way from itself to itself over `factor`."""
+    slowed = shares.clip(0, 1).astype(np.float32)
+    return np.asarray(plain / np.float32(factor) * slowed + plain * (1 - slowed), np.float32)
+
+
+def _llama3_shares(plain: Floats, settings: Mapping[str, Any]) -> NDArray[np.floating]:
+    turns = plain.astype(np.float64) * (settings["original_max_position_embeddings"] / math.tau)
+    low, high = settings["low_freq_factor"], settings["high_freq_factor"]
+    return np.asarray((high - turns) / max(high - low, 1e-9))
+
+
+def _yarn_shares(settings: Mapping[str, Any], size: int) -> NDArray[np.floating]:
+    def pair_that_turns(times: float) -> float:
+        period = settings["original_max_position_embeddings"] / (times * math.tau)
+        return size * _log(period) / (2 * _log(settings["rope_theta"]))
+
+    first = pair_that_turns(settings.get("beta_fast") or 32)
+    last = pair_that_turns(settings.get("beta_slow") or 1)
+    if settings.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, size - 1)
+    return (np.arange(size // 2, dtype=np.float64) - first) / ((last - first) or 0.001)
+
+
+def _yarn_scale(settings: Mapping[str, Any]) -> float:
+    def growth(rate: float) -> float:
+        return 1 + 0.1 * rate * _log(max(settings["factor"], 1))
+
+    if (given := settings.get("attention_factor")) is not None:
+        return float(given)
+    if settings.get("mscale") and settings.get("mscale_all_dim"):
+        return growth(settings["mscale"]) / growth(settings["mscale_all_dim"])
+    return growth(1)
+
+
+def _longrope_scale(settings: Mapping[str, Any]) -> float:
+    if (given := settings.get("attention_factor")) is not None:
+        return float(given)
+    original = settings["original_max_position_embeddings"]
+    return math.sqrt(1 + _log(max(settings["factor"], 1)) / _log(original))

@@ -1,0 +1,249 @@
+"""What a model is built from: checked weights on a back end, and layers of the cache."""
+
+import math
+import zlib
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from instep_core.config import EngineConfig
+from instep_core.errors import ConfigError
+from instep_kernels.cache_layers import KvLayer, StateLayer
+from instep_kernels.handles import Matrix, Vector
+from instep_kernels.ops import Backend
+from instep_workers.loading.checkpoint import Checkpoint, is_quantized
+from instep_workers.loading.quantized import (
+    FALLBACK_KIND,
+    Quantized,
+    Weight,
+    as_floats,
+    block_weights,
+    cut_out,
+)
+from instep_workers.parallel.share import Cut, Share
+
+_FLOATS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+
+
+@dataclass(slots=True, kw_only=True)
+class Assembly:
+    """One model's source and destination, and what it has taken so far."""
+
+    checkpoint: Checkpoint
+    backend: Backend | None
+    """None rehearses: no matrix is read, and `kept` says what would have been."""
+    config: EngineConfig
+    share: Share = field(default_factory=Share)
+    preprocessor: Mapping[str, Any] = field(default_factory=dict)
+    on_use: Callable[[], object] = lambda: None
+    used: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """The shape of each tensor that the model calls for, on whichever rank."""
+    checksums: dict[str, str] = field(default_factory=dict)
+    """Of what this rank has read."""
+    kept: Counter[str] = field(default_factory=Counter)
+    """How many weights of each stored kind this rank's matrices have."""
+    ignored: set[str] = field(default_factory=set)
+    """Prefixes of tensors that the model leaves out on purpose."""
+    first_key: int = 0
+    """Where the model's attention starts."""
+    stage: range = range(0)
+    cache_layers: list[KvLayer | StateLayer] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class WeightLoader:
+    """A view of the checkpoint under a prefix: `parts["model"]["layers.0"]`.
+
+    Every rank builds the whole model. What another rank holds comes as None, and is never run.
+    """
+
+    _assembly: Assembly
+    _prefix: str = ""
+    _held: bool = True
+    _layer: int = 0
+
+    def __getitem__(self, name: str) -> "WeightLoader":
+        return replace(self, _prefix=f"{self._prefix}{name}.")
+
+    def __contains__(self, name: str) -> bool:
+        return self._prefix + name in self._assembly.checkpoint.names
+
+    def only_if(self, held: bool) -> "WeightLoader":
+        return replace(self, _held=self._held and held)
+
+    def stack(self, name: str, count: int, together: int = 1) -> list["WeightLoader"]:
+        """The model's layers, each held by one stage. The last `together` are on the same."""
+        stage = self._assembly.stage = self.share.layers(count, together)
+        return [replace(self[f"{name}.{i}"].only_if(i in stage), _layer=i) for i in range(count)]
+
+    @property
+    def stage(self) -> range:
+        """The layers of the stack that this rank holds."""
+        return self._assembly.stage
+
+    @property
+    def share(self) -> Share:
+        return self._assembly.share
+
+    @property
+    def backend(self) -> Backend | None:
+        """None for what is not to be loaded."""
+        return self._assembly.backend if self._held else None
+
+    @property
+    def preprocessor(self) -> Mapping[str, Any]:
+        """The image processor's settings."""
+        return self._assembly.preprocessor
+
+    def ignore(self) -> None:
+        """Declares that the tensors under this prefix, if there are any, change no result."""
+        self._assembly.ignored.add(self._prefix)
+
+    def block_size(self, name: str) -> int:
+        """How many neighbours in a row of the tensor are quantised together."""
+        if is_quantized(kind := self._kind(name)):
+            return block_weights(kind)
+        return block_weights(FALLBACK_KIND) if self._assembly.config.quantize else 1
+
+    def own_columns(self, name: str, inputs: int) -> range:
+        """This rank's even share of a matrix's inputs, in whole blocks. It may be empty."""
+        block = max(self.block_size(name), block_weights(FALLBACK_KIND))
+        return self.share.blocks(inputs, block, turn=self._layer)
+
+    def tensor(self, name: str, *shape: int) -> torch.Tensor:
+        """Floats, for small weights that a model reshapes or combines. Every rank gets them."""
+        self._use(name, shape)
+        return as_floats(self._read(name, shape))
+
+    def matrix(
+        self,
+        name: str,
+        outputs: int,
+        inputs: int,
+        *,
+        rows: Cut | None = None,
+        columns: Cut | None = None,
+        with_bias: bool = True,
+        keep_precision: bool = False,
+    ) -> Matrix:
+        """`name.weight`, with `name.bias` if the checkpoint has one.
+
+        With `keep_precision` it is never quantised, as suits a router of experts.
+        """
+        bias = None
+        if f"{name}.bias" in self:
+            bias = cut_floats(self.tensor(f"{name}.bias", outputs), rows)
+        bias = bias if with_bias else None
+        weight = self._weight(f"{name}.weight", (outputs, inputs), rows, columns)
+        if weight is None:
+            return None
+        if keep_precision:
+            return self.float_matrix(as_floats(weight), bias)
+        return self._as_matrix(weight, bias)
+
+    def stacked(
+        self,
+        name: str,
+        count: int,
+        outputs: int,
+        inputs: int,
+        *,
+        rows: Cut | None = None,
+        columns: Cut | None = None,
+    ) -> list[Matrix]:
+        """The matrices in one tensor of shape [count, outputs, inputs]."""
+        weights = self._weight(name, (count, outputs, inputs), rows, columns)
+        return [None if weights is None else self._as_matrix(weights[i]) for i in range(count)]
+
+    def float_matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
+        """In the precision that it has."""
+        return self.backend.matrix(weight, bias) if self.backend else None
+
+    def vector(self, name: str, size: int, own: Cut | None = None) -> Vector:
+        return self.as_vector(cut_floats(self.tensor(name, size), own))
+
+    def as_vector(self, values: torch.Tensor) -> Vector:
+        return self.backend.vector(values) if self.backend else None
+
+    def kv_layer(self, heads: int, head_size: int, window: int | None = None) -> KvLayer:
+        layer = KvLayer(heads, head_size, window, self._assembly.first_key)
+        if self._held:
+            self._assembly.cache_layers.append(layer)
+        return layer
+
+    def state_layer(self, size: int) -> StateLayer:
+        layer = StateLayer(size)
+        if self._held:
+            self._assembly.cache_layers.append(layer)
+        return layer
+
+    def _kind(self, name: str) -> str:
+        assembly = self._assembly
+        if name not in self:
+            raise ConfigError(
+                f"The weights of {assembly.config.model} have no tensor {self._prefix}{name}, "
+                "which its configuration calls for. The files may be incomplete, or from different "
+                "models."
+            )
+        return assembly.checkpoint.kind(self._prefix + name)
+
+    def _use(self, name: str, shape: tuple[int, ...]) -> str:
+        """Returns the kind that the tensor is stored in."""
+        kind = self._kind(name)
+        if self._prefix + name not in self._assembly.used:
+            self._assembly.used[self._prefix + name] = shape
+            self._assembly.on_use()
+        return kind
+
+    def _weight(
+        self, name: str, shape: tuple[int, ...], rows: Cut | None, columns: Cut | None
+    ) -> Weight | None:
+        kind = self._use(name, shape)
+        if self._held:
+            cuts = zip(shape[-2:], (rows, columns), strict=True)
+            sizes = (size if cut is None else sum(map(len, cut)) for size, cut in cuts)
+            self._assembly.kept[kind] += math.prod((*shape[:-2], *sizes))
+        return self._read(name, shape, rows, columns) if self.backend else None
+
+    def _read(
+        self, name: str, shape: tuple[int, ...], rows: Cut | None = None, columns: Cut | None = None
+    ) -> Weight:
+        assembly, full_name = self._assembly, self._prefix + name
+        weight = assembly.checkpoint.read(full_name)
+        if tuple(weight.shape) != shape:
+            raise ConfigError(
+                f"The tensor {full_name} of {assembly.config.model} has the shape "
+                f"{list(weight.shape)}; its configuration calls for {list(shape)}."
+            )
+        weight = cut_out(weight, rows, columns)
+        if self.backend and full_name not in assembly.checksums:
+            assembly.checksums[full_name] = _checksum(weight)
+        return weight
+
+    def _as_matrix(self, weight: Weight, bias: torch.Tensor | None = None) -> Matrix:
+        config, backend = self._assembly.config, self.backend
+        assert backend is not None, "only what is to be loaded is read"
+        if config.dtype != "auto" and not config.quantize:
+            dtype = _FLOATS[config.dtype]
+            floats = weight.floats(dtype) if isinstance(weight, Quantized) else weight.to(dtype)
+            return backend.matrix(floats, bias)
+        if isinstance(weight, Quantized):
+            return backend.matrix(weight.blocks(backend.block_kinds), bias)
+        return backend.matrix(weight, bias, config.quantize)
+
+
+def cut_floats(values: torch.Tensor, own: Cut | None) -> torch.Tensor:
+    """Along the last dimension."""
+    return as_floats(cut_out(values, None, own))
+
+
+def _checksum(weight: Weight) -> str:
+    """Of the bytes as stored, so blocks are never expanded for it."""
+    if isinstance(weight, Quantized):
+        scale = "" if weight.scale == 1 else f"*{weight.scale}"
+        return f"{weight.kind}/{zlib.crc32(np.ascontiguousarray(weight.data).data)}{scale}"
+    return f"{weight.dtype}/{zlib.crc32(weight.reshape(-1).view(torch.uint8).numpy().data)}"

@@ -1,0 +1,173 @@
+"""Obeys routers' commands, and holds back the jobs that the engine cannot take yet."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+
+from instep_core.errors import EngineError, InstepError, OverloadedError
+from instep_core.messages import (
+    Ack,
+    Cancel,
+    Command,
+    Isolate,
+    Job,
+    Load,
+    Probe,
+    Progress,
+    ResetCache,
+)
+from instep_workers.engine.engine import Engine
+from instep_workers.engine.sequence import Constraint
+
+_log = logging.getLogger(__name__)
+
+MAX_JOBS = 16384
+"""Of all routers together. Their own limits are met long before, unless there are very many."""
+
+
+@dataclass(frozen=True, slots=True)
+class StepOutput:
+    progress: list[Progress]
+    replies: list[Ack]
+    load: Load
+    cache_changes: dict[int, bool]
+    busy: bool
+
+
+class CommandQueue:
+    """It has no threads. `compile_grammar` may finish on one, and must then wake the caller."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        compile_grammar: Callable[[str], Future[Constraint]],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._engine = engine
+        self._compile_grammar = compile_grammar
+        self._clock = clock
+        self._live: set[str] = set()
+        self._line: dict[str, tuple[Job | Isolate, float]] = {}
+        """Reservations and all that came behind one, in order, with the time at which each came."""
+        self._granted: str | None = None
+        self._compiling: dict[str, tuple[Job, Future[Constraint]]] = {}
+        self._progress: list[Progress] = []
+        self._replies: list[Ack] = []
+
+    @property
+    def busy(self) -> bool:
+        """Whether a step would get anything done."""
+        return self._engine.busy or bool(self._compiled())
+
+    @property
+    def has_replies(self) -> bool:
+        return bool(self._replies)
+
+    def obey(self, commands: Iterable[Command]) -> None:
+        for command in commands:
+            match command:
+                case Job() if command.id == self._granted:
+                    self._begin(command)
+                case Job() | Isolate():
+                    self._forget(command.id)
+                    self._accept(command)
+                case Cancel():
+                    self._forget(command.id)
+                case ResetCache():
+                    self._engine.reset_cache()
+                    self._replies.append(Ack(command.id))
+                case Probe():
+                    self._replies.append(Ack(command.id, self._engine.cached_tokens(command)))
+        self._move_line()
+
+    def step(self) -> None:
+        self._submit_compiled()
+        for progress in self._engine.step():
+            self._note(progress)
+        self._move_line()
+
+    def take_news(self) -> StepOutput:
+        load = self._engine.load()
+        if self._line or self._compiling or self._granted:
+            now = self._clock()
+            first = next((came for _, came in self._line.values()), now)
+            reserving = sum(isinstance(waiter, Isolate) for waiter, _ in self._line.values())
+            load = replace(
+                load,
+                waiting=load.waiting + len(self._line) + len(self._compiling),
+                queue_seconds=max(load.queue_seconds, now - first),
+                reservations=reserving + bool(self._granted),
+            )
+        news = StepOutput(
+            self._progress, self._replies, load, self._engine.cache_changes(), self.busy
+        )
+        self._progress, self._replies = [], []
+        return news
+
+    def _accept(self, command: Job | Isolate) -> None:
+        if len(self._live) >= MAX_JOBS:
+            error = OverloadedError(
+                f"The worker holds {MAX_JOBS} choices, which is the limit. Try again shortly."
+            )
+            self._note(Progress(id=command.id, position=0, error=error))
+            return
+        self._live.add(command.id)
+        if isinstance(command, Isolate) or self._line or self._granted:
+            self._line[command.id] = command, self._clock()
+        else:
+            self._begin(command)
+
+    def _move_line(self) -> None:
+        while self._line and not self._granted:
+            waiter, came = next(iter(self._line.values()))
+            if isinstance(waiter, Job):
+                self._begin(replace(waiter, age=waiter.age + self._clock() - came))
+            elif self._engine.busy or self._compiling:
+                return
+            else:
+                self._granted = waiter.id
+                self._replies.append(Ack(waiter.id))
+            del self._line[waiter.id]
+
+    def _begin(self, job: Job) -> None:
+        if job.request_id:
+            fields = {"request_id": job.request_id, "choice": job.choice}
+            fields |= {"prompt_tokens": len(job.prompt), "tokens": len(job.generated)}
+            _log.info("Took a job", extra=fields)
+        if job.sampling.grammar is None:
+            self._engine.submit(job)
+        else:
+            self._compiling[job.id] = job, self._compile_grammar(job.sampling.grammar)
+
+    def _compiled(self) -> list[str]:
+        return [job_id for job_id, (_, compiling) in self._compiling.items() if compiling.done()]
+
+    def _submit_compiled(self) -> None:
+        for job, compiling in map(self._compiling.pop, self._compiled()):
+            error = compiling.exception()
+            if error is None:
+                self._engine.submit(job, compiling.result())
+                continue
+            if not isinstance(error, InstepError):
+                fields = {"request_id": job.request_id}
+                _log.error("A grammar failed to compile", exc_info=error, extra=fields)
+                error = EngineError(f"The grammar failed: {type(error).__name__}: {error}")
+            self._note(Progress(id=job.id, position=0, error=error))
+
+    def _note(self, progress: Progress) -> None:
+        self._progress.append(progress)
+        if (progress.finish or progress.error) and progress.id != self._granted:
+            self._live.discard(progress.id)
+
+    def _forget(self, job_id: str) -> None:
+        if job_id not in self._live:
+            return
+        self._live.remove(job_id)
+        self._engine.cancel(job_id)
+        self._line.pop(job_id, None)
+        if compiling := self._compiling.pop(job_id, None):
+            compiling[1].cancel()
+        if job_id == self._granted:
+            self._granted = None

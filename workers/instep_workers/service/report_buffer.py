@@ -1,0 +1,70 @@
+"""What one router has not heard yet, and when it should."""
+
+import math
+from collections.abc import Iterable, Mapping
+from itertools import chain
+
+from instep_core.messages import Ack, Progress
+
+# A report costs Ray and the router about 2 ms of the cores that the kernels need, so tokens of
+# short steps travel together. First tokens and endings never wait.
+JOIN_SECONDS = 0.05
+LOAD_SECONDS = 0.25
+"""Between reports to a router that has no tokens coming."""
+
+
+class ReportBuffer:
+    def __init__(self, now: float, listed: Iterable[int]) -> None:
+        self.due = now
+        """When the next report should leave."""
+        self.last_taken = now
+        self.unread = 0
+        """Entries of progress, and replies."""
+        self.jobs = 0
+        self.charge = 0
+        self._progress: dict[str, list[Progress]] = {}
+        self._replies: list[Ack] = []
+        self._changes = dict.fromkeys(listed, True)
+
+    def add_progress(self, progress: Progress) -> None:
+        self._progress.setdefault(progress.id, []).append(progress)
+        self.unread += 1
+        self.hasten(0.0 if progress.started or progress.finish or progress.error else JOIN_SECONDS)
+
+    def add_reply(self, reply: Ack) -> None:
+        self._replies.append(reply)
+        self.unread += 1
+        self.hasten(0.0)
+
+    def add_changes(self, changes: Mapping[int, bool]) -> None:
+        # Opposite changes cancel, so there are never more than two caches' worth.
+        for name, listed in changes.items():
+            if self._changes.pop(name, None) is None:
+                self._changes[name] = listed
+
+    def hasten(self, seconds: float) -> None:
+        """The next report leaves at most this long after the last."""
+        self.due = min(self.due, self.last_taken + seconds)
+
+    def take(self, now: float) -> tuple[tuple[Progress, ...], tuple[Ack, ...], dict[int, bool]]:
+        progress = tuple(chain.from_iterable(map(_joined, self._progress.values())))
+        taken = progress, tuple(self._replies), self._changes
+        self._progress, self._replies, self._changes = {}, [], {}
+        self.due, self.last_taken, self.unread = math.inf, now, 0
+        return taken
+
+
+def _joined(steps: list[Progress]) -> list[Progress]:
+    """Steps with drafts stay apart: a stop string may end the answer before some of them."""
+    if len(steps) == 1 or any(p.error or p.accepted_drafts or p.rejected_drafts for p in steps):
+        return steps
+    return [
+        Progress(
+            id=steps[0].id,
+            position=steps[0].position,
+            tokens=tuple([token for step in steps for token in step.tokens]),
+            scores=tuple([score for step in steps for score in step.scores]),
+            started=steps[0].started,
+            finish=steps[-1].finish,
+        )
+    ]

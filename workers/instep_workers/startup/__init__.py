@@ -1,0 +1,1 @@
+"""Builds an engine: loads the model, profiles its memory and sizes the cache."""

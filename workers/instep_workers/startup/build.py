@@ -1,0 +1,207 @@
+"""Puts an engine together: model, drafter, cache and back end, on one rank or several."""
+
+import logging
+import os
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from typing import cast
+
+from instep_core.config import EngineConfig
+from instep_core.errors import ConfigError, DeviceFaultError
+from instep_core.messages import WorkerInfo
+from instep_kernels.cache_layers import CacheMemory
+from instep_kernels.gpu.device import Gpu
+from instep_kernels.ops import Backend, Forward, Program
+from instep_workers.engine.admission import Limits
+from instep_workers.engine.engine import Engine
+from instep_workers.engine.image_encoder import ImageEncoder
+from instep_workers.engine.model_runner import ModelRunner, Runner
+from instep_workers.fingerprint import engine_id
+from instep_workers.hardware import devices
+from instep_workers.hardware import host as machine
+from instep_workers.kv_cache.layout import kv_dtype_for
+from instep_workers.kv_cache.sizing import CacheSize
+from instep_workers.loading.load import LoadedModel, check_workers_fit, find_model, load_model
+from instep_workers.parallel.group import ClosedError, Follower, Leader
+from instep_workers.parallel.ranks import ALONE, Ranks
+from instep_workers.parallel.rendezvous import LOOPBACK, Rendezvous
+from instep_workers.parallel.runner import GroupRunner
+from instep_workers.parallel.stage import Copy, Step
+from instep_workers.speculation.drafter import DraftSource
+from instep_workers.speculation.sources import load_draft_source
+from instep_workers.speculation.speculator import Speculator
+from instep_workers.startup.preparation import prepare
+
+_log = logging.getLogger(__name__)
+
+
+def start_engine(
+    config: EngineConfig,
+    backend: Backend | None = None,
+    *,
+    rendezvous: Rendezvous | None = None,
+    on_lost: Callable[[DeviceFaultError], None] | None = None,
+) -> tuple[Engine, WorkerInfo]:
+    """As rank 0. Without a rendezvous, it starts any other ranks itself.
+
+    `on_lost` is called from another thread when a rank is lost, even between steps.
+    """
+    if config.ranks == 1:
+        if rendezvous:
+            rendezvous.close()
+        return _start(config, backend or _open_backend(config, ALONE), ALONE)
+    spawn = rendezvous is None
+    if spawn:
+        config = _for_this_machine(config)
+    leader = Leader(config, on_lost)
+    try:
+        with closing(rendezvous or Rendezvous()) as place:
+            leader.gather(place, spawn=spawn)
+        backend = backend or _open_backend(config, leader)
+        leader.connect(_card_of(backend), place.step_timeout)
+        return _start(config, backend, leader)
+    except BaseException as error:
+        leader.close(error)
+        raise
+
+
+def follow(
+    config: EngineConfig,
+    rank: int,
+    address: str,
+    host: str = LOOPBACK,
+    backend: Backend | None = None,
+) -> None:
+    """Serves as one of a worker's other ranks until it closes. Raises if it fails instead.
+
+    `address` is that of rank 0's rendezvous, and `host` is where the others reach this rank.
+    """
+    follower = Follower(config, rank)
+    try:
+        follower.join(address, host)
+        backend = backend or _open_backend(config, follower)
+        follower.connect(_card_of(backend))
+        _serve(config, backend, follower)
+    except ClosedError:
+        follower.close()
+    except BaseException as error:
+        follower.close(error)
+        raise
+
+
+def build_engine(
+    loaded: LoadedModel,
+    backend: Backend,
+    config: EngineConfig,
+    draft: DraftSource | None = None,
+    ranks: Ranks = ALONE,
+) -> tuple[Engine, CacheSize]:
+    """An engine with an empty cache of its own. Several can share one model."""
+    model, ready = loaded.model, prepare(loaded, backend, config, draft, ranks)
+    size, storage = ready.size, ready.storage
+    if size.max_context < (config.max_context or model.max_context):
+        _log.warning("The context is limited to %d tokens by the cache's size", size.max_context)
+    encoder = ImageEncoder(model.vision, config.encoder_cache_memory) if model.vision else None
+    runner: Runner
+    beside = ready.beside
+    if isinstance(ranks, Leader):
+        runner = group = GroupRunner(backend, ranks, ready.stage, encoder)
+        storage = replace(storage, copy_page=group.copy_page)
+        beside = replace(beside, compile=group.compile_head)
+    else:
+        runner = ModelRunner(backend, ready.stage.program, encoder)
+    speculator = None
+    if draft:
+        speculator = Speculator(
+            draft.start(beside), fixed_depth=config.draft_tokens, drafts_per_step=size.max_drafts
+        )
+    limits = Limits(
+        vocab_size=model.vocab_size,
+        max_context=size.max_context,
+        step_tokens=config.largest_step,
+        max_running=size.max_running,
+    )
+    return Engine(runner, storage, limits, speculator), size
+
+
+def _for_this_machine(config: EngineConfig) -> EngineConfig:
+    """Refuses what it can before any process is started."""
+    config = replace(config, device=devices.resolve_device(config.device))
+    if config.device == "cuda" and (count := devices.gpu_count()) < config.ranks:
+        raise ConfigError(
+            f"{config.ranks} ranks need a GPU each, but this machine has {count}. "
+            "Lower --tensor-parallel or --pipeline-parallel."
+        )
+    check_workers_fit(find_model(config), replace(config, host_workers=1))
+    return config
+
+
+def _threads(config: EngineConfig, ranks: Ranks) -> int:
+    return config.threads or max(1, machine.usable_cores() // (config.host_workers * ranks.on_host))
+
+
+def _open_backend(config: EngineConfig, ranks: Ranks) -> Backend:
+    return devices.open_backend(config, _threads(config, ranks))
+
+
+def _for_device(config: EngineConfig, backend: Backend) -> EngineConfig:
+    return replace(config, device="cuda" if devices.on_gpu(backend) else "cpu")
+
+
+def _card_of(backend: Backend) -> Gpu:
+    return backend.card if devices.on_gpu(backend) else Gpu()
+
+
+def _start(config: EngineConfig, backend: Backend, ranks: Ranks) -> tuple[Engine, WorkerInfo]:
+    config = _for_device(config, backend)
+    loaded = load_model(config, backend, ranks)
+    draft = load_draft_source(config, loaded, backend)
+    engine, size = build_engine(loaded, backend, config, draft, ranks)
+    # Neither the drafter nor the number of stages can change an answer.
+    settings = {
+        "model": loaded.identity,
+        "cache": kv_dtype_for(config),
+        "devices": _devices(backend, loaded, ranks),
+        "tensor_parallel": config.tensor_parallel,
+    }
+    info = WorkerInfo(
+        pid=os.getpid(),
+        engine_id=engine_id(settings),
+        vocab_size=engine.limits.vocab_size,
+        max_context=size.max_context,
+        cache_tokens=size.tokens,
+        threads=_threads(config, ranks),
+        kernels=backend.name,
+        fixed_bytes=machine.resident_memory() + size.state_bytes,
+        cache_bytes=size.cache_bytes,
+    )
+    return engine, info
+
+
+def _devices(backend: Backend, loaded: LoadedModel, ranks: Ranks) -> list[object]:
+    """The last thing that the ranks tell one another, so it also says that all are ready."""
+    each = ranks.compare(devices.identity(backend, loaded))
+    return each[:1] if each.count(each[0]) == len(each) else list(each)
+
+
+def _serve(config: EngineConfig, backend: Backend, follower: Follower) -> None:
+    config = _for_device(config, backend)
+    loaded = load_model(config, backend, follower)
+    draft = load_draft_source(config, loaded, backend)
+    ready = prepare(loaded, backend, config, draft, follower)
+    stage, peers = ready.stage, follower.peers
+    assert peers is not None
+
+    def compile_head(forward: Forward, memory: CacheMemory) -> Program:
+        stage.head_programs.append(backend.compile(forward, memory))
+        return stage.head_programs[-1]
+
+    if draft:
+        draft.start(replace(ready.beside, compile=compile_head))
+    _devices(backend, loaded, follower)
+    follower.report_progress(backend.ops_run)
+    while True:
+        order = cast(Step | Copy, follower.receive())
+        with follower.in_step():
+            stage.obey(order, peers)

@@ -1,0 +1,92 @@
+"""Gives a rank's share of a loaded model its cache and its program."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+
+from instep_core.config import EngineConfig
+from instep_kernels.ops import Backend
+from instep_workers.hardware import devices, host
+from instep_workers.kv_cache.layout import CacheLayout, kv_dtype_for, plan_layout, spread_layout
+from instep_workers.kv_cache.profile_run import ProfileRun
+from instep_workers.kv_cache.reserve import reserve_cache
+from instep_workers.kv_cache.sizing import CacheSize, common_size, size_cache
+from instep_workers.kv_cache.storage import Storage
+from instep_workers.loading.load import LoadedModel
+from instep_workers.parallel.ranks import Ranks
+from instep_workers.parallel.stage import Stage
+from instep_workers.speculation.drafter import DraftSource, TargetCache
+
+# Few steps want more logits than this, and one that finds no room for them is tried again smaller.
+# Ranks cannot try again.
+_USUAL_OUTPUTS = 512
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    stage: Stage
+    storage: Storage
+    size: CacheSize
+    beside: TargetCache
+
+
+def prepare(
+    loaded: LoadedModel,
+    backend: Backend,
+    config: EngineConfig,
+    draft: DraftSource | None,
+    ranks: Ranks,
+) -> Prepared:
+    model = loaded.model
+    taps = ranks.compare(draft.taps if draft else ())[0]
+    forward = partial(model.forward, follow=draft.follow if draft else None, taps=taps)
+    layout = devices.fit_layout(backend, _plan_layout(loaded, config, draft, ranks))
+    input_width = model.input_width(taps)
+
+    own = ProfileRun(
+        forward=forward,
+        layout=layout,
+        rows=config.largest_step,
+        outputs=_USUAL_OUTPUTS if config.ranks == 1 else config.largest_step,
+        input_widths=[input_width] if input_width else [],
+    )
+    rehearsals = [own, *(draft.rehearsals(layout, config) if draft else ())]
+    vision = model.vision if ranks.share.leads else None
+    room = devices.cache_room(backend, config, rehearsals, vision)
+    free_bytes = host.free_memory() // ranks.on_host if room is None else room
+    drafter_bytes = draft.own_token_bytes if draft else 0
+    own_bytes = free_bytes * layout.token_bytes // (layout.token_bytes + drafter_bytes)
+    own_size = size_cache(layout, config, model.max_context, own_bytes, room is not None)
+    sizes, slot_bytes = zip(*ranks.compare((own_size, layout.slot_bytes)), strict=True)
+    size = common_size(sizes)
+    size = replace(
+        size,
+        cache_bytes=size.pages * layout.page_bytes + size.tokens * drafter_bytes,
+        state_bytes=size.slots * layout.slot_bytes,
+    )
+
+    memory, storage = reserve_cache(backend, layout, size)
+    stage = Stage(
+        program=backend.compile(forward, memory),
+        input_width=input_width,
+        last=ranks.share.last,
+        copy_page=storage.copy_page,
+    )
+    beside = TargetCache(
+        memory=memory,
+        config=replace(config, cache_tokens=size.tokens, max_context=size.max_context),
+        free_bytes=free_bytes - own_bytes,
+        dedicated=room is not None,
+        compile=backend.compile,
+    )
+    return Prepared(stage, replace(storage, slot_bytes=max(slot_bytes)), size, beside)
+
+
+def _plan_layout(
+    loaded: LoadedModel, config: EngineConfig, draft: DraftSource | None, ranks: Ranks
+) -> CacheLayout:
+    """One page table serves all ranks, so their groups are those of the whole model."""
+    own = [*loaded.cache_layers, *(draft.cache_layers if draft else ())]
+    stages = ranks.compare(own if ranks.share.part == 0 else [])
+    whole = plan_layout(list(chain.from_iterable(stages)), kv_dtype_for(config))
+    return whole if len(stages) == 1 else spread_layout(own, whole.kv_dtype, whole.windows)
