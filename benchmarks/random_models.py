@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from instep_core.model_files import resolve_model
+from instep_core.checkpoint.model_files import resolve_model
 
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MODELS: dict[str, dict[str, Any]] = {

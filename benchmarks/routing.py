@@ -15,7 +15,7 @@ import tempfile
 from dataclasses import dataclass, field
 
 from benchmarks.report import table
-from instep_core.model_files import ModelFiles
+from instep_core.checkpoint.model_files import ModelFiles
 from instep_router.config import Routing
 from instep_router.router import Router
 from instep_router.types.request import Encoded, Options, Request

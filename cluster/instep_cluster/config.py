@@ -5,7 +5,7 @@ from typing import Literal
 
 from instep_core.config import EngineConfig
 from instep_core.errors import InvalidRequestError
-from instep_core.logs import LogFormat
+from instep_core.runtime.logs import LogFormat
 from instep_router.config import RouterConfig
 
 Role = Literal["all", "router", "worker"]

@@ -22,7 +22,7 @@ from instep._cli.terminal import print_error
 from instep._cli.top import top
 from instep._cli.train import train_drafter
 from instep_core.errors import InstepError
-from instep_core.json_output import json_line
+from instep_core.runtime.json_output import json_line
 
 USAGE_ERROR = 2
 # The commands that have a log, and what it calls their process.

@@ -21,8 +21,8 @@ from instep._cli.ports import check_ports
 from instep_cluster.config import LOOPBACK, NodeConfig
 from instep_cluster.node.addresses import RedisUrl, split_address
 from instep_cluster.supervision.probes import Health, answer_probes
-from instep_core.json_output import printing_json
-from instep_core.logs import LogFormat, set_up_logging
+from instep_core.runtime.json_output import printing_json
+from instep_core.runtime.logs import LogFormat, set_up_logging
 
 RAY_PORT = 6379
 

@@ -131,9 +131,9 @@ def with_device(config: ClusterConfig) -> ClusterConfig:
 
 def with_files(config: ClusterConfig) -> ClusterConfig:
     """Downloads once, here, so that every actor and every replacement reads the same files."""
-    from instep_core.draft_files import resolve_draft
-    from instep_core.model_files import local_path, resolve_model
-    from instep_core.model_hub import commit_of
+    from instep_core.checkpoint.draft_files import resolve_draft
+    from instep_core.checkpoint.model_files import local_path, resolve_model
+    from instep_core.checkpoint.model_hub import commit_of
     from instep_router.prompts.chat.jinja import read_template_file
     from instep_router.prompts.images.urls import parse_hosts
     from instep_workers.models.registry import check_supported

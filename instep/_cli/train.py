@@ -70,8 +70,8 @@ def train_drafter(
 
 def _train(config: EngineConfig, prompt_file: Path, output: Path, minutes: float) -> str:
     from instep._cli.prompt_file import MAX_PROMPT_TOKENS, read_prompts
-    from instep_core.model_files import resolve_model
-    from instep_core.tokenizer import load_tokenizer
+    from instep_core.checkpoint.model_files import resolve_model
+    from instep_core.tokenization.tokenizer import load_tokenizer
     from instep_router.prompts.chat.chat import ChatTemplate
     from instep_workers.models.registry import check_supported
 

@@ -11,10 +11,10 @@ from google.protobuf.message import Message
 from instep._api.loop import Loop
 from instep._api.transport import method_of, respelled
 from instep._local.link import LocalLink
+from instep_core.checkpoint.draft_files import resolve_draft
+from instep_core.checkpoint.model_files import resolve_model
 from instep_core.config import EngineConfig
-from instep_core.draft_files import resolve_draft
 from instep_core.errors import InvalidRequestError
-from instep_core.model_files import resolve_model
 from instep_router.config import RouterConfig
 from instep_router.contexts.service import open_contexts
 from instep_router.frontends.grpc.contexts import ContextService

@@ -7,15 +7,15 @@ import uuid
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import replace
 
+from instep_core.checkpoint.model_files import ModelFiles
 from instep_core.errors import (
     ModelNotFoundError,
     OverloadedError,
     UnavailableError,
 )
 from instep_core.messages import Probe, ResetCache, WorkerInfo
-from instep_core.model_files import ModelFiles
-from instep_core.timers import awake_timeout
-from instep_core.tokenizer import load_tokenizer
+from instep_core.runtime.timers import awake_timeout
+from instep_core.tokenization.tokenizer import load_tokenizer
 from instep_router.access.gate import require_caller
 from instep_router.access.request_context import current_request
 from instep_router.config import RouterConfig

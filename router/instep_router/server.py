@@ -4,8 +4,8 @@ import asyncio
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
+from instep_core.checkpoint.model_files import resolve_model
 from instep_core.messages import WorkerInfo
-from instep_core.model_files import resolve_model
 from instep_router.config import RouterConfig
 from instep_router.contexts.table_backend import TableCall
 from instep_router.dispatch.link import WorkerLink

@@ -16,8 +16,8 @@ from instep._bench.prompts import made_up
 from instep._bench.replies import read_reply
 from instep._bench.summary import Spread, spread
 from instep._cli import app
-from instep_core.model_files import resolve_model
-from instep_core.tokenizer import load_tokenizer
+from instep_core.checkpoint.model_files import resolve_model
+from instep_core.tokenization.tokenizer import load_tokenizer
 from tests.support.fake_worker import MODEL, FakeWorker, serve
 from tests.support.server import INSTEP, environment, eventually
 

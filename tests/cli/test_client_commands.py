@@ -9,8 +9,8 @@ import subprocess
 
 import pytest
 
-from instep_core.model_files import resolve_model
-from instep_core.tokenizer import load_tokenizer
+from instep_core.checkpoint.model_files import resolve_model
+from instep_core.tokenization.tokenizer import load_tokenizer
 from tests.support.fake_worker import END_TOKEN, MODEL, FakeWorker, serve
 from tests.support.server import INSTEP, environment, eventually
 

@@ -8,7 +8,7 @@ import pytest
 
 import instep_cluster.serve
 from instep._cli import main
-from instep_core.json_output import json_line, printing_json
+from instep_core.runtime.json_output import json_line, printing_json
 
 JSON = ("--log-format", "json")
 

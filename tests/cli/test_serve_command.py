@@ -333,7 +333,7 @@ def test_version_and_help(run):
     [
         ("instep._cli", {"ray", "httpx", "huggingface_hub", "torch", "transformers"}),
         (
-            "instep_cluster.supervision.supervisor, instep_core.model_files, "
+            "instep_cluster.supervision.supervisor, instep_core.checkpoint.model_files, "
             "instep_workers.models.registry",
             {"torch", "transformers", "fastapi"},
         ),

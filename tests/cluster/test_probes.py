@@ -9,7 +9,7 @@ from instep_cluster.process.threads import first_of, in_background
 from instep_cluster.supervision import probes
 from instep_cluster.supervision.probes import HUNG_SECONDS, Health, answer_probes
 from instep_core.errors import InstepError
-from instep_core.timers import AwakeClock
+from instep_core.runtime.timers import AwakeClock
 from tests.support.shared_ray import free_port, probe
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save
 
-from instep_core.draft_files import resolve_draft
+from instep_core.checkpoint.draft_files import resolve_draft
 from instep_core.errors import ConfigError
 
 TENSORS = save({"a": np.zeros(2, np.float32)})

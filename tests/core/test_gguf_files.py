@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 from huggingface_hub import constants
 
-from instep_core.draft_files import resolve_draft
+from instep_core.checkpoint.draft_files import resolve_draft
+from instep_core.checkpoint.model_files import resolve_model
 from instep_core.errors import ConfigError
-from instep_core.model_files import resolve_model
-from instep_core.tokenizer import load_tokenizer
+from instep_core.tokenization.tokenizer import load_tokenizer
 from instep_router.prompts.chat.chat import ChatTemplate, Message
 from instep_router.requests.defaults import SUPPRESSED
 from instep_router.requests.sampling import model_defaults

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from instep_core.long_text import encode_in_windows, encode_long
-from instep_core.tokenizer import load_tokenizer
+from instep_core.tokenization.long_text import encode_in_windows, encode_long
+from instep_core.tokenization.tokenizer import load_tokenizer
 from tests.support.tokenizer_styles import STYLES, save_tokenizer
 
 WINDOW = 3000

@@ -8,8 +8,8 @@ import pytest
 from huggingface_hub import errors
 from safetensors.numpy import save
 
+from instep_core.checkpoint.model_files import resolve_model
 from instep_core.errors import ConfigError
-from instep_core.model_files import resolve_model
 from tests.support.tokenizer_styles import SMOLLM2
 
 INDEX = "model.safetensors.index.json"

@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from instep_core.timers import AwakeClock, Countdown, awake_sleep, awake_timeout
+from instep_core.runtime.timers import AwakeClock, Countdown, awake_sleep, awake_timeout
 from tests.simulator.clock import run
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from instep_core.errors import ConfigError, InvalidRequestError
-from instep_core.tokenizer import load_tokenizer
+from instep_core.tokenization.tokenizer import load_tokenizer
 from tests.support.tokenizer_styles import STYLES, save_tokenizer
 
 FRAGMENTS = [

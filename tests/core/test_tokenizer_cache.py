@@ -8,8 +8,8 @@ import torch  # noqa: F401  With it and transformers imported, a build needs no 
 import transformers  # noqa: F401
 from huggingface_hub import constants
 
-from instep_core import tokenizer_build, tokenizer_cache, tokenizer_files
-from instep_core.tokenizer import load_tokenizer
+from instep_core.tokenization import tokenizer_build, tokenizer_cache, tokenizer_files
+from instep_core.tokenization.tokenizer import load_tokenizer
 from tests.support.tokenizer_styles import save_tokenizer
 
 

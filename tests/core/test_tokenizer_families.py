@@ -7,9 +7,9 @@ import sentencepiece
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 
+from instep_core.checkpoint.model_files import resolve_model
 from instep_core.errors import ConfigError
-from instep_core.model_files import resolve_model
-from instep_core.tokenizer import load_tokenizer
+from instep_core.tokenization.tokenizer import load_tokenizer
 from instep_workers.models.registry import _BUILDERS
 from tests.support.scripts import SCRIPTS, TEXTS
 

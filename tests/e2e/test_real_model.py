@@ -9,7 +9,7 @@ import grpc
 import openai
 import pytest
 
-from instep_core.model_files import resolve_model
+from instep_core.checkpoint.model_files import resolve_model
 from instep_proto.v1 import generation_pb2, inference_pb2, inference_pb2_grpc
 from tests.e2e.api import abandoned, at_once, complete, is_idle, random_prompt
 from tests.support.server import INSTEP, environment, eventually, serve

@@ -9,9 +9,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from instep_core.checkpoint.gguf.header import read_header
+from instep_core.checkpoint.model_files import resolve_model
 from instep_core.config import EngineConfig
-from instep_core.gguf.header import read_header
-from instep_core.model_files import resolve_model
 from instep_kernels.cpu.backend import CpuBackend
 from instep_workers.loading.checkpoint import FileCheckpoint
 from instep_workers.loading.gguf_entries import gguf_entries

@@ -2,9 +2,9 @@
 
 import pytest
 
-from instep_core.gguf.header import read_header
-from instep_core.gguf.vocabulary import read_pipeline
-from instep_core.tokenizer import Tokenizer
+from instep_core.checkpoint.gguf.header import read_header
+from instep_core.checkpoint.gguf.vocabulary import read_pipeline
+from instep_core.tokenization.tokenizer import Tokenizer
 from tests.core.test_long_text import check
 from tests.support import llama_cpp
 

@@ -4,10 +4,10 @@ import re
 
 import pytest
 
+from instep_core.checkpoint.gguf.header import read_header
+from instep_core.checkpoint.gguf.vocabulary import read_pipeline
 from instep_core.errors import InvalidRequestError
-from instep_core.gguf.header import read_header
-from instep_core.gguf.vocabulary import read_pipeline
-from instep_core.tokenizer import Tokenizer
+from instep_core.tokenization.tokenizer import Tokenizer
 from instep_router.prompts.chat.chat import ChatTemplate
 from tests.support import llama_cpp
 from tests.support.histories import AGENT_TOOLS, HISTORIES, assistant, call, result, user

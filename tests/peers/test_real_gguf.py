@@ -8,10 +8,10 @@ from pydoc_data.topics import topics
 import numpy as np
 import pytest
 
-from instep_core.gguf.header import read_header
-from instep_core.gguf.vocabulary import end_token_ids, read_pipeline
-from instep_core.model_files import resolve_model
-from instep_core.tokenizer import Tokenizer, load_tokenizer
+from instep_core.checkpoint.gguf.header import read_header
+from instep_core.checkpoint.gguf.vocabulary import end_token_ids, read_pipeline
+from instep_core.checkpoint.model_files import resolve_model
+from instep_core.tokenization.tokenizer import Tokenizer, load_tokenizer
 from tests.support import llama_cpp
 from tests.support.engines import forget_models, fresh_engine
 from tests.support.models import save_random_model

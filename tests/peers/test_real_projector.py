@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from PIL import Image, ImageDraw
 
-from instep_core.model_files import resolve_model
+from instep_core.checkpoint.model_files import resolve_model
 from instep_router.config import RouterConfig
 from instep_router.frontends.http.messages import ChatMessage
 from instep_router.router import Router

@@ -5,10 +5,10 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from instep_core.gguf.header import read_header
-from instep_core.gguf.vocabulary import read_pipeline
-from instep_core.model_files import resolve_model
-from instep_core.tokenizer import load_tokenizer
+from instep_core.checkpoint.gguf.header import read_header
+from instep_core.checkpoint.gguf.vocabulary import read_pipeline
+from instep_core.checkpoint.model_files import resolve_model
+from instep_core.tokenization.tokenizer import load_tokenizer
 from tests.support import llama_cpp
 from tests.support.scripts import TEXTS
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import pytest
 
-from instep_core.gguf.header import read_header
-from instep_core.gguf.splitters import SPLITTERS
-from instep_core.gguf.vocabulary import end_token_ids, read_pipeline
-from instep_core.tokenizer import Tokenizer
+from instep_core.checkpoint.gguf.header import read_header
+from instep_core.checkpoint.gguf.splitters import SPLITTERS
+from instep_core.checkpoint.gguf.vocabulary import end_token_ids, read_pipeline
+from instep_core.tokenization.tokenizer import Tokenizer
 from tests.support import llama_cpp
 
 pytestmark = [pytest.mark.peers, pytest.mark.timeout(1200)]

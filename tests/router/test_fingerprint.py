@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 import instep
-from instep_core.model_files import resolve_model
+from instep_core.checkpoint.model_files import resolve_model
 from instep_router.config import RouterConfig
 from instep_router.router import Router
 from tests.support.fake_worker import MODEL, FakeWorker, serve

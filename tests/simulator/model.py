@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import numpy as np
 from tokenizers import Tokenizer, decoders, models
 
+from instep_core.checkpoint.model_files import resolve_model
 from instep_core.errors import DeviceFaultError, DeviceFullError
-from instep_core.model_files import resolve_model
 from instep_kernels.batch import NO_SLOT
 from instep_kernels.cache_layers import PAGE_TOKENS, first_visible
 from instep_kernels.sampling import SampledToken

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from instep_core.model_files import resolve_model
+from instep_core.checkpoint.model_files import resolve_model
 
 _MEANINGS = {
     "LLAMA_CPP_SOURCE": "a checkout of llama.cpp",

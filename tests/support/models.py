@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from instep_core.model_files import resolve_model
+from instep_core.checkpoint.model_files import resolve_model
 from instep_workers.check.models.families import FAMILIES as FAMILIES
 from instep_workers.check.models.text import randomize as randomize
 from instep_workers.check.models.text import save_model

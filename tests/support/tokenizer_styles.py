@@ -15,7 +15,7 @@ from tokenizers import (
     trainers,
 )
 
-from instep_core.model_files import ModelFiles, resolve_model
+from instep_core.checkpoint.model_files import ModelFiles, resolve_model
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STYLES = ("smollm2", "llama2", "llama2-legacy", "mistral", "llama3", "qwen2", "qwen3")

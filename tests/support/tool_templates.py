@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tokenizers import Tokenizer as Pipeline
 
-from instep_core.tokenizer import Tokenizer, load_tokenizer
+from instep_core.tokenization.tokenizer import Tokenizer, load_tokenizer
 from instep_router.types.deltas import join_deltas
 from instep_router.types.messages import Tool
 from tests.support.tokenizer_styles import save_tokenizer

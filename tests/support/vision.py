@@ -10,7 +10,7 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer
 from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-from instep_core.model_files import resolve_model
+from instep_core.checkpoint.model_files import resolve_model
 from instep_workers.check.models.vision import SMALL_IMAGE_TOKEN as SMALL_IMAGE_TOKEN
 from instep_workers.check.models.vision import VISION_FAMILIES as VISION_FAMILIES
 from instep_workers.check.models.vision import image_prompt as image_prompt

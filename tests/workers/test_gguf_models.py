@@ -13,9 +13,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from instep_core.checkpoint.model_files import resolve_model
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
-from instep_core.model_files import resolve_model
 from instep_kernels.blocks import Blocks
 from instep_kernels.cpu.backend import CpuBackend
 from instep_workers.hardware import host

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 from llguidance import grammar_from
 
+from instep_core.checkpoint.model_files import resolve_model
 from instep_core.config import EngineConfig
 from instep_core.errors import EngineError, InvalidRequestError
 from instep_core.messages import Cancel, Job
-from instep_core.model_files import resolve_model
-from instep_core.tokenizer import Tokenizer, load_tokenizer
+from instep_core.tokenization.tokenizer import Tokenizer, load_tokenizer
 from instep_workers.engine.grammar import GrammarCompiler
 from instep_workers.worker import Worker
 from tests.support.engines import GREEDY, SAMPLED, fresh_engine

@@ -10,10 +10,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from instep_core.checkpoint.model_files import resolve_model
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
-from instep_core.model_files import resolve_model
-from instep_core.tokenizer import load_tokenizer
+from instep_core.tokenization.tokenizer import load_tokenizer
 from instep_kernels.batch import NO_SLOT
 from instep_kernels.reference.backend import ReferenceBackend
 from instep_kernels.reference.ops import ReferenceOps

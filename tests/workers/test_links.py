@@ -11,7 +11,7 @@ import pytest
 
 from instep_core.config import EngineConfig
 from instep_core.messages import Job, LinkClosedError, Sampling
-from instep_core.timers import AwakeClock
+from instep_core.runtime.timers import AwakeClock
 from instep_workers import worker as worker_module
 from instep_workers.engine.admission import Limits
 from instep_workers.engine.engine import Engine

@@ -11,9 +11,9 @@ import torch
 from PIL import Image, ImageDraw
 from safetensors.torch import load_file, save_file
 
+from instep_core.checkpoint.model_files import resolve_model
 from instep_core.config import EngineConfig
 from instep_core.errors import InvalidRequestError
-from instep_core.model_files import resolve_model
 from instep_kernels.cpu.backend import CpuBackend, supported_isas
 from instep_kernels.reference.backend import ReferenceBackend
 from instep_workers.loading.load import load_model

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
+from instep_core.checkpoint.model_files import resolve_model
 from instep_core.config import EngineConfig
-from instep_core.deep_thread import deep_thread
 from instep_core.errors import EngineError
 from instep_core.messages import Command, Load, Report
-from instep_core.model_files import resolve_model
-from instep_core.timers import AwakeClock
-from instep_core.tokenizer import load_tokenizer
+from instep_core.runtime.deep_thread import deep_thread
+from instep_core.runtime.timers import AwakeClock
+from instep_core.tokenization.tokenizer import load_tokenizer
 from instep_workers.engine.grammar import GrammarCompiler
 from instep_workers.engine.sequence import Constraint
 from instep_workers.hardware.host import resident_memory

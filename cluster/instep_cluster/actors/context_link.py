@@ -12,7 +12,7 @@ from instep_cluster.actors import context_actor
 from instep_cluster.process.failures import one_line
 from instep_cluster.process.threads import off_loop
 from instep_core.errors import UnavailableError
-from instep_core.timers import awake_timeout
+from instep_core.runtime.timers import awake_timeout
 from instep_router.config import RouterConfig
 from instep_router.contexts import table
 from instep_router.contexts.store import LARGE_BYTES

@@ -13,8 +13,8 @@ from instep_cluster.actors.attachment import Attachment
 from instep_cluster.actors.roster import Fault
 from instep_cluster.process.gc_freeze import importing, settle
 from instep_core.errors import InstepError, NotFoundError, OverloadedError, UnavailableError
-from instep_core.logs import LogFormat, set_up_logging
-from instep_core.timers import awake_timeout
+from instep_core.runtime.logs import LogFormat, set_up_logging
+from instep_core.runtime.timers import awake_timeout
 from instep_router.config import RouterConfig
 
 if TYPE_CHECKING:

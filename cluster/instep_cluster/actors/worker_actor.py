@@ -20,10 +20,10 @@ from instep_cluster.process.machine import full_disks
 from instep_cluster.process.progress import BarAsLines, LinesAsLog
 from instep_core.config import EngineConfig
 from instep_core.errors import DeviceFaultError
-from instep_core.logs import LogFormat, set_up_logging
 from instep_core.messages import Command, Load, Report, WorkerInfo
 from instep_core.protocol import check_protocol
-from instep_core.timers import AwakeClock
+from instep_core.runtime.logs import LogFormat, set_up_logging
+from instep_core.runtime.timers import AwakeClock
 
 if TYPE_CHECKING:
     from instep_workers.parallel.rendezvous import Rendezvous

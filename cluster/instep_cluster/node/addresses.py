@@ -7,7 +7,7 @@ from typing import Self
 from urllib.parse import unquote, urlsplit
 
 from instep_core.errors import ConfigError, InstepError
-from instep_core.timers import AwakeClock
+from instep_core.runtime.timers import AwakeClock
 
 
 def split_address(address: str) -> tuple[str, int]:

@@ -10,7 +10,7 @@ from ray.util.placement_group import PlacementGroup, placement_group, remove_pla
 
 from instep_cluster.config import ClusterConfig, NoRoomError
 from instep_cluster.process.threads import off_loop
-from instep_core.timers import awake_timeout
+from instep_core.runtime.timers import awake_timeout
 
 # For a head that is away. The call itself goes on.
 HEAD_SECONDS = 5.0

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from http.server import BaseHTTPRequestHandler
 from typing import NoReturn
 
-from instep_core.timers import AwakeClock
+from instep_core.runtime.timers import AwakeClock
 
 HUNG_SECONDS = 30.0
 

@@ -20,7 +20,7 @@ from instep_core.config import EngineConfig
 from instep_core.errors import InstepError
 from instep_core.messages import Load, WorkerInfo
 from instep_core.protocol import PROTOCOL_ID
-from instep_core.timers import AwakeClock, awake_sleep
+from instep_core.runtime.timers import AwakeClock, awake_sleep
 
 PULSE_SECONDS = 1.0
 # A process that is starting, or importing a large library, answers nothing for a while.

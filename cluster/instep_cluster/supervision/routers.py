@@ -21,7 +21,7 @@ from instep_cluster.process.machine import OomWatch, full_disks
 from instep_cluster.process.threads import first_of, in_background, off_loop
 from instep_cluster.supervision.backoff import Backoff
 from instep_core.errors import InstepError
-from instep_core.timers import awake_timeout
+from instep_core.runtime.timers import awake_timeout
 
 PULSE_SECONDS = 0.5
 # What a router gets, after the drain, to close its connections.

@@ -16,7 +16,7 @@ from instep_cluster.supervision.autoscale import Autoscaler
 from instep_cluster.supervision.fleet import Fleet
 from instep_cluster.supervision.routers import Routers
 from instep_core.errors import InstepError, InvalidRequestError
-from instep_core.timers import AwakeClock
+from instep_core.runtime.timers import AwakeClock
 
 AUTOSCALE_SECONDS = 2.0
 

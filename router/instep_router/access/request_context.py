@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
-from instep_core.logs import current_request_id
+from instep_core.runtime.logs import current_request_id
 
 if TYPE_CHECKING:
     from instep_router.requests.generation import Generation

@@ -9,7 +9,7 @@ import re
 from dataclasses import replace
 
 from instep_core.errors import InvalidRequestError
-from instep_core.tokenizer import Tokenizer
+from instep_core.tokenization.tokenizer import Tokenizer
 from instep_router.contexts.context import OPENING, Context, Turn
 from instep_router.prompts.chat.tool_rounds import result_as_text
 from instep_router.router import Router

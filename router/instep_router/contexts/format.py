@@ -9,7 +9,7 @@ import orjson
 
 from instep_core.errors import ConflictError
 from instep_core.messages import ImageSpan
-from instep_core.tokenizer import Tokenizer
+from instep_core.tokenization.tokenizer import Tokenizer
 from instep_router.contexts.context import Context, Turn
 
 VERSION = 1

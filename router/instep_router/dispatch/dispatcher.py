@@ -8,7 +8,7 @@ from dataclasses import replace
 from instep_core.errors import EngineError, UnavailableError
 from instep_core.messages import Cancel, Command, Isolate, Job, Progress, Report, WorkerInfo
 from instep_core.prefixes import prefix_hashes
-from instep_core.timers import Countdown
+from instep_core.runtime.timers import Countdown
 from instep_router.config import MAX_CHOICES, RouterConfig
 from instep_router.dispatch.policy import RoutingPolicy
 from instep_router.dispatch.worker_handle import (

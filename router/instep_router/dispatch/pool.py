@@ -10,7 +10,7 @@ from typing import Literal
 
 from instep_core.errors import OverloadedError, UnavailableError
 from instep_core.messages import Ack, Load, Probe, Report, ResetCache, WorkerInfo
-from instep_core.timers import awake_timeout
+from instep_core.runtime.timers import awake_timeout
 from instep_router.config import RouterConfig
 from instep_router.dispatch.dispatcher import Dispatcher
 from instep_router.dispatch.link import WorkerLink, WorkerLostError

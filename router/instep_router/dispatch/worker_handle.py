@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from instep_core.messages import Ack, Command, Load, WorkerInfo
-from instep_core.timers import Countdown
+from instep_core.runtime.timers import Countdown
 from instep_router.dispatch.link import WorkerLink, WorkerLostError
 from instep_router.requests.choice import Choice
 from instep_router.requests.generation import Generation

@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import pairwise
 
 from instep_core.errors import ContextLengthError
-from instep_core.tokenizer import Tokenizer
+from instep_core.tokenization.tokenizer import Tokenizer
 from instep_router.infill.tokens import InfillTokens
 from instep_router.prompts.continuation import encode_continuation
 from instep_router.types.request import Encoded

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from instep_core.tokenizer import Tokenizer
+from instep_core.tokenization.tokenizer import Tokenizer
 
 # By the role that a GGUF file's metadata gives each. Other files give only the spelling.
 _SPELLINGS = {

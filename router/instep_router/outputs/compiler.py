@@ -10,13 +10,13 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from instep_core.deep_thread import deep_thread
 from instep_core.errors import (
     InstepError,
     InvalidRequestError,
     OverloadedError,
     RequestTooLargeError,
 )
+from instep_core.runtime.deep_thread import deep_thread
 from instep_router.outputs.order import GrammarOrder
 
 MAX_SECONDS = 5.0

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Mapping, Sequence, Set
 from functools import lru_cache
 
-from instep_core.tokenizer import Tokenizer
+from instep_core.tokenization.tokenizer import Tokenizer
 from instep_router.outputs.stops import StopMatcher
 
 _LONGEST_PARTIAL_CHARACTER = 3  # bytes

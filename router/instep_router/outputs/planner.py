@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from instep_core.errors import InvalidRequestError, RequestTooLargeError
-from instep_core.tokenizer import Tokenizer
+from instep_core.tokenization.tokenizer import Tokenizer
 from instep_router.outputs.compiler import Compiler
 from instep_router.outputs.detokenizer import TextStream, named_specials
 from instep_router.outputs.dialects import (

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import orjson
 
 from instep_core.errors import ContextLengthError, InvalidRequestError, RequestTooLargeError
-from instep_core.tokenizer import Tokenizer
+from instep_core.tokenization.tokenizer import Tokenizer
 from instep_router.config import MAX_MESSAGES
 from instep_router.limits.lanes import INLINE_SIZE, SMALL_SIZE, Lanes
 from instep_router.limits.validation import check_count, check_text, check_token_ids

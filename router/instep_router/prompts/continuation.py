@@ -1,6 +1,6 @@
 """Encodes text that goes on from other text."""
 
-from instep_core.tokenizer import Tokenizer
+from instep_core.tokenization.tokenizer import Tokenizer
 
 
 def encode_continuation(tokenizer: Tokenizer, text: str, *, parse_special: bool) -> list[int]:

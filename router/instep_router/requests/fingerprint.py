@@ -7,7 +7,7 @@ from dataclasses import fields
 
 from instep_core.errors import ConflictError
 from instep_core.messages import Sampling, WorkerInfo
-from instep_core.tokenizer import Tokenizer
+from instep_core.tokenization.tokenizer import Tokenizer
 from instep_router.limits.validation import quote
 from instep_router.prompts.chat.chat import ChatTemplate
 

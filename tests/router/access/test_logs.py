@@ -6,7 +6,7 @@ import logging
 import grpc
 import pytest
 
-from instep_core.logs import set_up_logging
+from instep_core.runtime.logs import set_up_logging
 from instep_proto.v1 import inference_pb2 as pb
 from instep_proto.v1.inference_pb2_grpc import InferenceServiceStub
 from tests.support.contexts import CONTEXTS, ok

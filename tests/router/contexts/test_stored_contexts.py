@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from instep_core.checkpoint.model_files import resolve_model
 from instep_core.errors import ConflictError
 from instep_core.messages import ImageSpan
-from instep_core.model_files import resolve_model
-from instep_core.tokenizer import load_tokenizer
+from instep_core.tokenization.tokenizer import load_tokenizer
 from instep_router.contexts import format
 from instep_router.contexts.context import Context, Turn
 from tests.support.fake_worker import MODEL

@@ -10,9 +10,9 @@ from transformers import AutoTokenizer, Idefics3Processor
 from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
+from instep_core.checkpoint.model_files import resolve_model
 from instep_core.errors import ConfigError
-from instep_core.model_files import resolve_model
-from instep_core.tokenizer import load_tokenizer
+from instep_core.tokenization.tokenizer import load_tokenizer
 from instep_router.prompts.images.layouts import layout_of
 from tests.support.pictures import asking, noise
 from tests.support.vision import REAL_VISION_MODEL

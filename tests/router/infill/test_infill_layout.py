@@ -2,7 +2,7 @@
 
 import pytest
 
-from instep_core.tokenizer import load_tokenizer
+from instep_core.tokenization.tokenizer import load_tokenizer
 from instep_router.infill.layout import Gap, Layout
 from instep_router.infill.tokens import find_infill_tokens
 from instep_router.prompts.continuation import encode_continuation

@@ -10,8 +10,8 @@ import openai
 import pytest
 from pydantic import BaseModel, Field
 
-from instep_core.model_files import resolve_model
-from instep_core.tokenizer import load_tokenizer
+from instep_core.checkpoint.model_files import resolve_model
+from instep_core.tokenization.tokenizer import load_tokenizer
 from instep_router.types.messages import Tool, template_tool
 from tests.support.fake_worker import END_TOKEN, MODEL, FakeWorker, serve
 from tests.support.local import serve_local

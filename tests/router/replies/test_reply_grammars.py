@@ -7,8 +7,8 @@ import re
 import jsonschema
 import pytest
 
-from instep_core.deep_thread import deep_thread
 from instep_core.errors import InvalidRequestError
+from instep_core.runtime.deep_thread import deep_thread
 from instep_router.outputs.planner import ReplyPlanner
 from instep_router.outputs.structures import MAX_CHARACTERS, MAX_TERMINAL_DEPTH
 from instep_router.prompts.chat.chat import ChatTemplate

@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from instep_core.errors import ConfigError, InvalidRequestError, RequestTooLargeError
-from instep_core.tokenizer import load_tokenizer
+from instep_core.tokenization.tokenizer import load_tokenizer
 from instep_router.prompts.chat.chat import ChatTemplate
 from instep_router.types.messages import ImagePart, Message, Tool, ToolCall, template_tool
 from tests.support.tokenizer_styles import CHATML, save_tokenizer

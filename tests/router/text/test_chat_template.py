@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from instep_core.errors import ConfigError, InvalidRequestError
-from instep_core.tokenizer import load_tokenizer
+from instep_core.tokenization.tokenizer import load_tokenizer
 from instep_router.prompts.chat.chat import ChatTemplate, Message
 from tests.support.tokenizer_styles import CHATML, STYLES, save_tokenizer
 

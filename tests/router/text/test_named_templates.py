@@ -5,8 +5,8 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from instep_core.model_files import resolve_model
-from instep_core.tokenizer import load_tokenizer
+from instep_core.checkpoint.model_files import resolve_model
+from instep_core.tokenization.tokenizer import load_tokenizer
 from instep_router.prompts.chat.chat import ChatTemplate
 from tests.support.gguf_files import stub_model
 from tests.support.histories import AGENT_TOOLS, HISTORIES, user

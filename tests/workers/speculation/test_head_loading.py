@@ -9,9 +9,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from instep_core.checkpoint.model_files import resolve_model
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
-from instep_core.model_files import resolve_model
 from instep_kernels.cpu.backend import CpuBackend
 from instep_workers.check.models.heads import add_mtp, save_assistant, save_eagle3
 from instep_workers.check.models.text import save_target

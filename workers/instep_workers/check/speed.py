@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from instep_core.checkpoint.model_files import ModelFiles
 from instep_core.config import EngineConfig
 from instep_core.messages import Sampling
-from instep_core.model_files import ModelFiles
 from instep_kernels.ops import Backend
 from instep_workers.check.driver import Driver
 from instep_workers.check.models.families import Settings

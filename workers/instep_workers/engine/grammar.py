@@ -7,7 +7,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from instep_core.errors import InvalidRequestError
-from instep_core.tokenizer import Tokenizer
+from instep_core.tokenization.tokenizer import Tokenizer
 
 _MASKS_KEPT = 16
 _GRAMMARS_KEPT = 8

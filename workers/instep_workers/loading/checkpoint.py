@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from instep_core.checkpoint.gguf.file import StoredTensor
 from instep_core.errors import ConfigError
-from instep_core.gguf.file import StoredTensor
 from instep_kernels.blocks import FP8_BLOCK_WEIGHTS, FP8_KIND
 from instep_workers.loading import fp8
 from instep_workers.loading.quantized import Quantized, Weight

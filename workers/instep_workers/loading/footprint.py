@@ -5,9 +5,9 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
+from instep_core.checkpoint.gguf.file import StoredTensor
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
-from instep_core.gguf.file import StoredTensor
 from instep_workers.loading.checkpoint import FLOAT_KINDS, is_quantized, kind_of
 from instep_workers.loading.quantized import FALLBACK_KIND, bytes_per_weight
 

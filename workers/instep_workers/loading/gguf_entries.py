@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from instep_core.gguf.file import GgufFile, StoredTensor
-from instep_core.gguf.projector import mlp_is_swapped
+from instep_core.checkpoint.gguf.file import GgufFile, StoredTensor
+from instep_core.checkpoint.gguf.projector import mlp_is_swapped
 from instep_workers.loading.checkpoint import Entry
 from instep_workers.loading.gguf_names import (
     LAYOUTS,

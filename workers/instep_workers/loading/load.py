@@ -7,8 +7,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from instep_core.checkpoint.model_files import ModelFiles, resolve_model
 from instep_core.config import EngineConfig
-from instep_core.model_files import ModelFiles, resolve_model
 from instep_kernels.blocks import BLOCK_KINDS
 from instep_kernels.cache_layers import KvLayer, StateLayer
 from instep_kernels.ops import Backend

@@ -9,11 +9,11 @@ from typing import Any
 
 from transformers import AutoConfig
 
+from instep_core.checkpoint.draft_files import PICKLED_WEIGHTS, resolve_draft
+from instep_core.checkpoint.gguf.file import StoredTensor
+from instep_core.checkpoint.model_files import ModelFiles
 from instep_core.config import EngineConfig
-from instep_core.draft_files import PICKLED_WEIGHTS, resolve_draft
 from instep_core.errors import ConfigError
-from instep_core.gguf.file import StoredTensor
-from instep_core.model_files import ModelFiles
 from instep_kernels.ops import Backend
 from instep_workers.layers.decoder import Decoder, ModelConfig
 from instep_workers.layers.weight_loader import Assembly, WeightLoader

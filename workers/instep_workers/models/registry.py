@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, cast
 
+from instep_core.checkpoint.model_folder import text_config
 from instep_core.errors import ConfigError
-from instep_core.model_folder import text_config
 from instep_workers.loading.schemes import check_quantization
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from typing import TypeVar, cast
 
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError, DeviceFaultError, InstepError
-from instep_core.timers import AwakeClock
+from instep_core.runtime.timers import AwakeClock
 from instep_kernels.gpu.device import Gpu
 from instep_workers.fingerprint import source_digest
 from instep_workers.parallel.channel import Channel

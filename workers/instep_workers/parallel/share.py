@@ -6,8 +6,8 @@ from typing import Protocol
 
 import torch
 
+from instep_core.checkpoint.draft_files import DraftKind
 from instep_core.config import EngineConfig
-from instep_core.draft_files import DraftKind
 from instep_core.errors import ConfigError
 
 Cut = Sequence[range]

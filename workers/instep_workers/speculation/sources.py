@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
+from instep_core.checkpoint.draft_files import resolve_draft
+from instep_core.checkpoint.model_files import ModelFiles, resolve_model
 from instep_core.config import EngineConfig
-from instep_core.draft_files import resolve_draft
 from instep_core.errors import ConfigError
-from instep_core.model_files import ModelFiles, resolve_model
-from instep_core.tokenizer import load_tokenizer
+from instep_core.tokenization.tokenizer import load_tokenizer
 from instep_kernels.ops import Backend
 from instep_workers.loading.load import LoadedModel, load_model
 from instep_workers.models.registry import check_supported

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
+from instep_core.checkpoint.model_files import resolve_model
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
-from instep_core.model_files import resolve_model
 from instep_kernels.cpu.backend import CpuBackend
 from instep_workers.hardware import host
 from instep_workers.training.examples import Example, Prompt, digest, split_prompts

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 from google.protobuf.message import Message
 
-from instep_core.tokenizer import Tokenizer
+from instep_core.tokenization.tokenizer import Tokenizer
 from instep_router.access.request_context import current_request
 from instep_router.frontends.grpc import replies
 from instep_router.frontends.grpc.packing import pack

@@ -11,7 +11,7 @@ import grpc
 from google.protobuf.message import Message
 
 from instep_core.errors import InvalidRequestError
-from instep_core.timers import AwakeClock, awake_timeout
+from instep_core.runtime.timers import AwakeClock, awake_timeout
 from instep_router.access.gate import check_origin, identify, is_local, require_admin
 from instep_router.access.request_context import REQUEST_ID_HEADER, RequestContext, serving
 from instep_router.config import RouterConfig

@@ -9,7 +9,7 @@ from itertools import islice
 
 from google.protobuf.message import Message
 
-from instep_core.tokenizer import Tokenizer
+from instep_core.tokenization.tokenizer import Tokenizer
 from instep_proto.v1 import generation_pb2 as pb
 from instep_router.frontends.grpc import replies
 from instep_router.limits.pacing import between_pieces

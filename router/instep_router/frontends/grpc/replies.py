@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from instep_core.messages import Logprob
-from instep_core.tokenizer import Tokenizer
+from instep_core.tokenization.tokenizer import Tokenizer
 from instep_proto.v1 import cluster_pb2
 from instep_proto.v1 import generation_pb2 as pb
 from instep_router.types.events import Delta, Echo, Usage, WorkerStatus

@@ -6,7 +6,7 @@ from typing import Any
 import orjson
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from instep_core.timers import Countdown
+from instep_core.runtime.timers import Countdown
 from instep_router.frontends.error_table import describe
 from instep_router.frontends.http.replies import error_object
 from instep_router.frontends.stalls import SLOWEST_BYTES_PER_SECOND, upload_stalled

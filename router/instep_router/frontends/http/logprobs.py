@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 
 from instep_core.messages import Logprob
-from instep_core.tokenizer import Tokenizer
+from instep_core.tokenization.tokenizer import Tokenizer
 from instep_router.frontends.http.pieces import LazyArray
 from instep_router.types.events import Delta
 

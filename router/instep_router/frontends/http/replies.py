@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
-from instep_core.tokenizer import Tokenizer
+from instep_core.tokenization.tokenizer import Tokenizer
 from instep_router.frontends.error_table import Failure
 from instep_router.frontends.http.logprobs import CompletionLogprobs, chat_logprobs
 from instep_router.frontends.http.pieces import LazyArray

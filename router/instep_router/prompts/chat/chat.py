@@ -12,10 +12,10 @@ from pathlib import Path
 
 from jinja2 import TemplateSyntaxError
 
+from instep_core.checkpoint.model_files import ModelFiles
+from instep_core.checkpoint.model_folder import one_line
 from instep_core.errors import ConfigError, InvalidRequestError
-from instep_core.model_files import ModelFiles
-from instep_core.model_folder import one_line
-from instep_core.tokenizer import Span, Tokenizer
+from instep_core.tokenization.tokenizer import Span, Tokenizer
 from instep_router.prompts.chat.capabilities import Fields, TemplateCapabilities
 from instep_router.prompts.chat.jinja import read_template_file, read_templates
 from instep_router.prompts.chat.json_data import check_nesting, map_strings

@@ -12,9 +12,9 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from instep_core.checkpoint.model_files import ModelFiles
+from instep_core.checkpoint.model_folder import read_optional_json, read_text
 from instep_core.errors import ConfigError, InvalidRequestError, RequestTooLargeError
-from instep_core.model_files import ModelFiles
-from instep_core.model_folder import read_optional_json, read_text
 
 MAX_RENDERED_CHARACTERS = 32 * 1024 * 1024
 NAMES = ("default", "tool_use")

@@ -9,7 +9,7 @@ import hashlib
 import re
 from collections.abc import Collection, Iterable
 
-from instep_core.tokenizer import Span
+from instep_core.tokenization.tokenizer import Span
 
 _NEVER = "(?!)"
 

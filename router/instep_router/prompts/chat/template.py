@@ -2,9 +2,9 @@
 
 import re
 
+from instep_core.checkpoint.model_folder import one_line
 from instep_core.errors import InvalidRequestError
-from instep_core.model_folder import one_line
-from instep_core.tokenizer import Tokenizer
+from instep_core.tokenization.tokenizer import Tokenizer
 from instep_router.prompts.chat.capabilities import Fields, learn_habits
 from instep_router.prompts.chat.jinja import compile_template
 from instep_router.prompts.chat.spellings import SpecialSpellings

@@ -11,10 +11,10 @@ from typing import Any
 
 from PIL import Image
 
+from instep_core.checkpoint.model_files import ModelFiles
 from instep_core.errors import ConfigError
 from instep_core.messages import ImageSpan
-from instep_core.model_files import ModelFiles
-from instep_core.tokenizer import Tokenizer
+from instep_core.tokenization.tokenizer import Tokenizer
 
 Size = tuple[int, int]
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from instep_core.checkpoint.model_files import ModelFiles
 from instep_core.errors import ContextLengthError, InvalidRequestError, OverloadedError
-from instep_core.model_files import ModelFiles
-from instep_core.tokenizer import Tokenizer
+from instep_core.tokenization.tokenizer import Tokenizer
 from instep_router.config import MAX_IMAGES, RouterConfig
 from instep_router.limits.validation import check_count
 from instep_router.prompts.images.decoding import decode

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from instep_core.checkpoint.model_files import ModelFiles
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
-from instep_core.model_files import ModelFiles
 from instep_kernels.batch import Batch
 from instep_kernels.cache_layers import CacheMemory
 from instep_kernels.handles import Act, Matrix

@@ -7,10 +7,10 @@ from typing import TypeVar
 
 import torch
 
+from instep_core.checkpoint.model_files import ModelFiles
+from instep_core.checkpoint.model_folder import refuse_lfs_pointer
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
-from instep_core.model_files import ModelFiles
-from instep_core.model_folder import refuse_lfs_pointer
 from instep_kernels.ops import Backend
 from instep_workers.layers.weight_loader import Assembly, WeightLoader
 from instep_workers.loading.checkpoint import FLOAT_KINDS, Checkpoint, FileCheckpoint

@@ -4,9 +4,9 @@ from collections.abc import Sequence as Several
 
 import torch
 
+from instep_core.checkpoint.model_files import ModelFiles
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
-from instep_core.model_files import ModelFiles
 from instep_kernels.handles import Act
 from instep_kernels.ops import Backend
 from instep_workers.engine.sequence import Sequence

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from instep_core.gguf.file import GgufFile, StoredTensor
+from instep_core.checkpoint.gguf.file import GgufFile, StoredTensor
 
 _FUSED = re.compile(r"blk\.(\d{1,6})\.attn_qkv\.(weight|bias|scale|input_scale)")
 

@@ -1,9 +1,9 @@
 """Joins a vision projector's settings to its model's, as transformers would have them."""
 
+from instep_core.checkpoint.gguf.config import Config
+from instep_core.checkpoint.gguf.file import GgufFile
+from instep_core.checkpoint.gguf.vocabulary import token_id
 from instep_core.errors import ConfigError
-from instep_core.gguf.config import Config
-from instep_core.gguf.file import GgufFile
-from instep_core.gguf.vocabulary import token_id
 
 # From a projector's type to the architecture that it serves.
 _TEXT_MODELS = {"gemma4v": "gemma4", "idefics3": "llama"}

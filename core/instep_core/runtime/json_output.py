@@ -12,7 +12,7 @@ import threading
 from collections.abc import Iterator
 from typing import TextIO
 
-from instep_core.logs import LineFormatter
+from instep_core.runtime.logs import LineFormatter
 
 
 def json_line(process: str, source: str, level: int, text: str) -> str:

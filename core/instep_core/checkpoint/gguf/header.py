@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from instep_core.checkpoint.gguf.file import GgufFile, StoredTensor
+from instep_core.checkpoint.model_folder import one_line, refuse_lfs_pointer
 from instep_core.errors import ConfigError
-from instep_core.gguf.file import GgufFile, StoredTensor
-from instep_core.model_folder import one_line, refuse_lfs_pointer
 
 MAGIC = b"GGUF"
 # Each is at least ten times what the largest published models need.

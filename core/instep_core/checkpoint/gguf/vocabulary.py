@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
+from instep_core.checkpoint.gguf.endings import ROLE_SPELLINGS, ending_spellings
+from instep_core.checkpoint.gguf.file import GgufFile
+from instep_core.checkpoint.gguf.splitters import SPLITTERS
 from instep_core.errors import ConfigError
-from instep_core.gguf.endings import ROLE_SPELLINGS, ending_spellings
-from instep_core.gguf.file import GgufFile
-from instep_core.gguf.splitters import SPLITTERS
 
 # The format's types of token. Its package is not imported, since a bare GPU host lacks it.
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4

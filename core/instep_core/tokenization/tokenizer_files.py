@@ -13,10 +13,8 @@ from typing import NamedTuple
 
 import tokenizers
 
-from instep_core import tokenizer_build, tokenizer_cache
-from instep_core.errors import ConfigError
-from instep_core.model_files import ModelFiles
-from instep_core.model_folder import (
+from instep_core.checkpoint.model_files import ModelFiles
+from instep_core.checkpoint.model_folder import (
     CONFIG,
     VOCABULARIES,
     list_files,
@@ -24,6 +22,8 @@ from instep_core.model_folder import (
     read_json,
     tokenizer_names,
 )
+from instep_core.errors import ConfigError
+from instep_core.tokenization import tokenizer_build, tokenizer_cache
 
 # All that AutoTokenizer takes from config.json. The rest is the worker's to judge.
 _CONFIG_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_version")

@@ -7,15 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from instep_core import model_hub
-from instep_core.errors import ConfigError
-from instep_core.gguf import source
-from instep_core.gguf.config import generation_config, model_config
-from instep_core.gguf.file import GgufFile
-from instep_core.gguf.names import is_gguf
-from instep_core.gguf.projector import with_projector
-from instep_core.gguf.vocabulary import check_vocabulary, end_token_ids
-from instep_core.model_folder import (
+from instep_core.checkpoint import gguf_source, model_hub
+from instep_core.checkpoint.gguf.config import generation_config, model_config
+from instep_core.checkpoint.gguf.file import GgufFile
+from instep_core.checkpoint.gguf.names import is_gguf
+from instep_core.checkpoint.gguf.projector import with_projector
+from instep_core.checkpoint.gguf.vocabulary import check_vocabulary, end_token_ids
+from instep_core.checkpoint.model_folder import (
     CONFIG,
     check_weight_file,
     list_files,
@@ -27,6 +25,7 @@ from instep_core.model_folder import (
     refuse_adapter,
     weight_names,
 )
+from instep_core.errors import ConfigError
 
 Check = Callable[[dict[str, Any]], object]
 
@@ -124,7 +123,7 @@ def _safetensors_files(
 
 
 def _gguf_files(model: str, revision: str | None, path: Path, mmproj: str | None) -> ModelFiles:
-    gguf = source.read_gguf(path)
+    gguf = gguf_source.read_gguf(path)
     config = model_config(gguf)
     check_vocabulary(gguf)
     projector, preprocessor = None, dict[str, Any]()
@@ -139,7 +138,7 @@ def _gguf_files(model: str, revision: str | None, path: Path, mmproj: str | None
                 f"--mmproj {mmproj!r} names no projector; "
                 "expected a GGUF file, or a hub name and a type, as in 'owner/model:F16'."
             )
-        projector = source.read_gguf(found)
+        projector = gguf_source.read_gguf(found)
         config, preprocessor = with_projector(config, gguf, projector)
     return ModelFiles(
         name=model,
@@ -157,9 +156,9 @@ def find_gguf(
     name: str, path: Path | None, revision: str | None, *, projector: bool = False
 ) -> Path | None:
     if path is not None:
-        return source.in_path(path, projector=projector)
+        return gguf_source.in_path(path, projector=projector)
     repo, colon, tag = name.partition(":")
-    return source.on_hub(repo, tag, revision, projector=projector) if colon else None
+    return gguf_source.on_hub(repo, tag, revision, projector=projector) if colon else None
 
 
 def local_path(model: str, revision: str | None) -> Path | None:

@@ -11,9 +11,8 @@ from typing import Any, TypeVar
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 
-from instep_core.errors import ConfigError
-from instep_core.gguf import names
-from instep_core.model_folder import (
+from instep_core.checkpoint.gguf import names
+from instep_core.checkpoint.model_folder import (
     CONFIG,
     GENERATION_CONFIG,
     TOKENIZER_CONFIG,
@@ -30,6 +29,7 @@ from instep_core.model_folder import (
     tokenizer_names,
     weight_names,
 )
+from instep_core.errors import ConfigError
 
 _T = TypeVar("_T")
 _log = logging.getLogger(__name__)

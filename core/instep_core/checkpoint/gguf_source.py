@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from instep_core import model_hub
+from instep_core.checkpoint import model_hub
+from instep_core.checkpoint.gguf import names
+from instep_core.checkpoint.gguf.file import GgufFile, StoredTensor
+from instep_core.checkpoint.gguf.fusion import split_qkv
+from instep_core.checkpoint.gguf.header import MAGIC, read_header
+from instep_core.checkpoint.model_folder import WEIGHT_INDEX, WEIGHTS, list_files
 from instep_core.errors import ConfigError
-from instep_core.gguf import names
-from instep_core.gguf.file import GgufFile, StoredTensor
-from instep_core.gguf.fusion import split_qkv
-from instep_core.gguf.header import MAGIC, read_header
-from instep_core.model_folder import WEIGHT_INDEX, WEIGHTS, list_files
 
 
 def in_path(path: Path, *, projector: bool = False) -> Path | None:

@@ -6,9 +6,9 @@ Where a setting and a tensor's shape tell the same thing, the shape is believed.
 from collections.abc import Callable
 from typing import Any
 
+from instep_core.checkpoint.gguf.file import GgufFile
+from instep_core.checkpoint.gguf.vocabulary import suppressed_token_ids
 from instep_core.errors import ConfigError
-from instep_core.gguf.file import GgufFile
-from instep_core.gguf.vocabulary import suppressed_token_ids
 
 Config = dict[str, Any]
 

@@ -13,12 +13,12 @@ from typing import Any
 
 import tokenizers
 
+from instep_core.checkpoint.gguf import vocabulary
+from instep_core.checkpoint.model_files import ModelFiles
+from instep_core.checkpoint.model_folder import one_line, text_config
 from instep_core.errors import ConfigError, InvalidRequestError
-from instep_core.gguf import vocabulary
-from instep_core.long_text import LONG_TEXT, encode_long, encode_long_with_starts
-from instep_core.model_files import ModelFiles
-from instep_core.model_folder import one_line, text_config
-from instep_core.tokenizer_files import Summary, read_pipeline
+from instep_core.tokenization.long_text import LONG_TEXT, encode_long, encode_long_with_starts
+from instep_core.tokenization.tokenizer_files import Summary, read_pipeline
 
 Span = tuple[int, int]  # of characters: start, and one past the end
 

@@ -5,14 +5,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from instep_core import model_hub
-from instep_core.errors import ConfigError
-from instep_core.gguf.config import assistant_config, eagle3_config, predictor_config
-from instep_core.gguf.file import GgufFile
-from instep_core.gguf.names import is_gguf
-from instep_core.gguf.source import drafter_in_folder, drafter_on_hub, read_gguf
-from instep_core.model_files import Check, ModelFiles, find_gguf, local_path, resolve_model
-from instep_core.model_folder import (
+from instep_core.checkpoint import model_hub
+from instep_core.checkpoint.gguf.config import assistant_config, eagle3_config, predictor_config
+from instep_core.checkpoint.gguf.file import GgufFile
+from instep_core.checkpoint.gguf.names import is_gguf
+from instep_core.checkpoint.gguf_source import drafter_in_folder, drafter_on_hub, read_gguf
+from instep_core.checkpoint.model_files import (
+    Check,
+    ModelFiles,
+    find_gguf,
+    local_path,
+    resolve_model,
+)
+from instep_core.checkpoint.model_folder import (
     CONFIG,
     WEIGHT_INDEX,
     WEIGHTS,
@@ -22,6 +27,7 @@ from instep_core.model_folder import (
     read_json,
     weight_names,
 )
+from instep_core.errors import ConfigError
 
 PICKLED_WEIGHTS = "pytorch_model.bin"
 """All that the original Eagle3 heads ship."""

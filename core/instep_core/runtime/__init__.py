@@ -1,0 +1,1 @@
+"""Logging, timers and threads that every process uses."""

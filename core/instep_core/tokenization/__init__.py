@@ -1,0 +1,1 @@
+"""Loads a model's tokenizer, and encodes and decodes with it."""
