@@ -18,7 +18,10 @@ def _no_ints() -> Ints:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Batch:
-    """A row for each token. A span is one sequence's rows, at consecutive positions."""
+    """One step's flattened inputs, with a row for each token.
+
+    A span is one sequence's rows, at consecutive positions.
+    """
 
     tokens: Ints
     positions: Ints
@@ -47,9 +50,9 @@ class Batch:
     """What `Ops.input` reads: float32 arrays, or tensors on a GPU, with a row for each token."""
     fed_rows: Ints = field(default_factory=_no_ints)
     """Rows whose tokens the host does not know yet. `tokens` has zeros there."""
-    fed_picks: Ints = field(default_factory=_no_ints)
-    """For each of those, which draw of the latest `Backend.start_sampling` picks its token. A
-    failed pick feeds token zero."""
+    fed_samples: Ints = field(default_factory=_no_ints)
+    """For each of those, the index of the request, in the latest `Backend.start_sampling`, that
+    samples its token. A failed sample feeds token zero."""
 
     @property
     def spans(self) -> list[range]:

@@ -14,6 +14,8 @@ PAGE_TOKENS = 16
 
 @dataclass(frozen=True, slots=True, eq=False)
 class KvLayer:
+    """One attention layer's KV cache: its shape, and which keys a query sees."""
+
     heads: int
     head_size: int
     window: int | None = None
@@ -33,8 +35,10 @@ class KvLayer:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class RowLayer:
-    """A row for each position: float32 in a float32 cache, and otherwise bfloat16, since hidden
-    states overflow float16."""
+    """A paged cache of hidden states, a row for each position, for draft heads.
+
+    It is float32 in a float32 cache, and otherwise bfloat16, since hidden states overflow float16.
+    """
 
     width: int
 
@@ -56,6 +60,8 @@ CacheLayer: TypeAlias = PagedLayer | StateLayer
 
 @dataclass(frozen=True, slots=True)
 class KvPlace:
+    """Where a paged layer lies in the cache."""
+
     group: int
     """Whose page table addresses the layer."""
     offset: int
@@ -64,6 +70,8 @@ class KvPlace:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CacheMemory:
+    """The allocated KV pages and recurrent slots, and each layer's place in them."""
+
     pages: torch.Tensor
     """uint8, one row for each page."""
     kv_dtype: torch.dtype

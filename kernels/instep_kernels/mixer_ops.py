@@ -14,6 +14,8 @@ from instep_kernels.handles import Act, Activation, Matrix, Vector
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Convolution:
+    """A causal depthwise convolution's weights and state."""
+
     taps: Vector
     """A weight for each channel of the oldest row, and so on up to the current row."""
     bias: Vector | None = None
@@ -33,6 +35,8 @@ class Decay:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Mamba2:
+    """A Mamba2 layer's parameters and state."""
+
     decay: Decay
     step_limits: tuple[float, float]
     skip: Vector
@@ -45,6 +49,8 @@ class Mamba2:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GatedDelta:
+    """A Gated DeltaNet layer's parameters and state."""
+
     decay: Decay
     key_heads: int
     tiled: bool = False
@@ -55,24 +61,27 @@ class GatedDelta:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Routing:
-    """Picks the experts with the highest scores. Ties go to the lowest id."""
+    """A mixture-of-experts router: top-k by score, with ties to the lowest id."""
 
     chosen: int
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     selection_bias: Vector | None = None
-    """Added to the scores for picking, but not for weighing."""
+    """Added to the scores for selection, but not for weighting."""
     groups: int = 1
     chosen_groups: int = 1
-    """Only experts in the groups whose two best scores have the highest sums can be picked."""
+    """Only experts in the groups whose two best scores have the highest sums can be chosen."""
     renormalize: bool = False
-    """Makes the picked scores add up to one, before the two scales."""
+    """Makes the chosen scores add up to one, before the two scales."""
     scale: float = 1.0
     expert_scales: Vector | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ExpertWeights:
-    """Each is `down(activation(gate(x)) * up(x))`, or `down(activation(up(x)))` with no gate."""
+    """The MLPs of a mixture-of-experts layer.
+
+    Each is `down(activation(gate(x)) * up(x))`, or `down(activation(up(x)))` with no gate.
+    """
 
     activation: Activation
     gate: Sequence[Matrix] = ()
@@ -82,6 +91,8 @@ class ExpertWeights:
 
 
 class MixerOps(Protocol):
+    """The recurrent and mixture-of-experts half of `Ops`."""
+
     def convolve(self, x: Act, layer: Convolution) -> Act:
         """Causal, and each channel by itself."""
 

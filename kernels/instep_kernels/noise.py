@@ -1,8 +1,8 @@
 """The sampler's counter-based noise, which every back end reproduces.
 
-A draw's key is the sum, modulo 2**64, of a hash of the seed and choice and a hash of each item
-before it. Different prompts therefore draw independently under one seed, and sampling has no state:
-ten tokens and ten more equal twenty. As a sum, the key can gain or lose an item in one step.
+A token's key is the sum, modulo 2**64, of a hash of the seed and choice and a hash of each item
+before it. Different prompts therefore get independent noise under one seed, and sampling has no
+state: ten tokens and ten more equal twenty. As a sum, the key can gain or lose an item in one step.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _FEW_ITEMS = 16
 
 
 def noise_key(seed: int, choice: int, prefix_hash: int) -> int:
-    """`prefix_hash` is `items_hash` of everything before the token that is drawn."""
+    """`prefix_hash` is `items_hash` of everything before the token that is sampled."""
     return (_mix(_mix(0, seed), choice) + prefix_hash) & MASK
 
 

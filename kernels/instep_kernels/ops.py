@@ -11,18 +11,22 @@ import torch
 
 from instep_core.config import Quantization
 from instep_kernels.batch import Batch
-from instep_kernels.blocks import BLOCK_KINDS, Blocks
 from instep_kernels.cache_layers import CacheMemory, KvLayer, RowLayer
 from instep_kernels.handles import Act, Activation, Matrix, Vector
 from instep_kernels.mixer_ops import MixerOps
+from instep_kernels.quantization.blocks import BLOCK_KINDS, Blocks
 from instep_kernels.sampling import SampledToken, SampleRequest
 
-Transfer = Callable[[torch.Tensor], torch.Tensor]
+Collective = Callable[[torch.Tensor], torch.Tensor]
 """Between float32 tensors on the device, with equally many rows. It keeps neither."""
 
 
 class Ops(MixerOps, Protocol):
-    """No row's result may depend on which other sequences, or how many rows, a step has."""
+    """The operations that a model's forward pass is written in.
+
+    Each is batch-invariant: no row's result may depend on which other sequences, or how many rows,
+    a step has.
+    """
 
     def input(self, index: int, width: int) -> Act:
         """`Batch.inputs[index]`."""
@@ -97,10 +101,10 @@ class Ops(MixerOps, Protocol):
     def select_outputs(self, x: Act) -> Act:
         """The rows in `Batch.outputs`."""
 
-    def exchange(self, x: Act | None, width: int, transfer: Transfer) -> Act:
-        """`transfer(x)`, which has `width` columns. It is how ranks meet within a step.
+    def communicate(self, x: Act | None, width: int, collective: Collective) -> Act:
+        """`collective(x)`, which has `width` columns: an all-reduce or all-gather between ranks.
 
-        None stands for a row for each token, and no columns.
+        An `x` of None stands for a row for each token, and no columns.
         """
 
 
@@ -110,7 +114,7 @@ Program = Callable[[Batch], Sequence[torch.Tensor]]
 
 
 class Backend(Protocol):
-    """Serves one thread at a time."""
+    """A device that holds weights, compiles forward passes and samples. Not thread-safe."""
 
     kind: str
     """Back ends of one kind give equal bits."""
@@ -139,16 +143,19 @@ class Backend(Protocol):
 
     def compile(self, forward: Forward, cache: CacheMemory | None = None) -> Program: ...
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[SampleRequest]) -> list[SampledToken]:
-        """One draw for each row."""
+    def sample(self, logits: torch.Tensor, requests: Sequence[SampleRequest]) -> list[SampledToken]:
+        """Samples a token from each row of `logits`, by the request at the same index."""
 
     def start_sampling(
-        self, logits: torch.Tensor, draws: Sequence[SampleRequest]
+        self, logits: torch.Tensor, requests: Sequence[SampleRequest]
     ) -> Callable[[], list[SampledToken]]:
-        """The result waits for the picks. One more step may be started before it is called."""
-        picks = self.sample(logits, draws)
-        return lambda: picks
+        """Like `sample`, but returns a function that waits for the tokens.
+
+        One more step may be started before that is called.
+        """
+        sampled = self.sample(logits, requests)
+        return lambda: sampled
 
     def ops_run(self) -> int:
-        """Grows while a program runs, where steps can take seconds. Safe from any thread."""
+        """A progress counter, to tell a long step from a hung one. Safe from any thread."""
         return 0

@@ -1,8 +1,8 @@
-"""What a back end needs to pick or score one token.
+"""The sampler's input and output for one token.
 
-Logits are adjusted (bias, repetition, then frequency and presence), divided by the temperature
-and filtered (top-k, top-p, min-p). The pick is the largest of them plus Gumbel noise, and ties
-go to the lowest id.
+Logits are adjusted (bias, repetition, then frequency and presence), divided by the temperature and
+filtered (top-k, top-p, min-p). The sampled token has the largest of them plus Gumbel noise, and
+ties go to the lowest id.
 """
 
 from collections.abc import Sequence
@@ -15,10 +15,12 @@ from numpy.typing import NDArray
 
 @dataclass(slots=True, kw_only=True)
 class SampleRequest:
+    """How to sample, or score, one row of logits."""
+
     noise_key: int = 0
     pending: tuple[int, int] | None = None
-    """If the key still lacks a token that the step before is picking: the index of that step's
-    draw, and the token's position. The back end adds its `item_hash`."""
+    """If the key still lacks a token that the step before is sampling: the index of that step's
+    request, and the token's position. The back end adds its `item_hash`."""
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
@@ -32,14 +34,16 @@ class SampleRequest:
     answer: Sequence[int] = ()
     """Tokens that all three penalties count."""
     allowed: NDArray[np.int32] | None = None
-    """A bit for each token id, lowest first. Only tokens whose bit is set can be picked."""
+    """A bit for each token id, lowest first. Only tokens whose bit is set can be sampled."""
     given: int | None = None
-    """Score this token instead of picking one."""
+    """Return the logprob of this token instead of sampling one."""
     alternatives: int | None = None
-    """How many of the likeliest tokens to list. None skips scoring."""
+    """How many of the likeliest tokens to list. None skips logprobs."""
 
 
 class SampledToken(NamedTuple):
+    """The result of a `SampleRequest`."""
+
     token: int
     """Negative if the logits were not all finite, or no token was allowed."""
     logprob: float

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from instep_kernels.blocks import BLOCK_KINDS
+from instep_kernels.quantization.blocks import BLOCK_KINDS
 from instep_workers.check.models.text import SMALL_VOCAB, save_model
 from instep_workers.check.models.vision import save_vision_weights
 from tests.support.engines import GREEDY, fresh_engine

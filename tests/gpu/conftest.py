@@ -1,4 +1,4 @@
-"""These tests run on a card if there is one, and otherwise under Triton's interpreter."""
+"""These tests run on a GPU if there is one, and otherwise under Triton's interpreter."""
 
 import os
 from pathlib import Path

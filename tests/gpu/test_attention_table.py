@@ -8,16 +8,16 @@ import torch
 
 from instep_core.errors import ConfigError
 from instep_kernels.gpu.attention import library, xformers
-from instep_kernels.gpu.attention.library import Site
+from instep_kernels.gpu.attention.library import AttentionSpec
 from instep_kernels.gpu.attention.table import ANY_ENCODER, AttentionTable
 from instep_workers.check.driver import GREEDY
 from instep_workers.check.models.text import save_model
-from tests.support.cards import blind_backend, no_kernels, start_on
+from tests.support.gpus import blind_backend, no_kernels, start_on
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # flash-attn's compiler has dozens.
 
 H100, A100, B200 = (9, 0), (8, 0), (10, 0)
-PLAIN = Site(query_heads=32, heads=8, head_size=128)
+PLAIN = AttentionSpec(query_heads=32, heads=8, head_size=128)
 OURS, FLASH, SPLIT, WHOLE = "NoneType", "FlashAttention", "XformersDecoding", "XformersEncoder"
 
 
@@ -26,13 +26,13 @@ def with_any_triton(monkeypatch):
     monkeypatch.setattr(xformers, "_FIRST_TRITON_WITHOUT_BLOCK_POINTERS", (99, 0))
 
 
-def table_for(card=H100, forced="auto", numerics="exact"):
-    return AttentionTable(card, lambda *_: None, forced, numerics)
+def table_for(gpu=H100, forced="auto", numerics="exact"):
+    return AttentionTable(gpu, lambda *_: None, forced, numerics)
 
 
-def choices(table, site):
+def choices(table, spec):
     """For a prompt, and for a decoding step."""
-    found = (table.library_for(site.layer(), site, decoding=step) for step in (False, True))
+    found = (table.library_for(spec.layer(), spec, decoding=step) for step in (False, True))
     return tuple(type(each).__name__ for each in found)
 
 
@@ -49,27 +49,27 @@ def choices(table, site):
         ({}, replace(PLAIN, dtype=torch.float32), (OURS, OURS)),
         ({}, ANY_ENCODER, (WHOLE, WHOLE)),
         ({}, replace(ANY_ENCODER, head_size=18), (OURS, OURS)),
-        ({"card": A100}, PLAIN, (OURS, OURS)),
-        ({"card": B200}, ANY_ENCODER, (OURS, OURS)),
+        ({"gpu": A100}, PLAIN, (OURS, OURS)),
+        ({"gpu": B200}, ANY_ENCODER, (OURS, OURS)),
         ({"numerics": "fast"}, PLAIN, (FLASH, SPLIT)),
         ({"numerics": "fast"}, replace(PLAIN, window=4096), (FLASH, FLASH)),
         ({"numerics": "fast"}, replace(PLAIN, even_strides=False), (FLASH, FLASH)),
-        ({"numerics": "fast", "card": A100}, PLAIN, (OURS, SPLIT)),
+        ({"numerics": "fast", "gpu": A100}, PLAIN, (OURS, SPLIT)),
         ({"numerics": "fast", "forced": "flash-attn"}, PLAIN, (FLASH, FLASH)),
         ({"numerics": "fast", "forced": "xformers"}, PLAIN, (OURS, SPLIT)),
         ({"numerics": "fast", "forced": "triton"}, PLAIN, (OURS, OURS)),
         ({"forced": "triton"}, ANY_ENCODER, (OURS, OURS)),
     ],
 )
-def test_the_choice(settings, site, expected):
-    assert choices(table_for(**settings), site) == expected
+def test_the_choice(settings, spec, expected):
+    assert choices(table_for(**settings), spec) == expected
 
 
 def test_the_log_says_once_what_was_chosen_and_why(caplog):
     caplog.set_level(logging.INFO)
     table = table_for()
-    for site in (PLAIN, PLAIN, replace(PLAIN, head_size=512)):
-        choices(table, site)
+    for spec in (PLAIN, PLAIN, replace(PLAIN, head_size=512)):
+        choices(table, spec)
     chosen, passed_over = caplog.messages
     assert "32/8 heads of 128 (paged): flash-attn 4." in chosen and "start-up check" in chosen
     assert passed_over.endswith(
@@ -94,7 +94,7 @@ def test_without_the_packages_triton_serves_unless_one_is_forced(monkeypatch):
     ("settings", "message"),
     [
         ({"forced": "xformers"}, "Add --numerics fast"),
-        ({"forced": "flash-attn", "card": A100}, r"reads no pages at compute capability 8\.0"),
+        ({"forced": "flash-attn", "gpu": A100}, r"reads no pages at compute capability 8\.0"),
     ],
 )
 def test_a_forced_package_that_can_serve_nothing(settings, message):
@@ -134,4 +134,4 @@ def test_in_a_model_each_step_reaches_its_package_and_never_waits(tmp_path, monk
         driver, _ = start_on(backend, model)
         calls.clear()
         assert driver.generate([5, 6, 7], replace(GREEDY, max_tokens=4)).error is None
-    assert calls == ["flash-attn"] * 2 + ["xformers"] * 6 and backend.card.replays
+    assert calls == ["flash-attn"] * 2 + ["xformers"] * 6 and backend.gpu.replays

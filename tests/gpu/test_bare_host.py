@@ -28,7 +28,7 @@ from instep_kernels.comparisons import CASES, compare
 from instep_kernels.gpu.backend import GpuBackend
 from instep_workers.check import exactness, kernels, speed
 from instep_workers.check.models.pairs import PAIRS
-from tests.support.cards import blind_backend, no_kernels, start_on
+from tests.support.gpus import blind_backend, no_kernels, start_on
 
 backend = GpuBackend(torch.device("cpu"))
 assert compare(CASES["embedding/Q4_K"], backend).passed

@@ -17,9 +17,9 @@ from torch.utils._pytree import tree_map_only
 from instep_core.errors import ConfigError
 from instep_kernels.comparisons import CASES, compare
 from instep_kernels.gpu.attention.flash import FlashAttention
-from instep_kernels.gpu.attention.library import Site, UnusableError
+from instep_kernels.gpu.attention.library import AttentionSpec, UnusableError
+from instep_kernels.gpu.attention.startup_check import check_library
 from instep_kernels.gpu.attention.table import TABLE, AttentionTable
-from instep_kernels.gpu.attention.trial import run_trial
 from instep_kernels.gpu.backend import GpuBackend
 from instep_kernels.gpu.device import Gpu
 
@@ -29,9 +29,9 @@ if not torch.cuda.is_available():
     # Its compiler reads this when it is imported, which another module's test may do first.
     os.environ["CUTE_DSL_ARCH"] = "sm_90a"
 
-LLAMA_8B = Site(query_heads=32, heads=8, head_size=128)
-GEMMA_WINDOW = Site(query_heads=8, heads=4, head_size=256, window=512)
-SMALL = Site(query_heads=2, heads=1, head_size=16, window=40)
+LLAMA_8B = AttentionSpec(query_heads=32, heads=8, head_size=128)
+GEMMA_WINDOW = AttentionSpec(query_heads=8, heads=4, head_size=256, window=512)
+SMALL = AttentionSpec(query_heads=2, heads=1, head_size=16, window=40)
 TILE = 128
 
 
@@ -50,16 +50,16 @@ def flash_calling(function):
     return library
 
 
-def first_call(site):
+def first_call(spec):
     calls = []
-    run_trial(
-        Gpu(), flash_calling(lambda *given, **named: calls.append((given, named))), site, "paged"
+    check_library(
+        Gpu(), flash_calling(lambda *given, **named: calls.append((given, named))), spec, "paged"
     )
     return calls[0]
 
 
-def call_with_fake_cuda_tensors(interface, monkeypatch, arch, site):
-    given, named = first_call(site)
+def call_with_fake_cuda_tensors(interface, monkeypatch, arch, spec):
+    given, named = first_call(spec)
     monkeypatch.setattr(interface, "_get_device_arch", lambda: arch)
     with FakeTensorMode():
         given, named = tree_map_only(
@@ -70,11 +70,11 @@ def call_with_fake_cuda_tensors(interface, monkeypatch, arch, site):
         return given[0], FlashAttention((9, 0))._attend(*given, **named)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="on a card, `instep check` runs the kernel")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU, `instep check` runs the kernel")
 @pytest.mark.parametrize("site", [LLAMA_8B, GEMMA_WINDOW], ids=str)
-def test_the_package_accepts_and_compiles_our_call_for_an_h100(interface, monkeypatch, site):
+def test_the_package_accepts_and_compiles_our_call_for_an_h100(interface, monkeypatch, spec):
     compiled = len(interface._flash_attn_fwd.compile_cache.cache)
-    queries, (result, _) = call_with_fake_cuda_tensors(interface, monkeypatch, 90, site)
+    queries, (result, _) = call_with_fake_cuda_tensors(interface, monkeypatch, 90, spec)
     assert (result.shape, result.dtype) == (queries.shape, queries.dtype)
     assert len(interface._flash_attn_fwd.compile_cache.cache) == compiled + 1
 
@@ -87,7 +87,7 @@ def test_it_reads_the_cache_where_it_lies(interface):
 
 
 @pytest.mark.parametrize("capability", [(8, 0), (8, 9), (12, 0)], ids=str)
-def test_cards_that_we_keep_from_it_are_those_it_refuses(interface, monkeypatch, capability):
+def test_gpus_that_we_keep_from_it_are_those_it_refuses(interface, monkeypatch, capability):
     with pytest.raises(UnusableError, match="reads no pages"):
         FlashAttention(capability)
     with pytest.raises(AssertionError, match=r"(?i)paged"):
@@ -140,7 +140,7 @@ def as_documented(interface, *given, **named):
 def backend_with(function, forced="auto", trial=None):
     backend = GpuBackend(torch.device("cpu"))
     table = {**TABLE, "paged": replace(TABLE["paged"], open=lambda _: flash_calling(function))}
-    trial = trial or partial(run_trial, backend.card)
+    trial = trial or partial(check_library, backend.gpu)
     backend.attention = AttentionTable((9, 0), trial, forced, "exact", table)
     return backend
 
@@ -148,7 +148,7 @@ def backend_with(function, forced="auto", trial=None):
 @pytest.mark.parametrize("window", [None, 17])
 def test_the_start_up_check_passes_on_what_it_documents(interface, window):
     library = flash_calling(partial(as_documented, interface))
-    assert run_trial(Gpu(), library, replace(SMALL, window=window), "paged") is None
+    assert check_library(Gpu(), library, replace(SMALL, window=window), "paged") is None
 
 
 @pytest.mark.parametrize("case", ["attention/grouped", "attention/window"])

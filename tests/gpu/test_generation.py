@@ -57,9 +57,9 @@ def test_a_model_answers_as_on_the_cpu_whatever_the_padding(tmp_path, monkeypatc
         found, wanted = ([score.logprob for score in a.scores] for a in (ours, theirs))
         assert found == pytest.approx(wanted, abs=0.01)
     # Four spans, and then three in the same graph.
-    assert backend.card.replays == 1
+    assert backend.gpu.replays == 1
 
     monkeypatch.setattr(program, "graph_shape", lambda own: None)
     chunked = Driver(build_engine(loaded, backend, replace(config, step_tokens=11))[0])
     assert [answer.bits for answer in answer_together(chunked)] == [a.bits for a in answers]
-    assert backend.card.replays == 1
+    assert backend.gpu.replays == 1

@@ -1,4 +1,4 @@
-"""Nothing in a step waits for the card, and the host plans the next step before it waits."""
+"""Nothing in a step waits for the GPU, and the host plans the next step before it waits."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from instep_workers.check.driver import GREEDY, SAMPLED
 from instep_workers.check.models.families import FAMILIES
 from instep_workers.check.models.pairs import PAIRS
 from instep_workers.check.models.text import random_prompt, save_model
-from tests.support.cards import HostAccessError, blind_backend, no_kernels, start_on
+from tests.support.gpus import HostAccessError, blind_backend, no_kernels, start_on
 
 SHORT = replace(GREEDY, max_tokens=5)
 
@@ -29,10 +29,10 @@ def launches():
 def test_no_step_of_any_architecture_waits(tmp_path, launches, family, numerics):
     backend = blind_backend(numerics=numerics)
     driver, _ = start_on(backend, save_model(tmp_path, family), max_running=1, step_tokens=4)
-    replays = backend.card.replays
+    replays = backend.gpu.replays
     answer = driver.generate(random_prompt(4), replace(SAMPLED, max_tokens=4))
     assert (answer.error, answer.tokens) == (None, [5] * 4)
-    assert launches and backend.card.replays > replays
+    assert launches and backend.gpu.replays > replays
 
 
 @pytest.mark.parametrize("pair", ["eagle3-dense", "mtp-hybrid", "assistant-vision", "model-dense"])
@@ -43,22 +43,22 @@ def test_drafts_and_their_checks_run_as_graphs_that_never_wait(tmp_path, pair):
     answer = driver.generate(random_prompt(4), replace(GREEDY, max_tokens=9))
     driver.submit(random_prompt(4, seed=1), replace(GREEDY, max_tokens=9))
     driver.step()
-    backend.card.events.clear()
-    replays = backend.card.replays
+    backend.gpu.events.clear()
+    replays = backend.gpu.replays
     driver.step()
     assert answer.error is None and answer.accepted >= 3
     assert driver.engine.load().drafter_failures_total == 0
     # Three guesses and one check, each with one copy to the host.
-    assert backend.card.replays - replays == backend.card.events.count("fetch") == 4
+    assert backend.gpu.replays - replays == backend.gpu.events.count("fetch") == 4
 
 
 def test_a_step_has_one_copy_and_starts_before_the_last_is_awaited(tmp_path):
     backend = blind_backend()
     driver, _ = start_on(backend, save_model(tmp_path, "llama"))
-    backend.card.events.clear()
+    backend.gpu.events.clear()
     answers = driver.generate_all([random_prompt(3), random_prompt(4, seed=1)], SHORT)
     assert [answer.tokens for answer in answers] == [[5] * 5] * 2
-    assert backend.card.events == ["step", "fetch", *["step", "fetch", "wait"] * 4, "wait"]
+    assert backend.gpu.events == ["step", "fetch", *["step", "fetch", "wait"] * 4, "wait"]
 
 
 SYNCHRONISING = {
@@ -74,7 +74,7 @@ SYNCHRONISING = {
 
 
 def run_twice(transfer):
-    program = blind_backend().compile(lambda ops: [ops.exchange(ops.input(0, 4), 4, transfer)])
+    program = blind_backend().compile(lambda ops: [ops.communicate(ops.input(0, 4), 4, transfer)])
     one = np.zeros(1, np.int32)
     batch = Batch(
         tokens=one,

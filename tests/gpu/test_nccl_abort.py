@@ -10,7 +10,7 @@ from instep_workers.parallel import peers
 from instep_workers.parallel.share import Share
 
 
-class CardWithGraphs(Gpu):
+class GpuWithGraphs(Gpu):
     device = torch.device("cuda", 0)
 
     def __init__(self):
@@ -21,19 +21,19 @@ class CardWithGraphs(Gpu):
 
 
 def test_both_groups_abort_at_once_and_closing_lets_them_end(monkeypatch):
-    card, begun, ended = CardWithGraphs(), threading.Semaphore(0), []
+    gpu, begun, ended = GpuWithGraphs(), threading.Semaphore(0), []
 
     class Group:
         def abort(self):
             begun.release()
-            ended.append(card.destroyed.wait(30))
+            ended.append(gpu.destroyed.wait(30))
 
     monkeypatch.setattr(peers, "_nccl", lambda *_: Group())
     share = Share.of(EngineConfig(model="", tensor_parallel=2, pipeline_parallel=2), 0)
-    ranks = peers.Peers(torch.distributed.HashStore(), share, "127.0.0.1", card, 60)
+    ranks = peers.Peers(torch.distributed.HashStore(), share, "127.0.0.1", gpu, 60)
     ranks.abort()
     assert begun.acquire(timeout=30) and begun.acquire(timeout=30)
     # Another thread may still be replaying a graph.
-    assert ended == [] and not card.destroyed.is_set()
+    assert ended == [] and not gpu.destroyed.is_set()
     ranks.close()
     assert ended == [True, True]

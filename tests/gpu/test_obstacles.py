@@ -1,4 +1,4 @@
-"""Machines that have a card and still cannot use it."""
+"""Machines that have a GPU and still cannot use it."""
 
 import ctypes
 import shutil

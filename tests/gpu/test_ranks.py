@@ -1,4 +1,4 @@
-"""Two ranks of Triton kernels under the interpreter, with gloo where cards would use NCCL."""
+"""Two ranks of Triton kernels under the interpreter, with gloo where GPUs would use NCCL."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -14,7 +14,7 @@ from tests.support.engines import fresh_engine
 from tests.support.ranks import PIPELINE, TENSOR, Groups
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="NCCL needs a card for each rank")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="NCCL needs a GPU for each rank")
 def test_stages_and_slices_answer_as_one_cpu_rank(tmp_path):
     prompt, sampling = random_prompt(3), replace(GREEDY, max_tokens=3)
     small = {"cache_tokens": 32, "max_context": 16, "step_tokens": 3, "max_running": 1}

@@ -13,7 +13,7 @@ from instep_workers.check.models.text import random_prompt, save_model
 from instep_workers.check.models.vision import save_vision_weights
 from instep_workers.loading.load import load_model
 from instep_workers.startup.build import build_engine
-from tests.support.cards import BlindCard, blind_backend, no_kernels, start_on
+from tests.support.gpus import BlindGpu, blind_backend, no_kernels, start_on
 
 
 def variants(launches):
@@ -43,7 +43,7 @@ def test_a_drafter_needs_no_kernel_that_start_up_did_not_run(tmp_path, pair):
 @pytest.mark.parametrize("family", ["gemma4", "idefics3"])
 def test_start_up_encodes_an_image(tmp_path, family):
     backend = GpuBackend(torch.device("cpu"))
-    backend.card.capability = 9, 0
+    backend.gpu.capability = 9, 0
     model = save_vision_weights(tmp_path, family)
     config = EngineConfig(model=str(model), step_tokens=1, cache_tokens=64, max_context=64)
     loaded = load_model(config, backend)
@@ -57,13 +57,13 @@ def test_start_up_encodes_an_image(tmp_path, family):
 
 def test_the_cache_leaves_room_for_a_drafters_steps(tmp_path, caplog):
     target, draft = PAIRS["eagle3-dense"](tmp_path)
-    backend = blind_backend(BlindCard(free=2**34, total=2**34, step_bytes=2**30))
+    backend = blind_backend(BlindGpu(free=2**34, total=2**34, step_bytes=2**30))
     with no_kernels(), caplog.at_level("INFO"):
         start_on(backend, target, draft=str(draft), step_tokens=1)
     assert "Steps take up to 3 GiB" in caplog.text
 
 
-def test_a_card_takes_larger_steps_than_a_cpu(tmp_path):
+def test_a_gpu_takes_larger_steps_than_a_cpu(tmp_path):
     model = save_model(tmp_path, "llama", num_hidden_layers=1)
     with no_kernels():
         driver, _ = start_on(blind_backend(), model, step_tokens=None)

@@ -13,14 +13,14 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._pytree import tree_map_only
 
 from instep_kernels.gpu.attention import xformers as calls
-from instep_kernels.gpu.attention.library import Site, UnusableError
+from instep_kernels.gpu.attention.library import AttentionSpec, UnusableError
+from instep_kernels.gpu.attention.startup_check import check_library
 from instep_kernels.gpu.attention.table import ANY_ENCODER
-from instep_kernels.gpu.attention.trial import run_trial
 from instep_kernels.gpu.device import Gpu
 
 pytestmark = pytest.mark.filterwarnings("ignore:warmup, rep")
 
-SMALL = Site(query_heads=4, heads=2, head_size=16)
+SMALL = AttentionSpec(query_heads=4, heads=2, head_size=16)
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ def decoding(fmha, monkeypatch):
 @pytest.mark.parametrize(
     ("kernel", "dtype"), [("cutlass", torch.float32), ("triton_splitk", torch.float16)]
 )
-def test_it_takes_a_card_even_where_its_extension_does_not_load(monkeypatch, kernel, dtype):
+def test_it_takes_a_gpu_even_where_its_extension_does_not_load(monkeypatch, kernel, dtype):
     """Beside a torch for CPUs it fails to, as it does beside one for CUDA 13."""
     monkeypatch.setenv("XFORMERS_ENABLE_TRITON", "1")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
@@ -93,15 +93,15 @@ def test_it_imports_beside_flash_attn_4_and_leaves_that_importable(fmha):
 @pytest.mark.parametrize(
     "site", [ANY_ENCODER, replace(ANY_ENCODER, heads=2, head_size=72)], ids=str
 )
-def test_an_image_encoder(encoder, site):
-    assert encoder.objection(site) is None
-    assert run_trial(Gpu(), encoder, site, "encoder") is None
+def test_an_image_encoder(encoder, spec):
+    assert encoder.objection(spec) is None
+    assert check_library(Gpu(), encoder, spec, "encoder") is None
 
 
 def test_encoders_that_we_keep_from_it_are_those_it_refuses(fmha, encoder):
     odd = replace(ANY_ENCODER, head_size=18)
     assert encoder.objection(odd)
-    assert "% 4 != 0" in run_trial(Gpu(), encoder, odd, "encoder")
+    assert "% 4 != 0" in check_library(Gpu(), encoder, odd, "encoder")
     assert fmha.cutlass.FwOp.CUDA_MAXIMUM_COMPUTE_CAPABILITY == (9, 0)
     with pytest.raises(UnusableError, match=r"compute capability 9\.0"):
         calls.XformersEncoder((10, 0))
@@ -109,7 +109,7 @@ def test_encoders_that_we_keep_from_it_are_those_it_refuses(fmha, encoder):
 
 def test_a_decoding_step(decoding):
     assert decoding.objection(SMALL) is None
-    assert run_trial(Gpu(), decoding, SMALL, "decoding") is None
+    assert check_library(Gpu(), decoding, SMALL, "decoding") is None
 
 
 def test_decoding_that_we_keep_from_it_is_what_it_refuses(fmha, decoding):
@@ -118,10 +118,12 @@ def test_decoding_that_we_keep_from_it_is_what_it_refuses(fmha, decoding):
         refused = op.shape_not_supported_reasons(1, 64, size, size)
         assert bool(decoding.objection(replace(SMALL, head_size=size))) == bool(refused)
     wide = replace(SMALL, dtype=torch.float32)
-    assert decoding.objection(wide) and "float32" in run_trial(Gpu(), decoding, wide, "decoding")
+    assert decoding.objection(wide) and "float32" in check_library(
+        Gpu(), decoding, wide, "decoding"
+    )
     paged = [kind.__name__ for kind in op.SUPPORTED_ATTN_BIAS_TYPES if "Paged" in kind.__name__]
     assert paged and not any("Local" in name for name in paged)
     assert decoding.objection(replace(SMALL, window=64))
     # Its own blocks are longer than our pages.
     decoding._op = op
-    assert "page size should be divisible" in run_trial(Gpu(), decoding, SMALL, "decoding")
+    assert "page size should be divisible" in check_library(Gpu(), decoding, SMALL, "decoding")

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from instep_kernels.batch import Batch
-from instep_kernels.blocks import BLOCK_KINDS
 from instep_kernels.cpu.backend import CpuBackend, supported_isas
 from instep_kernels.mixer_ops import ExpertWeights, Routing
+from instep_kernels.quantization.blocks import BLOCK_KINDS
 from instep_kernels.reference.backend import ReferenceBackend
 from tests.kernels.test_linear import make_blocks
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from instep_kernels.batch import Batch
-from instep_kernels.blocks import BLOCK_KINDS, Blocks
 from instep_kernels.cpu import _native
 from instep_kernels.cpu.backend import CpuBackend, supported_isas
+from instep_kernels.quantization.blocks import BLOCK_KINDS, Blocks
 from instep_kernels.reference.backend import ReferenceBackend
 from instep_kernels.reference.weights import round_activations
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from instep_kernels.cpu._native import Fetching
-from instep_kernels.cpu.tuner import FetchTuners, Tuner
+from instep_kernels.cpu.tuner import PrefetchTuners, Tuner
 
 
 def serve(tuner, costs, steps, rows=lambda step: 1):
@@ -40,7 +40,7 @@ def test_unequal_steps_are_not_compared():
     [(1, Fetching.sparse, 2), (1, Fetching.sparse, 64), (4, Fetching.dense, 7)],
 )
 def test_larger_steps_do_not_unsettle_the_choice_for_smaller_ones(rows, fastest, larger):
-    tuners, equal = FetchTuners(), dict.fromkeys(Fetching, 1)
+    tuners, equal = PrefetchTuners(), dict.fromkeys(Fetching, 1)
     serve(tuners.for_step(larger), equal | {fastest: 1.2}, 5000, lambda step: larger)
     used = serve(tuners.for_step(rows), equal | {fastest: 0.8}, 150, lambda step: rows)
     assert used[50:].count(fastest) > 95

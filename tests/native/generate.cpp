@@ -46,7 +46,8 @@ class RandomModel {
 
  private:
   // The standard fixes this engine's output, but not that of its distributions. Nor does it fix
-  // the order of a call's arguments, so at most one of them may draw numbers, except within braces.
+  // the order of a call's arguments, so at most one of them may request numbers, except within
+  // braces.
   float uniform() { return float(int(random_() % 2001) - 1000) / 1000; }
 
   std::span<const float> floats(int count, float around = 0) {
@@ -176,18 +177,18 @@ void generate(Device& device, const Source& source) {
     step.span_starts = starts, step.outputs = last, step.pages = pages, step.page_starts = tables;
     step.state_reads = reads, step.state_writes = writes;
 
-    Draw draw;
-    draw.noise_key = turn, draw.temperature = turn % 2 ? 0.9 : 0, draw.top_p = 0.95;
-    draw.repetition_penalty = 1.2, draw.answer = {tokens.begin(), tokens.end()};
-    draw.alternatives = kVocab;
-    const Pick pick = sample(device, model.program.run(device, step)[0], {draw})[0];
+    SampleRequest request;
+    request.noise_key = turn, request.temperature = turn % 2 ? 0.9 : 0, request.top_p = 0.95;
+    request.repetition_penalty = 1.2, request.answer = {tokens.begin(), tokens.end()};
+    request.alternatives = kVocab;
+    const SampledToken sampled = sample(device, model.program.run(device, step)[0], {request})[0];
     uint32_t all = 0;
-    for (auto [token, logprob] : pick.alternatives)
+    for (auto [token, logprob] : sampled.alternatives)
       all = all * 31 + std::bit_cast<uint32_t>(logprob);
-    std::printf("%s %d %08x %08x\n", source.name, pick.token, std::bit_cast<uint32_t>(pick.logprob),
-                all);
+    std::printf("%s %d %08x %08x\n", source.name, sampled.token,
+                std::bit_cast<uint32_t>(sampled.logprob), all);
     done += rows;
-    tokens.push_back(pick.token);
+    tokens.push_back(sampled.token);
   }
 }
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from instep_core.errors import ConfigError
-from instep_kernels.blocks import FP8_KIND
+from instep_kernels.quantization.blocks import FP8_KIND
 from instep_workers.loading.checkpoint import FileCheckpoint, safetensors_entries
 from instep_workers.loading.quantized import cut_out
 from instep_workers.models.registry import check_supported

@@ -16,8 +16,8 @@ from safetensors.torch import load_file, save_file
 from instep_core.checkpoint.model_files import resolve_model
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
-from instep_kernels.blocks import Blocks
 from instep_kernels.cpu.backend import CpuBackend
+from instep_kernels.quantization.blocks import Blocks
 from instep_workers.hardware import host
 from instep_workers.loading.checkpoint import FileCheckpoint
 from instep_workers.loading.gguf_entries import gguf_entries

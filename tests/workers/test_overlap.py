@@ -41,7 +41,7 @@ class LateBackend(CpuBackend):
 
             def run():
                 tokens = batch.tokens.copy()
-                tokens[batch.fed_rows] = [max(picks[draw].token, 0) for draw in batch.fed_picks]
+                tokens[batch.fed_rows] = [max(picks[draw].token, 0) for draw in batch.fed_samples]
                 results.extend(program(replace(batch, tokens=tokens)))
 
             self.queue.append(run)
@@ -73,7 +73,7 @@ def late_engine(model, *, stages=None, cache_tokens=4096, **settings):
     config = EngineConfig(model=str(model), cache_tokens=cache_tokens, **settings)
     engine = build_engine(load_model(config, backend), backend, config)[0]
     if stages:
-        engine._runner.steps_in_flight, engine._runner.feeds_picks = stages, False
+        engine.runner.steps_in_flight, engine.runner.feeds_sampled = stages, False
     return Driver(engine), backend
 
 
@@ -98,7 +98,7 @@ def test_random_traffic_keeps_its_bits(small_model, family, stages):
 
         def sometimes_fail(_, engine=driver.engine, chance=chance):
             # Only among several steps, which are then run again: a lone failure ends its job.
-            if engine._flights and chance.random() < 0.03:
+            if engine.in_flight and chance.random() < 0.03:
                 seen.update(failures=1)
                 raise RuntimeError("planted")
 
@@ -106,7 +106,7 @@ def test_random_traffic_keeps_its_bits(small_model, family, stages):
         for job_id, expected in run_traffic(driver, lone, chance).items():
             assert outcome(driver.answers[job_id]) == expected, (seed, job_id)
             seen.update(cached=driver.answers[job_id].cached)
-        load, storage = driver.engine.load(), driver.engine._storage
+        load, storage = driver.engine.load(), driver.engine.storage
         assert load.position_violations_total == 0
         for pool in filter(None, (storage.pages, storage.slots)):
             assert pool.held == pool.leaked() == 0

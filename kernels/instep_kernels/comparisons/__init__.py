@@ -2,6 +2,6 @@
 
 from instep_kernels.comparisons.case import Case
 from instep_kernels.comparisons.catalogue import CASES, LARGE_CASES
-from instep_kernels.comparisons.trial import Outcome, compare
+from instep_kernels.comparisons.runner import Comparison, compare
 
-__all__ = ["CASES", "LARGE_CASES", "Case", "Outcome", "compare"]
+__all__ = ["CASES", "LARGE_CASES", "Case", "Comparison", "compare"]

@@ -1,4 +1,4 @@
-"""A few ops on random weights."""
+"""A comparison case: a few ops on random weights."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from instep_kernels.blocks import FP8_KIND, Blocks
 from instep_kernels.cache_layers import CacheLayer
-from instep_kernels.codes import SCHEMES, quantize_q8, read_blocks, to_floats
 from instep_kernels.handles import Act, Matrix, Vector
 from instep_kernels.ops import Backend, Ops
+from instep_kernels.quantization.blocks import FP8_KIND, Blocks
+from instep_kernels.quantization.codes import SCHEMES, quantize_q8, read_blocks, to_floats
 
 VOCABULARY = 50
 ROUNDED = "q8_0"
@@ -41,7 +41,7 @@ def random_blocks(kind: str, outputs: int, inputs: int, random: np.random.Genera
 
 
 class Weights:
-    """Every instance makes the same ones, if it is asked in the same order."""
+    """A source of seeded random weights. All instances agree, if asked in the same order."""
 
     def __init__(self, backend: Backend, *, unpacks: bool = False) -> None:
         """With `unpacks`, the back end gets the values of quantised weights as floats."""
@@ -76,6 +76,8 @@ Compute = Callable[..., Sequence[Act]]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Case:
+    """A forward pass of a few ops, with its input shapes and its tolerance."""
+
     build: Callable[[Weights], Compute]
     widths: tuple[int, ...] = ()
     """Of its inputs."""
@@ -86,7 +88,7 @@ class Case:
     tolerance: float = 2e-5
     """As a share of a result's largest value."""
     coarse: bool = False
-    """Whether its inputs survive a product's rounding, be it to 16 bits or to blocks of 8."""
+    """Whether its inputs survive a matmul's rounding, be it to 16 bits or to blocks of 8."""
     image: range = range(0)
     """The positions that hold an image. It starts after the first and ends before the last."""
     selects: bool = False

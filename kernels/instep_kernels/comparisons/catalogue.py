@@ -5,22 +5,22 @@ from typing import get_args
 import torch
 
 from instep_kernels.cache_layers import KvLayer
-from instep_kernels.codes import SCHEMES
 from instep_kernels.comparisons import dense, mixers
 from instep_kernels.comparisons.case import FLOATS, ROUNDED
 from instep_kernels.handles import Activation
 from instep_kernels.mixer_ops import Routing
+from instep_kernels.quantization.codes import SCHEMES
 
 _GROUPED = Routing(
     chosen=3, scoring="sigmoid", groups=5, chosen_groups=2, renormalize=True, scale=2.5
 )
 
 CASES = {
-    **{f"product/{kind}": dense.product(kind, (70, 24), 100, 21, bias=True) for kind in FLOATS},
-    **{f"product/{kind}": dense.product(kind, (40,), 512, 21) for kind in SCHEMES},
-    "product/ragged-blocks": dense.product("Q5_0", (33,), 160, 21),
-    "product/quantised-here": dense.product(ROUNDED, (33,), 72, 21, bias=True),
-    "product/segments": dense.product("bfloat16", (48, 16), 1024, 140, bias=True),
+    **{f"matmul/{kind}": dense.matmul(kind, (70, 24), 100, 21, bias=True) for kind in FLOATS},
+    **{f"matmul/{kind}": dense.matmul(kind, (40,), 512, 21) for kind in SCHEMES},
+    "matmul/ragged-blocks": dense.matmul("Q5_0", (33,), 160, 21),
+    "matmul/quantised-here": dense.matmul(ROUNDED, (33,), 72, 21, bias=True),
+    "matmul/segments": dense.matmul("bfloat16", (48, 16), 1024, 140, bias=True),
     **{f"embedding/{kind}": dense.embedding(kind, 72) for kind in (*FLOATS, ROUNDED)},
     **{f"embedding/{kind}": dense.embedding(kind, 512) for kind in SCHEMES},
     "embedding/shard": dense.embedding("float16", 72, first=20, count=15),
@@ -55,16 +55,16 @@ CASES = {
 _LONG = 600
 
 LARGE_CASES = {
-    "llama-8b/qkv": dense.product("bfloat16", (4096, 1024, 1024), 4096, _LONG),
-    "llama-8b/up": dense.product("bfloat16", (14336,), 4096, _LONG),
-    "llama-8b/down": dense.product("float16", (4096,), 14336, _LONG),
-    **{f"llama-8b/{kind}": dense.product(kind, (4096,), 4096, _LONG) for kind in SCHEMES},
+    "llama-8b/qkv": dense.matmul("bfloat16", (4096, 1024, 1024), 4096, _LONG),
+    "llama-8b/up": dense.matmul("bfloat16", (14336,), 4096, _LONG),
+    "llama-8b/down": dense.matmul("float16", (4096,), 14336, _LONG),
+    **{f"llama-8b/{kind}": dense.matmul(kind, (4096,), 4096, _LONG) for kind in SCHEMES},
     "llama-8b/embedding": dense.embedding("Q6_K", 4096),
     "llama-8b/norms": dense.norms(4096, 128),
     "llama-8b/activation": dense.activation("silu", 14336),
     "llama-8b/attention": dense.attention(KvLayer(8, 128), 4, _LONG),
     "llama-8b/stored-rows": dense.stored_rows(4096, torch.float16),
-    "gpt2/qkv": dense.product("float32", (2304,), 768, _LONG, bias=True),
+    "gpt2/qkv": dense.matmul("float32", (2304,), 768, _LONG, bias=True),
     "gpt2/attention": dense.attention(KvLayer(12, 64), 1, _LONG, torch.float32),
     "siglip/attention": dense.attention(KvLayer(16, 72), 1, _LONG, image=range(1, _LONG - 1)),
     "gemma4/sliding": dense.attention(KvLayer(4, 256, window=512), 2, _LONG, image=range(300, 556)),
@@ -80,4 +80,4 @@ LARGE_CASES = {
     "qwen3-moe/experts": mixers.experts("bfloat16", "separate", "silu", (32, 2048, 768), 8, _LONG),
     "qwen3-moe/Q4_K": mixers.experts("Q4_K", "separate", "silu", (32, 2048, 768), 8, _LONG),
 }
-"""At real models' widths, where the pieces and the whole take different tiles. For a card."""
+"""At real models' widths, where the pieces and the whole take different tiles. For a GPU."""

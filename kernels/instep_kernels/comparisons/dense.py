@@ -1,4 +1,4 @@
-"""Cases for products, attention and the ops between them."""
+"""Cases for matmuls, attention and the ops between them."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ _TO_BFLOAT16 = 6e-3
 _TO_FLOAT16 = 3e-3
 
 
-def product(
+def matmul(
     kind: str, outputs: tuple[int, ...], inputs: int, length: int, *, bias: bool = False
 ) -> Case:
     def build(weights: Weights) -> Compute:

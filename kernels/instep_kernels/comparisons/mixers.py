@@ -99,7 +99,7 @@ def experts(
         router = Routing(chosen=chosen, renormalize=True)
         return lambda ops, x, logits: [ops.experts(x, ops.route(logits, router), layer)]
 
-    # What the first product gives is rounded for the second.
+    # What the first matmul gives is rounded for the second.
     tolerance = 1e-4 if kind == "float32" else 2e-2
     return Case(
         build=build, widths=(hidden, count), length=length, tolerance=tolerance, coarse=True

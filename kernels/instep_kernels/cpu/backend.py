@@ -10,13 +10,13 @@ import torch
 from instep_core.config import Quantization
 from instep_core.errors import ConfigError
 from instep_kernels.batch import Batch
-from instep_kernels.blocks import Blocks
 from instep_kernels.cache_layers import CacheMemory
 from instep_kernels.cpu import _native
+from instep_kernels.cpu.host_memory import Arena, untouched_bytes
 from instep_kernels.cpu.recorder import Recorder
-from instep_kernels.cpu.tuner import FetchTuners
-from instep_kernels.host_memory import Arena, untouched_bytes
+from instep_kernels.cpu.tuner import PrefetchTuners
 from instep_kernels.ops import Backend, Forward, Program
+from instep_kernels.quantization.blocks import Blocks
 from instep_kernels.sampling import SampledToken, SampleRequest
 
 _FLOAT_FORMATS = {
@@ -37,7 +37,7 @@ class _NativeProgram:
     device: _native.Device
     borrowed: tuple[Arena, CacheMemory | None]
     """The memory that the recorded ops point into."""
-    tuners: FetchTuners = field(default_factory=FetchTuners)
+    tuners: PrefetchTuners = field(default_factory=PrefetchTuners)
 
     def __call__(self, batch: Batch) -> list[torch.Tensor]:
         tuner = self.tuners.for_step(len(batch.tokens))
@@ -49,6 +49,8 @@ class _NativeProgram:
 
 
 class CpuBackend(Backend):
+    """The back end that runs the C++ kernels on a thread pool."""
+
     kind = "cpu"
 
     def __init__(self, threads: int = 1, isa: str | None = None) -> None:
@@ -104,8 +106,10 @@ class CpuBackend(Backend):
         program.finish(forward(Recorder(program, cache)))
         return _NativeProgram(program, self._device, (self._arena, cache))
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[SampleRequest]) -> list[SampledToken]:
-        return [SampledToken(*pick) for pick in _native.sample(self._device, logits.numpy(), draws)]
+    def sample(self, logits: torch.Tensor, requests: Sequence[SampleRequest]) -> list[SampledToken]:
+        return [
+            SampledToken(*row) for row in _native.sample(self._device, logits.numpy(), requests)
+        ]
 
     def ops_run(self) -> int:
         return self._device.ops_run

@@ -11,10 +11,12 @@ from instep_kernels.cpu import _native
 from instep_kernels.cpu._native import Pairing, Tensor, Vector, Weight
 from instep_kernels.cpu.mixers import MixerRecorder
 from instep_kernels.handles import Activation
-from instep_kernels.ops import Ops, Transfer
+from instep_kernels.ops import Collective, Ops
 
 
 class Recorder(MixerRecorder, Ops):
+    """`Ops` that append to a native program instead of computing."""
+
     def __init__(self, program: _native.Program, cache: CacheMemory | None) -> None:
         self._program = program
         self._cache = cache
@@ -86,11 +88,11 @@ class Recorder(MixerRecorder, Ops):
     def select_outputs(self, x: Tensor) -> Tensor:
         return self._program.select_outputs(x)
 
-    def exchange(self, x: Tensor | None, width: int, transfer: Transfer) -> Tensor:
+    def communicate(self, x: Tensor | None, width: int, collective: Collective) -> Tensor:
         def fill(given: NDArray[np.float32], result: NDArray[np.float32]) -> None:
-            result[:] = transfer(torch.from_numpy(given)).numpy()
+            result[:] = collective(torch.from_numpy(given)).numpy()
 
-        return self._program.exchange(x, width, fill)
+        return self._program.communicate(x, width, fill)
 
     def _placed(self, layer: KvLayer) -> _native.KvLayer:
         assert self._cache is not None, "a model with attention is compiled with a cache"

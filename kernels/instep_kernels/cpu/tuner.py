@@ -1,6 +1,6 @@
-"""Finds, while it serves, the way of fetching weights that is fastest on this processor.
+"""Finds, while serving, the weight prefetch strategy that is fastest on this processor.
 
-The ways differ by up to a quarter of the memory bandwidth, and their order changes from one
+The strategies differ by up to a quarter of the memory bandwidth, and their order changes from one
 generation of processors to the next. All give the same bits.
 """
 
@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 from instep_kernels.cpu._native import Fetching
 
-Way = TypeVar("Way")
+Strategy = TypeVar("Way")
 
 # No instruction set has a taller tile. With more rows, only experts and the last matrix may still
 # read weights once.
@@ -19,23 +19,25 @@ _EARLY_TRIALS = 24
 _STEPS_BETWEEN_TRIALS = 64
 
 
-class Tuner(Generic[Way]):
-    """Now and then a rival gets one step, and wins if that is shorter than the step before.
+class Tuner(Generic[Strategy]):
+    """An online A/B test of strategies, by step time.
+
+    Now and then a rival gets one step, and wins if that is shorter than the step before.
 
     Only wins are counted, so neither a machine's drift nor one disturbed step can mislead it.
     """
 
-    def __init__(self, ways: Sequence[Way]) -> None:
-        self._best, *rivals = ways
+    def __init__(self, strategies: Sequence[Strategy]) -> None:
+        self._best, *rivals = strategies
         self._leads = dict.fromkeys(rivals, 0)
         """Each rival's wins less its losses, with the next to be tried first."""
-        self._rival: Way | None = None
+        self._rival: Strategy | None = None
         self._trials = 0
         self._steps_since_trial = 0
         self._rows = 0
         self._seconds = 0.0
 
-    def choose(self, rows: int) -> Way:
+    def choose(self, rows: int) -> Strategy:
         """Only steps of equal `rows` are compared."""
         wait = 1 if self._trials < _EARLY_TRIALS else _STEPS_BETWEEN_TRIALS
         is_due = self._steps_since_trial >= wait and rows == self._rows
@@ -59,8 +61,8 @@ class Tuner(Generic[Way]):
             self._best = rival
 
 
-class FetchTuners:
-    """One for each size of step, since what suits a single row may not suit several."""
+class PrefetchTuners:
+    """A tuner for each size of step, since what suits a single row may not suit several."""
 
     def __init__(self) -> None:
         self._tuners = [

@@ -1,7 +1,7 @@
 """Everything that the back end asks of CUDA itself: copies, graphs, memory and errors.
 
 All work goes to the default stream, which every thread shares, so it runs in the order it was
-started. A host's CPU can stand in for the card, with kernels under Triton's interpreter.
+started. A host's CPU can stand in for the GPU, with kernels under Triton's interpreter.
 """
 
 import gc
@@ -40,7 +40,7 @@ def offsets_of(arrays: Sequence[Array]) -> list[int]:
 
 
 class Gpu:
-    """The stand-in, which does everything at once."""
+    """The interface to one GPU. This base class runs synchronously on the CPU instead."""
 
     device = torch.device("cpu")
     name = "Triton interpreter"
@@ -83,13 +83,13 @@ class Gpu:
         return 2**30, 2**30
 
     def peak(self, work: Work) -> int:
-        """How many more bytes than before were held at the height of the work."""
+        """The peak memory of the work, in bytes above what was held before."""
         work()
         return 0
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Surrounds all use of the card, and says what its errors mean for the engine."""
+        """Selects the device, and turns CUDA errors into ours. All use of the GPU is within it."""
         try:
             with self._selected():
                 yield
@@ -109,6 +109,8 @@ class Gpu:
 
 
 class CudaGpu(Gpu):
+    """A real CUDA device."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()

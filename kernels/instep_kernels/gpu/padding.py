@@ -14,8 +14,8 @@ _NARROWEST_TABLE = 64
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Shape:
-    """All that the host may know of a step while it launches kernels."""
+class StepShape:
+    """A step's sizes: all that the host may know of it while it launches kernels."""
 
     rows: int
     spans: int
@@ -27,12 +27,12 @@ class Shape:
     """No page table is longer. Zero where no kernel asks."""
 
 
-def own_shape(batch: Batch, *, tables: bool) -> Shape:
+def own_shape(batch: Batch, *, tables: bool) -> StepShape:
     spans = len(batch.span_starts) - 1
     longest_table, width = int(np.diff(batch.page_starts).max(initial=0)), _NARROWEST_TABLE
     while width < longest_table:
         width *= 4
-    return Shape(
+    return StepShape(
         rows=len(batch.tokens),
         spans=spans,
         outputs=len(batch.outputs),
@@ -42,7 +42,7 @@ def own_shape(batch: Batch, *, tables: bool) -> Shape:
     )
 
 
-def graph_shape(own: Shape) -> Shape | None:
+def graph_shape(own: StepShape) -> StepShape | None:
     """None for a step so large that launching its kernels takes less time than running them."""
     if own.rows > GRAPH_ROWS[-1] or own.outputs > own.rows:
         return None
@@ -51,7 +51,7 @@ def graph_shape(own: Shape) -> Shape | None:
     if own.outputs < own.rows:
         # Fewer than the rows, so that a result's length tells which of the two it has.
         outputs = min(_SOME_OUTPUTS[bisect_left(_SOME_OUTPUTS, own.outputs)], rows - 1)
-    return Shape(
+    return StepShape(
         rows=rows,
         spans=rows,
         outputs=outputs,
@@ -61,7 +61,7 @@ def graph_shape(own: Shape) -> Shape | None:
     )
 
 
-def padded(batch: Batch, shape: Shape) -> dict[str, Ints]:
+def padded(batch: Batch, shape: StepShape) -> dict[str, Ints]:
     """The fields of a `Step`. Only the last has a length that the shape does not fix."""
     lengths = np.diff(batch.span_starts)
     row_spans = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)

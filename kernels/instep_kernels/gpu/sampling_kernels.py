@@ -1,4 +1,4 @@
-"""The kernels that adjust logits and pick from them.
+"""The kernels that adjust logits and sample from them.
 
 One program serves a row. Its sums are of integers, so no order of adding can change them.
 A token's rank is one integer that orders by logit, and then by lowest id.
@@ -168,13 +168,13 @@ def _store_score(result, row, token, log_total):
 
 
 @kernel
-def pick_tokens(logits, adjusted, integers, floats, picks, vocab, rows, BLOCK: tl.constexpr):
-    """A draw's `integers` are its noise key, top-k, given token and number of alternatives; its
-    `floats` one over the temperature, top-p and min-p. `picks` is [rank, draw, token and score],
-    with `rows` draws, and starts as zeros."""
-    draw = tl.program_id(0).to(tl.int64)
-    row, result = logits + draw * vocab, picks + 2 * draw
-    integers += 4 * draw
+def sample_tokens(logits, adjusted, integers, floats, sampled, vocab, rows, BLOCK: tl.constexpr):
+    """A request's `integers` are its noise key, top-k, given token and number of alternatives; its
+    `floats` one over the temperature, top-p and min-p. `sampled` is [rank, request, token and
+    logprob], with `rows` requests, and starts as zeros."""
+    request = tl.program_id(0).to(tl.int64)
+    row, result = logits + request * vocab, sampled + 2 * request
+    integers += 4 * request
     damaged = tl.zeros([BLOCK], tl.int32)
     for start in range(0, vocab, BLOCK):
         ids = start + tl.arange(0, BLOCK)
@@ -183,7 +183,7 @@ def pick_tokens(logits, adjusted, integers, floats, picks, vocab, rows, BLOCK: t
     if tl.max(damaged) > 0:
         token = tl.full([], -1, tl.int32)
     elif token < 0:
-        token = _choose(adjusted + draw * vocab, vocab, integers, floats + 3 * draw, BLOCK)
+        token = _choose(adjusted + request * vocab, vocab, integers, floats + 3 * request, BLOCK)
 
     alternatives = tl.load(integers + 3).to(tl.int32)
     if (alternatives >= 0) & (token >= 0):
@@ -201,21 +201,21 @@ def pick_tokens(logits, adjusted, integers, floats, picks, vocab, rows, BLOCK: t
 
 
 @kernel
-def extend_noise_keys(integers, picks, pending, rows, BLOCK: tl.constexpr):
-    """Adds the hash of a token in the last step's `picks` to the noise keys of `rows` draws.
-    Each row of `pending` has the draw, the pick and the salt of the token's position."""
+def extend_noise_keys(integers, sampled, pending, rows, BLOCK: tl.constexpr):
+    """Adds the hash of a token in the last step's `sampled` to the noise keys of `rows` requests.
+    Each row of `pending` has the request, the token's index and the salt of its position."""
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     real = at < rows
     keys = integers + 4 * tl.load(pending + 3 * at, real, 0)
-    picked = tl.load(picks + 2 * tl.load(pending + 3 * at + 1, real, 0), real, 0)
+    token = tl.load(sampled + 2 * tl.load(pending + 3 * at + 1, real, 0), real, 0)
     salts = tl.load(pending + 3 * at + 2, real, 0).to(tl.uint64)
-    extended = tl.load(keys, real, 0).to(tl.uint64) + _mix(salts, tl.maximum(picked, 0))
+    extended = tl.load(keys, real, 0).to(tl.uint64) + _mix(salts, tl.maximum(token, 0))
     tl.store(keys, extended.to(tl.int64), real)
 
 
 @kernel
-def feed_tokens(tokens, picks, fed_rows, fed_picks, rows, BLOCK: tl.constexpr):
+def feed_tokens(tokens, sampled, fed_rows, fed_samples, rows, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     real = at < rows
-    picked = tl.load(picks + 2 * tl.load(fed_picks + at, real, 0), real, 0)
-    tl.store(tokens + tl.load(fed_rows + at, real, 0), tl.maximum(picked, 0), real)
+    token = tl.load(sampled + 2 * tl.load(fed_samples + at, real, 0), real, 0)
+    tl.store(tokens + tl.load(fed_rows + at, real, 0), tl.maximum(token, 0), real)

@@ -5,16 +5,18 @@ from collections.abc import Sequence
 import torch
 
 from instep_core.config import Quantization
-from instep_kernels.blocks import Blocks
 from instep_kernels.cache_layers import CacheMemory
 from instep_kernels.ops import Backend, Forward, Program
+from instep_kernels.quantization.blocks import Blocks
 from instep_kernels.reference.ops import ReferenceOps
-from instep_kernels.reference.sampling import pick
+from instep_kernels.reference.sampling import sample_row
 from instep_kernels.reference.weights import ReferenceMatrix, dequantize, round_weights
 from instep_kernels.sampling import SampledToken, SampleRequest
 
 
 class ReferenceBackend(Backend):
+    """The eager, plain-torch back end that tests compare the others with."""
+
     kind = name = "reference"
 
     def matrix(
@@ -39,5 +41,5 @@ class ReferenceBackend(Backend):
     def compile(self, forward: Forward, cache: CacheMemory | None = None) -> Program:
         return lambda batch: forward(ReferenceOps(batch, cache))
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[SampleRequest]) -> list[SampledToken]:
-        return [pick(row, draw) for row, draw in zip(logits, draws, strict=True)]
+    def sample(self, logits: torch.Tensor, requests: Sequence[SampleRequest]) -> list[SampledToken]:
+        return [sample_row(row, request) for row, request in zip(logits, requests, strict=True)]

@@ -16,7 +16,7 @@ from instep_kernels.cache_layers import (
     first_visible,
 )
 from instep_kernels.handles import Activation
-from instep_kernels.ops import Ops, Transfer
+from instep_kernels.ops import Collective, Ops
 from instep_kernels.reference.activations import ACTIVATIONS
 from instep_kernels.reference.mixers import ReferenceMixers
 from instep_kernels.reference.weights import ReferenceMatrix
@@ -137,8 +137,8 @@ class ReferenceOps(ReferenceMixers, Ops):
     def select_outputs(self, x: Tensor) -> Tensor:
         return x[torch.from_numpy(self._batch.outputs)]
 
-    def exchange(self, x: Tensor | None, width: int, transfer: Transfer) -> Tensor:
-        return transfer(torch.empty(len(self._positions), 0) if x is None else x)
+    def communicate(self, x: Tensor | None, width: int, collective: Collective) -> Tensor:
+        return collective(torch.empty(len(self._positions), 0) if x is None else x)
 
     def _stored(self, layer: KvLayer) -> Tensor:
         """[page, token, key or value, head, dimension]"""

@@ -1,11 +1,11 @@
-"""Weights as floats, with the rounding that a quantised product implies."""
+"""Weights as floats, with the rounding that a quantised matmul implies."""
 
 from dataclasses import dataclass
 
 import torch
 from torch.nn.functional import linear, pad
 
-from instep_kernels.blocks import Blocks
+from instep_kernels.quantization.blocks import Blocks
 
 _BLOCK = 32
 

@@ -28,7 +28,7 @@ from instep_kernels.gpu.kernels.deferred import tensor
 from instep_kernels.gpu.kernels.fast import FastTritonOps
 from instep_kernels.gpu.kernels.launch import KERNELS, redirected
 from instep_kernels.gpu.kernels.ops import TritonOps
-from instep_kernels.gpu.kernels.step import Step
+from instep_kernels.gpu.kernels.step import DeviceStep
 from instep_kernels.sampling import SampleRequest
 
 # One for each tile of a product.
@@ -71,7 +71,7 @@ def hollow_step(case, rows):
         "image_sources": hollow(rows),
         "image_embeddings": hollow(4, *case.widths[:1], dtype=torch.float32),
     }
-    return Step(
+    return DeviceStep(
         **{name: hollow(rows) for name in per_row},
         **(images if case.image and rows > 1 else {}),
         span_starts=hollow(rows + 1),
@@ -97,12 +97,12 @@ def run_case(case, ops):
 
 
 def run_sampling():
-    card = Gpu()
+    gpu = Gpu()
     draw = SampleRequest(logit_bias=[(1, 1.0)], allowed=np.ones(4, np.int32), pending=(0, 1))
     last_picks = torch.zeros(1, 1, 2, dtype=torch.int32)
-    picks = sampling.start_picks(card, torch.zeros(1, VOCABULARY), [draw], last_picks)
+    picks = sampling.start_sampling(gpu, torch.zeros(1, VOCABULARY), [draw], last_picks)
     first = np.zeros(1, np.int32)
-    sampling.feed_picks(card, picks, torch.zeros(1, dtype=torch.int32), first, first)
+    sampling.feed_sampled(gpu, picks, torch.zeros(1, dtype=torch.int32), first, first)
 
 
 def describe(compiled):

@@ -8,9 +8,9 @@ import torch
 from instep_kernels.cache_layers import KvLayer
 from instep_kernels.comparisons import CASES, LARGE_CASES, compare, dense
 from instep_kernels.comparisons.case import Weights
-from instep_kernels.comparisons.trial import Trial
+from instep_kernels.comparisons.runner import CaseRunner
 from instep_kernels.gpu.backend import GpuBackend
-from instep_kernels.gpu.kernels import attention, products
+from instep_kernels.gpu.kernels import attention, matmul
 from instep_kernels.gpu.kernels.launch import redirected
 from instep_kernels.reference.backend import ReferenceBackend
 from instep_kernels.reference.ops import ReferenceOps
@@ -25,7 +25,7 @@ def test_exact_ops_match_the_reference_and_keep_their_bits(device, name):
 @pytest.mark.timeout(1800)
 def test_real_shapes_match_the_reference_and_keep_their_bits(device):
     if device.type != "cuda":
-        pytest.skip("takes hours under the interpreter; without a card these are only compiled")
+        pytest.skip("takes hours under the interpreter; without a GPU these are only compiled")
     backend = GpuBackend(device, attention="triton")
     outcomes = {name: compare(case, backend) for name, case in LARGE_CASES.items()}
     assert {name: outcome for name, outcome in outcomes.items() if not outcome.passed} == {}
@@ -34,9 +34,9 @@ def test_real_shapes_match_the_reference_and_keep_their_bits(device):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("product/bfloat16", {"map_values"}),
-        ("product/float32", set()),
-        ("product/Q4_0", {"map_values", "multiply_rows"}),
+        ("matmul/bfloat16", {"map_values"}),
+        ("matmul/float32", set()),
+        ("matmul/Q4_0", {"map_values", "multiply_rows"}),
         (
             "attention/image",
             {"find_angles", "write_kv", "rotate_heads", "attend_pages", "merge_parts"},
@@ -65,18 +65,20 @@ def test_split_attention_merges_parts_that_each_hold_keys(device, monkeypatch):
 
 
 def test_segments_give_the_same_bits_in_one_program_as_in_several(device, monkeypatch):
-    case, results, parts = dense.product("float16", (24,), 2048, 3, bias=True), [], []
+    case, results, parts = dense.matmul("float16", (24,), 2048, 3, bias=True), [], []
 
     def note(launch):
-        if launch.kernel is products.multiply_rows:
+        if launch.kernel is matmul.multiply_rows:
             parts.append(launch.grid[2])
         launch.start()
 
     for enough in (0, 1000):
-        monkeypatch.setattr(products, "_ENOUGH_PROGRAMS", enough)
+        monkeypatch.setattr(matmul, "_ENOUGH_PROGRAMS", enough)
         backend = GpuBackend(device)
         with redirected(note):
-            results.append(Trial(replace(case, coarse=False), backend, Weights(backend)).whole()[0])
+            results.append(
+                CaseRunner(replace(case, coarse=False), backend, Weights(backend)).whole()[0]
+            )
     assert parts == [1, 4]
     assert results[0].tobytes() == results[1].tobytes()
 

@@ -1,4 +1,4 @@
-"""Every kernel compiles for real cards at real models' shapes. None is needed for that."""
+"""Every kernel compiles for real GPUs at real models' shapes. None is needed for that."""
 
 import json
 import os
@@ -60,7 +60,7 @@ def faults_of(capability, case, kernels):
 
 
 @pytest.mark.timeout(1800)
-def test_every_kernel_compiles_within_a_cards_limits(tmp_path):
+def test_every_kernel_compiles_within_a_gpus_limits(tmp_path):
     """One test, so that no second process of a parallel run compiles them again."""
     faults = []
     for capability, report in compile_for_all(tmp_path).items():

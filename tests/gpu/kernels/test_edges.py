@@ -9,15 +9,15 @@ import pytest
 import torch
 
 from instep_kernels.batch import NO_SLOT, Batch
-from instep_kernels.blocks import BLOCK_KINDS, FP8_KIND, Blocks
 from instep_kernels.cache_layers import CacheMemory, KvLayer, KvPlace, StateLayer
-from instep_kernels.codes import SCHEMES, quantize_q8, read_blocks, to_floats
 from instep_kernels.comparisons import CASES
 from instep_kernels.comparisons.case import Weights, random_blocks
 from instep_kernels.gpu.backend import GpuBackend
 from instep_kernels.gpu.kernels import weights as packing
 from instep_kernels.gpu.kernels.launch import redirected
 from instep_kernels.mixer_ops import ExpertWeights, Routing
+from instep_kernels.quantization.blocks import BLOCK_KINDS, FP8_KIND, Blocks
+from instep_kernels.quantization.codes import SCHEMES, quantize_q8, read_blocks, to_floats
 from instep_kernels.reference.backend import ReferenceBackend
 from instep_kernels.reference.weights import round_weights
 

@@ -39,7 +39,7 @@ def run_check(device: Device, only: Part | None = None) -> bool:
         report.heading("Speed: the shape of Llama 3.1 8B, in bfloat16")
         report.check("exact numerics", partial(measure_speed, backend))
         if fast:
-            gc.collect()  # An engine has cycles, and its weights may fill the card.
+            gc.collect()  # An engine has cycles, and its weights may fill the GPU.
             report.check("fast numerics", partial(measure_speed, fast))
     return report.conclude()
 
@@ -53,7 +53,7 @@ def _check_kernels(backend: "Backend", fast: "Backend | None", report: Report) -
     if devices.on_gpu(backend):
         from instep_workers.check.packages import check_packages
 
-        check_packages(backend.card, report)
+        check_packages(backend.gpu, report)
 
 
 def _check_exactness(backend: "Backend", report: Report) -> None:
@@ -63,4 +63,4 @@ def _check_exactness(backend: "Backend", report: Report) -> None:
     if devices.on_gpu(backend):
         from instep_workers.check.packages import check_graphs
 
-        report.check("CUDA graphs", partial(check_graphs, backend.card))
+        report.check("CUDA graphs", partial(check_graphs, backend.gpu))

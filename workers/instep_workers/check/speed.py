@@ -101,7 +101,7 @@ def measure_speed(backend: Backend, settings: Settings = LLAMA_8B) -> str:
 
 
 def _layers_that_fit(backend: Backend, weights: _RandomWeights) -> int:
-    free = backend.card.memory()[0] if devices.on_gpu(backend) else host.free_memory()
+    free = backend.gpu.memory()[0] if devices.on_gpu(backend) else host.free_memory()
     room = free * _SHARE_FOR_WEIGHTS / _WEIGHT_BYTES - weights.count() + weights.count(".layers.")
     return int(room // weights.count(".layers.0."))
 

@@ -16,22 +16,26 @@ from instep_workers.kv_cache.items import is_token
 
 
 class Runner(Protocol):
+    """Runs step plans for the engine: in this process, or on all of a worker's ranks."""
+
     encoder: ImageEncoder | None = None
     steps_in_flight: int = 1
     """How many steps may be started and not finished. They run in order, and so do page copies."""
-    feeds_picks: bool = False
-    """Whether a span may end in a token that the step just before it is still picking."""
+    feeds_sampled: bool = False
+    """Whether a span may end in a token that the step just before it is still sampling."""
 
-    def run(self, plan: StepPlan, draws: list[SampleRequest]) -> list[SampledToken]:
-        """Computes the spans, then makes one draw for each of their outputs, in order."""
+    def run(self, plan: StepPlan, requests: list[SampleRequest]) -> list[SampledToken]:
+        """Computes the spans, then samples once for each of their outputs, in order."""
 
-    def start(self, plan: StepPlan, draws: list[SampleRequest]) -> Callable[[], list[SampledToken]]:
-        """Like `run`, but the result waits for the picks. Every result is called, in order."""
-        picks = self.run(plan, draws)
-        return lambda: picks
+    def start(
+        self, plan: StepPlan, requests: list[SampleRequest]
+    ) -> Callable[[], list[SampledToken]]:
+        """Like `run`, but returns a function that waits. Each must be called, in order."""
+        samples = self.run(plan, requests)
+        return lambda: samples
 
     def ops_run(self) -> int:
-        """Grows while a step computes, on any rank. Safe from any thread."""
+        """A count of the kernel ops run on all ranks. Safe from any thread."""
         return 0
 
     def close(self) -> None:
@@ -39,22 +43,26 @@ class Runner(Protocol):
 
 
 class ModelRunner(Runner):
+    """The runner for a model on one device: builds the batch, runs the model, and samples."""
+
     def __init__(self, backend: Backend, program: Program, encoder: ImageEncoder | None) -> None:
         self._backend = backend
         self._program = program
         self.encoder = encoder
         if backend.overlaps:
-            self.steps_in_flight, self.feeds_picks = 2, True
+            self.steps_in_flight, self.feeds_sampled = 2, True
 
-    def run(self, plan: StepPlan, draws: list[SampleRequest]) -> list[SampledToken]:
+    def run(self, plan: StepPlan, requests: list[SampleRequest]) -> list[SampledToken]:
         logits = self._program(build_batch(plan, self.encoder))[0]
-        return self._backend.sample(logits, draws) if draws else []
+        return self._backend.sample(logits, requests) if requests else []
 
-    def start(self, plan: StepPlan, draws: list[SampleRequest]) -> Callable[[], list[SampledToken]]:
+    def start(
+        self, plan: StepPlan, requests: list[SampleRequest]
+    ) -> Callable[[], list[SampledToken]]:
         if not self._backend.overlaps:
-            return super().start(plan, draws)
+            return super().start(plan, requests)
         logits = self._program(build_batch(plan, self.encoder))[0]
-        return self._backend.start_sampling(logits, draws) if draws else list
+        return self._backend.start_sampling(logits, requests) if requests else list
 
     def ops_run(self) -> int:
         return self._backend.ops_run()
@@ -88,7 +96,7 @@ def build_batch(plan: StepPlan, encoder: ImageEncoder | None = None) -> Batch:
         batch = replace(
             batch,
             fed_rows=_ints(starts[index + 1] - 1 for index, _ in fed),
-            fed_picks=_ints(draw for _, draw in fed),
+            fed_samples=_ints(sample_index for _, sample_index in fed),
         )
     if encoder and any(span.images for span in plan):
         return _with_images(batch, plan, encoder)

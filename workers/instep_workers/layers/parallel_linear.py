@@ -16,12 +16,12 @@ def add_up(ops: Ops, share: Share, x: Act | None, width: int) -> Act:
     if (peers := share.peers) is None:
         return x
     if x is not None:
-        return ops.exchange(x, width, peers.add_up)
+        return ops.communicate(x, width, peers.add_up)
 
     def add_nothing(rows: torch.Tensor) -> torch.Tensor:
         return peers.add_up(rows.new_zeros(len(rows), width))
 
-    return ops.exchange(None, width, add_nothing)
+    return ops.communicate(None, width, add_nothing)
 
 
 class RowParallelLinear:
@@ -87,4 +87,4 @@ class VocabParallelEmbedding:
         own = ops.linear(x, self._matrix)
         if (peers := self._share.peers) is None:
             return own
-        return ops.exchange(own, sum(self._counts), partial(peers.join, self._counts))
+        return ops.communicate(own, sum(self._counts), partial(peers.join, self._counts))

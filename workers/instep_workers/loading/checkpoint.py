@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from instep_core.checkpoint.gguf.file import StoredTensor
 from instep_core.errors import ConfigError
-from instep_kernels.blocks import FP8_BLOCK_WEIGHTS, FP8_KIND
+from instep_kernels.quantization.blocks import FP8_BLOCK_WEIGHTS, FP8_KIND
 from instep_workers.loading import fp8
 from instep_workers.loading.quantized import Quantized, Weight
 

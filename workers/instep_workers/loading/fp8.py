@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from instep_kernels.blocks import FP8_BLOCK_BYTES, FP8_BLOCK_WEIGHTS
+from instep_kernels.quantization.blocks import FP8_BLOCK_BYTES, FP8_BLOCK_WEIGHTS
 
 _SCALE_BYTES = FP8_BLOCK_BYTES - FP8_BLOCK_WEIGHTS
 _CODES = torch.arange(256, dtype=torch.uint8)

@@ -9,9 +9,9 @@ from tqdm import tqdm
 
 from instep_core.checkpoint.model_files import ModelFiles, resolve_model
 from instep_core.config import EngineConfig
-from instep_kernels.blocks import BLOCK_KINDS
 from instep_kernels.cache_layers import KvLayer, StateLayer
 from instep_kernels.ops import Backend
+from instep_kernels.quantization.blocks import BLOCK_KINDS
 from instep_workers.hardware import devices, host
 from instep_workers.layers.decoder import Decoder
 from instep_workers.loading.footprint import check_fits, loaded_bytes, log_conversions
@@ -90,6 +90,6 @@ def _check_room(source: Source, config: EngineConfig, backend: Backend, ranks: R
     free_bytes = host.free_memory()
     together = sum(ranks.compare_on_host(own), Counter[str]())
     if devices.on_gpu(backend):
-        devices.check_fits_card(backend, config, most_bytes)
+        devices.check_fits_gpu(backend, config, most_bytes)
     else:
         check_fits(together, config, kernels, free_bytes)

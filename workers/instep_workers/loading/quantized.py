@@ -11,7 +11,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from instep_kernels.blocks import BLOCK_KINDS, FP8_BLOCK_BYTES, FP8_BLOCK_WEIGHTS, FP8_KIND, Blocks
+from instep_kernels.quantization.blocks import (
+    BLOCK_KINDS,
+    FP8_BLOCK_BYTES,
+    FP8_BLOCK_WEIGHTS,
+    FP8_KIND,
+    Blocks,
+)
 from instep_workers.loading import fp8
 from instep_workers.parallel.share import Cut
 

@@ -61,16 +61,16 @@ class Member(Ranks):
         self.others_ops_run = 0
         """What the other ranks have reported to rank 0. Only its growth means anything."""
 
-    def connect(self, card: Gpu, step_timeout: float | None = None) -> None:
+    def connect(self, gpu: Gpu, step_timeout: float | None = None) -> None:
         store = serve_store(self.hosts[0]) if self.rank == 0 else None
-        told = self.compare((card.device.type, store and store.port, step_timeout))
+        told = self.compare((gpu.device.type, store and store.port, step_timeout))
         if len({kind for kind, _, _ in told}) > 1:
             raise ConfigError("Some ranks have a GPU and some have none. Name one --device.")
         _, port, timeout = told[0]
         assert port and timeout, "rank 0 knows both"
         store = store or reach_store(self.hosts[0], port)
         with self.in_step():
-            self.peers = Peers(store, self.share, self.hosts[self.rank], card, timeout)
+            self.peers = Peers(store, self.share, self.hosts[self.rank], gpu, timeout)
         self._store = store
         if self.share.parts > 1:
             self.share = replace(self.share, peers=self.peers)
@@ -160,11 +160,11 @@ class Leader(Member):
         self._config, self._on_lost = config, on_lost
         self._local: LocalRanks | None = None
 
-    def gather(self, rendezvous: Rendezvous, *, spawn: bool) -> None:
-        """Waits for the other ranks. With `spawn` it starts them, on this machine."""
+    def gather(self, rendezvous: Rendezvous, *, spawn: str | None) -> None:
+        """Waits for the other ranks. If `spawn` names a main module, it starts them here."""
         config, hosts = self._config, {0: rendezvous.host}
         if spawn:
-            self._local = LocalRanks(config, rendezvous.address)
+            self._local = LocalRanks(config, rendezvous.address, spawn)
         clock = AwakeClock(longest_gap=_LONGEST_ACCEPT_SECONDS)
         deadline = clock() + rendezvous.join_timeout
         while missing := [rank for rank in range(config.ranks) if rank not in hosts]:

@@ -47,9 +47,9 @@ def reach_store(host: str, port: int) -> dist.TCPStore:
 
 class Peers(StagePeers):
     def __init__(
-        self, store: dist.Store, share: Share, host: str, card: Gpu, timeout: float
+        self, store: dist.Store, share: Share, host: str, gpu: Gpu, timeout: float
     ) -> None:
-        self._share, self._card, self._device = share, card, card.device
+        self._share, self._gpu, self._device = share, gpu, gpu.device
         self._aborting = threading.Lock()
         self._aborts: list[threading.Thread] = []
         self._timeout = timedelta(seconds=timeout)
@@ -106,7 +106,7 @@ class Peers(StagePeers):
     def close(self) -> None:
         """Closes the connections, and so fails whatever another rank waits for from this one."""
         self.abort()
-        self._card.destroy_graphs()
+        self._gpu.destroy_graphs()
         for thread in self._aborts:
             thread.join(_ABORT_SECONDS)
         self._stage = self._line = None

@@ -17,7 +17,7 @@ from instep_workers.engine.admission import Limits
 from instep_workers.engine.engine import Engine
 from instep_workers.engine.image_encoder import ImageEncoder
 from instep_workers.engine.model_runner import ModelRunner, Runner
-from instep_workers.fingerprint import engine_id
+from instep_workers.fingerprint import engine_id, source_digest
 from instep_workers.hardware import devices
 from instep_workers.hardware import host as machine
 from instep_workers.kv_cache.layout import kv_dtype_for
@@ -34,6 +34,8 @@ from instep_workers.speculation.speculator import Speculator
 from instep_workers.startup.preparation import prepare
 
 _log = logging.getLogger(__name__)
+
+_RANK_MAIN = "instep_workers.startup.rank_main"
 
 
 def start_engine(
@@ -56,10 +58,10 @@ def start_engine(
         config = _for_this_machine(config)
     leader = Leader(config, on_lost)
     try:
-        with closing(rendezvous or Rendezvous()) as place:
-            leader.gather(place, spawn=spawn)
+        with closing(rendezvous or Rendezvous()) as rendezvous:
+            leader.gather(rendezvous, spawn=_RANK_MAIN if spawn else None)
         backend = backend or _open_backend(config, leader)
-        leader.connect(_card_of(backend), place.step_timeout)
+        leader.connect(_gpu_of(backend), rendezvous.step_timeout)
         return _start(config, backend, leader)
     except BaseException as error:
         leader.close(error)
@@ -81,7 +83,7 @@ def follow(
     try:
         follower.join(address, host)
         backend = backend or _open_backend(config, follower)
-        follower.connect(_card_of(backend))
+        follower.connect(_gpu_of(backend))
         _serve(config, backend, follower)
     except ClosedError:
         follower.close()
@@ -104,17 +106,19 @@ def build_engine(
         _log.warning("The context is limited to %d tokens by the cache's size", size.max_context)
     encoder = ImageEncoder(model.vision, config.encoder_cache_memory) if model.vision else None
     runner: Runner
-    beside = ready.beside
+    target_cache = ready.target_cache
     if isinstance(ranks, Leader):
         runner = group = GroupRunner(backend, ranks, ready.stage, encoder)
         storage = replace(storage, copy_page=group.copy_page)
-        beside = replace(beside, compile=group.compile_head)
+        target_cache = replace(target_cache, compile=group.compile_head)
     else:
         runner = ModelRunner(backend, ready.stage.program, encoder)
     speculator = None
     if draft:
         speculator = Speculator(
-            draft.start(beside), fixed_depth=config.draft_tokens, drafts_per_step=size.max_drafts
+            draft.start(target_cache),
+            fixed_depth=config.draft_tokens,
+            drafts_per_step=size.max_drafts,
         )
     limits = Limits(
         vocab_size=model.vocab_size,
@@ -149,8 +153,8 @@ def _for_device(config: EngineConfig, backend: Backend) -> EngineConfig:
     return replace(config, device="cuda" if devices.on_gpu(backend) else "cpu")
 
 
-def _card_of(backend: Backend) -> Gpu:
-    return backend.card if devices.on_gpu(backend) else Gpu()
+def _gpu_of(backend: Backend) -> Gpu:
+    return backend.gpu if devices.on_gpu(backend) else Gpu()
 
 
 def _start(config: EngineConfig, backend: Backend, ranks: Ranks) -> tuple[Engine, WorkerInfo]:
@@ -180,9 +184,19 @@ def _start(config: EngineConfig, backend: Backend, ranks: Ranks) -> tuple[Engine
 
 
 def _devices(backend: Backend, loaded: LoadedModel, ranks: Ranks) -> list[object]:
-    """The last thing that the ranks tell one another, so it also says that all are ready."""
-    each = ranks.compare(devices.identity(backend, loaded))
+    """Every rank's device identity. As the last exchange of startup, it is also a barrier."""
+    each = ranks.compare(_device_identity(backend, loaded))
     return each[:1] if each.count(each[0]) == len(each) else list(each)
+
+
+def _device_identity(backend: Backend, loaded: LoadedModel) -> object:
+    """The device's part of the engine id, once the model has run a step."""
+    if not devices.on_gpu(backend):
+        return backend.kind
+    attention = backend.attention.settle(loaded.cache_layers, images=bool(loaded.model.vision))
+    # No golden bits guard a GPU's arithmetic, so any edit of its kernels counts as a change.
+    kernels = source_digest("instep_kernels.gpu")
+    return {"kind": backend.kind, "attention": attention, "kernels": kernels}
 
 
 def _serve(config: EngineConfig, backend: Backend, follower: Follower) -> None:
@@ -198,7 +212,7 @@ def _serve(config: EngineConfig, backend: Backend, follower: Follower) -> None:
         return stage.head_programs[-1]
 
     if draft:
-        draft.start(replace(ready.beside, compile=compile_head))
+        draft.start(replace(ready.target_cache, compile=compile_head))
     _devices(backend, loaded, follower)
     follower.report_progress(backend.ops_run)
     while True:

@@ -50,7 +50,7 @@ struct Matrix {
   float* row(int index) const { return data + size_t(index) * stride; }
 };
 
-// How a product of a few rows asks for its weights ahead of time. No choice changes a result.
+// How a matmul of a few rows prefetches its weights. No choice changes a result.
 enum class Fetching {
   once,    // Every line, as data that the outer caches need not keep.
   dense,   // Every line.

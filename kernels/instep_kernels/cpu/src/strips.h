@@ -1,7 +1,7 @@
 // How quantised weights lie in a panel. A strip holds 32 or 256 inputs of all 32 columns.
 //
 // Every weight is `scale * (code - kZero) + min`, with an unsigned code of 4, 5, 6 or 8 bits.
-// Members lie in the order in which a product reads them, which the CPU's prefetcher can follow.
+// Members lie in the order in which a matmul reads them, which the CPU's prefetcher can follow.
 #pragma once
 
 #include <cstdint>

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from instep_kernels.cache_layers import PAGE_TOKENS, KvLayer
 from instep_kernels.gpu.attention.library import (
-    Library,
-    Site,
+    AttentionLibrary,
+    AttentionSpec,
     UnusableError,
     causal_objection,
     installed_version,
@@ -16,11 +16,11 @@ from instep_kernels.gpu.attention.library import (
 )
 from instep_kernels.gpu.attention.pages import Pages
 
-# By the major number of the compute capability. Its kernels for other cards read no pages.
+# By the major number of the compute capability. Its kernels for other GPUs read no pages.
 _WIDEST_HEADS = {9: 256, 10: 128, 11: 128}
 
 
-class FlashAttention(Library):
+class FlashAttention(AttentionLibrary):
     def __init__(self, capability: tuple[int, int]) -> None:
         if capability[0] not in _WIDEST_HEADS:
             raise UnusableError(
@@ -34,13 +34,13 @@ class FlashAttention(Library):
             raise UnusableError(f"it cannot be imported ({summary(error)})") from error
         self._attend = flash_attn_varlen_func
 
-    def objection(self, site: Site) -> str | None:
-        if site.head_size > self._widest or site.head_size % 8:
+    def objection(self, spec: AttentionSpec) -> str | None:
+        if spec.head_size > self._widest or spec.head_size % 8:
             return f"its heads are multiples of 8, up to {self._widest}"
-        if site.window and site.window <= PAGE_TOKENS:
+        if spec.window and spec.window <= PAGE_TOKENS:
             # Such a window may hold no full page to stand for those that were given back.
             return f"its windows are longer than a page of {PAGE_TOKENS}"
-        return causal_objection(site)
+        return causal_objection(spec)
 
     def attend(self, queries: Tensor, layer: KvLayer, scale: float, pages: Pages) -> Tensor:
         result: Tensor

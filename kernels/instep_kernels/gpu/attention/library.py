@@ -1,4 +1,4 @@
-"""What a package's attention is asked, and how it answers."""
+"""The interface to third-party attention kernels."""
 
 from dataclasses import dataclass
 from importlib import metadata
@@ -12,8 +12,11 @@ from instep_kernels.gpu.attention.pages import Pages
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Site:
-    """All that decides which kernel serves a layer. No step changes any of it."""
+class AttentionSpec:
+    """An attention layer's shape and mask: all that decides which kernel serves it.
+
+    No step changes any of it.
+    """
 
     query_heads: int
     heads: int
@@ -42,13 +45,16 @@ class UnusableError(Exception):
     """The package can serve no layer here."""
 
 
-class Library(Protocol):
-    """Made from the card's compute capability, which may raise UnusableError."""
+class AttentionLibrary(Protocol):
+    """A third-party attention kernel.
+
+    Its constructor takes the GPU's compute capability, and may raise UnusableError.
+    """
 
     version: str
 
-    def objection(self, site: Site) -> str | None:
-        """Why it cannot serve the site, if it cannot."""
+    def objection(self, spec: AttentionSpec) -> str | None:
+        """Why it cannot serve such a layer, or None if it can."""
 
     def attend(self, queries: Tensor, layer: KvLayer, scale: float, pages: Pages) -> Tensor:
         """Both queries and result are [row, head, dimension], of the cache's type."""
@@ -66,12 +72,12 @@ def summary(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}"
 
 
-def causal_objection(site: Site) -> str | None:
+def causal_objection(spec: AttentionSpec) -> str | None:
     """What no package's paged attention can do."""
-    if site.dtype != torch.float16:
+    if spec.dtype != torch.float16:
         return "it cannot read a float32 cache"
-    if site.bidirectional:
+    if spec.bidirectional:
         return "it has no mask for image tokens that see one another"
-    if site.first_key or not site.sees_own:
+    if spec.first_key or not spec.sees_own:
         return "it cannot hide the first key or a query's own"
     return None

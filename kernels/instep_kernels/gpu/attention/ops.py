@@ -3,20 +3,22 @@
 from functools import cached_property
 
 from instep_kernels.cache_layers import CacheMemory, KvLayer
-from instep_kernels.gpu.attention.library import Site
+from instep_kernels.gpu.attention.library import AttentionSpec
 from instep_kernels.gpu.attention.pages import Pages
 from instep_kernels.gpu.attention.table import AttentionTable
 from instep_kernels.gpu.kernels.deferred import tensor
 from instep_kernels.gpu.kernels.fast import FastTritonOps
 from instep_kernels.gpu.kernels.ops import TritonOps
-from instep_kernels.gpu.kernels.step import Step
-from instep_kernels.gpu.padding import Shape
+from instep_kernels.gpu.kernels.step import DeviceStep
+from instep_kernels.gpu.padding import StepShape
 from instep_kernels.handles import Act
 
 
 class ExactOps(TritonOps):
+    """The batch-invariant GPU ops."""
+
     def __init__(
-        self, step: Step, cache: CacheMemory | None, shape: Shape, table: AttentionTable
+        self, step: DeviceStep, cache: CacheMemory | None, shape: StepShape, table: AttentionTable
     ) -> None:
         super().__init__(step, cache)
         self._shape, self._table = shape, table
@@ -30,7 +32,7 @@ class ExactOps(TritonOps):
     ) -> Act:
         pages, cache = self._pages, self.cache
         queries = tensor(queries, cache.kv_dtype)
-        site = Site(
+        spec = AttentionSpec(
             query_heads=queries.shape[1] // layer.head_size,
             heads=layer.heads,
             head_size=layer.head_size,
@@ -42,7 +44,7 @@ class ExactOps(TritonOps):
             encoder=layer.encoder,
             even_strides=cache.pages.stride(0) % layer.page_bytes(cache.kv_dtype) == 0,
         )
-        library = self._table.library_for(layer, site, decoding=pages.shape.longest_span == 1)
+        library = self._table.library_for(layer, spec, decoding=pages.shape.longest_span == 1)
         if library is None:
             return super().attend(queries, layer, scale, bidirectional=bidirectional)
         heads = queries.contiguous().unflatten(1, (-1, layer.head_size))
@@ -50,4 +52,4 @@ class ExactOps(TritonOps):
 
 
 class FastOps(ExactOps, FastTritonOps):
-    pass
+    """The GPU ops of `--numerics fast`."""

@@ -1,6 +1,6 @@
 """The cache and a step's page tables, in the forms that other packages read.
 
-Tables are built on the card, so that a graph builds them anew in each replay.
+Tables are built on the GPU, so that a graph builds them anew in each replay.
 """
 
 from functools import cached_property
@@ -10,12 +10,14 @@ from torch import Tensor
 
 from instep_kernels.cache_layers import CacheMemory, KvLayer
 from instep_kernels.gpu.kernels.cache import kv_views
-from instep_kernels.gpu.kernels.step import Step
-from instep_kernels.gpu.padding import Shape
+from instep_kernels.gpu.kernels.step import DeviceStep
+from instep_kernels.gpu.padding import StepShape
 
 
 class Pages:
-    def __init__(self, step: Step, shape: Shape, cache: CacheMemory) -> None:
+    """One step's paged KV cache and block tables, as attention libraries take them."""
+
+    def __init__(self, step: DeviceStep, shape: StepShape, cache: CacheMemory) -> None:
         self.step, self.shape, self.cache = step, shape, cache
         self._tables: dict[int, Tensor] = {}
 

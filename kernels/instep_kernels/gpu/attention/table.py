@@ -11,62 +11,67 @@ from instep_core.config import Attention, Numerics
 from instep_core.errors import ConfigError
 from instep_kernels.cache_layers import CacheLayer, KvLayer
 from instep_kernels.gpu.attention.flash import FlashAttention
-from instep_kernels.gpu.attention.library import Library, Site, UnusableError
+from instep_kernels.gpu.attention.library import AttentionLibrary, AttentionSpec, UnusableError
 from instep_kernels.gpu.attention.xformers import XformersDecoding, XformersEncoder
 
 _log = logging.getLogger(__name__)
 
 Role = Literal["paged", "decoding", "encoder"]
-Trial = Callable[[Library, Site, Role], str | None]
-"""Runs a library at a site, and says what went wrong."""
+StartupCheck = Callable[[AttentionLibrary, AttentionSpec, Role], str | None]
+"""Runs a library on a kind of layer, and says what went wrong."""
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class LibraryEntry:
+    """The library that may serve one role, and when it is allowed to."""
+
     package: Attention
-    open: Callable[[tuple[int, int]], Library]
+    open: Callable[[tuple[int, int]], AttentionLibrary]
     allowed_by: tuple[Attention, ...]
     """The values of `--attention` that leave it in use."""
     otherwise: str = "triton"
     exact: bool = True
 
 
-TABLE: Mapping[Role, Entry] = {
-    "paged": Entry("flash-attn", FlashAttention, ("auto", "flash-attn")),
-    "decoding": Entry(
+TABLE: Mapping[Role, LibraryEntry] = {
+    "paged": LibraryEntry("flash-attn", FlashAttention, ("auto", "flash-attn")),
+    "decoding": LibraryEntry(
         "xformers", XformersDecoding, ("auto", "xformers"), "the paged kernel", exact=False
     ),
-    "encoder": Entry("xformers", XformersEncoder, ("auto", "xformers", "flash-attn")),
+    "encoder": LibraryEntry("xformers", XformersEncoder, ("auto", "xformers", "flash-attn")),
 }
 # An encoder's own shape is met with the first image, long after the fingerprint is made.
-ANY_ENCODER = Site(
+ANY_ENCODER = AttentionSpec(
     query_heads=4, heads=4, head_size=64, dtype=torch.float32, bidirectional=True, encoder=True
 )
 
 
 class AttentionTable:
-    """A site's kernel is chosen when a step first reaches it, and never changes."""
+    """The choice of attention kernel for each kind of layer.
+
+    A kernel is chosen when a step first reaches such a layer, and never changes.
+    """
 
     def __init__(
         self,
         capability: tuple[int, int] | None,
-        trial: Trial,
+        check: StartupCheck,
         forced: Attention,
         numerics: Numerics,
-        table: Mapping[Role, Entry] = TABLE,
+        table: Mapping[Role, LibraryEntry] = TABLE,
     ) -> None:
         if forced == "xformers" and numerics == "exact":
             raise ConfigError(
                 "--attention xformers cannot serve exact numerics, since its paged kernel takes "
                 "only decoding steps. Add --numerics fast, or leave --attention out."
             )
-        self._trial, self._forced = trial, forced
+        self._check, self._forced = check, forced
         self._entries = {r: e for r, e in table.items() if e.exact or numerics == "fast"}
-        self._libraries: dict[Role, Library] = {}
+        self._libraries: dict[Role, AttentionLibrary] = {}
         self._absences: dict[Role, str] = {}
-        self._objections: dict[tuple[Role, Site], str | None] = {}
-        self._failures: list[tuple[Attention, Site]] = []
-        self._sites: dict[KvLayer, Site] = {}
+        self._objections: dict[tuple[Role, AttentionSpec], str | None] = {}
+        self._failures: list[tuple[Attention, AttentionSpec]] = []
+        self._specs: dict[KvLayer, AttentionSpec] = {}
         for role, entry in self._entries.items():
             try:
                 if forced not in entry.allowed_by:
@@ -87,28 +92,30 @@ class AttentionTable:
     def needs_even_strides(self) -> bool:
         return "decoding" in self._libraries
 
-    def library_for(self, layer: KvLayer, site: Site, *, decoding: bool) -> Library | None:
+    def library_for(
+        self, layer: KvLayer, spec: AttentionSpec, *, decoding: bool
+    ) -> AttentionLibrary | None:
         """None stands for our own kernel."""
-        if site.encoder:
-            # Whatever serves it must follow from the fingerprint, so it gets no trial of its own.
+        if spec.encoder:
+            # Whatever serves it must follow from the fingerprint, so it gets no check of its own.
             library = (
                 None if self._objection("encoder", ANY_ENCODER) else self._libraries["encoder"]
             )
-            return library if library and not library.objection(site) else None
-        self._sites.setdefault(layer, site)
+            return library if library and not library.objection(spec) else None
+        self._specs.setdefault(layer, spec)
         # Both are settled in the first step, which no graph is capturing.
-        able = [role for role in self._paged_roles if not self._objection(role, site)]
+        able = [role for role in self._paged_roles if not self._objection(role, spec)]
         if decoding and "decoding" in able:
             return self._libraries["decoding"]
         return self._libraries["paged"] if "paged" in able else None
 
     def settle(self, layers: Collection[CacheLayer], *, images: bool) -> object:
         """What decides the choices, for the fingerprint, once a step has reached these layers."""
-        for layer, site in self._sites.items():
+        for layer, spec in self._specs.items():
             if layer in layers:
                 for role in self._paged_roles:
                     self._refuse_if_forced(
-                        role, f"this model's {site}", self._objection(role, site)
+                        role, f"this model's {spec}", self._objection(role, spec)
                     )
         if images:
             self._refuse_if_forced("encoder", "images", self._objection("encoder", ANY_ENCODER))
@@ -117,9 +124,9 @@ class AttentionTable:
             role: self._libraries[role].version for role in roles if role in self._libraries
         }
         # What serves only a drafter can change no answer.
-        own = {site for layer, site in self._sites.items() if layer in layers}
-        foreign = set(self._sites.values()) - own
-        failed = (f"{name} for {site}" for name, site in self._failures if site not in foreign)
+        own = {spec for layer, spec in self._specs.items() if layer in layers}
+        foreign = set(self._specs.values()) - own
+        failed = (f"{name} for {spec}" for name, spec in self._failures if spec not in foreign)
         return {"packages": versions, "failed": sorted(failed)}
 
     @property
@@ -133,18 +140,18 @@ class AttentionTable:
                 "use --attention triton."
             )
 
-    def _objection(self, role: Role, site: Site) -> str | None:
-        if (role, site) not in self._objections:
-            self._objections[role, site] = self._examine(role, site)
-        return self._objections[role, site]
+    def _objection(self, role: Role, spec: AttentionSpec) -> str | None:
+        if (role, spec) not in self._objections:
+            self._objections[role, spec] = self._examine(role, spec)
+        return self._objections[role, spec]
 
-    def _examine(self, role: Role, site: Site) -> str | None:
+    def _examine(self, role: Role, spec: AttentionSpec) -> str | None:
         entry, library, level = self._entries[role], self._libraries.get(role), logging.INFO
-        objection = library.objection(site) if library else self._absences[role]
-        if library and not objection and (objection := self._trial(library, site, role)):
-            self._failures.append((entry.package, site))
+        objection = library.objection(spec) if library else self._absences[role]
+        if library and not objection and (objection := self._check(library, spec, role)):
+            self._failures.append((entry.package, spec))
             level = logging.WARNING
-        subject = "image encoders" if site.encoder else f"{site} ({role})"
+        subject = "image encoders" if spec.encoder else f"{spec} ({role})"
         if library and not objection:
             choice = f"{entry.package} {library.version}, which passed its start-up check"
         else:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from instep_kernels.cache_layers import PAGE_TOKENS, KvLayer
 from instep_kernels.gpu.attention.library import (
-    Library,
-    Site,
+    AttentionLibrary,
+    AttentionSpec,
     UnusableError,
     causal_objection,
     installed_version,
@@ -28,7 +28,7 @@ def import_attention() -> Any:
     # It takes any `flash_attn` for version 2, and then fails on version 4. None hides a package.
     modules: dict[str, Any] = sys.modules
     flash, modules["flash_attn"] = modules.get("flash_attn"), None
-    # Its extension needs CUDA 12, and PyPI's torch has 13. It then warns and refuses every card,
+    # Its extension needs CUDA 12, and PyPI's torch has 13. It then warns and refuses every GPU,
     # though neither of our kernels is in the extension: one is torch's, and the other Triton.
     log = logging.getLogger("xformers")
     disabled, log.disabled = log.disabled, True
@@ -45,16 +45,16 @@ def import_attention() -> Any:
     return fmha
 
 
-class XformersEncoder(Library):
+class XformersEncoder(AttentionLibrary):
     def __init__(self, capability: tuple[int, int]) -> None:
         if capability > _NEWEST_FOR_ENCODERS:
             raise UnusableError("its float32 kernel ends at compute capability 9.0")
         self.version = installed_version("xformers")
         self._fmha = import_attention()
 
-    def objection(self, site: Site) -> str | None:
-        alignment = 16 // site.dtype.itemsize
-        return f"its heads are multiples of {alignment}" if site.head_size % alignment else None
+    def objection(self, spec: AttentionSpec) -> str | None:
+        alignment = 16 // spec.dtype.itemsize
+        return f"its heads are multiples of {alignment}" if spec.head_size % alignment else None
 
     def attend(self, queries: Tensor, layer: KvLayer, scale: float, pages: Pages) -> Tensor:
         rows, query_heads, _ = queries.shape
@@ -74,7 +74,7 @@ class XformersEncoder(Library):
         return result[0]
 
 
-class XformersDecoding(Library):
+class XformersDecoding(AttentionLibrary):
     """For steps with one row in each span. Its splits, and so its bits, vary with the batch."""
 
     def __init__(self, capability: tuple[int, int]) -> None:
@@ -88,14 +88,14 @@ class XformersDecoding(Library):
         # A block of keys may not cross a page.
         self._op = type("ShortBlocks", (self._fmha.triton_splitk.FwOp,), {"BLOCK_N": PAGE_TOKENS})
 
-    def objection(self, site: Site) -> str | None:
-        if site.head_size not in _DECODING_HEADS:
+    def objection(self, spec: AttentionSpec) -> str | None:
+        if spec.head_size not in _DECODING_HEADS:
             return "its heads are powers of two, from 16 to 512"
-        if site.window:
+        if spec.window:
             return "it has no window over pages"
-        if not site.even_strides:
+        if not spec.even_strides:
             return "it needs layers that take equal shares of a page"
-        return causal_objection(site)
+        return causal_objection(spec)
 
     def attend(self, queries: Tensor, layer: KvLayer, scale: float, pages: Pages) -> Tensor:
         grouped = queries.unflatten(1, (layer.heads, -1))[None]

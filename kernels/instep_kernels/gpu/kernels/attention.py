@@ -17,7 +17,7 @@ from instep_kernels.cache_layers import CacheMemory, KvLayer
 from instep_kernels.gpu.kernels.arithmetic import dot
 from instep_kernels.gpu.kernels.cache import PAGE, kv_share, page_tables
 from instep_kernels.gpu.kernels.launch import kernel, launch, power_of_two
-from instep_kernels.gpu.kernels.step import Step
+from instep_kernels.gpu.kernels.step import DeviceStep
 
 WIDEST_HEAD = 512
 _MAX_PARTS = 16
@@ -137,7 +137,7 @@ def _tile_for(dtype: torch.dtype, columns: int) -> _Tile:
 
 
 def attend(
-    step: Step,
+    step: DeviceStep,
     cache: CacheMemory,
     layer: KvLayer,
     queries: Tensor,

@@ -20,7 +20,7 @@ from instep_kernels.gpu.kernels.deferred import Deferred, tensor
 from instep_kernels.gpu.kernels.launch import kernel, launch, power_of_two, rows_beside, tiles
 from instep_kernels.gpu.kernels.pointwise import launch_over, own_tile, stride_of
 from instep_kernels.gpu.kernels.rotary import Rotated, rotated
-from instep_kernels.gpu.kernels.step import Step
+from instep_kernels.gpu.kernels.step import DeviceStep
 
 PAGE = tl.constexpr(PAGE_TOKENS)
 
@@ -46,7 +46,7 @@ def state_share(cache: CacheMemory, layer: StateLayer, size: int) -> Tensor:
     return cache.states[:, offset : offset + 4 * size].view(torch.float32)
 
 
-def page_tables(step: Step, cache: CacheMemory, layer: PagedLayer) -> tuple[Any, ...]:
+def page_tables(step: DeviceStep, cache: CacheMemory, layer: PagedLayer) -> tuple[Any, ...]:
     """A kernel's `pages`, `page_starts`, `groups` and `group`."""
     group = cache.kv_places[layer].group
     if group >= step.groups:
@@ -91,7 +91,7 @@ def write_kv(
 
 
 def store_kv(
-    step: Step, cache: CacheMemory, layer: KvLayer, keys: Tensor | Deferred, values: Tensor
+    step: DeviceStep, cache: CacheMemory, layer: KvLayer, keys: Tensor | Deferred, values: Tensor
 ) -> None:
     angles, axes, pairs = None, 0, 0
     if isinstance(keys, Rotated) and keys.head_size == layer.head_size:
@@ -135,8 +135,8 @@ def move_rows(
         tl.store(own, tl.where(kept, widen(tl.load(place, real & kept)), 0.0), real)
 
 
-def exchange_rows(
-    step: Step, cache: CacheMemory, layer: RowLayer, x: Tensor, *, stores: bool
+def access_rows(
+    step: DeviceStep, cache: CacheMemory, layer: RowLayer, x: Tensor, *, stores: bool
 ) -> None:
     _check_shapes(step, layer.width, x)
     offset = cache.kv_places[layer].offset
@@ -151,7 +151,7 @@ def exchange_rows(
     )
 
 
-def _check_shapes(step: Step, width: int, *stored: Tensor) -> None:
+def _check_shapes(step: DeviceStep, width: int, *stored: Tensor) -> None:
     for x in stored:
         if x.shape != (step.rows, width):
             raise ValueError(f"Cannot store {list(x.shape)}; expected [{step.rows}, {width}].")

@@ -8,7 +8,7 @@ from instep_kernels.gpu.kernels.arithmetic import activated
 from instep_kernels.gpu.kernels.cache import state_share
 from instep_kernels.gpu.kernels.launch import kernel
 from instep_kernels.gpu.kernels.pointwise import launch_over, own_tile
-from instep_kernels.gpu.kernels.step import Step
+from instep_kernels.gpu.kernels.step import DeviceStep
 from instep_kernels.mixer_ops import Convolution
 
 
@@ -44,7 +44,7 @@ def convolve_rows(
     tl.store(out + row * WIDTH + column, activated(total, ACTIVATION), real)
 
 
-def convolve(step: Step, cache: CacheMemory, x: Tensor, layer: Convolution) -> Tensor:
+def convolve(step: DeviceStep, cache: CacheMemory, x: Tensor, layer: Convolution) -> Tensor:
     width = x.shape[1]
     states, out = state_share(cache, layer.state, len(layer.taps) - width), x.new_empty(x.shape)
     if len(layer.taps) % width:

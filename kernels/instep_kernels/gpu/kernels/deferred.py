@@ -12,7 +12,7 @@ from instep_kernels.gpu.kernels.pointwise import pointwise
 
 
 class Deferred(ABC):
-    """A function of `x` and other finished tensors, with the shape of `x`."""
+    """A lazy activation: a function of `x` and other finished tensors, with the shape of `x`."""
 
     def __init__(self, x: Tensor) -> None:
         self.x = x

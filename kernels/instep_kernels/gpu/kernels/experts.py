@@ -1,4 +1,4 @@
-"""Grouped expert products. A visit is one row's use of one expert: `row * chosen + rank`."""
+"""Grouped expert matmuls. A visit is one row's use of one expert: `row * chosen + rank`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,10 +9,10 @@ from torch import Tensor
 
 from instep_kernels.gpu.kernels.deferred import Deferred, Pointwise
 from instep_kernels.gpu.kernels.launch import kernel, launch, power_of_two, tiles
+from instep_kernels.gpu.kernels.matmul import multiply_tile, operand_for, tile_for
 from instep_kernels.gpu.kernels.pointwise import launch_over, own_tile
-from instep_kernels.gpu.kernels.products import multiply_tile, operand_for, tile_for
 from instep_kernels.gpu.kernels.stacks import kind_of, stack_of
-from instep_kernels.gpu.kernels.weights import Packed
+from instep_kernels.gpu.kernels.weights import PackedWeight
 from instep_kernels.mixer_ops import ExpertWeights
 
 _SCANNED = tl.constexpr(1024)
@@ -80,7 +80,7 @@ class _Visits:
     rows: int
     chosen: int
 
-    def multiply(self, x: Tensor | Deferred, *layers: Sequence[Packed]) -> Tensor:
+    def multiply(self, x: Tensor | Deferred, *layers: Sequence[PackedWeight]) -> Tensor:
         """Each visit's row times its expert's weight in each of the layers, side by side."""
         first, experts, visits = layers[0][0], len(self.counts), self.rows * self.chosen
         operand = operand_for(x, first)

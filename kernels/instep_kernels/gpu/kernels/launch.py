@@ -30,7 +30,7 @@ class Launch:
         if not INTERPRETED:
             self.kernel[self.grid](*self.arguments, **self.options)
             return
-        # A card computes on padding without complaint.
+        # A GPU computes on padding without complaint.
         with np.errstate(all="ignore"):
             self.kernel[self.grid](*self.arguments, **self.options)
 

@@ -1,4 +1,4 @@
-"""Each op, as launches that neither wait for the card nor read from it."""
+"""Each op, as launches that neither wait for the GPU nor read from it."""
 
 from collections.abc import Sequence
 
@@ -7,29 +7,29 @@ from torch import Tensor
 
 from instep_kernels.cache_layers import CacheMemory, KvLayer, RowLayer
 from instep_kernels.gpu.kernels import attention, recurrences
-from instep_kernels.gpu.kernels.cache import exchange_rows, store_kv
+from instep_kernels.gpu.kernels.cache import access_rows, store_kv
 from instep_kernels.gpu.kernels.convolution import convolve
 from instep_kernels.gpu.kernels.deferred import Pointwise, Sum, tensor
 from instep_kernels.gpu.kernels.experts import mix_experts
+from instep_kernels.gpu.kernels.matmul import project
 from instep_kernels.gpu.kernels.norms import Normed
 from instep_kernels.gpu.kernels.pointwise import copy
-from instep_kernels.gpu.kernels.products import project
 from instep_kernels.gpu.kernels.rotary import Rotated, rotary_angles
 from instep_kernels.gpu.kernels.routing import route
-from instep_kernels.gpu.kernels.step import Step
+from instep_kernels.gpu.kernels.step import DeviceStep
 from instep_kernels.gpu.kernels.unpacking import embed
-from instep_kernels.gpu.kernels.weights import Packed
+from instep_kernels.gpu.kernels.weights import PackedWeight
 from instep_kernels.handles import Act, Activation
 from instep_kernels.mixer_ops import Convolution, ExpertWeights, GatedDelta, Mamba2, Routing
-from instep_kernels.ops import Ops, Transfer
+from instep_kernels.ops import Collective, Ops
 
 
 class TritonOps(Ops):
-    """An `Act` is a float32 tensor or a `Deferred`."""
+    """`Ops` as Triton launches. An `Act` is a float32 tensor or a `Deferred`."""
 
     splits_attention = False
 
-    def __init__(self, step: Step, cache: CacheMemory | None) -> None:
+    def __init__(self, step: DeviceStep, cache: CacheMemory | None) -> None:
         self.step = step
         self._memory = cache
 
@@ -41,10 +41,10 @@ class TritonOps(Ops):
     def input(self, index: int, width: int) -> Act:
         return self.step.inputs[index].view(self.step.rows, width)
 
-    def embed(self, table: Packed, first: int | None = None) -> Act:
+    def embed(self, table: PackedWeight, first: int | None = None) -> Act:
         return embed(table, self.step.tokens, first or 0)
 
-    def project(self, x: Act, *weights: Packed) -> Sequence[Act]:
+    def project(self, x: Act, *weights: PackedWeight) -> Sequence[Act]:
         return project(x, weights)
 
     def columns(self, x: Act, first: int, count: int) -> Act:
@@ -114,19 +114,19 @@ class TritonOps(Ops):
         )
 
     def store_rows(self, x: Act, layer: RowLayer) -> None:
-        exchange_rows(self.step, self.cache, layer, tensor(x), stores=True)
+        access_rows(self.step, self.cache, layer, tensor(x), stores=True)
 
     def previous_rows(self, layer: RowLayer) -> Act:
         out = self._empty(self.step.rows, layer.width)
-        exchange_rows(self.step, self.cache, layer, out, stores=False)
+        access_rows(self.step, self.cache, layer, out, stores=False)
         return out
 
     def select_outputs(self, x: Act) -> Act:
         source, outputs = tensor(x), self.step.outputs
         return copy(self._empty(len(outputs), source.shape[1]), source, outputs)
 
-    def exchange(self, x: Act | None, width: int, transfer: Transfer) -> Act:
-        return transfer(self._empty(self.step.rows, 0) if x is None else tensor(x)).contiguous()
+    def communicate(self, x: Act | None, width: int, collective: Collective) -> Act:
+        return collective(self._empty(self.step.rows, 0) if x is None else tensor(x)).contiguous()
 
     def convolve(self, x: Act, layer: Convolution) -> Act:
         return convolve(self.step, self.cache, tensor(x), layer)

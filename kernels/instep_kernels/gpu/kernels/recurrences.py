@@ -15,7 +15,7 @@ from instep_kernels.cache_layers import CacheMemory, StateLayer
 from instep_kernels.gpu.kernels.arithmetic import clamped, sigmoid, softplus
 from instep_kernels.gpu.kernels.cache import state_share
 from instep_kernels.gpu.kernels.launch import kernel, launch, power_of_two, tiles
-from instep_kernels.gpu.kernels.step import Step
+from instep_kernels.gpu.kernels.step import DeviceStep
 from instep_kernels.mixer_ops import GatedDelta, Mamba2
 
 _STATE_TILE = 1024
@@ -122,7 +122,7 @@ def scan_gated_delta(
 
 def _scan(
     kernel: Any,
-    step: Step,
+    step: DeviceStep,
     cache: CacheMemory,
     state: StateLayer,
     shape: tuple[int, int, int],
@@ -164,7 +164,7 @@ def _shape(
 
 
 def mamba2(
-    step: Step, cache: CacheMemory, x: Tensor, b: Tensor, c: Tensor, dt: Tensor, layer: Mamba2
+    step: DeviceStep, cache: CacheMemory, x: Tensor, b: Tensor, c: Tensor, dt: Tensor, layer: Mamba2
 ) -> Tensor:
     shape = _shape(x, (b, c), dt, layer.groups)
     return _scan(
@@ -176,7 +176,7 @@ def mamba2(
 
 
 def gated_delta(
-    step: Step, cache: CacheMemory, inputs: tuple[Tensor, ...], layer: GatedDelta
+    step: DeviceStep, cache: CacheMemory, inputs: tuple[Tensor, ...], layer: GatedDelta
 ) -> Tensor:
     queries, keys, values, dt, _ = inputs
     shape = _shape(values, (queries, keys), dt, layer.key_heads)

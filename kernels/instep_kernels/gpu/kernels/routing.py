@@ -1,4 +1,4 @@
-"""Picks each row's experts."""
+"""Selects each row's experts."""
 
 import triton
 import triton.language as tl
@@ -32,7 +32,7 @@ def _in_best_groups(merits, ids, SIZE: tl.constexpr, CHOSEN: tl.constexpr, GROUP
 
 
 @kernel
-def pick_experts(
+def select_experts(
     out, logits, logit_stride, selection_bias, expert_scales, scale,
     EXPERTS: tl.constexpr, CHOSEN: tl.constexpr, SOFTMAX: tl.constexpr, RENORMALIZE: tl.constexpr,
     GROUP_SIZE: tl.constexpr, CHOSEN_GROUPS: tl.constexpr, GROUPS: tl.constexpr,
@@ -58,14 +58,14 @@ def pick_experts(
     for rank in range(CHOSEN):
         _, best = _best(merits, real & (ranks == CHOSEN), ids)
         ranks = tl.where(ids == best, rank, ranks)
-    picked = ranks < CHOSEN
+    selected = ranks < CHOSEN
     if RENORMALIZE:
-        scores /= unordered_sum(tl.where(picked, scores, 0.0)) + 1e-20
+        scores /= unordered_sum(tl.where(selected, scores, 0.0)) + 1e-20
     if expert_scales is not None:
         scores *= tl.load(expert_scales + ids, real, 0.0)
     place = out + row * (2 * CHOSEN) + ranks
-    tl.store(place, ids.to(tl.float32), picked)
-    tl.store(place + CHOSEN, scores * scale, picked)
+    tl.store(place, ids.to(tl.float32), selected)
+    tl.store(place + CHOSEN, scores * scale, selected)
 
 
 def route(logits: Tensor, routing: Routing) -> Tensor:
@@ -75,13 +75,13 @@ def route(logits: Tensor, routing: Routing) -> Tensor:
     size = experts // routing.groups
     open_experts = min(routing.chosen_groups * size, experts)
     if not 0 < routing.chosen <= open_experts:
-        raise ValueError(f"Cannot pick {routing.chosen} experts; expected 1 to {open_experts}.")
+        raise ValueError(f"Cannot select {routing.chosen} experts; expected 1 to {open_experts}.")
     for values in (routing.selection_bias, routing.expert_scales):
         if values is not None and len(values) != experts:
             raise ValueError(f"A router has {len(values)} values; expected one for each expert.")
     out, columns = logits.new_empty(rows, 2 * routing.chosen), power_of_two(experts)
     launch(
-        pick_experts,
+        select_experts,
         (rows,),
         *(out, logits, logits.stride(0), routing.selection_bias, routing.expert_scales),
         float(routing.scale),

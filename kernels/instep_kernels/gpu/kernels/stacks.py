@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from instep_kernels.gpu.kernels.weights import Packed
+from instep_kernels.gpu.kernels.weights import PackedWeight
 
 
 @dataclass(frozen=True, slots=True)
 class Stack:
+    """An address table over several weights, for one fused matmul."""
+
     table: Tensor
     """int64. For each tile of outputs: how far its weights and its biases lie from those of the
     first weight, its first column in the result, and its number of columns."""
@@ -23,15 +25,15 @@ class Stack:
     """What the table points to."""
 
 
-def kind_of(weight: Packed) -> tuple[object, ...]:
+def kind_of(weight: PackedWeight) -> tuple[object, ...]:
     """Weights of one kind can share a stack."""
     return weight.format, weight.data.dtype, weight.bias is None
 
 
-def stack_of(weights: Sequence[Packed], tile: int, sets: int = 1) -> Stack:
+def stack_of(weights: Sequence[PackedWeight], tile: int, sets: int = 1) -> Stack:
     """The weights side by side, or as equal `sets` of them that each start at column zero.
 
-    Only the first call copies anything to the card.
+    Only the first call copies anything to the GPU.
     """
     key = tile, sets, *(id(weight.data) for weight in weights)
     known = weights[0].stacks
@@ -41,7 +43,7 @@ def stack_of(weights: Sequence[Packed], tile: int, sets: int = 1) -> Stack:
     return stack
 
 
-def _build(weights: Sequence[Packed], tile: int, beside: int) -> Stack:
+def _build(weights: Sequence[PackedWeight], tile: int, beside: int) -> Stack:
     first, entries, column = weights[0], [], 0
     for index, weight in enumerate(weights):
         if kind_of(weight) != kind_of(first) or weight.outputs != weights[index % beside].outputs:

@@ -9,8 +9,10 @@ NO_IMAGE = -1
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Step:
-    """Contiguous tensors on the device, int32 unless said otherwise, and named as in `Batch`.
+class DeviceStep:
+    """One step's `Batch`, padded and on the device.
+
+    Contiguous tensors on the device, int32 unless said otherwise, and named as in `Batch`.
 
     Only the lengths of `tokens`, `span_starts` and `outputs` shape a launch. Padding follows the
     real entries. It writes to no cache, and its results are arbitrary, perhaps NaN.

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from instep_kernels.gpu.kernels.arithmetic import widen
 from instep_kernels.gpu.kernels.launch import kernel, launch, tiles
-from instep_kernels.gpu.kernels.weights import Packed
+from instep_kernels.gpu.kernels.weights import PackedWeight
 
 _EMBEDDED_ROWS = 16
 
@@ -90,7 +90,7 @@ def look_up(out, table, tokens, first, count, rows, FORMAT: tl.constexpr, ROWS: 
     tl.store(out + row * FORMAT.inputs + column, tl.where(known, values, 0.0), real)
 
 
-def embed(table: Packed, tokens: Tensor, first: int) -> Tensor:
+def embed(table: PackedWeight, tokens: Tensor, first: int) -> Tensor:
     rows = len(tokens)
     out = tokens.new_empty(rows, table.inputs, dtype=torch.float32)
     grid = tiles(rows, _EMBEDDED_ROWS), tiles(table.inputs, table.format.depth)

@@ -1,4 +1,4 @@
-"""Weights as they lie on the card.
+"""Weights as they lie on the GPU.
 
 A quantised row keeps its codes and scales, but sorts them into planes, so that one kernel reads
 every kind with wide, aligned loads.
@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from instep_core.config import Quantization
-from instep_kernels.blocks import Blocks
-from instep_kernels.codes import SCHEMES, Codes, Scheme, quantize_q8, read_blocks
 from instep_kernels.gpu.kernels.launch import tiles
+from instep_kernels.quantization.blocks import Blocks
+from instep_kernels.quantization.codes import SCHEMES, Codes, Scheme, quantize_q8, read_blocks
 
 _QUANTISED_DEPTH = 128
 _ALIGNMENT = 16
@@ -23,7 +23,7 @@ _WEIGHTS_AT_ONCE = 1 << 24
 
 @dataclass(frozen=True, slots=True)
 class Format:
-    """All that a kernel is compiled for. The terms are those of `Codes`."""
+    """A packed weight's layout, which a kernel is compiled for. The terms are those of `Codes`."""
 
     inputs: int
     depth: int
@@ -46,13 +46,15 @@ class Format:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Packed:
+class PackedWeight:
+    """A weight matrix and its bias, in the layout that the kernels read."""
+
     data: Tensor
     """A row for each output: floats, or uint8 planes."""
     bias: Tensor | None
     format: Format
     stacks: dict[Any, Any] = field(default_factory=dict)
-    """The address tables of the products that start with this weight."""
+    """The address tables of the matmuls that start with this weight."""
 
     @property
     def outputs(self) -> int:
@@ -64,7 +66,7 @@ class Packed:
 
     @property
     def operand(self) -> torch.dtype:
-        """What both sides of a product are rounded to."""
+        """What both sides of a matmul are rounded to."""
         return torch.bfloat16 if self.format.low_bits else self.data.dtype
 
 
@@ -73,7 +75,7 @@ def pack(
     bias: Tensor | None,
     quantize: Quantization | None,
     device: torch.device,
-) -> Packed:
+) -> PackedWeight:
     outputs, inputs = weight.shape
     if bias is not None:
         if bias.numel() != outputs:
@@ -100,12 +102,14 @@ def pack(
             lambda some: quantize_q8(floats[some].to(device)),
         )
     data = torch.empty(outputs, inputs, dtype=floats.dtype, device=device).copy_(floats)
-    return Packed(data, bias, Format(inputs, 32 if data.dtype == torch.float32 else 64, inputs))
+    return PackedWeight(
+        data, bias, Format(inputs, 32 if data.dtype == torch.float32 else 64, inputs)
+    )
 
 
 def _quantised(
     scheme: Scheme, shape: tuple[int, int], bias: Tensor | None, read: Callable[[slice], Codes]
-) -> Packed:
+) -> PackedWeight:
     outputs, inputs = shape
     low_bits = 8 if scheme.bits == 8 else 4
     high_bits = scheme.bits - low_bits
@@ -135,7 +139,7 @@ def _quantised(
         group=scheme.group,
         **starts,
     )
-    return Packed(data, bias, layout)
+    return PackedWeight(data, bias, layout)
 
 
 def _planes(parts: Codes, low_bits: int, high_bits: int) -> dict[str, Tensor]:

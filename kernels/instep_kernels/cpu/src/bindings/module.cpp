@@ -43,7 +43,7 @@ std::vector<Rows> run(nb::pointer_and_handle<Program> program, Device& device, n
 }
 
 // Calls `fill(x, result)` in every step, with views that last only as long as the call.
-Tensor exchange(Program& program, std::optional<Tensor> x, int width, nb::callable fill) {
+Tensor communicate(Program& program, std::optional<Tensor> x, int width, nb::callable fill) {
   const Tensor result = program.new_tensor(width, x ? x->rows : RowSet::tokens);
   const Tensor given = x.value_or(Tensor{result.value, 0, 0, result.rows});
   // Copying or dropping a Python object needs the GIL, and a shared pointer does neither.
@@ -83,7 +83,7 @@ NB_MODULE(_native, module) {
 
   nb::class_<Program> program(module, "Program");
   program.def(nb::init<>()).def("finish", &Program::finish).def("run", &run);
-  program.def("exchange", &instep::exchange, "x"_a.none(), "width"_a, "fill"_a);
+  program.def("communicate", &instep::communicate, "x"_a.none(), "width"_a, "fill"_a);
   bind_weights(module);
   bind_dense_ops(module, program);
   bind_mixer_ops(module, program);

@@ -5,46 +5,46 @@
 namespace instep {
 namespace {
 
-Draw read_draw(nb::handle source) {
-  Draw draw;
+SampleRequest read_request(nb::handle source) {
+  SampleRequest request;
   const auto read = [&]<class T>(const char* name, T& field) {
     const nb::object value = source.attr(name);
     if (!value.is_none()) field = nb::cast<T>(value);
   };
-  read("noise_key", draw.noise_key);
-  read("temperature", draw.temperature);
-  read("top_k", draw.top_k);
-  read("top_p", draw.top_p);
-  read("min_p", draw.min_p);
-  read("presence_penalty", draw.presence_penalty);
-  read("frequency_penalty", draw.frequency_penalty);
-  read("repetition_penalty", draw.repetition_penalty);
-  read("logit_bias", draw.logit_bias);
-  read("prompt", draw.prompt);
-  read("answer", draw.answer);
-  // The draw keeps its array alive, so the array may not be converted.
+  read("noise_key", request.noise_key);
+  read("temperature", request.temperature);
+  read("top_k", request.top_k);
+  read("top_p", request.top_p);
+  read("min_p", request.min_p);
+  read("presence_penalty", request.presence_penalty);
+  read("frequency_penalty", request.frequency_penalty);
+  read("repetition_penalty", request.repetition_penalty);
+  read("logit_bias", request.logit_bias);
+  read("prompt", request.prompt);
+  read("answer", request.answer);
+  // The request keeps its array alive, so the array may not be converted.
   if (const nb::object allowed = source.attr("allowed"); !allowed.is_none()) {
-    draw.allowed = view(nb::cast<Array<const int32_t>>(allowed, false));
+    request.allowed = view(nb::cast<Array<const int32_t>>(allowed, false));
   }
-  read("given", draw.given);
-  read("alternatives", draw.alternatives);
-  return draw;
+  read("given", request.given);
+  read("alternatives", request.alternatives);
+  return request;
 }
 
 nb::list sample_rows(Device& device,
                      nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu> logits,
                      nb::iterable sources) {
-  std::vector<Draw> draws;
-  for (nb::handle source : sources) draws.push_back(read_draw(source));
+  std::vector<SampleRequest> requests;
+  for (nb::handle source : sources) requests.push_back(read_request(source));
   const int width = int(logits.shape(1));
-  std::vector<Pick> picks;
+  std::vector<SampledToken> sampled;
   {
     nb::gil_scoped_release released;
-    picks = sample(device, {logits.data(), int(logits.shape(0)), width, width}, draws);
+    sampled = sample(device, {logits.data(), int(logits.shape(0)), width, width}, requests);
   }
   nb::list results;
-  for (const Pick& pick : picks)
-    results.append(nb::make_tuple(pick.token, pick.logprob, pick.alternatives));
+  for (const SampledToken& each : sampled)
+    results.append(nb::make_tuple(each.token, each.logprob, each.alternatives));
   return results;
 }
 

@@ -75,7 +75,7 @@ INSTEP_INLINE void score_pages(const PagedHead<Element>& head, const float* vect
     INSTEP_UNROLL
     for (int p = 0; p < Pages; ++p) {
       key[p] = load(keys[p] + d * kPageTokens);
-      // The page's values are next, and pages lie too far apart for the hardware to guess.
+      // The page's values are next, and pages lie too far apart for the hardware to prefetch.
       if (Fetch) __builtin_prefetch(keys[p] + (padded + d) * kPageTokens, 0, 2);
     }
     INSTEP_UNROLL

@@ -3,12 +3,12 @@
 #include "ops/experts.h"
 
 #include "kernels/activations.h"
-#include "kernels/panel_product.h"
+#include "kernels/panel_matmul.h"
 
 namespace instep::INSTEP_ISA {
 namespace {
 
-// The input of a product, with a row for each visit, in the forms that its weights read.
+// The input of a matmul, with a row for each visit, in the forms that its weights read.
 struct Rows {
   Rows(const Context& context, Matrix memory, const Experts& op, std::span<const Weight> some,
        std::span<const Weight> others = {})

@@ -1,6 +1,6 @@
 #include "ops/linear.h"
 
-#include "kernels/panel_product.h"
+#include "kernels/panel_matmul.h"
 
 namespace instep::INSTEP_ISA {
 

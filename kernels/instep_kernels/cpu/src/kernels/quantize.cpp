@@ -1,6 +1,6 @@
 #include <bit>
 
-#include "kernels/panel_product.h"
+#include "kernels/panel_matmul.h"
 
 namespace instep::INSTEP_ISA {
 namespace {
@@ -27,7 +27,7 @@ INSTEP_INLINE void round_block(const float* values, float peak, QuantizedBlock& 
   const F32 inverse = splat(peak > 1e-30f ? 127 / peak : 0);
   store(block.factors.values, load(values) * inverse);
   store(block.factors.values + kLanes, load(values + kLanes) * inverse);
-  // NaN or infinity must make the scale NaN, or the product would hide it.
+  // NaN or infinity must make the scale NaN, or the matmul would hide it.
   block.scale = peak / 127 + peak * 0;
 }
 

@@ -1,7 +1,7 @@
-// Cuts the product with one panel into tiles of a few rows, whose sums fit in registers.
+// Cuts the matmul with one panel into tiles of a few rows, whose sums fit in registers.
 #pragma once
 
-#include "kernels/panel_product.h"
+#include "kernels/panel_matmul.h"
 
 namespace instep::INSTEP_ISA {
 
@@ -22,7 +22,7 @@ struct ReadAhead {
 };
 
 // A tile's results go to lines that lie a whole row apart, which no prefetcher follows. Waiting
-// for them at the tile's end would cost a wide product a quarter of its speed.
+// for them at the tile's end would cost a wide matmul a quarter of its speed.
 INSTEP_INLINE void fetch_places(const Matrix& out, int first_row, int rows, int panel) {
   for (int row = first_row; row < first_row + rows; ++row) {
     for (int column = 0; column < kPanel; column += kLanes) {

@@ -1,4 +1,4 @@
-// Picks a few experts for each row, and runs each expert once over all of its rows.
+// Selects a few experts for each row, and runs each expert once over all of its rows.
 #pragma once
 
 #include "ops/activation.h"

@@ -1,4 +1,4 @@
-// Products with weight matrices, and rows looked up in them.
+// Matmuls with weight matrices, and embedding lookups.
 #pragma once
 
 #include <optional>
@@ -13,7 +13,7 @@ struct Projection {
   Tensor out;
 };
 
-// Several products of one input: it is quantised once, and the threads meet once.
+// Several matmuls of one input, which is quantised once. The threads synchronise once.
 struct Linear {
   Tensor x;
   std::vector<Projection> projections;

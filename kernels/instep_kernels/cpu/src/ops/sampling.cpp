@@ -35,20 +35,22 @@ double uniform_noise(uint64_t key, int token) {
 // One thread's sampler. It keeps its memory from row to row.
 class RowSampler {
  public:
-  Pick pick(const Context& context, std::span<const float> logits, const Draw& draw) {
+  SampledToken sample(const Context& context, std::span<const float> logits,
+                      const SampleRequest& request) {
     context_ = &context;
-    Pick result;
+    SampledToken result;
     const Peak peak = find_peak(logits);
     if (!peak.finite) return result;
-    require(draw.given < int(logits.size()), "a token is outside the vocabulary");
-    result.token = draw.given >= 0 ? draw.given : choose(forbid(adjust(logits, draw), draw), draw);
-    if (draw.alternatives >= 0 && result.token >= 0) {
+    require(request.given < int(logits.size()), "a token is outside the vocabulary");
+    result.token = request.given >= 0 ? request.given
+                                      : choose(forbid(adjust(logits, request), request), request);
+    if (request.alternatives >= 0 && result.token >= 0) {
       const double log_total = natural_log(exponentiate(logits, peak.value, 1));
       const auto logprob = [&](int token) {
         return float(double(logits[token]) - peak.value - log_total);
       };
       result.logprob = logprob(result.token);
-      keep_best(logits, draw.alternatives);
+      keep_best(logits, request.alternatives);
       for (Candidate best : candidates_)
         result.alternatives.emplace_back(best.token, logprob(best.token));
     }
@@ -83,36 +85,37 @@ class RowSampler {
     return sum;
   }
 
-  std::span<const float> adjust(std::span<const float> logits, const Draw& draw) {
-    if (draw.logit_bias.empty() && draw.prompt.empty() && draw.answer.empty()) return logits;
+  std::span<const float> adjust(std::span<const float> logits, const SampleRequest& request) {
+    if (request.logit_bias.empty() && request.prompt.empty() && request.answer.empty())
+      return logits;
     adjusted_.assign(logits.begin(), logits.end());
     const auto set = [&](int token, double logit) {
       adjusted_[token] = float(std::clamp(logit, -1e30, 1e30));
     };
-    for (auto [token, bias] : draw.logit_bias) set(token, adjusted_.at(token) + bias);
+    for (auto [token, bias] : request.logit_bias) set(token, adjusted_.at(token) + bias);
 
     constexpr int kUnseen = -1;
     counts_.assign(logits.size(), kUnseen);
-    for (int token : draw.prompt) counts_.at(token) = 0;
-    for (int token : draw.answer) counts_[token] = std::max(counts_.at(token), 0) + 1;
-    for (const auto* tokens : {&draw.prompt, &draw.answer}) {
+    for (int token : request.prompt) counts_.at(token) = 0;
+    for (int token : request.answer) counts_[token] = std::max(counts_.at(token), 0) + 1;
+    for (const auto* tokens : {&request.prompt, &request.answer}) {
       for (int token : *tokens) {
         const int count = std::exchange(counts_[token], kUnseen);
         if (count == kUnseen) continue;
         double logit = adjusted_[token];
-        logit = logit > 0 ? logit / draw.repetition_penalty : logit * draw.repetition_penalty;
-        if (count > 0) logit -= count * draw.frequency_penalty + draw.presence_penalty;
+        logit = logit > 0 ? logit / request.repetition_penalty : logit * request.repetition_penalty;
+        if (count > 0) logit -= count * request.frequency_penalty + request.presence_penalty;
         set(token, logit);
       }
     }
     return adjusted_;
   }
 
-  std::span<const float> forbid(std::span<const float> logits, const Draw& draw) {
-    if (draw.allowed.empty()) return logits;
+  std::span<const float> forbid(std::span<const float> logits, const SampleRequest& request) {
+    if (request.allowed.empty()) return logits;
     if (logits.data() != adjusted_.data()) adjusted_.assign(logits.begin(), logits.end());
     for (size_t first = 0; first < logits.size(); first += 32) {
-      const uint32_t word = first / 32 < draw.allowed.size() ? draw.allowed[first / 32] : 0;
+      const uint32_t word = first / 32 < request.allowed.size() ? request.allowed[first / 32] : 0;
       for (uint32_t barred = ~word; barred; barred &= barred - 1) {
         const size_t token = first + std::countr_zero(barred);
         if (token < logits.size()) adjusted_[token] = -INFINITY;
@@ -149,14 +152,14 @@ class RowSampler {
 
   // Leaves the tokens of top-k, or at least those of top-p, in candidates_. Returns the mass after
   // which top-p drops the rest.
-  uint64_t gather(std::span<const float> logits, const Draw& draw, bool top_k) {
+  uint64_t gather(std::span<const float> logits, const SampleRequest& request, bool top_k) {
     if (!top_k) {
-      const uint64_t needed = uint64_t(draw.top_p * double(mass_from(0)));
+      const uint64_t needed = uint64_t(request.top_p * double(mass_from(0)));
       keep_heavy(logits, needed);
       return needed;
     }
-    keep_best(logits, draw.top_k);
-    return draw.top_p < 1 ? uint64_t(draw.top_p * double(candidates_mass())) : UINT64_MAX;
+    keep_best(logits, request.top_k);
+    return request.top_p < 1 ? uint64_t(request.top_p * double(candidates_mass())) : UINT64_MAX;
   }
 
   uint64_t candidates_mass() const {
@@ -168,14 +171,15 @@ class RowSampler {
   // The winner among `likeliest` and `token_at(i)` for each i below `count`. The largest weight
   // over exponential noise is the largest logit plus Gumbel noise.
   template <class TokenAt>
-  int race(const Draw& draw, int likeliest, size_t count, const TokenAt& token_at) const {
+  int race(const SampleRequest& request, int likeliest, size_t count,
+           const TokenAt& token_at) const {
     int best = likeliest;
-    double best_score = 1 / -log_one_minus(uniform_noise(draw.noise_key, best));
+    double best_score = 1 / -log_one_minus(uniform_noise(request.noise_key, best));
     for (size_t i = 0; i < count; ++i) {
       const int token = token_at(i);
-      const double weight = weights_[token], uniform = uniform_noise(draw.noise_key, token);
+      const double weight = weights_[token], uniform = uniform_noise(request.noise_key, token);
       // The noise is at least `uniform`, which rules out most tokens without a logarithm.
-      if (weight < best_score * uniform * 0.999 || weight < draw.min_p) continue;
+      if (weight < best_score * uniform * 0.999 || weight < request.min_p) continue;
       const double score = weight / -log_one_minus(uniform);
       if (score > best_score || (score == best_score && token < best))
         best = token, best_score = score;
@@ -183,24 +187,24 @@ class RowSampler {
     return best;
   }
 
-  int choose(std::span<const float> logits, const Draw& draw) {
+  int choose(std::span<const float> logits, const SampleRequest& request) {
     const float peak = find_peak(logits).value;
     if (peak == -INFINITY) return -1;
     const int likeliest = find_at_least(logits, peak).front();
-    if (draw.temperature == 0) return likeliest;
+    if (request.temperature == 0) return likeliest;
     exponentiate(logits, peak,
-                 float(std::clamp(1 / draw.temperature, double(FLT_MIN), double(FLT_MAX))));
+                 float(std::clamp(1 / request.temperature, double(FLT_MIN), double(FLT_MAX))));
 
-    const bool top_k = draw.top_k > 0 && size_t(draw.top_k) < logits.size();
-    if (!top_k && draw.top_p >= 1) {
-      return race(draw, likeliest, logits.size(), [](size_t i) { return int(i); });
+    const bool top_k = request.top_k > 0 && size_t(request.top_k) < logits.size();
+    if (!top_k && request.top_p >= 1) {
+      return race(request, likeliest, logits.size(), [](size_t i) { return int(i); });
     }
     // Nothing is sorted. Top-p keeps a winner if the likelier tokens lack the mass; if they have
     // it, the race is run again among them.
-    const uint64_t needed = gather(logits, draw, top_k);
+    const uint64_t needed = gather(logits, request, top_k);
     while (true) {
-      const int token =
-          race(draw, likeliest, candidates_.size(), [&](size_t i) { return candidates_[i].token; });
+      const int token = race(request, likeliest, candidates_.size(),
+                             [&](size_t i) { return candidates_[i].token; });
       const Candidate winner{logits[token], token};
       std::erase_if(candidates_, [&](Candidate other) { return !(other < winner); });
       if (token == likeliest || candidates_mass() < needed) return token;
@@ -215,17 +219,18 @@ class RowSampler {
 
 }  // namespace
 
-std::vector<Pick> sample(Device& device, const Matrix& logits, const std::vector<Draw>& draws) {
-  require(size_t(logits.rows) == draws.size() && logits.width > 0,
-          "each row of logits needs one draw");
+std::vector<SampledToken> sample(Device& device, const Matrix& logits,
+                                 const std::vector<SampleRequest>& requests) {
+  require(size_t(logits.rows) == requests.size() && logits.width > 0,
+          "each row of logits needs one request");
   const DefaultFloatMode mode;
   const Context context{device};
-  std::vector<Pick> picks(draws.size());
+  std::vector<SampledToken> sampled(requests.size());
   device.pool.for_each(logits.rows, logits.width, [&](int row) {
     thread_local RowSampler sampler;
-    picks[row] = sampler.pick(context, {logits.row(row), size_t(logits.width)}, draws[row]);
+    sampled[row] = sampler.sample(context, {logits.row(row), size_t(logits.width)}, requests[row]);
   });
-  return picks;
+  return sampled;
 }
 
 }  // namespace instep

@@ -1,4 +1,4 @@
-// Picks and scores tokens. instep_kernels.sampling documents the fields and the arithmetic.
+// Sampling and logprobs. instep_kernels.sampling documents the fields and the arithmetic.
 #pragma once
 
 #include <utility>
@@ -47,7 +47,7 @@ struct FindAtLeast {
 };
 INSTEP_KERNEL(FindAtLeast)
 
-struct Draw {
+struct SampleRequest {
   uint64_t noise_key = 0;
   double temperature = 0;
   int top_k = 0;
@@ -60,13 +60,14 @@ struct Draw {
   int alternatives = -1;
 };
 
-struct Pick {
+struct SampledToken {
   int token = -1;  // Stays negative if the logits are not finite, or none is allowed.
   float logprob = 0;
   std::vector<std::pair<int, float>> alternatives;
 };
 
-// One draw for each row of `logits`.
-std::vector<Pick> sample(Device& device, const Matrix& logits, const std::vector<Draw>& draws);
+// One request for each row of `logits`.
+std::vector<SampledToken> sample(Device& device, const Matrix& logits,
+                                 const std::vector<SampleRequest>& requests);
 
 }  // namespace instep

@@ -3,7 +3,7 @@
 
 namespace instep::INSTEP_ISA {
 
-// The tallest tile of a quantised product, and how many vectors of integer sums fit in registers.
+// The tallest tile of a quantised matmul, and how many vectors of integer sums fit in registers.
 constexpr int kDotRows = 2, kDotVectors = 2;
 // For 8-bit weights, which need no unpacking: the fastest tile's rows, and the sums that fit.
 constexpr int kByteRows = 2, kByteVectors = 2;

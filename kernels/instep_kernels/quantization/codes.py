@@ -6,12 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from instep_kernels.blocks import FP8_BLOCK_BYTES, FP8_BLOCK_WEIGHTS, FP8_KIND
+from instep_kernels.quantization.blocks import FP8_BLOCK_BYTES, FP8_BLOCK_WEIGHTS, FP8_KIND
 
 
 @dataclass(frozen=True, slots=True)
 class Codes:
-    """A weight is `scale * factor * (code - zero) + base * base_factor`.
+    """A quantised matrix, split into integer codes and their scales.
+
+    A weight is `scale * factor * (code - zero) + base * base_factor`.
 
     Each part has a row for each output. A block of weights shares a scale and a base, and a group
     within it shares the factors. Missing factors are one, and missing bases zero.
@@ -28,6 +30,8 @@ class Codes:
 
 @dataclass(frozen=True, slots=True)
 class Scheme:
+    """One quantisation format: its sizes, and how to read a block."""
+
     read: Callable[[Tensor], Codes]
     """From a row of bytes for each block, to parts with a row for each block."""
     block_bytes: int
@@ -116,7 +120,7 @@ def quantize_q8(weight: Tensor) -> Codes:
     padded = torch.nn.functional.pad(weight.float(), (0, -weight.shape[1] % 32))
     blocks = padded.reshape(len(weight), -1, 32)
     peaks = blocks.abs().amax(-1, keepdim=True)
-    # A card would multiply by the reciprocal of a plain number.
+    # A GPU would multiply by the reciprocal of a plain number.
     scales = peaks / torch.full_like(peaks, 127)
     scaled = (blocks * (1 / scales)).nan_to_num(0, 0, 0).double()
     whole = (scaled + 0.5 * scaled.sign()).trunc()

@@ -16,6 +16,8 @@ FP8_BLOCK_BYTES = 4 + FP8_BLOCK_WEIGHTS
 
 @dataclass(frozen=True, slots=True)
 class Blocks:
+    """A block-quantised weight matrix, as its file stores it."""
+
     kind: str
     """One of `Backend.block_kinds`."""
     inputs: int

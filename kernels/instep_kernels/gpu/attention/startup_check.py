@@ -10,11 +10,11 @@ from torch import Tensor
 from instep_core.errors import InstepError
 from instep_kernels.batch import NO_SLOT, Batch
 from instep_kernels.cache_layers import PAGE_TOKENS, CacheMemory, KvPlace, first_visible
-from instep_kernels.gpu.attention.library import Library, Site, summary
+from instep_kernels.gpu.attention.library import AttentionLibrary, AttentionSpec, summary
 from instep_kernels.gpu.attention.pages import Pages
 from instep_kernels.gpu.attention.table import Role
 from instep_kernels.gpu.device import Gpu
-from instep_kernels.gpu.kernels.step import Step
+from instep_kernels.gpu.kernels.step import DeviceStep
 from instep_kernels.gpu.padding import graph_shape, own_shape, padded
 
 # Several tiles of keys and of queries, and a last page that is partly NaN.
@@ -24,42 +24,44 @@ _CHUNK = 200
 _TOLERANCE = 0.01
 
 
-def run_trial(card: Gpu, library: Library, site: Site, role: Role) -> str | None:
+def check_library(
+    gpu: Gpu, library: AttentionLibrary, spec: AttentionSpec, role: Role
+) -> str | None:
     try:
-        with card.working():
-            return _Trial(card, library, site).run(role)
+        with gpu.working():
+            return _Check(gpu, library, spec).run(role)
     except InstepError:
         raise
     except Exception as error:
         return f"its start-up check raised {summary(error)}"
 
 
-class _Trial:
+class _Check:
     """One sequence, whose keys are stored already. A batch is some runs of its positions."""
 
-    def __init__(self, card: Gpu, library: Library, site: Site) -> None:
-        self._card, self._library, self._site, self._layer = card, library, site, site.layer()
-        self._length = _LENGTH + (site.window or 0)
-        self._scale = 2 * site.head_size**-0.5
+    def __init__(self, gpu: Gpu, library: AttentionLibrary, spec: AttentionSpec) -> None:
+        self._gpu, self._library, self._spec, self._layer = gpu, library, spec, spec.layer()
+        self._length = _LENGTH + (spec.window or 0)
+        self._scale = 2 * spec.head_size**-0.5
         generator = torch.Generator().manual_seed(0)
         self._queries, self._keys, self._values = (
-            torch.randn(self._length, heads, site.head_size, generator=generator).to(
-                card.device, site.dtype
+            torch.randn(self._length, heads, spec.head_size, generator=generator).to(
+                gpu.device, spec.dtype
             )
-            for heads in (site.query_heads, site.heads, site.heads)
+            for heads in (spec.query_heads, spec.heads, spec.heads)
         )
         pages = -(-self._length // PAGE_TOKENS)
         # Backwards, between pages of NaN, and with a share of NaN before the layer's own.
         self._table = np.arange(pages, 0, -1, dtype=np.int32)
-        share = self._layer.page_bytes(site.dtype)
+        share = self._layer.page_bytes(spec.dtype)
         self._cache = CacheMemory(
-            pages=torch.full((pages + 2, 2 * share), 255, dtype=torch.uint8, device=card.device),
-            kv_dtype=site.dtype,
+            pages=torch.full((pages + 2, 2 * share), 255, dtype=torch.uint8, device=gpu.device),
+            kv_dtype=spec.dtype,
             kv_places={self._layer: KvPlace(group=0, offset=share)},
             states=torch.empty(0, 0, dtype=torch.uint8),
             state_offsets={},
         )
-        at = torch.arange(self._length, device=card.device)
+        at = torch.arange(self._length, device=gpu.device)
         stored = self._pages([range(1)]).by_page(self._layer)
         for memory, values in zip(stored, (self._keys, self._values), strict=True):
             memory[pages - at // PAGE_TOKENS, at % PAGE_TOKENS] = values
@@ -95,7 +97,7 @@ class _Trial:
     def _pages(self, spans: Sequence[range]) -> Pages:
         tables = [self._table[: -(-span.stop // PAGE_TOKENS)].copy() for span in spans]
         for table, span in zip(tables, spans, strict=True):
-            table[: first_visible(span.start, self._site.window) // PAGE_TOKENS] = NO_SLOT
+            table[: first_visible(span.start, self._spec.window) // PAGE_TOKENS] = NO_SLOT
         positions = np.array(_positions(spans), np.int32)
         batch = Batch(
             tokens=np.zeros_like(positions),
@@ -108,16 +110,16 @@ class _Trial:
         if len(spans) > 1:
             shape = graph_shape(shape) or shape
         arrays = padded(batch, shape)
-        sent = dict(zip(arrays, self._card.send(list(arrays.values())), strict=True))
-        return Pages(Step(groups=1, inputs=(), **sent), shape, self._cache)
+        sent = dict(zip(arrays, self._gpu.send(list(arrays.values())), strict=True))
+        return Pages(DeviceStep(groups=1, inputs=(), **sent), shape, self._cache)
 
     def _expected(self, positions: list[int]) -> Tensor:
-        site, device = self._site, self._card.device
-        queries = self._queries[positions].float().unflatten(1, (site.heads, -1))
+        spec, device = self._spec, self._gpu.device
+        queries = self._queries[positions].float().unflatten(1, (spec.heads, -1))
         scores = torch.einsum("qhgd,khd->hgqk", queries, self._keys.float()) * self._scale
-        if not site.encoder:
+        if not spec.encoder:
             behind = torch.tensor(positions)[:, None] - torch.arange(self._length)
-            hidden = (behind < 0) | (behind >= (site.window or self._length))
+            hidden = (behind < 0) | (behind >= (spec.window or self._length))
             scores.masked_fill_(hidden.to(device), -torch.inf)
         return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), self._values.float()).flatten(
             1, 2

@@ -1,4 +1,4 @@
-// The product with a panel of floats.
+// Matmul with a panel of floats.
 #include "kernels/tiles.h"
 
 namespace instep::INSTEP_ISA {

@@ -1,4 +1,4 @@
-"""A card's memory and its errors."""
+"""A GPU's memory and its errors."""
 
 from dataclasses import replace
 
@@ -13,11 +13,11 @@ from instep_kernels.gpu import program
 from instep_kernels.gpu.backend import GpuBackend
 from instep_kernels.gpu.device import CudaGpu, Gpu
 from instep_kernels.gpu.kernels.launch import redirected
-from instep_kernels.gpu.padding import GRAPH_ROWS, Shape, graph_shape
+from instep_kernels.gpu.padding import GRAPH_ROWS, StepShape, graph_shape
 from instep_workers.check.driver import GREEDY
 from instep_workers.check.models.text import save_model
 from instep_workers.hardware import devices, host
-from tests.support.cards import BlindCard, blind_backend, no_kernels, start_on
+from tests.support.gpus import BlindGpu, blind_backend, no_kernels, start_on
 
 MIB, GIB = 2**20, 2**30
 FULL = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
@@ -57,7 +57,7 @@ def raising_once(error):
     return redirected(start)
 
 
-def test_a_request_outlives_a_full_card_and_a_fault_ends_the_engine(llama):
+def test_a_request_outlives_a_full_gpu_and_a_fault_ends_the_engine(llama):
     with no_kernels():
         driver, _ = start_on(blind_backend(), llama)
     with raising_once(FULL):
@@ -69,26 +69,26 @@ def test_a_request_outlives_a_full_card_and_a_fault_ends_the_engine(llama):
 
 @pytest.mark.parametrize(("fraction", "step"), [(0.9, 0), (0.9, 4 * MIB), (0.5, 4 * MIB)])
 def test_the_cache_takes_what_the_fraction_and_the_measured_step_leave(llama, fraction, step):
-    card = BlindCard(free=15 * MIB, total=20 * MIB, step_bytes=step)
+    gpu = BlindGpu(free=15 * MIB, total=20 * MIB, step_bytes=step)
     settings = {"gpu_memory_fraction": fraction, "max_running": 64, "max_context": None}
     with no_kernels():
-        driver, _ = start_on(blind_backend(card), llama, step_tokens=2, **settings)
+        driver, _ = start_on(blind_backend(gpu), llama, step_tokens=2, **settings)
     page_bytes, room = 4096, 20 * MIB * fraction - 5 * MIB - step
     assert room - 2 * page_bytes < driver.engine.load().pages_total * page_bytes <= room + 1
 
 
 def test_no_room_for_a_step(llama):
-    card = BlindCard(free=2 * GIB, total=10 * GIB, step_bytes=3 * GIB)
+    gpu = BlindGpu(free=2 * GIB, total=10 * GIB, step_bytes=3 * GIB)
     with no_kernels(), pytest.raises(ConfigError, match=r"needs 3 GiB, .* only 1 GiB"):
-        start_on(blind_backend(card), llama)
+        start_on(blind_backend(gpu), llama)
     with raising_once(FULL), pytest.raises(ConfigError, match="no room for a step of 8 tokens"):
         start_on(blind_backend(), llama)
 
 
-def test_a_model_too_large_for_the_card_is_refused_before_it_loads(llama):
-    card = BlindCard(free=250_000, total=250_000)
+def test_a_model_too_large_for_the_gpu_is_refused_before_it_loads(llama):
+    gpu = BlindGpu(free=250_000, total=250_000)
     with pytest.raises(ConfigError, match="q8_0 would fit, --tensor-parallel 2 would fit, --dev"):
-        start_on(blind_backend(card), llama, gpu_memory_fraction=1.0)
+        start_on(blind_backend(gpu), llama, gpu_memory_fraction=1.0)
 
 
 @pytest.mark.parametrize(
@@ -108,16 +108,16 @@ def test_the_refusal_says_what_would_fit(monkeypatch, gibs, advice):
         return gibs * GIB / config.tensor_parallel * (0.53 if config.quantize else 1)
 
     monkeypatch.setattr(host, "free_memory", lambda: 256 * GIB)
-    backend = blind_backend(BlindCard(free=80 * GIB, total=80 * GIB))
+    backend = blind_backend(BlindGpu(free=80 * GIB, total=80 * GIB))
     with pytest.raises(ConfigError) as refusal:
-        devices.check_fits_card(backend, EngineConfig(model="big"), weight_bytes)
+        devices.check_fits_gpu(backend, EngineConfig(model="big"), weight_bytes)
     assert str(refusal.value) == (
-        f"The weights of big need {gibs} GiB on each GPU, but 72 GiB of the blind card are free "
+        f"The weights of big need {gibs} GiB on each GPU, but 72 GiB of the blind GPU are free "
         f"within --gpu-memory-fraction 0.9: --quantize {advice}."
     )
 
 
-def test_a_card_before_ampere_is_refused(monkeypatch):
+def test_a_gpu_before_ampere_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla T4")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
     with pytest.raises(ConfigError, match=r"Tesla T4 has compute capability 7\.5; expected 8\.0"):
@@ -137,7 +137,7 @@ def test_every_small_step_fits_one_of_few_graphs():
     shapes = set()
     for rows in range(1, GRAPH_ROWS[-1] + 1):
         for outputs in {0, 1, rows // 2, rows - 1, rows}:
-            own = Shape(
+            own = StepShape(
                 rows=rows, spans=1, outputs=outputs, groups=1, longest_span=rows, table_width=0
             )
             shapes.add(shape := graph_shape(own))
@@ -170,7 +170,7 @@ def test_graphs_are_dropped_when_their_buffer_is_outgrown(monkeypatch, device):
     double = doubling(backend)
     for rows, pages in [(8, 1), (5, 9), (7, 1000), (6, 1), (5, 1000)]:
         double(rows, pages)
-        counts.append(backend.card.replays)
+        counts.append(backend.gpu.replays)
     assert counts == [0, 1, 1, 2, 3]
 
 
@@ -183,12 +183,12 @@ def test_a_capture_that_lacks_memory_is_tried_again_twice(monkeypatch, failures,
             raise errors.pop()
         return work
 
-    monkeypatch.setattr(backend.card, "recorder", lambda: record)
-    monkeypatch.setattr(backend.card, "release", lambda: released.append(True))
+    monkeypatch.setattr(backend.gpu, "recorder", lambda: record)
+    monkeypatch.setattr(backend.gpu, "release", lambda: released.append(True))
     run, one = backend.compile(lambda ops: []), np.zeros(1, np.int32)
     for _ in range(8):
         run(Batch(tokens=one, positions=one, span_starts=np.array([0, 1], np.int32)))
-    assert (backend.card.replays, len(released)) == (replays, failures)
+    assert (backend.gpu.replays, len(released)) == (replays, failures)
 
 
 def test_a_failed_capture_costs_only_the_graphs(monkeypatch, device, caplog):
@@ -196,9 +196,9 @@ def test_a_failed_capture_costs_only_the_graphs(monkeypatch, device, caplog):
         raise RuntimeError("operation not permitted when stream is capturing")
 
     backend = GpuBackend(device)
-    monkeypatch.setattr(backend.card, "recorder", lambda: refuse)
+    monkeypatch.setattr(backend.gpu, "recorder", lambda: refuse)
     double = doubling(backend)
     for rows in (8, 7, 6):
         double(rows)
-    assert (backend.card.replays, backend.card.failed_captures) == (0, 1)
+    assert (backend.gpu.replays, backend.gpu.failed_captures) == (0, 1)
     assert "without CUDA graphs" in caplog.text

@@ -18,7 +18,7 @@ def test_wide_cases_fast_kernels_and_packages_are_checked(monkeypatch, capsys):
 
     def open_backend(config, threads):
         backend = GpuBackend(torch.device("cpu"), numerics=config.numerics)
-        backend.card.capability = (10, 0)
+        backend.gpu.capability = (10, 0)
         return backend
 
     monkeypatch.setenv("TQDM_DISABLE", "1")
@@ -39,9 +39,9 @@ def test_wide_cases_fast_kernels_and_packages_are_checked(monkeypatch, capsys):
 
 @pytest.mark.parametrize(("replays", "failed"), [(0, 0), (7, 1)])
 def test_graphs_must_have_been_captured_and_replayed(replays, failed):
-    card = Gpu()
-    card.replays = 7
-    assert packages.check_graphs(card).startswith("7 ")
-    card.replays, card.failed_captures = replays, failed
+    gpu = Gpu()
+    gpu.replays = 7
+    assert packages.check_graphs(gpu).startswith("7 ")
+    gpu.replays, gpu.failed_captures = replays, failed
     with pytest.raises(CheckError):
-        packages.check_graphs(card)
+        packages.check_graphs(gpu)

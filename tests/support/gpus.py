@@ -35,14 +35,14 @@ class _NoUploads(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-class BlindCard(Gpu):
+class BlindGpu(Gpu):
     """Its tensors have shapes and no values, so whatever would wait for one raises.
 
     Within a graph, a copy from the host raises too. Every draw picks token 5.
     """
 
     device = torch.device("meta")
-    name = "blind card"
+    name = "blind GPU"
 
     def __init__(self, free=2**30, total=2**30, step_bytes=0):
         self.events = []
@@ -81,8 +81,8 @@ class BlindCard(Gpu):
         return self.step_bytes
 
 
-def blind_backend(card=None, **settings):
-    return GpuBackend(BlindCard.device, card=card or BlindCard(), **settings)
+def blind_backend(gpu=None, **settings):
+    return GpuBackend(BlindGpu.device, gpu=gpu or BlindGpu(), **settings)
 
 
 @contextmanager

@@ -23,7 +23,7 @@ def untouched_bytes(size: int) -> NDArray[np.uint8]:
 
 
 class Arena:
-    """Packs weights end to end, so that small ones get huge pages too. It never frees one."""
+    """A bump allocator for weights, so that small ones get huge pages too. It never frees."""
 
     def __init__(self) -> None:
         self._chunks: list[NDArray[np.uint8]] = []

@@ -1,7 +1,7 @@
-"""Matrix products whose bits do not depend on the number of rows.
+"""Batch-invariant matmul (GEMM): its bits do not depend on the number of rows.
 
 The inputs are cut into segments by the weight's shape alone. Each segment is summed from zero, and
-the segments are added in order: by one program if the step fills the card, and otherwise by one
+the segments are added in order: by one program if the step fills the GPU, and otherwise by one
 program each and `add_parts`.
 
 The weights are the left operand and the rows the right one. So few rows and many use the same
@@ -24,7 +24,7 @@ from instep_kernels.gpu.kernels.launch import kernel, launch, tiles
 from instep_kernels.gpu.kernels.pointwise import add_parts, launch_over
 from instep_kernels.gpu.kernels.stacks import kind_of, stack_of
 from instep_kernels.gpu.kernels.unpacking import unpacked
-from instep_kernels.gpu.kernels.weights import Packed
+from instep_kernels.gpu.kernels.weights import PackedWeight
 
 _ENOUGH_PROGRAMS = 128
 _SHORTEST_SEGMENT = 512
@@ -83,7 +83,7 @@ def multiply_rows(
 
 @dataclass(frozen=True, slots=True)
 class Tile:
-    """None of this bears on the order of a sum."""
+    """A matmul's launch configuration. None of it bears on the order of a sum."""
 
     outputs: int
     rows: int
@@ -91,7 +91,7 @@ class Tile:
     stages: int
 
 
-def tile_for(weight: Packed, rows: int) -> Tile:
+def tile_for(weight: PackedWeight, rows: int) -> Tile:
     if weight.operand == torch.float32:
         return Tile(64, 16, 4, 3) if rows <= 16 else Tile(64, 64, 8, 2)
     quantised = bool(weight.format.low_bits)
@@ -111,7 +111,7 @@ def _segments(outputs: int, inputs: int, depth: int) -> int:
     return next(count for count in range(most, 0, -1) if tiles(inputs, depth) % count == 0)
 
 
-def operand_for(x: Tensor | Deferred, weight: Packed) -> Tensor:
+def operand_for(x: Tensor | Deferred, weight: PackedWeight) -> Tensor:
     operand = tensor(x, weight.operand)
     if operand.shape[1] != weight.inputs:
         raise ValueError(
@@ -120,8 +120,8 @@ def operand_for(x: Tensor | Deferred, weight: Packed) -> Tensor:
     return operand
 
 
-def project(x: Tensor | Deferred, weights: Sequence[Packed]) -> list[Tensor]:
-    def sharing(weight: Packed) -> tuple[object, int]:
+def project(x: Tensor | Deferred, weights: Sequence[PackedWeight]) -> list[Tensor]:
+    def sharing(weight: PackedWeight) -> tuple[object, int]:
         return kind_of(weight), _segments(weight.outputs, weight.inputs, weight.format.depth)
 
     results: list[Tensor] = []
@@ -132,7 +132,7 @@ def project(x: Tensor | Deferred, weights: Sequence[Packed]) -> list[Tensor]:
     return results
 
 
-def _multiply(x: Tensor, weights: Sequence[Packed], segments: int) -> Tensor:
+def _multiply(x: Tensor, weights: Sequence[PackedWeight], segments: int) -> Tensor:
     rows, first = len(x), weights[0]
     tile = tile_for(first, rows)
     stack = stack_of(weights, tile.outputs)

@@ -1,4 +1,4 @@
-"""Runs a case's sequence in one step, and again in pieces among strangers."""
+"""Runs a case's sequence in one step, and again in chunks batched with other sequences."""
 
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -27,14 +27,16 @@ Floats = NDArray[np.float32]
 _NAN = 255
 """As every byte of a float."""
 _GAP = 64
-_STRANGERS = (2, 1)
+_NEIGHBOURS = (2, 1)
 """How many rows come before and after a piece."""
 _REJECTED = 2
 _SLOTS = 8
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class Comparison:
+    """A case's result on one back end: its accuracy and its batch invariance."""
+
     error: float
     """The largest difference from the reference, as a share of its largest value."""
     tolerance: float
@@ -52,23 +54,23 @@ class Outcome:
         return self.close and self.invariant
 
 
-def compare(case: Case, backend: Backend) -> Outcome:
+def compare(case: Case, backend: Backend) -> Comparison:
     reference = ReferenceBackend()
-    expected = Trial(case, reference, Weights(reference, unpacks=True)).whole()
-    trial = Trial(case, backend, Weights(backend))
-    whole = trial.whole()
-    contained = trial.contained()
-    pieces = trial.in_pieces()
+    expected = CaseRunner(case, reference, Weights(reference, unpacks=True)).whole()
+    runner = CaseRunner(case, backend, Weights(backend))
+    whole = runner.whole()
+    contained = runner.contained()
+    pieces = runner.in_pieces()
     errors = [
         np.abs(found - wanted).max() / np.abs(wanted).max()
         for run in (whole, pieces)
         for found, wanted in zip(run, expected, strict=True)
     ]
-    return Outcome(
+    return Comparison(
         error=float(np.max(errors)),
         tolerance=case.tolerance,
         invariant=all(a.tobytes() == b.tobytes() for a, b in zip(whole, pieces, strict=True)),
-        contained=contained and trial.contained(),
+        contained=contained and runner.contained(),
     )
 
 
@@ -81,13 +83,16 @@ class _Span(NamedTuple):
     """Rows after `positions`, as of drafts that a later step takes back."""
 
 
-class Trial:
-    """The cache starts full of NaN, with its pages in a random order. Page and slot 0 are spare."""
+class CaseRunner:
+    """One case compiled for one back end, with its inputs and cache.
+
+    The cache starts full of NaN, with its pages in a random order. Page and slot 0 are spare.
+    """
 
     def __init__(self, case: Case, backend: Backend, weights: Weights) -> None:
         self._case, random = case, np.random.default_rng(1)
         rows = case.length + _REJECTED
-        # The compared sequence, two strangers, and the rows that get rejected.
+        # The compared sequence, two neighbours, and the rows that get rejected.
         self._tokens = random.integers(0, VOCABULARY, (4, rows), np.int32)
         self._inputs = [self._random_inputs(random, rows, width) for width in case.widths]
         width = case.widths[0] if case.widths else 0
@@ -119,8 +124,8 @@ class Trial:
         return self._run([[_Span(0, range(self._case.length))]])
 
     def in_pieces(self) -> list[Floats]:
-        """The first row alone; a long piece, crowded and with drafts; then the last row alone."""
-        length, (before, after) = self._case.length, _STRANGERS
+        """The first row alone; a long piece, batched and with drafts; then the last row alone."""
+        length, (before, after) = self._case.length, _NEIGHBOURS
         cuts = [0, 1, length // 3, length - 1, length]
         cuts = [cut for cut in cuts if cut not in self._case.image[1:]]
         steps = []
@@ -129,8 +134,8 @@ class Trial:
             if end - start == 1:
                 steps.append([own])
             else:
-                strangers = _Span(1, range(before), write=3), _Span(2, range(after), write=4)
-                steps.append([strangers[0], own._replace(rejected=_REJECTED), strangers[1]])
+                neighbours = _Span(1, range(before), write=3), _Span(2, range(after), write=4)
+                steps.append([neighbours[0], own._replace(rejected=_REJECTED), neighbours[1]])
         return self._run(steps)
 
     def contained(self) -> bool:

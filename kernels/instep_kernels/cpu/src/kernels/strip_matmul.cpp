@@ -1,4 +1,4 @@
-// The product with a quantised panel: exact integer sums for as long as the scales stay the
+// Matmul with a quantised panel: exact integer sums for as long as the scales stay the
 // same, added up as floats in the order of the inputs.
 #include "kernels/tiles.h"
 
@@ -20,7 +20,7 @@ INSTEP_INLINE Quads load_codes(const Block& block, int column) {
 // One block of `Rows` rows times `Vectors` vectors of columns. Element i of each array of sums
 // belongs to row i / Vectors and vector i % Vectors.
 template <class Strip, int Rows, int Vectors>
-struct BlockProduct {
+struct BlockMatmul {
   static constexpr int kBits = Strip::kBits, kSums = Rows * Vectors;
   static constexpr int kGroupQuads = kQuads / Strip::kScalesPerBlock;
   // Five bits fit a run only if they count from their middle, and then the min moves with them.
@@ -118,7 +118,7 @@ struct StripTile {
           // Or GCC broadcasts all of a block's activations before this loop and spills them,
           // and keeps a second copy of the sums.
           if constexpr (kVectors < kPanelVectors) asm volatile("" ::: "memory");
-          BlockProduct<Strip, Rows, kVectors>{*strip, block, column, rows, blocks}.add_to(sums);
+          BlockMatmul<Strip, Rows, kVectors>{*strip, block, column, rows, blocks}.add_to(sums);
         }
       }
     }
