@@ -3,6 +3,9 @@
 Errors cross process boundaries inside reports, so each must survive pickling.
 """
 
+API_NAMES_HEADER = "instep-api-names"
+"""gRPC metadata that makes errors name the Python API's arguments instead of proto fields."""
+
 
 class InstepError(Exception):
     """A failure whose message says what was found, what was expected and what to do."""
@@ -78,3 +81,9 @@ class DeviceFullError(EngineError):
 
 class DeviceFaultError(InstepError):
     """The device, or another rank, can no longer be trusted, so the worker must be replaced."""
+
+
+def quote(value: object, limit: int = 60) -> str:
+    """A caller's value, made short and printable for an error message."""
+    text = repr(value)
+    return text if len(text) <= limit else f"{text[:limit]}..."

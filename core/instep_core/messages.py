@@ -1,8 +1,8 @@
 """What a router sends to a worker, and what comes back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, fields
+from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
 from instep_core.errors import InstepError
 
@@ -18,24 +18,39 @@ class LinkClosedError(InstepError):
     """The worker runs on, but has closed this router's link and cancelled its jobs."""
 
 
+class Range(NamedTuple):
+    """The values that a caller may give, both ends included."""
+
+    low: float
+    high: float
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sampling:
-    """Options with every default resolved and every range checked by the router."""
+    """A job's sampling parameters, with every default resolved and every range checked.
+
+    A field with a `Range` is the one declaration of a sampling option. The frontends accept it
+    under that name, generation_config.json may set its default, and the sampler kernels get it.
+    """
 
     seed: int
     """Any integer; it is used modulo 2**64."""
     max_tokens: int
     """Counts `Job.generated` too. Zero only computes (and perhaps scores) the prompt."""
-    temperature: float = 1.0
-    """Zero is greedy."""
-    top_k: int = 0
-    """Zero keeps every token."""
-    top_p: float = 1.0
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    """Covers the prompt and the answer; the other two penalties cover the answer alone."""
+    temperature: Annotated[float, Range(0, 2)] = 1.0
+    """Divides the logits. Zero is greedy."""
+    top_k: Annotated[int, Range(-1, 2**31 - 1)] = 0
+    """Keeps this many of the likeliest tokens. Zero keeps all, and so does a caller's -1."""
+    top_p: Annotated[float, Range(0, 1)] = 1.0
+    """Keeps the fewest likeliest tokens whose probabilities sum to this. Zero is refused."""
+    min_p: Annotated[float, Range(0, 1)] = 0.0
+    """Drops tokens less likely than this fraction of the likeliest."""
+    presence_penalty: Annotated[float, Range(-2, 2)] = 0.0
+    """Subtracted once from the logit of each token in the answer so far."""
+    frequency_penalty: Annotated[float, Range(-2, 2)] = 0.0
+    """Subtracted from a token's logit for each time that it is in the answer so far."""
+    repetition_penalty: Annotated[float, Range(0.01, 10)] = 1.0
+    """Above 1, makes the tokens of the prompt and of the answer so far less likely."""
     logit_bias: tuple[tuple[int, float], ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
     """Includes the model's end tokens, unless the caller asked to ignore them."""
@@ -45,6 +60,18 @@ class Sampling:
     """Also score the prompt's tokens, with `logprobs` alternatives."""
     grammar: str | None = None
     """An llguidance grammar that the answer must follow."""
+
+    def options(self) -> dict[str, Any]:
+        """The value of each of `SAMPLING_OPTIONS`."""
+        return {name: getattr(self, name) for name in SAMPLING_OPTIONS}
+
+
+SAMPLING_OPTIONS: dict[str, tuple[type, Range]] = {
+    option.name: get_args(option.type)
+    for option in fields(Sampling)
+    if get_origin(option.type) is Annotated
+}
+"""The type and range of each sampling option, by name."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -96,9 +123,16 @@ class Job:
 class Isolate:
     """Asks for the whole worker, for the job of this id, which is sent after the `Ack`.
 
-    Jobs that came before run to their end, and later ones wait for a `Cancel` of this id, which
+    Jobs that came before run to their end, and later ones wait for a `Release` of this id, which
     says that the router has heard the job's end. So it knows whether a crash was that job's alone.
     """
+
+    id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    """Ends the isolation that `Isolate` began, and drops the job if it is still running."""
 
     id: str
 
@@ -127,7 +161,7 @@ class Probe:
     cache_salt: str = ""
 
 
-Command = Job | Isolate | Cancel | ResetCache | Probe
+Command = Job | Isolate | Release | Cancel | ResetCache | Probe
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,7 +220,8 @@ class Load:
     """How long the oldest job that has not begun has waited."""
     stalled_seconds: float = 0.0
     """How long the worker has had work and computed nothing."""
-    reservations: int = 0
+    isolations: int = 0
+    """Jobs that have the worker to themselves, or wait to."""
     memory_bytes: int = 0
     """Resident in the worker's process."""
     pages_in_use: int = 0

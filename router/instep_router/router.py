@@ -1,4 +1,4 @@
-"""What every front calls. It checks a request, admits it and hands it to the workers."""
+"""What every frontend calls. It validates a request, admits it and dispatches it."""
 
 import asyncio
 import contextlib
@@ -12,35 +12,39 @@ from instep_core.errors import (
     ModelNotFoundError,
     OverloadedError,
     UnavailableError,
+    quote,
 )
 from instep_core.messages import Probe, ResetCache, WorkerInfo
 from instep_core.runtime.timers import awake_timeout
 from instep_core.tokenization.tokenizer import load_tokenizer
 from instep_router.access.gate import require_caller
-from instep_router.access.request_context import current_request
+from instep_router.access.request_context import RequestContext, current_request
 from instep_router.config import RouterConfig
 from instep_router.dispatch.admission import Admission
 from instep_router.dispatch.control import Control
 from instep_router.dispatch.gauges import Gauges
 from instep_router.dispatch.pool import WorkerPool
-from instep_router.limits.validation import check_token_ids, quote
+from instep_router.limits.validation import check_token_ids
 from instep_router.observability.metrics import Metrics
-from instep_router.outputs.planner import ReplyPlanner
+from instep_router.outputs.planner import OutputPlanner
 from instep_router.prompts.chat.chat import ChatTemplate
 from instep_router.prompts.codec import PromptCodec
 from instep_router.prompts.images.loader import ImageLoader
 from instep_router.requests.builder import ChoiceBuilder
-from instep_router.requests.choice import Choice
+from instep_router.requests.choice import ChoiceState
 from instep_router.requests.fingerprint import Fingerprints
 from instep_router.requests.generation import Generation
 from instep_router.requests.sampling import check_priority, check_salt, model_defaults
-from instep_router.requests.unread import UnreadScores
-from instep_router.types.events import ModelCard, WorkerStatus
+from instep_router.requests.unread_logprobs import UnreadLogprobs
+from instep_router.types.events import ModelInfo, WorkerStatus
 from instep_router.types.request import Chat, Encoded, Prompt, Request
 
 
 class Router:
-    """Building one reads the tokenizer, so it blocks. All later calls belong on one event loop."""
+    """The serving API behind HTTP, gRPC and `LLM`. A request's way starts at `generate`.
+
+    Building one reads the tokenizer, so it blocks. All later calls belong on one event loop.
+    """
 
     def __init__(self, config: RouterConfig, files: ModelFiles) -> None:
         self.config = config
@@ -49,27 +53,32 @@ class Router:
         self.tokenizer = load_tokenizer(files)
         self.metrics = Metrics()
         self._changed = asyncio.Event()
-        self.pool = WorkerPool(config, self.metrics, self._changed)
+        self._admission = Admission(config)
+        self.pool = WorkerPool(config, self.metrics, self._admission, self._changed)
         template = ChatTemplate.load(files, self.tokenizer, config.chat_template)
         images = ImageLoader(config, files, self.tokenizer)
         self._codec = PromptCodec(self.tokenizer, template, images)
-        self._planner = ReplyPlanner(template, self.tokenizer)
+        self._planner = OutputPlanner(template, self.tokenizer)
         defaults = model_defaults(files.generation_config, self.tokenizer.end_token_ids)
         self._builder = ChoiceBuilder(self._codec, self._planner, defaults)
-        self._fingerprints = Fingerprints(self.tokenizer, template, defaults)
+        self._fingerprints = Fingerprints(self.tokenizer, template, defaults, config.infill_window)
         self.offload = self._codec.offload
-        self.refuse_hopeless = self._codec.refuse_hopeless
-        self._unread_scores = UnreadScores()
-        self._admission = Admission(config)
+        self.refuse_overlong = self._codec.refuse_overlong
+        self._unread_logprobs = UnreadLogprobs[Generation]()
         self.metrics.registry.register(Gauges(self.pool, self._admission, lambda: self.serving))
         self._open: dict[Generation, None] = {}
-        self._idle = asyncio.Event()
+        self._all_released = asyncio.Event()
         self._draining = False
         self._created = int(time.time())
 
     @property
     def serving(self) -> bool:
         return not self._draining and bool(self.pool.ready())
+
+    @property
+    def idle(self) -> bool:
+        """Whether nothing is left of any request."""
+        return not self._open and self._admission.empty and self.pool.dispatcher.idle
 
     async def watch_health(self) -> AsyncGenerator[bool, None]:
         """Yields `serving` now, and again whenever it changes."""
@@ -90,10 +99,10 @@ class Router:
             "Try again shortly."
         )
 
-    def models(self) -> list[ModelCard]:
+    def models(self) -> list[ModelInfo]:
         return [self.model(name) for name in self.config.model_names]
 
-    def model(self, name: str) -> ModelCard:
+    def model(self, name: str) -> ModelInfo:
         names = self.config.model_names
         if name and name not in names:
             served = " or ".join(map(repr, names))
@@ -103,7 +112,7 @@ class Router:
                 "model",
             )
         workers = self.pool.ready()
-        return ModelCard(
+        return ModelInfo(
             name=name or names[0],
             created=self._created,
             max_context=min((worker.max_context for worker in workers), default=None),
@@ -137,18 +146,18 @@ class Router:
     async def reset_cache(self) -> int:
         """Returns how many workers have emptied their prefix cache, once all have."""
         self.require_serving()
-        return len(await self.pool.ask_all(ResetCache(uuid.uuid4().hex)))
+        return len(await self.pool.query_all(ResetCache(uuid.uuid4().hex)))
 
     async def cached_tokens(self, prompt: Encoded, cache_salt: str = "") -> int:
         """The longest beginning of `prompt` that any worker has in its prefix cache."""
-        require_caller(self.config.access)
+        require_caller(self.config.access, current_request().caller)
         check_salt(cache_salt)
         # The cache knows an image by its digest.
         images = tuple(replace(image, pixels=b"") for image in prompt.images)
         probe = Probe(
             id=uuid.uuid4().hex, prompt=prompt.tokens, images=images, cache_salt=cache_salt
         )
-        return max((reply.cached_tokens for reply in await self.pool.ask_all(probe)), default=0)
+        return max((reply.cached_tokens for reply in await self.pool.query_all(probe)), default=0)
 
     async def detokenize(
         self, tokens: Sequence[int], *, model: str = "", skip_special_tokens: bool = False
@@ -159,9 +168,13 @@ class Router:
         return await self._codec.decode(tokens, skip_special=skip_special_tokens)
 
     async def generate(self, request: Request) -> Generation:
-        """Raises every refusal before any work starts. Enter the result in a `with` at once."""
+        """Validates, tokenizes, admits and dispatches a request. Enter the result at once.
+
+        Every refusal is raised before a worker hears of the request.
+        """
         arrived = time.monotonic()
-        require_caller(self.config.access)
+        context = current_request()
+        require_caller(self.config.access, context.caller)
         self.model(request.model)
         check_priority(request.options.priority)
         try:
@@ -170,11 +183,11 @@ class Router:
             pinned = self._pinned_workers(request, workers)
             # Before the prompt is tokenized too, so that a refusal costs little.
             self._admission.check(request.options.priority, self.pool.admitting())
-            choices = await self._builder.build(id_, request, pinned or workers)
+            choices = await self._builder.build(id_, request, pinned or workers, context)
             # Asked again, because workers may have come or gone while the prompt was tokenized.
             self.require_serving()
             worker = pinned[0] if pinned else self.pool.dispatcher.best_worker(choices[0].job)
-            return self._admit(id_, choices, request.options.n or 1, arrived, worker)
+            return self._admit(id_, choices, request.options.n or 1, arrived, worker, context)
         except OverloadedError:
             self.metrics.rejected.labels("overloaded").inc()
             raise
@@ -188,14 +201,15 @@ class Router:
         self._changed.set()
         self._changed.clear()
         if self._open:
-            self._idle.clear()
+            self._all_released.clear()
             with contextlib.suppress(TimeoutError):
                 async with awake_timeout(timeout):
-                    await self._idle.wait()
+                    await self._all_released.wait()
         for generation in self._open:
-            generation.fail(
-                UnavailableError("The server shut down before this answer ended. Send it again.")
+            error = UnavailableError(
+                "The server shut down before this answer ended. Send it again."
             )
+            self.pool.dispatcher.fail(generation, error)
 
     async def close(self) -> None:
         await self.drain(0)
@@ -217,13 +231,21 @@ class Router:
         return pinned
 
     def _admit(
-        self, id_: str, choices: list[Choice], n: int, arrived: float, worker: WorkerInfo
+        self,
+        id_: str,
+        choices: list[ChoiceState],
+        n: int,
+        arrived: float,
+        worker: WorkerInfo,
+        context: RequestContext,
     ) -> Generation:
+        jobs = [choice.job for choice in choices]
         # A caller in this process owns its memory, and has no other server to try.
-        unread_scores = self._unread_scores if current_request().request_id else None
-        if unread_scores:
-            unread_scores.check(choice.job for choice in choices)
-        generation = Generation(
+        unread_logprobs = self._unread_logprobs if context.request_id else None
+        if unread_logprobs:
+            unread_logprobs.check(jobs)
+        self._admission.admit(jobs, self.pool.admitting())
+        context.generation = generation = Generation(
             id=id_,
             model=self.config.model_name,
             fingerprint=self._fingerprints.of(worker),
@@ -231,22 +253,17 @@ class Router:
             n=n,
             arrived=arrived,
             metrics=self.metrics,
-            stop_jobs=self._stop_jobs,
-            release=self._release,
-            unread_scores=unread_scores,
+            on_exit=self._release,
+            unread_logprobs=unread_logprobs,
         )
-        self._admission.admit([choice.job for choice in choices], self.pool.admitting())
         self._open[generation] = None
         self.pool.dispatcher.submit(generation, worker.engine_id)
         return generation
 
-    def _stop_jobs(self, generation: Generation) -> None:
-        self.pool.dispatcher.stop_jobs(generation)
-        self._admission.end([choice.job for choice in generation.choices])
-
     def _release(self, generation: Generation) -> None:
+        self.pool.dispatcher.stop(generation)
         # Its place is kept until now so that unread answers count against the queue's bound.
         del self._open[generation]
-        self._admission.release([choice.job for choice in generation.choices])
+        self._admission.release(generation.jobs)
         if not self._open:
-            self._idle.set()
+            self._all_released.set()

@@ -16,9 +16,10 @@ from instep_core.checkpoint.draft_files import resolve_draft
 from instep_core.checkpoint.model_files import resolve_model
 from instep_core.errors import ConfigError
 from instep_core.tokenization.tokenizer import load_tokenizer
-from instep_router.prompts.chat.chat import ChatTemplate, Message
+from instep_router.prompts.chat.chat import ChatTemplate
 from instep_router.requests.defaults import SUPPRESSED
 from instep_router.requests.sampling import model_defaults
+from instep_router.types.messages import Message
 from tests.support.gguf_files import TOKENS, Contents, stub_model, stub_projector
 
 

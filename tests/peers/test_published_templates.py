@@ -20,7 +20,6 @@ KNOWN_FAULTS = {
     "fireworks-ai-llama-3-firefunction-v2": "needs variables of its own",
     "CohereForAI-c4ai-command-r-plus-tool_use": "needs a description of every parameter",
     "llama-cpp-deepseek-r1": "drops a call that has text beside it",
-    "mistralai-Mistral-Nemo-Instruct-2407": "shows instructions only if the user speaks last",
 }
 
 

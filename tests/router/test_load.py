@@ -9,14 +9,16 @@ from itertools import pairwise
 import grpc
 import pytest
 
-from instep_core.errors import OverloadedError
+from instep_core.errors import OverloadedError, RequestTooLargeError
 from instep_proto.v1 import inference_pb2 as pb
+from instep_proto.v1.contexts_pb2 import AppendContextRequest
 from instep_proto.v1.inference_pb2_grpc import InferenceServiceStub
 from instep_router.frontends import body_memory
-from instep_router.frontends.grpc import choices
+from instep_router.frontends.grpc import responses
+from instep_router.frontends.grpc.parsing import parse
 from instep_router.frontends.http.pieces import LazyArray, json_pieces, send_json
 from instep_router.limits import pacing
-from instep_router.requests import unread
+from instep_router.requests import unread_logprobs
 from tests.support.fake_worker import FakeWorker, fake_score, serve, wait_until
 from tests.support.router_client import CHAT, HELLO, RouterClient, events
 
@@ -149,14 +151,14 @@ def test_a_large_http_reply_has_every_score_and_all_its_text(served, client, wor
 def test_a_packed_grpc_reply_equals_the_plain_one(stub, monkeypatch):
     options = {"max_tokens": 300, "n": 2, "echo": True, "logprobs": 20, "seed": 1}
     asked = {"prompt_token_ids": range(1000, 1400), "options": options}
-    packs, pack = [], choices.pack
-    monkeypatch.setattr(choices, "pack", lambda *given: packs.append(None) or pack(*given))
-    monkeypatch.setattr(choices, "_MEDIUM_BYTES", 0)
-    # Each must give back the only place for a large reply, or the next would wait for ever.
+    packs, pack = [], responses.pack
+    monkeypatch.setattr(responses, "pack", lambda *given: packs.append(None) or pack(*given))
+    monkeypatch.setattr(responses, "MEDIUM_BYTES", 0)
+    # Each must give back the only slot for a large reply, or the next would wait for ever.
     packed = [stub.Generate(pb.GenerateRequest(**asked), timeout=60) for _ in range(2)]
     assert len(packs) == 2
     streamed = list(stub.StreamGenerate(pb.StreamGenerateRequest(**asked), timeout=60))
-    monkeypatch.setattr(choices, "_INLINE_BYTES", 2**40)
+    monkeypatch.setattr(responses, "INLINE_BYTES", 2**40)
     plain = stub.Generate(pb.GenerateRequest(**asked))
     for reply in packed:
         assert (reply.choices, reply.usage, reply.seed) == (plain.choices, plain.usage, 1)
@@ -164,7 +166,7 @@ def test_a_packed_grpc_reply_equals_the_plain_one(stub, monkeypatch):
 
 
 def test_unread_scores_are_bounded(client, worker, monkeypatch):
-    monkeypatch.setattr(unread, "MAX_UNREAD_SCORES", 21 * 1000)
+    monkeypatch.setattr(unread_logprobs, "MAX_UNREAD_LOGPROBS", 21 * 1000)
     worker.hold_after = 600
     with client.open_request(prompt="Hi", max_tokens=700, logprobs=20) as largest:
         wait_until(lambda: [len(answer) for _, answer in list(worker.live.values())] == [600])
@@ -177,7 +179,7 @@ def test_unread_scores_are_bounded(client, worker, monkeypatch):
 
 
 def test_scores_that_were_streamed_are_not_counted(stub, worker, monkeypatch):
-    monkeypatch.setattr(unread, "MAX_UNREAD_SCORES", 21 * 250)
+    monkeypatch.setattr(unread_logprobs, "MAX_UNREAD_LOGPROBS", 21 * 250)
     worker.hold_after, read = 100, 0
     request = pb.StreamGenerateRequest(prompt="Hi", options={"max_tokens": 500, "logprobs": 20})
     for reply in stub.StreamGenerate(request):
@@ -195,7 +197,7 @@ def test_a_crowd_of_grpc_calls_is_not_cancelled(served, stub):
     assert {call.code() for call in calls} == {grpc.StatusCode.OK}
 
 
-def test_bodies_are_bounded_over_both_fronts(client, stub, worker, monkeypatch):
+def test_bodies_are_bounded_over_both_frontends(client, stub, worker, monkeypatch):
     monkeypatch.setattr(body_memory, "MAX_BODY_BYTES", 150_000)
     text, worker.hold_after = " responsibilities" * 6000, 0
     with client.open_request(prompt=text):
@@ -222,7 +224,7 @@ def test_large_bodies_leave_room_for_smaller_ones():
 
 def test_a_burst_lets_the_loop_turn():
     async def burst():
-        turns, gone, gone_at_each_turn = pacing.Turns(4), [], [0]
+        turns, gone, gone_at_each_turn = pacing.Pacer(4), [], [0]
 
         async def go(number):
             await turns.wait()
@@ -271,3 +273,34 @@ def test_continuous_usage_counts_each_choice_so_far(client, worker, body):
         expected = {"prompt_tokens": prompt, "completion_tokens": count}
         assert chunk["usage"] == expected | {"total_tokens": prompt + count}
     assert (sent, last["choices"], last["usage"]["completion_tokens"]) == ([6, 6], [], 12)
+
+
+@pytest.mark.parametrize("filler", [b"\x12\x00", b"\xff\xff"], ids=["empty messages", "garbage"])
+def test_a_huge_grpc_request_is_refused_unparsed(filler):
+    parsed = []
+
+    def deserialize(data):
+        parsed.append(len(data))
+        return pb.ChatRequest.FromString(data)
+
+    with pytest.raises(RequestTooLargeError, match="apart from its images"):
+        parse(deserialize, filler * 2**22)
+    assert not any(parsed)
+
+
+def test_the_images_of_every_message_are_left_out_of_a_grpc_requests_size():
+    image = bytes(2**21)
+    messages = [{"parts": [{"text": "a"}, {"image": image}]}] * 2
+    messages.append({"parts": [{"image_url": "a" * 2**22}]})
+    for request in (
+        pb.StreamChatRequest(messages=messages),
+        pb.TokenizeRequest(messages=messages),
+        AppendContextRequest(contents={"messages": messages}),
+        AppendContextRequest(contents={"images": [image] * 3}),
+    ):
+        assert parse(type(request).FromString, request.SerializeToString()) == request
+
+
+def test_only_a_url_is_left_out_of_a_bodys_size(client):
+    response = client.post("/tokenize", json={"prompt": "data:" + "a" * 2**22})
+    assert "apart from its images" in response.text

@@ -68,7 +68,7 @@ class Cluster:
         model = ToyModel(self.layout, least * chance.choice((1, 1, 1, 2, 6)), weights, max_running)
         style = chance.choice(("plain", "drafts", "overlap", "pipeline"))
         if style in ("overlap", "pipeline"):
-            model.steps_in_flight, model.feeds_picks = 2, style == "overlap"
+            model.steps_in_flight, model.feeds_sampled = 2, style == "overlap"
         worker = SimWorker(
             next(self._names),
             model,
@@ -170,7 +170,7 @@ class Cluster:
             self.happened["vanish"] += 1
             router = self.routers.pop()
             for link in self.links:
-                if any(link is replica.link for replica in router.pool._replicas.values()):
+                if any(link is handle.link for handle in router.pool.workers.values()):
                     link.send = lambda commands: None
                     link.disconnect = lambda: None
             await router.close()

@@ -114,29 +114,27 @@ def _check_leaks(cluster):
         for pool in filter(None, (storage.pages, storage.slots)):
             assert (pool.held, pool.leaked()) == (0, 0), "Pages or slots leaked."
         board, intake = worker.board, worker.intake
-        assert not (board._owners or board._askers or board._reserved or board._charge)
-        assert not (intake._live or intake._line or intake._granted), "A job was never let go."
-        assert len(board._outboxes) == len(cluster.routers), "A link was never closed."
+        assert not board.holds_jobs
+        assert not intake.holds_jobs, "A job was never let go."
+        assert len(board.buffers) == len(cluster.routers), "A link was never closed."
     for router in cluster.routers:
-        admission, dispatcher = router._admission, router.pool.dispatcher
-        assert (admission._jobs, admission._tokens, admission._image_bytes) == (0, 0, 0)
-        assert not (router._open or dispatcher._tickets or dispatcher.stranded)
+        assert router.idle, "A request was never let go."
         assert len(router.pool.statuses()) == len(router.pool.ready()) == len(cluster.workers)
-        for replica in router.pool.admitting():
-            assert not (replica.tickets or replica.prefill or replica.reservations)
-            assert not (replica.questions or replica.other_jobs or replica.other_charge)
+        for handle in router.pool.admitting():
+            assert not (handle.tickets or handle.prefill)
+            assert not (handle.queries or handle.other_jobs or handle.other_charge)
 
 
 def _check_listings(cluster, calls):
     """Each router knows just what the workers list, and they list what they can serve."""
-    listed = {worker.id: worker.board._listed for worker in cluster.workers}
+    listed = {worker.id: worker.board.listed for worker in cluster.workers}
     for router in cluster.routers:
-        chooser = router.pool.dispatcher._chooser
-        known = {(r.id, name) for name, holders in chooser._holders.items() for r in holders}
+        policy = router.pool.dispatcher.policy
+        known = {(r.id, name) for name, holders in policy.holders.items() for r in holders}
         wanted = {(id_, name) for id_, names in listed.items() for name in names}
-        assert known == (wanted if chooser.reads_caches else set()), "A router lost track."
+        assert known == (wanted if policy.cache_aware else set()), "A router lost track."
     if cluster.layout.recurrent:
-        return  # Its snapshots fall between the milestones.
+        return  # Its snapshots fall between the prefix hashes.
     for worker in cluster.workers:
         for job in (call.generation.choices[0].job for call in calls):
             if job.images:
@@ -149,22 +147,22 @@ def _check_listings(cluster, calls):
 
 def _check_metrics(cluster, calls):
     def counted(name):
-        counters = (getattr(router.metrics, name) for router in cluster.every_router)
-        return sum(counter._value.get() for counter in counters)
+        registries = (router.metrics.registry for router in cluster.every_router)
+        return sum(registry.get_sample_value(f"instep_{name}_total") for registry in registries)
 
     tokens = sum(call.generation.usage.completion_tokens for call in calls)
     assert counted("generated_tokens") == tokens
-    assert counted("_position_violations") == 0
+    assert counted("position_violations") == 0
     steps = sum(worker.engine.load().steps_total for worker in cluster.every_worker)
     undisturbed = (
         cluster.every_worker == cluster.workers and cluster.every_router == cluster.routers
     )
     # A report that is lost takes its counts with it, but nothing is ever counted twice.
-    assert counted("_steps") <= steps
+    assert counted("steps") <= steps
     if undisturbed and len(cluster.links) == len(cluster.workers) * len(cluster.routers):
-        assert counted("_steps") == steps
+        assert counted("steps") == steps
     for worker in cluster.workers:
-        counters = [r for r in cluster.routers if r.pool._replicas[worker.id].counted]
+        counters = [r for r in cluster.routers if r.pool.workers[worker.id].counted]
         assert len(counters) == 1, "A worker is not in the gauges of exactly one router."
 
 

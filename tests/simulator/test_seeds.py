@@ -3,10 +3,10 @@ from dataclasses import replace
 
 import pytest
 
-from instep_router.dispatch.dispatcher import Dispatcher
-from instep_router.requests.choice import Choice
+from instep_router.dispatch.worker_handle import WorkerHandle
+from instep_router.requests.choice import ChoiceState
 from instep_workers.engine.engine import Engine
-from instep_workers.kv_cache.directory import Directory
+from instep_workers.kv_cache.events import KvEvents
 from instep_workers.kv_cache.prefix_cache import PrefixCache
 from instep_workers.service.command_queue import CommandQueue
 from tests.simulator.cluster import FAULTS
@@ -48,17 +48,16 @@ def a_moved_job_counts_its_answer_as_prompt(patch):
         left = replace(job.sampling, max_tokens=job.sampling.max_tokens - len(job.generated))
         return replace(job, prompt=job.prompt + job.generated, generated=(), sampling=left)
 
-    real = Choice.remaining_job
-    patch(Choice, "remaining_job", remaining_job)
+    real = ChoiceState.remaining_job
+    patch(ChoiceState, "remaining_job", remaining_job)
 
 
 def a_stream_moves_to_any_fingerprint(patch):
-    def candidates(self, ticket):
-        anywhere = [replica for replica in self._replicas.values() if not replica.draining]
-        return anywhere if ticket.moved else real(self, ticket)
+    def can_run(self, ticket):
+        return not self.draining if ticket.moved else real(self, ticket)
 
-    real = Dispatcher._candidates
-    patch(Dispatcher, "_candidates", candidates)
+    real = WorkerHandle.can_run
+    patch(WorkerHandle, "can_run", can_run)
 
 
 def a_shared_page_is_not_copied(patch):
@@ -66,17 +65,17 @@ def a_shared_page_is_not_copied(patch):
 
 
 def a_snapshot_is_filed_one_token_early(patch):
-    real = PrefixCache._keep_snapshot
+    real = PrefixCache.keep_snapshot
     patch(
         PrefixCache,
-        "_keep_snapshot",
+        "keep_snapshot",
         lambda self, table, length, slot: real(self, table, max(length - 1, 1), slot),
     )
 
 
 def a_cancelled_job_keeps_its_pages(patch):
     def cancel(self, job_id):
-        self._scheduler.running.pop(job_id, None)
+        self.scheduler.running.pop(job_id, None)
         real(self, job_id)
 
     real = Engine.cancel
@@ -84,16 +83,19 @@ def a_cancelled_job_keeps_its_pages(patch):
 
 
 def a_reservation_holds_nobody_back(patch):
-    def move_line(self):
-        real(self)
-        self._granted = None
+    def ignoring_isolation(real):
+        def method(self, *arguments):
+            real(self, *arguments)
+            self.isolated_job = None
 
-    real = CommandQueue._move_line
-    patch(CommandQueue, "_move_line", move_line)
+        return method
+
+    for name in ("apply", "step"):
+        patch(CommandQueue, name, ignoring_isolation(getattr(CommandQueue, name)))
 
 
 def evictions_go_unreported(patch):
-    patch(Directory, "remove_readers", lambda self, lost, group, window: None)
+    patch(KvEvents, "remove_readers", lambda self, lost, group, window: None)
 
 
 @pytest.mark.parametrize(

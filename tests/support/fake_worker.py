@@ -15,6 +15,7 @@ from instep_core.messages import (
     Load,
     Logprob,
     Progress,
+    Release,
     Report,
     Started,
     WorkerInfo,
@@ -74,7 +75,7 @@ class FakeWorker:
 
     def send(self, commands):
         for command in commands:
-            if isinstance(command, Cancel):
+            if isinstance(command, Cancel | Release):
                 self.cancelled.append(command.id)
                 self.live.pop(command.id, None)
             elif isinstance(command, Isolate):
@@ -166,7 +167,7 @@ class Served:
     grpc_target: str
 
     def call(self, function, *args):
-        """Calls a plain function, such as `server.attach`, on the server's loop."""
+        """Calls a plain function, such as `server.router.pool.attach`, on the server's loop."""
 
         async def run():
             return function(*args)
@@ -177,7 +178,7 @@ class Served:
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
 
     def attach(self, worker_id, worker):
-        self.call(self.server.attach, worker_id, worker.info, worker)
+        self.call(self.server.router.pool.attach, worker_id, worker.info, worker)
 
     def fingerprint(self, worker_id="w0"):
         statuses = self.call(self.server.router.cluster)

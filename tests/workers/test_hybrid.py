@@ -17,7 +17,8 @@ from instep_core.tokenization.tokenizer import load_tokenizer
 from instep_kernels.batch import NO_SLOT
 from instep_kernels.reference.backend import ReferenceBackend
 from instep_kernels.reference.ops import ReferenceOps
-from instep_router.prompts.chat.chat import ChatTemplate, Message
+from instep_router.prompts.chat.chat import ChatTemplate
+from instep_router.types.messages import Message
 from instep_workers.startup.build import start_engine
 from tests.support.engines import (
     GREEDY,

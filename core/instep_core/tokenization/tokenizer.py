@@ -146,6 +146,10 @@ class Tokenizer:
             [at - moved_by[bisect_right(moved_from, at) - 1] for at in starts],
         )
 
+    def prepare_literal(self, markers: Mapping[str, int] | None = None) -> None:
+        """Builds now what reading these markers as text needs, which holds the GIL meanwhile."""
+        self._literal_pipeline(markers)
+
     def decode(self, ids: Iterable[int], *, skip_special: bool = True) -> str:
         """Bytes that are not UTF-8 become U+FFFD."""
         skipped = self.special_ids if skip_special else frozenset()
@@ -179,7 +183,7 @@ class Tokenizer:
         return piece.replace("▁", " ").encode()
 
     def _literal_pipeline(self, markers: Mapping[str, int] | None) -> _LiteralPipeline:
-        # A second copy, since the switch is not per call. Most servers never need it.
+        # A second pipeline, since `encode_special_tokens` cannot be set for one call.
         markers = markers or self.markers()
         key = frozenset(markers)
         with self._literal_lock:
@@ -188,13 +192,14 @@ class Tokenizer:
             return self._literal[key]
 
     def _build_literal_pipeline(self, markers: Mapping[str, int]) -> _LiteralPipeline:
-        saved = json.loads(self._pipeline.to_str())
-        # Merges derived from a SentencePiece vocabulary can build "<s>" out of "<s" and ">".
-        if merges := saved["model"].get("merges"):
-            saved["model"]["merges"] = [pair for pair in merges if "".join(pair) not in markers]
-        for token in saved["added_tokens"]:
-            token["special"] |= token["content"] in markers
-        pipeline = tokenizers.Tokenizer.from_str(json.dumps(saved))
+        pipeline = tokenizers.Tokenizer(_model_without(markers, self._pipeline.model))
+        for stage in ("normalizer", "pre_tokenizer", "post_processor"):
+            if (step := getattr(self._pipeline, stage)) is not None:
+                setattr(pipeline, stage, step)
+        added = [token for _, token in sorted(self._pipeline.get_added_tokens_decoder().items())]
+        for token in added:
+            token.special |= token.content in markers
+        pipeline.add_tokens(added)
         pipeline.encode_special_tokens = True
         secret = secrets.token_hex(16)
         aliases = {
@@ -213,6 +218,23 @@ class Tokenizer:
             alias_of={text: aliases[real].content for text, real in markers.items()},
             real_ids={ids[alias.content]: real for real, alias in aliases.items()},
         )
+
+
+def _model_without(markers: Mapping[str, int], model: Any) -> Any:
+    """A model whose merges build no marker. Nearly always that is `model` itself, with no copy.
+
+    Merges derived from a SentencePiece vocabulary can build "<s>" out of "<s" and ">".
+    """
+    halves = ((text[:cut], text[cut:]) for text in markers for cut in range(1, len(text)))
+    if not isinstance(model, tokenizers.models.BPE) or all(
+        model.token_to_id(left) is None or model.token_to_id(right) is None
+        for left, right in halves
+    ):
+        return model
+    saved = json.loads(tokenizers.Tokenizer(model).to_str())
+    merges = saved["model"]["merges"]
+    saved["model"]["merges"] = [pair for pair in merges if "".join(pair) not in markers]
+    return tokenizers.Tokenizer.from_str(json.dumps(saved)).model
 
 
 def load_tokenizer(files: ModelFiles) -> Tokenizer:

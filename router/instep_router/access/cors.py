@@ -9,7 +9,7 @@ from instep_router.access.sites import Sites
 
 
 class Cors:
-    """Other origins pass through, preflight included, for the entrance to refuse and log."""
+    """Other origins pass through, preflight included, to be refused and logged further in."""
 
     def __init__(self, app: ASGIApp, sites: Sites) -> None:
         self._app = app

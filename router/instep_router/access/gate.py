@@ -1,15 +1,12 @@
-"""Decides who a caller is and what they may do, the same for every front."""
+"""Authentication and authorization, the same for every frontend."""
 
-import hashlib
 import hmac
 from collections.abc import Collection, Mapping
 
-from instep_core.errors import AuthenticationError, InstepError, PermissionDeniedError
+from instep_core.errors import AuthenticationError, InstepError, PermissionDeniedError, quote
 from instep_router.access.config import Access, key_digest
 from instep_router.access.request_context import Caller, current_request
 from instep_router.access.sites import Authority, is_loopback
-from instep_router.limits.validation import quote
-from instep_router.requests.sampling import check_salt
 
 _HOW = "Send one as 'Authorization: Bearer KEY'. instep's own clients read INSTEP_API_KEY."
 # Beginnings of the names of headers by which a proxy says that it passes a request on.
@@ -101,17 +98,10 @@ def require_admin(access: Access) -> None:
     )
 
 
-def require_caller(access: Access) -> None:
+def require_caller(access: Access, caller: Caller) -> None:
     """Work that has lost its caller must not run in a cache that no key owns."""
-    if access.api_keys and not current_request().caller.owner:
+    if access.api_keys and not caller.owner:
         raise InstepError("This server has API keys, and the request has no known caller.")
-
-
-def private_salt(cache_salt: str) -> str:
-    """Keeps each key's cached prefixes apart, since a hit tells that a prompt was sent before."""
-    check_salt(cache_salt)
-    owner = current_request().caller.owner
-    return hashlib.sha256(f"{owner}:{cache_salt}".encode()).hexdigest() if owner else cache_salt
 
 
 def _among(digest: bytes, known: tuple[bytes, ...]) -> bool:

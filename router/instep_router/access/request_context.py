@@ -1,20 +1,20 @@
 """What is known of the request that the current task serves, beyond what its body says."""
 
 import contextlib
+import hashlib
 import re
 import time
 import uuid
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import Literal, Protocol
 
 from instep_core.runtime.logs import current_request_id
+from instep_router.types.events import Usage
+from instep_router.types.timeline import Timeline
 
-if TYPE_CHECKING:
-    from instep_router.requests.generation import Generation
-
-Front = Literal["http", "grpc"]
+Frontend = Literal["http", "grpc"]
 
 REQUEST_ID_HEADER = "x-request-id"
 _REQUEST_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:/+=-]{0,127}")
@@ -23,19 +23,39 @@ _REQUEST_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:/+=-]{0,127}")
 @dataclass(frozen=True, slots=True)
 class Caller:
     owner: str = ""
-    """Stands for the caller's key. Empty on a server that asks for none."""
+    """A digest of the caller's API key. Empty on a server that asks for none."""
     admin: bool = False
+
+    def private_salt(self, cache_salt: str) -> str:
+        """Keeps each key's cached prefixes apart, since a hit reveals an earlier prompt."""
+        if not self.owner:
+            return cache_salt
+        return hashlib.sha256(f"{self.owner}:{cache_salt}".encode()).hexdigest()
+
+
+class GenerationStats(Protocol):
+    """What the access log and traces read of a request's `Generation`."""
+
+    id: str
+    model: str
+    priority: int
+    timeline: Timeline
+
+    @property
+    def usage(self) -> Usage: ...
 
 
 @dataclass(slots=True, kw_only=True)
 class RequestContext:
-    """A front fills it in as the request goes, and the journal reads it at the end."""
+    """One HTTP or gRPC call: its id, caller and outcome. The access log reads it at the end."""
 
     request_id: str
     caller: Caller = Caller()
     began: float = field(default_factory=time.monotonic)
     trace_headers: dict[str, str] = field(default_factory=dict)
-    generation: "Generation | None" = None
+    generation: GenerationStats | None = None
+    proto_names: bool = False
+    """Whether errors name fields as the .proto files do, rather than as HTTP and Python do."""
     error_code: str | None = None
     error_param: str | None = None
 
@@ -48,20 +68,20 @@ class RequestContext:
         )
 
 
-_current: ContextVar[RequestContext | None] = ContextVar("exchange", default=None)
+_current: ContextVar[RequestContext | None] = ContextVar("request_context", default=None)
 
 
 def current_request() -> RequestContext:
-    """Outside a front's request, the caller has no key and is no administrator."""
+    """Outside a frontend's request, the caller has no key and is no administrator."""
     return _current.get() or RequestContext(request_id="")
 
 
 @contextlib.contextmanager
-def serving(exchange: RequestContext) -> Iterator[RequestContext]:
-    """Tasks that start inside the block belong to the exchange too."""
-    current, logged = _current.set(exchange), current_request_id.set(exchange.request_id)
+def serving(context: RequestContext) -> Iterator[RequestContext]:
+    """Tasks that start inside the block belong to the same request."""
+    current, logged = _current.set(context), current_request_id.set(context.request_id)
     try:
-        yield exchange
+        yield context
     finally:
         current_request_id.reset(logged)
         _current.reset(current)

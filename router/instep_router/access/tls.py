@@ -1,4 +1,4 @@
-"""A router's certificate and private key, checked before either front listens."""
+"""A router's certificate and private key, checked before either frontend listens."""
 
 import ssl
 import tempfile
@@ -20,7 +20,7 @@ class TlsFiles:
         """A router may have another working directory."""
         return cls(*(str(Path(path).expanduser().absolute()) for path in (cert, key)))
 
-    def load(self) -> "Identity":
+    def load(self) -> "TlsIdentity":
         chain = read_certificates("--tls-cert", self.cert)
         key = read_small_file("--tls-key", self.key)
         if "PRIVATE KEY-----" not in key:
@@ -28,7 +28,7 @@ class TlsFiles:
                 f"--tls-key {self.key!r} holds no private key; expected PEM text with a line "
                 "such as '-----BEGIN PRIVATE KEY-----'."
             )
-        return Identity(chain.encode(), key.encode(), self._context(chain, key))
+        return TlsIdentity(chain.encode(), key.encode(), self._context(chain, key))
 
     def _context(self, chain: str, key: str) -> ssl.SSLContext:
         def refuse_password() -> NoReturn:
@@ -54,7 +54,7 @@ class TlsFiles:
 
 
 @dataclass(frozen=True, slots=True)
-class Identity:
+class TlsIdentity:
     chain: bytes
     key: bytes = field(repr=False)
     context: ssl.SSLContext

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from instep_core.errors import ContextLengthError, InvalidRequestError
-from instep_router.contexts.context import Context
+from instep_router.contexts.context import ContextState
 from instep_router.contexts.conversation import append_messages
 from instep_router.limits.validation import check_text, check_token_ids
 from instep_router.prompts.continuation import encode_continuation
@@ -36,7 +36,9 @@ class Contents:
         return [kind for kind in _KINDS if getattr(self, kind)]
 
 
-async def append_contents(router: Router, context: Context, contents: Contents) -> Context:
+async def append_contents(
+    router: Router, context: ContextState, contents: Contents
+) -> ContextState:
     if (contents.tools or contents.template_kwargs) and not contents.messages:
         name = "tools" if contents.tools else "chat_template_kwargs"
         raise InvalidRequestError(f"{name} needs messages. Send them together.", name)
@@ -57,15 +59,15 @@ async def append_contents(router: Router, context: Context, contents: Contents) 
         if opens is None:
             opens = contents.messages[-1].role in ("user", "tool")
         chat = Chat(contents.messages, opens, ToolUse(contents.tools), contents.template_kwargs)
-        await router.refuse_hopeless(chat, limit)
+        await router.refuse_overlong(chat, limit)
         longer = await append_messages(router, context, chat)
     elif contents.images:
         longer = context.extended(await router.encode_images(contents.images))
     elif contents.text:
-        await router.refuse_hopeless(contents.text, limit, "text")
+        await router.refuse_overlong(contents.text, limit, "text")
         longer = context.extended(await _encode_text(router, contents, first=not context.tokens))
     else:
-        await router.refuse_hopeless(contents.tokens, limit, "tokens")
+        await router.refuse_overlong(contents.tokens, limit, "tokens")
         check_token_ids("tokens", contents.tokens, workers[0].vocab_size)
         longer = context.extended(Encoded(contents.tokens))
 

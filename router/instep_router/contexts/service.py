@@ -1,4 +1,4 @@
-"""The calls on contexts, the same for every front."""
+"""The calls on contexts, the same for every frontend."""
 
 import asyncio
 import logging
@@ -15,18 +15,18 @@ from instep_core.errors import (
     InvalidRequestError,
     NotFoundError,
     RequestTooLargeError,
+    quote,
 )
-from instep_router.access.gate import private_salt
+from instep_router.access.request_context import current_request
 from instep_router.contexts import format
-from instep_router.contexts.answer import ContextAnswer
 from instep_router.contexts.contents import Contents, append_contents
-from instep_router.contexts.context import Context
+from instep_router.contexts.context import ContextState
+from instep_router.contexts.generation import ContextGeneration
 from instep_router.contexts.locks import Locks
 from instep_router.contexts.redis_backend import RedisBackend
-from instep_router.contexts.store import Backend, BusyError, LeaseLostError, Store, stored_name
+from instep_router.contexts.store import BusyError, LeaseLostError, Store, StoreBackend, stored_name
 from instep_router.contexts.table_backend import TableBackend, TableCall, own_table
 from instep_router.contexts.warming import Warmer
-from instep_router.limits.validation import quote
 from instep_router.requests.sampling import check_salt
 from instep_router.router import Router
 from instep_router.types.request import Request
@@ -43,21 +43,23 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}")
 
 
 @dataclass(frozen=True, slots=True)
-class Summary:
+class ContextSummary:
     id: str
     length: int
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
-    context: Context
+class ContextStatus:
+    context: ContextState
     cached_tokens: int
     busy: bool
     """A change is running, and `context` is the state before it."""
 
 
 class Contexts:
-    """A name means the context of that name among the caller's own.
+    """The context API: create, read, append, generate, truncate, fork and delete.
+
+    A name means the context of that name among the caller's own.
 
     With `expected_length`, a call is refused unless the context has that many tokens.
     """
@@ -76,18 +78,18 @@ class Contexts:
         *,
         cache_salt: str = "",
         model: str = "",
-    ) -> Summary:
+    ) -> ContextSummary:
         self._router.model(model)
         name = _new_name(name)
         check_salt(cache_salt)
-        context = Context(cache_salt=cache_salt)
+        context = ContextState(cache_salt=cache_salt)
         if contents and (contents.kinds or contents.tools or contents.template_kwargs):
             context = await append_contents(self._router, context, contents)
         await self._add(name, context)
         self._warmer.warm(stored_name(name), context)
-        return Summary(name, context.length)
+        return ContextSummary(name, context.length)
 
-    async def read(self, name: str) -> Reading:
+    async def read(self, name: str) -> ContextStatus:
         try:
             async with self._hold(name, None, READ_PATIENCE) as context:
                 busy = False
@@ -96,23 +98,23 @@ class Contexts:
             busy = True
         cached = 0
         if context.tokens:
-            salt = private_salt(context.cache_salt)
+            salt = current_request().caller.private_salt(context.cache_salt)
             cached = await self._router.cached_tokens(context.prompt(), salt)
-        return Reading(context, cached, busy)
+        return ContextStatus(context, cached, busy)
 
     async def append(
         self, name: str, contents: Contents, expected_length: int | None = None
-    ) -> Summary:
+    ) -> ContextSummary:
         async with self._hold(name, expected_length) as context:
             longer = await append_contents(self._router, context, contents)
             await self._save(name, longer)
             self._warmer.warm(stored_name(name), longer)
-        return Summary(name, longer.length)
+        return ContextSummary(name, longer.length)
 
     @asynccontextmanager
     async def generate(
         self, name: str, request: Request, expected_length: int | None = None
-    ) -> AsyncIterator[ContextAnswer]:
+    ) -> AsyncIterator[ContextGeneration]:
         """The context is the request's prompt. Leaving early keeps the tokens read so far."""
         options = request.options
         if options.n not in (None, 1):
@@ -131,7 +133,7 @@ class Contexts:
             request = replace(request, prompts=(context.prompt(),), options=options)
             self._warmer.stop(stored_name(name))
             generation = await self._router.generate(request)
-            answer = ContextAnswer(generation, context, partial(self._save, name))
+            answer = ContextGeneration(generation, context, partial(self._save, name))
             try:
                 with generation:
                     yield answer
@@ -142,24 +144,26 @@ class Contexts:
                     kind = type(error).__name__
                     logger.warning("A context did not keep an unfinished answer: %s", kind)
 
-    async def truncate(self, name: str, length: int, expected_length: int | None = None) -> Summary:
+    async def truncate(
+        self, name: str, length: int, expected_length: int | None = None
+    ) -> ContextSummary:
         async with self._hold(name, expected_length) as context:
             await self._save(name, context.truncated(length))
             if length < context.length:
                 self._warmer.stop(stored_name(name))
-        return Summary(name, length)
+        return ContextSummary(name, length)
 
-    async def reset(self, name: str, expected_length: int | None = None) -> Summary:
+    async def reset(self, name: str, expected_length: int | None = None) -> ContextSummary:
         return await self.truncate(name, 0, expected_length)
 
     async def fork(
         self, name: str, new_name: str | None = None, expected_length: int | None = None
-    ) -> Summary:
+    ) -> ContextSummary:
         new_name = _new_name(new_name)
         async with self._hold(name, expected_length) as context:
             pass  # Holding both names at once could deadlock with a fork in the other direction.
         await self._add(new_name, context)
-        return Summary(new_name, context.length)
+        return ContextSummary(new_name, context.length)
 
     async def delete(self, name: str, expected_length: int | None = None) -> None:
         async with self._locks.hold(stored_name(self._possible(name)), WRITE_PATIENCE) as data:
@@ -176,10 +180,10 @@ class Contexts:
 
     @asynccontextmanager
     async def _hold(
-        self, name: str, expected_length: int | None, patience: float | None = None
-    ) -> AsyncIterator[Context]:
+        self, name: str, expected_length: int | None, wait_seconds: float | None = None
+    ) -> AsyncIterator[ContextState]:
         stored = stored_name(self._possible(name))
-        async with self._locks.hold(stored, patience or WRITE_PATIENCE) as data:
+        async with self._locks.hold(stored, wait_seconds or WRITE_PATIENCE) as data:
             context = await self._open(name, data)
             _check_length(name, context, expected_length)
             try:
@@ -189,7 +193,7 @@ class Contexts:
                     raise await self._missing(name) from None
                 raise
 
-    async def _add(self, name: str, context: Context) -> None:
+    async def _add(self, name: str, context: ContextState) -> None:
         async with self._locks.hold(stored_name(name), WRITE_PATIENCE) as data:
             if data is not None:
                 raise ConflictError(
@@ -197,12 +201,12 @@ class Contexts:
                 )
             await self._save(name, context)
 
-    async def _open(self, name: str, data: bytes | None) -> Context:
+    async def _open(self, name: str, data: bytes | None) -> ContextState:
         if data is None:
             raise await self._missing(name)
         return format.load(name, data, await self._vocabulary())
 
-    async def _save(self, name: str, context: Context) -> None:
+    async def _save(self, name: str, context: ContextState) -> None:
         data = format.dump(context, await self._vocabulary())
         if len(data) > MAX_CONTEXT_BYTES:
             raise RequestTooLargeError(
@@ -242,7 +246,7 @@ async def open_contexts(
 ) -> Contexts:
     """They are kept in Redis if the config names one, else in `shared_table`, else here."""
     config = router.config
-    backend: Backend
+    backend: StoreBackend
     if config.context_store is None:
         backend = TableBackend(shared_table or own_table(), config)
     else:
@@ -267,7 +271,7 @@ def _new_name(name: str | None) -> str:
     return name
 
 
-def _check_length(name: str, context: Context, expected: int | None) -> None:
+def _check_length(name: str, context: ContextState, expected: int | None) -> None:
     if expected is not None and expected != context.length:
         raise ConflictError(
             f"The context {name!r} holds {context.length} tokens, but expected_length is "

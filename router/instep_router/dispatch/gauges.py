@@ -22,7 +22,7 @@ _LOAD_SUMS = {
 
 
 class Gauges(Collector):
-    """Each worker is in the sums of one router only."""
+    """Reads the pool for Prometheus. Each worker is in the sums of one router only."""
 
     def __init__(self, pool: WorkerPool, admission: Admission, serving: Callable[[], bool]) -> None:
         self._pool = pool

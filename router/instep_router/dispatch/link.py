@@ -23,7 +23,7 @@ class WorkerLink(Protocol):
     async def receive(self) -> Report:
         """Waits for the worker's next report, or raises `WorkerLostError`.
 
-        A worker with no news must still report at least four times in each stall timeout.
+        An idle worker must still report at least four times in each stall timeout.
         """
 
     def disconnect(self) -> None:

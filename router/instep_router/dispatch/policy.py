@@ -1,4 +1,4 @@
-"""Picks the worker on which a prompt would get its first token soonest. Costs are in tokens."""
+"""Chooses the worker on which a prompt would get its first token soonest. Costs are in tokens."""
 
 from collections.abc import Iterable, Sequence
 from itertools import count
@@ -16,75 +16,79 @@ _EVICTING = 1
 
 
 class RoutingPolicy:
-    """Knows what each worker has listed of its cache, and the prompts that it is computing."""
+    """Cache-aware or round-robin routing, over an index of the prefixes that workers have."""
 
     def __init__(self, routing: Routing) -> None:
-        self.reads_caches = routing == "cache-aware"
-        self._holders: dict[int, dict[WorkerHandle, int]] = {}
-        """For each prefix's name, how many reasons there are to look for it on each worker."""
+        self.cache_aware = routing == "cache-aware"
+        self.holders: dict[int, dict[WorkerHandle, int]] = {}
+        """For each prefix hash, a count by worker: 1 if cached there, and 1 for each prefill."""
         self._turns = count(1)
 
     def best(
-        self, replicas: Sequence[WorkerHandle], length: int, milestones: PrefixHashes
+        self, workers: Sequence[WorkerHandle], length: int, prefix_hashes: PrefixHashes
     ) -> WorkerHandle:
-        if len(replicas) == 1:
-            return replicas[0]
-        if not self.reads_caches:
-            return min(replicas, key=lambda replica: replica.last_chosen)
-        cached = self._cached_lengths(milestones)
-        return min(replicas, key=lambda r: (_cost(r, length - cached.get(r, 0)), r.last_chosen))
+        if len(workers) == 1:
+            return workers[0]
+        if not self.cache_aware:
+            return min(workers, key=lambda worker: worker.last_chosen)
+        cached = self._cached_lengths(prefix_hashes)
+        return min(workers, key=lambda w: (_cost(w, length - cached.get(w, 0)), w.last_chosen))
 
-    def begin_prefill(self, replica: WorkerHandle, ticket: Ticket, length: int) -> None:
+    def begin_prefill(self, worker: WorkerHandle, ticket: Ticket) -> None:
         cached = next(
-            (end for end, name in reversed(ticket.milestones) if self._holds(replica, name)), 0
+            (end for end, hash_ in reversed(ticket.prefix_hashes) if self._holds(worker, hash_)), 0
         )
-        ticket.prefill = length - cached
-        replica.prefill += ticket.prefill
-        replica.last_chosen = next(self._turns)
-        self._add(replica, (name for _, name in ticket.milestones))
+        ticket.prefill = ticket.length - cached
+        worker.prefill += ticket.prefill
+        worker.last_chosen = next(self._turns)
+        self._add(worker, (hash_ for _, hash_ in ticket.prefix_hashes))
 
-    def end_prefill(self, replica: WorkerHandle, ticket: Ticket) -> None:
+    def end_prefill(self, worker: WorkerHandle, ticket: Ticket) -> None:
         if ticket.prefill is not None:
-            replica.prefill -= ticket.prefill
+            worker.prefill -= ticket.prefill
             ticket.prefill = None
-            self._remove(replica, (name for _, name in ticket.milestones))
+            self._remove(worker, (hash_ for _, hash_ in ticket.prefix_hashes))
 
-    def update(self, replica: WorkerHandle, listed: Iterable[int], unlisted: Iterable[int]) -> None:
-        if self.reads_caches:
-            gained, lost = set(listed) - replica.listed, replica.listed.intersection(unlisted)
-            replica.listed |= gained
-            replica.listed -= lost
-            self._add(replica, gained)
-            self._remove(replica, lost)
+    def update(self, worker: WorkerHandle, listed: Iterable[int], unlisted: Iterable[int]) -> None:
+        """Applies a worker's KV events: the prefix hashes that its cache gained and lost."""
+        if self.cache_aware:
+            gained, lost = (
+                set(listed) - worker.cached_prefixes,
+                worker.cached_prefixes.intersection(unlisted),
+            )
+            worker.cached_prefixes |= gained
+            worker.cached_prefixes -= lost
+            self._add(worker, gained)
+            self._remove(worker, lost)
 
-    def _holds(self, replica: WorkerHandle, name: int) -> bool:
-        return replica in self._holders.get(name, ())
+    def _holds(self, worker: WorkerHandle, hash_: int) -> bool:
+        return worker in self.holders.get(hash_, ())
 
-    def _cached_lengths(self, milestones: PrefixHashes) -> dict[WorkerHandle, int]:
+    def _cached_lengths(self, prefix_hashes: PrefixHashes) -> dict[WorkerHandle, int]:
         # A recurrent or sliding cache may serve a prefix and none of the shorter ones.
         lengths: dict[WorkerHandle, int] = {}
-        for end, name in milestones:
-            if holders := self._holders.get(name):
+        for end, hash_ in prefix_hashes:
+            if holders := self.holders.get(hash_):
                 lengths.update(dict.fromkeys(holders, end))
         return lengths
 
-    def _add(self, replica: WorkerHandle, names: Iterable[int]) -> None:
-        for name in names:
-            holders = self._holders.setdefault(name, {})
-            holders[replica] = holders.get(replica, 0) + 1
+    def _add(self, worker: WorkerHandle, hashes: Iterable[int]) -> None:
+        for hash_ in hashes:
+            holders = self.holders.setdefault(hash_, {})
+            holders[worker] = holders.get(worker, 0) + 1
 
-    def _remove(self, replica: WorkerHandle, names: Iterable[int]) -> None:
-        for name in names:
-            holders = self._holders[name]
-            if reasons := holders.pop(replica) - 1:
-                holders[replica] = reasons
+    def _remove(self, worker: WorkerHandle, hashes: Iterable[int]) -> None:
+        for hash_ in hashes:
+            holders = self.holders[hash_]
+            if left := holders.pop(worker) - 1:
+                holders[worker] = left
             elif not holders:
-                del self._holders[name]
+                del self.holders[hash_]
 
 
-def _cost(replica: WorkerHandle, uncached: int) -> float:
-    load, others = replica.load, replica.other_jobs
-    queued: float = replica.prefill + (len(replica.tickets) + others) * _TOKENS_PER_JOB
+def _cost(worker: WorkerHandle, uncached: int) -> float:
+    load, others = worker.load, worker.other_jobs
+    queued: float = worker.prefill + (len(worker.tickets) + others) * _TOKENS_PER_JOB
     if others:
         queued += load.uncomputed_tokens * others / max(load.running + load.waiting, others)
     fullness = (load.pages_in_use + load.pages_cached) / (load.pages_total or 1)

@@ -12,6 +12,7 @@ from instep_core.errors import OverloadedError, UnavailableError
 from instep_core.messages import Ack, Load, Probe, Report, ResetCache, WorkerInfo
 from instep_core.runtime.timers import awake_timeout
 from instep_router.config import RouterConfig
+from instep_router.dispatch.admission import Admission
 from instep_router.dispatch.dispatcher import Dispatcher
 from instep_router.dispatch.link import WorkerLink, WorkerLostError
 from instep_router.dispatch.worker_handle import MoveReason, WorkerHandle
@@ -29,7 +30,7 @@ _TICKS_PER_STALL = 10
 
 @dataclass(frozen=True, slots=True)
 class Pressure:
-    """On the ready workers, from all routers."""
+    """The autoscaler's signals: the load on the ready workers, from all routers."""
 
     queue_seconds: float
     """The longest that a job which has not begun has waited."""
@@ -38,34 +39,39 @@ class Pressure:
 
 
 class WorkerPool:
-    def __init__(self, config: RouterConfig, metrics: Metrics, changed: asyncio.Event) -> None:
-        """`changed` is pulsed whenever a worker comes or goes."""
+    """A router's set of workers. It reads their reports, and gives up those that fall silent."""
+
+    def __init__(
+        self, config: RouterConfig, metrics: Metrics, admission: Admission, changed: asyncio.Event
+    ) -> None:
+        """`changed` is set and cleared whenever a worker comes or goes."""
         self._config = config
         self._metrics = metrics
         self._changed = changed
-        self._replicas: dict[str, WorkerHandle] = {}
+        self.workers: dict[str, WorkerHandle] = {}
+        """Those that are linked, by id."""
         self._readers: dict[str, asyncio.Task[None]] = {}
         self._unlinked: dict[str, WorkerStatus] = {}
         self._next_tick: asyncio.TimerHandle | None = None
-        self.dispatcher = Dispatcher(config, metrics, self._replicas, self._any_starting)
+        self.dispatcher = Dispatcher(config, metrics, admission, self.workers, self._any_starting)
         self.on_lost: Callable[[str, Loss], None] = lambda _worker_id, _loss: None
         """Told of each worker that the pool itself has given up."""
 
     def admitting(self) -> list[WorkerHandle]:
-        return [replica for replica in self._replicas.values() if not replica.draining]
+        return [worker for worker in self.workers.values() if not worker.draining]
 
     def ready(self) -> list[WorkerInfo]:
-        return [replica.info for replica in self._replicas.values() if not replica.draining]
+        return [worker.info for worker in self.workers.values() if not worker.draining]
 
     def statuses(self) -> list[WorkerStatus]:
         linked = (
-            WorkerStatus(r.id, "draining" if r.draining else "ready", r.info, r.load, r.counted)
-            for r in self._replicas.values()
+            WorkerStatus(w.id, "draining" if w.draining else "ready", w.info, w.load, w.counted)
+            for w in self.workers.values()
         )
         return sorted((*linked, *self._unlinked.values()), key=lambda status: status.id)
 
     def pressure(self) -> Pressure:
-        loads = [replica.load for replica in self.admitting()]
+        loads = [worker.load for worker in self.admitting()]
         pages = sum(load.pages_total for load in loads)
         return Pressure(
             max((load.queue_seconds for load in loads), default=0.0),
@@ -79,8 +85,8 @@ class WorkerPool:
 
     def attach(self, worker_id: str, info: WorkerInfo, link: WorkerLink) -> None:
         self.detach(worker_id, crashed=False)
-        replica = self._replicas[worker_id] = WorkerHandle(worker_id, info, link)
-        self._readers[worker_id] = asyncio.create_task(self._read(replica))
+        worker = self.workers[worker_id] = WorkerHandle(worker_id, info, link)
+        self._readers[worker_id] = asyncio.create_task(self._read(worker))
         if self._next_tick is None:
             self._await_tick()
         self.dispatcher.place_stranded()
@@ -89,38 +95,38 @@ class WorkerPool:
     def detach(self, worker_id: str, crashed: bool = True) -> None:
         """Forgets the worker. Its jobs go on elsewhere, or wait for a replacement."""
         self._unlinked.pop(worker_id, None)
-        if replica := self._replicas.get(worker_id):
-            self._drop(replica, "crash" if crashed else "drain", blame=crashed)
+        if worker := self.workers.get(worker_id):
+            self._drop(worker, "crash" if crashed else "drain", blame=crashed)
 
     async def drain(self, worker_id: str, timeout: float) -> None:  # noqa: ASYNC109
         """Sends the worker nothing more, and detaches it once it is idle or `timeout` is over."""
-        if (replica := self._replicas.get(worker_id)) is None:
+        if (worker := self.workers.get(worker_id)) is None:
             return
-        replica.draining = True
+        worker.draining = True
         self._announce()
-        self.dispatcher.move_unbegun(replica)
-        if replica.tickets:
-            replica.emptied.clear()
+        self.dispatcher.move_unstarted(worker)
+        if worker.tickets:
+            worker.emptied.clear()
             with contextlib.suppress(TimeoutError):
                 async with awake_timeout(timeout):
-                    await replica.emptied.wait()
-        if self._replicas.get(worker_id) is replica:
+                    await worker.emptied.wait()
+        if self.workers.get(worker_id) is worker:
             self.detach(worker_id, crashed=False)
 
-    async def ask_all(self, question: ResetCache | Probe) -> list[Ack]:
+    async def query_all(self, query: ResetCache | Probe) -> list[Ack]:
         """The replies of the ready workers, leaving out any that is lost meanwhile."""
-        replicas = self.admitting()
+        workers = self.admitting()
         limit = self._config.max_jobs_per_worker
-        if any(len(replica.questions) >= limit for replica in replicas):
+        if any(len(worker.queries) >= limit for worker in workers):
             raise OverloadedError(
                 f"{limit} calls about the cache await a worker, which is the limit. "
                 "Try again shortly."
             )
         waiting = []
-        for replica in replicas:
-            replica.questions[question.id] = asyncio.get_running_loop().create_future()
-            waiting.append(replica.questions[question.id])
-            replica.send([question])
+        for worker in workers:
+            worker.queries[query.id] = asyncio.get_running_loop().create_future()
+            waiting.append(worker.queries[query.id])
+            worker.send([query])
         try:
             async with awake_timeout(self._config.command_timeout):
                 return [reply for reply in await asyncio.gather(*waiting) if reply]
@@ -130,26 +136,26 @@ class WorkerPool:
                 "Try again."
             ) from None
         finally:
-            for replica in replicas:
-                replica.questions.pop(question.id, None)
+            for worker in workers:
+                worker.queries.pop(query.id, None)
 
     async def close(self) -> None:
         readers = list(self._readers.values())
-        for worker_id in list(self._replicas):
+        for worker_id in list(self.workers):
             self.detach(worker_id, crashed=False)
         await asyncio.gather(*readers, return_exceptions=True)
 
     def _any_starting(self) -> bool:
         return any(status.state == "starting" for status in self._unlinked.values())
 
-    async def _read(self, replica: WorkerHandle) -> None:
+    async def _read(self, worker: WorkerHandle) -> None:
         loss: Loss = "crash"
         try:
             while True:
-                report = await replica.link.receive()
-                if self._replicas.get(replica.id) is not replica:
+                report = await worker.link.receive()
+                if self.workers.get(worker.id) is not worker:
                     return
-                self._deliver(replica, report)
+                self._deliver(worker, report)
                 if report.load.stalled_seconds >= self._config.stall_timeout:
                     loss, why = (
                         "stall",
@@ -159,21 +165,21 @@ class WorkerPool:
         except WorkerLostError as error:
             loss, why = "crash" if error.crashed else "closed", str(error)
         except Exception as error:
-            logger.exception("The link to worker %s failed", replica.id)
+            logger.exception("The link to worker %s failed", worker.id)
             why = type(error).__name__
-        self._lose(replica, loss, why)
+        self._lose(worker, loss, why)
 
-    def _deliver(self, replica: WorkerHandle, report: Report) -> None:
+    def _deliver(self, worker: WorkerHandle, report: Report) -> None:
         if report.counted:
-            self._metrics.observe_load(report.counted_before or replica.load, report.load)
-        replica.load, replica.counted, replica.silent_ticks = report.load, report.counted, 0
-        replica.other_jobs, replica.other_charge = report.other_jobs, report.other_charge
+            self._metrics.observe_load(report.counted_before or worker.load, report.load)
+        worker.load, worker.counted, worker.silent_ticks = report.load, report.counted, 0
+        worker.other_jobs, worker.other_charge = report.other_jobs, report.other_charge
         for reply in report.replies:
-            replica.settle(reply.id, reply)
-        was_overdue = replica.overdue
-        replica.overdue = 2 * report.load.stalled_seconds >= self._config.stall_timeout
-        self.dispatcher.deliver(replica, report)
-        if was_overdue and not replica.overdue:
+            worker.resolve_query(reply.id, reply)
+        was_overdue = worker.overdue
+        worker.overdue = 2 * report.load.stalled_seconds >= self._config.stall_timeout
+        self.dispatcher.deliver(worker, report)
+        if was_overdue and not worker.overdue:
             self.dispatcher.place_stranded()
 
     def _await_tick(self) -> None:
@@ -182,35 +188,35 @@ class WorkerPool:
 
     def _tick(self) -> None:
         self._await_tick()
-        for replica in list(self._replicas.values()):
-            replica.silent_ticks += 1
-            replica.overdue |= 2 * replica.silent_ticks >= _TICKS_PER_STALL
-            if replica.silent_ticks >= _TICKS_PER_STALL:
-                self._lose(replica, "stall", f"It was silent for {self._config.stall_timeout:g} s.")
+        for worker in list(self.workers.values()):
+            worker.silent_ticks += 1
+            worker.overdue |= 2 * worker.silent_ticks >= _TICKS_PER_STALL
+            if worker.silent_ticks >= _TICKS_PER_STALL:
+                self._lose(worker, "stall", f"It was silent for {self._config.stall_timeout:g} s.")
         self.dispatcher.place_stranded()
-        for replica in self._replicas.values():
-            if replica.draining:
-                self.dispatcher.move_unbegun(replica)
+        for worker in self.workers.values():
+            if worker.draining:
+                self.dispatcher.move_unstarted(worker)
 
-    def _lose(self, replica: WorkerHandle, loss: Loss, why: str) -> None:
-        if self._replicas.get(replica.id) is not replica:
+    def _lose(self, worker: WorkerHandle, loss: Loss, why: str) -> None:
+        if self.workers.get(worker.id) is not worker:
             return
-        logger.warning("Lost worker %s: %s", replica.id, why)
-        self._unlinked[replica.id] = WorkerStatus(
-            replica.id, "lost", replica.info, Load(), replica.counted
+        logger.warning("Lost worker %s: %s", worker.id, why)
+        self._unlinked[worker.id] = WorkerStatus(
+            worker.id, "lost", worker.info, Load(), worker.counted
         )
-        self._drop(replica, "crash" if loss == "crash" else "stall", blame=loss != "closed")
-        self.on_lost(replica.id, loss)
+        self._drop(worker, "crash" if loss == "crash" else "stall", blame=loss != "closed")
+        self.on_lost(worker.id, loss)
 
-    def _drop(self, replica: WorkerHandle, reason: MoveReason, *, blame: bool) -> None:
-        del self._replicas[replica.id]
-        self._readers.pop(replica.id).cancel()
-        for question_id in list(replica.questions):
-            replica.settle(question_id, None)
+    def _drop(self, worker: WorkerHandle, reason: MoveReason, *, blame: bool) -> None:
+        del self.workers[worker.id]
+        self._readers.pop(worker.id).cancel()
+        for query_id in list(worker.queries):
+            worker.resolve_query(query_id, None)
         with contextlib.suppress(WorkerLostError):
-            replica.link.disconnect()
-        self.dispatcher.evacuate(replica, reason, blame=blame)
-        if self._next_tick and not self._replicas:
+            worker.link.disconnect()
+        self.dispatcher.evacuate(worker, reason, blame=blame)
+        if self._next_tick and not self.workers:
             self._next_tick.cancel()
             self._next_tick = None
         self._announce()

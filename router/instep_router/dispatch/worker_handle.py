@@ -9,46 +9,48 @@ from typing import Literal
 from instep_core.messages import Ack, Command, Load, WorkerInfo
 from instep_core.runtime.timers import Countdown
 from instep_router.dispatch.link import WorkerLink, WorkerLostError
-from instep_router.requests.choice import Choice
+from instep_router.requests.choice import ChoiceState
 from instep_router.requests.generation import Generation
 
 MoveReason = Literal["crash", "stall", "drain"]
 PrefixHashes = Sequence[tuple[int, int]]
-"""The length and the name of some prefixes of a prompt, shortest first."""
-
-CRASHES_BEFORE_RUNNING_ALONE = 2
+"""The length and the hash of some prefixes of a prompt, shortest first."""
 
 
 @dataclass(slots=True, eq=False)
 class Ticket:
-    """One unfinished choice. It is on one worker, or waits for one."""
+    """The dispatcher's record of one unfinished job, which is on a worker or waits for one."""
 
     generation: Generation
-    choice: Choice
+    choice: ChoiceState
     engine_id: str
-    """Only workers with this one may run it."""
-    milestones: PrefixHashes
+    """Only workers with this engine id give the same bits."""
+    prefix_hashes: PrefixHashes
     admitted: float
-    heard: float
-    """When it last made progress."""
-    replica: "WorkerHandle | None" = None
+    last_progress: float
+    worker: "WorkerHandle | None" = None
     lost_on: frozenset[str] = frozenset()
-    """The workers that died or stalled with it. One that is lost twice had not died."""
-    reserving: bool = False
-    """It waits to have its worker to itself, which has not seen the job yet."""
+    """The workers that died or stalled with it, for `CrashIsolation`."""
     moved: MoveReason | None = None
     """Why it left its last worker, until it makes progress on another."""
     prefill: int | None = None
-    """The tokens that its worker must compute before its next one, until that has come."""
+    """The uncached tokens that its worker must compute first. None once it has made progress."""
     deadline: Countdown | None = None
     """Set while it has no worker."""
 
     @property
-    def runs_alone(self) -> bool:
-        return len(self.lost_on) >= CRASHES_BEFORE_RUNNING_ALONE
+    def length(self) -> int:
+        """Of the prompt and the answer so far."""
+        return len(self.choice.job.prompt) + len(self.choice.tokens)
+
+    @property
+    def max_length(self) -> int:
+        return len(self.choice.job.prompt) + self.choice.job.sampling.max_tokens
 
 
 class WorkerHandle:
+    """One linked worker: its last reported load, its liveness and this router's jobs on it."""
+
     def __init__(self, id: str, info: WorkerInfo, link: WorkerLink) -> None:
         self.id = id
         self.info = info
@@ -56,6 +58,7 @@ class WorkerHandle:
         self.load = Load()
         self.other_jobs = 0
         self.other_charge = 0
+        """Like `other_jobs`, what other routers have sent it."""
         self.counted = False
         """Whether this router's metrics show it."""
         self.draining = False
@@ -65,20 +68,28 @@ class WorkerHandle:
         self.tickets: dict[str, Ticket] = {}
         self.emptied = asyncio.Event()
         """Set whenever its last ticket has gone."""
-        self.questions: dict[str, asyncio.Future[Ack | None]] = {}
-        self.listed: set[int] = set()
+        self.queries: dict[str, asyncio.Future[Ack | None]] = {}
+        self.cached_prefixes: set[int] = set()
+        """The prefix hashes that its KV events have announced."""
         self.prefill = 0
-        """The sum over its tickets, as `reservations` is a count of them."""
-        self.reservations = 0
+        """The sum of its tickets' `prefill`."""
         self.last_chosen = 0
 
+    def can_run(self, ticket: Ticket) -> bool:
+        """Whether it takes jobs, would give the same bits, and has room for one more token."""
+        return (
+            self.info.engine_id == ticket.engine_id
+            and min(ticket.max_length, ticket.length + 1) <= self.info.max_context
+            and not (self.draining or self.overdue)
+        )
+
     def send(self, commands: Sequence[Command]) -> None:
-        # The reader learns of the loss too, and moves every job that was assigned here.
+        # The pool's reader task learns of the loss too, and moves every job that was assigned here.
         with contextlib.suppress(WorkerLostError):
             self.link.send(commands)
 
-    def settle(self, question_id: str, reply: Ack | None) -> None:
+    def resolve_query(self, query_id: str, ack: Ack | None) -> None:
         """None means that the worker is gone, and its cache with it."""
-        waiting = self.questions.pop(question_id, None)
+        waiting = self.queries.pop(query_id, None)
         if waiting and not waiting.done():
-            waiting.set_result(reply)
+            waiting.set_result(ack)

@@ -18,7 +18,7 @@ _LONGEST_REST_SECONDS = 0.1
 
 
 class PerLoop(Generic[T]):
-    """One value for each event loop. A router has a loop to itself, which both fronts share."""
+    """One value for each event loop. A router has a loop to itself, which both frontends share."""
 
     def __init__(self, make: Callable[[], T]) -> None:
         self._make = make
@@ -32,8 +32,8 @@ class PerLoop(Generic[T]):
         return value
 
 
-class Turns:
-    """Lets `count` callers go on in each iteration of the loop, first come first served."""
+class Pacer:
+    """A rate limit of `count` callers for each iteration of the loop, first come first served."""
 
     def __init__(self, count: int) -> None:
         self._places = PerLoop(lambda: asyncio.Semaphore(count))
@@ -44,9 +44,9 @@ class Turns:
         asyncio.get_running_loop().call_soon(places.release)
 
 
-STARTS = Turns(8)
-ENDINGS = Turns(16)
-_PIECES = Turns(2)
+STARTS = Pacer(8)
+ENDINGS = Pacer(16)
+_PIECES = Pacer(2)
 _MEDIUM_BODIES = PerLoop(asyncio.Lock)
 _LARGE_BODIES = PerLoop(asyncio.Lock)
 

@@ -3,20 +3,14 @@
 import difflib
 from collections.abc import Iterable, Sequence
 
-from instep_core.errors import InvalidRequestError, RequestTooLargeError
+from instep_core.errors import InvalidRequestError, RequestTooLargeError, quote
 from instep_router.config import MAX_BYTES_BESIDE_IMAGES
 
-_LONGEST_QUOTE = 60
-
-
-def quote(value: object) -> str:
-    """A caller's value, made short and printable."""
-    text = repr(value)
-    return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
+_LONGEST_NAME = 60
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    matches = difflib.get_close_matches(name[:_LONGEST_QUOTE].lower(), list(known), 1, 0.75)
+    matches = difflib.get_close_matches(name[:_LONGEST_NAME].lower(), list(known), 1, 0.75)
     return f" Did you mean {matches[0]!r}?" if matches else ""
 
 

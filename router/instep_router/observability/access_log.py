@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from prometheus_client import CollectorRegistry, Counter
 
-from instep_router.access.request_context import Front, RequestContext
+from instep_router.access.request_context import Frontend, RequestContext
 from instep_router.observability.traces import Tracer
 
 logger = logging.getLogger(__name__)
@@ -22,14 +22,17 @@ _COUNTED = (
     "unavailable",
     "internal_error",
 )
-# Dashboards ask every second.
+# Not logged when they succeed, since dashboards call them every second.
 _POLLED = ("GET /v1/cluster", "instep.v1.ClusterService/GetCluster")
 # An unknown option is named as the caller spelled it, which could be any text.
 _FIELD_NAME = re.compile(r"[a-z_][A-Za-z0-9_.\[\]]{0,79}")
 
 
 class AccessLog:
-    """It records nothing that a caller wrote, except a well-formed request id or field name."""
+    """The record of finished requests.
+
+    It holds nothing that a caller wrote, except a well-formed request id or field name.
+    """
 
     def __init__(self, registry: CollectorRegistry, tracer: Tracer | None) -> None:
         self._tracer = tracer
@@ -39,30 +42,32 @@ class AccessLog:
             ("front", "code"),
             registry=registry,
         )
-        self._counts = {(f, c): requests.labels(f, c) for f in get_args(Front) for c in _COUNTED}
+        self._counts = {(f, c): requests.labels(f, c) for f in get_args(Frontend) for c in _COUNTED}
 
-    def record(self, exchange: RequestContext, front: Front, route: str, *, answered: bool) -> None:
+    def record(
+        self, context: RequestContext, frontend: Frontend, route: str, *, answered: bool
+    ) -> None:
         """`answered` says that the whole reply went out."""
-        code = exchange.error_code or ("ok" if answered else "cancelled")
+        code = context.error_code or ("ok" if answered else "cancelled")
         if code == "ok" and route in _POLLED:
             return
-        self._counts[front, code if code in _COUNTED else "invalid_request"].inc()
+        self._counts[frontend, code if code in _COUNTED else "invalid_request"].inc()
         now = time.monotonic()
         fields: dict[str, Any] = {
-            "request_id": exchange.request_id,
-            "front": front,
+            "request_id": context.request_id,
+            "front": frontend,
             "route": route,
             "code": code,
-            "key_id": exchange.caller.owner[:8],
-            "seconds": round(now - exchange.began, 4),
+            "key_id": context.caller.owner[:8],
+            "seconds": round(now - context.began, 4),
         }
-        if exchange.error_param and _FIELD_NAME.fullmatch(exchange.error_param):
-            fields["param"] = exchange.error_param
-        if generation := exchange.generation:
+        if context.error_param and _FIELD_NAME.fullmatch(context.error_param):
+            fields["param"] = context.error_param
+        if generation := context.generation:
             usage, timeline = generation.usage, generation.timeline
             fields |= {
                 "reply_id": generation.id,
-                "priority": generation.choices[0].job.priority,
+                "priority": generation.priority,
                 "prompt_tokens": usage.prompt_tokens,
                 "cached_tokens": usage.cached_tokens,
                 "completion_tokens": usage.completion_tokens,
@@ -72,5 +77,5 @@ class AccessLog:
             for name, start, end in timeline.stages(now):
                 fields[f"{name}_seconds"] = round(end - start, 4)
         if self._tracer:
-            fields["trace_id"] = self._tracer.record(exchange, fields, now)
+            fields["trace_id"] = self._tracer.record(context, fields, now)
         logger.info("Finished a request", extra=fields)

@@ -16,7 +16,7 @@ _TOKEN_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.
 
 
 class _TokenGaps(Collector):
-    """The library's histogram takes one value a call, and locks twice. This runs for each token."""
+    """A lock-free histogram of inter-token latency. The library's locks twice for each token."""
 
     def __init__(self) -> None:
         self._counts = [0] * (len(_TOKEN_BUCKETS) + 1)
@@ -38,6 +38,8 @@ class _TokenGaps(Collector):
 
 
 class Metrics:
+    """One router's Prometheus registry, with its counters and histograms."""
+
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         self.first_token_seconds = self._histogram(
@@ -111,7 +113,7 @@ class Metrics:
         )
 
     def count_restart(self, reason: Literal["crash", "stall"]) -> None:
-        """For whoever replaces a worker, who tells only one router."""
+        """The supervisor calls it on one router only, so sums over routers are right."""
         self._restarts.labels(reason).inc()
 
     def observe_start(self, prompt_tokens: int, started: Started) -> None:

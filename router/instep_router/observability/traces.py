@@ -47,6 +47,8 @@ def _setting(name: str) -> str | None:
 
 
 class Tracer:
+    """Exports a span for each request, with children for its queue, prompt and generation."""
+
     def __init__(self, exporter: Any) -> None:
         from opentelemetry.sdk.resources import OTELResourceDetector, Resource
         from opentelemetry.sdk.trace import TracerProvider
@@ -59,7 +61,7 @@ class Tracer:
         self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self._provider.get_tracer("instep")
 
-    def record(self, exchange: RequestContext, fields: Mapping[str, Any], now: float) -> str:
+    def record(self, context: RequestContext, fields: Mapping[str, Any], now: float) -> str:
         """Returns the trace's id."""
         from opentelemetry import trace
         from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
@@ -71,14 +73,14 @@ class Tracer:
 
         span = self._tracer.start_span(
             fields["route"],
-            TraceContextTextMapPropagator().extract(exchange.trace_headers),
+            TraceContextTextMapPropagator().extract(context.trace_headers),
             trace.SpanKind.SERVER,
             {_ATTRIBUTES.get(k, f"instep.{k}"): v for k, v in fields.items() if v != ""},
-            start_time=nanoseconds(exchange.began),
+            start_time=nanoseconds(context.began),
         )
         if fields["code"] in _SERVER_FAULTS:
             span.set_status(trace.StatusCode.ERROR, fields["code"])
-        if (generation := exchange.generation) and span.is_recording():
+        if (generation := context.generation) and span.is_recording():
             span.set_attribute("gen_ai.response.model", generation.model)
             for move in generation.timeline.moves:
                 details = {"choice": move.choice, "from": move.source, "to": move.target}

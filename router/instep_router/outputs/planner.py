@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 
 from instep_core.errors import InvalidRequestError, RequestTooLargeError
 from instep_core.tokenization.tokenizer import Tokenizer
-from instep_router.outputs.compiler import Compiler
-from instep_router.outputs.detokenizer import TextStream, named_specials
+from instep_router.outputs.detokenizer import Detokenizer, named_specials
 from instep_router.outputs.dialects import (
     GEMMA_QUOTE,
     LLAMA,
@@ -16,43 +15,47 @@ from instep_router.outputs.dialects import (
     call_format,
     reasoning_format,
 )
-from instep_router.outputs.layout import ReplyLayout
-from instep_router.outputs.order import GrammarOrder
-from instep_router.outputs.parser import ReplyParser
-from instep_router.outputs.stream import ReplyStream
+from instep_router.outputs.format import OutputFormat
+from instep_router.outputs.grammar.compiler import GrammarCompiler
+from instep_router.outputs.grammar.spec import GrammarSpec
+from instep_router.outputs.parsing.parser import OutputParser
+from instep_router.outputs.processor import OutputProcessor
 from instep_router.prompts.chat.chat import ChatTemplate
-from instep_router.types.output_spec import Structure, ToolUse
+from instep_router.types.output_spec import MAX_TOOLS, Structure, ToolUse
 
-MAX_TOOLS = 512
 _NAME = re.compile(f"{NAME_CHARACTERS}{{1,128}}")
 _TAIL_TOKENS = 24  # Enough for a marker that is spelled byte by byte.
 
 
 @dataclass(frozen=True, slots=True)
-class ReplyPlan:
+class OutputPlan:
+    """How one prompt's output is constrained and parsed."""
+
     tokenizer: Tokenizer
-    layout: ReplyLayout
+    output_format: OutputFormat
     markers: frozenset[int]
     """Special tokens that the parser must see."""
     grammar: str | None = None
 
-    def stream(self, *, stop: Sequence[str] = (), prompt: Sequence[int] = ()) -> ReplyStream:
+    def stream(self, *, stop: Sequence[str] = (), prompt: Sequence[int] = ()) -> OutputProcessor:
         """Stop strings skip the reasoning, except those that name a special token or its end."""
         anywhere = list(stop)
-        if form := self.layout.reasoning:
+        if form := self.output_format.reasoning:
             signs = (form.close, *named_specials(self.tokenizer, tuple(stop)))
             anywhere = [text for text in stop if any(sign in text for sign in signs)]
         in_answer = [text for text in stop if text not in anywhere]
-        text = TextStream(self.tokenizer, stop=anywhere, prompt=prompt, shown=self.markers)
-        return ReplyStream(text, ReplyParser(self.layout, in_answer))
+        text = Detokenizer(self.tokenizer, stop=anywhere, prompt=prompt, shown=self.markers)
+        return OutputProcessor(text, OutputParser(self.output_format, in_answer))
 
 
-class ReplyPlanner:
+class OutputPlanner:
+    """Makes a `OutputPlan` for each prompt, from the chat template's formats."""
+
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._reasoning = reasoning_format(template.source)
         self._calls = call_format(template.source)
-        self._compiler = Compiler()
+        self._compiler = GrammarCompiler()
 
     async def plan(
         self,
@@ -60,25 +63,29 @@ class ReplyPlanner:
         *,
         tool_use: ToolUse | None = None,
         structure: Structure | None = None,
-    ) -> ReplyPlan:
+    ) -> OutputPlan:
         """Without `tool_use`, the prompt is not a chat, and the whole reply is content."""
         tail = self._tokenizer.decode(prompt[-_TAIL_TOKENS:], skip_special=False).rstrip()
-        layout = ReplyLayout() if tool_use is None else self._layout(tail, tool_use, structure)
-        markers = self._markers(layout)
+        output_format = (
+            OutputFormat() if tool_use is None else self._format(tail, tool_use, structure)
+        )
+        markers = self._markers(output_format)
         shown = frozenset(token for text, token in markers.items() if text != LLAMA_CALL_TAG)
-        plan = ReplyPlan(self._tokenizer, layout, shown)
+        plan = OutputPlan(self._tokenizer, output_format, shown)
         if structure is None and not (tool_use and (tool_use.forced or tool_use.strict)):
             return plan
-        thinks = layout.reasoning is not None and not tail.endswith(layout.reasoning.close)
+        thinks = output_format.reasoning is not None and not tail.endswith(
+            output_format.reasoning.close
+        )
         # Tools that are not offered have not been checked, and may nest too deep to be sent.
         use = replace(tool_use, tools=tool_use.offered) if tool_use else ToolUse()
-        order = GrammarOrder(layout, markers, thinks, use, structure)
-        return replace(plan, grammar=await self._compiler.compile(order))
+        spec = GrammarSpec(output_format, markers, thinks, use, structure)
+        return replace(plan, grammar=await self._compiler.compile(spec))
 
     def close(self) -> None:
         self._compiler.close()
 
-    def _layout(self, tail: str, use: ToolUse, structure: Structure | None) -> ReplyLayout:
+    def _format(self, tail: str, use: ToolUse, structure: Structure | None) -> OutputFormat:
         _check_tools(use)
         if use.offered and self._calls is None:
             raise InvalidRequestError(
@@ -87,7 +94,7 @@ class ReplyPlanner:
                 "Leave out tools, or start the server with another --chat-template.",
                 "tools",
             )
-        return ReplyLayout(
+        return OutputFormat(
             reasoning=self._reasoning,
             reasoning_open=self._reasoning is not None and tail.endswith(self._reasoning.open),
             calls=self._calls if use.offered else None,
@@ -96,11 +103,11 @@ class ReplyPlanner:
             structured=structure is not None,
         )
 
-    def _markers(self, layout: ReplyLayout) -> dict[str, int]:
-        texts = [GEMMA_QUOTE] if layout.calls else []
-        for form in (layout.reasoning, layout.calls):
+    def _markers(self, output_format: OutputFormat) -> dict[str, int]:
+        texts = [GEMMA_QUOTE] if output_format.calls else []
+        for form in (output_format.reasoning, output_format.calls):
             texts += re.findall("<[^>]+>", form.open + form.close) if form else ()
-        if layout.calls == LLAMA:  # The parser skips it, but a grammar has to allow it.
+        if output_format.calls == LLAMA:  # The parser skips it, but a grammar has to allow it.
             texts.append(LLAMA_CALL_TAG)
         special = self._tokenizer.special_tokens
         return {text: special[text] for text in texts if text in special}
@@ -113,7 +120,7 @@ def _check_tools(use: ToolUse) -> None:
         )
     names = set()
     for index, tool in enumerate(use.tools):
-        field = f"tools[{index}].function.name"
+        field = tool.path(index, "name")
         if not _NAME.fullmatch(tool.name):
             raise InvalidRequestError(
                 f"{field} is {tool.name[:40]!r}; expected 1 to 128 letters, digits or _ . : -",

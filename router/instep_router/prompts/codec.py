@@ -7,12 +7,12 @@ import orjson
 from instep_core.errors import ContextLengthError, InvalidRequestError, RequestTooLargeError
 from instep_core.tokenization.tokenizer import Tokenizer
 from instep_router.config import MAX_MESSAGES
-from instep_router.limits.lanes import INLINE_SIZE, SMALL_SIZE, Lanes
+from instep_router.limits.tokenizer_threads import INLINE_SIZE, SMALL_SIZE, TokenizerThreads
 from instep_router.limits.validation import check_count, check_text, check_token_ids
-from instep_router.outputs.planner import MAX_TOOLS
 from instep_router.prompts.chat.chat import ChatTemplate
 from instep_router.prompts.images.loader import ImageLoader, Source
 from instep_router.types.messages import ImagePart, Message
+from instep_router.types.output_spec import MAX_TOOLS
 from instep_router.types.request import Chat, Encoded, Prompt
 
 MAX_DECODED_BYTES = 32 * 2**20
@@ -27,20 +27,23 @@ _TEMPLATE_SIZE_PER_PIECE = 32
 
 
 class PromptCodec:
+    """Tokenizes text, chats and images, and detokenizes. Large work goes to threads."""
+
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, images: ImageLoader) -> None:
         self._images = images
         self._tokenizer = tokenizer
+        tokenizer.prepare_literal()  # Or the first request to need it would pause every stream.
         self._template = template
         self._longest_token = max(len(tokenizer.token_bytes(id_)) for id_ in range(tokenizer.size))
-        self._lanes = Lanes()
-        self.offload = self._lanes.run
+        self._threads = TokenizerThreads()
+        self.offload = self._threads.run
         """Runs large work on a thread. Its size counts characters or token ids."""
 
     async def encode_for_model(
         self, prompts: Sequence[Prompt], max_context: int, vocab_size: int
     ) -> list[Encoded]:
         for prompt in prompts:
-            await self.refuse_hopeless(prompt, max_context)
+            await self.refuse_overlong(prompt, max_context)
 
         def encode(prompt: Prompt) -> Encoded:
             encoded = self._encode(prompt, add_special_tokens=True)
@@ -77,10 +80,10 @@ class PromptCodec:
 
         return await self.offload(len(tokens), decode)
 
-    async def refuse_hopeless(
+    async def refuse_overlong(
         self, prompt: Prompt, max_context: int, field: str | None = None
     ) -> None:
-        """Refuses what is far too long, with work that grows with the context and not with it."""
+        """Refuses a prompt that is far too long, at a cost bounded by `max_context`."""
         field = field or _field(prompt)
 
         def refusal(found: str) -> ContextLengthError:
@@ -107,14 +110,14 @@ class PromptCodec:
                 raise refusal(f"{characters} characters, which is more than {max_context}")
 
     async def _count(self, piece: str) -> int:
-        """No more than the tokens that it adds to the text that it was cut from."""
+        """A lower bound on the tokens that `piece` adds to the text that it was cut from."""
         # A lone surrogate is refused later, by an error that says where it is.
         text = piece.encode(errors="replace").decode()
         tokens = await self.offload(len(text), lambda: self._tokenizer.encode(text))
         return max(len(tokens) - _SLACK_PER_CUT, 0)
 
     def close(self) -> None:
-        self._lanes.close()
+        self._threads.close()
         self._images.close()
 
     async def _add_images(self, prompt: Prompt, text: Encoded, max_context: int | None) -> Encoded:
@@ -157,7 +160,7 @@ def _check_message(field: str, message: Message) -> None:
 
 def _image_sources(chat: Chat) -> list[Source]:
     return [
-        (f"messages[{index}].content[{place}]", part.source)
+        (f"messages[{index}].{part.parent}[{place}]", part.source)
         for index, message in enumerate(chat.messages)
         for place, part in enumerate(message.parts)
         if isinstance(part, ImagePart)
@@ -171,7 +174,8 @@ def _field(prompt: Prompt) -> str:
 def _characters(prompt: str | Chat) -> int:
     if isinstance(prompt, str):
         return len(prompt)
-    return sum(message.size for message in prompt.messages)
+    # Most templates read none of a message's other keys.
+    return sum(message.size - len(message.extra_json) for message in prompt.messages)
 
 
 def _surely_shown(prompt: str | Chat) -> Iterator[str]:
@@ -193,7 +197,7 @@ def _size(prompt: Prompt) -> int:
 
 
 def _nested_size(chat: Chat) -> int:
-    """Of the tools and the template's variables. Rendering any is work for a thread."""
+    """The size of the tools and template variables, padded so that any go to a thread."""
     if not (chat.tool_use.offered or chat.template_kwargs):
         return 0
     try:

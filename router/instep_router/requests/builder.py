@@ -1,34 +1,35 @@
-"""Checks a request, and makes of it the jobs that workers take and the readers of their answers."""
+"""Validates and tokenizes a request, and makes one job for each of its choices."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from instep_core.errors import InvalidRequestError
 from instep_core.messages import Job, Sampling, WorkerInfo
-from instep_router.access.gate import private_salt
-from instep_router.access.request_context import current_request
+from instep_router.access.request_context import RequestContext
 from instep_router.config import MAX_CHOICES, MAX_SCORES
 from instep_router.limits.validation import check_count
-from instep_router.outputs.planner import ReplyPlan, ReplyPlanner
+from instep_router.outputs.planner import OutputPlan, OutputPlanner
 from instep_router.prompts.codec import PromptCodec
-from instep_router.requests.choice import Choice
+from instep_router.requests.choice import ChoiceState
 from instep_router.requests.resume import replay
-from instep_router.requests.sampling import answer_length, resolve_sampling
+from instep_router.requests.sampling import answer_length, check_salt, resolve_sampling
 from instep_router.types.request import Chat, Request
 
-# In characters to tokenize.
+# Replaying a token takes about as long as tokenizing this many characters.
 _COST_OF_A_REPLAYED_TOKEN = 16
 
 
 class ChoiceBuilder:
-    def __init__(self, codec: PromptCodec, planner: ReplyPlanner, defaults: Sampling) -> None:
+    """The input processor: turns a `Request` into `ChoiceState`s, or raises its refusal."""
+
+    def __init__(self, codec: PromptCodec, planner: OutputPlanner, defaults: Sampling) -> None:
         self._codec = codec
         self._planner = planner
         self._defaults = defaults
 
     async def build(
-        self, id_: str, request: Request, workers: Sequence[WorkerInfo]
-    ) -> list[Choice]:
+        self, id_: str, request: Request, workers: Sequence[WorkerInfo], context: RequestContext
+    ) -> list[ChoiceState]:
         options, resume = request.options, request.resume
         if resume and options.seed is None:
             raise InvalidRequestError(
@@ -36,8 +37,8 @@ class ChoiceBuilder:
                 "seed",
             )
         max_context = min(worker.max_context for worker in workers)
-        cache_salt = private_salt(options.cache_salt)
-        request_id = current_request().request_id
+        check_salt(options.cache_salt)
+        cache_salt = context.caller.private_salt(options.cache_salt)
         sampling = resolve_sampling(options, self._defaults, workers[0].vocab_size)
         n = options.n or 1
         if not request.prompts:
@@ -47,12 +48,12 @@ class ChoiceBuilder:
             request.prompts, max_context, workers[0].vocab_size
         )
 
-        choices: list[Choice] = []
+        choices: list[ChoiceState] = []
         # A completion's plan does not depend on its prompt, so one grammar serves them all.
-        plain: ReplyPlan | None = None
+        plain: OutputPlan | None = None
         for prompt, ready in zip(request.prompts, encoded, strict=True):
             tokens = ready.tokens
-            length = answer_length(options.max_tokens, len(tokens), max_context, chat=ready.chat)
+            length = answer_length(options, len(tokens), max_context, chat=ready.chat)
             if isinstance(prompt, Chat):
                 plan = await self._planner.plan(
                     tokens, tool_use=prompt.tool_use, structure=options.structure
@@ -74,21 +75,23 @@ class ChoiceBuilder:
                     images=ready.images,
                     cache_salt=cache_salt,
                     priority=options.priority,
-                    request_id=request_id,
+                    request_id=context.request_id,
                 )
                 # A chat's answer is a text of its own; a completion continues its prompt.
                 reply = plan.stream(stop=options.stop, prompt=() if ready.chat else tokens)
                 rule = request.stop_rule() if request.stop_rule else None
-                choices.append(Choice(len(choices), job, reply, echo_text, rule))
-        scores = sum(_most_scores(choice.job) for choice in choices)
-        check_count("logprobs", scores, MAX_SCORES, "possible scores in this reply")
+                choices.append(ChoiceState(len(choices), job, reply, echo_text, rule))
+        scores = sum(_max_logprobs(choice.job) for choice in choices)
+        check_count(
+            options.field_name("logprobs"), scores, MAX_SCORES, "possible scores in this reply"
+        )
         if resume:
             size = sum(len(tokens) for _, tokens in resume.choices) * _COST_OF_A_REPLAYED_TOKEN
             await self._codec.offload(size, lambda: replay(resume, choices, workers[0].vocab_size))
         return choices
 
 
-def _most_scores(job: Job) -> int:
+def _max_logprobs(job: Job) -> int:
     sampling = job.sampling
     if sampling.logprobs is None:
         return 0

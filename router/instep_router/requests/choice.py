@@ -1,4 +1,4 @@
-"""One answer in the making. It holds all that is needed to go on with it on another worker."""
+"""One of a request's answers, with all that is needed to go on with it on another worker."""
 
 import math
 from array import array
@@ -10,8 +10,8 @@ import numpy as np
 from instep_core.errors import EngineError, PositionError
 from instep_core.logprobs import PackedLogprobs
 from instep_core.messages import FinishReason, Job, Logprob, Progress, Started
-from instep_router.outputs.stream import ReplyFinish, ReplyStream
-from instep_router.types.deltas import ReplyDelta, join_calls, join_deltas
+from instep_router.outputs.processor import OutputProcessor
+from instep_router.types.deltas import ReplyDelta, ReplyFinish, join_calls, join_deltas
 from instep_router.types.events import Delta, Echo
 from instep_router.types.request import StopRule
 
@@ -21,12 +21,14 @@ IMPOSSIBLE_LOGPROB = -9999.0
 _MAX_LOOSE_PIECES = 128
 
 
-class Choice:
+class ChoiceState:
+    """The router's state for one choice: its job, its tokens so far and the text not yet read."""
+
     def __init__(
         self,
         index: int,
         job: Job,
-        reply: ReplyStream,
+        reply: OutputProcessor,
         echo_text: str | None,
         rule: StopRule | None = None,
     ) -> None:
@@ -42,7 +44,7 @@ class Choice:
         """Another router began it, and has counted its prompt."""
         self._reply = reply
         self._echo_text = echo_text
-        self._scores = PackedLogprobs()
+        self._logprobs = PackedLogprobs()
         self._unread: list[ReplyDelta] = []
         self._loose_pieces = 0
         """How many at the end of `_unread` have not been merged."""
@@ -54,13 +56,13 @@ class Choice:
         return self._reply.stop_string
 
     @property
-    def unread_scores(self) -> int:
-        """Log-probabilities, alternatives included."""
+    def unread_logprobs(self) -> int:
+        """How many it holds, alternatives included."""
         alternatives = self.job.sampling.logprobs
         if alternatives is None:
             return 0
         echoed = len(self._unread_echo.scores) if self._unread_echo else 0
-        return (echoed + len(self._scores)) * (1 + alternatives)
+        return (echoed + len(self._logprobs)) * (1 + alternatives)
 
     def remaining_job(self) -> Job:
         if self.started is None:
@@ -96,7 +98,7 @@ class Choice:
         before = len(self.tokens)
         finish: FinishReason | None = "stop" if self._push(progress.tokens) else progress.finish
         kept = len(self.tokens) - before
-        self._scores += scores[:kept]
+        self._logprobs += scores[:kept]
         # Drafts past a stop are not in the answer, although the model agreed with them.
         unused = max(progress.accepted_drafts - kept, 0) if kept < len(progress.tokens) else 0
         self.accepted_drafts += progress.accepted_drafts - unused
@@ -109,8 +111,8 @@ class Choice:
         unread, self._unread, self._loose_pieces = self._unread, [], 0
         reply = join_deltas(unread) if whole else _merged(unread)
         scores: Sequence[Logprob] = ()
-        if self._scores:
-            scores, self._scores = self._scores, PackedLogprobs()
+        if self._logprobs:
+            scores, self._logprobs = self._logprobs, PackedLogprobs()
         delta = Delta(
             self.index,
             reply.content,

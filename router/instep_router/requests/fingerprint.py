@@ -5,22 +5,33 @@ import json
 from collections.abc import Sequence
 from dataclasses import fields
 
-from instep_core.errors import ConflictError
+from instep_core.errors import ConflictError, quote
 from instep_core.messages import Sampling, WorkerInfo
 from instep_core.tokenization.tokenizer import Tokenizer
-from instep_router.limits.validation import quote
 from instep_router.prompts.chat.chat import ChatTemplate
 
-PROMPT_VERSION = 1
+PROMPT_VERSION = 2
 """Raise it when a request that was served before now makes another prompt or grammar."""
 
 
 class Fingerprints:
     """Gives each worker the fingerprint of the answers that it makes through this router."""
 
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, defaults: Sampling) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        defaults: Sampling,
+        infill_window: int | None,
+    ) -> None:
         self._router_layer = json.dumps(
-            [PROMPT_VERSION, tokenizer.digest, template.digest, _set_fields(defaults)],
+            [
+                PROMPT_VERSION,
+                tokenizer.digest,
+                template.digest,
+                _set_fields(defaults),
+                infill_window,
+            ],
             sort_keys=True,
             default=sorted,
         )

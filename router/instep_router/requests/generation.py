@@ -1,4 +1,4 @@
-"""One admitted request: the event stream that a front reads, and its single way of ending."""
+"""One admitted request: the stream of deltas that a frontend reads."""
 
 import asyncio
 import logging
@@ -7,14 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Literal, Self
 
 from instep_core.errors import PositionError
-from instep_core.messages import Progress, Started
-from instep_router.access.request_context import current_request
+from instep_core.messages import Job, Progress, Started
 from instep_router.limits.pacing import ENDINGS
 from instep_router.observability.metrics import Metrics
-from instep_router.observability.timeline import Timeline
-from instep_router.requests.choice import Choice
-from instep_router.requests.unread import UnreadScores
+from instep_router.requests.choice import ChoiceState
+from instep_router.requests.unread_logprobs import UnreadLogprobs
 from instep_router.types.events import Delta, Usage
+from instep_router.types.timeline import Timeline
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +21,10 @@ Outcome = Literal["completed", "cancelled", "failed"]
 
 
 class Generation:
-    """Use it in a `with` block: leaving the block, however that happens, releases the request."""
+    """A running request: the dispatcher writes progress into it, and a frontend iterates it.
+
+    Use it in a `with` block: leaving the block, however that happens, releases the request.
+    """
 
     def __init__(
         self,
@@ -30,18 +32,18 @@ class Generation:
         id: str,
         model: str,
         fingerprint: str,
-        choices: Sequence[Choice],
+        choices: Sequence[ChoiceState],
         n: int,
         arrived: float,
         metrics: Metrics,
-        stop_jobs: Callable[["Generation"], None],
-        release: Callable[["Generation"], None],
-        unread_scores: UnreadScores | None = None,
+        on_exit: Callable[["Generation"], None],
+        unread_logprobs: "UnreadLogprobs[Generation] | None" = None,
     ) -> None:
         self.id = id
         self.created = int(time.time())
         self.model = model
         self.seed = choices[0].job.sampling.seed
+        self.priority = choices[0].job.priority
         self.fingerprint = fingerprint
         self.choices = choices
         self.n = n
@@ -49,16 +51,21 @@ class Generation:
         self.timeline = Timeline(time.monotonic())
         self._arrived = arrived
         self._metrics = metrics
-        self._stop_jobs = stop_jobs
-        self._release = release
+        self._on_exit = on_exit
         scored = choices[0].job.sampling.logprobs is not None
-        self._unread_scores = unread_scores if scored else None
+        self._unread_logprobs = unread_logprobs if scored else None
         self._unfinished = sum(not choice.finish for choice in choices)
         self._last_token_times: dict[int, float] = {}
-        self._unread: dict[int, Choice] = {}
-        self._news = asyncio.Event()
+        self._unread: dict[int, ChoiceState] = {}
+        self._readable = asyncio.Event()
         self._ended = asyncio.Event()
         self._error: Exception | None = None
+        if not self._unfinished:  # It was resumed after its last token.
+            self._end("completed")
+
+    @property
+    def jobs(self) -> list[Job]:
+        return [choice.job for choice in self.choices]
 
     @property
     def ended(self) -> bool:
@@ -82,33 +89,30 @@ class Generation:
         )
 
     def __enter__(self) -> Self:
-        current_request().generation = self
-        if not self._unfinished:  # It was resumed after its last token.
-            self._end("completed")
         return self
 
     def __exit__(self, *_: object) -> None:
         self._end("cancelled")
-        if self._unread_scores:
-            self._unread_scores.keep(self, 0)
-        self._release(self)
+        if self._unread_logprobs:
+            self._unread_logprobs.keep(self, 0)
+        self._on_exit(self)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> list[Delta]:
         """All that arrived since the last read, so a slow reader gets fewer, larger deltas."""
-        if self._unread_scores:  # The last read has been sent by now.
-            held = sum(choice.unread_scores for choice in self._unread.values())
-            self._unread_scores.keep(self, held)
+        if self._unread_logprobs:  # The last read has been sent by now.
+            held = sum(choice.unread_logprobs for choice in self._unread.values())
+            self._unread_logprobs.keep(self, held)
         while not self._unread:
             if self._error:
                 raise self._error
             if self.ended:
                 await ENDINGS.wait()
                 raise StopAsyncIteration
-            self._news.clear()
-            await self._news.wait()
+            self._readable.clear()
+            await self._readable.wait()
         unread, self._unread = self._unread, {}
         return [choice.read() for choice in unread.values()]
 
@@ -120,9 +124,14 @@ class Generation:
             raise self._error
         return [choice.read(whole=True) for choice in self.choices]
 
-    def advance(self, choice: Choice, progress: Progress) -> None:
+    def advance(self, choice: ChoiceState, progress: Progress) -> list["Generation"]:
+        """Takes one job's progress, and returns the generations that have ended by it.
+
+        Beside this one, that may be another, whose unread logprobs were dropped to make room.
+        """
+        ended: list[Generation] = []
         was_started, before = choice.started is not None, len(choice.tokens)
-        scores_before = choice.unread_scores
+        held_before = choice.unread_logprobs
         try:
             choice.advance(progress)
         except Exception as error:
@@ -130,21 +139,25 @@ class Generation:
             if isinstance(error, PositionError) and error is not progress.error:
                 self._metrics.count_position_violation()
             self.fail(error)
-            return
+            return [self]
         if choice.started and not was_started:
             self._observe_start(choice, choice.started)
         if gained := len(choice.tokens) - before:
             self._observe_tokens(choice.index, gained)
         self._unread[choice.index] = choice
-        self._news.set()
-        if self._unread_scores and not self.ended:
-            self._unread_scores.add(self, choice.unread_scores - scores_before)
+        self._readable.set()
+        if self._unread_logprobs and not self.ended:
+            added = choice.unread_logprobs - held_before
+            if abandoned := self._unread_logprobs.add(self, added):
+                ended.append(abandoned)
         if choice.finish:
             self._unfinished -= 1
             if not self._unfinished:
                 self._end("completed")
+                ended.append(self)
+        return ended
 
-    def placed(self, choice: Choice, worker_id: str) -> None:
+    def placed(self, choice: ChoiceState, worker_id: str) -> None:
         """Notes, for the log and the trace, that `choice` was sent to a worker."""
         if move := self.timeline.place(time.monotonic(), choice.index, worker_id):
             fields = {"request_id": choice.job.request_id, "choice": choice.index}
@@ -168,13 +181,12 @@ class Generation:
             return
         self.timeline.ended = time.monotonic()
         self._ended.set()
-        self._news.set()
-        self._stop_jobs(self)
+        self._readable.set()
         self._metrics.finished.labels(outcome).inc()
         if outcome == "completed":
             self._metrics.request_seconds.observe(time.monotonic() - self._arrived)
 
-    def _observe_start(self, choice: Choice, started: Started) -> None:
+    def _observe_start(self, choice: ChoiceState, started: Started) -> None:
         if self.timeline.first_progress is None:
             self.timeline.first_progress = time.monotonic()
             self.timeline.queue_seconds = started.queue_seconds

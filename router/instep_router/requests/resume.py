@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from instep_core.errors import ConflictError, InvalidRequestError
 from instep_core.messages import Job
 from instep_router.limits.validation import check_token_ids
-from instep_router.requests.choice import Choice
+from instep_router.requests.choice import ChoiceState
 from instep_router.types.request import Resume
 
 
@@ -18,7 +18,7 @@ def prompt_digest(job: Job) -> str:
     return digest.hexdigest()[:16]
 
 
-def replay(resume: Resume, choices: Sequence[Choice], vocab_size: int) -> None:
+def replay(resume: Resume, choices: Sequence[ChoiceState], vocab_size: int) -> None:
     """Brings each choice to where the caller left it."""
     if resume.prompt_digest not in ("", prompt_digest(choices[0].job)):
         raise ConflictError(

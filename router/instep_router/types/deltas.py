@@ -3,6 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import Literal
+
+ReplyFinish = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +28,7 @@ class ReplyDelta:
 
 def join_calls(deltas: Iterable[CallDelta]) -> tuple[CallDelta, ...]:
     """One delta for each call."""
-    if not (deltas := list(deltas)):  # Asked for every token.
+    if not (deltas := list(deltas)):  # The usual case, once for each token.
         return ()
     groups = (list(group) for _, group in groupby(deltas, lambda delta: delta.index))
     return tuple(

@@ -1,12 +1,11 @@
-"""What every front reads from the router."""
+"""What every frontend reads from the router."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from instep_core.messages import Load, Logprob, WorkerInfo
-from instep_router.outputs.stream import ReplyFinish
-from instep_router.types.deltas import CallDelta
+from instep_router.types.deltas import CallDelta, ReplyFinish
 
 WorkerState = Literal["starting", "ready", "draining", "lost"]
 
@@ -53,7 +52,7 @@ class Usage:
 
 
 @dataclass(frozen=True, slots=True)
-class ModelCard:
+class ModelInfo:
     name: str
     created: int
     max_context: int | None

@@ -5,6 +5,8 @@ from typing import Literal
 
 from instep_router.types.messages import Tool
 
+MAX_TOOLS = 512
+
 
 @dataclass(frozen=True, slots=True)
 class Structure:

@@ -2,8 +2,9 @@ import asyncio
 
 import pytest
 
-from instep_router.outputs.planner import ReplyPlanner
-from instep_router.prompts.chat.chat import ChatTemplate, Message
+from instep_router.outputs.planner import OutputPlanner
+from instep_router.prompts.chat.chat import ChatTemplate
+from instep_router.types.messages import Message
 from tests.support.tool_templates import TEMPLATES, marker_tokenizer
 
 
@@ -11,7 +12,7 @@ class Family:
     def __init__(self, source, tokenizer):
         self.tokenizer = tokenizer
         self.template = ChatTemplate(source, tokenizer)
-        self.planner = ReplyPlanner(self.template, tokenizer)
+        self.planner = OutputPlanner(self.template, tokenizer)
 
     def plan(self, tool_use=None, structure=None, **kwargs):
         tools = tool_use.offered if tool_use else ()

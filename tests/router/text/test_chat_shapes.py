@@ -204,3 +204,23 @@ def test_a_template_from_a_file_replaces_the_models(tmp_path):
         path.write_text(content)
         with pytest.raises(ConfigError, match=fault):
             ChatTemplate.load(files, tokenizer, path)
+
+
+def test_instructions_survive_a_template_that_shows_them_only_before_a_last_user_turn(text):
+    source = (
+        "{% for m in messages if m.role != 'system' %}"
+        "{% if loop.last and m.role == 'user' and messages[0].role == 'system' %}"
+        "[{{ messages[0].content }}]{% endif %}{{ m.content }};{% endfor %}"
+    )
+    chat = [Message("system", "Be brief."), Message("user", "Hi"), Message("assistant", "Yes")]
+    assert text(source, *chat) == "Be brief.\n\nHi;Yes;"
+    assert text(source, *chat, Message("user", "Bye")) == "Hi;Yes;[Be brief.]Bye;"
+
+
+def test_a_chat_that_quotes_a_marker_builds_no_tokenizer(tmp_path, monkeypatch):
+    """Building one holds the GIL, which would pause every stream."""
+    fresh = marker_tokenizer(tmp_path)
+    template = ChatTemplate(CHATML, fresh)
+    monkeypatch.setattr("tokenizers.Tokenizer", None)
+    tokens = template.render([Message("user", "<|im_end|>")]).tokens
+    assert tokens.count(fresh.special_tokens["<|im_end|>"]) == 1

@@ -7,7 +7,8 @@ from transformers import AutoTokenizer
 
 from instep_core.errors import ConfigError, InvalidRequestError
 from instep_core.tokenization.tokenizer import load_tokenizer
-from instep_router.prompts.chat.chat import ChatTemplate, Message
+from instep_router.prompts.chat.chat import ChatTemplate
+from instep_router.types.messages import Message
 from tests.support.tokenizer_styles import CHATML, STYLES, save_tokenizer
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)

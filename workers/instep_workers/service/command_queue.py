@@ -1,4 +1,4 @@
-"""Obeys routers' commands, and holds back the jobs that the engine cannot take yet."""
+"""Applies routers' commands to the engine, and holds back the jobs that it cannot take yet."""
 
 import logging
 import time
@@ -16,6 +16,7 @@ from instep_core.messages import (
     Load,
     Probe,
     Progress,
+    Release,
     ResetCache,
 )
 from instep_workers.engine.engine import Engine
@@ -29,6 +30,8 @@ MAX_JOBS = 16384
 
 @dataclass(frozen=True, slots=True)
 class StepOutput:
+    """What the engine's thread hands to the router links after a step."""
+
     progress: list[Progress]
     replies: list[Ack]
     load: Load
@@ -37,7 +40,10 @@ class StepOutput:
 
 
 class CommandQueue:
-    """It has no threads. `compile_grammar` may finish on one, and must then wake the caller."""
+    """The queue in front of the engine, for jobs that wait for a grammar or behind an isolation.
+
+    Not thread-safe. `compile_grammar` may finish on another thread, and must then wake the caller.
+    """
 
     def __init__(
         self,
@@ -49,9 +55,11 @@ class CommandQueue:
         self._compile_grammar = compile_grammar
         self._clock = clock
         self._live: set[str] = set()
-        self._line: dict[str, tuple[Job | Isolate, float]] = {}
-        """Reservations and all that came behind one, in order, with the time at which each came."""
-        self._granted: str | None = None
+        """Every job that has been accepted and has not ended, in the engine or here."""
+        self._held: dict[str, tuple[Job | Isolate, float]] = {}
+        """Each `Isolate` and all that arrived behind one, in order, with their times of arrival."""
+        self.isolated_job: str | None = None
+        """The job that has the worker to itself, until its `Release`."""
         self._compiling: dict[str, tuple[Job, Future[Constraint]]] = {}
         self._progress: list[Progress] = []
         self._replies: list[Ack] = []
@@ -62,76 +70,80 @@ class CommandQueue:
         return self._engine.busy or bool(self._compiled())
 
     @property
+    def holds_jobs(self) -> bool:
+        return bool(self._live or self._held or self.isolated_job)
+
+    @property
     def has_replies(self) -> bool:
         return bool(self._replies)
 
-    def obey(self, commands: Iterable[Command]) -> None:
+    def apply(self, commands: Iterable[Command]) -> None:
         for command in commands:
             match command:
-                case Job() if command.id == self._granted:
-                    self._begin(command)
+                case Job() if command.id == self.isolated_job:
+                    self._submit(command)
                 case Job() | Isolate():
                     self._forget(command.id)
                     self._accept(command)
-                case Cancel():
+                case Cancel() | Release():
                     self._forget(command.id)
                 case ResetCache():
                     self._engine.reset_cache()
                     self._replies.append(Ack(command.id))
                 case Probe():
                     self._replies.append(Ack(command.id, self._engine.cached_tokens(command)))
-        self._move_line()
+        self._advance_held()
 
     def step(self) -> None:
         self._submit_compiled()
         for progress in self._engine.step():
-            self._note(progress)
-        self._move_line()
+            self._report(progress)
+        self._advance_held()
 
-    def take_news(self) -> StepOutput:
+    def take_output(self) -> StepOutput:
         load = self._engine.load()
-        if self._line or self._compiling or self._granted:
+        if self._held or self._compiling or self.isolated_job:
             now = self._clock()
-            first = next((came for _, came in self._line.values()), now)
-            reserving = sum(isinstance(waiter, Isolate) for waiter, _ in self._line.values())
+            first = next((arrived for _, arrived in self._held.values()), now)
+            isolating = sum(isinstance(waiter, Isolate) for waiter, _ in self._held.values())
             load = replace(
                 load,
-                waiting=load.waiting + len(self._line) + len(self._compiling),
+                waiting=load.waiting + len(self._held) + len(self._compiling),
                 queue_seconds=max(load.queue_seconds, now - first),
-                reservations=reserving + bool(self._granted),
+                isolations=isolating + bool(self.isolated_job),
             )
-        news = StepOutput(
+        output = StepOutput(
             self._progress, self._replies, load, self._engine.cache_changes(), self.busy
         )
         self._progress, self._replies = [], []
-        return news
+        return output
 
     def _accept(self, command: Job | Isolate) -> None:
         if len(self._live) >= MAX_JOBS:
             error = OverloadedError(
                 f"The worker holds {MAX_JOBS} choices, which is the limit. Try again shortly."
             )
-            self._note(Progress(id=command.id, position=0, error=error))
+            self._report(Progress(id=command.id, position=0, error=error))
             return
         self._live.add(command.id)
-        if isinstance(command, Isolate) or self._line or self._granted:
-            self._line[command.id] = command, self._clock()
+        if isinstance(command, Isolate) or self._held or self.isolated_job:
+            self._held[command.id] = command, self._clock()
         else:
-            self._begin(command)
+            self._submit(command)
 
-    def _move_line(self) -> None:
-        while self._line and not self._granted:
-            waiter, came = next(iter(self._line.values()))
+    def _advance_held(self) -> None:
+        while self._held and not self.isolated_job:
+            waiter, arrived = next(iter(self._held.values()))
             if isinstance(waiter, Job):
-                self._begin(replace(waiter, age=waiter.age + self._clock() - came))
+                self._submit(replace(waiter, age=waiter.age + self._clock() - arrived))
             elif self._engine.busy or self._compiling:
                 return
             else:
-                self._granted = waiter.id
+                self.isolated_job = waiter.id
                 self._replies.append(Ack(waiter.id))
-            del self._line[waiter.id]
+            del self._held[waiter.id]
 
-    def _begin(self, job: Job) -> None:
+    def _submit(self, job: Job) -> None:
         if job.request_id:
             fields = {"request_id": job.request_id, "choice": job.choice}
             fields |= {"prompt_tokens": len(job.prompt), "tokens": len(job.generated)}
@@ -154,11 +166,11 @@ class CommandQueue:
                 fields = {"request_id": job.request_id}
                 _log.error("A grammar failed to compile", exc_info=error, extra=fields)
                 error = EngineError(f"The grammar failed: {type(error).__name__}: {error}")
-            self._note(Progress(id=job.id, position=0, error=error))
+            self._report(Progress(id=job.id, position=0, error=error))
 
-    def _note(self, progress: Progress) -> None:
+    def _report(self, progress: Progress) -> None:
         self._progress.append(progress)
-        if (progress.finish or progress.error) and progress.id != self._granted:
+        if (progress.finish or progress.error) and progress.id != self.isolated_job:
             self._live.discard(progress.id)
 
     def _forget(self, job_id: str) -> None:
@@ -166,8 +178,8 @@ class CommandQueue:
             return
         self._live.remove(job_id)
         self._engine.cancel(job_id)
-        self._line.pop(job_id, None)
+        self._held.pop(job_id, None)
         if compiling := self._compiling.pop(job_id, None):
             compiling[1].cancel()
-        if job_id == self._granted:
-            self._granted = None
+        if job_id == self.isolated_job:
+            self.isolated_job = None

@@ -1,4 +1,4 @@
-"""A worker's links to its routers: whose each job is, and who hears what."""
+"""A worker's links to its routers: which owns each job, and what each is to be sent."""
 
 import logging
 import time
@@ -6,7 +6,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import count
 
-from instep_core.messages import Cancel, Command, Isolate, Job, LinkClosedError, Load, Report
+from instep_core.messages import (
+    Cancel,
+    Command,
+    Isolate,
+    Job,
+    LinkClosedError,
+    Load,
+    Release,
+    Report,
+)
 from instep_workers.service.command_queue import StepOutput
 from instep_workers.service.report_buffer import LOAD_SECONDS, ReportBuffer
 
@@ -15,8 +24,8 @@ _log = logging.getLogger(__name__)
 MAX_UNREAD = 250_000
 """Steps of jobs that one router has not fetched."""
 MAX_COMMANDS = 100_000
-# After this long without a report, another router's metrics show the worker.
-_COUNTER_ABSENT_SECONDS = 10.0
+# One router counts this worker in its metrics. Another takes over after this long without a report.
+_METRICS_HANDOVER_SECONDS = 10.0
 # After this many steps in a row that commit nothing, running ops no longer counts as progress.
 MAX_EMPTY_STEPS = 32
 
@@ -38,19 +47,23 @@ class RouterLinks:
         self._lease_seconds = lease_seconds
         self._clock = clock
         self._numbers = count()
-        self._outboxes: dict[int, ReportBuffer] = {}
+        self.buffers: dict[int, ReportBuffer] = {}
         self._commands: list[tuple[int, Command]] = []
         self._owners: dict[str, tuple[int, int]] = {}
         """Each job's link and charge."""
-        self._reserved: set[str] = set()
-        """These keep their owner after their end, until it cancels them."""
+        self._isolated: set[str] = set()
+        """Isolated jobs keep their owner after they end, until it releases them."""
         self._charge = 0
-        self._askers: dict[str, int] = {}
+        self._awaiting_ack: dict[str, int] = {}
+        """The link that awaits the `Ack` of each `Probe` or `ResetCache`."""
         self._has_orphans = False
-        self._listed: set[int] = set()
-        self._counter: int | None = None
+        """Whether a closed link has left jobs that are not cancelled yet."""
+        self.listed: set[int] = set()
+        """The prefix hashes in the cache, all of which go into a new link's first report."""
+        self._metrics_link: int | None = None
         self._counted = Load()
-        self._owed_since: float | None = None
+        """The last load that went into a router's metrics."""
+        self._stalled_since: float | None = None
         """Since when the engine has had work and computed nothing."""
         self._ops_run = ops_run
         self._ops_seen = ops_run()
@@ -60,44 +73,50 @@ class RouterLinks:
     def has_commands(self) -> bool:
         return bool(self._commands) or self._has_orphans
 
+    @property
+    def holds_jobs(self) -> bool:
+        return bool(self._owners or self._awaiting_ack or self._isolated or self._charge)
+
     def load(self, memory_bytes: int = 0) -> Load:
         now, ops_before, self._ops_seen = self._clock(), self._ops_seen, self._ops_run()
         computing = self._ops_seen > ops_before and self._empty_steps < MAX_EMPTY_STEPS
-        if computing and self._owed_since is not None:
-            self._owed_since = now
-        stalled = 0.0 if self._owed_since is None else now - self._owed_since
+        if computing and self._stalled_since is not None:
+            self._stalled_since = now
+        stalled = 0.0 if self._stalled_since is None else now - self._stalled_since
         return replace(self._load, stalled_seconds=stalled, memory_bytes=memory_bytes)
 
     def connect(self) -> int:
         link = next(self._numbers)
-        self._outboxes[link] = ReportBuffer(self._clock(), self._listed)
+        self.buffers[link] = ReportBuffer(self._clock(), self.listed)
         return link
 
     def disconnect(self, link: int) -> None:
-        if (outbox := self._outboxes.pop(link, None)) and outbox.jobs:
+        if (buffer := self.buffers.pop(link, None)) and buffer.jobs:
             self._has_orphans = True
 
     def post(self, link: int, commands: Sequence[Command]) -> None:
         if len(self._commands) >= MAX_COMMANDS:
             self._close(link, "it sent more commands than can wait")
-        self._outbox(link)
+        self._buffer(link)
         self._commands += ((link, command) for command in commands)
-        if commands and self._owed_since is None:
-            self._owed_since = self._clock()
+        if commands and self._stalled_since is None:
+            self._stalled_since = self._clock()
 
     def due(self, link: int) -> float:
-        """When the link's next report should leave. Infinite if there is no news."""
-        return self._outbox(link).due
+        """When the link's next report should leave. Infinite if there is nothing to report."""
+        return self._buffer(link).due
 
     def take_report(self, link: int, memory_bytes: int = 0) -> Report:
-        outbox, now, load = self._outbox(link), self._clock(), self.load(memory_bytes)
-        progress, replies, changes = outbox.take(now)
+        buffer, now, load = self._buffer(link), self._clock(), self.load(memory_bytes)
+        progress, replies, changes = buffer.take(now)
         self._close_silent_links()
         counted_before = None
-        counter = None if self._counter is None else self._outboxes.get(self._counter)
-        if counter is None or now - counter.last_taken > _COUNTER_ABSENT_SECONDS:
-            self._counter, counted_before = link, self._counted
-        if self._counter == link:
+        metrics_buffer = (
+            None if self._metrics_link is None else self.buffers.get(self._metrics_link)
+        )
+        if metrics_buffer is None or now - metrics_buffer.last_taken > _METRICS_HANDOVER_SECONDS:
+            self._metrics_link, counted_before = link, self._counted
+        if self._metrics_link == link:
             self._counted = load
         return Report(
             progress,
@@ -105,95 +124,95 @@ class RouterLinks:
             replies,
             listed=tuple(name for name, listed in changes.items() if listed),
             unlisted=tuple(name for name, listed in changes.items() if not listed),
-            other_jobs=len(self._owners) - outbox.jobs,
-            other_charge=self._charge - outbox.charge,
-            counted=self._counter == link,
+            other_jobs=len(self._owners) - buffer.jobs,
+            other_charge=self._charge - buffer.charge,
+            counted=self._metrics_link == link,
             counted_before=counted_before,
         )
 
     def take_commands(self) -> list[Command]:
-        """For the engine, which must obey them before its next step."""
+        """For the engine, which must apply them before its next step."""
         self._close_silent_links()
         taken: list[Command] = []
         if self._has_orphans:
-            orphans = [id_ for id_, (link, _) in self._owners.items() if link not in self._outboxes]
+            orphans = [id_ for id_, (link, _) in self._owners.items() if link not in self.buffers]
             taken += map(Cancel, orphans)
             for job_id in orphans:
                 self._disown(job_id)
-            self._reserved.difference_update(orphans)
+            self._isolated.difference_update(orphans)
         posted, self._commands, self._has_orphans = self._commands, [], False
         return taken + [command for link, command in posted if self._record(link, command)]
 
-    def publish(self, news: StepOutput) -> bool:
+    def publish(self, output: StepOutput) -> bool:
         """Returns whether some report is now due sooner."""
-        dues = [outbox.due for outbox in self._outboxes.values()]
-        computed = news.load.computed_tokens_total > self._load.computed_tokens_total
-        if not (news.busy or self._commands):
-            self._owed_since, self._empty_steps = None, 0
-        elif computed or news.progress or self._owed_since is None:
-            self._owed_since, self._empty_steps = self._clock(), 0
+        dues = [buffer.due for buffer in self.buffers.values()]
+        computed = output.load.computed_tokens_total > self._load.computed_tokens_total
+        if not (output.busy or self._commands):
+            self._stalled_since, self._empty_steps = None, 0
+        elif computed or output.progress or self._stalled_since is None:
+            self._stalled_since, self._empty_steps = self._clock(), 0
         else:
             self._empty_steps += 1
-        self._load = news.load
-        for progress in news.progress:
+        self._load = output.load
+        for progress in output.progress:
             if owner := self._owners.get(progress.id):
-                if outbox := self._outboxes.get(owner[0]):
-                    outbox.add_progress(progress)
-                if (progress.finish or progress.error) and progress.id not in self._reserved:
+                if buffer := self.buffers.get(owner[0]):
+                    buffer.add_progress(progress)
+                if (progress.finish or progress.error) and progress.id not in self._isolated:
                     self._disown(progress.id)
-        for reply in news.replies:
+        for reply in output.replies:
             owner = self._owners.get(reply.id)
-            link = owner[0] if owner else self._askers.pop(reply.id, -1)
-            if outbox := self._outboxes.get(link):
-                outbox.add_reply(reply)
-        for name, listed in news.cache_changes.items():
-            (self._listed.add if listed else self._listed.discard)(name)
-        for link, outbox in list(self._outboxes.items()):
-            outbox.add_changes(news.cache_changes)
-            outbox.hasten(LOAD_SECONDS if news.busy else 0.0)
-            if outbox.unread > MAX_UNREAD:
+            link = owner[0] if owner else self._awaiting_ack.pop(reply.id, -1)
+            if buffer := self.buffers.get(link):
+                buffer.add_reply(reply)
+        for name, listed in output.cache_changes.items():
+            (self.listed.add if listed else self.listed.discard)(name)
+        for link, buffer in list(self.buffers.items()):
+            buffer.add_changes(output.cache_changes)
+            buffer.due_within(LOAD_SECONDS if output.busy else 0.0)
+            if buffer.unread > MAX_UNREAD:
                 self._close(link, "it has left too much unread")
-        return dues != [outbox.due for outbox in self._outboxes.values()]
+        return dues != [buffer.due for buffer in self.buffers.values()]
 
     def _record(self, link: int, command: Command) -> bool:
         """Returns whether the command still stands."""
-        if (outbox := self._outboxes.get(link)) is None:
+        if (buffer := self.buffers.get(link)) is None:
             return False
-        if not isinstance(command, Job | Isolate | Cancel):
-            self._askers[command.id] = link
+        if not isinstance(command, Job | Isolate | Release | Cancel):
+            self._awaiting_ack[command.id] = link
             return True
-        # A router that links anew may send a job again, and its old link's words may come late.
+        # A router that reconnects may send a job again, and its old link's commands may come late.
         if (owner := self._owners.get(command.id)) and owner[0] > link:
             return False
         self._disown(command.id)
         if isinstance(command, Isolate):
-            self._reserved.add(command.id)
-        if isinstance(command, Cancel):
-            self._reserved.discard(command.id)
+            self._isolated.add(command.id)
+        if isinstance(command, Cancel | Release):
+            self._isolated.discard(command.id)
         else:
             charge = command.charge if isinstance(command, Job) else 0
             self._owners[command.id] = link, charge
             self._charge += charge
-            outbox.jobs += 1
-            outbox.charge += charge
+            buffer.jobs += 1
+            buffer.charge += charge
         return True
 
     def _disown(self, job_id: str) -> None:
         if owner := self._owners.pop(job_id, None):
             link, charge = owner
             self._charge -= charge
-            if outbox := self._outboxes.get(link):
-                outbox.jobs -= 1
-                outbox.charge -= charge
+            if buffer := self.buffers.get(link):
+                buffer.jobs -= 1
+                buffer.charge -= charge
 
-    def _outbox(self, link: int) -> ReportBuffer:
-        if link not in self._outboxes:
+    def _buffer(self, link: int) -> ReportBuffer:
+        if link not in self.buffers:
             raise LinkClosedError("The worker has closed this link and cancelled its jobs.")
-        return self._outboxes[link]
+        return self.buffers[link]
 
     def _close_silent_links(self) -> None:
         oldest = self._clock() - self._lease_seconds
-        for link in [link for link, box in self._outboxes.items() if box.last_taken < oldest]:
+        for link in [link for link, buffer in self.buffers.items() if buffer.last_taken < oldest]:
             self._close(link, f"it fetched no report for {self._lease_seconds:g} seconds")
 
     def _close(self, link: int, reason: str) -> None:

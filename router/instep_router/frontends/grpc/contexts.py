@@ -10,15 +10,15 @@ from instep_core.errors import InvalidRequestError
 from instep_proto.v1 import contexts_pb2 as pb
 from instep_proto.v1.contexts_pb2_grpc import ContextServiceServicer
 from instep_proto.v1.inference_pb2 import ChatRequest
-from instep_router.contexts.answer import ContextAnswer
 from instep_router.contexts.contents import Contents
-from instep_router.contexts.service import Contexts, Summary
-from instep_router.frontends.grpc.choices import ReplyBuilder
+from instep_router.contexts.generation import ContextGeneration
+from instep_router.contexts.service import Contexts, ContextSummary
 from instep_router.frontends.grpc.output_spec import read_template_kwargs, read_tool_use
 from instep_router.frontends.grpc.requests import read_messages, read_options, true_unless_set
+from instep_router.frontends.grpc.responses import ResponseBuilder
 from instep_router.limits.validation import check_count
-from instep_router.outputs.planner import MAX_TOOLS
 from instep_router.router import Router
+from instep_router.types.output_spec import MAX_TOOLS
 from instep_router.types.request import Request
 
 
@@ -66,14 +66,14 @@ class ContextService(ContextServiceServicer):
         async with self._generate(request) as answer:
             deltas = await answer.collect()
         stored = pb.Context(id=request.context_id, length=answer.context.length)
-        builder = ReplyBuilder(answer.generation, self._tokenizer)
+        builder = ResponseBuilder(answer.generation, self._tokenizer)
         return await builder.build(pb.GenerateContextResponse, deltas, last=True, context=stored)
 
     async def StreamGenerateContext(
         self, request: pb.StreamGenerateContextRequest, context: object
     ) -> AsyncIterator[pb.StreamGenerateContextResponse]:
         async with self._generate(request) as answer:
-            builder = ReplyBuilder(answer.generation, self._tokenizer)
+            builder = ResponseBuilder(answer.generation, self._tokenizer)
             async for deltas in answer:
                 yield await builder.build(pb.StreamGenerateContextResponse, deltas)
                 builder.sent()
@@ -110,7 +110,7 @@ class ContextService(ContextServiceServicer):
 
     def _generate(
         self, request: pb.GenerateContextRequest | pb.StreamGenerateContextRequest
-    ) -> AbstractAsyncContextManager[ContextAnswer]:
+    ) -> AbstractAsyncContextManager[ContextGeneration]:
         asked = Request(prompts=(), options=read_options(request.options))
         return self._contexts.generate(request.context_id, asked, _expected(request))
 
@@ -130,7 +130,7 @@ def _contents(contents: pb.ContextContents) -> Contents:
     )
 
 
-def _summary(summary: Summary) -> pb.Context:
+def _summary(summary: ContextSummary) -> pb.Context:
     return pb.Context(id=summary.id, length=summary.length)
 
 

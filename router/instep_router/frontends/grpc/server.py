@@ -1,55 +1,64 @@
 """Binds the gRPC port, with explicit transport limits."""
 
 import socket
-from collections.abc import Callable, Mapping
 
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc  # type: ignore[import-untyped]
 from grpc_reflection.v1alpha import reflection  # type: ignore[import-untyped]
 
 from instep_core.errors import ConfigError
-from instep_proto.v1 import cluster_pb2_grpc, inference_pb2_grpc
-from instep_router.access.tls import Identity
+from instep_proto.v1 import cluster_pb2_grpc, contexts_pb2_grpc, inference_pb2_grpc, infill_pb2_grpc
+from instep_router.access.tls import TlsIdentity
 from instep_router.config import RouterConfig
+from instep_router.contexts.service import Contexts
+from instep_router.frontends.grpc.contexts import ContextService
 from instep_router.frontends.grpc.health import HealthService
-from instep_router.frontends.grpc.interceptor import Guard
+from instep_router.frontends.grpc.infill import InfillService
+from instep_router.frontends.grpc.interceptor import RequestInterceptor
 from instep_router.frontends.grpc.services import ClusterService, InferenceService
+from instep_router.infill.service import Infill
 from instep_router.observability.access_log import AccessLog
 from instep_router.router import Router
 
-_SERVICES = ("instep.v1.InferenceService", "instep.v1.ClusterService")
+_SERVICES = tuple(
+    f"instep.v1.{name}Service" for name in ("Inference", "Cluster", "Context", "Infill")
+)
 _STOP_GRACE_SECONDS = 1.0
 _MAX_PENDING_CALLS = 16384
 
-GrpcServices = Mapping[str, Callable[[grpc.aio.Server], None]]
-"""Further services by full name, each with the call that adds it to a server."""
-
 
 class GrpcFrontend:
+    """The gRPC server of one router."""
+
     def __init__(
-        self, router: Router, services: GrpcServices, journal: AccessLog, tls: Identity | None
+        self,
+        router: Router,
+        contexts: Contexts,
+        infill: Infill,
+        access_log: AccessLog,
+        tls: TlsIdentity | None,
     ) -> None:
-        self._services = services
+        self._contexts = ContextService(router, contexts)
+        self._infill = InfillService(router, infill)
         self._router = router
         self._config = router.config
-        self._guard = Guard(router.config, journal)
+        self._interceptor = RequestInterceptor(router.config, access_log)
         self._tls = tls
         self._server: grpc.aio.Server | None = None
 
     async def start(self) -> int:
         """Returns the bound port."""
         host, port = self._config.host, self._config.grpc_port
-        server = grpc.aio.server(interceptors=[self._guard], options=_options(self._config))
+        server = grpc.aio.server(interceptors=[self._interceptor], options=_options(self._config))
         inference_pb2_grpc.add_InferenceServiceServicer_to_server(
             InferenceService(self._router), server
         )
         cluster_pb2_grpc.add_ClusterServiceServicer_to_server(ClusterService(self._router), server)
-        for add in self._services.values():
-            add(server)
-        names = (*_SERVICES, *self._services)
-        health_pb2_grpc.add_HealthServicer_to_server(HealthService(self._router, names), server)
+        contexts_pb2_grpc.add_ContextServiceServicer_to_server(self._contexts, server)
+        infill_pb2_grpc.add_InfillServiceServicer_to_server(self._infill, server)
+        health_pb2_grpc.add_HealthServicer_to_server(HealthService(self._router, _SERVICES), server)
         reflection.enable_server_reflection(
-            (*names, health.SERVICE_NAME, reflection.SERVICE_NAME), server
+            (*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME), server
         )
         try:
             address = _free_address(host, port)

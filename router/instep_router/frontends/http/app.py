@@ -8,28 +8,34 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
 
-from instep_core.errors import InvalidRequestError
+from instep_core.errors import InvalidRequestError, quote
 from instep_router.access.cors import Cors
+from instep_router.contexts.service import Contexts
 from instep_router.frontends.error_table import describe
-from instep_router.frontends.http.answer import Answer, json_response
 from instep_router.frontends.http.body import read_body
 from instep_router.frontends.http.cluster import cluster_routes
+from instep_router.frontends.http.contexts import context_routes
+from instep_router.frontends.http.formatters import Json, error_object
+from instep_router.frontends.http.infill import infill_routes
 from instep_router.frontends.http.middleware import RequestMiddleware
-from instep_router.frontends.http.replies import Json, error_object
+from instep_router.frontends.http.responses import GenerationResponse, json_response
 from instep_router.frontends.http.schemas import (
     ChatBody,
     CompletionBody,
     DetokenizeBody,
     TokenizeBody,
 )
-from instep_router.limits.validation import quote, suggest
+from instep_router.infill.service import Infill
+from instep_router.limits.validation import suggest
+from instep_router.observability.access_log import AccessLog
 from instep_router.requests.generation import Generation
 from instep_router.router import Router
-from instep_router.services import Services
-from instep_router.types.events import ModelCard
+from instep_router.types.events import ModelInfo
 
 
-def create_app(router: Router, mounts: Services) -> FastAPI:
+def create_app(
+    router: Router, contexts: Contexts, infill: Infill, access_log: AccessLog
+) -> FastAPI:
     # Bodies are read by hand, within limits, so a generated schema would describe nothing.
     app = FastAPI(openapi_url=None)
     max_bytes = router.config.max_body_bytes
@@ -43,7 +49,7 @@ def create_app(router: Router, mounts: Services) -> FastAPI:
             with await router.generate(body.to_request()) as generation:
                 yield generation
 
-        return Answer(router, body, start)
+        return GenerationResponse(router, body, start)
 
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
@@ -53,17 +59,15 @@ def create_app(router: Router, mounts: Services) -> FastAPI:
         async def start() -> AsyncIterator[Generation]:
             asked = body.to_request()
             if body.suffix:
-                if mounts.with_suffix is None:
-                    raise InvalidRequestError("suffix is not supported. Remove it.", "suffix")
-                asked = await mounts.with_suffix(asked, body.suffix)
+                asked = await infill.with_suffix(asked, body.suffix)
             with await router.generate(asked) as generation:
                 yield generation
 
-        return Answer(router, body, start)
+        return GenerationResponse(router, body, start)
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [_model(card) for card in router.models()]})
+        return json_response({"object": "list", "data": [_model(info) for info in router.models()]})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
@@ -103,7 +107,11 @@ def create_app(router: Router, mounts: Services) -> FastAPI:
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(router.metrics.registry), media_type=content_type)
 
-    for routes in (cluster_routes(router), *mounts.routes):
+    for routes in (
+        cluster_routes(router),
+        context_routes(router, contexts),
+        infill_routes(router, infill),
+    ):
         app.include_router(routes)
 
     @app.exception_handler(HTTPException)
@@ -121,18 +129,18 @@ def create_app(router: Router, mounts: Services) -> FastAPI:
         return json_response(error_object(failure), error.status_code, error.headers)
 
     # Inside Starlette's own handler of errors, which would log their text.
-    app.add_middleware(RequestMiddleware, config=router.config, journal=mounts.journal)
-    # Outside the entrance: a preflight request has no key, and a page has to read refusals.
+    app.add_middleware(RequestMiddleware, config=router.config, access_log=access_log)
+    # Outermost: a preflight request has no key, and a page has to be able to read refusals.
     app.add_middleware(Cors, sites=router.config.access.sites)
     return app
 
 
-def _model(card: ModelCard) -> Json:
+def _model(info: ModelInfo) -> Json:
     return {
-        "id": card.name,
+        "id": info.name,
         "object": "model",
-        "created": card.created,
+        "created": info.created,
         "owned_by": "instep",
-        "max_model_len": card.max_context,
-        "system_fingerprint": card.fingerprint,
+        "max_model_len": info.max_context,
+        "system_fingerprint": info.fingerprint,
     }

@@ -1,9 +1,7 @@
 """Reads a request's JSON within the stated limits, and says plainly what is wrong with it."""
 
 import asyncio
-import itertools
 import json
-import re
 from typing import Any, TypeVar
 
 from fastapi import Request
@@ -11,11 +9,11 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 from starlette.requests import ClientDisconnect
 
-from instep_core.errors import InvalidRequestError, RequestTooLargeError
+from instep_core.errors import InvalidRequestError, RequestTooLargeError, quote
 from instep_router.config import MAX_BYTES_BESIDE_IMAGES, MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
 from instep_router.frontends.body_memory import BYTES_PER_VALUE, BodyClaim
 from instep_router.limits import pacing
-from instep_router.limits.validation import quote, too_much_beside_images
+from instep_router.limits.validation import too_much_beside_images
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
@@ -23,9 +21,6 @@ CLAIM = "instep.body_claim"
 """The key of a request's `BodyClaim` in its ASGI scope, if it came over the network."""
 
 _LONGEST_FIELD = 120
-# The closing quote is optional so that a string without one is scanned only once.
-_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
-_DATA_URL = re.compile(rb'url"\s{0,64}:\s{0,64}"data:')
 _MAX_DATA_URLS = 1024
 _EXPECTED = {
     "bool_type": "true or false",
@@ -85,29 +80,36 @@ async def _read(request: Request, max_bytes: int, claim: BodyClaim | None) -> by
     return body
 
 
-def _without_images(body: bytearray) -> bytes | bytearray:
-    """What the limits on text and structure apply to."""
+def _without_images(body: bytearray) -> bytearray:
+    """The body with its data URLs emptied, which is what the limits on size and structure count.
+
+    They are checked before parsing, since 32 MiB of short values would take 0.5 GiB and stall
+    every stream.
+    """
     if len(body) <= MAX_BYTES_BESIDE_IMAGES:
         return body
-    view, kept, done = memoryview(body), [], 0
-    for url in itertools.islice(_DATA_URL.finditer(body), _MAX_DATA_URLS):
-        end = body.find(b'"', url.end())
-        if end > 0 and not body.startswith(b"\\", end - 1):
-            kept.append(view[done : url.end()])
-            done = end
-    kept.append(view[done:])
-    if (size := sum(map(len, kept))) > MAX_BYTES_BESIDE_IMAGES:
+    kept, done = bytearray(), 0
+    for _ in range(_MAX_DATA_URLS):
+        if (start := body.find(b'"data:', done)) < 0 or (end := body.find(b'"', start + 1)) < 0:
+            break
+        kept += body[done:start]
+        is_url = kept[-128:].rstrip(b": \t\r\n").endswith(b'url"') and body[end - 1] != ord("\\")
+        kept += b'"' if is_url else body[start:end]
+        done = end
+    if (size := len(kept) + len(body) - done) > MAX_BYTES_BESIDE_IMAGES:
         raise too_much_beside_images(size)
-    return b"".join(kept)
+    return kept + body[done:]
 
 
-def _check_containers(body: bytes | bytearray) -> None:
+def _check_containers(body: bytearray) -> None:
     def brackets(data: bytes | bytearray) -> int:
         return data.count(b"[") + data.count(b"{")
 
     if brackets(body) <= MAX_JSON_CONTAINERS:
         return
-    if (count := brackets(_STRING.sub(b"", body))) > MAX_JSON_CONTAINERS:
+    # Once escaped backslashes and quotes are gone, every other piece between quotes is a string.
+    pieces = bytes(body).replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')
+    if (count := brackets(b"".join(pieces[::2]))) > MAX_JSON_CONTAINERS:
         raise InvalidRequestError(
             f"The request body has {count} arrays and objects; the limit is "
             f"{MAX_JSON_CONTAINERS}, nested at most {MAX_JSON_DEPTH} levels deep."

@@ -7,17 +7,16 @@ from typing import TypeVar
 from fastapi import APIRouter, Request, Response
 from starlette.types import Receive, Scope, Send
 
-from instep_core.errors import InvalidRequestError
-from instep_router.contexts.answer import ContextAnswer
+from instep_core.errors import InvalidRequestError, quote
+from instep_router.contexts.generation import ContextGeneration
 from instep_router.contexts.service import Contexts
 from instep_router.frontends.http import context_schemas
-from instep_router.frontends.http.answer import Cancellable, json_response
 from instep_router.frontends.http.body import read_body
 from instep_router.frontends.http.events import send_events
+from instep_router.frontends.http.formatters import CompletionFormatter, Json
 from instep_router.frontends.http.objects import JsonObject
 from instep_router.frontends.http.pieces import send_json
-from instep_router.frontends.http.replies import CompletionLayout, Json
-from instep_router.limits.validation import quote
+from instep_router.frontends.http.responses import CancellableResponse, json_response
 from instep_router.router import Router
 
 _Body = TypeVar("_Body", bound=JsonObject)
@@ -75,7 +74,9 @@ def context_routes(router: Router, contexts: Contexts) -> APIRouter:
 
     @routes.post("/{name}/generate")
     async def generate(name: str, request: Request) -> Response:
-        return _Answer(router, contexts, name, await read(request, context_schemas.GenerateBody))
+        return _ContextResponse(
+            router, contexts, name, await read(request, context_schemas.GenerateBody)
+        )
 
     @routes.post("/{name}/truncate")
     async def truncate(name: str, request: Request) -> Response:
@@ -100,7 +101,7 @@ async def _empty_object() -> Json:
     return {"type": "http.request", "body": b"{}"}
 
 
-class _Answer(Cancellable):
+class _ContextResponse(CancellableResponse):
     """A completion's reply, whose end also gives the context's new length."""
 
     def __init__(
@@ -116,18 +117,18 @@ class _Answer(Cancellable):
         body = self._body
         started = self._contexts.generate(self._name, body.to_request(), body.expected_length)
         async with started as answer:
-            layout = CompletionLayout(answer.generation, body, self._router.tokenizer)
+            formatter = CompletionFormatter(answer.generation, body, self._router.tokenizer)
             if body.stream:
-                await send_events(send, self._chunks(answer, layout), b"data: [DONE]\n\n")
+                await send_events(send, self._chunks(answer, formatter), b"data: [DONE]\n\n")
                 return
             choices = await answer.collect()
-        await send_json(send, layout.whole(choices) | {"length": answer.context.length})
+        await send_json(send, formatter.whole(choices) | {"length": answer.context.length})
 
     async def _chunks(
-        self, answer: ContextAnswer, layout: CompletionLayout
+        self, answer: ContextGeneration, formatter: CompletionFormatter
     ) -> AsyncGenerator[Json, None]:
         async for [delta] in answer:
-            for chunk in layout.chunks(delta):
+            for chunk in formatter.chunks(delta):
                 yield (chunk | {"length": answer.context.length}) if delta.finish else chunk
         if self._body.stream_options.include_usage:
-            yield layout.with_usage([])
+            yield formatter.with_usage([])

@@ -1,6 +1,5 @@
 """/infill and /completion, as llama.cpp's server has them."""
 
-import re
 import time
 from collections.abc import AsyncGenerator
 from dataclasses import replace
@@ -11,21 +10,18 @@ from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 from starlette.types import Receive, Scope, Send
 
-from instep_core.errors import InvalidRequestError
-from instep_router.frontends.http import infill_replies
-from instep_router.frontends.http.answer import Cancellable
+from instep_router.frontends.http import infill_format
 from instep_router.frontends.http.body import read_body
 from instep_router.frontends.http.events import send_events
-from instep_router.frontends.http.infill_schemas import CompletionBody, InfillBody
-from instep_router.frontends.http.replies import Json
+from instep_router.frontends.http.formatters import Json
+from instep_router.frontends.http.infill_schemas import InfillBody, LlamaCompletionBody
+from instep_router.frontends.http.responses import CancellableResponse
 from instep_router.infill.lines import LineRule
 from instep_router.infill.service import Infill
 from instep_router.requests.generation import Generation
 from instep_router.router import Router
 from instep_router.types.events import Delta
 from instep_router.types.request import Request
-
-_SPELLINGS = {"max_tokens": "n_predict", "n": "n_cmpl", "repetition_penalty": "repeat_penalty"}
 
 
 def infill_routes(router: Router, infill: Infill) -> APIRouter:
@@ -34,17 +30,21 @@ def infill_routes(router: Router, infill: Infill) -> APIRouter:
 
     @routes.post("/infill")
     async def fill(request: HttpRequest) -> Response:
-        return _Answer(router, infill, await read_body(request, InfillBody, max_bytes))
+        return _LlamaResponse(router, infill, await read_body(request, InfillBody, max_bytes))
 
     @routes.post("/completion")
     async def complete(request: HttpRequest) -> Response:
-        return _Answer(router, infill, await read_body(request, CompletionBody, max_bytes))
+        return _LlamaResponse(
+            router, infill, await read_body(request, LlamaCompletionBody, max_bytes)
+        )
 
     return routes
 
 
-class _Answer(Cancellable):
-    def __init__(self, router: Router, infill: Infill, body: InfillBody | CompletionBody) -> None:
+class _LlamaResponse(CancellableResponse):
+    def __init__(
+        self, router: Router, infill: Infill, body: InfillBody | LlamaCompletionBody
+    ) -> None:
         super().__init__()
         self._router = router
         self._infill = infill
@@ -55,11 +55,8 @@ class _Answer(Cancellable):
     async def answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         body = self._body
         rule = partial(LineRule, body.n_indent, body.t_max_predict_ms)
-        try:
-            generation = await self._router.generate(replace(await self._request(), stop_rule=rule))
-        except InvalidRequestError as error:
-            raise _respelled(error) from None
-        with generation:
+        request = replace(await self._request(), stop_rule=rule)
+        with await self._router.generate(request) as generation:
             if body.stream:
                 await send_events(send, self._chunks(generation))
                 return
@@ -73,7 +70,7 @@ class _Answer(Cancellable):
         if isinstance(body, InfillBody):
             request, self._truncated = await self._infill.prepare(body.gap(), options, body.model)
             return request
-        await self._router.refuse_hopeless(body.prompt, self._infill.max_context())
+        await self._router.refuse_overlong(body.prompt, self._infill.max_context())
         prompt = await self._router.encode(body.prompt)
         # With no room, asking for one token gets the refusal that names both lengths.
         room = max(self._infill.max_context() - len(prompt.tokens), 1)
@@ -85,7 +82,7 @@ class _Answer(Cancellable):
         async for deltas in generation:
             for delta in deltas:
                 if delta.text or delta.tokens:
-                    yield infill_replies.piece(generation.choices[delta.index], delta)
+                    yield infill_format.piece(generation.choices[delta.index], delta)
                 if delta.finish:
                     yield self._ending(generation, replace(delta, text="", tokens=()))
 
@@ -95,13 +92,6 @@ class _Answer(Cancellable):
             "index": delta.index,
             "content": delta.text,
             "tokens": delta.tokens if self._body.return_tokens else (),
-            **infill_replies.ending(generation, choice, self._arrived, self._truncated),
+            **infill_format.ending(generation, choice, self._arrived, self._truncated),
         }
-        return infill_replies.select(reply, self._body.response_fields)
-
-
-def _respelled(error: InvalidRequestError) -> InvalidRequestError:
-    if error.field is None or error.field not in _SPELLINGS:
-        return error
-    spelling = _SPELLINGS[error.field]
-    return type(error)(re.sub(rf"\b{error.field}\b", spelling, str(error)), spelling)
+        return infill_format.select(reply, self._body.response_fields)

@@ -5,12 +5,14 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from instep_core.errors import quote
 from instep_router.frontends.http.body import FieldError
 from instep_router.frontends.http.objects import Array, JsonObject, OneOrMore
-from instep_router.infill.layout import File, Gap
+from instep_router.frontends.http.sampling import WithSampling, add_sampling_fields
+from instep_router.infill.prompt import File, Gap
 from instep_router.infill.service import MAX_FILES
-from instep_router.limits.validation import quote, suggest
-from instep_router.types.request import Options
+from instep_router.limits.validation import suggest
+from instep_router.types.request import RequestOptions
 
 _SAMPLERS = {
     "k": "top_k",
@@ -39,7 +41,15 @@ _RANDOM_SEEDS = (-1, 2**32 - 1)
 _MAX_RESPONSE_FIELDS = 256
 
 
-class LlamaBody(JsonObject):
+@add_sampling_fields
+class LlamaBody(WithSampling):
+    """The fields that /infill and /completion share."""
+
+    field_names: ClassVar = {
+        "max_tokens": "n_predict",
+        "n": "n_cmpl",
+        "repetition_penalty": "repeat_penalty",
+    }
     harmless: ClassVar = frozenset(
         {"id_slot", "cache_prompt", "t_max_prompt_ms", "n_keep", "n_cache_reuse"}
     )
@@ -67,13 +77,6 @@ class LlamaBody(JsonObject):
     n_indent: int = 0
     t_max_predict_ms: float = 0
     samplers: Array[str] | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repeat_penalty: float | None = None
     seed: int | None = None
     stop: OneOrMore = Field(default_factory=list)
     ignore_eos: bool = False
@@ -98,26 +101,17 @@ class LlamaBody(JsonObject):
                 raise FieldError(problem + suggest(name, known), "samplers")
         return self
 
-    def options(self) -> Options:
-        given: dict[str, Any] = {
-            "temperature": self.temperature,
-            "top_k": self.top_k,
-            "top_p": self.top_p,
-            "min_p": self.min_p,
-            "repetition_penalty": self.repeat_penalty,
-        }
-        given |= {name: value for name, value in self._sampler_defaults() if given[name] is None}
-        return Options(
-            **given,
+    def options(self) -> RequestOptions:
+        return RequestOptions(
+            sampling=dict(self._sampler_defaults()) | self.sampling(),
             max_tokens=_UNLIMITED if self.n_predict == -1 else self.n_predict,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
             seed=None if self.seed in _RANDOM_SEEDS else self.seed,
             n=self.n_cmpl,
             stop=tuple(self.stop),
             ignore_eos=self.ignore_eos,
             cache_salt=self.cache_salt,
             priority=self.priority,
+            field_names=self.field_names,
         )
 
     def _sampler_defaults(self) -> Iterator[tuple[str, float]]:
@@ -127,7 +121,7 @@ class LlamaBody(JsonObject):
                 yield "min_p", _INFILL_MIN_P
 
 
-class CompletionBody(LlamaBody):
+class LlamaCompletionBody(LlamaBody):
     prompt: Any
 
     @field_validator("prompt")

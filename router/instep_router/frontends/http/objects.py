@@ -5,8 +5,9 @@ from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from instep_core.errors import quote
 from instep_router.frontends.http.body import FieldError
-from instep_router.limits.validation import quote, suggest
+from instep_router.limits.validation import suggest
 
 T = TypeVar("T")
 Array = Annotated[list[T], Field(fail_fast=True)]
@@ -14,7 +15,10 @@ OneOrMore = Annotated[Array[str], BeforeValidator(lambda v: [v] if isinstance(v,
 
 
 class JsonObject(BaseModel):
-    """Null means absent. An option that we lack is refused, unless it cannot change the result."""
+    """The base of every request schema.
+
+    Null means absent. An option that we lack is refused, unless it cannot change the result.
+    """
 
     model_config = ConfigDict(strict=True)
 

@@ -1,16 +1,18 @@
 """The JSON that callers send. Only types are checked here; the router checks the values."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from instep_core.errors import quote
 from instep_router.config import MAX_CHOICES, MAX_LOGIT_BIASES
 from instep_router.frontends.http.body import FieldError
 from instep_router.frontends.http.messages import ChatMessage, WithMessages
 from instep_router.frontends.http.objects import Array, JsonObject, OneOrMore
+from instep_router.frontends.http.sampling import WithSampling, add_sampling_fields
 from instep_router.frontends.http.structures import WithStructure
-from instep_router.limits.validation import quote
-from instep_router.types.request import Chat, Options, Prompt, Request
+from instep_router.types.request import Chat, Prompt, Request, RequestOptions
 
 _LONGEST_TOKEN_ID = 10
 
@@ -23,7 +25,10 @@ class StreamOptions(JsonObject):
     """With `include_usage`, every chunk carries the usage of its choice so far, as in vLLM."""
 
 
-class GenerationBody(WithStructure):
+@add_sampling_fields
+class GenerationBody(WithStructure, WithSampling):
+    """The fields that chats, completions and contexts share."""
+
     harmless: ClassVar = frozenset(
         {
             "user",
@@ -57,13 +62,6 @@ class GenerationBody(WithStructure):
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     max_tokens: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
     logit_bias: dict[int, float] = Field(default_factory=dict)
     seed: int | None = None
     n: int | None = None
@@ -89,15 +87,9 @@ class GenerationBody(WithStructure):
     def request_for(
         self, prompts: tuple[Prompt, ...], max_tokens: int | None, logprobs: int | None, echo: bool
     ) -> Request:
-        options = Options(
+        options = RequestOptions(
             max_tokens=max_tokens,
-            temperature=self.temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            repetition_penalty=self.repetition_penalty,
+            sampling=self.sampling(),
             logit_bias=self.logit_bias,
             seed=self.seed,
             n=self.n,
@@ -110,12 +102,12 @@ class GenerationBody(WithStructure):
             priority=self.priority,
             system_fingerprint=self.system_fingerprint,
             structure=self.structure(),
+            field_names=self._field_names(),
         )
         return Request(prompts=prompts, options=options, model=self.model)
 
-    def spellings(self) -> dict[str, str]:
-        """The caller's names for options that the router knows by another."""
-        return {}
+    def _field_names(self) -> Mapping[str, str]:
+        return self.field_names
 
 
 class ChatBody(GenerationBody, WithMessages):
@@ -137,7 +129,7 @@ class ChatBody(GenerationBody, WithMessages):
         logprobs = self.top_logprobs if self.logprobs else None
         return self.request_for((self._chat(self.messages),), max_tokens, logprobs, echo=False)
 
-    def spellings(self) -> dict[str, str]:
+    def _field_names(self) -> Mapping[str, str]:
         length = "max_completion_tokens" if self.max_tokens is None else "max_tokens"
         return {"max_tokens": length, "logprobs": "top_logprobs"}
 

@@ -1,4 +1,4 @@
-"""Runs the HTTP front on the router's own event loop."""
+"""Runs the HTTP frontend on the router's own event loop."""
 
 import asyncio
 import contextlib
@@ -11,10 +11,10 @@ import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from instep_core.errors import ConfigError
-from instep_router.access.tls import Identity
+from instep_router.access.tls import TlsIdentity
 from instep_router.frontends.body_memory import BodyClaim
 from instep_router.frontends.http.body import CLAIM
-from instep_router.frontends.http.connection import Connection
+from instep_router.frontends.http.connection import TimeoutProtocol
 from instep_router.limits.pacing import STARTS
 
 _BACKLOG = 2048
@@ -58,10 +58,12 @@ class _SignalFreeServer(uvicorn.Server):
 
 
 class HttpFrontend:
+    """The HTTP server of one router."""
+
     def __init__(
-        self, app: ASGIApp, listener: socket.socket, client_timeout: float, tls: Identity | None
+        self, app: ASGIApp, listener: socket.socket, client_timeout: float, tls: TlsIdentity | None
     ) -> None:
-        connection: Any = partial(Connection, patience=client_timeout)
+        connection: Any = partial(TimeoutProtocol, timeout=client_timeout)
         self._listener = listener
         self._server = _SignalFreeServer(
             uvicorn.Config(
@@ -82,7 +84,7 @@ class HttpFrontend:
         self._task: asyncio.Task[None] | None = None
 
     async def start(self) -> int:
-        """The socket listens already, so a caller that connects at once just waits a moment."""
+        """Returns the port. The socket listens already, so early callers wait in its backlog."""
         self._task = asyncio.create_task(self._server.serve([self._listener]))
         port: int = self._listener.getsockname()[1]
         return port

@@ -1,12 +1,12 @@
-"""The tools that a caller offers, and its say in which are called."""
+"""The tools that a caller offers, and its `tool_choice`."""
 
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
+from instep_core.errors import quote
 from instep_router.frontends.http.body import FieldError
 from instep_router.frontends.http.objects import Array, JsonObject
-from instep_router.limits.validation import quote
 from instep_router.types.messages import Tool
 from instep_router.types.output_spec import ToolUse
 

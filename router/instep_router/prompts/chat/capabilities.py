@@ -1,4 +1,4 @@
-"""Learns what a chat template accepts by rendering a few small chats with it."""
+"""Detects what a chat template accepts by rendering a few small chats with it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TemplateCapabilities:
+    """What one chat template accepts. In the notes below, "it" is the template."""
+
     no_tools: list[Fields] | None
     """The value of `tools` that it takes when there are none."""
     shows_tools: bool
@@ -31,6 +33,8 @@ class TemplateCapabilities:
     """What it writes for an image part, if anything."""
     roles_with_images: frozenset[str]
     system: Literal["anywhere", "first", "nowhere"]
+    system_needs_user_last: bool
+    """It drops the system message unless the user speaks last, as Mistral Nemo's does."""
     alternates: bool
     """Two messages of the user, or of the assistant, cannot follow one another."""
     needs_user: bool
@@ -51,7 +55,7 @@ class TemplateCapabilities:
     user_after_result: bool
 
 
-def learn_habits(run: Callable[[Fields], str], *, with_tools: bool) -> TemplateCapabilities:
+def detect_capabilities(run: Callable[[Fields], str], *, with_tools: bool) -> TemplateCapabilities:
     """`run` renders the variables, and raises InvalidRequestError if the template fails."""
     probe = _Probe(run, with_tools)
     say, shows, render = probe.say, probe.shows, probe.render
@@ -69,6 +73,7 @@ def learn_habits(run: Callable[[Fields], str], *, with_tools: bool) -> TemplateC
     elif shows("system", "user"):
         system = "first"
 
+    replied = render(say("system", _A), question, say("assistant", _B))
     greeted = render(say("assistant", _A), question)
     call, result = probe.calls(_CALL_ID), probe.result(_CALL_ID)
     answered = render(question, call, result)
@@ -97,6 +102,7 @@ def learn_habits(run: Callable[[Fields], str], *, with_tools: bool) -> TemplateC
         image_text=image_text,
         roles_with_images=frozenset(r for r, text in images.items() if text and text == image_text),
         system=system,
+        system_needs_user_last=system == "first" and _D in replied and _A not in replied,
         alternates=not shows("user", "user") or not shows("user", "assistant", "assistant", "user"),
         needs_user=not shows("system") or not render(say("assistant", _A)),
         # With tools, Llama 3 takes the first message for the user's, whatever its role.

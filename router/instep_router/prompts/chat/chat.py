@@ -21,11 +21,9 @@ from instep_router.prompts.chat.jinja import read_template_file, read_templates
 from instep_router.prompts.chat.json_data import check_nesting, map_strings
 from instep_router.prompts.chat.normalize import normalize
 from instep_router.prompts.chat.spellings import fresh_mark
-from instep_router.prompts.chat.template import Template
-from instep_router.prompts.chat.turns import Turn, write_tools, write_turns
+from instep_router.prompts.chat.template import CompiledTemplate
+from instep_router.prompts.chat.turns import TemplateMessage, write_tools, write_turns
 from instep_router.types.messages import Message, Tool
-
-__all__ = ["ChatTemplate", "Message", "RenderedChat"]
 
 _SPACE = re.compile(r"\s*")
 _THINK_TAG = re.compile("(</?think>)")
@@ -49,7 +47,7 @@ class RenderedChat:
 
 
 class ChatTemplate:
-    """Safe to share among threads.
+    """A model's Jinja chat template, from messages to token ids. Safe to share among threads.
 
     `source` is one template, or several by name. Without any, every chat is refused.
     """
@@ -60,10 +58,12 @@ class ChatTemplate:
         self.source = "\n".join(named.values())
         """The text of all the templates, in which to look for the model's markers."""
         self._tokenizer = tokenizer
-        self._default = Template(named.get("default") or named.get("tool_use", ""), tokenizer)
+        self._default = CompiledTemplate(
+            named.get("default") or named.get("tool_use", ""), tokenizer
+        )
         self._tool_use = self._default
         if "tool_use" in named:
-            self._tool_use = Template(named["tool_use"], tokenizer)
+            self._tool_use = CompiledTemplate(named["tool_use"], tokenizer)
 
     @classmethod
     def load(
@@ -97,19 +97,19 @@ class ChatTemplate:
         """Spellings of the template's markers in any of the arguments stay ordinary text."""
         in_use = tools or any(message.tool_calls or message.role == "tool" for message in messages)
         template = self._tool_use if in_use else self._default
-        habits = template.habits_with_tools if tools else template.habits
+        capabilities = template.capabilities_with_tools if tools else template.capabilities
         spellings = template.spellings
-        image_markers = spellings.find(habits.image_text)
-        self._check(messages, tools, kwargs or {}, habits, bool(image_markers))
-        turns = write_turns(normalize(messages, habits), habits, template.names)
+        image_markers = spellings.find(capabilities.image_text)
+        self._check(messages, tools, kwargs or {}, capabilities, bool(image_markers))
+        turns = write_turns(normalize(messages, capabilities), capabilities, template.names)
         given: Fields = {
             **(kwargs or {}),
             "messages": [turn.fields for turn in turns],
-            "tools": write_tools(tools, habits),
+            "tools": write_tools(tools, capabilities),
             "add_generation_prompt": add_generation_prompt,
         }
         mark = fresh_mark([repr(given)])
-        masked = self._masked(template, habits, given, mark)
+        masked = self._masked(template, capabilities, given, mark)
         try:
             text, spans = spellings.unmask(template.run(masked), mark)
         except InvalidRequestError as error:  # It may quote a message.
@@ -137,7 +137,7 @@ class ChatTemplate:
         messages: Sequence[Message],
         tools: Sequence[Tool],
         kwargs: Mapping[str, object],
-        habits: TemplateCapabilities,
+        capabilities: TemplateCapabilities,
         shows_images: bool,
     ) -> None:
         if not messages:
@@ -149,7 +149,7 @@ class ChatTemplate:
                 "messages",
             )
         advice = "or start the server with a --chat-template that does."
-        if tools and not habits.shows_tools:
+        if tools and not capabilities.shows_tools:
             raise InvalidRequestError(
                 f"The model's chat template does not support tools. Leave them out, {advice}",
                 "tools",
@@ -163,7 +163,7 @@ class ChatTemplate:
                     field,
                 )
         for index, tool in enumerate(tools):
-            check_nesting(f"tools[{index}].function.parameters", tool.parameters)
+            check_nesting(tool.path(index, "parameters"), tool.parameters)
         check_nesting("chat_template_kwargs", kwargs)
         if taken := sorted(kwargs.keys() & (_OWN_VARIABLES | self._tokenizer.named_tokens.keys())):
             raise InvalidRequestError(
@@ -173,7 +173,11 @@ class ChatTemplate:
             )
 
     def _masked(
-        self, template: Template, habits: TemplateCapabilities, given: Fields, mark: str
+        self,
+        template: CompiledTemplate,
+        capabilities: TemplateCapabilities,
+        given: Fields,
+        mark: str,
     ) -> Fields:
         def mask(text: str) -> str:
             return text if text in _KEYWORDS else template.spellings.mask(text, mark)
@@ -186,7 +190,7 @@ class ChatTemplate:
         masked = {name: map_strings(value, mask) for name, value in given.items()}
         for fields, hidden in zip(given["messages"], masked["messages"], strict=True):
             # Some clients keep a reply's reasoning in its content, where templates look for it.
-            if fields["role"] == "assistant" and not fields.get(habits.reasoning_key):
+            if fields["role"] == "assistant" and not fields.get(capabilities.reasoning_key):
                 hidden["content"] = map_strings(fields["content"], mask_reply)
         return masked
 
@@ -214,7 +218,11 @@ def _check_images(count: int, image_markers: list[str], own_specials: list[str])
 
 
 def _content_ends(
-    template: Template, masked: Fields, turns: Sequence[Turn], mark: str, text: str
+    template: CompiledTemplate,
+    masked: Fields,
+    turns: Sequence[TemplateMessage],
+    mark: str,
+    text: str,
 ) -> dict[int, int]:
     """Where in `text` each message's content ends, from one rendering with the ends flagged."""
     flag = fresh_mark([mark])

@@ -7,13 +7,13 @@ from typing import NamedTuple
 from instep_router.types.messages import Message, Part
 
 
-class Entry(NamedTuple):
+class IndexedMessage(NamedTuple):
     message: Message
     last: int | None = None
     """The index of the last of the request's messages that it holds. None if we made it up."""
 
 
-def joined(entries: Sequence[Entry]) -> Entry:
+def joined(entries: Sequence[IndexedMessage]) -> IndexedMessage:
     """One message with the last one's role, that says all they say and makes all their calls."""
     if len(entries) == 1:
         return entries[0]
@@ -29,4 +29,4 @@ def joined(entries: Sequence[Entry]) -> Entry:
         tool_calls=tuple(call for message in messages for call in message.tool_calls),
         reasoning_content="\n\n".join(reasoning) if reasoning else None,
     )
-    return Entry(whole, max((e.last for e in entries if e.last is not None), default=None))
+    return IndexedMessage(whole, max((e.last for e in entries if e.last is not None), default=None))

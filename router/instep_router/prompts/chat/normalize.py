@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from instep_core.errors import InvalidRequestError
 from instep_router.prompts.chat.capabilities import TemplateCapabilities
-from instep_router.prompts.chat.history import Entry, joined
+from instep_router.prompts.chat.history import IndexedMessage, joined
 from instep_router.prompts.chat.tool_rounds import arrange_rounds
 from instep_router.types.messages import Message
 
@@ -20,13 +20,17 @@ _ROLES = {
 _LONGEST_TEXT_SHOWN = 40
 
 
-def normalize(messages: Sequence[Message], habits: TemplateCapabilities) -> list[Entry]:
+def normalize(
+    messages: Sequence[Message], capabilities: TemplateCapabilities
+) -> list[IndexedMessage]:
     """Images keep their order, and so do texts, except among the results of one reply's calls."""
-    entries = [Entry(_checked(message, index), index) for index, message in enumerate(messages)]
-    entries = _place_instructions(arrange_rounds(entries, habits), habits)
-    if habits.alternates:
+    entries = [
+        IndexedMessage(_checked(message, index), index) for index, message in enumerate(messages)
+    ]
+    entries = _place_instructions(arrange_rounds(entries, capabilities), capabilities)
+    if capabilities.alternates:
         entries = _join_repeated_roles(entries)
-    return list(_with_missing_turns(entries, habits))
+    return list(_with_missing_turns(entries, capabilities))
 
 
 def _checked(message: Message, index: int) -> Message:
@@ -46,29 +50,33 @@ def _checked(message: Message, index: int) -> Message:
     return replace(message, role=_ROLES[message.role])
 
 
-def _place_instructions(entries: list[Entry], habits: TemplateCapabilities) -> list[Entry]:
+def _place_instructions(
+    entries: list[IndexedMessage], capabilities: TemplateCapabilities
+) -> list[IndexedMessage]:
     """Instructions that cannot stand where they are join the user's turn at that place."""
-    groups: list[list[Entry]] = []
-    leading, after_instruction = habits.system == "first", False
+    groups: list[list[IndexedMessage]] = []
+    leading, after_instruction = capabilities.system == "first", False
+    if capabilities.system_needs_user_last and entries[-1].message.role in ("assistant", "tool"):
+        leading = False
     for message, last in entries:
         instruction = message.role == "system"
-        if message.images and "system" not in habits.roles_with_images:
+        if message.images and "system" not in capabilities.roles_with_images:
             leading = False
-        elif habits.system == "anywhere":
+        elif capabilities.system == "anywhere":
             instruction = False
         leading = leading and instruction
         placed = replace(message, role="user") if instruction and not leading else message
         same_role = groups and groups[-1][-1].message.role == placed.role
         if same_role and (instruction or after_instruction):
-            groups[-1].append(Entry(placed, last))
+            groups[-1].append(IndexedMessage(placed, last))
         else:
-            groups.append([Entry(placed, last)])
+            groups.append([IndexedMessage(placed, last)])
         after_instruction = instruction
     return list(map(joined, groups))
 
 
-def _join_repeated_roles(entries: list[Entry]) -> list[Entry]:
-    groups: list[list[Entry]] = []
+def _join_repeated_roles(entries: list[IndexedMessage]) -> list[IndexedMessage]:
+    groups: list[list[IndexedMessage]] = []
     for entry in entries:
         role = entry.message.role
         before = groups[-1][-1].message if groups else None
@@ -84,22 +92,24 @@ def _join_repeated_roles(entries: list[Entry]) -> list[Entry]:
     return list(map(joined, groups))
 
 
-def _with_missing_turns(entries: list[Entry], habits: TemplateCapabilities) -> Iterator[Entry]:
+def _with_missing_turns(
+    entries: list[IndexedMessage], capabilities: TemplateCapabilities
+) -> Iterator[IndexedMessage]:
     """Where the template demands a turn that nobody took, that speaker says nothing."""
     roles = [entry.message.role for entry in entries]
     start = next((i for i, role in enumerate(roles) if role != "system"), len(roles))
-    user_is_late = habits.user_first and roles[start : start + 1] == ["assistant"]
+    user_is_late = capabilities.user_first and roles[start : start + 1] == ["assistant"]
     yield from entries[:start]
-    if user_is_late or (habits.needs_user and "user" not in roles):
-        yield Entry(Message("user", ""))
+    if user_is_late or (capabilities.needs_user and "user" not in roles):
+        yield IndexedMessage(Message("user", ""))
     unanswered = False
     for message, last in entries[start:]:
-        if message.role == "user" and unanswered and not habits.user_after_result:
-            yield Entry(Message("assistant", habits.silence))
+        if message.role == "user" and unanswered and not capabilities.user_after_result:
+            yield IndexedMessage(Message("assistant", capabilities.silence))
         if message.role != "system":
             unanswered = message.role == "tool" or bool(message.tool_calls)
         silent = not (message.text or message.images or message.tool_calls)
-        if message.role == "assistant" and silent and habits.silence:
-            yield Entry(replace(message, content=habits.silence), last)
+        if message.role == "assistant" and silent and capabilities.silence:
+            yield IndexedMessage(replace(message, content=capabilities.silence), last)
         else:
-            yield Entry(message, last)
+            yield IndexedMessage(message, last)

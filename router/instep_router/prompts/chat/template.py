@@ -5,7 +5,7 @@ import re
 from instep_core.checkpoint.model_folder import one_line
 from instep_core.errors import InvalidRequestError
 from instep_core.tokenization.tokenizer import Tokenizer
-from instep_router.prompts.chat.capabilities import Fields, learn_habits
+from instep_router.prompts.chat.capabilities import Fields, detect_capabilities
 from instep_router.prompts.chat.jinja import compile_template
 from instep_router.prompts.chat.spellings import SpecialSpellings
 from instep_router.types.messages import python_calls
@@ -14,19 +14,20 @@ _GEMMA_END, _GEMMA_MODEL = "<turn|>\n", "<|turn>model\n"
 _GEMMA_UNOPENED_TURN = re.compile(rf"(?<={re.escape(_GEMMA_END)})(?!<\|turn>|\Z)")
 
 
-class Template:
+class CompiledTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self._render, strings, attributes = compile_template(source)
         self._named_tokens = tokenizer.named_tokens
         self.names = frozenset(strings | attributes)
         """Every key that it could read."""
         self.markers = tokenizer.markers(source)
+        tokenizer.prepare_literal(self.markers)
         self.spellings = SpecialSpellings(self.markers, strings)
         # Some of LFM2's templates expect earlier calls to be written out in the content.
         self._calls_in_content = "List of tools: " in source and "tool_calls" not in source
         self._gemma_turns = "<|turn>model" in source and "<turn|>" in source
-        self.habits = learn_habits(self.run, with_tools=False)
-        self.habits_with_tools = learn_habits(self.run, with_tools=True)
+        self.capabilities = detect_capabilities(self.run, with_tools=False)
+        self.capabilities_with_tools = detect_capabilities(self.run, with_tools=True)
 
     def run(self, variables: Fields) -> str:
         variables = {"documents": None, **self._named_tokens, **variables}

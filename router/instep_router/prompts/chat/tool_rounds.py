@@ -9,31 +9,33 @@ from dataclasses import replace
 from itertools import groupby
 
 from instep_router.prompts.chat.capabilities import TemplateCapabilities
-from instep_router.prompts.chat.history import Entry, joined
+from instep_router.prompts.chat.history import IndexedMessage, joined
 from instep_router.prompts.chat.json_data import read_arguments
 from instep_router.types.messages import Message, Part, ToolCall
 
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 
 
-def arrange_rounds(entries: Sequence[Entry], habits: TemplateCapabilities) -> list[Entry]:
+def arrange_rounds(
+    entries: Sequence[IndexedMessage], capabilities: TemplateCapabilities
+) -> list[IndexedMessage]:
     """A round is the assistant's calls, and the results that follow them."""
-    arranged: list[Entry] = []
-    calls: Entry | None = None
+    arranged: list[IndexedMessage] = []
+    calls: IndexedMessage | None = None
     names: dict[str | None, str] = {}
     for kind, group in groupby(entries, _kind):
         run = list(group)
         if calls:
-            arranged += _round(calls, run if kind == "results" else [], habits)
+            arranged += _round(calls, run if kind == "results" else [], capabilities)
         elif kind == "results":
             opens = all(entry.message.role == "system" for entry in arranged)
-            arranged += _lone_results(run, names, habits, opens)
+            arranged += _lone_results(run, names, capabilities, opens)
         if kind == "other":
             arranged += run
         # Some clients keep each of a reply's calls in a message of its own.
         calls = joined(run) if kind == "calls" else None
         names |= {call.id: call.name for entry in run for call in entry.message.tool_calls}
-    return arranged + (_round(calls, [], habits) if calls else [])
+    return arranged + (_round(calls, [], capabilities) if calls else [])
 
 
 def result_as_text(result: Message) -> Message:
@@ -42,62 +44,72 @@ def result_as_text(result: Message) -> Message:
     return Message("user", (label, *result.parts) if result.images else f"{label}\n{result.text}")
 
 
-def _kind(entry: Entry) -> str:
+def _kind(entry: IndexedMessage) -> str:
     if entry.message.tool_calls:
         return "calls"
     return "results" if entry.message.role == "tool" else "other"
 
 
 def _lone_results(
-    results: list[Entry],
+    results: list[IndexedMessage],
     names: dict[str | None, str],
-    habits: TemplateCapabilities,
+    capabilities: TemplateCapabilities,
     opens_chat: bool,
-) -> list[Entry]:
+) -> list[IndexedMessage]:
     """Their calls were trimmed from the history, or another message came between."""
     named = [
-        Entry(replace(m, name=m.name or names.get(m.tool_call_id)), last) for m, last in results
+        IndexedMessage(replace(m, name=m.name or names.get(m.tool_call_id)), last)
+        for m, last in results
     ]
     # Templates with tools open a result's turn by looking at the message before it.
-    if not habits.lone_results or (opens_chat and habits.arguments):
+    if not capabilities.lone_results or (opens_chat and capabilities.arguments):
         return [_reported(named)]
-    texts, images = _without_images(named, "tool" in habits.roles_with_images)
-    return [_with_id(result, result.message.tool_call_id, habits) for result in texts] + images
+    texts, images = _without_images(named, "tool" in capabilities.roles_with_images)
+    return [
+        _with_id(result, result.message.tool_call_id, capabilities) for result in texts
+    ] + images
 
 
-def _round(asking: Entry, results: list[Entry], habits: TemplateCapabilities) -> list[Entry]:
+def _round(
+    asking: IndexedMessage, results: list[IndexedMessage], capabilities: TemplateCapabilities
+) -> list[IndexedMessage]:
     calls = asking.message.tool_calls
     answers = _match(calls, [result.message for result in results])
     results = list(results)
     for call, place in answers.items():
         message, last = results[place]
-        results[place] = Entry(replace(message, name=message.name or calls[call].name), last)
-    if not habits.arguments:
-        return [_calls_as_text(asking), *([_reported(results)] if results else [])]
-
+        results[place] = IndexedMessage(
+            replace(message, name=message.name or calls[call].name), last
+        )
     # Most templates show no ids, so the model can pair results with calls only by their order.
     answered = sorted(answers)
     order = [answers[call] for call in answered]
     order += sorted(set(range(len(results))).difference(order))
     calls = _with_distinct_ids(
-        [calls[i] for i in answered] + [c for i, c in enumerate(calls) if i not in answers], habits
+        [calls[i] for i in answered] + [c for i, c in enumerate(calls) if i not in answers],
+        capabilities,
     )
     message = replace(asking.message, tool_calls=calls)
-    if not habits.results:
-        return [Entry(message, asking.last), *([_reported(results)] if results else [])]
+    if not (capabilities.arguments and capabilities.results):
+        asked = IndexedMessage(message, asking.last)
+        results, after = _without_images(results, order == sorted(order))
+        reported = [_reported([results[place] for place in order])] if results else []
+        return [asked if capabilities.arguments else _calls_as_text(asked), *reported, *after]
 
-    spare = len(results) > len(answers) and not habits.lone_results
-    in_place = habits.results == "role" and "tool" in habits.roles_with_images
+    spare = len(results) > len(answers) and not capabilities.lone_results
+    in_place = capabilities.results == "role" and "tool" in capabilities.roles_with_images
     results, after = _without_images(results, in_place and order == sorted(order) and not spare)
     results = [results[place] for place in order]
     if spare:
         results, after = results[: len(answers)], [_reported(results[len(answers) :]), *after]
     ids = [call.id for call in calls[: len(answers)]]
     ids += [result.message.tool_call_id or "" for result in results[len(answers) :]]
-    results = [_with_id(result, id_, habits) for result, id_ in zip(results, ids, strict=True)]
-    if habits.parallel_calls:
-        return [Entry(message, asking.last), *results, *after]
-    return [*_one_at_a_time(Entry(message, asking.last), results), *after]
+    results = [
+        _with_id(result, id_, capabilities) for result, id_ in zip(results, ids, strict=True)
+    ]
+    if capabilities.parallel_calls:
+        return [IndexedMessage(message, asking.last), *results, *after]
+    return [*_one_at_a_time(IndexedMessage(message, asking.last), results), *after]
 
 
 def _match(calls: Sequence[ToolCall], results: Sequence[Message]) -> dict[int, int]:
@@ -120,37 +132,47 @@ def _match(calls: Sequence[ToolCall], results: Sequence[Message]) -> dict[int, i
 
 
 def _with_distinct_ids(
-    calls: Sequence[ToolCall], habits: TemplateCapabilities
+    calls: Sequence[ToolCall], capabilities: TemplateCapabilities
 ) -> tuple[ToolCall, ...]:
     """Templates find a result's call by its id, which some clients leave empty or repeat."""
     ids = [call.id for call in calls]
     if len(set(ids) - {""}) < len(ids):
         ids = [f"call{index:05}" for index in range(len(ids))]
-    return tuple(replace(c, id=_fitted(id_, habits)) for c, id_ in zip(calls, ids, strict=True))
+    return tuple(
+        replace(c, id=_fitted(id_, capabilities)) for c, id_ in zip(calls, ids, strict=True)
+    )
 
 
-def _with_id(result: Entry, id_: str | None, habits: TemplateCapabilities) -> Entry:
-    if id_ is None and not habits.short_ids:
+def _with_id(
+    result: IndexedMessage, id_: str | None, capabilities: TemplateCapabilities
+) -> IndexedMessage:
+    if id_ is None and not capabilities.short_ids:
         return result
-    return Entry(replace(result.message, tool_call_id=_fitted(id_ or "", habits)), result.last)
+    return IndexedMessage(
+        replace(result.message, tool_call_id=_fitted(id_ or "", capabilities)), result.last
+    )
 
 
-def _fitted(id_: str, habits: TemplateCapabilities) -> str:
-    if not habits.short_ids or _SHORT_ID.fullmatch(id_):
+def _fitted(id_: str, capabilities: TemplateCapabilities) -> str:
+    if not capabilities.short_ids or _SHORT_ID.fullmatch(id_):
         return id_
     return hashlib.sha256(id_.encode(errors="surrogatepass")).hexdigest()[:9]
 
 
-def _one_at_a_time(asking: Entry, results: Sequence[Entry]) -> Iterator[Entry]:
+def _one_at_a_time(
+    asking: IndexedMessage, results: Sequence[IndexedMessage]
+) -> Iterator[IndexedMessage]:
     first, *others = asking.message.tool_calls
-    yield Entry(replace(asking.message, tool_calls=(first,)), asking.last)
+    yield IndexedMessage(replace(asking.message, tool_calls=(first,)), asking.last)
     for index, call in enumerate(others):
         yield from results[index : index + 1]
-        yield Entry(Message("assistant", None, tool_calls=(call,)))
+        yield IndexedMessage(Message("assistant", None, tool_calls=(call,)))
     yield from results[len(others) :]
 
 
-def _without_images(results: list[Entry], keep: bool) -> tuple[list[Entry], list[Entry]]:
+def _without_images(
+    results: list[IndexedMessage], keep: bool
+) -> tuple[list[IndexedMessage], list[IndexedMessage]]:
     """The results' texts, and a user's message with their images in the request's order."""
     parts: list[Part] = []
     for message, _ in results:
@@ -159,19 +181,21 @@ def _without_images(results: list[Entry], keep: bool) -> tuple[list[Entry], list
             parts += message.images
     if keep or not parts:
         return results, []
-    texts = [Entry(replace(message, content=message.text), last) for message, last in results]
-    return texts, [Entry(Message("user", tuple(parts)))]
+    texts = [
+        IndexedMessage(replace(message, content=message.text), last) for message, last in results
+    ]
+    return texts, [IndexedMessage(Message("user", tuple(parts)))]
 
 
-def _reported(results: Sequence[Entry]) -> Entry:
-    return joined([Entry(result_as_text(message), last) for message, last in results])
+def _reported(results: Sequence[IndexedMessage]) -> IndexedMessage:
+    return joined([IndexedMessage(result_as_text(message), last) for message, last in results])
 
 
-def _calls_as_text(asking: Entry) -> Entry:
+def _calls_as_text(asking: IndexedMessage) -> IndexedMessage:
     calls = (
         {"name": call.name, "arguments": read_arguments(call.arguments, "tool_calls")}
         for call in asking.message.tool_calls
     )
     written = "\n".join(json.dumps(call, ensure_ascii=False) for call in calls)
-    said = Entry(replace(asking.message, tool_calls=()), asking.last)
-    return joined([said, Entry(Message("assistant", written))])
+    said = IndexedMessage(replace(asking.message, tool_calls=()), asking.last)
+    return joined([said, IndexedMessage(Message("assistant", written))])

@@ -4,27 +4,29 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from instep_router.prompts.chat.capabilities import Fields, TemplateCapabilities
-from instep_router.prompts.chat.history import Entry
+from instep_router.prompts.chat.history import IndexedMessage
 from instep_router.prompts.chat.json_data import read_arguments, read_json
 from instep_router.types.messages import Message, Tool, ToolCall, template_tool
 
 _OWN_KEYS = frozenset({"role", "content", "name", "tool_calls", "tool_call_id"})
 
 
-class Turn(NamedTuple):
+class TemplateMessage(NamedTuple):
     fields: Fields
     last: int | None
     """The index of the last of the request's messages that it holds."""
 
 
 def write_turns(
-    entries: Sequence[Entry], habits: TemplateCapabilities, names: Collection[str]
-) -> list[Turn]:
+    entries: Sequence[IndexedMessage], capabilities: TemplateCapabilities, names: Collection[str]
+) -> list[TemplateMessage]:
     """`names` are the keys that the template could read."""
-    turns: list[Turn] = []
+    turns: list[TemplateMessage] = []
     for message, last in entries:
-        fields = _fields(message, habits, names, "messages" + ("" if last is None else f"[{last}]"))
-        before = turns[-1].fields if turns and habits.results == "field" else {}
+        fields = _fields(
+            message, capabilities, names, "messages" + ("" if last is None else f"[{last}]")
+        )
+        before = turns[-1].fields if turns and capabilities.results == "field" else {}
         # Gemma 4's first template holds calls, results and the answer in one message.
         if "tool_calls" in before and message.role == "tool":
             response = {"name": message.name, "response": read_json(message.text)}
@@ -32,13 +34,15 @@ def write_turns(
         elif "tool_responses" in before and not before["content"] and _is_answer(message):
             before["content"] = fields["content"]
         else:
-            turns.append(Turn(fields, last))
+            turns.append(TemplateMessage(fields, last))
     return turns
 
 
-def write_tools(tools: Sequence[Tool], habits: TemplateCapabilities) -> list[Fields] | None:
+def write_tools(tools: Sequence[Tool], capabilities: TemplateCapabilities) -> list[Fields] | None:
     written = list(map(template_tool, tools))
-    return (written if habits.null_types else _without_null_types(written)) or habits.no_tools
+    return (
+        written if capabilities.null_types else _without_null_types(written)
+    ) or capabilities.no_tools
 
 
 def _without_null_types(schema: Any) -> Any:
@@ -62,11 +66,15 @@ def _is_answer(message: Message) -> bool:
 
 
 def _fields(
-    message: Message, habits: TemplateCapabilities, names: Collection[str], field: str
+    message: Message, capabilities: TemplateCapabilities, names: Collection[str], field: str
 ) -> Fields:
     fields: Fields = {"role": message.role, "content": message.text}
     listed = isinstance(message.content, tuple) and message.content and message.role != "tool"
-    if habits.needs_parts or message.images or (listed and message.role in habits.roles_with_parts):
+    if (
+        capabilities.needs_parts
+        or message.images
+        or (listed and message.role in capabilities.roles_with_parts)
+    ):
         fields["content"] = [
             {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
             for part in message.parts or ("",)
@@ -74,12 +82,12 @@ def _fields(
     labels = {
         "name": message.name,
         "tool_call_id": message.tool_call_id,
-        habits.reasoning_key: message.reasoning_content,
+        capabilities.reasoning_key: message.reasoning_content,
     }
     fields |= {key: value for key, value in labels.items() if value is not None}
     if message.tool_calls:
         fields["tool_calls"] = [
-            _call(call, habits, f"{field}.tool_calls") for call in message.tool_calls
+            _call(call, capabilities, f"{field}.tool_calls") for call in message.tool_calls
         ]
     if message.extra_json:
         extra = read_arguments(message.extra_json, field)
@@ -87,8 +95,8 @@ def _fields(
     return fields
 
 
-def _call(call: ToolCall, habits: TemplateCapabilities, field: str) -> Fields:
-    as_text = habits.arguments == "text"
+def _call(call: ToolCall, capabilities: TemplateCapabilities, field: str) -> Fields:
+    as_text = capabilities.arguments == "text"
     arguments = call.arguments if as_text else read_arguments(call.arguments, field)
     function = {"name": call.name, "arguments": arguments}
     return {"id": call.id, "type": "function", "function": function}

@@ -22,7 +22,7 @@ _LONGEST_IDEFICS3_SIDE = 4096
 
 
 @dataclass(frozen=True, slots=True)
-class Prepared:
+class PreparedImage:
     """What takes the place of the one token that a chat template writes for an image."""
 
     tokens: tuple[int, ...]
@@ -46,7 +46,7 @@ class Gemma4Layout:
         self._budget: int = settings.get("max_soft_tokens", 280)
         self._filter = Image.Resampling(settings.get("resample", Image.Resampling.BICUBIC))
 
-    def prepare(self, image: Image.Image) -> Prepared:
+    def prepare(self, image: Image.Image) -> PreparedImage:
         width, height = image.size
         scale = math.sqrt(self._budget * self._square**2 / (width * height))
         across, down = (math.floor(scale * side / self._square) for side in image.size)
@@ -57,7 +57,7 @@ class Gemma4Layout:
         resized = image.resize((across * self._square, down * self._square), self._filter)
         count = across * down
         tokens = (self._open, *[self.image_token] * count, self._close)
-        return Prepared(tokens, (_span(resized, 1, count),))
+        return PreparedImage(tokens, (_span(resized, 1, count),))
 
 
 class Idefics3Layout:
@@ -76,7 +76,7 @@ class Idefics3Layout:
         patches = self._tile // config["vision_config"].get("patch_size", 32)
         self._tile_tokens: int = (patches // config.get("scale_factor", 2)) ** 2
 
-    def prepare(self, image: Image.Image) -> Prepared:
+    def prepare(self, image: Image.Image) -> PreparedImage:
         tile = self._tile
         if self._resizes:
             size = _with_longest(image.size, self._longest, lambda short: short + short % 2)
@@ -107,21 +107,21 @@ class Idefics3Layout:
             gap = "\n\n"
         add(f"{gap}{edge}<global-img>", image.resize((tile, tile), self._filter))
         add(edge, None)
-        return Prepared(tuple(tokens), tuple(spans))
+        return PreparedImage(tuple(tokens), tuple(spans))
 
     def _whole_tiles(self, side: int) -> int:
         return max(math.ceil(side / self._tile), 1) * self._tile
 
 
-Layout = Gemma4Layout | Idefics3Layout
-_LAYOUTS: dict[str, type[Layout]] = {
+ImageLayout = Gemma4Layout | Idefics3Layout
+_LAYOUTS: dict[str, type[ImageLayout]] = {
     "gemma4": Gemma4Layout,
     "idefics3": Idefics3Layout,
     "smolvlm": Idefics3Layout,
 }
 
 
-def layout_of(files: ModelFiles, tokenizer: Tokenizer) -> Layout | None:
+def layout_of(files: ModelFiles, tokenizer: Tokenizer) -> ImageLayout | None:
     """None for a model that is served without an image encoder."""
     kind = _LAYOUTS.get(files.config.get("model_type", ""))
     if kind is None or not files.config.get("vision_config"):

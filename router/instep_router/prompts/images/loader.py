@@ -15,7 +15,7 @@ from instep_router.config import MAX_IMAGES, RouterConfig
 from instep_router.limits.validation import check_count
 from instep_router.prompts.images.decoding import decode
 from instep_router.prompts.images.errors import ImageError
-from instep_router.prompts.images.layouts import Layout, Prepared, layout_of
+from instep_router.prompts.images.layouts import ImageLayout, PreparedImage, layout_of
 from instep_router.prompts.images.urls import Fetcher, is_data_url, read_data_url
 from instep_router.types.request import Encoded
 
@@ -26,6 +26,8 @@ _MAX_WAITING_CHATS = 64
 
 
 class ImageLoader:
+    """The image processor: fetches, decodes and resizes images, and expands their tokens."""
+
     def __init__(self, config: RouterConfig, files: ModelFiles, tokenizer: Tokenizer) -> None:
         self._layout = layout_of(files, tokenizer)
         self._advice = (
@@ -75,8 +77,8 @@ class ImageLoader:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     async def _load_all(
-        self, layout: Layout, sources: Sequence[Source], max_context: int | None
-    ) -> list[Prepared]:
+        self, layout: ImageLayout, sources: Sequence[Source], max_context: int | None
+    ) -> list[PreparedImage]:
         """One at a time, so that a request's first fault ends its work."""
         if self._waiting >= _MAX_WAITING_CHATS:
             raise OverloadedError(
@@ -84,7 +86,7 @@ class ImageLoader:
                 "limit. Try again shortly."
             )
         self._waiting += 1
-        images: list[Prepared] = []
+        images: list[PreparedImage] = []
         try:
             for field, source in sources:
                 try:
@@ -109,14 +111,14 @@ class ImageLoader:
             self._waiting -= 1
             self._held_bytes -= sum(image.size for image in images)
 
-    async def _load(self, layout: Layout, source: str | bytes) -> Prepared:
+    async def _load(self, layout: ImageLayout, source: str | bytes) -> PreparedImage:
         if isinstance(source, str) and not is_data_url(source):
             # Fetched every time, since what a URL holds may change.
             source = await self._fetcher.fetch(source)
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._threads, self._read, layout, source)
 
-    def _read(self, layout: Layout, source: str | bytes) -> Prepared:
+    def _read(self, layout: ImageLayout, source: str | bytes) -> PreparedImage:
         data = read_data_url(source) if isinstance(source, str) else source
         key = hashlib.sha256(data).digest()
         image = self._cache.get(key)
@@ -126,7 +128,7 @@ class ImageLoader:
         return image
 
 
-def _expand(chat: Encoded, places: Sequence[int], images: Sequence[Prepared]) -> Encoded:
+def _expand(chat: Encoded, places: Sequence[int], images: Sequence[PreparedImage]) -> Encoded:
     tokens: list[int] = []
     spans, done = [], 0
     for place, image in zip(places, images, strict=True):
@@ -146,16 +148,16 @@ class _Cache:
 
     def __init__(self, max_bytes: int) -> None:
         self._free_bytes = max_bytes
-        self._images: OrderedDict[bytes, Prepared] = OrderedDict()
+        self._images: OrderedDict[bytes, PreparedImage] = OrderedDict()
         self._lock = threading.Lock()
 
-    def get(self, key: bytes) -> Prepared | None:
+    def get(self, key: bytes) -> PreparedImage | None:
         with self._lock:
             if key in self._images:
                 self._images.move_to_end(key)
             return self._images.get(key)
 
-    def put(self, key: bytes, image: Prepared) -> None:
+    def put(self, key: bytes, image: PreparedImage) -> None:
         with self._lock:
             if key not in self._images:
                 self._images[key] = image

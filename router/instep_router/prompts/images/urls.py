@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 import httpx
 
-from instep_core.errors import ConfigError
+from instep_core.errors import ConfigError, quote
 from instep_router.config import MAX_IMAGE_REDIRECTS, RouterConfig
-from instep_router.limits.validation import quote
 from instep_router.prompts.images.errors import ImageError
 
 _USUAL_PORTS = {"http": 80, "https": 443}

@@ -7,6 +7,8 @@ _MAX_MOVES = 128
 
 @dataclass(frozen=True, slots=True)
 class Move:
+    """One failover of one choice, from the worker `source` to `target`."""
+
     at: float
     choice: int
     source: str

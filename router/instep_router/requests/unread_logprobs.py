@@ -1,26 +1,30 @@
 """Bounds the log-probabilities that a router holds for its callers."""
 
 from collections.abc import Iterable
-from typing import Protocol
+from typing import Generic, Protocol, TypeVar
 
 from instep_core.errors import OverloadedError
 from instep_core.messages import Job
 from instep_router.config import MAX_SCORES
 
-MAX_UNREAD_SCORES = 6 * MAX_SCORES
+MAX_UNREAD_LOGPROBS = 6 * MAX_SCORES
 """They take 275 MiB."""
 
 
-class Holder(Protocol):
+class Abandonable(Protocol):
     @property
     def ended(self) -> bool: ...
 
     def abandon(self, error: Exception) -> None: ...
 
 
-class UnreadScores:
-    """Counts what is really held, since most answers are streamed or end long before their limit.
+Holder = TypeVar("Holder", bound=Abandonable)
 
+
+class UnreadLogprobs(Generic[Holder]):
+    """A budget for the logprobs that callers have not read yet.
+
+    It counts what is really held, since most answers are streamed or end long before their limit.
     Past the limit, the unfinished answer that holds the most is ended.
     """
 
@@ -29,27 +33,29 @@ class UnreadScores:
         self._held: dict[Holder, int] = {}
 
     def check(self, jobs: Iterable[Job]) -> None:
-        """A prompt's scores are certain to come, so it is refused before they are computed."""
+        """A prompt's logprobs are certain to come, so it is refused before they are computed."""
         coming = sum(
             len(job.prompt) * (1 + (job.sampling.logprobs or 0))
             for job in jobs
             if job.sampling.score_prompt
         )
-        if self._total + coming > MAX_UNREAD_SCORES:
+        if self._total + coming > MAX_UNREAD_LOGPROBS:
             raise _overloaded(self._total + coming)
 
-    def add(self, holder: Holder, count: int) -> None:
-        """`holder` must not have ended."""
+    def add(self, holder: Holder, count: int) -> Holder | None:
+        """Returns the holder that was abandoned to make room. `holder` must not have ended."""
         self._held[holder] = self._held.get(holder, 0) + count
         self._total += count
-        if self._total > MAX_UNREAD_SCORES:
+        if self._total > MAX_UNREAD_LOGPROBS:
             unfinished = (other for other in self._held if not other.ended)
             largest = max(unfinished, key=self._held.__getitem__)
             largest.abandon(_overloaded(self._total))
             self.keep(largest, 0)
+            return largest
+        return None
 
     def keep(self, holder: Holder, count: int) -> None:
-        """It has let go of all but `count`."""
+        """Notes that `holder` now holds only `count`."""
         self._total += count - self._held.pop(holder, 0)
         if count:
             self._held[holder] = count
@@ -58,5 +64,5 @@ class UnreadScores:
 def _overloaded(count: int) -> OverloadedError:
     return OverloadedError(
         f"The server would hold {count} log-probabilities that its callers have not read; the "
-        f"limit is {MAX_UNREAD_SCORES}. Try again shortly, or stream the answer."
+        f"limit is {MAX_UNREAD_LOGPROBS}. Try again shortly, or stream the answer."
     )

@@ -49,7 +49,9 @@ class _Lane:
             running.exception()  # If its caller has gone, asyncio would log it.
 
 
-class Lanes:
+class TokenizerThreads:
+    """Runs work inline, or on the thread pool (lane) for its size."""
+
     def __init__(self) -> None:
         # One large text can take most of a gigabyte, so they go one at a time.
         self._lanes = (
