@@ -30,7 +30,7 @@ def check(tokenizer, count):
     pipeline, seams = tokenizer._pipeline, 0
     for text in texts(list(tokenizer.special_tokens), count):
         whole = pipeline.encode(text, add_special_tokens=False)
-        runs = list(encode_in_windows(pipeline, text, WINDOW))
+        runs = [(w.ids[own], w.starts[own]) for w, own in encode_in_windows(pipeline, text, WINDOW)]
         assert [token for ids, _ in runs for token in ids] == whole.ids
         assert [at for _, starts in runs for at in starts] == [at for at, _ in whole.offsets]
         seams += len(runs) - 1

@@ -5,7 +5,7 @@ import random
 import re
 from dataclasses import replace
 
-from instep_router.outputs.parser import ReplyParser
+from instep_router.outputs.parsing.parser import OutputParser
 from instep_router.types.deltas import join_deltas
 from instep_router.types.messages import Tool
 from tests.support.tool_templates import Parsed
@@ -70,7 +70,7 @@ def random_calls(rng, pieces, most=2):
 
 
 def parse_pieces(layout, pieces, stop=(), cut=False):
-    parser, deltas = ReplyParser(layout, stop), []
+    parser, deltas = OutputParser(layout, stop), []
     for piece in pieces:
         parser.push(piece)
         deltas.append(parser.read())
@@ -105,6 +105,9 @@ def check_round_trips(layout, write, seeds, most=2):
         if reply.finish == "tool_calls":
             assert not reply.content, (seed, text)
             assert _same(reply.objects, calls) or write(tools, reply.objects) == text, (seed, text)
+            declared = {tool.name: tool.parameters["properties"].keys() for tool in tools}
+            for name, arguments in reply.objects:
+                assert not declared[name] or arguments.keys() <= declared[name], (seed, text)
             returned += _same(reply.objects, calls)
         else:
             # Without escapes, a string that spells the notation's own delimiters has two readings.

@@ -13,6 +13,7 @@ the result alone. A window with no such seam grows instead.
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import tokenizers
 
@@ -25,15 +26,27 @@ _GROWTH = 4
 _FEWEST_AGREED_WORDS = 3
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class _Window:
     start: int
     end: int
-    ids: list[int]
-    starts: list[int]
-    """The character of the whole text at which each token starts."""
-    words: list[int | None] | None
-    """The word of each token. None if the text can be cut after any token."""
+    encoding: tokenizers.Encoding
+    unsplit: bool
+    """Whether the text can be cut after any token."""
+
+    # Each of these holds the GIL while it is made, and a last window may need only the ids.
+    @cached_property
+    def ids(self) -> list[int]:
+        return list(self.encoding.ids)
+
+    @cached_property
+    def starts(self) -> list[int]:
+        """The character of the whole text at which each token starts."""
+        return [self.start + at for at, _ in self.encoding.offsets]
+
+    @cached_property
+    def words(self) -> list[int | None] | None:
+        return None if self.unsplit else list(self.encoding.word_ids)
 
     def begins_word(self, index: int) -> bool:
         if not 0 < index < len(self.ids):
@@ -54,17 +67,15 @@ class _Window:
 
 def encode_in_windows(
     pipeline: tokenizers.Tokenizer, text: str, window: int = _WINDOW
-) -> Iterator[tuple[list[int], list[int]]]:
-    """Runs of ids with the characters at which they start. Nothing is added around them."""
+) -> Iterator[tuple[_Window, slice]]:
+    """Each window, with those of its tokens that count. Nothing is added around them."""
     probe = pipeline.encode("a b,1\nc", add_special_tokens=False)
     unsplit = isinstance(pipeline.model, tokenizers.models.BPE) and len(set(probe.word_ids)) == 1
 
     def read(start: int, length: int) -> _Window:
         piece = text[start : start + length]
         [found] = pipeline.encode_batch([piece], add_special_tokens=False)
-        starts = [start + at for at, _ in found.offsets]
-        words = None if unsplit else found.word_ids
-        return _Window(start, start + len(piece), found.ids, starts, words)
+        return _Window(start, start + len(piece), found, unsplit)
 
     current, first = read(0, window), 0
     while current.end < len(text):
@@ -77,17 +88,17 @@ def encode_in_windows(
             agreed = current.stretch(handover, count)
             words = sum(begins for _, _, begins in agreed)
             if words >= _FEWEST_AGREED_WORDS and agreed == following.stretch(taken, count):
-                yield current.ids[first:handover], current.starts[first:handover]
+                yield current, slice(first, handover)
                 current, first = following, taken
                 continue
         current = read(current.start, _GROWTH * (current.end - current.start))
-    yield current.ids[first:], current.starts[first:]
+    yield current, slice(first, None)
 
 
 def encode_long(pipeline: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
     ids: list[int] = []
-    for run, _ in encode_in_windows(pipeline, text):
-        ids += run
+    for found, own in encode_in_windows(pipeline, text):
+        ids += found.ids[own]
     if add_special_tokens:
         framed = pipeline.encode("a")
         own = [at for at, sequence in enumerate(framed.sequence_ids) if sequence is not None]
@@ -101,7 +112,7 @@ def encode_long_with_starts(
 ) -> tuple[list[int], list[int]]:
     ids: list[int] = []
     starts: list[int] = []
-    for run, places in encode_in_windows(pipeline, text):
-        ids += run
-        starts += places
+    for found, own in encode_in_windows(pipeline, text):
+        ids += found.ids[own]
+        starts += found.starts[own]
     return ids, starts

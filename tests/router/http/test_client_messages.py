@@ -1,5 +1,6 @@
 """Messages with the keys and spellings that clients and agent frameworks leave on them."""
 
+import json
 import logging
 
 import pytest
@@ -79,6 +80,8 @@ def test_a_key_that_the_template_reads_reaches_it(client):
         ("toolCalls", "'tool_calls'"),
         ("images", "in 'content'"),
         ("text", "in 'content'"),
+        ("prompt", "in 'content'"),
+        ("image_url", "in 'content'"),
     ],
 )
 def test_a_key_that_would_lose_its_meaning_is_refused(client, key, words):
@@ -87,6 +90,25 @@ def test_a_key_that_would_lose_its_meaning_is_refused(client, key, words):
     assert (error["param"], words in error["message"]) == (f"messages[0].{key}", True)
     with pytest.raises(InvalidRequestError, match=words):
         read_messages(messages)
+
+
+@pytest.mark.parametrize(
+    "message", [ANSWER | {"prefix": True}, {"role": "user", "content": None, "Content": "a"}]
+)
+def test_an_unread_request_to_go_on_or_a_second_content_is_refused(client, message):
+    assert client.chat([*HELLO, message]).status_code == 400
+
+
+@pytest.mark.parametrize(
+    "result", [[{"type": "file", "name": "a"}], [{"type": "text", "text": "b", "path": "a"}]]
+)
+def test_a_result_whose_records_have_a_type_is_data(client, result):
+    assert json.dumps(result) in prompt(client, {"role": "tool", "content": result})
+
+
+def test_an_ignored_key_takes_none_of_the_context(client):
+    message = {"role": "user", "content": "a", "metadata": "ж" * 120_000}
+    assert client.chat([message], max_tokens=1).status_code == 200
 
 
 def test_a_whole_float_is_an_integer_unless_it_has_lost_digits(client):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from instep_router.outputs.dialects import CHANNEL, GEMMA, HERMES, LFM2, LFM2_RAW, THINK, XML
-from instep_router.outputs.layout import ReplyLayout
+from instep_router.outputs.format import OutputFormat
 from instep_router.types.messages import Tool
 from tests.support.tool_arguments import parse_pieces
 from tests.support.tool_templates import TOOLS, Parsed
@@ -18,7 +18,7 @@ THINKING = {"reasoning": THINK, "reasoning_open": True}
 
 
 def parse(form, text, tools=TOOLS, cut=False, **layout):
-    layout = ReplyLayout(calls=form, tools=tools, **layout)
+    layout = OutputFormat(calls=form, tools=tools, **layout)
     reply = parse_pieces(layout, text, cut=cut)
     assert reply == parse_pieces(layout, [text], cut=cut)
     return reply
@@ -163,3 +163,19 @@ def test_gemma_may_call_from_a_channel_that_it_leaves_open():
 def test_structured_content_keeps_the_markers_that_it_spells():
     text = '{"a": "<channel|>"}'
     assert parse(None, text, reasoning=CHANNEL, structured=True).content == text
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        (LFM2_RAW, "<|tool_call_start|>[w(text='open(f'a', mode='r')')]<|tool_call_end|>"),
+        (
+            XML,
+            "<tool_call>\n<function=w>\n<parameter=text>\na\n<parameter=n>3\n</parameter>\n"
+            "</function>\n</tool_call>",
+        ),
+    ],
+)
+def test_an_argument_that_may_end_in_two_places_is_text(form, text):
+    schema = {"properties": {"text": {"type": "string"}, "n": {"type": "integer"}}}
+    assert parse(form, text, (Tool("w", parameters=schema),)).finish == "stop"

@@ -83,7 +83,7 @@ def test_calls_are_split_for_a_template_that_takes_one_at_a_time(text):
     )
 
 
-@pytest.mark.parametrize("source", [BRIEF, ONE_CALL, TURNS])
+@pytest.mark.parametrize("source", [BRIEF, ONE_CALL, TURNS, CHATML, STRICT["no results"]])
 def test_results_follow_the_order_of_their_calls(text, source):
     *asked, first, second = HISTORIES["two calls"]
     expected = text(source, HISTORIES["two calls"])

@@ -11,9 +11,15 @@ from typing import Any
 
 KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_MEDIA_KEYS = ("audio", "images")
+_MEDIA_KEYS = ("audio", "image", "images", "image_url", "video", "files", "attachments")
+# Other APIs go on from an assistant's message that has one of these.
+_PREFILL_KEYS = ("prefix", "partial")
 # Where other APIs and data sets keep the content.
-_CONTENT_KEYS = ("parts", "text", "message", "value", "output")
+_CONTENT_KEYS = ("parts", "text", "message", "value", "output", "prompt", "input", "query")
+_PART_TYPES = ("text", "input_text", "output_text", "image_url", "input_image", "input_audio")
+_PART_KEYS = frozenset(
+    {"type", "text", "image_url", "input_audio", "detail", "id", "annotations", "cache_control"}
+)
 _READ_KEYS = frozenset({*KEYS, *_REASONING_KEYS, "function_call", "refusal"})
 _TYPO_SIMILARITY = 0.85
 _MAX_KEYS_COMPARED = 32
@@ -54,7 +60,12 @@ def _refuse_lost_meaning(given: Mapping[Any, Any], extra: Mapping[str, Any]) -> 
     for key in _MEDIA_KEYS + (() if given.get("content") else _CONTENT_KEYS):
         if key in extra:
             raise MessageKeyError(key, "Send text and images in 'content'.")
+    for key in _PREFILL_KEYS:
+        if extra.get(key) is True:
+            raise MessageKeyError(key, "Use a completion to go on from an unfinished answer.")
     absent = [key for key in KEYS if key not in given]
+    if given.get("content") is None and given.get("role") == "user":
+        absent.append("content")
     for key in list(extra)[:_MAX_KEYS_COMPARED]:
         if meant := difflib.get_close_matches(key[:32].lower(), absent, 1, _TYPO_SIMILARITY):
             raise MessageKeyError(key, f"Did you mean {meant[0]!r}?")
@@ -100,9 +111,18 @@ def _standard_content(given: Mapping[Any, Any]) -> tuple[Any, str | None]:
 def _is_data(result: object) -> bool:
     """Whether a tool's result is its return value, not yet written as text or parts."""
     if isinstance(result, list | tuple):
-        typed = any(isinstance(item, Mapping) and "type" in item for item in result)
-        return not typed
+        records = [item for item in result if not isinstance(item, str)]
+        return not (records and all(map(_is_part, records)))
     return not isinstance(result, str)
+
+
+def _is_part(item: object) -> bool:
+    if not isinstance(item, Mapping):
+        return False
+    if item.get("type") == "image":
+        # Another API's picture, which must not become text. The caller is told how to send it.
+        return bool(item.keys() & {"image", "source", "data", "base64"})
+    return item.get("type") in _PART_TYPES and item.keys() <= _PART_KEYS
 
 
 def _standard_call(call: Any) -> Any:
