@@ -17,6 +17,7 @@ from instep_workers.engine.model_runner import Runner
 from instep_workers.engine.plan import StepPlan
 from instep_workers.kv_cache.pool import Pool
 from instep_workers.kv_cache.storage import Storage
+from instep_workers.worker import Worker
 
 _PAGES = 65536
 # Ordinary words, in any large vocabulary.
@@ -31,7 +32,7 @@ class _FreeModel(Runner):
         self.longest_gap = 0.0
         self._last_end = 0.0
 
-    def run(self, plan: StepPlan, draws: list[SampleRequest]) -> list[SampledToken]:
+    def run(self, plan: StepPlan, requests: list[SampleRequest]) -> list[SampledToken]:
         """Ends a whole step after the last one did. So a step after a pause ends at once."""
         end = max(self._last_end + self.step_seconds, now := time.monotonic())
         self.longest_gap = max(self.longest_gap, now - self._last_end)
@@ -42,12 +43,12 @@ class _FreeModel(Runner):
             SampledToken(
                 _TOKENS[draw.noise_key % len(_TOKENS)], _LOGPROB, _RANKED[: draw.alternatives or 0]
             )
-            for draw in draws
+            for draw in requests
         ]
 
 
 class FreeWorker(WorkerActor):
-    def load(self, config: EngineConfig) -> WorkerInfo:
+    def build_worker(self, config: EngineConfig) -> Worker:
         self._model = _FreeModel()
         storage = Storage(windows=(None,), pages=Pool(_PAGES), copy_page=lambda source, copy: None)
         limits = Limits(
@@ -67,7 +68,7 @@ class FreeWorker(WorkerActor):
         )
         started = Engine(self._model, storage, limits), info
         with mock.patch("instep_workers.worker.start_engine", return_value=started):
-            return super().load(config)
+            return super().build_worker(config)
 
     def log_no_requests(self) -> None:
         logging.disable(logging.INFO)

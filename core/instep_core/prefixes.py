@@ -34,7 +34,7 @@ def longer_name(name: int, block: tuple[int, ...]) -> int:
     return hash((name, block))
 
 
-def is_milestone(blocks: int) -> bool:
+def is_reported_length(blocks: int) -> bool:
     """Whether workers list prefixes of this many blocks. Long ones are listed more sparsely."""
     return blocks > 0 and blocks % (1 if blocks <= 4 else 4 if blocks <= 64 else 16) == 0
 
@@ -48,6 +48,6 @@ def prefix_hashes(
     found = []
     for end in range(BLOCK_ITEMS, len(items) + 1, BLOCK_ITEMS):
         name = longer_name(name, items[end - BLOCK_ITEMS : end])
-        if is_milestone(end // BLOCK_ITEMS):
+        if is_reported_length(end // BLOCK_ITEMS):
             found.append((end, name))
     return found

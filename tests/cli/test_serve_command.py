@@ -41,8 +41,8 @@ def run(monkeypatch, capsys):
         instep_cluster.serve, "keep_node", lambda node, *_: run.started.append(node)
     )
     monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setattr(sys.modules["instep._cli.node"], "set_up_logging", lambda *_: None)
-    monkeypatch.setattr("instep_workers.hardware.devices._obstacle", lambda: "there is no card")
+    monkeypatch.setattr("instep._cli.server.process.set_up_logging", lambda *_: None)
+    monkeypatch.setattr("instep_workers.hardware.devices.gpu_obstacle", lambda: "there is no card")
     return run
 
 
@@ -101,6 +101,7 @@ SETTINGS = {
     "gpu-memory-fraction": 0.5,
     "tensor-parallel": 2,
     "pipeline-parallel": 2,
+    "max-running": 11,
 }
 
 
@@ -114,7 +115,7 @@ def test_flags_and_variables_give_the_same_cluster(run, model):
     assert by_flags == by_variables
     assert (by_flags.workers, engine.host_workers, by_flags.drain_timeout) == (3, 3, 1.5)
     assert (engine.threads, engine.quantize, engine.dtype) == (2, "q8_0", "float32")
-    assert (engine.cache_tokens, engine.max_context) == (4096, 512)
+    assert (engine.cache_tokens, engine.max_context, engine.max_running) == (4096, 512, 11)
     assert (router.host, router.http_port, router.model_name) == ("localhost", 0, "mine")
     assert (engine.snapshot_memory, engine.encoder_cache_memory) == (64 * 2**20, 1500)
     assert (engine.draft, engine.draft_tokens, engine.draft_layers) == ("ngram", 4, (2, 16, 29))
@@ -130,6 +131,31 @@ def test_flags_and_variables_give_the_same_cluster(run, model):
         allowed_hosts=["llm.example", "*.corp.example"],
         allowed_origins=["https://a.example", "http://localhost:3000"],
     )
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "value"),
+    [
+        ("--port", "--http-port", 8123),
+        ("--max-model-len", "--max-context", 512),
+        ("--max-num-seqs", "--max-running", 3),
+        ("--tensor-parallel-size", "--tensor-parallel", 2),
+        ("--pipeline-parallel-size", "--pipeline-parallel", 2),
+        ("--gpu-memory-utilization", "--gpu-memory-fraction", 0.5),
+    ],
+)
+def test_vllms_spelling_gives_the_same_cluster(run, model, monkeypatch, theirs, ours, value):
+    monkeypatch.setattr("instep._cli.server.serve.check_ports", lambda *_: None)
+    for flags in ([], [ours, value], [theirs, value], [ours, 1 + (value > 1), theirs, value]):
+        run("serve", model, *flags)
+    default, by_ours, by_theirs, by_both = run.started
+    assert by_theirs == by_ours == by_both != default
+
+
+def test_an_alias_has_no_variable(run, model, monkeypatch):
+    monkeypatch.setattr("instep._cli.server.serve.check_ports", lambda *_: None)
+    run("serve", model, INSTEP_PORT=1234)
+    assert run.started[0].router.http_port == 8000
 
 
 def test_a_repeated_list_keeps_every_value(run, model, tmp_path):
@@ -230,7 +256,7 @@ def test_a_flag_beats_its_variable(run, model):
 
 
 def test_defaults_hold_beside_kubernetes_service_links(run, model, monkeypatch):
-    monkeypatch.setattr(sys.modules["instep._cli.serve"], "check_ports", lambda *_: None)
+    monkeypatch.setattr("instep._cli.server.serve.check_ports", lambda *_: None)
     run("serve", model, INSTEP_PORT="tcp://10.0.0.1:80", INSTEP_GRPC_PORT="tcp://10.0.0.1:81")
 
     router = run.started[0].router
@@ -271,6 +297,11 @@ def test_defaults_hold_beside_kubernetes_service_links(run, model, monkeypatch):
         "--gpu-memory-fraction=0",
         "--gpu-memory-fraction=nan",
         "--tensor-parallel=0",
+        "--max-running=0",
+        "--max-num-seqs=0",
+        "--max-model-len=1",
+        "--gpu-memory-utilization=90",
+        "--port=70000",
         "--tls-cert=alone.pem",
         "--allowed-hosts=https://llm.example",
         "--allowed-origins=app.example",
@@ -296,7 +327,7 @@ def test_a_busy_port_is_one_line(run, flag):
         assert_one_line(run, run("serve", "./model", *FREE_PORTS, flag, port), port, flag)
 
 
-def test_one_port_for_both_fronts_is_one_line(run):
+def test_one_port_for_both_frontends_is_one_line(run):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     assert_one_line(run, run("serve", "./model", "--http-port", port, "--grpc-port", port), port)
@@ -381,7 +412,7 @@ def test_scaling_with_load_divides_the_machine_for_the_most_workers(run, model):
 
 
 def test_more_ranks_than_gpus_is_one_line(run, model, monkeypatch):
-    monkeypatch.setattr("instep_workers.hardware.devices._obstacle", lambda: None)
+    monkeypatch.setattr("instep_workers.hardware.devices.gpu_obstacle", lambda: None)
     monkeypatch.setattr("instep_workers.hardware.devices.gpu_count", lambda: 3)
     result = run("serve", model, *FREE_PORTS, "--workers", 2, "--tensor-parallel", 2)
     assert_one_line(run, result, "need 4 GPUs", "has 3")

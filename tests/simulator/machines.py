@@ -5,11 +5,13 @@ import contextlib
 import math
 from collections import deque
 from concurrent.futures import Future
+from unittest import mock
 
 from instep_core.errors import DeviceFaultError
 from instep_core.messages import Isolate, Job, LinkClosedError, WorkerInfo
 from instep_router.config import RouterConfig
 from instep_router.dispatch.link import WorkerLostError
+from instep_router.outputs import planner
 from instep_router.router import Router
 from instep_workers.engine.admission import Limits
 from instep_workers.engine.engine import Engine
@@ -35,9 +37,8 @@ class _ToyGrammars:
 
 def make_router(files, **config):
     defaults = {"model": "toy", "stall_timeout": STALL_SECONDS, "replacement_timeout": 600}
-    router = Router(RouterConfig(**defaults | config), files)
-    router._planner._compiler = _ToyGrammars()
-    return router
+    with mock.patch.object(planner, "GrammarCompiler", _ToyGrammars):
+        return Router(RouterConfig(**defaults | config), files)
 
 
 def opened():
@@ -145,8 +146,8 @@ class SimWorker:
                 self.has_commands.clear()
                 await self.has_commands.wait()
             await self.thawed.wait()
-            self.intake.obey(self.board.take_commands())
-            if self.intake.has_replies and self.board.publish(self.intake.take_news()):
+            self.intake.apply(self.board.take_commands())
+            if self.intake.has_replies and self.board.publish(self.intake.take_output()):
                 self.wake_readers()
             try:
                 self.intake.step()
@@ -157,7 +158,7 @@ class SimWorker:
             except Exception as error:
                 self._loop.errors.append(error)
                 raise
-            news = self.intake.take_news()
+            news = self.intake.take_output()
             tokens = news.load.computed_tokens_total - computed
             computed += tokens
             await asyncio.sleep(self._step_seconds(tokens) if tokens else 0.001)

@@ -43,7 +43,7 @@ def record(driver, prompt, sampling=BIASED, **fields):
     def recording(self, logits, sequences):
         guesses = sample(self, logits, sequences)
         for row, sequence, guess in zip(
-            self._in_target_ids(logits), sequences, guesses, strict=True
+            self.in_target_ids(logits), sequences, guesses, strict=True
         ):
             if sequence.job.prompt == tuple(prompt):
                 row, table = row.masked_fill(row == NEVER, -torch.inf), sequence.table

@@ -46,7 +46,7 @@ class CacheMachine(RuleBasedStateMachine):
             return False
         before = self.storage.pages.held
         wanted = table.pages_wanted(count)
-        table.schedule(count, [n for n in snapshots if n <= table.scheduled + count])
+        assert table.schedule(count, [n for n in snapshots if n < table.scheduled + count])
         assert self.storage.pages.held <= before + wanted
         return True
 
@@ -71,10 +71,10 @@ class CacheMachine(RuleBasedStateMachine):
     @rule(which=anyone, count=st.integers(1, 50), snapshot=st.integers(1, 50), keep=st.booleans())
     def commit(self, which, count, snapshot, keep):
         table = self.pick(which)
-        wish = table.committed + snapshot
-        if self.schedule(table, count, [wish]):
+        length = table.committed + snapshot
+        if self.schedule(table, count, [length]):
             self.memory.compute(table)
-            self.cache.commit(table, [wish] if wish in table.state_writes else [])
+            self.cache.commit(table, [length] if length in table.state_writes else [])
             self.reached["commit"] += 1
         if keep:
             self.cache.keep_all(table)
@@ -99,22 +99,6 @@ class CacheMachine(RuleBasedStateMachine):
             table.abort()
             self.reached["failure"] += 1
         assert (table.committed, table.items) == before
-
-    @rule(which=anyone, length=anyone)
-    def truncate(self, which, length):
-        table = self.pick(which)
-        expected = table.items[:length]
-        self.reached["truncate"] += length < table.committed
-        table.truncate(length)
-        assert table.items == expected
-
-    @rule(which=anyone)
-    def fork(self, which):
-        held = self.storage.pages.held
-        twin = self.pick(which).fork()
-        assert self.storage.pages.held == held
-        self.reached["fork"] += twin.committed > 0
-        self.add(twin)
 
     @rule(which=anyone)
     def preempt(self, which):
@@ -151,7 +135,7 @@ class CacheMachine(RuleBasedStateMachine):
         self.cache.clear()
         for pool in filter(None, (self.storage.pages, self.storage.slots)):
             assert (pool.held, pool.kept, pool.leaked()) == (0, 0, 0)
-        assert not self.cache._top.children, "the tree keeps nodes that lead to nothing"
+        assert not self.cache.tree.children, "the tree keeps nodes that lead to nothing"
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -168,4 +152,4 @@ def test_any_order_of_operations(layout):
             suppress_health_check=list(HealthCheck),
         ),
     )
-    assert len(reached) == 8 and all(reached.values()), reached
+    assert len(reached) == 6 and all(reached.values()), reached

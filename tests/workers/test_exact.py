@@ -141,7 +141,7 @@ def test_a_prompt_keeps_its_scores_when_preemption_loses_its_pages(model):
     prompt = random_prompt(90)
     expected = fresh_engine(model).generate(prompt, SCORING)
     driver = fresh_engine(model, step_tokens=2)
-    scheduler = driver.engine._scheduler
+    scheduler = driver.engine.scheduler
     job_id = driver.submit(prompt, SCORING)
     for _ in range(20):
         driver.step()

@@ -36,12 +36,12 @@ def test_random_traffic(tmp_path, family):
         load = driver.engine.load()
         assert load.position_violations_total == load.drafter_failures_total == 0
         seen.update(preempted=load.preemptions_total)
-        storages = [driver.engine._storage]
+        storages = [driver.engine.storage]
         if drafts[seed % len(drafts)] not in (None, "ngram"):
-            storages.append(driver.engine._speculator._drafter._storage)
+            storages.append(driver.engine.speculator.drafter.storage)
         for storage in storages:
             for pool in filter(None, (storage.pages, storage.slots)):
                 assert pool.held == pool.leaked() == 0
         driver.engine.reset_cache()
-        assert not driver.engine._scheduler.cache._top.children
+        assert not driver.engine.scheduler.cache.tree.children
     assert all(seen[path] for path in ("cached", "accepted", "rejected", "preempted")), seen

@@ -14,6 +14,7 @@ from instep_core.config import EngineConfig
 from instep_core.errors import EngineError, InvalidRequestError
 from instep_core.messages import Cancel, Job
 from instep_core.tokenization.tokenizer import Tokenizer, load_tokenizer
+from instep_workers.engine.engine import Engine
 from instep_workers.engine.grammar import GrammarCompiler
 from instep_workers.worker import Worker
 from tests.support.engines import GREEDY, SAMPLED, fresh_engine
@@ -182,42 +183,42 @@ def worker(model):
 
 
 def progress_until_end(worker, last):
-    news = []
+    reported = []
     for _ in range(600):
         report = worker.receive(LINK, 0.1)
-        news += report.progress
-        if any(p.id == last and (p.finish or p.error) for p in news):
-            return news, report.load
+        reported += report.progress
+        if any(p.id == last and (p.finish or p.error) for p in reported):
+            return reported, report.load
     raise AssertionError(f"{last} never ended")
 
 
 def test_jobs_go_on_while_a_grammar_compiles(worker, tokenizer, ending, monkeypatch):
-    release, compile_now = threading.Event(), worker._grammars.constraint
+    release, compile_now = threading.Event(), GrammarCompiler.constraint
 
-    def slowly(grammar):
+    def slowly(compiler, grammar):
         assert release.wait(60)
-        return compile_now(grammar)
+        return compile_now(compiler, grammar)
 
-    monkeypatch.setattr(worker._grammars, "constraint", slowly)
+    monkeypatch.setattr(GrammarCompiler, "constraint", slowly)
     job = Job(id="dropped", prompt=(5, 6), sampling=ending(grammar=THREE_INTEGERS))
     worker.send(LINK, [job, replace(job, id="held"), Job(id="plain", prompt=(5,), sampling=GREEDY)])
-    news, load = progress_until_end(worker, "plain")
-    assert {progress.id for progress in news} == {"plain"} and load.waiting == 2
+    reported, load = progress_until_end(worker, "plain")
+    assert {progress.id for progress in reported} == {"plain"} and load.waiting == 2
 
     worker.send(LINK, [Cancel("dropped")])
     release.set()
-    news, load = progress_until_end(worker, "held")
-    assert {progress.id for progress in news} == {"held"} and load.waiting == 0
-    assert list(json.loads(tokenizer.decode(t for p in news for t in p.tokens))) == list("abc")
+    reported, load = progress_until_end(worker, "held")
+    assert {progress.id for progress in reported} == {"held"} and load.waiting == 0
+    assert list(json.loads(tokenizer.decode(t for p in reported for t in p.tokens))) == list("abc")
 
 
 def test_a_bad_grammar_fails_only_its_own_job(worker, ending):
     bad = Job(id="bad", prompt=(5,), sampling=ending(grammar="start: <no_such_token>"))
     worker.send(LINK, [bad, Job(id="good", prompt=(5,), sampling=ending(grammar=THREE_INTEGERS))])
-    news, _ = progress_until_end(worker, "good")
-    (error,) = (progress.error for progress in news if progress.id == "bad")
+    reported, _ = progress_until_end(worker, "good")
+    (error,) = (progress.error for progress in reported if progress.id == "bad")
     assert isinstance(error, InvalidRequestError) and "no_such_token" in str(error)
-    assert news[-1].finish == "stop"
+    assert reported[-1].finish == "stop"
 
 
 def test_a_gguf_files_vocabulary_serves_too(model, ending, tmp_path):
@@ -229,17 +230,17 @@ def test_a_gguf_files_vocabulary_serves_too(model, ending, tmp_path):
     )
     with closing(linked_worker(path)) as worker:
         worker.send(LINK, [Job(id="job", prompt=(5,), sampling=sampling)])
-        news, _ = progress_until_end(worker, "job")
-    text = tokenizer.decode(token for progress in news for token in progress.tokens)
+        reported, _ = progress_until_end(worker, "job")
+    text = tokenizer.decode(token for progress in reported for token in progress.tokens)
     assert re.fullmatch("((red|tea|café) ){30}", text)
 
 
 def test_a_panic_ends_the_reports_that_say_the_worker_is_alive(model, monkeypatch):
-    def panic():
+    def panic(_):
         raise BaseException("panicked")
 
     with closing(linked_worker(model)) as worker:
-        monkeypatch.setattr(worker._engine, "step", panic)
+        monkeypatch.setattr(Engine, "step", panic)
         worker.receive(LINK, 0)  # A link's first report never waits.
         worker.send(LINK, [Job(id="job", prompt=(5,), sampling=GREEDY)])
         with pytest.raises(EngineError, match="panicked"):

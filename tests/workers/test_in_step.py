@@ -85,7 +85,7 @@ def test_cancelling_gives_everything_back(model, steps):
     assert bool(driver.answers[job_id].tokens) == (steps == 12)
     assert (driver.engine.load().pages_in_use > 0) == (steps > 0)
     driver.engine.cancel(job_id)
-    load, slots = driver.engine.load(), driver.engine._storage.slots
+    load, slots = driver.engine.load(), driver.engine.storage.slots
     assert (load.running, load.waiting, load.pages_in_use) == (0, 0, 0)
     assert not driver.engine.busy and not (slots and slots.held)
 
@@ -139,7 +139,7 @@ def test_a_bad_job_is_refused_alone(llama, prompt, sampling, kind, words):
 def test_a_failing_step_fails_only_its_cause_and_a_retry_succeeds(model, monkeypatch):
     prompts = [random_prompt(30, seed) for seed in range(3)]
     driver = fresh_engine(model)
-    run = driver.engine._runner.run
+    run = driver.engine.runner.run
 
     def fail_after_writing(plan, draws):
         picks = run(plan, draws)
@@ -147,7 +147,7 @@ def test_a_failing_step_fails_only_its_cause_and_a_retry_succeeds(model, monkeyp
             raise MemoryError("no room")
         return picks
 
-    monkeypatch.setattr(driver.engine._runner, "run", fail_after_writing)
+    monkeypatch.setattr(driver.engine.runner, "run", fail_after_writing)
     answers = driver.generate_all(prompts, SAMPLED)
     assert isinstance(answers[1].error, EngineError) and "no room" in str(answers[1].error)
     answers[1] = driver.generate(prompts[1], SAMPLED)
@@ -157,7 +157,7 @@ def test_a_failing_step_fails_only_its_cause_and_a_retry_succeeds(model, monkeyp
 
 
 def _share_last_page(span, engine):
-    engine._storage.pages.keep(span.pages[0][-1], lambda: None)
+    engine.storage.pages.keep(span.pages[0][-1], lambda: None)
     return span
 
 
@@ -177,12 +177,14 @@ def test_a_breach_in_a_plan_fails_one_request_and_is_counted(llama, monkeypatch,
     driver = fresh_engine(llama)
     victim, other = driver.submit(random_prompt(20)), driver.submit(random_prompt(20, seed=1))
     driver.step()
-    scheduler = driver.engine._scheduler
+    scheduler = driver.engine.scheduler
     plan = scheduler.plan
     monkeypatch.setattr(
         scheduler,
         "plan",
-        lambda: tuple(damage(s, driver.engine) if s.seq == victim else s for s in plan()),
+        lambda **how: tuple(
+            damage(s, driver.engine) if s.seq == victim else s for s in plan(**how)
+        ),
     )
     driver.finish()
     with pytest.raises(PositionError, match=words):
@@ -218,8 +220,8 @@ def test_a_failing_grammar_does_not_break_a_crowd_into_lone_steps(llama, monkeyp
             raise InvalidRequestError("too complex")
 
     driver, passes = fresh_engine(llama), []
-    run = driver.engine._runner.run
-    monkeypatch.setattr(driver.engine._runner, "run", lambda *step: passes.append(1) or run(*step))
+    run = driver.engine.runner.run
+    monkeypatch.setattr(driver.engine.runner, "run", lambda *step: passes.append(1) or run(*step))
     good = [driver.submit(random_prompt(3, seed)) for seed in range(63)]
     bad = driver.submit(random_prompt(3), constraint=Unusable())
     driver.step()

@@ -13,18 +13,18 @@ class Busy:
 
     def __init__(self):
         self.now, self.ops = 0.0, 0
-        self.board = RouterLinks(Load(), 1e9, lambda: self.now, lambda: self.ops)
-        self.board.post(self.board.connect(), [Cancel("a")])
-        self.board.take_commands()
+        self.links = RouterLinks(Load(), 1e9, lambda: self.now, lambda: self.ops)
+        self.links.post(self.links.connect(), [Cancel("a")])
+        self.links.take_commands()
 
     def stalled_after(self, seconds, ops):
         self.now += seconds
         self.ops += ops
-        return self.board.load().stalled_seconds
+        return self.links.load().stalled_seconds
 
     def end_step(self, computed_tokens_total):
         load = Load(computed_tokens_total=computed_tokens_total)
-        self.board.publish(StepOutput([], [], load, {}, busy=True))
+        self.links.publish(StepOutput([], [], load, {}, busy=True))
 
 
 def test_a_stall_counts_from_the_last_op():

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from tests.support.engines import GREEDY, fresh_engine, random_prompt
+from instep_workers.engine.engine import Engine
+from tests.support.engines import GREEDY, Driver, fresh_engine, random_prompt
 
 SHORT = replace(GREEDY, max_tokens=2)
 
@@ -25,8 +26,8 @@ def test_lower_goes_first_and_equals_keep_their_order(llama):
 
 
 def test_a_stream_of_urgent_jobs_delays_another_by_ten_seconds_a_level(llama):
-    driver, now = fresh_engine(llama, max_running=1), 0
-    driver.engine._clock = lambda: now
+    built, now = fresh_engine(llama, max_running=1).engine, 0
+    driver = Driver(Engine(built.runner, built.storage, built.limits, clock=lambda: now))
     patient = driver.answers[driver.submit(random_prompt(5), SHORT, priority=2)]
     while not patient.finish:
         driver.submit(random_prompt(5, seed=now), SHORT)

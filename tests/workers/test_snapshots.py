@@ -32,7 +32,7 @@ def test_a_fork_is_noticed_and_then_served(hybrid):
 
 
 def test_a_long_chat_stays_within_the_budget(hybrid):
-    slot_bytes = fresh_engine(hybrid).engine._storage.slot_bytes
+    slot_bytes = fresh_engine(hybrid).engine.storage.slot_bytes
     budget = 10 * slot_bytes + 1
     driver = fresh_engine(hybrid, snapshot_memory=budget)
     history, ends, used = (), (), []
@@ -44,7 +44,7 @@ def test_a_long_chat_stays_within_the_budget(hybrid):
         prompt, history = history, history + tuple(answer.tokens)
         used.append(driver.engine.load().snapshot_bytes)
     assert max(used) == used[-1] == 10 * slot_bytes
-    assert driver.engine._storage.slots._never_used < 16, "memory was touched beyond the budget"
+    assert driver.engine.storage.slots.touched < 16, "memory was touched beyond the budget"
     assert answer.bits == fresh_engine(hybrid).generate(prompt, SHORT).bits
 
     # The first turns' snapshots are long gone, which costs only time.
@@ -79,5 +79,5 @@ def test_a_snapshot_goes_with_its_page(hybrid):
     driver = fresh_engine(hybrid, cache_tokens=128)
     for seed in range(100):
         driver.generate(random_prompt(5 + seed % 30, seed), SHORT)
-    storage = driver.engine._storage
+    storage = driver.engine.storage
     assert 0 < storage.slots.kept <= 3 * storage.pages.size

@@ -1,4 +1,4 @@
-"""An engine on its own thread, behind a switchboard."""
+"""A worker: one model replica, which routers send commands to and fetch reports from."""
 
 import logging
 import threading
@@ -30,7 +30,9 @@ _MEMORY_SECONDS = 1.0
 
 
 class Worker:
-    """Every method is safe from any thread. Once the engine has stopped, reads raise EngineError.
+    """An engine on a thread of its own, with a link for each router.
+
+    Every method is safe from any thread. Once the engine has stopped, reads raise EngineError.
 
     A link that fetches no report for `lease_seconds` is closed and its jobs are cancelled. Using it
     then raises LinkClosedError.
@@ -44,7 +46,7 @@ class Worker:
     ) -> None:
         lock = threading.RLock()
         self._has_commands = threading.Condition(lock)
-        self._has_news = threading.Condition(lock)
+        self._has_output = threading.Condition(lock)
         self._closed = False
         self._failure: EngineError | None = None
         self._memory = time.monotonic(), 0
@@ -52,10 +54,10 @@ class Worker:
         tokenizer = load_tokenizer(resolve_model(config.model, config.revision))
         self._grammars = GrammarCompiler(tokenizer, self.info.vocab_size)
         self._grammar_thread = deep_thread("instep-grammar")
-        self._intake = CommandQueue(self._engine, self._compile)
+        self._queue = CommandQueue(self._engine, self._compile)
         # Routers poll at least four times in a lease, and each poll reads the clock.
         self._clock = AwakeClock(lease_seconds / 4)
-        self._board = RouterLinks(
+        self._links = RouterLinks(
             self._engine.load(), lease_seconds, self._clock, self._engine.ops_run
         )
         self._thread = threading.Thread(target=self._serve, name="instep-engine", daemon=True)
@@ -63,41 +65,41 @@ class Worker:
 
     def connect(self) -> int:
         """Opens a link for one router. No number is used twice."""
-        with self._has_news:
-            return self._board.connect()
+        with self._has_output:
+            return self._links.connect()
 
     def disconnect(self, link: int) -> None:
         """Cancels the link's jobs."""
-        with self._has_news:
-            self._board.disconnect(link)
+        with self._has_output:
+            self._links.disconnect(link)
             self._has_commands.notify()
-            self._has_news.notify_all()
+            self._has_output.notify_all()
 
     def send(self, link: int, commands: Sequence[Command]) -> None:
         """Commands take effect, in order, before the next step."""
         with self._has_commands:
             self._has_commands.notify()
-            self._board.post(link, commands)
+            self._links.post(link, commands)
 
     def receive(self, link: int, timeout: float) -> Report:
-        """Waits for news, or returns only the load after `timeout`. For one reader a link."""
+        """Waits until a report is due, for at most `timeout`. Each link may have one reader."""
         deadline = time.monotonic() + timeout
-        with self._has_news:
+        with self._has_output:
             while not self._failure:
-                left = min(deadline - time.monotonic(), self._board.due(link) - self._clock())
+                left = min(deadline - time.monotonic(), self._links.due(link) - self._clock())
                 if left <= 0:
-                    report = self._board.take_report(link, self._memory_bytes())
-                    if self._board.has_commands:  # Another link may just have been closed.
+                    report = self._links.take_report(link, self._memory_bytes())
+                    if self._links.has_commands:  # Another link may just have been closed.
                         self._has_commands.notify()
                     return report
-                self._has_news.wait(left)
+                self._has_output.wait(left)
             raise self._failure
 
     def load(self) -> Load:
-        with self._has_news:
+        with self._has_output:
             if self._failure:
                 raise self._failure
-            return self._board.load(self._memory_bytes())
+            return self._links.load(self._memory_bytes())
 
     def close(self) -> None:
         """Stops after the step that is running."""
@@ -112,23 +114,23 @@ class Worker:
         try:
             while (commands := self._next_commands()) is not None:
                 if commands:
-                    self._intake.obey(commands)
-                    if self._intake.has_replies:
+                    self._queue.apply(commands)
+                    if self._queue.has_replies:
                         self._publish()
-                self._intake.step()
+                self._queue.step()
                 self._publish()
         except BaseException as error:  # A panic in a Rust library is no Exception.
             _log.exception("The engine stopped")
             self._fail(error)
-        with self._has_news:
+        with self._has_output:
             self._failure = self._failure or EngineError("The worker was closed.")
-            self._has_news.notify_all()
+            self._has_output.notify_all()
 
     def _fail(self, error: BaseException) -> None:
         failure = EngineError(f"The engine stopped: {type(error).__name__}: {error}")
-        with self._has_news:
+        with self._has_output:
             self._failure = self._failure or failure
-            self._has_news.notify_all()
+            self._has_output.notify_all()
 
     def _compile(self, grammar: str) -> Future[Constraint]:
         compiling: Future[Constraint] = self._grammar_thread.submit(
@@ -144,15 +146,15 @@ class Worker:
     def _next_commands(self) -> list[Command] | None:
         with self._has_commands:
             self._has_commands.wait_for(
-                lambda: self._board.has_commands or self._intake.busy or self._closed
+                lambda: self._links.has_commands or self._queue.busy or self._closed
             )
-            return None if self._closed else self._board.take_commands()
+            return None if self._closed else self._links.take_commands()
 
     def _publish(self) -> None:
-        news = self._intake.take_news()
-        with self._has_news:
-            if self._board.publish(news):
-                self._has_news.notify_all()
+        output = self._queue.take_output()
+        with self._has_output:
+            if self._links.publish(output):
+                self._has_output.notify_all()
 
     def _memory_bytes(self) -> int:
         if (now := time.monotonic()) >= self._memory[0]:

@@ -45,9 +45,9 @@ def test_cold_cached_crowded_and_preempted(groups, tmp_path, name, layout):
 
 
 def guesses(driver, prompt):
-    drafter, seen = driver.engine._speculator._drafter, []
-    guess = drafter.guess
-    drafter.guess = lambda sequences: seen.extend(made := guess(sequences)) or made
+    drafter, seen = driver.engine.speculator.drafter, []
+    guess = drafter.propose
+    drafter.propose = lambda sequences: seen.extend(made := guess(sequences)) or made
     driver.engine.reset_cache()
     one_by_one(driver, [prompt], SAMPLED)
     assert any(seen)

@@ -42,7 +42,7 @@ def test_case(groups, small_model, monkeypatch, test, arguments, layout, family)
     def on_ranks(model, **settings):
         driver = groups.engine(model, **settings, **LAYOUTS[layout])
         if test in ONE_STEP_AT_A_TIME:
-            driver.engine._runner.steps_in_flight = 1
+            driver.engine.runner.steps_in_flight = 1
         return driver
 
     monkeypatch.setattr(test_exact, "fresh_engine", on_ranks)

@@ -27,7 +27,7 @@ def spawned(model, **layout):
     config = EngineConfig(model=str(model), threads=1, cache_tokens=4096, **layout)
     losses = SimpleQueue()
     engine, _ = start_engine(config, on_lost=losses.put)
-    return Driver(engine), engine._runner._leader._local.processes, losses
+    return Driver(engine), engine.runner._leader._local.processes, losses
 
 
 def test_a_rank_killed_between_steps_is_reported_at_once(llama):
@@ -60,7 +60,7 @@ def test_a_rank_killed_within_a_step_ends_the_step(llama):
 
 def test_a_step_that_fails_on_one_rank_ends_them_all(groups, llama, monkeypatch):
     driver = groups.engine(llama, **TENSOR, **PIPELINE)
-    monkeypatch.setattr(Stage, "obey", lambda *_: 1 / 0)
+    monkeypatch.setattr(Stage, "execute", lambda *_: 1 / 0)
     with pytest.raises(DeviceFaultError, match=r"Rank 0 .* failed: ZeroDivisionError") as caught:
         driver.generate(PROMPT)
     assert [str(error) for error in groups.close_engines()] == [str(caught.value)] * 3
@@ -71,7 +71,7 @@ def test_a_rank_that_never_answers_times_out(groups, llama, monkeypatch):
     rendezvous = Rendezvous(step_timeout=0.5)
     groups.follow(config, 1, rendezvous.address)
     engine, _ = start_engine(config, rendezvous=rendezvous)
-    monkeypatch.setattr(engine._runner._leader, "send", lambda *_: None)
+    monkeypatch.setattr(engine.runner._leader, "send", lambda *_: None)
     with pytest.raises(DeviceFaultError, match="Timed out waiting 500ms"):
         Driver(engine).generate(PROMPT)
     engine.close()
@@ -82,10 +82,10 @@ def test_stages_work_on_different_steps(groups, llama):
     driver = groups.engine(llama, step_tokens=16, **PIPELINE)
     for seed in range(4):
         driver.submit(random_prompt(40, seed))
-    runner, ahead = driver.engine._runner, []
+    runner, ahead = driver.engine.runner, []
     while driver.engine.busy:
         driver.step()
-        ahead.append(bool(runner._orders))
+        ahead.append(bool(runner._commands))
     # The first stage has its next step before the last has run this one.
     assert sum(ahead) > 0.9 * len(ahead)
 
@@ -95,7 +95,7 @@ def test_a_job_cancelled_between_stages_leaves_a_sound_cache(groups, small_model
     driver = groups.engine(model, step_tokens=10, **PIPELINE)
     job = driver.submit(PROMPT)
     driver.step()
-    assert driver.engine._runner._orders
+    assert driver.engine.runner._commands
     driver.engine.cancel(job)
     again = driver.generate(PROMPT)
     assert again.cached == 10
@@ -106,7 +106,7 @@ def test_closing_with_steps_in_flight_is_no_failure(groups, small_model):
     driver = groups.engine(small_model("qwen2"), step_tokens=8, pipeline_parallel=3)
     driver.submit(PROMPT)
     driver.step()
-    assert driver.engine._runner._orders
+    assert driver.engine.runner._commands
     assert groups.close_engines() == []
 
 
@@ -162,7 +162,7 @@ def test_ranks_listen_only_on_the_address_given(groups, llama):
 
 def test_rank_0_sees_an_earlier_stage_compute_while_it_waits(groups, llama):
     driver = groups.engine(llama, **PIPELINE)
-    runner = driver.engine._runner
+    runner = driver.engine.runner
     driver.generate(PROMPT)
     own = runner._backend.ops_run()
     eventually(lambda: driver.engine.ops_run() > own > 0)

@@ -61,7 +61,7 @@ def test_a_failed_round_is_asked_for_again(saved_pair, pair):
         if len(sequences) > 1:
             raise RuntimeError("not in company")
         if sequences[0].job.prompt == prompts[0]:
-            seen.append(self._in_target_ids(logits)[0].clone())
+            seen.append(self.in_target_ids(logits)[0].clone())
         return sample(self, logits, sequences)
 
     with patch.object(DraftSampler, "__call__", failing):

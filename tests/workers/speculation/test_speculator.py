@@ -6,9 +6,10 @@ import pytest
 
 from instep_core.errors import ConfigError
 from instep_workers.check.models.text import save_blurred_copy, save_target
+from instep_workers.engine.engine import Engine
 from instep_workers.speculation.drafter import Drafter, DraftToken
 from instep_workers.speculation.speculator import Speculator
-from tests.support.engines import GREEDY, SAMPLED, SMALL_VOCAB, fresh_engine, random_prompt
+from tests.support.engines import GREEDY, SAMPLED, SMALL_VOCAB, Driver, fresh_engine, random_prompt
 from tests.support.models import save_small_tokenizer
 
 LONG = replace(GREEDY, max_tokens=200)
@@ -29,7 +30,7 @@ class Knowing(Drafter):
     def __init__(self, texts, right, clock):
         self.texts, self.right, self.clock = texts, right, clock
 
-    def guess(self, sequences):
+    def propose(self, sequences):
         self.clock.now += 0.5
         guesses = []
         for sequence in sequences:
@@ -46,16 +47,18 @@ def run(model, streams, right=None, depth=None):
     driver, clock = fresh_engine(model, cache_tokens=8192), Clock()
     if right:
         texts = {f"job{i}": (*prompts[i], *answer.tokens) for i, answer in enumerate(expected)}
-        driver.engine._speculator = Speculator(
+        speculator = Speculator(
             Knowing(texts, right, clock), fixed_depth=depth, drafts_per_step=256, clock=clock
         )
-    compute = driver.engine._runner.run
+        built = driver.engine
+        driver = Driver(Engine(built.runner, built.storage, built.limits, speculator))
+    compute = driver.engine.runner.run
 
     def timed(plan, draws):
         clock.now += 5 + sum(len(span.items) for span in plan)
         return compute(plan, draws)
 
-    driver.engine._runner.run = timed
+    driver.engine.runner.run = timed
     answers = driver.generate_all(prompts, LONG)
     assert [answer.bits for answer in answers] == [answer.bits for answer in expected]
     return answers, clock.now, driver.engine.load()
@@ -77,13 +80,13 @@ def test_depth_grows_while_drafts_hold(llama):
 
 
 def test_catching_up_on_a_prompt_is_not_taken_for_the_cost_of_a_round(llama, monkeypatch):
-    guess, delays = Knowing.guess, iter([500])
+    guess, delays = Knowing.propose, iter([500])
 
     def slow_at_first(self, sequences):
         self.clock.now += next(delays, 0)
         return guess(self, sequences)
 
-    monkeypatch.setattr(Knowing, "guess", slow_at_first)
+    monkeypatch.setattr(Knowing, "propose", slow_at_first)
     (answer,), _, _ = run(llama, 1, lambda *_: True)
     assert answer.accepted > 150
 
@@ -93,7 +96,7 @@ def test_a_crowd_does_not_pay_for_a_drafter_that_never_catches_up(llama, monkeyp
         self.clock.now += 20
         return [None] * len(sequences)
 
-    monkeypatch.setattr(Knowing, "guess", catching_up)
+    monkeypatch.setattr(Knowing, "propose", catching_up)
     assert run(llama, 8)[1] / run(llama, 8, lambda *_: True)[1] > 0.95
 
 

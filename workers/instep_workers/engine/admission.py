@@ -9,6 +9,8 @@ from instep_workers.kv_cache.storage import Storage, peak_pages
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Limits:
+    """The sizes that an engine was built for."""
+
     vocab_size: int
     max_context: int
     step_tokens: int

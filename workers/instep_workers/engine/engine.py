@@ -1,10 +1,11 @@
-"""Runs jobs step by step. It has no threads, and knows nothing of Ray."""
+"""The engine's loop: schedule a step, run it, commit it, and recover if it fails."""
 
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
+from typing import Protocol
 
 from instep_core.errors import (
     DeviceFaultError,
@@ -15,9 +16,8 @@ from instep_core.errors import (
 )
 from instep_core.messages import Job, Load, Probe, Progress
 from instep_core.prefixes import make_items
-from instep_kernels.sampling import SampledToken
 from instep_workers.engine.admission import Limits, check_job
-from instep_workers.engine.in_flight import InFlightStep
+from instep_workers.engine.in_flight import InFlightStep, StepSamples
 from instep_workers.engine.model_runner import Runner
 from instep_workers.engine.plan import StepPlan, check_plan
 from instep_workers.engine.sampling import advance, verify_drafts
@@ -26,29 +26,52 @@ from instep_workers.engine.sequence import Constraint, Sequence
 from instep_workers.kv_cache.items import positions_of
 from instep_workers.kv_cache.storage import Storage
 from instep_workers.kv_cache.table import PositionTable
-from instep_workers.speculation.speculator import Speculator
 
 _log = logging.getLogger(__name__)
 
 
+class SpeculationHooks(Protocol):
+    """What the engine needs of speculative decoding. `speculation.Speculator` implements it."""
+
+    proposed: list[int]
+    """Draft tokens verified so far, by depth. `accepted` counts those that were kept."""
+    accepted: list[int]
+    failures: int
+
+    def add_drafts(self, plan: StepPlan, running: Mapping[str, Sequence]) -> StepPlan:
+        """The plan, with draft tokens appended to the spans that are decoding."""
+
+    def finish_step(self) -> None:
+        """Follows each `add_drafts`, once its step has committed or failed."""
+
+    def forget(self, job_id: str) -> None: ...
+
+
 class Engine:
+    """The continuous-batching loop of one model replica. Each `step` schedules, runs and commits.
+
+    Not thread-safe. Other modules read its public attributes and never set them.
+    """
+
     def __init__(
         self,
         runner: Runner,
         storage: Storage,
         limits: Limits,
-        speculator: Speculator | None = None,
+        speculator: SpeculationHooks | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
+        self.runner = runner
+        self.storage = storage
         self.limits = limits
-        self._runner = runner
-        self._storage = storage
-        self._speculator = speculator
+        self.speculator = speculator
+        self.scheduler = Scheduler(storage, limits.step_tokens, limits.max_running, clock)
+        self.in_flight: deque[InFlightStep] = deque()
+        """Steps that are launched and not committed, oldest first."""
         self._clock = clock
-        self._scheduler = Scheduler(storage, limits.step_tokens, limits.max_running, clock)
-        self._refusals: list[Progress] = []
-        self._flights: deque[InFlightStep] = deque()
-        self._suspicious = False
+        self._progress: list[Progress] = []
+        """What the next return from `step` reports."""
+        self._aborted = False
         """Whether the scheduled steps were just aborted, so that the next must run alone."""
         self._steps = 0
         self._computed_tokens = 0
@@ -56,70 +79,71 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        scheduler = self._scheduler
-        return bool(scheduler.running or scheduler.waiting or self._refusals or self._flights)
+        scheduler = self.scheduler
+        return bool(scheduler.running or scheduler.waiting or self._progress or self.in_flight)
 
     def ops_run(self) -> int:
-        """Grows while a step computes. Safe from any thread."""
-        return self._runner.ops_run()
+        """A count of kernel ops, which shows progress inside a long step. Safe from any thread."""
+        return self.runner.ops_run()
 
     def submit(self, job: Job, constraint: Constraint | None = None) -> None:
         """Replaces any job of the same id. A bad job ends with an error in the next step."""
         self.cancel(job.id)
         try:
-            check_job(job, self.limits, self._storage, sees_images=bool(self._runner.encoder))
+            check_job(job, self.limits, self.storage, sees_images=bool(self.runner.encoder))
         except InvalidRequestError as error:
-            self._refusals.append(Progress(id=job.id, position=0, error=error))
+            self._progress.append(Progress(id=job.id, position=0, error=error))
             return
         table = self._new_table(job, job.generated)
         queued_at = self._clock() - job.age
-        self._scheduler.add(Sequence(job, table, self.limits.max_context, queued_at, constraint))
+        self.scheduler.add(Sequence(job, table, self.limits.max_context, queued_at, constraint))
 
     def cancel(self, job_id: str) -> None:
-        self._refusals = [refusal for refusal in self._refusals if refusal.id != job_id]
+        self._progress = [progress for progress in self._progress if progress.id != job_id]
         self._remove(job_id)
 
     def cached_tokens(self, probe: Probe) -> int:
-        return self._scheduler.cache.match(self._new_table(probe), len(probe.prompt)).prefix.length
+        return self.scheduler.cache.match(self._new_table(probe), len(probe.prompt)).prefix.length
 
     def reset_cache(self) -> None:
-        self._scheduler.cache.clear()
+        self.scheduler.cache.clear()
 
     def cache_changes(self) -> dict[int, bool]:
-        """Whether each prefix's name is listed now, if that has changed since the last call."""
-        return self._scheduler.cache.directory.take_changes()
+        """Whether each prefix hash is cached now, for those that changed since the last call."""
+        return self.scheduler.cache.events.take()
 
     def close(self) -> None:
-        self._runner.close()
+        self.runner.close()
 
     def step(self) -> list[Progress]:
-        """Finishes one step. Later ones may be left running. Raises only DeviceFaultError."""
-        began, computed = self._clock(), self._computed_tokens
-        news = self._step()
-        self._scheduler.step_size.record(self._computed_tokens - computed, self._clock() - began)
-        return news
+        """Schedules, runs and commits one step. Raises only DeviceFaultError.
 
-    def _step(self) -> list[Progress]:
-        news, self._refusals = self._refusals, []
-        depth = 1 if self._speculator or self._suspicious else self._runner.steps_in_flight
-        self._suspicious = False
-        if depth > 1:
-            return news + self._overlap(depth)
-        plan = self._scheduler.plan()
-        if self._speculator:
-            plan = self._speculator.add_drafts(plan, self._scheduler.running)
-        if plan := self._checked(plan, news):
-            news += self._run(plan)
-        if self._speculator:
-            self._speculator.finish_step()
-        return news
+        A runner that overlaps steps gets up to `depth` of them, and only the oldest is awaited.
+        """
+        began, computed = self._clock(), self._computed_tokens
+        depth = 1 if self.speculator or self._aborted else self.runner.steps_in_flight
+        self._aborted = False
+        plan: StepPlan = ()
+        try:
+            while self._can_launch(depth) and (plan := self._schedule(depth)):
+                self._launch(plan)
+            samples = self._wait()
+        except Exception as error:
+            self._recover(error, plan, overlapped=depth > 1)
+        else:
+            self._commit(samples)
+        if self.speculator:
+            self.speculator.finish_step()
+        self.scheduler.step_size.record(self._computed_tokens - computed, self._clock() - began)
+        progress, self._progress = self._progress, []
+        return progress
 
     def load(self) -> Load:
-        scheduler, storage = self._scheduler, self._storage
-        encoder, speculator = self._runner.encoder, self._speculator
+        scheduler, storage = self.scheduler, self.storage
+        encoder, speculator = self.runner.encoder, self.speculator
         sequences = chain(scheduler.running.values(), scheduler.waiting.values())
         now = self._clock()
-        unbegun = (
+        never_admitted = (
             sequence.queued_at
             for sequence in scheduler.waiting.values()
             if sequence.admitted_at is None and not sequence.job.generated
@@ -128,7 +152,7 @@ class Engine:
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             uncomputed_tokens=sum(sequence.table.unscheduled for sequence in sequences),
-            queue_seconds=now - min(unbegun, default=now),
+            queue_seconds=now - min(never_admitted, default=now),
             pages_in_use=storage.pages.held,
             pages_cached=storage.pages.idle,
             pages_total=storage.pages.size,
@@ -146,93 +170,107 @@ class Engine:
         )
 
     def _new_table(self, source: Job | Probe, generated: Iterable[int] = ()) -> PositionTable:
-        encoder = self._runner.encoder
+        encoder = self.runner.encoder
         whole_images = source.images if encoder and encoder.vision.bidirectional else ()
         return PositionTable(
-            self._storage,
+            self.storage,
             make_items(chain(source.prompt, generated), source.images),
             unbroken=map(positions_of, whole_images),
-            namespace=self._scheduler.cache.namespace(source.cache_salt),
+            namespace=self.scheduler.cache.namespace(source.cache_salt),
         )
 
-    def _checked(self, plan: StepPlan, news: list[Progress]) -> StepPlan:
-        """Without the spans that disagree with their tables, whose failures go into `news`."""
-        breaches = check_plan(plan, self._scheduler.running, self._storage, self.limits.vocab_size)
-        self._violations += len(breaches)
-        news += (self._fail(job_id, error) for job_id, error in breaches.items())
-        plan = tuple(span for span in plan if span.seq not in breaches)
+    def _can_launch(self, depth: int) -> bool:
+        if len(self.in_flight) >= depth:
+            return False
+        if self.in_flight and self.runner.feeds_sampled:
+            return self.in_flight[-1].feed_next_step()
+        return True
+
+    def _schedule(self, depth: int) -> StepPlan:
+        """The next step. A span that disagrees with its position table fails its job instead."""
+        stages = 1 if self.runner.feeds_sampled else depth
+        plan = self.scheduler.plan(ahead=bool(self.in_flight), stages=stages)
+        running = self.scheduler.running
+        if self.speculator:
+            plan = self.speculator.add_drafts(plan, running)
+        if violations := check_plan(plan, running, self.storage, self.limits.vocab_size):
+            self._violations += len(violations)
+            for job_id, error in violations.items():
+                self._fail(job_id, error)
+            plan = tuple(span for span in plan if span.seq not in violations)
         self._steps += bool(plan)
         return plan
 
-    def _overlap(self, depth: int) -> list[Progress]:
-        """Plans and starts steps while earlier ones run, then finishes the oldest."""
-        news: list[Progress] = []
-        flights, feeds = self._flights, self._runner.feeds_picks
-        try:
-            while len(flights) < depth and not (flights and feeds and not flights[-1].feed()):
-                plan = self._scheduler.plan(ahead=bool(flights), stages=1 if feeds else depth)
-                if not (plan := self._checked(plan, news)):
-                    break
-                flights.append(InFlightStep(plan, self._scheduler.running, self._runner))
-            picked = flights.popleft().land() if flights else []
-        except DeviceFaultError:
-            raise
-        except Exception:
-            # Later steps may build on the failed one. The next runs alone, and finds the cause.
-            while flights:
-                flights.popleft().discard()
-            self._scheduler.abort()
-            self._suspicious = True
-            return news
-        return news + self._commit_all(picked)
+    def _launch(self, plan: StepPlan) -> None:
+        self.in_flight.append(InFlightStep(plan, self.scheduler.running, self.runner))
 
-    def _run(self, plan: StepPlan) -> list[Progress]:
-        try:
-            picked = InFlightStep(plan, self._scheduler.running, self._runner).land()
-        except DeviceFaultError:
-            raise
-        except DeviceFullError as error:
-            self._scheduler.abort()
-            self._suspicious = True
-            return [] if self._scheduler.shrink(plan) else [self._fail(plan[0].seq, error)]
-        except Exception as error:
-            if len(plan) > 1:
-                # Nothing was committed, so each half can try alone, and only the cause fails.
-                half = len(plan) // 2
-                news = self._run(plan[:half])
-                return news if self._suspicious else news + self._run(plan[half:])
-            if isinstance(error, InstepError):
-                return [self._fail(plan[0].seq, error)]
-            job = self._scheduler.running[plan[0].seq].job
-            _log.exception("A step failed", extra={"request_id": job.request_id})
+    def _wait(self) -> StepSamples:
+        return self.in_flight.popleft().wait() if self.in_flight else []
+
+    def _commit(self, step_samples: StepSamples) -> None:
+        for sequence, samples in step_samples:
+            table = sequence.table
+            self._computed_tokens += table.step_end - table.committed
+            try:
+                verified = verify_drafts(sequence, samples)
+            except EngineError as error:
+                self._fail(sequence.job.id, error)
+                continue
+            table.reject_drafts(table.drafted - verified.drafts_kept)
+            self.scheduler.commit(sequence)
+            if progress := advance(sequence, verified):
+                self._progress.append(progress)
+                if progress.finish:
+                    self._remove(sequence.job.id)
+
+    def _recover(self, error: Exception, plan: StepPlan, *, overlapped: bool = False) -> None:
+        """Narrows a failed step, which has committed nothing, down to the job that caused it."""
+        if isinstance(error, DeviceFaultError) or not (plan or overlapped):
+            raise error  # The device is lost, or scheduling itself failed: no job is the cause.
+        if overlapped:
+            # Any step in flight may be the cause. The next runs alone, and shows which job is.
+            self._abort()
+        elif isinstance(error, DeviceFullError):
+            self._abort()
+            if not self.scheduler.shrink(plan):
+                self._fail(plan[0].seq, error)
+        elif len(plan) > 1:
+            self._bisect(plan)
+        elif isinstance(error, InstepError):
+            self._fail(plan[0].seq, error)
+        else:
+            job = self.scheduler.running[plan[0].seq].job
+            _log.error("A step failed", exc_info=error, extra={"request_id": job.request_id})
             failure = EngineError(f"The model step failed: {type(error).__name__}: {error}")
-            return [self._fail(plan[0].seq, failure)]
-        return self._commit_all(picked)
+            self._fail(job.id, failure)
 
-    def _commit_all(self, picked: list[tuple[Sequence, list[SampledToken]]]) -> list[Progress]:
-        return [news for sequence, picks in picked if (news := self._commit(sequence, picks))]
+    def _bisect(self, plan: StepPlan) -> None:
+        """Runs each half of a failed step by itself."""
+        for half in (plan[: len(plan) // 2], plan[len(plan) // 2 :]):
+            try:
+                self._launch(half)
+                samples = self._wait()
+            except Exception as error:
+                self._recover(error, half)
+            else:
+                self._commit(samples)
+            if self._aborted:
+                return
 
-    def _commit(self, sequence: Sequence, picks: list[SampledToken]) -> Progress | None:
-        table = sequence.table
-        self._computed_tokens += table.step_end - table.committed
-        try:
-            verdict = verify_drafts(sequence, picks)
-        except EngineError as error:
-            return self._fail(sequence.job.id, error)
-        table.reject_drafts(table.drafted - verdict.drafts_kept)
-        self._scheduler.commit(sequence)
-        progress = advance(sequence, verdict)
-        if progress and progress.finish:
-            self._remove(sequence.job.id)
-        return progress
+    def _abort(self) -> None:
+        while self.in_flight:
+            self.in_flight.popleft().discard()
+        self.scheduler.abort()
+        self._aborted = True
 
     def _remove(self, job_id: str, *, keep: bool = True) -> Sequence | None:
-        if self._speculator:
-            self._speculator.forget(job_id)
-        return self._scheduler.remove(job_id, keep=keep)
+        if self.speculator:
+            self.speculator.forget(job_id)
+        return self.scheduler.remove(job_id, keep=keep)
 
-    def _fail(self, job_id: str, error: InstepError) -> Progress:
+    def _fail(self, job_id: str, error: InstepError) -> None:
         sequence = self._remove(job_id, keep=False)
         request_id = sequence.job.request_id if sequence else ""
         _log.error("Job %r failed: %s", job_id, error, extra={"request_id": request_id})
-        return Progress(id=job_id, position=len(sequence.table) if sequence else 0, error=error)
+        position = len(sequence.table) if sequence else 0
+        self._progress.append(Progress(id=job_id, position=position, error=error))

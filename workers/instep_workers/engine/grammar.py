@@ -15,7 +15,7 @@ _LONGEST_REASON = 300
 
 
 class GrammarConstraint:
-    """A mask depends on the grammar and the answer alone, never on what was asked before."""
+    """One job's token masks. Each depends only on the grammar and the answer so far."""
 
     def __init__(self, start: LLMatcher, end_tokens: frozenset[int], vocab_size: int) -> None:
         self._start = start
@@ -70,7 +70,10 @@ class GrammarConstraint:
 
 
 class GrammarCompiler:
-    """For one thread. Indexing the vocabulary holds the GIL, so build it before streams run."""
+    """Compiles grammars for one tokenizer, and caches the latest. Not thread-safe.
+
+    Indexing the vocabulary holds the GIL, so build it before streams run.
+    """
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._vocab_size = vocab_size
@@ -84,7 +87,7 @@ class GrammarCompiler:
         """Raises InvalidRequestError for a grammar that cannot be used with this model."""
         start, end_tokens = self._start_of(grammar)
         constraint = GrammarConstraint(start, end_tokens, self._vocab_size)
-        constraint.allowed_after([])  # The first mask is kept, and is often the dearest.
+        constraint.allowed_after([])  # The first mask is kept, and is often the slowest.
         return constraint
 
     def _compile(self, grammar: str) -> tuple[LLMatcher, frozenset[int]]:

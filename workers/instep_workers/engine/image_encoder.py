@@ -1,4 +1,4 @@
-"""Images as input embeddings, remembered by content."""
+"""The encoder cache: images as input embeddings."""
 
 from collections import OrderedDict
 
@@ -11,6 +11,8 @@ from instep_workers.layers.decoder import Vision
 
 
 class ImageEncoder:
+    """A vision encoder behind an LRU cache that is keyed by each image's digest."""
+
     def __init__(self, vision: Vision, max_bytes: int) -> None:
         self.vision = vision
         self.cached_bytes = 0

@@ -30,7 +30,7 @@ class Span:
     state_writes: tuple[tuple[int, int], ...] = ()
     """A sequence length, and the slot for the recurrent state at that length."""
     pending: int | None = None
-    """Which draw of the step before picks the last item, if that is not known yet."""
+    """If the last item is still being sampled: its index among the previous step's samples."""
 
     @property
     def end(self) -> int:
@@ -40,32 +40,27 @@ class Span:
 StepPlan = tuple[Span, ...]
 
 
-def scheduled_span(sequence: Sequence, outputs: range, start: int | None = None) -> Span:
-    """The newest step that the sequence's table has scheduled, or its part from `start` on."""
-    table = sequence.table
-    start, end = table.step_start if start is None else start, table.scheduled
-    span = Span(
-        sequence.job.id, start, tuple(table.items[start:end]), _frozen(table.pages), outputs
-    )
-    if images := sequence.job.images:
+def scheduled_span(sequence: Sequence, outputs: range, start: int) -> Span:
+    """The items that the sequence's table has scheduled, from `start` on."""
+    table, job = sequence.table, sequence.job
+    end, groups = table.scheduled, table.pages
+    pages = (tuple(groups[0]),) if len(groups) == 1 else tuple(map(tuple, groups))
+    span = Span(job.id, start, tuple(table.items[start:end]), pages, outputs)
+    if images := job.images:
         span.images = tuple(i for i in images if start - i.length < i.start < end)
     if writes := table.state_writes:
         span.state_read = writes.get(start, table.state)
         span.state_writes = tuple(write for write in writes.items() if write[0] > start)
-    if end == len(table.items):
+    if table.pending is not None and end == len(table.items):
         span.pending = table.pending
     return span
-
-
-def _frozen(pages: list[list[int]]) -> tuple[tuple[int, ...], ...]:
-    return (tuple(pages[0]),) if len(pages) == 1 else tuple(map(tuple, pages))
 
 
 def check_plan(
     plan: StepPlan, sequences: Mapping[str, Sequence], storage: Storage, vocab_size: int
 ) -> dict[str, PositionError]:
     """The error of each sequence whose span disagrees with its position table."""
-    breaches: dict[str, PositionError] = {}
+    violations: dict[str, PositionError] = {}
     seen: set[str] = set()
     for span in plan:
         if span.seq not in sequences:
@@ -76,11 +71,11 @@ def check_plan(
             problem = _find_problem(span, sequences[span.seq], storage, vocab_size)
         seen.add(span.seq)
         if problem:
-            breaches[span.seq] = PositionError(
+            violations[span.seq] = PositionError(
                 f"A step asked for positions [{span.start}, {span.end}) of sequence {span.seq!r}, "
                 f"but {problem}. This is a fault in instep; the request can be sent again."
             )
-    return breaches
+    return violations
 
 
 def _find_problem(span: Span, sequence: Sequence, storage: Storage, vocab_size: int) -> str | None:
@@ -92,15 +87,15 @@ def _find_problem(span: Span, sequence: Sequence, storage: Storage, vocab_size: 
     if list(span.items) != table.items[start:end]:
         return "its tokens are not the ones stored there"
     if span.pending != (table.pending if end == len(table.items) else None):
-        return "its last token is not the one being picked"
+        return "its last token is not the one being sampled"
     for position, item in enumerate(span.items, start):
         if item >= vocab_size or not (is_token(item) or _is_in_image(span, position)):
             return f"position {position} holds no token of the vocabulary of {vocab_size}"
-    if run := table.run_around(start) or table.run_around(end):
+    if table.unbroken and (run := table.run_around(start) or table.run_around(end)):
         return f"it would cut the image at [{run.start}, {run.stop})"
     if span.outputs and not start <= span.outputs[0] <= span.outputs[-1] < end:
         return f"it wants logits at [{span.outputs.start}, {span.outputs.stop})"
-    if span.pages != _frozen(table.pages):
+    if list(map(list, span.pages)) != table.pages:
         return "its pages are not the sequence's"
     for group in span.pages:
         for page in group[start // PAGE_TOKENS : pages_for(end)]:

@@ -1,4 +1,7 @@
-"""The one path that every token takes, drafted or not: from a row of logits to progress."""
+"""Sampling on the host: builds sample requests, verifies drafts and appends the new tokens.
+
+Every token takes this path, drafted or not. The kernels do the arithmetic.
+"""
 
 from dataclasses import dataclass
 
@@ -10,7 +13,7 @@ from instep_workers.engine.sequence import Sequence
 
 
 def sample_request_at(sequence: Sequence, position: int) -> SampleRequest:
-    """What to do with the logits at `position`: score the prompt's next token, or pick one."""
+    """What to do with the logits at `position`: score the prompt's next token, or sample one."""
     job, constraint = sequence.job, sequence.constraint
     options = job.sampling
     if position + 1 < len(job.prompt):
@@ -25,13 +28,7 @@ def sample_request_at(sequence: Sequence, position: int) -> SampleRequest:
     return SampleRequest(
         noise_key=key,
         pending=pending,
-        temperature=options.temperature,
-        top_k=min(options.top_k, 2**31 - 1),
-        top_p=options.top_p,
-        min_p=options.min_p,
-        presence_penalty=options.presence_penalty,
-        frequency_penalty=options.frequency_penalty,
-        repetition_penalty=options.repetition_penalty,
+        **options.options(),
         logit_bias=options.logit_bias,
         prompt=job.prompt if repetition else (),
         answer=answer if penalised else (),
@@ -41,77 +38,77 @@ def sample_request_at(sequence: Sequence, position: int) -> SampleRequest:
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
-    """What a step's picks mean for one sequence."""
+class VerifiedTokens:
+    """One sequence's samples from a step, after its draft tokens are verified."""
 
     scored: list[SampledToken]
-    """Scores of prompt tokens."""
+    """Logprobs of prompt tokens."""
     new: list[SampledToken]
-    """The drafts that the model picked too, then one more token."""
+    """The drafts that the model sampled too, then one more token."""
     accepted: int
     rejected: int
 
     @property
     def drafts_kept(self) -> int:
-        # The last new token stays uncomputed, even if a draft had guessed it.
+        # The last new token stays uncomputed, even if a draft token equalled it.
         return max(len(self.new) - 1, 0)
 
 
-def verify_drafts(sequence: Sequence, picks: list[SampledToken]) -> Verdict:
-    """Reads the picks of the oldest scheduled step, and changes nothing."""
+def verify_drafts(sequence: Sequence, samples: list[SampledToken]) -> VerifiedTokens:
+    """Reads the samples of the oldest scheduled step, and changes nothing."""
     table = sequence.table
-    scored = picks[: len(sequence.unscored)]
+    scored = samples[: len(sequence.unscored)]
     drafts = table.items[len(table) - table.drafted :]
     new: list[SampledToken] = []
     accepted = 0
-    for index, pick in enumerate(picks[len(scored) :]):
-        new.append(pick)
-        if drafts[index : index + 1] != [pick.token]:
+    for index, sample in enumerate(samples[len(scored) :]):
+        new.append(sample)
+        if drafts[index : index + 1] != [sample.token]:
             break
         accepted += 1
-        if pick.token in sequence.job.sampling.stop_token_ids:
+        if sample.token in sequence.job.sampling.stop_token_ids:
             break
-    if any(pick.token < 0 for pick in (*scored, *new)):
+    if any(sample.token < 0 for sample in (*scored, *new)):
         raise EngineError(
             f"The model's logits are not finite before position {table.step_end}. Its weights "
             "may be damaged, or it may need a wider precision (--dtype float32)."
         )
-    return Verdict(scored, new, accepted, len(drafts) - accepted)
+    return VerifiedTokens(scored, new, accepted, len(drafts) - accepted)
 
 
-def advance(sequence: Sequence, verdict: Verdict) -> Progress | None:
-    """Follows the step's commit. None means that the router has nothing to hear yet."""
+def advance(sequence: Sequence, verified: VerifiedTokens) -> Progress | None:
+    """Appends the new token after the step's commit. None while the prompt is unfinished."""
     job, table = sequence.job, sequence.table
-    sequence.prompt_scores += map(_score, verdict.scored)
+    sequence.prompt_scores += map(_logprob, verified.scored)
     if table.committed < table.known:
         return None
 
-    table.append([pick.token for pick in verdict.new[-1:]])
+    table.append([sample.token for sample in verified.new[-1:]])
     finish: FinishReason | None = None
-    if verdict.new and verdict.new[-1].token in job.sampling.stop_token_ids:
+    if verified.new and verified.new[-1].token in job.sampling.stop_token_ids:
         finish = "stop"
     elif sequence.tokens_left <= 0:
         finish = "length"
     return Progress(
         id=job.id,
-        position=len(table) - len(verdict.new),
-        tokens=tuple(pick.token for pick in verdict.new),
-        scores=() if job.sampling.logprobs is None else tuple(map(_score, verdict.new)),
-        started=_announce(sequence),
+        position=len(table) - len(verified.new),
+        tokens=tuple(sample.token for sample in verified.new),
+        scores=() if job.sampling.logprobs is None else tuple(map(_logprob, verified.new)),
+        started=_report_start(sequence),
         finish=finish,
-        accepted_drafts=verdict.accepted,
-        rejected_drafts=verdict.rejected,
+        accepted_drafts=verified.accepted,
+        rejected_drafts=verified.rejected,
     )
 
 
-def _score(pick: SampledToken) -> Logprob:
-    return Logprob(pick.logprob, tuple(pick.alternatives))
+def _logprob(sample: SampledToken) -> Logprob:
+    return Logprob(sample.logprob, tuple(sample.alternatives))
 
 
-def _announce(sequence: Sequence) -> Started | None:
-    if sequence.announced:
+def _report_start(sequence: Sequence) -> Started | None:
+    if sequence.started:
         return None
-    sequence.announced = True
+    sequence.started = True
     assert sequence.admitted_at is not None
     waited = sequence.admitted_at - sequence.queued_at
     return Started(sequence.cached_tokens, waited, sequence.prompt_scores or ())

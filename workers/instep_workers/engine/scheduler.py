@@ -1,6 +1,6 @@
 """Decides which items each step computes.
 
-There is no prefill phase and no decode phase: a step gives each sequence, in turn, some of its
+There is no prefill phase and no decode phase: a step gives each sequence, in order, some of its
 uncomputed items. Chunked prefill, cache hits, preemption and failover are all this one case.
 """
 
@@ -33,6 +33,8 @@ _SECONDS_PER_PRIORITY = 10.0
 
 @dataclass(slots=True)
 class _Budget:
+    """What is left of one step. An image that must run whole can take `tokens` below zero."""
+
     tokens: int
     may_preempt: bool
     scored_rows: int = _SCORED_ROWS_PER_STEP
@@ -40,6 +42,8 @@ class _Budget:
 
 
 class Scheduler:
+    """The running and waiting queues, with admission, preemption and the prefix cache."""
+
     def __init__(
         self, storage: Storage, step_tokens: int, max_running: int, clock: Callable[[], float]
     ) -> None:
@@ -49,23 +53,25 @@ class Scheduler:
         self._max_running = max_running
         self._clock = clock
         self.running: dict[str, Sequence] = {}
-        """Only these hold pages."""
+        """Sequences that hold pages."""
         self.waiting: dict[str, Sequence] = {}
-        """In turn."""
+        """Sequences that hold no pages yet, in scheduling order."""
         self._arrivals = count()
         self._admitted = False
+        """Whether `running` has grown since it was last sorted."""
         self._short_of_room = False
+        """Whether planning ahead ran out of room, and must wait until it may preempt."""
         self.step_size = StepSize(step_tokens)
         self.preemptions = 0
         self.missed_tokens: Counter[MissReason] = Counter()
 
     def add(self, sequence: Sequence) -> None:
         arrival = sequence.queued_at + sequence.job.priority * _SECONDS_PER_PRIORITY
-        sequence.turn = arrival, next(self._arrivals)
+        sequence.order = arrival, next(self._arrivals)
         self._queue(sequence)
 
     def remove(self, job_id: str, *, keep: bool = True) -> Sequence | None:
-        """The one way out, whatever the ending. `keep` leaves its work to the prefix cache."""
+        """Frees a sequence's pages, however it ended. `keep` leaves them in the prefix cache."""
         sequence = self.running.pop(job_id, None) or self.waiting.pop(job_id, None)
         if sequence:
             sequence.table.abort()
@@ -84,27 +90,26 @@ class Scheduler:
             return ()
         self._short_of_room = False
         if self._admitted:
-            self.running, self._admitted = _in_turn(self.running), False
+            self.running, self._admitted = _sorted(self.running), False
         running = list(self.running.values())
-        size = self.step_size.tokens(sequence.announced for sequence in running)
+        size = self.step_size.tokens(sequence.started for sequence in running)
         budget = _Budget(size, may_preempt=not ahead)
         spans: list[Span] = []
         preemptions = self.preemptions
         for index, sequence in enumerate(running):
-            if len(spans) * stages >= len(running):
+            if stages > 1 and len(spans) * stages >= len(running):
                 break
-            table = sequence.table
-            # Most spans are this case, and a step may have hundreds.
-            if budget.tokens and sequence.is_decoding and table.schedule_in_place():
-                budget.tokens -= 1
-                end = table.scheduled
-                spans.append(scheduled_span(sequence, range(end - 1, end), end - 1))
-                continue
-            if sequence.job.id not in self.running:
-                continue
-            half = size // 2
-            spared = self._spared_for(running[index + 1 :], half) if _is_long(table, half) else 0
-            if span := self._schedule(sequence, budget, spared):
+            if budget.tokens > 0 and sequence.is_decoding:
+                start = sequence.table.scheduled
+                span = self._schedule(sequence, budget, start, 1, range(start, start + 1))
+            elif sequence.job.id in self.running:
+                half = size // 2
+                is_long = _is_long(sequence.table, half)
+                reserved = self._wanted_by_short(running[index + 1 :], half) if is_long else 0
+                span = self._schedule_chunk(sequence, budget, reserved)
+            else:
+                continue  # An earlier sequence has just preempted it.
+            if span:
                 spans.append(span)
         # Whatever was just preempted would only be preempted again.
         if self.waiting and self.preemptions == preemptions and not self._short_of_room:
@@ -119,7 +124,7 @@ class Scheduler:
     def shrink(self, plan: StepPlan) -> bool:
         """Makes the next steps smaller than this aborted one. False if they cannot be."""
         if len(plan) > 1:
-            self._preempt(max((self.running[span.seq] for span in plan), key=lambda s: s.turn))
+            self._preempt(max((self.running[span.seq] for span in plan), key=lambda s: s.order))
         return self.step_size.halve(sum(len(span.items) for span in plan)) or len(plan) > 1
 
     def commit(self, sequence: Sequence) -> None:
@@ -133,16 +138,16 @@ class Scheduler:
     def _queue(self, sequence: Sequence) -> None:
         last = next(reversed(self.waiting.values()), sequence)
         self.waiting[sequence.job.id] = sequence
-        if sequence.turn < last.turn:
-            self.waiting = _in_turn(self.waiting)
+        if sequence.order < last.order:
+            self.waiting = _sorted(self.waiting)
 
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence.job.id)
         self._queue(sequence)
         self.preemptions += 1
 
-    def _spared_for(self, younger: list[Sequence], half: int) -> int:
-        """What a long prompt leaves of a step, so that short ones need not wait for its end."""
+    def _wanted_by_short(self, younger: list[Sequence], half: int) -> int:
+        """The tokens that a long prompt leaves to short ones, so they need not wait for its end."""
         wanted = sum(
             other.table.unscheduled for other in younger if not _is_long(other.table, half)
         )
@@ -153,20 +158,23 @@ class Scheduler:
             wanted += len(other.table) - cached
         return min(wanted, half)
 
-    def _schedule(self, sequence: Sequence, budget: _Budget, spared: int = 0) -> Span | None:
+    def _schedule_chunk(
+        self, sequence: Sequence, budget: _Budget, reserved: int = 0
+    ) -> Span | None:
+        """Chunked prefill: as many items as the budget allows, less `reserved` tokens of it."""
         table = sequence.table
         start = table.scheduled
-        end = start + min(table.unscheduled, max(budget.tokens - spared, 0))
+        end = start + min(table.unscheduled, max(budget.tokens - reserved, 0))
         # After a preemption, positions that are scored already may have to be computed again.
         first_scored = max(start, sequence.unscored.start)
         unscored = range(first_scored, sequence.unscored.stop)
         if len(unscored) > budget.scored_rows:
             end = min(end, first_scored + budget.scored_rows)
         elif unscored:
-            # A span's outputs are consecutive, and an answer so far wants none.
+            # A span's outputs are consecutive, and tokens generated earlier need no logits.
             end = min(end, len(sequence.job.prompt))
         if run := table.run_around(end):
-            # An image whose tokens see one another runs whole, even over the budget.
+            # An image with bidirectional attention runs whole, even over the budget.
             end = run.start if run.start > start else run.stop
         # The state at a span's end is saved anyway, so a snapshot past the budget ends the span.
         snapshots = _snapshots_in(sequence, start, end - 1)
@@ -174,40 +182,41 @@ class Scheduler:
             end, snapshots = snapshots[budget.snapshots], snapshots[: budget.snapshots]
         if end == start:
             return None
-        if budget.may_preempt:
-            if not self._make_room(sequence, end - start):
-                return None
-        elif not self._has_room(sequence, end - start, len(snapshots) + 1):
-            self._short_of_room = True
-            return None
-
-        table.schedule(end - start, snapshots)
         scored = range(first_scored, min(end, unscored.stop))
-        budget.tokens = max(0, budget.tokens - (end - start))
-        budget.scored_rows = max(0, budget.scored_rows - len(scored))
-        budget.snapshots -= len(snapshots)
-        samples = end == len(table) and sequence.tokens_left > 0
-        return scheduled_span(sequence, _outputs(scored, end, samples=samples))
+        outputs = _outputs(scored, end, samples=end == len(table) and sequence.tokens_left > 0)
+        if span := self._schedule(sequence, budget, start, end - start, outputs, tuple(snapshots)):
+            budget.scored_rows = max(0, budget.scored_rows - len(scored))
+            budget.snapshots -= len(snapshots)
+        return span
 
-    def _make_room(self, sequence: Sequence, count: int) -> bool:
-        """Preempts the last in turn until there are pages. The first always fits, so all end."""
-        while sequence.table.pages_wanted(count) > self._storage.pages.available:
+    def _schedule(
+        self,
+        sequence: Sequence,
+        budget: _Budget,
+        start: int,
+        count: int,
+        outputs: range,
+        snapshots: tuple[int, ...] = (),
+    ) -> Span | None:
+        """Allocates storage for `count` items, preempting the last in the queue's order for room.
+
+        The first in that order always fits, so every sequence finishes in the end.
+        """
+        while not sequence.table.schedule(count, snapshots):
+            if not budget.may_preempt:
+                self._short_of_room = True
+                return None
             self._preempt(last := next(reversed(self.running.values())))
             if last is sequence:
-                return False
-        return True
-
-    def _has_room(self, sequence: Sequence, count: int, states: int) -> bool:
-        pages, slots = self._storage.pages, self._storage.slots
-        return sequence.table.pages_wanted(count) <= pages.available and (
-            not slots or states <= slots.available
-        )
+                return None
+        budget.tokens -= count
+        return scheduled_span(sequence, outputs, start)
 
     def _admit(self, budget: _Budget) -> list[Span]:
         spans = []
         promised = sum(self._pages_to_come(sequence) for sequence in self.running.values())
         for sequence in list(self.waiting.values()):
-            if not budget.tokens or len(self.running) >= self._max_running:
+            if budget.tokens <= 0 or len(self.running) >= self._max_running:
                 break
             table = sequence.table
             match = self.cache.match(table, sequence.reusable)
@@ -227,7 +236,7 @@ class Scheduler:
             if self._storage.max_snapshots:
                 last = len(sequence.job.prompt) - 1
                 sequence.snapshot_lengths = sorted({*sequence.job.message_ends, last, match.seen})
-            if span := self._schedule(sequence, budget):
+            if span := self._schedule_chunk(sequence, budget):
                 spans.append(span)
             promised += self._pages_to_come(sequence)
         return spans
@@ -267,8 +276,8 @@ def _is_long(table: PositionTable, half_step: int) -> bool:
     return table.unscheduled > max(half_step, 1)
 
 
-def _in_turn(sequences: dict[str, Sequence]) -> dict[str, Sequence]:
-    return dict(sorted(sequences.items(), key=lambda entry: entry[1].turn))
+def _sorted(sequences: dict[str, Sequence]) -> dict[str, Sequence]:
+    return dict(sorted(sequences.items(), key=lambda entry: entry[1].order))
 
 
 def _snapshots_in(sequence: Sequence, start: int, end: int) -> list[int]:

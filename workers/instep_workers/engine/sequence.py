@@ -1,4 +1,4 @@
-"""A job while a worker has it."""
+"""The engine's state for one job."""
 
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -12,7 +12,7 @@ from instep_workers.kv_cache.table import PositionTable
 
 
 class Constraint(Protocol):
-    """Limits what an answer may be. It is asked about any prefix, in any order."""
+    """A token mask for structured output. It may be asked about any prefix, in any order."""
 
     def allowed_after(self, answer: list[int]) -> NDArray[np.int32]:
         """A bit for each token id, lowest first, set if that token may come next.
@@ -23,21 +23,23 @@ class Constraint(Protocol):
 
 @dataclass(slots=True, eq=False)
 class Sequence:
+    """A job inside the engine: its tokens so far, its storage and its place in the queue."""
+
     job: Job
     table: PositionTable
     """The prompt, then the answer so far."""
     max_length: int
     queued_at: float
     constraint: Constraint | None = None
-    turn: tuple[float, int] = (0.0, 0)
-    """The scheduler serves the lowest first."""
+    order: tuple[float, int] = (0.0, 0)
+    """Arrival time moved by priority, then a serial number. The lowest is scheduled first."""
     snapshot_lengths: list[int] = field(default_factory=list)
     """Where later requests are likely to branch off, in order."""
     cached_tokens: int = 0
     admitted_at: float | None = None
     prompt_scores: PackedLogprobs = field(default_factory=PackedLogprobs)
-    announced: bool = False
-    """Whether the router has had its first progress."""
+    started: bool = False
+    """Whether its first progress has been reported."""
     final_length: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -47,9 +49,9 @@ class Sequence:
 
     @property
     def is_decoding(self) -> bool:
-        """Whether all is scheduled but the answer's last token, which another is to follow."""
-        length = len(self.table.items)
-        return len(self.job.prompt) <= self.table.scheduled == length - 1 < self.final_length - 1
+        """Whether only the last generated token is unscheduled, and another must be sampled."""
+        table = self.table
+        return len(self.job.prompt) < table.scheduled + 1 == len(table.items) < self.final_length
 
     @property
     def tokens_left(self) -> int:

@@ -9,15 +9,17 @@ _SMOOTH_SECONDS = 0.25
 _LONGEST_SECONDS = 5.0
 # Fewer rows than this spend their time on reading the weights, and say nothing about more rows.
 _EFFICIENT_ROWS = 32
-# For each row that succeeds. Slowly, since every step that runs out of memory is lost.
+# Budget regained for each row computed. Small, since a step that runs out of memory is wasted.
 _REGAINED_TOKENS = 1 / 16
 
 
 class StepSize:
-    def __init__(self, most: int) -> None:
-        self._most = most
-        self._fitting: float = most
-        """Less than `most` for a while, after a step ran out of device memory."""
+    """The token budget of a step, lowered to bound its latency or after running out of memory."""
+
+    def __init__(self, max_tokens: int) -> None:
+        self._max_tokens = max_tokens
+        self._fitting: float = max_tokens
+        """Less than `max_tokens` for a while, after a step ran out of device memory."""
         self._rows_per_second = math.inf
 
     def tokens(self, streaming: Iterable[bool]) -> int:
@@ -29,9 +31,9 @@ class StepSize:
         return int(min(max(timely, streams + _EFFICIENT_ROWS), self._fitting))
 
     def record(self, rows: int, seconds: float) -> None:
-        """Follows each step. The last is the best guide, as a prompt's rows get ever dearer."""
-        self._fitting = min(self._fitting + min(rows * _REGAINED_TOKENS, 1), self._most)
-        if rows * _SMOOTH_SECONDS >= self._most * seconds:
+        """Follows each step. Only the last counts, since rows cost more as a prompt grows."""
+        self._fitting = min(self._fitting + min(rows * _REGAINED_TOKENS, 1), self._max_tokens)
+        if rows * _SMOOTH_SECONDS >= self._max_tokens * seconds:
             self._rows_per_second = math.inf
         elif rows >= _EFFICIENT_ROWS:
             self._rows_per_second = rows / seconds

@@ -24,6 +24,8 @@ _CACHE_LINE = 64
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CacheLayout:
+    """Where each layer's data lies within a page, or within a recurrent slot."""
+
     windows: tuple[int | None, ...]
     """One for each group. A group's layers have the same window and share a page table."""
     page_bytes: int

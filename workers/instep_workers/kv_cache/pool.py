@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 
 class Pool:
-    """An entry is held by position tables, kept by the prefix cache, both, or free.
+    """An allocator of pages or slots, with reference counts and LRU eviction.
 
-    One that is only kept is idle, and is evicted, least recently used first, when room is needed.
+    An entry is held by position tables, kept by the prefix cache, both, or free. One that is only
+    kept is idle, and is evicted when room is needed.
     """
 
     def __init__(self, size: int) -> None:
@@ -16,7 +17,8 @@ class Pool:
         self._on_evict: dict[int, Callable[[], None]] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._freed: list[int] = []
-        self._never_used = 0
+        self.touched = 0
+        """How many entries have ever been allocated. The memory of the rest is untouched."""
 
     @property
     def held(self) -> int:
@@ -48,9 +50,9 @@ class Pool:
         """A private entry. The caller has checked `available`."""
         # Freed entries go first, so that memory is touched only when all before it is in use.
         if not self._freed:
-            if self._never_used < self.size:
-                self._freed.append(self._never_used)
-                self._never_used += 1
+            if self.touched < self.size:
+                self._freed.append(self.touched)
+                self.touched += 1
             else:
                 self.evict()
         entry = self._freed.pop()
@@ -89,4 +91,4 @@ class Pool:
 
     def leaked(self) -> int:
         """Entries that are neither held, kept nor free. Always zero."""
-        return self._never_used - len(self._freed) - self.held - self.idle
+        return self.touched - len(self._freed) - self.held - self.idle

@@ -1,4 +1,4 @@
-"""Keeps what sequences have computed, for later ones that start alike."""
+"""Prefix caching: keeps computed pages and snapshots for later sequences that start alike."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from instep_core.messages import MissReason
 from instep_core.prefixes import salt_name
 from instep_kernels.batch import NO_SLOT
 from instep_kernels.cache_layers import PAGE_TOKENS
-from instep_workers.kv_cache.directory import Directory
+from instep_workers.kv_cache.events import KvEvents
 from instep_workers.kv_cache.prefix_tree import Key, Node
 from instep_workers.kv_cache.storage import Storage, first_live_page, pages_for
 from instep_workers.kv_cache.table import PositionTable, Prefix
@@ -17,6 +17,8 @@ from instep_workers.kv_cache.table import PositionTable, Prefix
 
 @dataclass(frozen=True, slots=True)
 class Match:
+    """The result of a lookup."""
+
     prefix: Prefix
     """The longest prefix that every cache group can serve."""
     seen: int
@@ -26,12 +28,14 @@ class Match:
 
 
 class PrefixCache:
+    """A radix tree of cached pages and recurrent snapshots. The pools choose what to evict."""
+
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         # Its children are the roots of the namespaces.
-        self._top = Node(None, (), len(storage.windows))
+        self.tree = Node(None, (), len(storage.windows))
         self._clears = 0
-        self.directory = Directory()
+        self.events = KvEvents()
 
     def namespace(self, cache_salt: str) -> Key:
         """Tables from before a `clear` stay in their old namespace, where no later one looks."""
@@ -67,25 +71,25 @@ class PrefixCache:
         # Before the commit, which gives back pages behind a window and slots that were passed.
         self._keep_pages(table, table.step_end - table.step_end % PAGE_TOKENS)
         for length in snapshots:
-            self._keep_snapshot(table, length, table.state_writes[length])
+            self.keep_snapshot(table, length, table.state_writes[length])
         table.commit()
 
     def keep_all(self, table: PositionTable) -> None:
         """Keeps all that is committed. The table copies its last page before it writes again."""
         self._keep_pages(table, table.committed)
         if table.state != NO_SLOT:
-            self._keep_snapshot(table, table.committed, table.state)
+            self.keep_snapshot(table, table.committed, table.state)
 
     def clear(self) -> None:
         self._clears += 1
-        self.directory.clear()
+        self.events.clear()
         for pool in (self._storage.pages, self._storage.slots):
             while pool and pool.kept:
                 pool.evict()
 
     def _root(self, table: PositionTable) -> Node:
-        if (root := self._top.children.get(table.namespace)) is None:
-            root = self._top.add_child(table.namespace)
+        if (root := self.tree.children.get(table.namespace)) is None:
+            root = self.tree.add_child(table.namespace)
             if table.namespace[0] == self._clears:
                 root.name = table.namespace[-1]
         return root
@@ -93,7 +97,7 @@ class PrefixCache:
     def _walk(self, table: PositionTable, limit: int) -> tuple[list[Node], int]:
         items = table.items
         path: list[Node] = []
-        if (node := self._top.children.get(table.namespace)) is None:
+        if (node := self.tree.children.get(table.namespace)) is None:
             return path, 0
         for start in range(0, limit, PAGE_TOKENS):
             key = tuple(items[start : min(start + PAGE_TOKENS, limit)])
@@ -156,7 +160,7 @@ class PrefixCache:
                         self._storage.pages.keep(own, partial(self._lose_page, node, group))
                 elif whole:
                     table.share_page(group, index, kept)
-            if whole and not self._storage.slots and self.directory.lacks(node):
+            if whole and not self._storage.slots and self.events.lacks(node):
                 self._list_if_stored(path)
             if index == pages_for(length) - 1:
                 self._prune(node)
@@ -164,7 +168,7 @@ class PrefixCache:
     def _list_if_stored(self, path: list[Node]) -> None:
         length = len(path) * PAGE_TOKENS
         if self._stored_length(path, length) == length:
-            self.directory.add(path[-1])
+            self.events.add(path[-1])
 
     def _child_for(self, parent: Node, key: Key) -> Node | None:
         """The node for `key`, or None if a longer one covers it."""
@@ -181,7 +185,7 @@ class PrefixCache:
                 other.remove()
         return parent.add_child(key)
 
-    def _keep_snapshot(self, table: PositionTable, length: int, slot: int) -> None:
+    def keep_snapshot(self, table: PositionTable, length: int, slot: int) -> None:
         slots, path = self._storage.slots, self._path_of(table)
         assert slots is not None
         if slots.is_kept(slot) or len(path) < (length - 1) // PAGE_TOKENS:
@@ -189,7 +193,7 @@ class PrefixCache:
         node, key = self._snapshot_place(path, table, length)
         if key not in node.snapshots:
             node.snapshots[key] = slot
-            self.directory.add(node)
+            self.events.add(node)
             slots.keep(slot, partial(self._lose_snapshot, node, key))
             if slots.kept > self._storage.max_snapshots:
                 slots.evict()
@@ -197,12 +201,12 @@ class PrefixCache:
     def _lose_page(self, node: Node, group: int) -> None:
         node.pages[group] = NO_SLOT
         if not self._storage.slots:
-            self.directory.remove_readers(node, group, self._storage.windows[group])
+            self.events.remove_readers(node, group, self._storage.windows[group])
         self._prune(node)
 
     def _lose_snapshot(self, node: Node, key: Key) -> None:
         del node.snapshots[key]
-        self.directory.remove(node)
+        self.events.remove(node)
         self._prune(node)
 
     def _prune(self, node: Node) -> None:
@@ -215,5 +219,5 @@ class PrefixCache:
                 for key in (node.key[:length] for length in range(1, len(node.key) + 1)):
                     if key in parent.snapshots and not parent.covers(key):
                         slots.forget(parent.snapshots.pop(key))
-                        self.directory.remove(parent)
+                        self.events.remove(parent)
             node = parent

@@ -15,9 +15,10 @@ def common_length(a: Sequence[int], b: Sequence[int]) -> int:
 
 
 class Node:
-    """Children are found by their items themselves, so there is no hash to collide.
+    """Up to a page of items, with the page that stores them in each cache group.
 
-    No child's key is a prefix of a sibling's, and a key shorter than a page is a leaf.
+    Children are keyed by the items themselves, so there is no hash to collide. No child's key is a
+    prefix of a sibling's, and a key shorter than a page is a leaf.
     """
 
     __slots__ = ("_sorted_keys", "children", "depth", "key", "name", "pages", "parent", "snapshots")
@@ -29,7 +30,7 @@ class Node:
         self.depth: int = parent.depth + 1 if parent else -1
         """In pages, from its namespace's root."""
         self.name: int | None = None
-        """What routers call the prefix that ends here. None if no new request can reach it."""
+        """The prefix hash that routers look for. None if no new request can reach this node."""
         if parent and parent.name is not None:
             self.name = longer_name(parent.name, key)
         self.pages = [NO_SLOT] * groups

@@ -1,4 +1,4 @@
-"""What a worker on a GPU runs before it serves."""
+"""Describes a profile run, which measures the memory of a step before the cache is sized."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

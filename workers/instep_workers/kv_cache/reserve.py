@@ -1,4 +1,4 @@
-"""Gives a planned cache its memory."""
+"""Allocates a KV cache's device memory and its pools."""
 
 from instep_kernels.cache_layers import CacheMemory
 from instep_kernels.ops import Backend

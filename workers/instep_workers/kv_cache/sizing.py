@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from instep_core.config import MAX_DRAFT_TOKENS, EngineConfig
+from instep_core.config import DEFAULT_MAX_RUNNING, MAX_DRAFT_TOKENS, EngineConfig
 from instep_core.errors import ConfigError
 from instep_kernels.cache_layers import PAGE_TOKENS
 from instep_workers.kv_cache.layout import CacheLayout
@@ -17,6 +17,8 @@ _MIB = 2**20
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CacheSize:
+    """How many pages and slots a cache has, and the limits that follow from them."""
+
     pages: int
     tokens: int
     max_context: int
@@ -69,7 +71,9 @@ def size_cache(
     tokens = config.cache_tokens
     if tokens is None:
         affordable = (budget - slot_bytes) // (groups * layout.page_bytes) - 1
-        tokens = max(min(affordable * PAGE_TOKENS, config.max_running * context), PAGE_TOKENS)
+        # A small batch does not shrink the cache: its idle pages hold prefixes.
+        useful = max(config.max_running, DEFAULT_MAX_RUNNING) * context
+        tokens = max(min(affordable * PAGE_TOKENS, useful), PAGE_TOKENS)
     # One more page for each group, so that a sequence that fills the cache can copy its last one.
     pages = groups * (pages_for(tokens) + 1)
     needed = pages * layout.page_bytes + slot_bytes

@@ -1,4 +1,4 @@
-"""What position tables and the prefix cache draw on."""
+"""The pools of pages and recurrent slots, and arithmetic on pages."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,6 +29,8 @@ def peak_pages(windows: tuple[int | None, ...], length: int, step_tokens: int) -
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Storage:
+    """The pools that position tables and the prefix cache allocate from."""
+
     windows: tuple[int | None, ...]
     """One for each cache group."""
     pages: Pool

@@ -1,4 +1,4 @@
-"""The one owner of a sequence's positions."""
+"""The position table: a sequence's tokens and its block table, which only it may change."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from instep_workers.kv_cache.storage import Storage, first_live_page, pages_for
 
 @dataclass(frozen=True, slots=True)
 class Prefix:
-    """Computed items that a table can start from. It holds nothing, so use it at once."""
+    """Computed items that a table can start from. It holds no references: use it at once."""
 
     length: int
     pages: Sequence[Sequence[int]]
@@ -22,6 +22,7 @@ class Prefix:
 class PositionTable:
     """A sequence's items, how many are computed, and where the results are stored.
 
+    An item is a token id, or an image's hash at each of that image's positions.
     `committed <= scheduled <= len(items)`. Other modules read the attributes and never set them.
     """
 
@@ -36,13 +37,13 @@ class PositionTable:
         self._storage = storage
         self.items = list(items)
         self.unbroken = list(unbroken)
-        """Runs of items that see one another, so that no step or cached prefix ends inside one."""
+        """Runs with bidirectional attention (images). No step or cached prefix ends inside one."""
         self.namespace = namespace
         """Tables share cached prefixes only within one."""
         self.drafted = 0
-        """How many of the last items are proposals that the scheduled step will check."""
+        """How many of the last items are draft tokens that the scheduled step will verify."""
         self.pending: int | None = None
-        """If the last item stands for a token that a running step is picking: that step's draw."""
+        """If a running step is still sampling the last item: its index in that step's samples."""
         self.committed = 0
         self.scheduled = 0
         self._later_steps: list[int] = []
@@ -54,7 +55,7 @@ class PositionTable:
         self.state_writes: dict[int, int] = {}
         """The slots that scheduled steps write, by how many items each will cover."""
         self.kept_path: list[Node] = []
-        """The prefix cache's bookmark: its node for each whole page that it has seen."""
+        """The prefix cache's node for each whole page that it has seen, to save walking again."""
         self._hashed = 0
         self._hash = 0
         """`items_hash` of the first `_hashed` items."""
@@ -103,10 +104,11 @@ class PositionTable:
         self.items[self.known :] = items
         self.pending = None
 
-    def append_pending(self, draw: int) -> None:
+    def append_pending(self, sample_index: int) -> None:
+        """Appends a placeholder for a token that a running step is still sampling."""
         assert self.committed < self.scheduled == self.known == len(self.items)
         self.append([0])
-        self.pending = draw
+        self.pending = sample_index
 
     def start_from(self, prefix: Prefix) -> None:
         """Shares what was computed elsewhere for this table's first items."""
@@ -121,63 +123,51 @@ class PositionTable:
             self._storage.slots.hold(self.state)
         self.committed = self.scheduled = prefix.length
 
-    def fork(self) -> "PositionTable":
-        """A table with the same items that shares the committed pages."""
-        assert self.scheduled == self.committed
-        twin = PositionTable(
-            self._storage, self.items, unbroken=self.unbroken, namespace=self.namespace
-        )
-        twin.start_from(Prefix(self.committed, self.pages, self.state))
-        return twin
-
     def pages_wanted(self, count: int) -> int:
         """How many pages `schedule(count)` takes from the pool."""
         fresh = pages_for(self.scheduled + count) - pages_for(self.scheduled)
         return fresh * len(self.pages) + len(self._groups_with_shared_tail())
 
-    def schedule(self, count: int, snapshots: Sequence[int] = ()) -> None:
+    def schedule(self, count: int, snapshots: Sequence[int] = ()) -> bool:
         """Finds private storage for the next `count` items, as one more step.
 
-        Recurrent state is also saved at each length in `snapshots`.
+        Recurrent state is saved at the step's end, and at each length in `snapshots`, which rise
+        and lie before it. Returns False, and changes nothing, if the pools have no room.
         """
-        assert not self.drafted and 0 < count <= self.unscheduled
-        if self.scheduled > self.committed:
-            self._later_steps.append(self.scheduled)
-        pool = self._storage.pages
-        for group in self._groups_with_shared_tail():
-            shared, group[-1] = group[-1], pool.allocate()
-            self._storage.copy_page(shared, group[-1])
-            pool.release(shared)
-        self._extend(count, snapshots)
-
-    def schedule_in_place(self) -> bool:
-        """Like `schedule(1)` but quicker, if the item fits in pages that are private already."""
-        start, storage = self.scheduled, self._storage
-        if start % PAGE_TOKENS == 0 or (storage.slots and not storage.slots.available):
+        start, pool, slots = self.scheduled, self._storage.pages, self._storage.slots
+        assert not self.drafted and 0 < count <= len(self.items) - start
+        if slots and slots.available <= len(snapshots):
             return False
+        # Most decoding steps write to a last page that is private already.
+        in_place = count <= -start % PAGE_TOKENS
         for group in self.pages:
-            if not storage.pages.is_private(group[-1]):
-                return False
+            in_place = in_place and pool.is_private(group[-1])
+        if not (in_place or self._allocate_pages(count)):
+            return False
         if start > self.committed:
             self._later_steps.append(start)
-        self.scheduled = start + 1
-        if storage.slots:
-            self.state_writes[start + 1] = storage.slots.allocate()
+        self.scheduled = start + count
+        if slots:
+            for length in snapshots:
+                self.state_writes[length] = slots.allocate()
+            self.state_writes[self.scheduled] = slots.allocate()
         return True
 
     def schedule_draft(self, token: int) -> bool:
-        """Adds a proposal to the end of the scheduled step, if there is room for it."""
+        """Adds a draft token to the end of the scheduled step, if there is room for it."""
         assert self.committed < self.scheduled == len(self.items)
         slots = self._storage.slots
-        if self.pages_wanted(1) > self._storage.pages.available or (slots and not slots.available):
+        if (slots and not slots.available) or not self._allocate_pages(1):
             return False
         self.items.append(token)
         self.drafted += 1
-        self._extend(1)
+        self.scheduled += 1
+        if slots:
+            self.state_writes[self.scheduled] = slots.allocate()
         return True
 
     def reject_drafts(self, count: int) -> None:
-        """Takes the last proposals out of the step. Its state before each of them was saved."""
+        """Takes the last draft tokens out of the step. Its state before each of them was saved."""
         assert 0 <= count <= self.drafted
         self.drafted -= count
         self._drop_items(len(self.items) - count)
@@ -204,28 +194,13 @@ class PositionTable:
         self._later_steps.clear()
         self.append(())
 
-    def truncate(self, length: int) -> None:
-        """Drops the items from `length` on, and all of an unbroken run that reaches past it.
-
-        If a view cannot go back that far, everything is to be computed again; the prefix cache
-        may then give the table a head start.
-        """
-        self.abort()
-        if run := self.run_around(length):
-            length = run.start
-        self._drop_items(length)
-        self.unbroken = [run for run in self.unbroken if run.stop <= length]
-        if length < self.committed:
-            if self._can_go_back_to(length):
-                self._keep_computed(length)
-            else:
-                self.release()
-
     def release(self) -> None:
         """Gives back all storage. The items stay."""
         self.abort()
         self._replace_state(NO_SLOT)
-        self._keep_computed(0)
+        self._unschedule(0)
+        self.committed = 0
+        self.kept_path.clear()
 
     def share_page(self, group: int, index: int, page: int) -> None:
         """Swaps a finished page for one with the same contents, so that one copy is stored."""
@@ -243,20 +218,19 @@ class PositionTable:
             return []
         return [group for group in self.pages if not self._storage.pages.is_private(group[-1])]
 
-    def _can_go_back_to(self, length: int) -> bool:
-        return self.state == NO_SLOT and all(
-            NO_SLOT not in group[first_live_page(length, window) : pages_for(length)]
-            for group, window in zip(self.pages, self._storage.windows, strict=True)
-        )
-
-    def _extend(self, count: int, snapshots: Sequence[int] = ()) -> None:
-        self.scheduled += count
+    def _allocate_pages(self, count: int) -> bool:
+        """Gives the next `count` items private pages, copying a shared last page first."""
+        pool = self._storage.pages
+        if self.pages_wanted(count) > pool.available:
+            return False
+        for group in self._groups_with_shared_tail():
+            shared, group[-1] = group[-1], pool.allocate()
+            self._storage.copy_page(shared, group[-1])
+            pool.release(shared)
         for group in self.pages:
-            while len(group) < pages_for(self.scheduled):
-                group.append(self._storage.pages.allocate())
-        if slots := self._storage.slots:
-            for length in sorted({*snapshots, self.scheduled}):
-                self.state_writes[length] = slots.allocate()
+            while len(group) < pages_for(self.scheduled + count):
+                group.append(pool.allocate())
+        return True
 
     def _unschedule(self, length: int) -> None:
         self._release_state_writes(range(length + 1, self.scheduled + 1))
@@ -266,11 +240,6 @@ class PositionTable:
                 if (page := group.pop()) != NO_SLOT:
                     self._storage.pages.release(page)
         self.scheduled = length
-
-    def _keep_computed(self, length: int) -> None:
-        self._unschedule(length)
-        self.committed = length
-        del self.kept_path[length // PAGE_TOKENS :]
 
     def _replace_state(self, slot: int) -> None:
         if self._storage.slots and self.state != NO_SLOT:

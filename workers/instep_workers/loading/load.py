@@ -1,4 +1,4 @@
-"""Finds a model's files and builds it, or one rank's share of it, on a back end."""
+"""Finds a model's files, checks that it fits, and loads it onto a back end."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -15,10 +15,10 @@ from instep_kernels.quantization.blocks import BLOCK_KINDS
 from instep_workers.hardware import devices, host
 from instep_workers.layers.decoder import Decoder
 from instep_workers.loading.footprint import check_fits, loaded_bytes, log_conversions
-from instep_workers.loading.source import Source
+from instep_workers.loading.source import ModelSource
 from instep_workers.models.registry import check_supported
-from instep_workers.parallel.ranks import ALONE, Ranks
-from instep_workers.parallel.share import Share
+from instep_workers.sharding.ranks import ALONE, Ranks
+from instep_workers.sharding.shard import Shard
 
 # Saving a model again, or elsewhere, changes these and no answer.
 _INCIDENTAL_KEYS = ("_name_or_path", "transformers_version")
@@ -26,6 +26,8 @@ _INCIDENTAL_KEYS = ("_name_or_path", "transformers_version")
 
 @dataclass(frozen=True, slots=True)
 class LoadedModel:
+    """A model on a back end, with the cache layers that it needs."""
+
     model: Decoder
     cache_layers: Sequence[KvLayer | StateLayer]
     """Those of this rank."""
@@ -40,55 +42,56 @@ def find_model(config: EngineConfig) -> ModelFiles:
 
 def load_model(config: EngineConfig, backend: Backend, ranks: Ranks = ALONE) -> LoadedModel:
     files = find_model(config)
-    source, share = Source(files, config), ranks.share
+    source, shard = ModelSource(files, config), ranks.shard
     _check_room(source, config, backend, ranks)
-    if share.leads:
+    if shard.leads:
         log_conversions(source.tensors, config, backend.block_kinds)
     total = len(source.tensors)
     # `disable=False` would override TQDM_DISABLE.
-    quiet: dict[str, Any] = {} if share.leads else {"disable": True}
+    quiet: dict[str, Any] = {} if shard.leads else {"disable": True}
     with tqdm(total=total, desc="Loading weights", unit=" tensors", **quiet) as bar:
-        model, assembly = source.build(share, backend, bar.update)
+        model, state = source.build(shard, backend, bar.update)
         bar.total = bar.n  # The model may have left out some on purpose.
     # One list for each slice, whatever the stages: where the layers are changes no bits.
-    slices: list[dict[str, str]] = [{} for _ in range(share.parts)]
-    for part, checksums in ranks.compare((share.part, assembly.checksums)):
-        slices[part] |= checksums
+    slices: list[dict[str, str]] = [{} for _ in range(shard.tp_size)]
+    for tp_rank, checksums in ranks.all_gather_object((shard.tp_rank, state.checksums)):
+        slices[tp_rank] |= checksums
     identity = {
         "config": {k: v for k, v in files.config.items() if k not in _INCIDENTAL_KEYS},
         "images": files.preprocessor_config,
         "tensors": slices,
         "precision": config.quantize or config.dtype,
     }
-    return LoadedModel(model, assembly.cache_layers, identity, files)
+    return LoadedModel(model, state.cache_layers, identity, files)
 
 
 def check_layout(files: ModelFiles, config: EngineConfig) -> None:
     """Refuses ranks that the model cannot be divided among. It reads no matrix."""
-    Source(files, config).weights(Share.of(config, 0))
+    ModelSource(files, config).weights(Shard.of(config, 0))
 
 
 def check_workers_fit(files: ModelFiles, config: EngineConfig) -> None:
-    """For before any worker starts: loading together, each would count all free memory its own."""
-    weights = sum(_each_rank(Source(files, config), config), Counter[str]())
+    """Checks memory before any worker starts: loading together, each would count all that is
+    free."""
+    weights = sum(_each_rank(ModelSource(files, config), config), Counter[str]())
     if devices.resolve_device(config.device) == "cpu":
         check_fits(weights, config, BLOCK_KINDS, host.free_memory(), config.host_workers)
 
 
-def _each_rank(source: Source, config: EngineConfig) -> list[Counter[str]]:
-    return [source.weights(Share.of(config, rank)) for rank in range(config.ranks)]
+def _each_rank(source: ModelSource, config: EngineConfig) -> list[Counter[str]]:
+    return [source.weights(Shard.of(config, rank)) for rank in range(config.ranks)]
 
 
-def _check_room(source: Source, config: EngineConfig, backend: Backend, ranks: Ranks) -> None:
-    own, kernels = source.weights(ranks.share), backend.block_kinds
+def _check_room(source: ModelSource, config: EngineConfig, backend: Backend, ranks: Ranks) -> None:
+    own, kernels = source.weights(ranks.shard), backend.block_kinds
 
     def most_bytes(settings: EngineConfig) -> float:
-        shares = [own] if settings is config else _each_rank(source, settings)
-        return max(loaded_bytes(weights, settings, kernels) for weights in shares)
+        shards = [own] if settings is config else _each_rank(source, settings)
+        return max(loaded_bytes(weights, settings, kernels) for weights in shards)
 
-    # Taken before the ranks meet, since they then begin to fill it.
+    # Measured before the all-gather, after which the ranks begin to fill it.
     free_bytes = host.free_memory()
-    together = sum(ranks.compare_on_host(own), Counter[str]())
+    together = sum(ranks.all_gather_on_host(own), Counter[str]())
     if devices.on_gpu(backend):
         devices.check_fits_gpu(backend, config, most_bytes)
     else:

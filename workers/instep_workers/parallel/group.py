@@ -1,4 +1,5 @@
-"""The ranks of one worker. Rank 0 gives orders, and the loss of any rank ends them all."""
+"""The process group of one worker. Rank 0 sends commands, and the loss of any rank ends them
+all."""
 
 import re
 import threading
@@ -15,22 +16,22 @@ from instep_core.runtime.timers import AwakeClock
 from instep_kernels.gpu.device import Gpu
 from instep_workers.fingerprint import source_digest
 from instep_workers.parallel.channel import Channel
-from instep_workers.parallel.peers import Peers, reach_store, serve_store
-from instep_workers.parallel.ranks import Ranks
+from instep_workers.parallel.communicator import Communicator, reach_store, serve_store
 from instep_workers.parallel.rendezvous import Rendezvous, call_leader
-from instep_workers.parallel.share import Share
 from instep_workers.parallel.spawn import LocalRanks
+from instep_workers.sharding.ranks import Ranks
+from instep_workers.sharding.shard import Shard
 
 _T = TypeVar("_T")
-# A broken transfer and the news of why it broke come by different lines.
-_NEWS_SECONDS = 2.0
+# A failed transfer waits this long for its cause, which comes over the control channel.
+_CAUSE_SECONDS = 2.0
 _POLL_SECONDS = 0.2
 _LONGEST_ACCEPT_SECONDS = 15.0
 _PROGRESS_SECONDS = 0.2
 
 
 @dataclass(frozen=True, slots=True)
-class _Farewell:
+class _Shutdown:
     error: InstepError
 
 
@@ -44,15 +45,17 @@ class ClosedError(DeviceFaultError):
     """Rank 0 has closed the worker."""
 
 
-class Member(Ranks):
-    peers: Peers | None = None
+class GroupMember(Ranks):
+    """One rank of a multi-process worker: its control channels, communicator and failure state."""
+
+    communicator: Communicator | None = None
     _store: object = None
 
     def __init__(self, config: EngineConfig, rank: int) -> None:
-        self.rank, self.share = rank, Share.of(config, rank)
-        # Ranks exchange private types, so they need the very same source.
+        self.rank, self.shard = rank, Shard.of(config, rank)
+        # Ranks send one another private types, so they need the very same source.
         build = source_digest("instep_workers") + source_digest("instep_kernels")
-        self._terms = f"{build}/{config.tensor_parallel}x{config.pipeline_parallel}"
+        self._handshake = f"{build}/{config.tensor_parallel}x{config.pipeline_parallel}"
         self._channels: dict[int, Channel] = {}
         self._inboxes: dict[int, SimpleQueue[object]] = {}
         self._error: InstepError | None = None
@@ -63,43 +66,43 @@ class Member(Ranks):
 
     def connect(self, gpu: Gpu, step_timeout: float | None = None) -> None:
         store = serve_store(self.hosts[0]) if self.rank == 0 else None
-        told = self.compare((gpu.device.type, store and store.port, step_timeout))
+        told = self.all_gather_object((gpu.device.type, store and store.port, step_timeout))
         if len({kind for kind, _, _ in told}) > 1:
             raise ConfigError("Some ranks have a GPU and some have none. Name one --device.")
         _, port, timeout = told[0]
         assert port and timeout, "rank 0 knows both"
         store = store or reach_store(self.hosts[0], port)
-        with self.in_step():
-            self.peers = Peers(store, self.share, self.hosts[self.rank], gpu, timeout)
+        with self.in_lockstep():
+            self.communicator = Communicator(store, self.shard, self.hosts[self.rank], gpu, timeout)
         self._store = store
-        if self.share.parts > 1:
-            self.share = replace(self.share, peers=self.peers)
+        if self.shard.tp_size > 1:
+            self.shard = replace(self.shard, tp_group=self.communicator)
 
     def check(self) -> None:
         if self._error:
             raise self._error
 
     @contextmanager
-    def in_step(self) -> Iterator[None]:
-        """Surrounds work that ranks do together. After a failure there, they are out of step."""
+    def in_lockstep(self) -> Iterator[None]:
+        """Surrounds work that ranks do together. A failure inside it ends the whole group."""
         self.check()
         try:
             yield
         except Exception as error:
             # A transfer that the traceback kept would hold the connections open after `close`.
             traceback.clear_frames(error.__traceback__)
-            self._ended.wait(_NEWS_SECONDS)
+            self._ended.wait(_CAUSE_SECONDS)
             self._end(self._fault_from(error))
             assert self._error is not None
             raise self._error from error
 
     def close(self, cause: BaseException | None = None) -> None:
-        """Tells the others why."""
+        """Ends the group, and sends the other ranks the cause."""
         if isinstance(cause, ConfigError):
             self._end(cause)
         self._end(self._fault_from(cause) if cause else ClosedError("The worker was closed."))
-        if self.peers:
-            self.peers.close()
+        if self.communicator:
+            self.communicator.close()
         self._store = None
         for channel in self._channels.values():
             channel.close()
@@ -118,7 +121,7 @@ class Member(Ranks):
         def deliver(message: object) -> None:
             if message is None:
                 self._end(DeviceFaultError(f"{self._name(rank)} was lost, and its worker with it."))
-            elif isinstance(message, _Farewell):
+            elif isinstance(message, _Shutdown):
                 self._end(message.error)
             elif isinstance(message, _Progress):
                 self.others_ops_run += message.ops_run
@@ -143,16 +146,18 @@ class Member(Ranks):
         for inbox in self._inboxes.values():
             inbox.put(None)
         self._on_end(error)
-        if self.peers:
-            self.peers.abort()
+        if self.communicator:
+            self.communicator.abort()
         for channel in self._channels.values():
-            channel.hang_up(_Farewell(error))
+            channel.hang_up(_Shutdown(error))
 
     def _on_end(self, error: InstepError) -> None:
         return
 
 
-class Leader(Member):
+class Leader(GroupMember):
+    """Rank 0, which has a channel to every other rank."""
+
     def __init__(
         self, config: EngineConfig, on_lost: Callable[[DeviceFaultError], None] | None
     ) -> None:
@@ -176,12 +181,12 @@ class Leader(Member):
                 )
             if (channel := rendezvous.accept(_POLL_SECONDS)) is None:
                 continue
-            rank, host, terms = cast(tuple[int, str, str], channel.receive() or (0, "", ""))
+            rank, host, handshake = cast(tuple[int, str, str], channel.receive() or (0, "", ""))
             if rank not in missing:
                 channel.close()
                 raise DeviceFaultError(f"A rank was lost as it joined, or came twice ({rank}).")
             self._channels[rank], self._inboxes[rank], hosts[rank] = channel, SimpleQueue(), host
-            if terms != self._terms:
+            if handshake != self._handshake:
                 raise ConfigError(
                     f"Rank {rank} (on {host}) has another version of instep, or another layout, "
                     "than rank 0. Install the same version on every machine."
@@ -191,7 +196,7 @@ class Leader(Member):
             self.send(rank, self.hosts)
             self._listen(rank)
 
-    def compare(self, value: _T) -> list[_T]:
+    def all_gather_object(self, value: _T) -> list[_T]:
         values = [value, *(cast(tuple[_T], self._receive(r))[0] for r in sorted(self._channels))]
         for rank in self._channels:
             self.send(rank, values)
@@ -215,14 +220,16 @@ class Leader(Member):
             self._on_lost(error)
 
 
-class Follower(Member):
+class Follower(GroupMember):
+    """Any rank but 0, with one channel to the leader."""
+
     def join(self, address: str, host: str) -> None:
         self._channels[0], self._inboxes[0] = call_leader(address), SimpleQueue()
-        self._channels[0].send((self.rank, host, self._terms))
+        self._channels[0].send((self.rank, host, self._handshake))
         self._listen(0)
         self.hosts = cast(tuple[str, ...], self.receive())
 
-    def compare(self, value: _T) -> list[_T]:
+    def all_gather_object(self, value: _T) -> list[_T]:
         self._channels[0].send((value,))
         return cast(list[_T], self.receive())
 

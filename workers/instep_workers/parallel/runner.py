@@ -15,41 +15,46 @@ from instep_workers.engine.image_encoder import ImageEncoder
 from instep_workers.engine.model_runner import Runner, build_batch
 from instep_workers.engine.plan import StepPlan
 from instep_workers.parallel.group import Leader
-from instep_workers.parallel.stage import Copy, Stage, Step
+from instep_workers.parallel.stage import CopyPage, RunStep, Stage
 
 
 class GroupRunner(Runner):
-    """The other ranks get each order at once. Rank 0 is on the last stage, and keeps its own until
-    the picks are wanted, so that it can first start more steps for the earlier stages."""
+    """The model runner of a worker with several ranks.
+
+    The other ranks get each command at once. Rank 0 is on the last stage, and defers its own until
+    the tokens are wanted, so that it can first start more steps for the earlier stages.
+    """
 
     def __init__(
         self, backend: Backend, leader: Leader, stage: Stage, encoder: ImageEncoder | None
     ) -> None:
         self._backend, self._leader, self._stage = backend, leader, stage
-        self._orders: deque[Step | Copy] = deque()
+        self._commands: deque[RunStep | CopyPage] = deque()
         self.encoder = encoder
-        self.steps_in_flight = leader.share.stages
+        self.steps_in_flight = leader.shard.stages
 
-    def run(self, plan: StepPlan, draws: list[SampleRequest]) -> list[SampledToken]:
-        return self.start(plan, draws)()
+    def run(self, plan: StepPlan, requests: list[SampleRequest]) -> list[SampledToken]:
+        return self.start(plan, requests)()
 
-    def start(self, plan: StepPlan, draws: list[SampleRequest]) -> Callable[[], list[SampledToken]]:
+    def start(
+        self, plan: StepPlan, requests: list[SampleRequest]
+    ) -> Callable[[], list[SampledToken]]:
         leader, batch = self._leader, build_batch(plan, self.encoder)
         bare = replace(
             batch, image_rows=batch.image_rows[:0], image_embeddings=batch.image_embeddings[:0]
         )
         # The first stage has the last ranks, and the others wait for it.
         for rank in reversed(range(1, len(leader.hosts))):
-            embeds = rank >= len(leader.hosts) - leader.share.parts
-            leader.send(rank, Step(batch if embeds else bare))
-        self._orders.append(Step(batch))
-        return partial(self._finish, draws)
+            embeds = rank >= len(leader.hosts) - leader.shard.tp_size
+            leader.send(rank, RunStep(batch if embeds else bare))
+        self._commands.append(RunStep(batch))
+        return partial(self._finish, requests)
 
     def copy_page(self, source: int, destination: int) -> None:
-        order = Copy(source, destination)
+        command = CopyPage(source, destination)
         for rank in range(1, len(self._leader.hosts)):
-            self._leader.send(rank, order)
-        self._orders.append(order)
+            self._leader.send(rank, command)
+        self._commands.append(command)
         self._make_copies()
 
     def compile_head(self, forward: Forward, memory: CacheMemory) -> Program:
@@ -57,15 +62,15 @@ class GroupRunner(Runner):
         programs, leader = self._stage.head_programs, self._leader
         index = len(programs)
         programs.append(self._backend.compile(forward, memory))
-        if leader.share.parts == 1:
+        if leader.shard.tp_size == 1:
             return programs[index]
 
         def run(batch: Batch) -> Sequence[torch.Tensor]:
             inputs = (x.cpu().numpy() if isinstance(x, torch.Tensor) else x for x in batch.inputs)
-            order = Step(replace(batch, inputs=tuple(inputs)), index)
-            for rank in range(1, leader.share.parts):
-                leader.send(rank, order)
-            return self._obey(order)
+            command = RunStep(replace(batch, inputs=tuple(inputs)), index)
+            for rank in range(1, leader.shard.tp_size):
+                leader.send(rank, command)
+            return self._execute(command)
 
         return run
 
@@ -75,20 +80,20 @@ class GroupRunner(Runner):
     def close(self) -> None:
         self._leader.close()
 
-    def _finish(self, draws: list[SampleRequest]) -> list[SampledToken]:
-        logits = self._obey(self._orders.popleft())[0]
+    def _finish(self, requests: list[SampleRequest]) -> list[SampledToken]:
+        logits = self._execute(self._commands.popleft())[0]
         self._make_copies()
-        picks = self._backend.sample(logits, draws) if draws else []
+        sampled = self._backend.sample(logits, requests) if requests else []
         # A GPU finishes a step whose transfers were aborted, with whatever was in their buffers.
         self._leader.check()
-        return picks
+        return sampled
 
     def _make_copies(self) -> None:
-        """Those that no unfinished step comes before."""
-        while self._orders and isinstance(self._orders[0], Copy):
-            self._obey(self._orders.popleft())
+        """Runs the queued page copies that no unfinished step comes before."""
+        while self._commands and isinstance(self._commands[0], CopyPage):
+            self._execute(self._commands.popleft())
 
-    def _obey(self, order: Step | Copy) -> Sequence[torch.Tensor]:
-        assert self._leader.peers is not None
-        with self._leader.in_step():
-            return self._stage.obey(order, self._leader.peers)
+    def _execute(self, command: RunStep | CopyPage) -> Sequence[torch.Tensor]:
+        assert self._leader.communicator is not None
+        with self._leader.in_lockstep():
+            return self._stage.execute(command, self._leader.communicator)

@@ -4,19 +4,19 @@ import os
 import pickle
 import subprocess
 import sys
-import threading
 
 from instep_core.config import EngineConfig
-from instep_core.errors import DeviceFaultError, InstepError
-from instep_workers.parallel.rendezvous import LOOPBACK
+from instep_core.errors import DeviceFaultError
 
 _EXIT_SECONDS = 5.0
 
 
 class LocalRanks:
-    def __init__(self, config: EngineConfig, address: str) -> None:
+    """The child processes of ranks 1 and up."""
+
+    def __init__(self, config: EngineConfig, address: str, main_module: str) -> None:
         # Unlike multiprocessing, this never runs the caller's script again.
-        command = [sys.executable, "-P", "-m", __name__]
+        command = [sys.executable, "-P", "-m", main_module]
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         self.processes: list[subprocess.Popen[bytes]] = []
         for rank in range(1, config.ranks):
@@ -47,28 +47,3 @@ class LocalRanks:
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
-
-
-def _leave_with_parent() -> None:
-    """The pipe ends however the parent does."""
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(0)
-
-
-def _main() -> None:
-    config, rank, address = pickle.load(sys.stdin.buffer)
-    threading.Thread(target=_leave_with_parent, daemon=True).start()
-    import torch
-
-    from instep_workers.startup.build import follow
-
-    if config.device == "cuda":
-        torch.cuda.set_device(rank)
-    try:
-        follow(config, rank, address, LOOPBACK)
-    except InstepError:
-        sys.exit(1)  # Rank 0 reports it.
-
-
-if __name__ == "__main__":
-    _main()

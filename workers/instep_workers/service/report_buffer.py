@@ -1,4 +1,4 @@
-"""What one router has not heard yet, and when it should."""
+"""Batches a worker's output for one router into reports."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -14,6 +14,8 @@ LOAD_SECONDS = 0.25
 
 
 class ReportBuffer:
+    """One link's unsent progress, acks and KV events, and when they are due."""
+
     def __init__(self, now: float, listed: Iterable[int]) -> None:
         self.due = now
         """When the next report should leave."""
@@ -21,6 +23,7 @@ class ReportBuffer:
         self.unread = 0
         """Entries of progress, and replies."""
         self.jobs = 0
+        """How many jobs this link owns. `charge` is the sum of their `Job.charge`."""
         self.charge = 0
         self._progress: dict[str, list[Progress]] = {}
         self._replies: list[Ack] = []
@@ -29,12 +32,14 @@ class ReportBuffer:
     def add_progress(self, progress: Progress) -> None:
         self._progress.setdefault(progress.id, []).append(progress)
         self.unread += 1
-        self.hasten(0.0 if progress.started or progress.finish or progress.error else JOIN_SECONDS)
+        self.due_within(
+            0.0 if progress.started or progress.finish or progress.error else JOIN_SECONDS
+        )
 
     def add_reply(self, reply: Ack) -> None:
         self._replies.append(reply)
         self.unread += 1
-        self.hasten(0.0)
+        self.due_within(0.0)
 
     def add_changes(self, changes: Mapping[int, bool]) -> None:
         # Opposite changes cancel, so there are never more than two caches' worth.
@@ -42,7 +47,7 @@ class ReportBuffer:
             if self._changes.pop(name, None) is None:
                 self._changes[name] = listed
 
-    def hasten(self, seconds: float) -> None:
+    def due_within(self, seconds: float) -> None:
         """The next report leaves at most this long after the last."""
         self.due = min(self.due, self.last_taken + seconds)
 

@@ -1,8 +1,8 @@
-"""Measures what drafting costs and how often it pays."""
+"""The cost model of speculative decoding: step times and acceptance rates, measured online."""
 
 _SMOOTHING = 0.1
-# What a drafter is assumed to reach until it is measured, and how many guesses that is worth.
-_HOPED_CHANCE = 0.7
+# The acceptance rate assumed until it is measured, and how many drafts that is worth.
+_PRIOR_CHANCE = 0.7
 _PRIOR_TRIES = 4
 
 
@@ -43,7 +43,7 @@ class CostCurve:
 
 
 class Acceptance:
-    """How confident a drafter's guesses were, and how often each confidence was right."""
+    """A drafter's acceptance rate at each level of confidence, as a moving average."""
 
     _LEVELS = 8
 
@@ -57,7 +57,7 @@ class Acceptance:
         return min(int(confidence * self._LEVELS), self._LEVELS - 1)
 
     def fade(self) -> None:
-        """Steps with no guess fade the record too, so a drafter is never given up on for good."""
+        """Steps with no draft fade the record too, so a drafter is never given up on for good."""
         self._tries = [count * self._retained for count in self._tries]
         self._hits = [count * self._retained for count in self._hits]
 
@@ -73,17 +73,17 @@ class Acceptance:
         prior = self._overall.chance(confidence) if self._overall else confidence
         return (self._hits[level] + _PRIOR_TRIES * prior) / (self._tries[level] + _PRIOR_TRIES)
 
-    def expected_surplus(self, reached: float, price: float) -> float:
-        """The tokens that a guess yet to be made will gain, if it is checked only when it pays.
+    def expected_surplus(self, probability: float, price: float) -> float:
+        """The tokens that the next draft is expected to gain, if it is verified only when it pays.
 
-        `reached` is the chance that the guesses before it hold, and `price` is in tokens too.
+        `probability` is the chance that the drafts before it are accepted. `price` is in tokens.
         """
         if self._overall:
-            prior = self._overall.expected_surplus(reached, price)
+            prior = self._overall.expected_surplus(probability, price)
         else:
-            prior = max(0.0, reached * _HOPED_CHANCE - price)
+            prior = max(0.0, probability * _PRIOR_CHANCE - price)
         surplus = sum(
-            max(0.0, reached * hits - price * tries)
+            max(0.0, probability * hits - price * tries)
             for hits, tries in zip(self._hits, self._tries, strict=True)
         )
         return (surplus + _PRIOR_TRIES * prior) / (sum(self._tries) + _PRIOR_TRIES)

@@ -1,7 +1,7 @@
-"""A small model with the target's tokenizer.
+"""Drafting with a small model that has the target's tokenizer.
 
-It may lag behind the target, since it costs too much to run when its guesses are not wanted. So
-each sequence has a follower: a table whose items are only ever copied from the sequence's own,
+It may lag behind the target, since it costs too much to run when its drafts are not wanted. So
+each sequence has a mirror: a table whose items are only ever copied from the sequence's own,
 without the images, with pages and a prefix cache of its own.
 """
 
@@ -31,18 +31,22 @@ from instep_workers.speculation.drafter import (
     TargetCache,
 )
 
-_PASSIVE = Sampling(seed=0, max_tokens=0)
+_NO_SAMPLING = Sampling(seed=0, max_tokens=0)
 
 
 @dataclass(slots=True)
-class _Follower:
-    leader: Sequence
+class _Mirror:
+    """The draft model's copy of one of the target's sequences."""
+
+    target: Sequence
     own: Sequence
     copied: int
-    """How many of the leader's items it has taken."""
+    """How many of the target's items it has taken."""
 
 
 class ModelDrafter(Drafter):
+    """A draft model, with a scheduler and a KV cache of its own."""
+
     def __init__(
         self,
         program: Program,
@@ -52,39 +56,39 @@ class ModelDrafter(Drafter):
         step_tokens: int,
         vocab_size: int,
     ) -> None:
-        self._program, self._sample, self._storage = program, sample, storage
+        self._program, self._sample, self.storage = program, sample, storage
         self._max_context, self._vocab_size = size.max_context, vocab_size
         self._scheduler = Scheduler(storage, step_tokens, size.max_running, time.monotonic)
-        self._followers: dict[str, _Follower] = {}
-        self._in_step: list[_Follower] = []
+        self._mirrors: dict[str, _Mirror] = {}
+        self._in_step: list[_Mirror] = []
 
-    def guess(self, sequences: list[Sequence]) -> list[DraftToken | None]:
+    def propose(self, sequences: list[Sequence]) -> list[DraftToken | None]:
         first_round = not sequences[0].table.drafted
         spans = self._catch_up(sequences) if first_round else self._extend(sequences)
         if not spans:
             return [None] * len(sequences)
         try:
             logits = self._program(build_batch(tuple(spans)))[0]
-            ready = [self._followers[span.seq].leader for span in spans if span.outputs]
-            guesses = dict(zip(ready, self._sample(logits, ready), strict=True)) if ready else {}
+            ready = [self._mirrors[span.seq].target for span in spans if span.outputs]
+            drafts = dict(zip(ready, self._sample(logits, ready), strict=True)) if ready else {}
         except Exception:
-            # What these spans were to store cannot be trusted, so their followers start again.
+            # What these spans were to store cannot be trusted, so their mirrors start again.
             for span in spans:
                 self._drop(span.seq, keep=False)
             raise
-        return [guesses.get(sequence) for sequence in sequences]
+        return [drafts.get(sequence) for sequence in sequences]
 
     def finish_step(self) -> None:
-        for follower in self._in_step:
-            if self._followers.get(follower.own.job.id) is follower:
-                self._settle(follower)
+        for mirror in self._in_step:
+            if self._mirrors.get(mirror.own.job.id) is mirror:
+                self._settle(mirror)
         self._in_step = []
 
     def forget(self, job_id: str) -> None:
         self._drop(job_id, keep=True)
 
     def _drop(self, job_id: str, *, keep: bool) -> None:
-        self._followers.pop(job_id, None)
+        self._mirrors.pop(job_id, None)
         self._scheduler.remove(job_id, keep=keep)
 
     def _readable(self, items: list[int]) -> list[int]:
@@ -92,64 +96,66 @@ class ModelDrafter(Drafter):
 
     def _catch_up(self, sequences: list[Sequence]) -> list[Span]:
         # After a failure, the first round is asked for again, one sequence at a time.
-        for follower in self._in_step:
-            if follower.own.table.scheduled > follower.own.table.committed:
+        for mirror in self._in_step:
+            if mirror.own.table.scheduled > mirror.own.table.committed:
                 return []
         wanted = {sequence.job.id for sequence in sequences if self._copy_items(sequence)}
         spans = []
         for span in self._scheduler.plan():
-            follower = self._followers[span.seq]
-            self._in_step.append(follower)
-            if span.seq in wanted and span.end == len(follower.own.table):
+            mirror = self._mirrors[span.seq]
+            self._in_step.append(mirror)
+            if span.seq in wanted and span.end == len(mirror.own.table):
                 span = replace(span, outputs=range(span.end - 1, span.end))
             spans.append(span)
         return spans
 
-    def _copy_items(self, leader: Sequence) -> bool:
-        """Brings the follower's items up to date. False if they no longer fit its context."""
-        job_id, table = leader.job.id, leader.table
-        follower = self._followers.get(job_id)
-        items = self._readable(table.items[follower.copied if follower else 0 :])
-        if len(items) + (len(follower.own.table) if follower else 0) >= self._max_context:
+    def _copy_items(self, target: Sequence) -> bool:
+        """Brings the mirror's items up to date. False if they no longer fit its context."""
+        job_id, table = target.job.id, target.table
+        mirror = self._mirrors.get(job_id)
+        items = self._readable(table.items[mirror.copied if mirror else 0 :])
+        if len(items) + (len(mirror.own.table) if mirror else 0) >= self._max_context:
             self._drop(job_id, keep=True)
             return False
-        if follower:
-            follower.own.table.append(items)
-            follower.copied = len(table)
+        if mirror:
+            mirror.own.table.append(items)
+            mirror.copied = len(table)
         elif items:
             job = Job(
                 id=job_id,
                 prompt=tuple(items),
-                sampling=_PASSIVE,
-                message_ends=() if leader.job.images else leader.job.message_ends,
+                sampling=_NO_SAMPLING,
+                message_ends=() if target.job.images else target.job.message_ends,
             )
-            own_table = PositionTable(self._storage, items, namespace=table.namespace)
+            own_table = PositionTable(self.storage, items, namespace=table.namespace)
             own = Sequence(job, own_table, self._max_context, queued_at=0.0)
-            self._followers[job_id] = _Follower(leader, own, len(table))
+            self._mirrors[job_id] = _Mirror(target, own, len(table))
             self._scheduler.add(own)
         return True
 
     def _extend(self, sequences: list[Sequence]) -> list[Span]:
         spans = []
         for sequence in sequences:
-            follower, token = self._followers.get(sequence.job.id), sequence.table.items[-1]
-            if not follower or token >= self._vocab_size:
+            mirror, token = self._mirrors.get(sequence.job.id), sequence.table.items[-1]
+            if not mirror or token >= self._vocab_size:
                 continue
-            at = len(follower.own.table)
-            if at + 1 < self._max_context and follower.own.table.schedule_draft(token):
-                spans.append(scheduled_span(follower.own, range(at, at + 1), start=at))
+            at = len(mirror.own.table)
+            if at + 1 < self._max_context and mirror.own.table.schedule_draft(token):
+                spans.append(scheduled_span(mirror.own, range(at, at + 1), start=at))
         return spans
 
-    def _settle(self, follower: _Follower) -> None:
-        table = follower.own.table
-        # The leader's last token stays uncomputed here too: its logits give the next guess.
-        kept = min(table.drafted, len(follower.leader.table) - 1 - follower.copied)
+    def _settle(self, mirror: _Mirror) -> None:
+        table = mirror.own.table
+        # The target's last token stays uncomputed here too: its logits give the next draft.
+        kept = min(table.drafted, len(mirror.target.table) - 1 - mirror.copied)
         table.reject_drafts(table.drafted - max(kept, 0))
-        follower.copied += max(kept, 0)
-        self._scheduler.commit(follower.own)
+        mirror.copied += max(kept, 0)
+        self._scheduler.commit(mirror.own)
 
 
-class ModelSource(DraftSource):
+class DraftModelSource(DraftSource):
+    """A draft model's weights."""
+
     def __init__(
         self, loaded: LoadedModel, backend: Backend, config: EngineConfig, target_vocab_size: int
     ) -> None:
@@ -158,7 +164,7 @@ class ModelSource(DraftSource):
         self._sample = DraftSampler(backend, target_vocab_size)
         self.own_token_bytes = self._layout.token_bytes
 
-    def rehearsals(self, layout: CacheLayout, config: EngineConfig) -> list[ProfileRun]:
+    def profile_runs(self, layout: CacheLayout, config: EngineConfig) -> list[ProfileRun]:
         rows, outputs = config.largest_step, config.max_running
         return [
             ProfileRun(forward=self._model.forward, layout=self._layout, rows=rows, outputs=outputs)

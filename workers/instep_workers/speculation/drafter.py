@@ -1,4 +1,4 @@
-"""What every kind of drafter does."""
+"""The interfaces that every kind of drafter implements, and their sampler."""
 
 import math
 from collections.abc import Callable, Collection
@@ -18,7 +18,7 @@ from instep_workers.engine.sampling import sample_request_at
 from instep_workers.engine.sequence import Sequence
 from instep_workers.kv_cache.layout import CacheLayout
 from instep_workers.kv_cache.profile_run import ProfileRun
-from instep_workers.layers.decoder import Pass
+from instep_workers.layers.decoder import ForwardContext
 
 # Finite, since the sampler takes anything else for a damaged model.
 NEVER = -1e30
@@ -31,16 +31,18 @@ class DraftToken(NamedTuple):
 
 
 class Drafter(Protocol):
-    def guess(self, sequences: list[Sequence]) -> list[DraftToken | None]:
-        """The token after each table's last item, or None for no idea.
+    """Proposes draft tokens for one engine, one token for each sequence in each round."""
+
+    def propose(self, sequences: list[Sequence]) -> list[DraftToken | None]:
+        """The token after each table's last item, or None if it has no proposal.
 
         That item is scheduled and not yet computed. If `table.drafted`, it is this drafter's
-        previous guess in the same step. An exception switches the drafter off for the job that
+        previous draft in the same step. An exception switches the drafter off for the job that
         causes it.
         """
 
     def finish_step(self) -> None:
-        """The target has checked this step's guesses, and the tables hold the outcome."""
+        """The target has verified this step's drafts, and the tables hold the outcome."""
         return
 
     def forget(self, job_id: str) -> None:
@@ -49,7 +51,7 @@ class Drafter(Protocol):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TargetCache:
-    """What a drafter starts beside."""
+    """The target model's cache, and what it leaves to a drafter."""
 
     memory: CacheMemory
     config: EngineConfig
@@ -72,14 +74,14 @@ class DraftSource(Protocol):
     taps: Collection[int] = ()
     """The layers whose inputs `follow` reads, beside the last layer's output."""
 
-    def follow(self, run: Pass, hidden: Several[Act]) -> None:
+    def follow(self, ctx: ForwardContext, hidden: Several[Act]) -> None:
         """Fills `cache_layers` at the end of each of the target's passes.
 
         `hidden` has each layer's input, then the last layer's output.
         """
         return
 
-    def rehearsals(self, layout: CacheLayout, config: EngineConfig) -> Several[ProfileRun]:
+    def profile_runs(self, layout: CacheLayout, config: EngineConfig) -> Several[ProfileRun]:
         """The programs that `start` compiles. `layout` is that of the target's cache."""
         return ()
 
@@ -87,7 +89,7 @@ class DraftSource(Protocol):
 
 
 class DraftSampler:
-    """Picks from a drafter's logits with the target's options and noise, so that they agree."""
+    """Samples a drafter's logits with the target's options and noise, so that they agree."""
 
     def __init__(self, backend: Backend, vocab_size: int, token_ids: torch.Tensor | None = None):
         """`token_ids` has the target's id for each of the drafter's logits, if they differ."""
@@ -97,22 +99,22 @@ class DraftSampler:
         self._device_ids: torch.Tensor | None = None
 
     def __call__(self, logits: torch.Tensor, sequences: list[Sequence]) -> list[DraftToken]:
-        draws = [sample_request_at(sequence, len(sequence.table) - 1) for sequence in sequences]
-        for draw in draws:
-            draw.alternatives = 0
-        # A head's own vocabulary is several times smaller, and so quicker to pick from.
-        own_ids = self._token_ids if all(map(_ignores_ids, draws)) else None
-        picks = self._backend.sample(
-            self._in_target_ids(logits) if own_ids is None else logits, draws
+        requests = [sample_request_at(sequence, len(sequence.table) - 1) for sequence in sequences]
+        for request in requests:
+            request.alternatives = 0
+        # A head's own vocabulary is several times smaller, and so quicker to sample.
+        own_ids = self._token_ids if all(map(_ignores_ids, requests)) else None
+        samples = self._backend.sample(
+            self.in_target_ids(logits) if own_ids is None else logits, requests
         )
-        if any(pick.token < 0 for pick in picks):
+        if any(sample.token < 0 for sample in samples):
             raise FloatingPointError("the drafter's logits are not finite")
         return [
             DraftToken(token if own_ids is None else int(own_ids[token]), math.exp(logprob))
-            for token, logprob, _ in picks
+            for token, logprob, _ in samples
         ]
 
-    def _in_target_ids(self, logits: torch.Tensor) -> torch.Tensor:
+    def in_target_ids(self, logits: torch.Tensor) -> torch.Tensor:
         if self._token_ids is None and logits.shape[1] == self._vocab_size:
             return logits
         if not logits.is_cpu:
@@ -136,8 +138,8 @@ class DraftSampler:
         return wide.index_copy_(1, self._device_ids, logits[:, : len(self._device_ids)])
 
 
-def _ignores_ids(draw: SampleRequest) -> bool:
+def _ignores_ids(request: SampleRequest) -> bool:
     """Noise, biases, penalties and grammars all go by the target's token ids."""
-    return draw.allowed is None and not (
-        draw.temperature or draw.logit_bias or draw.prompt or draw.answer
+    return request.allowed is None and not (
+        request.temperature or request.logit_bias or request.prompt or request.answer
     )

@@ -1,4 +1,4 @@
-"""Guesses that a sequence repeats itself."""
+"""N-gram drafting (prompt lookup): proposes what followed the same tokens earlier."""
 
 from instep_workers.engine.sequence import Sequence
 from instep_workers.kv_cache.items import is_token
@@ -17,7 +17,7 @@ class NgramDrafter(Drafter):
         # A character for each item, so that a search runs at the speed of `str.rfind`.
         self._texts: dict[str, str] = {}
 
-    def guess(self, sequences: list[Sequence]) -> list[DraftToken | None]:
+    def propose(self, sequences: list[Sequence]) -> list[DraftToken | None]:
         return [_continuation(self._text_of(sequence)) for sequence in sequences]
 
     def forget(self, job_id: str) -> None:

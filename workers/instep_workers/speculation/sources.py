@@ -10,7 +10,7 @@ from instep_core.tokenization.tokenizer import load_tokenizer
 from instep_kernels.ops import Backend
 from instep_workers.loading.load import LoadedModel, load_model
 from instep_workers.models.registry import check_supported
-from instep_workers.speculation.draft_model import ModelSource
+from instep_workers.speculation.draft_model import DraftModelSource
 from instep_workers.speculation.drafter import DraftSource
 from instep_workers.speculation.heads.assistant import load_assistant
 from instep_workers.speculation.heads.eagle3 import load_eagle3
@@ -22,11 +22,11 @@ def load_draft_source(
     config: EngineConfig, target: LoadedModel, backend: Backend
 ) -> DraftSource | None:
     """A head is divided among the last stage's ranks. Any other drafter is the leader's alone."""
-    share = target.model.share
+    shard = target.model.shard
     if config.draft is None:
         return None
     draft = resolve_draft(config.draft, check_supported, target=target.files)
-    if not (share.leads or share.has_head):
+    if not (shard.leads or shard.has_head):
         return None
     if config.draft_layers is not None and draft.kind != "eagle3":
         raise ConfigError(
@@ -44,7 +44,9 @@ def load_draft_source(
     draft_config = replace(config, model=config.draft, revision=None, mmproj=None, draft=None)
     draft_config = replace(draft_config, tensor_parallel=1, pipeline_parallel=1)
     _check_same_tokenizer(config, draft_config)
-    return ModelSource(load_model(draft_config, backend), backend, config, target.model.vocab_size)
+    return DraftModelSource(
+        load_model(draft_config, backend), backend, config, target.model.vocab_size
+    )
 
 
 def _check_same_tokenizer(target: EngineConfig, draft: EngineConfig) -> None:

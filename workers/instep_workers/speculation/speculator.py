@@ -1,4 +1,4 @@
-"""Grows a chain of drafts on each decoding sequence, for as long as that pays."""
+"""Speculative decoding: decides how many draft tokens each decoding sequence gets."""
 
 import logging
 import time
@@ -14,26 +14,29 @@ from instep_workers.speculation.drafter import Drafter, DraftToken
 
 _log = logging.getLogger(__name__)
 
+# How many drafts an acceptance rate averages over.
 _SEQUENCE_MEMORY = 32
 _OVERALL_MEMORY = 256
-_CROWD = 8
+_LARGE_BATCH = 8
 
 
 @dataclass(slots=True, eq=False)
 class _Chain:
+    """One sequence's draft tokens in this step."""
+
     sequence: Sequence
-    record: Acceptance
+    acceptance: Acceptance
     start: int
-    """The position of the first guess."""
-    guesses: list[DraftToken] = field(default_factory=list)
-    """All but the last are checked. The last may only be compared with the outcome."""
-    checked: int = 0
-    reached: float = 1.0
-    """The chance that every checked guess holds."""
+    """The position of the first draft."""
+    drafts: list[DraftToken] = field(default_factory=list)
+    """All are verified by the step, but perhaps the last, which then only trains the cost model."""
+    verified: int = 0
+    probability: float = 1.0
+    """The probability that every verified draft is accepted."""
 
 
 @dataclass(slots=True)
-class _Outlook:
+class _Forecast:
     """What the step is expected to compute and to yield, with the drafts so far."""
 
     rows: int
@@ -43,6 +46,11 @@ class _Outlook:
 
 
 class Speculator:
+    """Appends a drafter's tokens to a step, one round at a time.
+
+    Without a fixed depth, it stops once the cost model expects a round to lose more than it gains.
+    """
+
     def __init__(
         self,
         drafter: Drafter,
@@ -51,16 +59,16 @@ class Speculator:
         drafts_per_step: int,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self._drafter = drafter
+        self.drafter = drafter
         self._fixed_depth = fixed_depth
         self._drafts_per_step = drafts_per_step
         self._clock = clock
         self._step_cost, self._round_cost = CostCurve(), CostCurve()
         self._overall = Acceptance(_OVERALL_MEMORY)
-        self._records: dict[str, Acceptance] = {}
+        self._acceptances: dict[str, Acceptance] = {}
         self._switched_off: set[str] = set()
         self._chains: list[_Chain] = []
-        self._guessed_last_step: set[Sequence] = set()
+        self._drafted_last_step: set[Sequence] = set()
         self._timed: tuple[int, float] | None = None
         self.proposed = [0] * MAX_DRAFT_TOKENS
         self.accepted = [0] * MAX_DRAFT_TOKENS
@@ -69,25 +77,27 @@ class Speculator:
     def add_drafts(self, plan: StepPlan, running: Mapping[str, Sequence]) -> StepPlan:
         """Drafts use only spare room, so they never preempt or delay another sequence."""
         self._chains = [
-            _Chain(sequence, self._record_of(span.seq), span.end)
+            _Chain(sequence, self._acceptance_of(span.seq), span.end)
             for span in plan
             if _is_decoding(span, sequence := running[span.seq])
             and span.seq not in self._switched_off
         ]
         rows = sum(len(span.items) for span in plan)
-        outlook = _Outlook(rows, rows, self._drafts_per_step)
+        forecast = _Forecast(rows, rows, self._drafts_per_step)
         growing = self._chains
         for _ in range(MAX_DRAFT_TOKENS if self._fixed_depth is None else self._fixed_depth):
-            if not (growing := self._grow(growing, outlook)):
+            if not (growing := self._grow(growing, forecast)):
                 break
         # A step with part of a prompt has fewer logits than rows, and would bend the curve.
-        self._timed = (outlook.rows, self._clock()) if rows == len(plan) > 0 else None
+        self._timed = (forecast.rows, self._clock()) if rows == len(plan) > 0 else None
         drafted = {
             chain.sequence.job.id: scheduled_span(
-                chain.sequence, range(chain.start - 1, chain.start + chain.checked)
+                chain.sequence,
+                range(chain.start - 1, chain.start + chain.verified),
+                chain.start - 1,
             )
             for chain in self._chains
-            if chain.checked
+            if chain.verified
         }
         return tuple(drafted.get(span.seq, span) for span in plan)
 
@@ -96,97 +106,99 @@ class Speculator:
             self._step_cost.record(self._timed[0], self._clock() - self._timed[1])
         for chain in self._chains:
             self._learn(chain)
-        if self._chains and not any(chain.guesses for chain in self._chains):
+        if self._chains and not any(chain.drafts for chain in self._chains):
             self._overall.fade()
             self._round_cost.fade()
-        self._guessed_last_step = {chain.sequence for chain in self._chains if chain.guesses}
-        self._drafter.finish_step()
+        self._drafted_last_step = {chain.sequence for chain in self._chains if chain.drafts}
+        self.drafter.finish_step()
 
     def forget(self, job_id: str) -> None:
-        self._records.pop(job_id, None)
+        self._acceptances.pop(job_id, None)
         self._switched_off.discard(job_id)
-        self._drafter.forget(job_id)
+        self.drafter.forget(job_id)
 
-    def _record_of(self, job_id: str) -> Acceptance:
-        if job_id not in self._records:
-            self._records[job_id] = Acceptance(_SEQUENCE_MEMORY, self._overall)
-        return self._records[job_id]
+    def _acceptance_of(self, job_id: str) -> Acceptance:
+        if job_id not in self._acceptances:
+            self._acceptances[job_id] = Acceptance(_SEQUENCE_MEMORY, self._overall)
+        return self._acceptances[job_id]
 
-    def _grow(self, chains: list[_Chain], outlook: _Outlook) -> list[_Chain]:
-        """One round of guesses. Returns the chains that got longer."""
-        chains = [chain for chain in chains if _has_room(chain.sequence)][: outlook.drafts_left]
+    def _grow(self, chains: list[_Chain], forecast: _Forecast) -> list[_Chain]:
+        """One round of drafts. Returns the chains that got longer."""
+        chains = [chain for chain in chains if _has_room(chain.sequence)][: forecast.drafts_left]
         if self._fixed_depth is None:
-            chains = self._worth_guessing(chains, outlook)
+            chains = self._worth_drafting(chains, forecast)
         if not chains:
             return []
         began = self._clock()
-        guesses = self._guess([chain.sequence for chain in chains])
+        drafts = self._propose([chain.sequence for chain in chains])
         seconds = self._clock() - began
         # After a pause a drafter may have a whole prompt to catch up on, which is no round's cost.
-        # A crowd pauses it so often that catching up is most of what drafting costs.
-        if len(chains) >= _CROWD or all(
-            chain.guesses or chain.sequence in self._guessed_last_step for chain in chains
+        # A large batch pauses it so often that catching up is most of what drafting costs.
+        if len(chains) >= _LARGE_BATCH or all(
+            chain.drafts or chain.sequence in self._drafted_last_step for chain in chains
         ):
             self._round_cost.record(len(chains), seconds)
-        outlook.drafting_seconds += min(seconds, self._round_cost.estimate(len(chains))[0])
+        forecast.drafting_seconds += min(seconds, self._round_cost.estimate(len(chains))[0])
 
-        price = self._prices(outlook)[1] if self._fixed_depth is None else 0.0
+        price = self._prices(forecast)[1] if self._fixed_depth is None else 0.0
         grown = []
-        for chain, guess in zip(chains, guesses, strict=True):
-            if guess is None:
+        for chain, draft in zip(chains, drafts, strict=True):
+            if draft is None:
                 continue
-            chain.guesses.append(guess)
-            reached = chain.reached * chain.record.chance(guess.confidence)
-            if reached >= price and _try_to_add(chain.sequence, guess.token):
-                chain.reached, chain.checked = reached, chain.checked + 1
-                outlook.rows += 1
-                outlook.tokens += reached
-                outlook.drafts_left -= 1
+            chain.drafts.append(draft)
+            probability = chain.probability * chain.acceptance.chance(draft.confidence)
+            if probability >= price and _try_to_add(chain.sequence, draft.token):
+                chain.probability, chain.verified = probability, chain.verified + 1
+                forecast.rows += 1
+                forecast.tokens += probability
+                forecast.drafts_left -= 1
                 grown.append(chain)
         return grown
 
-    def _prices(self, outlook: _Outlook) -> tuple[float, float]:
-        """What a second, and one more row, cost in tokens at the step's expected pace."""
-        seconds, row_seconds = self._step_cost.estimate(outlook.rows)
+    def _prices(self, forecast: _Forecast) -> tuple[float, float]:
+        """What a second, and one more row, cost in tokens at the step's expected throughput."""
+        seconds, row_seconds = self._step_cost.estimate(forecast.rows)
         if not seconds:
             # Nothing is drafted until a plain step has been timed.
             return 0.0, 1.0
-        pace = outlook.tokens / (seconds + outlook.drafting_seconds)
-        return pace, pace * row_seconds
+        tokens_per_second = forecast.tokens / (seconds + forecast.drafting_seconds)
+        return tokens_per_second, tokens_per_second * row_seconds
 
-    def _worth_guessing(self, chains: list[_Chain], outlook: _Outlook) -> list[_Chain]:
-        pace, price = self._prices(outlook)
-        surplus = {chain: chain.record.expected_surplus(chain.reached, price) for chain in chains}
-        hopeful = [chain for chain in chains if surplus[chain] > 0]
-        cost = pace * self._round_cost.estimate(len(hopeful))[0]
-        return hopeful if sum(surplus.values()) > cost else []
+    def _worth_drafting(self, chains: list[_Chain], forecast: _Forecast) -> list[_Chain]:
+        tokens_per_second, price = self._prices(forecast)
+        surplus = {
+            chain: chain.acceptance.expected_surplus(chain.probability, price) for chain in chains
+        }
+        profitable = [chain for chain in chains if surplus[chain] > 0]
+        cost = tokens_per_second * self._round_cost.estimate(len(profitable))[0]
+        return profitable if sum(surplus.values()) > cost else []
 
-    def _guess(self, sequences: list[Sequence]) -> list[DraftToken | None]:
+    def _propose(self, sequences: list[Sequence]) -> list[DraftToken | None]:
         try:
-            return self._drafter.guess(sequences)
+            return self.drafter.propose(sequences)
         except DeviceFaultError:
             raise
         except Exception:
             if len(sequences) > 1:
-                return [self._guess([sequence])[0] for sequence in sequences]
+                return [self._propose([sequence])[0] for sequence in sequences]
             job_id, fields = sequences[0].job.id, {"request_id": sequences[0].job.request_id}
             _log.exception(
                 "The drafter failed, and is switched off for job %r", job_id, extra=fields
             )
-            self._drafter.forget(job_id)
+            self.drafter.forget(job_id)
             self._switched_off.add(job_id)
             self.failures += 1
             return [None]
 
     def _learn(self, chain: _Chain) -> None:
-        if not chain.guesses:
-            chain.record.fade()
-        for depth in range(chain.checked):
+        if not chain.drafts:
+            chain.acceptance.fade()
+        for depth in range(chain.verified):
             self.proposed[depth] += 1
         outcome = chain.sequence.table.items[chain.start :]
-        for depth, (guess, token) in enumerate(zip(chain.guesses, outcome, strict=False)):
-            chain.record.record(guess.confidence, hit=guess.token == token)
-            if guess.token == token and depth < chain.checked:
+        for depth, (draft, token) in enumerate(zip(chain.drafts, outcome, strict=False)):
+            chain.acceptance.record(draft.confidence, hit=draft.token == token)
+            if draft.token == token and depth < chain.verified:
                 self.accepted[depth] += 1
 
 

@@ -24,10 +24,10 @@ from instep_workers.kv_cache.layout import kv_dtype_for
 from instep_workers.kv_cache.sizing import CacheSize
 from instep_workers.loading.load import LoadedModel, check_workers_fit, find_model, load_model
 from instep_workers.parallel.group import ClosedError, Follower, Leader
-from instep_workers.parallel.ranks import ALONE, Ranks
 from instep_workers.parallel.rendezvous import LOOPBACK, Rendezvous
 from instep_workers.parallel.runner import GroupRunner
-from instep_workers.parallel.stage import Copy, Step
+from instep_workers.parallel.stage import CopyPage, RunStep
+from instep_workers.sharding.ranks import ALONE, Ranks
 from instep_workers.speculation.drafter import DraftSource
 from instep_workers.speculation.sources import load_draft_source
 from instep_workers.speculation.speculator import Speculator
@@ -185,7 +185,7 @@ def _start(config: EngineConfig, backend: Backend, ranks: Ranks) -> tuple[Engine
 
 def _devices(backend: Backend, loaded: LoadedModel, ranks: Ranks) -> list[object]:
     """Every rank's device identity. As the last exchange of startup, it is also a barrier."""
-    each = ranks.compare(_device_identity(backend, loaded))
+    each = ranks.all_gather_object(_device_identity(backend, loaded))
     return each[:1] if each.count(each[0]) == len(each) else list(each)
 
 
@@ -204,8 +204,8 @@ def _serve(config: EngineConfig, backend: Backend, follower: Follower) -> None:
     loaded = load_model(config, backend, follower)
     draft = load_draft_source(config, loaded, backend)
     ready = prepare(loaded, backend, config, draft, follower)
-    stage, peers = ready.stage, follower.peers
-    assert peers is not None
+    stage, communicator = ready.stage, follower.communicator
+    assert communicator is not None
 
     def compile_head(forward: Forward, memory: CacheMemory) -> Program:
         stage.head_programs.append(backend.compile(forward, memory))
@@ -216,6 +216,6 @@ def _serve(config: EngineConfig, backend: Backend, follower: Follower) -> None:
     _devices(backend, loaded, follower)
     follower.report_progress(backend.ops_run)
     while True:
-        order = cast(Step | Copy, follower.receive())
-        with follower.in_step():
-            stage.obey(order, peers)
+        command = cast(RunStep | CopyPage, follower.receive())
+        with follower.in_lockstep():
+            stage.execute(command, communicator)

@@ -1,10 +1,12 @@
-"""Gives a rank's share of a loaded model its cache and its program."""
+"""Sizes and allocates one rank's KV cache, and compiles its shard of the model."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
 from instep_core.config import EngineConfig
+from instep_kernels.cache_layers import KvLayer
 from instep_kernels.ops import Backend
 from instep_workers.hardware import devices, host
 from instep_workers.kv_cache.layout import CacheLayout, kv_dtype_for, plan_layout, spread_layout
@@ -13,21 +15,25 @@ from instep_workers.kv_cache.reserve import reserve_cache
 from instep_workers.kv_cache.sizing import CacheSize, common_size, size_cache
 from instep_workers.kv_cache.storage import Storage
 from instep_workers.loading.load import LoadedModel
-from instep_workers.parallel.ranks import Ranks
 from instep_workers.parallel.stage import Stage
+from instep_workers.sharding.ranks import Ranks
 from instep_workers.speculation.drafter import DraftSource, TargetCache
 
 # Few steps want more logits than this, and one that finds no room for them is tried again smaller.
-# Ranks cannot try again.
+# A step on several ranks cannot be retried, so those are profiled with the most outputs.
 _USUAL_OUTPUTS = 512
+# How much padding may enlarge a page for the sake of an attention library.
+_MAX_PAGE_GROWTH = 1.1
 
 
 @dataclass(frozen=True, slots=True)
-class Prepared:
+class PreparedRank:
+    """One rank's compiled model and its cache."""
+
     stage: Stage
     storage: Storage
     size: CacheSize
-    beside: TargetCache
+    target_cache: TargetCache
 
 
 def prepare(
@@ -36,11 +42,11 @@ def prepare(
     config: EngineConfig,
     draft: DraftSource | None,
     ranks: Ranks,
-) -> Prepared:
+) -> PreparedRank:
     model = loaded.model
-    taps = ranks.compare(draft.taps if draft else ())[0]
+    taps = ranks.all_gather_object(draft.taps if draft else ())[0]
     forward = partial(model.forward, follow=draft.follow if draft else None, taps=taps)
-    layout = devices.fit_layout(backend, _plan_layout(loaded, config, draft, ranks))
+    layout = _fit_layout(backend, _plan_layout(loaded, config, draft, ranks))
     input_width = model.input_width(taps)
 
     own = ProfileRun(
@@ -50,14 +56,19 @@ def prepare(
         outputs=_USUAL_OUTPUTS if config.ranks == 1 else config.largest_step,
         input_widths=[input_width] if input_width else [],
     )
-    rehearsals = [own, *(draft.rehearsals(layout, config) if draft else ())]
-    vision = model.vision if ranks.share.leads else None
-    room = devices.cache_room(backend, config, rehearsals, vision)
+    profile_runs = [own, *(draft.profile_runs(layout, config) if draft else ())]
+    vision = model.vision if ranks.shard.leads else None
+    room = None
+    if devices.on_gpu(backend):
+        # Imported late, since it needs Triton.
+        from instep_workers.startup.memory_profile import cache_room
+
+        room = cache_room(backend, config, profile_runs, vision)
     free_bytes = host.free_memory() // ranks.on_host if room is None else room
     drafter_bytes = draft.own_token_bytes if draft else 0
     own_bytes = free_bytes * layout.token_bytes // (layout.token_bytes + drafter_bytes)
     own_size = size_cache(layout, config, model.max_context, own_bytes, room is not None)
-    sizes, slot_bytes = zip(*ranks.compare((own_size, layout.slot_bytes)), strict=True)
+    sizes, slot_bytes = zip(*ranks.all_gather_object((own_size, layout.slot_bytes)), strict=True)
     size = common_size(sizes)
     size = replace(
         size,
@@ -69,17 +80,17 @@ def prepare(
     stage = Stage(
         program=backend.compile(forward, memory),
         input_width=input_width,
-        last=ranks.share.last,
+        last=ranks.shard.last,
         copy_page=storage.copy_page,
     )
-    beside = TargetCache(
+    target_cache = TargetCache(
         memory=memory,
         config=replace(config, cache_tokens=size.tokens, max_context=size.max_context),
         free_bytes=free_bytes - own_bytes,
         dedicated=room is not None,
         compile=backend.compile,
     )
-    return Prepared(stage, replace(storage, slot_bytes=max(slot_bytes)), size, beside)
+    return PreparedRank(stage, replace(storage, slot_bytes=max(slot_bytes)), size, target_cache)
 
 
 def _plan_layout(
@@ -87,6 +98,19 @@ def _plan_layout(
 ) -> CacheLayout:
     """One page table serves all ranks, so their groups are those of the whole model."""
     own = [*loaded.cache_layers, *(draft.cache_layers if draft else ())]
-    stages = ranks.compare(own if ranks.share.part == 0 else [])
+    stages = ranks.all_gather_object(own if ranks.shard.tp_rank == 0 else [])
     whole = plan_layout(list(chain.from_iterable(stages)), kv_dtype_for(config))
     return whole if len(stages) == 1 else spread_layout(own, whole.kv_dtype, whole.windows)
+
+
+def _fit_layout(backend: Backend, layout: CacheLayout) -> CacheLayout:
+    """Makes pages a whole number of each layer's shares, if some attention needs that."""
+    if not (devices.on_gpu(backend) and backend.attention.needs_even_strides):
+        return layout
+    shares = {layer: layer.page_bytes(layout.kv_dtype) for layer in layout.kv_places}
+    used = max((layout.kv_places[layer].offset + shares[layer] for layer in shares), default=1)
+    unit = math.lcm(*(size for layer, size in shares.items() if isinstance(layer, KvLayer)), 64)
+    even = -(-used // unit) * unit
+    return (
+        replace(layout, page_bytes=even) if even <= layout.page_bytes * _MAX_PAGE_GROWTH else layout
+    )

@@ -21,7 +21,7 @@ from instep_workers.hardware import host
 from instep_workers.kv_cache.layout import kv_dtype_for, plan_layout
 from instep_workers.kv_cache.reserve import reserve_cache
 from instep_workers.kv_cache.sizing import size_cache
-from instep_workers.layers.decoder import Pass
+from instep_workers.layers.decoder import ForwardContext
 from instep_workers.loading.load import load_model
 from instep_workers.training.examples import Example, Prompt
 
@@ -33,21 +33,25 @@ _CACHE_TOKENS = 16384
 _PROBE_ROWS = 256
 
 
-class _Recorder(Runner):
+class _FeatureRunner(Runner):
+    """A model runner that keeps each job's hidden states."""
+
     def __init__(self, backend: Backend, program: Program) -> None:
         self._backend = backend
         self._program = program
         self.features: dict[str, torch.Tensor] = {}
         """For each job, a row for each position."""
 
-    def run(self, plan: StepPlan, draws: list[SampleRequest]) -> list[SampledToken]:
+    def run(self, plan: StepPlan, requests: list[SampleRequest]) -> list[SampledToken]:
         logits, features = self._program(build_batch(plan))
         for span, rows in zip(plan, features.split([len(s.items) for s in plan]), strict=True):
             self.features[span.seq][span.start : span.end] = rows
-        return self._backend.sample(logits, draws) if draws else []
+        return self._backend.sample(logits, requests) if requests else []
 
 
 class Teacher:
+    """The target model, in an engine that records hidden states as it generates."""
+
     def __init__(self, config: EngineConfig, backend: Backend, end_tokens: frozenset[int]) -> None:
         loaded = load_model(config, backend)
         self._backend = backend
@@ -55,7 +59,7 @@ class Teacher:
         self._end_tokens = end_tokens
         self.identity = loaded.identity
         self.vocab_size, self.max_context = model.vocab_size, model.max_context
-        self._embed = backend.compile(lambda ops: [model.embed(Pass(ops))])
+        self._embed = backend.compile(lambda ops: [model.embed(ForwardContext(ops))])
         self.hidden_size = self._embed(_rows(range(1)))[0].shape[1]
         # Later than Eagle3's usual layers: a short run cannot learn what the last ones compute.
         self.layer_count = count = len(model.layers)
@@ -65,21 +69,21 @@ class Teacher:
         config = replace(config, cache_tokens=_CACHE_TOKENS, max_running=BATCH_PROMPTS)
         size = size_cache(layout, config, model.max_context, host.free_memory())
         memory, storage = reserve_cache(backend, layout, size)
-        self._recorder = _Recorder(backend, backend.compile(self._forward, memory))
+        self._runner = _FeatureRunner(backend, backend.compile(self._forward, memory))
         limits = Limits(
             vocab_size=model.vocab_size,
             max_context=size.max_context,
             step_tokens=config.largest_step,
             max_running=size.max_running,
         )
-        self._engine = Engine(self._recorder, storage, limits)
+        self._engine = Engine(self._runner, storage, limits)
 
     def answer(self, prompts: Sequence[Prompt], temperature: float, seed: int) -> list[Example]:
         """Leaves out answers of one token, which give nothing to draft."""
         # Tokens from the prefix cache would have no features, so each job also has its own salt.
         self._engine.reset_cache()
-        news: dict[str, list[Progress]] = {str(index): [] for index in range(len(prompts))}
-        for choice, (name, prompt) in enumerate(zip(news, prompts, strict=True)):
+        updates: dict[str, list[Progress]] = {str(index): [] for index in range(len(prompts))}
+        for choice, (name, prompt) in enumerate(zip(updates, prompts, strict=True)):
             sampling = Sampling(
                 seed=seed,
                 max_tokens=max(1, min(ANSWER_TOKENS, self.max_context - len(prompt))),
@@ -87,7 +91,7 @@ class Teacher:
                 stop_token_ids=self._end_tokens,
                 logprobs=_ALTERNATIVES,
             )
-            self._recorder.features[name] = torch.empty(
+            self._runner.features[name] = torch.empty(
                 len(prompt) + sampling.max_tokens, 3 * self.hidden_size, dtype=torch.bfloat16
             )
             self._engine.submit(
@@ -97,10 +101,10 @@ class Teacher:
             for progress in self._engine.step():
                 if progress.error:
                     raise progress.error
-                news[progress.id].append(progress)
+                updates[progress.id].append(progress)
         examples = [
-            _example(prompt, news[name], self._recorder.features.pop(name))
-            for name, prompt in zip(news, prompts, strict=True)
+            _example(prompt, updates[name], self._runner.features.pop(name))
+            for name, prompt in zip(updates, prompts, strict=True)
         ]
         return [example for example in examples if example.chains]
 
@@ -117,7 +121,7 @@ class Teacher:
         They are read off the logits of unit vectors, which works for any architecture and format.
         """
         head = self._backend.compile(
-            lambda ops: [self._model.head(Pass(ops), ops.input(0, self.hidden_size))]
+            lambda ops: [self._model.head(ForwardContext(ops), ops.input(0, self.hidden_size))]
         )
         columns = [
             head(replace(_rows([0] * len(units)), inputs=(units.numpy(),)))[0][:, tokens]
@@ -139,9 +143,9 @@ def _rows(tokens: Sequence[int]) -> Batch:
     )
 
 
-def _example(prompt: Prompt, news: list[Progress], features: torch.Tensor) -> Example:
-    tokens = [*prompt, *(token for progress in news for token in progress.tokens)]
-    places = [score.alternatives for progress in news for score in progress.scores]
+def _example(prompt: Prompt, updates: list[Progress], features: torch.Tensor) -> Example:
+    tokens = [*prompt, *(token for progress in updates for token in progress.tokens)]
+    places = [score.alternatives for progress in updates for score in progress.scores]
     return Example(
         tokens=torch.tensor(tokens),
         features=features[: len(tokens) - 1].clone(),

@@ -15,13 +15,13 @@ from instep_kernels.handles import Act, Matrix
 from instep_kernels.ops import Backend
 from instep_workers.engine.plan import Span
 from instep_workers.engine.sequence import Sequence
-from instep_workers.layers.decoder import Decoder, Layer, ModelConfig, Pass
+from instep_workers.layers.decoder import Decoder, ForwardContext, Layer, ModelConfig
 from instep_workers.layers.rotary import Rotary
 from instep_workers.layers.transformer import RmsNorm, apply_all
 from instep_workers.layers.weight_loader import WeightLoader
 from instep_workers.loading.source import read_config
 from instep_workers.models.gemma4 import Gemma4, load_block
-from instep_workers.models.gemma4_attention import Attention
+from instep_workers.models.gemma4_attention import Gemma4Attention
 from instep_workers.speculation.drafter import NEVER, DraftSampler, DraftToken
 from instep_workers.speculation.heads.head import DraftHead
 from instep_workers.speculation.heads.loading import assemble, open_checkpoint, require_same
@@ -31,20 +31,20 @@ class _Clusters:
     """Ordered embeddings: only the tokens of the likeliest clusters get a logit."""
 
     def __init__(
-        self, config: ModelConfig, parts: WeightLoader, table: Matrix, backend: Backend
+        self, config: ModelConfig, weights: WeightLoader, table: Matrix, backend: Backend
     ) -> None:
         self._vocab_size, count = config.text_config.vocab_size, config.num_centroids
         self._width, self._chosen = (
             config.text_config.hidden_size,
             config.centroid_intermediate_top_k,
         )
-        order = parts.tensor("token_ordering", self._vocab_size).long()
+        order = weights.tensor("token_ordering", self._vocab_size).long()
         if not torch.equal(order.sort().values, torch.arange(self._vocab_size)):
             raise ValueError("token_ordering does not list each token once")
         if not 0 < self._chosen <= count:
             raise ValueError(f"it chooses {self._chosen} of {count} clusters")
         self._members = order.numpy().astype(np.int32).reshape(count, -1)
-        self.centroids = parts.matrix("centroids", count, self._width, keep_precision=True)
+        self.centroids = weights.matrix("centroids", count, self._width, keep_precision=True)
         self._look_up = backend.compile(lambda ops: [ops.embed(table)])
 
     def logits(self, scores: torch.Tensor) -> torch.Tensor:
@@ -66,32 +66,32 @@ class _Clusters:
 
 class Assistant(DraftHead):
     def __init__(
-        self, files: ModelFiles, parts: WeightLoader, target: Gemma4, backend: Backend
+        self, files: ModelFiles, weights: WeightLoader, target: Gemma4, backend: Backend
     ) -> None:
         super().__init__(target.hidden_size)
         config = _read_config(files)
-        text, model = config.text_config, parts["model"]
+        text, model = config.text_config, weights["model"]
         require_same(files.name, "hidden size", config.backbone_hidden_size, target.hidden_size)
         require_same(files.name, "vocabulary size", text.vocab_size, target.vocab_size)
         self._target = target
         # The target has not yet stored the key at the position that the assistant stands at.
         self._views = {kind: replace(kv, sees_own=False) for kind, kv in target.last_kv.items()}
-        self._before = parts.matrix("pre_projection", text.hidden_size, 2 * target.hidden_size)
+        self._before = weights.matrix("pre_projection", text.hidden_size, 2 * target.hidden_size)
         self._layers: list[Layer] = [
             *self._load_layers(files.name, text, model),
             RmsNorm.load(model["norm"], text.hidden_size, text.rms_norm_eps),
         ]
-        self._after = parts.matrix("post_projection", target.hidden_size, text.hidden_size)
-        table = "lm_head" if "lm_head.weight" in parts else "model.embed_tokens"
-        self._output = parts.matrix(table, text.vocab_size, text.hidden_size)
+        self._after = weights.matrix("post_projection", target.hidden_size, text.hidden_size)
+        table = "lm_head" if "lm_head.weight" in weights else "model.embed_tokens"
+        self._output = weights.matrix(table, text.vocab_size, text.hidden_size)
         self._clusters = None
         if config.use_ordered_embeddings:
-            self._clusters = _Clusters(config, parts["masked_embedding"], self._output, backend)
+            self._clusters = _Clusters(config, weights["masked_embedding"], self._output, backend)
         for unread in ("model.embed_tokens", "masked_embedding"):
-            parts[unread].ignore()
+            weights[unread].ignore()
         self._sample = DraftSampler(backend, target.vocab_size)
 
-    def _load_layers(self, name: str, text: ModelConfig, parts: WeightLoader) -> list[Layer]:
+    def _load_layers(self, name: str, text: ModelConfig, weights: WeightLoader) -> list[Layer]:
         rotaries = {}
         for kind in dict.fromkeys(text.layer_types):
             shape, view = text.per_layer_config[kind], self._views[kind]
@@ -102,30 +102,30 @@ class Assistant(DraftHead):
                 shape.num_key_value_heads,
                 self._target.kv_heads[kind],
             )
-            rotaries[kind] = Rotary(parts, text.rope_parameters[kind], shape.head_dim)
+            rotaries[kind] = Rotary(weights, text.rope_parameters[kind], shape.head_dim)
         layers = []
         for index, kind in enumerate(text.layer_types):
-            layer = parts[f"layers.{index}"]
-            attention = Attention(
+            layer = weights[f"layers.{index}"]
+            attention = Gemma4Attention(
                 text, layer["self_attn"], index, rotaries[kind], self._views[kind]
             )
             layers.append(load_block(text, layer, index, attention, text.intermediate_size))
         return layers
 
-    def follow(self, run: Pass, hidden: Several[Act]) -> None:
-        run.ops.store_rows(self._target.norm(run, hidden[-1]), self.features)
+    def follow(self, ctx: ForwardContext, hidden: Several[Act]) -> None:
+        ctx.ops.store_rows(self._target.norm(ctx, hidden[-1]), self.features)
 
-    def predict(self, run: Pass, feature: Act) -> tuple[Act, Act]:
-        ops = run.ops
-        x = ops.linear(ops.concat(self._target.embed_tokens(run), feature), self._before)
-        x = apply_all(run, self._layers, x)
+    def predict(self, ctx: ForwardContext, feature: Act) -> tuple[Act, Act]:
+        ops = ctx.ops
+        x = ops.linear(ops.concat(self._target.embed_tokens(ctx), feature), self._before)
+        x = apply_all(ctx, self._layers, x)
         if self._clusters:
             scores = ops.concat(x, ops.linear(x, self._clusters.centroids))
         else:
             scores = ops.linear(x, self._output)
         return scores, ops.linear(x, self._after)
 
-    def pick(self, scores: torch.Tensor, sequences: list[Sequence]) -> list[DraftToken]:
+    def sample(self, scores: torch.Tensor, sequences: list[Sequence]) -> list[DraftToken]:
         return self._sample(self._clusters.logits(scores) if self._clusters else scores, sequences)
 
     def span_of(self, sequence: Sequence) -> Span:
@@ -160,6 +160,6 @@ def load_assistant(
         checkpoint,
         config,
         backend,
-        target.share,
-        lambda parts: Assistant(files, parts, target, backend),
+        target.shard,
+        lambda weights: Assistant(files, weights, target, backend),
     )

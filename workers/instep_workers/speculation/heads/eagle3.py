@@ -13,7 +13,7 @@ from instep_core.errors import ConfigError
 from instep_kernels.handles import Act
 from instep_kernels.ops import Backend
 from instep_workers.engine.sequence import Sequence
-from instep_workers.layers.decoder import Decoder, Layer, ModelConfig, Pass
+from instep_workers.layers.decoder import Decoder, ForwardContext, Layer, ModelConfig
 from instep_workers.layers.parallel_linear import VocabParallelEmbedding
 from instep_workers.layers.rotary import Rotary
 from instep_workers.layers.transformer import (
@@ -45,7 +45,7 @@ class Eagle3(DraftHead):
     def __init__(
         self,
         files: ModelFiles,
-        parts: WeightLoader,
+        weights: WeightLoader,
         target: Decoder,
         backend: Backend,
         chosen_layers: Several[int] | None,
@@ -65,76 +65,76 @@ class Eagle3(DraftHead):
 
         self._target = target
         self._table = None
-        if "embed_tokens.weight" in parts or hidden != target.hidden_size:
-            self._table = VocabParallelEmbedding(parts, "embed_tokens", config.vocab_size, hidden)
+        if "embed_tokens.weight" in weights or hidden != target.hidden_size:
+            self._table = VocabParallelEmbedding(weights, "embed_tokens", config.vocab_size, hidden)
         self.taps = self.layers if self._table else [0, *self.layers]
         count = len(self.layers)
         self._each_norm = (
-            [norm(parts[f"fc_norm.{i}"], read) for i in range(count)]
+            [norm(weights[f"fc_norm.{i}"], read) for i in range(count)]
             if saved.get("fc_norm")
             else None
         )
         self._joint_norm = (
-            norm(parts["input_norm"], count * read) if saved.get("norm_before_fc") else None
+            norm(weights["input_norm"], count * read) if saved.get("norm_before_fc") else None
         )
-        self._blend = parts.matrix("fc", hidden, count * read)
+        self._blend = weights.matrix("fc", hidden, count * read)
 
-        layer = parts["midlayer" if "midlayer.hidden_norm.weight" in parts else "layers.0"]
+        layer = weights["midlayer" if "midlayer.hidden_norm.weight" in weights else "layers.0"]
         self._token_norm = norm(layer["input_layernorm"])
         self._feature_norm = norm(layer["hidden_norm"])
         self._attention = _attention(config, layer["self_attn"])
         activation = activation_named(config.hidden_act)
         mlp = GatedMlp(layer["mlp"], hidden, config.intermediate_size, activation=activation)
         self._feed_forward = Block([[norm(layer["post_attention_layernorm"]), mlp]])
-        self._norm = norm(parts["norm"])
+        self._norm = norm(weights["norm"])
         self._norms_residual = bool(saved.get("norm_before_residual"))
         self._norms_output = bool(saved.get("norm_output"))
 
         size = saved.get("draft_vocab_size") or config.vocab_size
         self._output = None
-        if "lm_head.weight" in parts or (size, hidden) != (target.vocab_size, target.hidden_size):
-            self._output = VocabParallelEmbedding(parts, "lm_head", size, hidden)
-        token_ids = _token_ids(files.name, parts, size, target.vocab_size)
+        if "lm_head.weight" in weights or (size, hidden) != (target.vocab_size, target.hidden_size):
+            self._output = VocabParallelEmbedding(weights, "lm_head", size, hidden)
+        token_ids = _token_ids(files.name, weights, size, target.vocab_size)
         self._sample = DraftSampler(backend, target.vocab_size, token_ids)
         for used_in_training in ("verifier_norm", "verifier_lm_head"):
-            parts[used_in_training].ignore()
+            weights[used_in_training].ignore()
 
-    def follow(self, run: Pass, hidden: Several[Act]) -> None:
-        ops, states = run.ops, [hidden[layer] for layer in self.layers]
+    def follow(self, ctx: ForwardContext, hidden: Several[Act]) -> None:
+        ops, states = ctx.ops, [hidden[layer] for layer in self.layers]
         if self._each_norm:
-            states = [norm(run, x) for norm, x in zip(self._each_norm, states, strict=True)]
+            states = [norm(ctx, x) for norm, x in zip(self._each_norm, states, strict=True)]
         joined = ops.concat(*states)
         if self._joint_norm:
-            joined = self._joint_norm(run, joined)
+            joined = self._joint_norm(ctx, joined)
         ops.store_rows(ops.linear(joined, self._blend), self.features)
         # A table of the head's own knows no images, and looks up their stand-in token.
         tokens = hidden[0] if self._table is None else self._table.look_up(ops)
-        before = self._feature_norm(run, ops.previous_rows(self.features))
-        self._attention.remember(run, ops.concat(self._token_norm(run, tokens), before))
+        before = self._feature_norm(ctx, ops.previous_rows(self.features))
+        self._attention.store_kv(ctx, ops.concat(self._token_norm(ctx, tokens), before))
 
-    def predict(self, run: Pass, feature: Act) -> tuple[Act, Act]:
-        ops, target = run.ops, self._target
-        tokens = target.embed_tokens(run) if self._table is None else self._table.look_up(ops)
-        before = self._feature_norm(run, feature)
-        attended = self._attention(run, ops.concat(self._token_norm(run, tokens), before))
-        x = self._feed_forward(run, ops.add(before if self._norms_residual else feature, attended))
-        out = self._norm(run, x)
-        logits = target.head(run, out) if self._output is None else self._output.score(ops, out)
+    def predict(self, ctx: ForwardContext, feature: Act) -> tuple[Act, Act]:
+        ops, target = ctx.ops, self._target
+        tokens = target.embed_tokens(ctx) if self._table is None else self._table.look_up(ops)
+        before = self._feature_norm(ctx, feature)
+        attended = self._attention(ctx, ops.concat(self._token_norm(ctx, tokens), before))
+        x = self._feed_forward(ctx, ops.add(before if self._norms_residual else feature, attended))
+        out = self._norm(ctx, x)
+        logits = target.head(ctx, out) if self._output is None else self._output.logits(ops, out)
         return logits, out if self._norms_output else x
 
-    def pick(self, scores: torch.Tensor, sequences: list[Sequence]) -> list[DraftToken]:
+    def sample(self, scores: torch.Tensor, sequences: list[Sequence]) -> list[DraftToken]:
         return self._sample(scores, sequences)
 
 
 def load_eagle3(
     files: ModelFiles, config: EngineConfig, target: Decoder, backend: Backend
 ) -> Eagle3:
-    def build(parts: WeightLoader) -> Eagle3:
-        return Eagle3(files, parts, target, backend, config.draft_layers)
+    def build(weights: WeightLoader) -> Eagle3:
+        return Eagle3(files, weights, target, backend, config.draft_layers)
 
-    head = assemble(files.name, open_checkpoint(files), config, backend, target.share, build)
+    head = assemble(files.name, open_checkpoint(files), config, backend, target.shard, build)
     # Engines read a head's layer ids in different ways, and a wrong reading only costs speed.
-    if target.share.leads:
+    if target.shard.leads:
         _log.warning(
             "The Eagle3 head reads the inputs of layers %s; --draft-layers chooses others",
             ", ".join(map(str, head.layers)),
@@ -175,20 +175,20 @@ def _resolve_layers(files: ModelFiles, count: int, chosen: Several[int] | None) 
     return layers
 
 
-def _attention(config: ModelConfig, parts: WeightLoader) -> Attention:
+def _attention(config: ModelConfig, weights: WeightLoader) -> Attention:
     size = head_size_of(config)
-    rotary = Rotary(parts, config.rope_parameters, size)
+    rotary = Rotary(weights, config.rope_parameters, size)
 
     def on_heads(name: str) -> list[Layer]:
         if config.model_type != "qwen3":
             return [rotary]
-        return [RmsNorm.load(parts[name], size, config.rms_norm_eps), rotary]
+        return [RmsNorm.load(weights[name], size, config.rms_norm_eps), rotary]
 
     kinds = getattr(config, "layer_types", None) or ()
     sliding = config.model_type == "mistral" or "sliding_attention" in kinds
     return Attention(
         config,
-        parts,
+        weights,
         on_queries=on_heads("q_norm"),
         on_keys=on_heads("k_norm"),
         window=config.sliding_window if sliding else None,
@@ -196,15 +196,15 @@ def _attention(config: ModelConfig, parts: WeightLoader) -> Attention:
     )
 
 
-def _token_ids(name: str, parts: WeightLoader, size: int, vocab_size: int) -> torch.Tensor | None:
+def _token_ids(name: str, weights: WeightLoader, size: int, vocab_size: int) -> torch.Tensor | None:
     """The target's id for each of the head's logits. GGUF stores those, and the rest offsets."""
-    if "token_ids" in parts:
-        ids = parts.tensor("token_ids", size).long().clone()
-    elif "d2t" in parts or size != vocab_size:
-        ids = parts.tensor("d2t", size).long() + torch.arange(size)
+    if "token_ids" in weights:
+        ids = weights.tensor("token_ids", size).long().clone()
+    elif "d2t" in weights or size != vocab_size:
+        ids = weights.tensor("d2t", size).long() + torch.arange(size)
     else:
         ids = torch.arange(size)
-    members = parts.tensor("t2d", vocab_size).nonzero().flatten() if "t2d" in parts else None
+    members = weights.tensor("t2d", vocab_size).nonzero().flatten() if "t2d" in weights else None
     if torch.equal(ids, torch.arange(vocab_size)):
         return None  # The original code then leaves t2d unset.
     problem = None

@@ -1,4 +1,4 @@
-"""What all heads share.
+"""Draft heads (Eagle3, MTP, assistants), which draft from the target's hidden states.
 
 The target's own pass stores a feature for each position p, and the head's keys and values for p
 from feature p - 1 and item p. So a page depends on no later item, and a head is exactly as far on
@@ -20,30 +20,32 @@ from instep_workers.engine.plan import Span, scheduled_span
 from instep_workers.engine.sequence import Sequence
 from instep_workers.kv_cache.layout import CacheLayout
 from instep_workers.kv_cache.profile_run import ProfileRun
-from instep_workers.layers.decoder import Pass
+from instep_workers.layers.decoder import ForwardContext
 from instep_workers.speculation.drafter import Drafter, DraftSource, DraftToken, TargetCache
 
 
 class DraftHead(DraftSource):
+    """A small network over the target's hidden states, whose cache lies in the target's pages."""
+
     def __init__(self, feature_size: int) -> None:
         self.features = RowLayer(feature_size)
 
     @abstractmethod
-    def predict(self, run: Pass, feature: Act) -> tuple[Act, Act]:
-        """From each token and the feature before it, to scores and a guess at its own feature."""
+    def predict(self, ctx: ForwardContext, feature: Act) -> tuple[Act, Act]:
+        """From each token and the feature before it, to scores and the predicted next feature."""
 
     @abstractmethod
-    def pick(self, scores: torch.Tensor, sequences: list[Sequence]) -> list[DraftToken]: ...
+    def sample(self, scores: torch.Tensor, sequences: list[Sequence]) -> list[DraftToken]: ...
 
     def span_of(self, sequence: Sequence) -> Span:
-        """Its slot is scheduled, and so private, and the target's pass will overwrite it."""
+        """The last item. Its page is private, and the target's pass overwrites what is stored."""
         last = len(sequence.table) - 1
         return scheduled_span(sequence, range(0), start=last)
 
     def view_of(self, memory: CacheMemory) -> CacheMemory:
         return memory
 
-    def rehearsals(self, layout: CacheLayout, config: EngineConfig) -> list[ProfileRun]:
+    def profile_runs(self, layout: CacheLayout, config: EngineConfig) -> list[ProfileRun]:
         rows = min(config.max_running, config.largest_step)
         first = ProfileRun(
             forward=self._first_round, layout=layout, rows=rows, outputs=0, view=self.view_of
@@ -60,10 +62,10 @@ class DraftHead(DraftSource):
         )
 
     def _first_round(self, ops: Ops) -> Several[Act]:
-        return self.predict(Pass(ops), ops.previous_rows(self.features))
+        return self.predict(ForwardContext(ops), ops.previous_rows(self.features))
 
     def _later_round(self, ops: Ops) -> Several[Act]:
-        return self.predict(Pass(ops), ops.input(0, self.features.width))
+        return self.predict(ForwardContext(ops), ops.input(0, self.features.width))
 
 
 class _HeadDrafter(Drafter):
@@ -71,7 +73,7 @@ class _HeadDrafter(Drafter):
         self._head, self._first, self._later = head, first, later
         self._features: dict[Sequence, torch.Tensor] = {}
 
-    def guess(self, sequences: list[Sequence]) -> list[DraftToken | None]:
+    def propose(self, sequences: list[Sequence]) -> list[DraftToken | None]:
         batch = build_batch(tuple(map(self._head.span_of, sequences)))
         if sequences[0].table.drafted:
             own = torch.stack([self._features[sequence] for sequence in sequences])
@@ -80,10 +82,10 @@ class _HeadDrafter(Drafter):
             )
         else:
             scores, features = self._first(batch)
-        guesses = self._head.pick(scores, sequences)
+        drafts = self._head.sample(scores, sequences)
         # Only now, so that a round that failed can be asked for again.
         self._features.update(zip(sequences, features.clone(), strict=True))
-        return list(guesses)
+        return list(drafts)
 
     def finish_step(self) -> None:
         self._features.clear()

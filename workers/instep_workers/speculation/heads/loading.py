@@ -12,10 +12,10 @@ from instep_core.checkpoint.model_folder import refuse_lfs_pointer
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
 from instep_kernels.ops import Backend
-from instep_workers.layers.weight_loader import Assembly, WeightLoader
-from instep_workers.loading.checkpoint import FLOAT_KINDS, Checkpoint, FileCheckpoint
+from instep_workers.checkpoint.reader import FLOAT_KINDS, Checkpoint, FileCheckpoint
+from instep_workers.layers.weight_loader import LoadState, WeightLoader
 from instep_workers.loading.source import bad_config, is_pickled, list_entries, refuse_unused
-from instep_workers.parallel.share import Share
+from instep_workers.sharding.shard import Shard
 from instep_workers.speculation.heads.head import DraftHead
 
 _H = TypeVar("_H", bound=DraftHead)
@@ -66,24 +66,24 @@ def assemble(
     checkpoint: Checkpoint,
     config: EngineConfig,
     backend: Backend,
-    share: Share,
+    shard: Shard,
     build: Callable[[WeightLoader], _H],
 ) -> _H:
     """Builds a head in the target's precision, divided among the ranks of its last stage."""
     # Position 0 has no feature before it, and so no key.
-    assembly = Assembly(
+    state = LoadState(
         checkpoint=checkpoint,
         backend=backend,
         config=replace(config, model=name),
-        share=share,
+        shard=shard,
         first_key=1,
     )
     try:
-        head = build(WeightLoader(assembly))
+        head = build(WeightLoader(state))
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise bad_config(name, error) from error
-    refuse_unused(assembly)
-    head.cache_layers = [*assembly.cache_layers, head.features]
+    refuse_unused(state)
+    head.cache_layers = [*state.cache_layers, head.features]
     return head
 
 

@@ -9,13 +9,13 @@ from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
 from instep_kernels.handles import Act
 from instep_kernels.ops import Backend
+from instep_workers.checkpoint.reader import FileCheckpoint
 from instep_workers.engine.sequence import Sequence
-from instep_workers.layers.decoder import Decoder, ModelConfig, Pass
+from instep_workers.layers.decoder import Decoder, ForwardContext, ModelConfig
 from instep_workers.layers.rope_settings import rope_of
 from instep_workers.layers.rotary import Rotary
 from instep_workers.layers.transformer import Block, GatedMlp
 from instep_workers.layers.weight_loader import WeightLoader
-from instep_workers.loading.checkpoint import FileCheckpoint
 from instep_workers.loading.load import LoadedModel
 from instep_workers.loading.source import predictor_entries, read_config
 from instep_workers.models.qwen3_5 import GatedAttention, load_norm
@@ -26,17 +26,17 @@ from instep_workers.speculation.heads.loading import assemble, require_one_layer
 
 class Mtp(DraftHead):
     def __init__(
-        self, config: ModelConfig, parts: WeightLoader, target: Decoder, backend: Backend
+        self, config: ModelConfig, weights: WeightLoader, target: Decoder, backend: Backend
     ) -> None:
-        hidden, layer = config.hidden_size, parts["layers.0"]
+        hidden, layer = config.hidden_size, weights["layers.0"]
         super().__init__(hidden)
         self.taps = (0,)
         self._target = target
-        self._token_norm = load_norm(config, parts["pre_fc_norm_embedding"], hidden)
-        self._feature_norm = load_norm(config, parts["pre_fc_norm_hidden"], hidden)
-        self._blend = parts.matrix("fc", hidden, 2 * hidden)
+        self._token_norm = load_norm(config, weights["pre_fc_norm_embedding"], hidden)
+        self._feature_norm = load_norm(config, weights["pre_fc_norm_hidden"], hidden)
+        self._blend = weights.matrix("fc", hidden, 2 * hidden)
         self._input_norm = load_norm(config, layer["input_layernorm"], hidden)
-        rotary = Rotary(parts, rope_of(config), config.head_dim)
+        rotary = Rotary(weights, rope_of(config), config.head_dim)
         self._attention = GatedAttention(config, layer["self_attn"], rotary)
         mlp = GatedMlp(layer["mlp"], hidden, config.intermediate_size)
         self._block = Block(
@@ -45,25 +45,25 @@ class Mtp(DraftHead):
                 [load_norm(config, layer["post_attention_layernorm"], hidden), mlp],
             ]
         )
-        self._norm = load_norm(config, parts["norm"], hidden)
+        self._norm = load_norm(config, weights["norm"], hidden)
         self._sample = DraftSampler(backend, target.vocab_size)
 
-    def follow(self, run: Pass, hidden: Several[Act]) -> None:
-        run.ops.store_rows(self._target.norm(run, hidden[-1]), self.features)
-        x = self._join(run, hidden[0], run.ops.previous_rows(self.features))
-        self._attention.remember(run, self._input_norm(run, x))
+    def follow(self, ctx: ForwardContext, hidden: Several[Act]) -> None:
+        ctx.ops.store_rows(self._target.norm(ctx, hidden[-1]), self.features)
+        x = self._join(ctx, hidden[0], ctx.ops.previous_rows(self.features))
+        self._attention.store_kv(ctx, self._input_norm(ctx, x))
 
-    def predict(self, run: Pass, feature: Act) -> tuple[Act, Act]:
-        x = self._join(run, self._target.embed_tokens(run), feature)
-        out = self._norm(run, self._block(run, x))
-        return self._target.head(run, out), out
+    def predict(self, ctx: ForwardContext, feature: Act) -> tuple[Act, Act]:
+        x = self._join(ctx, self._target.embed_tokens(ctx), feature)
+        out = self._norm(ctx, self._block(ctx, x))
+        return self._target.head(ctx, out), out
 
-    def pick(self, scores: torch.Tensor, sequences: list[Sequence]) -> list[DraftToken]:
+    def sample(self, scores: torch.Tensor, sequences: list[Sequence]) -> list[DraftToken]:
         return self._sample(scores, sequences)
 
-    def _join(self, run: Pass, tokens: Act, feature: Act) -> Act:
-        both = run.ops.concat(self._token_norm(run, tokens), self._feature_norm(run, feature))
-        return run.ops.linear(both, self._blend)
+    def _join(self, ctx: ForwardContext, tokens: Act, feature: Act) -> Act:
+        both = ctx.ops.concat(self._token_norm(ctx, tokens), self._feature_norm(ctx, feature))
+        return ctx.ops.linear(both, self._blend)
 
 
 def load_mtp(files: ModelFiles, config: EngineConfig, target: LoadedModel, backend: Backend) -> Mtp:
@@ -92,6 +92,6 @@ def load_mtp(files: ModelFiles, config: EngineConfig, target: LoadedModel, backe
         FileCheckpoint(entries),
         config,
         backend,
-        target.model.share,
-        lambda parts: Mtp(text, parts["mtp"], target.model, backend),
+        target.model.shard,
+        lambda weights: Mtp(text, weights["mtp"], target.model, backend),
     )
