@@ -15,7 +15,7 @@ from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError, DeviceFaultError
 from instep_kernels.cpu.backend import CpuBackend
 from instep_workers.check import exactness, kernels, speed
-from instep_workers.check.report import CheckError, Report
+from instep_workers.check.report import CheckError, CheckReport
 from instep_workers.hardware import devices, host
 
 ROOT = Path(__file__).parents[2]
@@ -60,7 +60,7 @@ def test_the_kernels_pass():
 
 def test_a_fault_in_the_last_bit_fails_the_command(monkeypatch):
     monkeypatch.setattr(kernels, "CASES", {"attention/window": kernels.CASES["attention/window"]})
-    monkeypatch.setattr(kernels, "DRAWS", {})
+    monkeypatch.setattr(kernels, "SAMPLE_REQUESTS", {})
     monkeypatch.setattr(devices, "open_backend", lambda *_: Nudged(by_batch))
     result = check("--only", "kernels")
     assert result.exit_code == 1
@@ -70,9 +70,9 @@ def test_a_fault_in_the_last_bit_fails_the_command(monkeypatch):
 @pytest.mark.parametrize(
     ("run", "name", "nudge", "finding"),
     [
-        (exactness.check_family, "nemotron_h", by_batch, "other bits in a crowd"),
+        (exactness.check_family, "nemotron_h", by_batch, "other bits in a batch"),
         (exactness.check_vision, "idefics3", lambda rows, _: rows * 1.3, "from the reference's"),
-        (exactness.check_drafter, "eagle3-dense", by_batch, "other bits in a crowd"),
+        (exactness.check_drafter, "eagle3-dense", by_batch, "other bits in a batch"),
     ],
     ids=["text", "images", "drafter"],
 )
@@ -98,7 +98,7 @@ def test_a_device_fault_ends_the_check(capsys):
         raise DeviceFaultError("The card failed")
 
     with pytest.raises(DeviceFaultError):
-        Report().check("a kernel", fault)
+        CheckReport().check("a kernel", fault)
     assert capsys.readouterr().out == "FAILED  a kernel: DeviceFaultError: The card failed\n"
 
 

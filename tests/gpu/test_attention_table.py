@@ -37,7 +37,7 @@ def choices(table, spec):
 
 
 @pytest.mark.parametrize(
-    ("settings", "site", "expected"),
+    ("settings", "spec", "expected"),
     [
         ({}, PLAIN, (FLASH, FLASH)),
         ({}, replace(PLAIN, window=4096), (FLASH, FLASH)),

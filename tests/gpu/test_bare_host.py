@@ -32,7 +32,7 @@ from tests.support.gpus import blind_backend, no_kernels, start_on
 
 backend = GpuBackend(torch.device("cpu"))
 assert compare(CASES["embedding/Q4_K"], backend).passed
-kernels.check_sampling(backend, kernels.DRAWS["with noise"], rows=1, vocab=99)
+kernels.check_sampling(backend, kernels.SAMPLE_REQUESTS["with noise"], rows=1, vocab=99)
 with tempfile.TemporaryDirectory() as folder, no_kernels():
     target, draft = PAIRS["model-vision"](Path(folder))
     driver, _ = start_on(blind_backend(), target, draft=str(draft), quantize="q8_0", step_tokens=1)

@@ -24,7 +24,7 @@ def test_wide_cases_fast_kernels_and_packages_are_checked(monkeypatch, capsys):
     monkeypatch.setenv("TQDM_DISABLE", "1")
     monkeypatch.setattr(devices, "open_backend", open_backend)
     monkeypatch.setattr(kernels, "CASES", {})
-    monkeypatch.setattr(kernels, "DRAWS", {})
+    monkeypatch.setattr(kernels, "SAMPLE_REQUESTS", {})
     monkeypatch.setattr(kernels, "LARGE_CASES", {"wide": CASES["selection"]})
     assert not run_check("cuda", "kernels")
     printed = capsys.readouterr().out

@@ -71,7 +71,7 @@ def call_with_fake_cuda_tensors(interface, monkeypatch, arch, spec):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU, `instep check` runs the kernel")
-@pytest.mark.parametrize("site", [LLAMA_8B, GEMMA_WINDOW], ids=str)
+@pytest.mark.parametrize("spec", [LLAMA_8B, GEMMA_WINDOW], ids=str)
 def test_the_package_accepts_and_compiles_our_call_for_an_h100(interface, monkeypatch, spec):
     compiled = len(interface._flash_attn_fwd.compile_cache.cache)
     queries, (result, _) = call_with_fake_cuda_tensors(interface, monkeypatch, 90, spec)
@@ -137,11 +137,11 @@ def as_documented(interface, *given, **named):
     return out, None
 
 
-def backend_with(function, forced="auto", trial=None):
+def backend_with(function, forced="auto", check=None):
     backend = GpuBackend(torch.device("cpu"))
     table = {**TABLE, "paged": replace(TABLE["paged"], open=lambda _: flash_calling(function))}
-    trial = trial or partial(check_library, backend.gpu)
-    backend.attention = AttentionTable((9, 0), trial, forced, "exact", table)
+    check = check or partial(check_library, backend.gpu)
+    backend.attention = AttentionTable((9, 0), check, forced, "exact", table)
     return backend
 
 
@@ -159,7 +159,7 @@ def test_a_step_through_it_agrees_with_the_reference_in_any_batch(interface, cas
         calls.append(named)
         return as_documented(interface, *given, **named)
 
-    backend = backend_with(counted, trial=lambda *_: None)
+    backend = backend_with(counted, check=lambda *_: None)
     assert compare(CASES[case], backend).passed
     assert len(calls) == 5
 

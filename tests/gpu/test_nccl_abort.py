@@ -6,8 +6,8 @@ import torch
 
 from instep_core.config import EngineConfig
 from instep_kernels.gpu.device import Gpu
-from instep_workers.parallel import peers
-from instep_workers.parallel.share import Share
+from instep_workers.parallel import communicator
+from instep_workers.sharding.shard import Shard
 
 
 class GpuWithGraphs(Gpu):
@@ -28,9 +28,9 @@ def test_both_groups_abort_at_once_and_closing_lets_them_end(monkeypatch):
             begun.release()
             ended.append(gpu.destroyed.wait(30))
 
-    monkeypatch.setattr(peers, "_nccl", lambda *_: Group())
-    share = Share.of(EngineConfig(model="", tensor_parallel=2, pipeline_parallel=2), 0)
-    ranks = peers.Peers(torch.distributed.HashStore(), share, "127.0.0.1", gpu, 60)
+    monkeypatch.setattr(communicator, "_nccl", lambda *_: Group())
+    shard = Shard.of(EngineConfig(model="", tensor_parallel=2, pipeline_parallel=2), 0)
+    ranks = communicator.Communicator(torch.distributed.HashStore(), shard, "127.0.0.1", gpu, 60)
     ranks.abort()
     assert begun.acquire(timeout=30) and begun.acquire(timeout=30)
     # Another thread may still be replaying a graph.

@@ -10,7 +10,7 @@ from instep_kernels.cpu.backend import CpuBackend
 from instep_kernels.gpu.backend import GpuBackend
 from instep_kernels.noise import item_hash, noise_key
 from instep_kernels.sampling import SampleRequest
-from instep_workers.check.kernels import DRAWS, check_sampling
+from instep_workers.check.kernels import SAMPLE_REQUESTS, check_sampling
 from tests.support.noise import with_pending_token
 
 
@@ -19,24 +19,24 @@ def backend(device):
     return GpuBackend(torch.device(device))
 
 
-def keyed(draw, count):
-    return [replace(draw, noise_key=noise_key(7, 0, item_hash(at, 0))) for at in range(count)]
+def keyed(request, count):
+    return [replace(request, noise_key=noise_key(7, 0, item_hash(at, 0))) for at in range(count)]
 
 
-def tokens(picks):
-    return [pick.token for pick in picks]
+def tokens(sampled):
+    return [pick.token for pick in sampled]
 
 
-@pytest.mark.parametrize("name", DRAWS)
+@pytest.mark.parametrize("name", SAMPLE_REQUESTS)
 def test_picks_and_scores_equal_the_reference(backend, name):
-    check_sampling(backend, DRAWS[name], rows=3, vocab=2500)
+    check_sampling(backend, SAMPLE_REQUESTS[name], rows=3, vocab=2500)
 
 
 def test_the_noise_is_the_cpus(backend):
     """Among equal logits nothing else decides."""
-    logits, draws = torch.zeros(12, 2500), keyed(SampleRequest(temperature=1.0), 12)
-    picked = tokens(backend.sample(logits, draws))
-    assert picked == tokens(CpuBackend().sample(logits, draws)) and len(set(picked)) == 12
+    logits, requests = torch.zeros(12, 2500), keyed(SampleRequest(temperature=1.0), 12)
+    picked = tokens(backend.sample(logits, requests))
+    assert picked == tokens(CpuBackend().sample(logits, requests)) and len(set(picked)) == 12
 
 
 def test_a_pending_token_extends_the_noise_key_on_the_device(backend):
@@ -45,19 +45,19 @@ def test_a_pending_token_extends_the_noise_key_on_the_device(backend):
     # Each awaits another draw of the step before, but for the first, which awaits none.
     second = [replace(d, pending=(5 - at, 40 + at) if at else None) for at, d in enumerate(first)]
     again = backend.start_sampling(logits, second)
-    whole = [with_pending_token(draw, picked()) for draw in second]
+    whole = [with_pending_token(request, picked()) for request in second]
     assert tokens(again()) == tokens(CpuBackend().sample(logits, whole))
     assert tokens(again())[1:] != tokens(picked())[1:]
 
 
 def test_ties_go_to_the_lowest_id_and_a_tiny_temperature_is_greedy(backend):
-    draws = [
+    requests = [
         SampleRequest(),
         SampleRequest(temperature=1.0, top_k=1),
         SampleRequest(temperature=1.0, top_p=1e-9),
     ]
     tied = torch.tensor([[-1.0, 0.0, -2.0, -0.0, 0.0]]).repeat(3, 1)
-    assert tokens(backend.sample(tied, draws)) == [1] * 3
+    assert tokens(backend.sample(tied, requests)) == [1] * 3
     distinct = torch.tensor([[1.0, 2.0, 2.5, -4.0]])
     assert tokens(backend.sample(distinct, [SampleRequest(temperature=5e-324)])) == [2]
 
@@ -65,19 +65,19 @@ def test_ties_go_to_the_lowest_id_and_a_tiny_temperature_is_greedy(backend):
 def test_damaged_logits_and_an_empty_mask_pick_nothing(backend):
     logits = torch.zeros(4, 37)
     logits[0, 36], logits[1, 2] = torch.nan, torch.inf
-    draws = [
+    requests = [
         SampleRequest(),
         SampleRequest(),
         SampleRequest(allowed=np.zeros(2, np.int32), alternatives=1),
         SampleRequest(),
     ]
-    assert tokens(backend.sample(logits, draws)) == [-1, -1, -1, 0]
+    assert tokens(backend.sample(logits, requests)) == [-1, -1, -1, 0]
 
 
 @pytest.mark.parametrize(
     "draw",
     [SampleRequest(given=37), SampleRequest(logit_bias=[(37, 1.0)]), SampleRequest(prompt=[-1])],
 )
-def test_a_token_outside_the_vocabulary_never_reaches_a_kernel(backend, draw):
+def test_a_token_outside_the_vocabulary_never_reaches_a_kernel(backend, request):
     with pytest.raises(ValueError, match="outside the vocabulary of 37"):
-        backend.sample(torch.zeros(1, 37), [draw])
+        backend.sample(torch.zeros(1, 37), [request])

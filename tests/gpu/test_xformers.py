@@ -91,7 +91,7 @@ def test_it_imports_beside_flash_attn_4_and_leaves_that_importable(fmha):
 
 
 @pytest.mark.parametrize(
-    "site", [ANY_ENCODER, replace(ANY_ENCODER, heads=2, head_size=72)], ids=str
+    "spec", [ANY_ENCODER, replace(ANY_ENCODER, heads=2, head_size=72)], ids=str
 )
 def test_an_image_encoder(encoder, spec):
     assert encoder.objection(spec) is None

@@ -32,7 +32,7 @@ def allowing(tokens, vocab):
     return np.packbits(bits, bitorder="little").view(np.int32)
 
 
-DRAWS = {
+SAMPLE_REQUESTS = {
     "greedy": SampleRequest(),
     "plain": SampleRequest(temperature=1.0),
     "top_k": SampleRequest(temperature=1.5, top_k=7),
@@ -54,17 +54,18 @@ DRAWS = {
 }
 
 
-def keyed(draw, count, **changes):
+def keyed(request, count, **changes):
     return [
-        replace(draw, noise_key=noise_key(7, 0, item_hash(at, 0)), **changes) for at in range(count)
+        replace(request, noise_key=noise_key(7, 0, item_hash(at, 0)), **changes)
+        for at in range(count)
     ]
 
 
-@pytest.mark.parametrize("name", DRAWS)
+@pytest.mark.parametrize("name", SAMPLE_REQUESTS)
 def test_picks_and_scores_equal_the_reference(name):
-    logits, draws = random_logits(60, 1003), keyed(DRAWS[name], 60, alternatives=5)
+    logits, requests = random_logits(60, 1003), keyed(SAMPLE_REQUESTS[name], 60, alternatives=5)
     for ours, expected in zip(
-        CPU.sample(logits, draws), ReferenceBackend().sample(logits, draws), strict=True
+        CPU.sample(logits, requests), ReferenceBackend().sample(logits, requests), strict=True
     ):
         assert ours.token == expected.token
         assert ours.logprob == pytest.approx(expected.logprob, abs=1e-5)
@@ -77,17 +78,19 @@ def test_picks_and_scores_equal_the_reference(name):
 @pytest.mark.parametrize("spread", [0, 1, 6])
 def test_top_p_equals_the_reference_from_flat_to_peaked_logits_with_ties(spread, top_p, isa):
     logits = random_logits(40, 5003, spread).round()
-    draws = keyed(SampleRequest(temperature=1.0, top_p=top_p), 40)
-    assert CpuBackend(isa=isa).sample(logits, draws) == ReferenceBackend().sample(logits, draws)
+    requests = keyed(SampleRequest(temperature=1.0, top_p=top_p), 40)
+    assert CpuBackend(isa=isa).sample(logits, requests) == ReferenceBackend().sample(
+        logits, requests
+    )
 
 
 @pytest.mark.parametrize("isa", supported_isas())
-@pytest.mark.parametrize("name", DRAWS)
+@pytest.mark.parametrize("name", SAMPLE_REQUESTS)
 def test_a_row_alone_gives_the_same_bits_on_any_instruction_set(name, isa):
-    logits, draws = random_logits(12, 1003), keyed(DRAWS[name], 12, alternatives=5)
+    logits, requests = random_logits(12, 1003), keyed(SAMPLE_REQUESTS[name], 12, alternatives=5)
     alone = CpuBackend(isa=isa)
-    assert CPU.sample(logits, draws) == [
-        alone.sample(logits[i : i + 1], draws[i : i + 1])[0] for i in range(12)
+    assert CPU.sample(logits, requests) == [
+        alone.sample(logits[i : i + 1], requests[i : i + 1])[0] for i in range(12)
     ]
 
 
@@ -114,7 +117,7 @@ def test_a_row_alone_gives_the_same_bits_on_any_instruction_set(name, isa):
     ],
     ids=["plain", "top_k", "top_p", "min_p", "penalty"],
 )
-def test_tokens_follow_transformers_distribution(draw, warpers, varying):
+def test_tokens_follow_transformers_distribution(request, warpers, varying):
     count, logits = 20_000, random_logits(1, 40, spread=1.0)
     scores = logits.clone()
     for warper in warpers:
@@ -125,8 +128,8 @@ def test_tokens_follow_transformers_distribution(draw, warpers, varying):
         return noise_key(seed, choice, item_hash(position, item))
 
     keys = (key(**{varying: i}) for i in range(count))
-    picks = CPU.sample(logits.repeat(count, 1), [replace(draw, noise_key=key) for key in keys])
-    seen = np.bincount([pick.token for pick in picks], minlength=40)
+    sampled = CPU.sample(logits.repeat(count, 1), [replace(request, noise_key=key) for key in keys])
+    seen = np.bincount([pick.token for pick in sampled], minlength=40)
     assert not seen[shares == 0].any()
     assert chisquare(seen[shares > 0], shares[shares > 0] * count).pvalue > 1e-3
 
@@ -134,8 +137,10 @@ def test_tokens_follow_transformers_distribution(draw, warpers, varying):
 def test_the_long_tail_of_a_large_vocabulary_gets_its_share():
     logits = torch.zeros(1, 50_000)
     logits[0, 0] = np.log(49_999)
-    picks = [CPU.sample(logits, [draw])[0] for draw in keyed(SampleRequest(temperature=1.0), 1000)]
-    assert 450 < sum(pick.token != 0 for pick in picks) < 550
+    sampled = [
+        CPU.sample(logits, [request])[0] for request in keyed(SampleRequest(temperature=1.0), 1000)
+    ]
+    assert 450 < sum(pick.token != 0 for pick in sampled) < 550
 
 
 @pytest.mark.parametrize(
@@ -147,16 +152,16 @@ def test_the_long_tail_of_a_large_vocabulary_gets_its_share():
     ],
     ids=["greedy", "top_k", "top_p"],
 )
-def test_ties_go_to_the_lowest_id(draw):
+def test_ties_go_to_the_lowest_id(request):
     logits = torch.tensor([[0.0, 2.0, 1.0, 2.0, 2.0]]).repeat(20, 1)
-    assert {pick.token for pick in CPU.sample(logits, keyed(draw, 20))} == {1}
+    assert {pick.token for pick in CPU.sample(logits, keyed(request, 20))} == {1}
 
 
 @pytest.mark.parametrize("temperature", [5e-324, 1e-30])
 def test_a_tiny_temperature_is_greedy(temperature):
     logits = random_logits(8, 100)
-    picks = CPU.sample(logits, keyed(SampleRequest(temperature=temperature), 8))
-    assert [pick.token for pick in picks] == logits.argmax(1).tolist()
+    sampled = CPU.sample(logits, keyed(SampleRequest(temperature=temperature), 8))
+    assert [pick.token for pick in sampled] == logits.argmax(1).tolist()
 
 
 def test_scores_are_the_models_own_and_a_given_token_is_scored():
@@ -171,10 +176,15 @@ def test_scores_are_the_models_own_and_a_given_token_is_scored():
 def test_damaged_logits_and_an_empty_mask_pick_nothing(backend):
     logits = random_logits(4, 37)
     logits[0, 36], logits[1, 2] = torch.nan, torch.inf
-    draws = [
+    requests = [
         SampleRequest(),
         SampleRequest(),
         SampleRequest(allowed=allowing([], 37), alternatives=1),
         SampleRequest(),
     ]
-    assert [pick.token < 0 for pick in backend.sample(logits, draws)] == [True, True, True, False]
+    assert [pick.token < 0 for pick in backend.sample(logits, requests)] == [
+        True,
+        True,
+        True,
+        False,
+    ]

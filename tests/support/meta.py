@@ -8,9 +8,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
 from instep_core.config import EngineConfig
-from instep_workers.layers.weight_loader import Assembly, WeightLoader
+from instep_workers.layers.weight_loader import LoadState, WeightLoader
 from instep_workers.models.registry import builder_for
-from instep_workers.parallel.share import Share
+from instep_workers.sharding.shard import Shard
 
 
 def _read_config(config):
@@ -38,26 +38,26 @@ class _Shapes:
         return torch.zeros(()).expand(self.names[name])
 
 
-def rehearse(config, saved, share=None, preprocessor=None):
+def rehearse(config, saved, shard=None, preprocessor=None):
     """What a rank would take from a checkpoint with these shapes."""
-    assembly = Assembly(
+    state = LoadState(
         checkpoint=_Shapes(saved),
         backend=None,
         config=EngineConfig(model="any"),
-        share=share or Share(),
+        shard=shard or Shard(),
         preprocessor=preprocessor or {},
     )
-    builder_for(config)(_read_config(config), WeightLoader(assembly))
-    return assembly
+    builder_for(config)(_read_config(config), WeightLoader(state))
+    return state
 
 
 def assert_reads_whole_checkpoint(
     config, auto_class=AutoModelForCausalLM, unused=None, preprocessor=None
 ):
-    """Every saved tensor is asked for, but those that match `unused`. Returns the `Assembly`."""
+    """Every saved tensor is asked for, but those that match `unused`. Returns the `LoadState`."""
     saved = saved_shapes(config, auto_class)
-    parts = rehearse(config, saved, preprocessor=preprocessor)
+    state = rehearse(config, saved, preprocessor=preprocessor)
     expected = {k: shape for k, shape in saved.items() if not (unused and re.search(unused, k))}
-    wrong = sorted(parts.used.items() ^ expected.items())
+    wrong = sorted(state.used.items() ^ expected.items())
     assert not wrong, f"{len(wrong)} tensors are only asked for or only saved, such as {wrong[:6]}"
-    return parts
+    return state

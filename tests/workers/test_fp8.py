@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from instep_core.errors import ConfigError
 from instep_kernels.quantization.blocks import FP8_KIND
-from instep_workers.loading.checkpoint import FileCheckpoint, safetensors_entries
-from instep_workers.loading.quantized import cut_out
+from instep_workers.checkpoint.quantized import cut_out
+from instep_workers.checkpoint.reader import FileCheckpoint, safetensors_entries
 from instep_workers.models.registry import check_supported
 from tests.support.engines import SMALL_VOCAB, fresh_engine, random_prompt
 from tests.support.models import save_random_model

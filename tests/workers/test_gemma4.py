@@ -186,5 +186,5 @@ def test_published_sizes(size):
     config = {"model_type": "gemma4", "text_config": text, "vision_config": tower}
     if size.startswith("E"):
         config["audio_config"] = {}
-    parts = assert_reads_whole_checkpoint(config, AutoModelForImageTextToText, unused="audio")
-    assert Counter((kv.heads, kv.head_size, kv.window) for kv in parts.cache_layers) == cache
+    state = assert_reads_whole_checkpoint(config, AutoModelForImageTextToText, unused="audio")
+    assert Counter((kv.heads, kv.head_size, kv.window) for kv in state.cache_layers) == cache

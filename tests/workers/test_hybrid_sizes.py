@@ -8,17 +8,17 @@ from instep_kernels.cache_layers import StateLayer
 from tests.support.meta import assert_reads_whole_checkpoint
 
 
-def billions(parts):
-    return round(sum(map(math.prod, parts.used.values())) / 1e9, 2)
+def billions(state):
+    return round(sum(map(math.prod, state.used.values())) / 1e9, 2)
 
 
-def state_sizes(parts):
-    return [layer.size for layer in parts.cache_layers if isinstance(layer, StateLayer)]
+def state_sizes(state):
+    return [layer.size for layer in state.cache_layers if isinstance(layer, StateLayer)]
 
 
 def test_lfm2_5_1_2b():
     attention = (2, 5, 8, 10, 12, 14)
-    parts = assert_reads_whole_checkpoint(
+    state = assert_reads_whole_checkpoint(
         {
             "model_type": "lfm2",
             "vocab_size": 65536,
@@ -36,13 +36,13 @@ def test_lfm2_5_1_2b():
             "tie_embedding": True,
         }
     )
-    assert billions(parts) == 1.17
-    assert parts.used["model.layers.0.feed_forward.w1.weight"] == (8192, 2048)
-    assert state_sizes(parts) == [2 * 2048] * 10
+    assert billions(state) == 1.17
+    assert state.used["model.layers.0.feed_forward.w1.weight"] == (8192, 2048)
+    assert state_sizes(state) == [2 * 2048] * 10
 
 
 def test_nemotron_3_nano_30b_a3b():
-    parts = assert_reads_whole_checkpoint(
+    state = assert_reads_whole_checkpoint(
         {
             "model_type": "nemotron_h",
             "vocab_size": 131072,
@@ -67,9 +67,9 @@ def test_nemotron_3_nano_30b_a3b():
             "rope_theta": 10000,
         }
     )
-    assert billions(parts) == 31.58
-    assert parts.used["backbone.layers.1.mixer.experts.127.up_proj.weight"] == (1856, 2688)
-    assert state_sizes(parts) == [3 * 6144, 64 * 64 * 128] * 23
+    assert billions(state) == 31.58
+    assert state.used["backbone.layers.1.mixer.experts.127.up_proj.weight"] == (1856, 2688)
+    assert state_sizes(state) == [3 * 6144, 64 * 64 * 128] * 23
 
 
 def test_the_text_part_of_qwen3_5_27b():
@@ -96,18 +96,18 @@ def test_the_text_part_of_qwen3_5_27b():
             "mrope_section": [11, 11, 10],
         },
     }
-    parts = assert_reads_whole_checkpoint(
+    state = assert_reads_whole_checkpoint(
         {"model_type": "qwen3_5", "text_config": text},
         AutoModelForImageTextToText,
         unused=r"^model\.visual\.",
     )
-    assert billions(parts) == 26.9
-    assert parts.used["model.language_model.layers.3.self_attn.q_proj.weight"] == (12288, 5120)
-    assert state_sizes(parts) == [3 * 10240, 48 * 128 * 128] * 48
+    assert billions(state) == 26.9
+    assert state.used["model.language_model.layers.3.self_attn.q_proj.weight"] == (12288, 5120)
+    assert state_sizes(state) == [3 * 10240, 48 * 128 * 128] * 48
 
 
 def test_qwen3_30b_a3b():
-    parts = assert_reads_whole_checkpoint(
+    state = assert_reads_whole_checkpoint(
         {
             "model_type": "qwen3_moe",
             "vocab_size": 151936,
@@ -123,5 +123,5 @@ def test_qwen3_30b_a3b():
             "rope_theta": 1000000.0,
         }
     )
-    assert billions(parts) == 30.53
-    assert parts.used["model.layers.47.mlp.experts.127.gate_proj.weight"] == (768, 2048)
+    assert billions(state) == 30.53
+    assert state.used["model.layers.47.mlp.experts.127.gate_proj.weight"] == (768, 2048)

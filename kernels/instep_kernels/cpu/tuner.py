@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 from instep_kernels.cpu._native import Fetching
 
-Strategy = TypeVar("Way")
+Strategy = TypeVar("Strategy")
 
 # No instruction set has a taller tile. With more rows, only experts and the last matrix may still
 # read weights once.

@@ -20,7 +20,7 @@ from instep_core.errors import ConfigError, DeviceFaultError, DeviceFullError
 
 Array = NDArray[Any]
 Work = Callable[[], None]
-Recorder = Callable[[Work], Work]
+GraphRecorder = Callable[[Work], Work]
 """Records the device's part of some work without running it. The result runs that part."""
 
 _OLDEST = (8, 0)
@@ -68,7 +68,7 @@ class Gpu:
         copied = values.clone()
         return lambda: copied.numpy()
 
-    def recorder(self) -> Recorder:
+    def recorder(self) -> GraphRecorder:
         """Its recordings share memory, so none may leave a result in memory that it allocated."""
         return lambda work: work
 
@@ -134,7 +134,7 @@ class CudaGpu(Gpu):
 
         return wait
 
-    def recorder(self) -> Recorder:
+    def recorder(self) -> GraphRecorder:
         # A pool cannot be used again once its graphs are gone, and cuBLAS keeps a workspace for
         # each stream in the pool where it first needed one. So neither outlives the recorder.
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.device)

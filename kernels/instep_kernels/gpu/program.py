@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from instep_kernels.batch import Batch, Ints
-from instep_kernels.gpu.device import Array, Gpu, Recorder, Work, offsets_of
+from instep_kernels.gpu.device import Array, Gpu, GraphRecorder, Work, offsets_of
 from instep_kernels.gpu.kernels.step import NO_IMAGE, DeviceStep
 from instep_kernels.gpu.padding import GRAPH_ROWS, StepShape, graph_shape, own_shape, padded
 
@@ -41,7 +41,7 @@ class GpuProgram:
     def __init__(self, gpu: Gpu, launch: Launch, feed: Feed, *, tables: bool) -> None:
         self._gpu, self._launch, self._feed, self._tables = gpu, launch, feed, tables
         self._graphs: dict[StepShape, _Graph] = {}
-        self._recorder: Recorder | None = None
+        self._recorder: GraphRecorder | None = None
         self._captures = True
         # What all graphs read and write. Results in the graphs' own pool would each hold memory
         # for ever, and the replay of another graph could overwrite them.

@@ -98,11 +98,11 @@ def run_case(case, ops):
 
 def run_sampling():
     gpu = Gpu()
-    draw = SampleRequest(logit_bias=[(1, 1.0)], allowed=np.ones(4, np.int32), pending=(0, 1))
-    last_picks = torch.zeros(1, 1, 2, dtype=torch.int32)
-    picks = sampling.start_sampling(gpu, torch.zeros(1, VOCABULARY), [draw], last_picks)
+    request = SampleRequest(logit_bias=[(1, 1.0)], allowed=np.ones(4, np.int32), pending=(0, 1))
+    last_sampled = torch.zeros(1, 1, 2, dtype=torch.int32)
+    sampled = sampling.start_sampling(gpu, torch.zeros(1, VOCABULARY), [request], last_sampled)
     first = np.zeros(1, np.int32)
-    sampling.feed_sampled(gpu, picks, torch.zeros(1, dtype=torch.int32), first, first)
+    sampling.feed_sampled(gpu, sampled, torch.zeros(1, dtype=torch.int32), first, first)
 
 
 def describe(compiled):

@@ -24,7 +24,9 @@ SAMPLED = Sampling(
 
 
 @dataclass
-class Answer:
+class JobOutput:
+    """All that an engine has reported for one job."""
+
     tokens: list[int] = field(default_factory=list)
     scores: list[Logprob] = field(default_factory=list)
     started: Started | None = None
@@ -54,9 +56,11 @@ def score_bits(scores: Iterable[Logprob]) -> list[object]:
 
 
 class Driver:
+    """A synchronous caller of an engine, with no router, for checks and tests."""
+
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self.answers: dict[str, Answer] = {}
+        self.answers: dict[str, JobOutput] = {}
         self._next_position: dict[str, int] = {}
 
     def submit(
@@ -67,7 +71,7 @@ class Driver:
         **fields: Any,
     ) -> str:
         job = Job(id=f"job{len(self.answers)}", prompt=tuple(prompt), sampling=sampling, **fields)
-        self.answers[job.id] = Answer()
+        self.answers[job.id] = JobOutput()
         self._next_position[job.id] = len(job.prompt) + len(job.generated)
         self.engine.submit(job, constraint)
         return job.id
@@ -98,14 +102,16 @@ class Driver:
         self.answers.clear()
         self._next_position.clear()
 
-    def generate(self, prompt: Iterable[int], sampling: Sampling = GREEDY, **fields: Any) -> Answer:
+    def generate(
+        self, prompt: Iterable[int], sampling: Sampling = GREEDY, **fields: Any
+    ) -> JobOutput:
         job_id = self.submit(prompt, sampling, **fields)
         self.finish()
         return self.answers[job_id]
 
     def generate_all(
         self, prompts: Iterable[Iterable[int]], sampling: Sampling = GREEDY
-    ) -> list[Answer]:
+    ) -> list[JobOutput]:
         ids = [self.submit(prompt, sampling) for prompt in prompts]
         self.finish()
         return [self.answers[job_id] for job_id in ids]

@@ -1,4 +1,4 @@
-"""Whole answers: near the reference's, and with the same bits however they come to be computed."""
+"""End-to-end checks: answers are near the reference's, deterministic and batch-invariant."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,7 +13,7 @@ from instep_core.config import EngineConfig
 from instep_core.messages import Sampling
 from instep_kernels.ops import Backend
 from instep_kernels.reference.backend import ReferenceBackend
-from instep_workers.check.driver import GREEDY, Answer, Driver
+from instep_workers.check.driver import GREEDY, Driver, JobOutput
 from instep_workers.check.models.families import FAMILIES
 from instep_workers.check.models.pairs import PAIRS
 from instep_workers.check.models.text import random_prompt, save_model
@@ -24,7 +24,7 @@ from instep_workers.check.models.vision import (
     image_prompt,
     save_vision_weights,
 )
-from instep_workers.check.report import Report, require
+from instep_workers.check.report import CheckReport, require
 from instep_workers.loading.load import load_model
 from instep_workers.speculation.sources import load_draft_source
 from instep_workers.startup.build import build_engine
@@ -66,7 +66,7 @@ class _Engines:
         return Driver(build_engine(self._loaded, self._backend, config, source)[0])
 
 
-def check_exactness(backend: Backend, report: Report) -> None:
+def check_exactness(backend: Backend, report: CheckReport) -> None:
     checks: dict[str, Callable[[Path], str]] = {
         **{family: partial(check_family, backend, family) for family in FAMILIES},
         "llama in float32": partial(check_family, backend, "llama", dtype="float32"),
@@ -75,7 +75,7 @@ def check_exactness(backend: Backend, report: Report) -> None:
         **{f"{name} with images": partial(check_vision, backend, name) for name in VISION_FAMILIES},
         **{f"drafter {name}": partial(check_drafter, backend, name) for name in PAIRS},
     }
-    report.heading("Exactness: alone, from the cache, in a crowd and preempted")
+    report.heading("Exactness: alone, from the cache, in a batch and preempted")
     for name, check in checks.items():
         with TemporaryDirectory(prefix="instep-check-") as folder:
             report.check(name, partial(check, Path(folder)))
@@ -122,14 +122,14 @@ def _check_model(backend: Backend, config: EngineConfig, requests: Sequence[Requ
 
 
 def _run_every_way(
-    engines: _Engines, requests: Sequence[Request], expected: Sequence[Answer]
-) -> list[Answer]:
+    engines: _Engines, requests: Sequence[Request], expected: Sequence[JobOutput]
+) -> list[JobOutput]:
     roomy, small = engines.start(), engines.start(cache_tokens=_CONTEXT)
-    crowded = engines.start(step_tokens=13)
+    batched = engines.start(step_tokens=13)
     runs = {
         "alone": _one_by_one(roomy, requests),
         "from the cache": _one_by_one(roomy, requests),
-        "in a crowd": _together(crowded, requests),
+        "in a batch": _together(batched, requests),
         "preempted": _together(small, [*reversed(requests), *requests])[len(requests) :],
     }
     for way, answers in runs.items():
@@ -138,7 +138,7 @@ def _run_every_way(
     for answer, ((prompt, _), _) in zip(runs["from the cache"], requests, strict=True):
         require(answer.cached == len(prompt) - 1, "a repeated prompt missed the cache")
     require(small.engine.load().preemptions_total, "a small cache preempted nothing")
-    for load in (driver.engine.load() for driver in (roomy, small, crowded)):
+    for load in (driver.engine.load() for driver in (roomy, small, batched)):
         require(not load.drafter_failures_total, "the drafter failed")
     return [answer for answers in runs.values() for answer in answers]
 
@@ -153,11 +153,11 @@ def _requests(vision_family: str | None) -> list[Request]:
     return list(zip(prompts, _SAMPLINGS, strict=True))
 
 
-def _together(driver: Driver, requests: Sequence[Request]) -> list[Answer]:
+def _together(driver: Driver, requests: Sequence[Request]) -> list[JobOutput]:
     ids = [driver.submit(tokens, options, images=images) for (tokens, images), options in requests]
     driver.finish()
     return [driver.answers[job_id] for job_id in ids]
 
 
-def _one_by_one(driver: Driver, requests: Sequence[Request]) -> list[Answer]:
+def _one_by_one(driver: Driver, requests: Sequence[Request]) -> list[JobOutput]:
     return [_together(driver, [request])[0] for request in requests]

@@ -11,10 +11,10 @@ from instep_kernels.noise import item_hash, noise_key
 from instep_kernels.ops import Backend
 from instep_kernels.reference.backend import ReferenceBackend
 from instep_kernels.sampling import SampleRequest
-from instep_workers.check.report import Report, require
+from instep_workers.check.report import CheckReport, require
 from instep_workers.hardware import devices
 
-DRAWS = {
+SAMPLE_REQUESTS = {
     "greedy": SampleRequest(),
     "with noise": SampleRequest(temperature=1.0),
     "top-k": SampleRequest(temperature=1.5, top_k=7),
@@ -37,39 +37,39 @@ DRAWS = {
 _SCORE_TOLERANCE = 1e-5
 
 
-def check_kernels(backend: Backend, report: Report) -> None:
+def check_kernels(backend: Backend, report: CheckReport) -> None:
     report.heading("Kernels: against the reference, and in another batch")
     # A GPU's tiles follow a layer's width, and only real widths reach them all.
     for name, case in (CASES | LARGE_CASES if devices.on_gpu(backend) else CASES).items():
         report.check(name, partial(_check_case, backend, case))
-    for name, draw in DRAWS.items():
-        report.check(f"sampling {name}", partial(check_sampling, backend, draw))
+    for name, request in SAMPLE_REQUESTS.items():
+        report.check(f"sampling {name}", partial(check_sampling, backend, request))
 
 
-def check_fast_kernels(backend: Backend, report: Report) -> None:
+def check_fast_kernels(backend: Backend, report: CheckReport) -> None:
     report.heading("Kernels of --numerics fast: against the reference")
     for name, case in LARGE_CASES.items():
         report.check(f"{name} (fast)", partial(_check_case, backend, case, exact=False))
 
 
 def _check_case(backend: Backend, case: Case, *, exact: bool = True) -> str:
-    outcome = compare(case, backend)
-    require(outcome.invariant or not exact, "its bits changed with the batch")
-    distance = f"{outcome.error:.1g} from the reference"
-    require(outcome.close, f"{distance}; expected at most {outcome.tolerance:g}")
+    comparison = compare(case, backend)
+    require(comparison.invariant or not exact, "its bits changed with the batch")
+    distance = f"{comparison.error:.1g} from the reference"
+    require(comparison.close, f"{distance}; expected at most {comparison.tolerance:g}")
     return distance
 
 
 def check_sampling(
-    backend: Backend, draw: SampleRequest, rows: int = 24, vocab: int = 50_021
+    backend: Backend, request: SampleRequest, rows: int = 24, vocab: int = 50_021
 ) -> str:
     logits = 3 * torch.randn(rows, vocab, generator=torch.Generator().manual_seed(0))
-    draws = [
-        replace(draw, noise_key=noise_key(7, 0, item_hash(at, 0)), alternatives=3)
+    requests = [
+        replace(request, noise_key=noise_key(7, 0, item_hash(at, 0)), alternatives=3)
         for at in range(rows)
     ]
-    picks = backend.sample(logits, draws)
-    for ours, theirs in zip(picks, ReferenceBackend().sample(logits, draws), strict=True):
+    sampled = backend.sample(logits, requests)
+    for ours, theirs in zip(sampled, ReferenceBackend().sample(logits, requests), strict=True):
         found, wanted = ([(p.token, p.logprob), *p.alternatives] for p in (ours, theirs))
         require(
             [token for token, _ in found] == [token for token, _ in wanted]
@@ -77,6 +77,7 @@ def check_sampling(
             f"it gave {ours}, where the reference gives {theirs}",
         )
     require(
-        backend.sample(logits[-1:], draws[-1:]) == picks[-1:], "its bits changed with the batch"
+        backend.sample(logits[-1:], requests[-1:]) == sampled[-1:],
+        "its bits changed with the batch",
     )
-    return f"the reference's {rows} picks"
+    return f"the reference's {rows} tokens"

@@ -1,4 +1,4 @@
-"""What only a GPU has: other packages' attention at real models' shapes, and graphs."""
+"""The GPU's own checks: third-party attention at real models' shapes, and CUDA graphs."""
 
 from functools import partial
 
@@ -6,7 +6,7 @@ from instep_kernels.gpu.attention.library import AttentionLibrary, AttentionSpec
 from instep_kernels.gpu.attention.startup_check import check_library
 from instep_kernels.gpu.attention.table import ANY_ENCODER, TABLE, Role
 from instep_kernels.gpu.device import Gpu
-from instep_workers.check.report import Report, require
+from instep_workers.check.report import CheckReport, require
 
 _LAYERS = (
     AttentionSpec(query_heads=32, heads=8, head_size=128),
@@ -15,7 +15,7 @@ _LAYERS = (
 )
 
 
-def check_packages(gpu: Gpu, report: Report) -> None:
+def check_packages(gpu: Gpu, report: CheckReport) -> None:
     if gpu.capability is None:
         return
     report.heading("Attention packages")

@@ -14,7 +14,9 @@ def require(condition: object, otherwise: str) -> None:
         raise CheckError(otherwise)
 
 
-class Report:
+class CheckReport:
+    """Runs checks, prints their results and counts the failures."""
+
     def __init__(self) -> None:
         self.passed = 0
         self.failed: list[str] = []

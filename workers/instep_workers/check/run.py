@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from instep_core.config import Device, EngineConfig
-from instep_workers.check.report import Report
+from instep_workers.check.report import CheckReport
 from instep_workers.hardware import devices, host
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ def run_check(device: Device, only: Part | None = None) -> bool:
     # Its advice about a random head's layers would only alarm.
     logging.getLogger("instep_workers.speculation.heads").setLevel(logging.ERROR)
     config, threads = EngineConfig(model="", device=device), host.usable_cores()
-    backend, report = devices.open_backend(config, threads), Report()
+    backend, report = devices.open_backend(config, threads), CheckReport()
     fast = None
     if devices.on_gpu(backend):
         fast = devices.open_backend(replace(config, numerics="fast"), threads)
@@ -44,7 +44,7 @@ def run_check(device: Device, only: Part | None = None) -> bool:
     return report.conclude()
 
 
-def _check_kernels(backend: "Backend", fast: "Backend | None", report: Report) -> None:
+def _check_kernels(backend: "Backend", fast: "Backend | None", report: CheckReport) -> None:
     from instep_workers.check.kernels import check_fast_kernels, check_kernels
 
     check_kernels(backend, report)
@@ -56,7 +56,7 @@ def _check_kernels(backend: "Backend", fast: "Backend | None", report: Report) -
         check_packages(backend.gpu, report)
 
 
-def _check_exactness(backend: "Backend", report: Report) -> None:
+def _check_exactness(backend: "Backend", report: CheckReport) -> None:
     from instep_workers.check.exactness import check_exactness
 
     check_exactness(backend, report)

@@ -17,9 +17,9 @@ from instep_workers.check.driver import Driver
 from instep_workers.check.models.families import Settings
 from instep_workers.check.models.text import random_prompt
 from instep_workers.check.report import require
+from instep_workers.checkpoint.reader import Checkpoint
 from instep_workers.hardware import devices, host
-from instep_workers.layers.weight_loader import Assembly, WeightLoader
-from instep_workers.loading.checkpoint import Checkpoint
+from instep_workers.layers.weight_loader import LoadState, WeightLoader
 from instep_workers.loading.load import LoadedModel
 from instep_workers.models.registry import builder_for
 from instep_workers.startup.build import build_engine
@@ -41,14 +41,14 @@ _DISTINCT_WEIGHTS = 2**22 + 1
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Workload:
+class _Sizes:
     answer: int
     streams: int
     prompt: int
 
 
-_ON_GPU = Workload(answer=128, streams=32, prompt=2048)
-_ON_CPU = Workload(answer=4, streams=8, prompt=64)
+_ON_GPU = _Sizes(answer=128, streams=32, prompt=2048)
+_ON_CPU = _Sizes(answer=4, streams=8, prompt=64)
 
 
 class _RandomWeights(Checkpoint):
@@ -106,7 +106,7 @@ def _layers_that_fit(backend: Backend, weights: _RandomWeights) -> int:
     return int(room // weights.count(".layers.0."))
 
 
-def _start(backend: Backend, settings: Settings, work: Workload) -> Driver:
+def _start(backend: Backend, settings: Settings, work: _Sizes) -> Driver:
     config = EngineConfig(
         model="the random model",
         cache_tokens=4 * work.prompt,
@@ -117,12 +117,12 @@ def _start(backend: Backend, settings: Settings, work: Workload) -> Driver:
     weights = _RandomWeights(settings)
     # Known already, so that no time goes on checksums.
     checksums = dict.fromkeys(weights.names, "")
-    assembly = Assembly(checkpoint=weights, backend=backend, config=config, checksums=checksums)
-    model = builder_for(settings)(AutoConfig.for_model(**settings), WeightLoader(assembly))
+    state = LoadState(checkpoint=weights, backend=backend, config=config, checksums=checksums)
+    model = builder_for(settings)(AutoConfig.for_model(**settings), WeightLoader(state))
     files = ModelFiles(
         name=config.model, folder=Path(), config=settings, generation_config={}, weight_files=()
     )
-    loaded = LoadedModel(model, assembly.cache_layers, {}, files)
+    loaded = LoadedModel(model, state.cache_layers, {}, files)
     return Driver(build_engine(loaded, backend, config)[0])
 
 

@@ -1,4 +1,4 @@
-"""What a configuration's rotary settings leave implied: the factor, and the context."""
+"""RoPE scaling factors and context lengths that a model's configuration leaves implied."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ def rope_of(config: Any, layer_type: str | None = None) -> dict[str, Any]:
 
 
 def context_of(config: Any) -> int:
-    """Recipes that stretch a model's positions often leave `max_position_embeddings` as it was."""
+    """The maximum context length. RoPE scaling often leaves `max_position_embeddings` stale."""
     context: int = config.max_position_embeddings
     if not (parameters := getattr(config, "rope_parameters", None)):
         return context
@@ -21,7 +21,7 @@ def context_of(config: Any) -> int:
     match rope.get("rope_type"):
         case "yarn" | "linear":
             return max(context, int(original * rope["factor"]))
-        # Past this, transformers turns every earlier position anew, and no cache would hold.
+        # Past this, transformers re-rotates every earlier position, which no cache survives.
         case "longrope" if rope["long_factor"] != rope["short_factor"]:
             return min(context, int(original))
     return context

@@ -15,14 +15,16 @@ from numpy.typing import NDArray
 
 from instep_core.errors import ConfigError
 from instep_kernels.handles import Act
-from instep_workers.layers.decoder import Pass
+from instep_workers.layers.decoder import ForwardContext
 from instep_workers.layers.weight_loader import WeightLoader
 
 Floats = NDArray[np.float32]
 
 
 class Rotary:
-    def __init__(self, parts: WeightLoader, settings: Mapping[str, Any], head_size: int) -> None:
+    """RoPE for one head size. The angles are computed once in each forward pass."""
+
+    def __init__(self, loader: WeightLoader, settings: Mapping[str, Any], head_size: int) -> None:
         """`settings` is a configuration's `rope_parameters`.
 
         It may hold `frequency_divisors`, one for each pair, which is how GGUF files scale them.
@@ -30,19 +32,19 @@ class Rotary:
         frequencies, self._scale = rotary_frequencies(settings, head_size)
         if (divisors := settings.get("frequency_divisors")) is not None:
             frequencies = _divide(frequencies, divisors)
-        self._frequencies = parts.as_vector(torch.from_numpy(frequencies))
+        self._frequencies = loader.as_vector(torch.from_numpy(frequencies))
         self._head_size = head_size
 
-    def __call__(self, run: Pass, x: Act) -> Act:
-        if self not in run.shared:
-            run.shared[self] = run.ops.rotary_angles(self._frequencies, self._scale)
-        return run.ops.rotate(x, run.shared[self], self._head_size)
+    def __call__(self, ctx: ForwardContext, x: Act) -> Act:
+        if self not in ctx.shared:
+            ctx.shared[self] = ctx.ops.rotary_angles(self._frequencies, self._scale)
+        return ctx.ops.rotate(x, ctx.shared[self], self._head_size)
 
 
 def rotary_frequencies(settings: Mapping[str, Any], head_size: int) -> tuple[Floats, float]:
     """A frequency for each pair of columns, and the factor on cosines and sines."""
-    kind, share = settings.get("rope_type", "default"), settings.get("partial_rotary_factor", 1)
-    size = head_size if kind == "proportional" else int(head_size * share)
+    kind, fraction = settings.get("rope_type", "default"), settings.get("partial_rotary_factor", 1)
+    size = head_size if kind == "proportional" else int(head_size * fraction)
     base = Decimal(settings["rope_theta"])
     exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
     powers = np.array([float(base ** Decimal(e)) for e in exponents.tolist()], np.float32)
@@ -55,13 +57,13 @@ def rotary_frequencies(settings: Mapping[str, Any], head_size: int) -> tuple[Flo
             return plain / np.float32(settings["factor"]), 1.0
         case "proportional":
             # Pairs span the whole head, and only the fastest of them turn.
-            plain[int(share * head_size // 2) :] = 0
+            plain[int(fraction * head_size // 2) :] = 0
             return plain / np.float32(settings.get("factor", 1)), 1.0
         case "llama3":
-            return _slow_down(plain, settings["factor"], _llama3_shares(plain, settings)), 1.0
+            return _slow_down(plain, settings["factor"], _llama3_fractions(plain, settings)), 1.0
         case "yarn":
-            shares = _yarn_shares(settings, size)
-            return _slow_down(plain, settings["factor"], shares), _yarn_scale(settings)
+            fractions = _yarn_fractions(settings, size)
+            return _slow_down(plain, settings["factor"], fractions), _yarn_scale(settings)
         # The context ends where the long factors would take over.
         case "longrope":
             return _divide(plain, settings["short_factor"]), _longrope_scale(settings)
@@ -84,19 +86,19 @@ def _log(x: float) -> float:
     return float(Decimal(x).ln())
 
 
-def _slow_down(plain: Floats, factor: float, shares: NDArray[np.floating]) -> Floats:
-    """Each frequency goes its share of the way from itself to itself over `factor`."""
-    slowed = shares.clip(0, 1).astype(np.float32)
+def _slow_down(plain: Floats, factor: float, fractions: NDArray[np.floating]) -> Floats:
+    """Each frequency goes its fraction of the way from itself to itself over `factor`."""
+    slowed = fractions.clip(0, 1).astype(np.float32)
     return np.asarray(plain / np.float32(factor) * slowed + plain * (1 - slowed), np.float32)
 
 
-def _llama3_shares(plain: Floats, settings: Mapping[str, Any]) -> NDArray[np.floating]:
+def _llama3_fractions(plain: Floats, settings: Mapping[str, Any]) -> NDArray[np.floating]:
     turns = plain.astype(np.float64) * (settings["original_max_position_embeddings"] / math.tau)
     low, high = settings["low_freq_factor"], settings["high_freq_factor"]
     return np.asarray((high - turns) / max(high - low, 1e-9))
 
 
-def _yarn_shares(settings: Mapping[str, Any], size: int) -> NDArray[np.floating]:
+def _yarn_fractions(settings: Mapping[str, Any], size: int) -> NDArray[np.floating]:
     def pair_that_turns(times: float) -> float:
         period = settings["original_max_position_embeddings"] / (times * math.tau)
         return size * _log(period) / (2 * _log(settings["rope_theta"]))

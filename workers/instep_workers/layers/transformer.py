@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from instep_core.errors import ConfigError
 from instep_kernels.handles import Act, Activation, Vector
-from instep_workers.layers.decoder import Layer, ModelConfig, Pass
+from instep_workers.layers.decoder import ForwardContext, Layer, ModelConfig
 from instep_workers.layers.parallel_linear import RowParallelLinear
 from instep_workers.layers.weight_loader import WeightLoader
-from instep_workers.parallel.share import widened
+from instep_workers.sharding.shard import widened
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -35,28 +35,31 @@ class RmsNorm:
     epsilon: float
 
     @classmethod
-    def load(cls, parts: WeightLoader, size: int, epsilon: float) -> "RmsNorm":
-        return cls(parts.vector("weight", size), epsilon)
+    def load(cls, loader: WeightLoader, size: int, epsilon: float) -> "RmsNorm":
+        return cls(loader.vector("weight", size), epsilon)
 
-    def __call__(self, run: Pass, x: Act) -> Act:
-        return run.ops.rms_norm(x, self.weight, self.epsilon)
+    def __call__(self, ctx: ForwardContext, x: Act) -> Act:
+        return ctx.ops.rms_norm(x, self.weight, self.epsilon)
 
 
 @dataclass(frozen=True, slots=True)
 class Block:
-    """Adds each branch's output to the residual stream in turn. A branch is a chain of layers."""
+    """A residual block.
+
+    Adds each branch's output to the residual stream in turn. A branch is a chain of layers.
+    """
 
     branches: Sequence[Sequence[Layer]]
 
-    def __call__(self, run: Pass, x: Act) -> Act:
+    def __call__(self, ctx: ForwardContext, x: Act) -> Act:
         for branch in self.branches:
-            x = run.ops.add(x, apply_all(run, branch, x))
+            x = ctx.ops.add(x, apply_all(ctx, branch, x))
         return x
 
 
-def apply_all(run: Pass, layers: Sequence[Layer], x: Act) -> Act:
+def apply_all(ctx: ForwardContext, layers: Sequence[Layer], x: Act) -> Act:
     for layer in layers:
-        x = layer(run, x)
+        x = layer(ctx, x)
     return x
 
 
@@ -68,12 +71,12 @@ def head_size_of(config: ModelConfig) -> int:
 
 
 class Attention:
-    """Causal attention with grouped heads."""
+    """Causal grouped-query attention over the paged KV cache, sharded by head."""
 
     def __init__(
         self,
         config: ModelConfig,
-        parts: WeightLoader,
+        loader: WeightLoader,
         *,
         on_queries: Sequence[Layer] = (),
         on_keys: Sequence[Layer] = (),
@@ -83,51 +86,53 @@ class Attention:
     ) -> None:
         hidden, size = config.hidden_size, head_size_of(config)
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-        own, own_kv = parts.share.attention(heads, kv_heads)
+        own, own_kv = loader.shard.attention(heads, kv_heads)
         queries, keys = [widened(own, size)], [widened(own_kv, size)]
         self._projections = (
-            parts.matrix("q_proj", heads * size, inputs or hidden, rows=queries),
-            parts.matrix("k_proj", kv_heads * size, inputs or hidden, rows=keys),
-            parts.matrix("v_proj", kv_heads * size, inputs or hidden, rows=keys),
+            loader.matrix("q_proj", heads * size, inputs or hidden, rows=queries),
+            loader.matrix("k_proj", kv_heads * size, inputs or hidden, rows=keys),
+            loader.matrix("v_proj", kv_heads * size, inputs or hidden, rows=keys),
         )
-        self._output = RowParallelLinear(parts, output_name, hidden, heads * size, queries)
+        self._output = RowParallelLinear(loader, output_name, hidden, heads * size, queries)
         self._on_queries, self._on_keys = on_queries, on_keys
-        self._cache = parts.kv_layer(len(own_kv), size, window)
+        self._cache = loader.kv_layer(len(own_kv), size, window)
         self._scale = 1 / math.sqrt(size)
 
-    def __call__(self, run: Pass, x: Act) -> Act:
-        ops = run.ops
+    def __call__(self, ctx: ForwardContext, x: Act) -> Act:
+        ops = ctx.ops
         queries, keys, values = ops.project(x, *self._projections)
-        self._store(run, keys, values)
-        queries = apply_all(run, self._on_queries, queries)
+        self._store(ctx, keys, values)
+        queries = apply_all(ctx, self._on_queries, queries)
         return self._output(ops, ops.attend(queries, self._cache, self._scale))
 
-    def remember(self, run: Pass, x: Act) -> None:
+    def store_kv(self, ctx: ForwardContext, x: Act) -> None:
         """Stores the keys and values, and does not attend."""
-        self._store(run, *run.ops.project(x, *self._projections[1:]))
+        self._store(ctx, *ctx.ops.project(x, *self._projections[1:]))
 
-    def _store(self, run: Pass, keys: Act, values: Act) -> None:
-        run.ops.store_kv(apply_all(run, self._on_keys, keys), values, self._cache)
+    def _store(self, ctx: ForwardContext, keys: Act, values: Act) -> None:
+        ctx.ops.store_kv(apply_all(ctx, self._on_keys, keys), values, self._cache)
 
 
 class GatedMlp:
+    """A gated MLP, such as SwiGLU, sharded along its intermediate size."""
+
     def __init__(
         self,
-        parts: WeightLoader,
+        loader: WeightLoader,
         hidden: int,
         inner: int,
         names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
         activation: Activation = "silu",
     ) -> None:
-        own = parts.own_columns(f"{names[2]}.weight", inner)
-        held = parts.only_if(bool(own))
+        own = loader.own_columns(f"{names[2]}.weight", inner)
+        held = loader.only_if(bool(own))
         self._activation, self._idle = activation, not own
         self._gate = held.matrix(names[0], inner, hidden, rows=[own])
         self._up = held.matrix(names[1], inner, hidden, rows=[own])
-        self._down = RowParallelLinear(parts, names[2], hidden, inner, [own])
+        self._down = RowParallelLinear(loader, names[2], hidden, inner, [own])
 
-    def __call__(self, run: Pass, x: Act) -> Act:
+    def __call__(self, ctx: ForwardContext, x: Act) -> Act:
         if self._idle:
-            return self._down(run.ops, None)
-        gate, up = run.ops.project(x, self._gate, self._up)
-        return self._down(run.ops, run.ops.gate(gate, up, self._activation))
+            return self._down(ctx.ops, None)
+        gate, up = ctx.ops.project(x, self._gate, self._up)
+        return self._down(ctx.ops, ctx.ops.gate(gate, up, self._activation))

@@ -17,7 +17,7 @@ from instep_kernels.batch import Batch
 from instep_kernels.cache_layers import PAGE_TOKENS, CacheMemory, KvLayer, KvPlace
 from instep_kernels.handles import Act
 from instep_kernels.ops import Backend
-from instep_workers.layers.decoder import Pass
+from instep_workers.layers.decoder import ForwardContext
 
 Floats = NDArray[np.float32]
 
@@ -65,11 +65,11 @@ def squares(grid: Floats, side: int) -> Floats:
     return cut.swapaxes(1, 2).reshape(down * across, side, side, -1)
 
 
-def attend_to_all(run: Pass, scratch: KvLayer, heads: Sequence[Act], scale: float) -> Act:
+def attend_to_all(ctx: ForwardContext, scratch: KvLayer, heads: Sequence[Act], scale: float) -> Act:
     """`heads` is the queries, keys and values. Each layer overwrites the last one's."""
     queries, keys, values = heads
-    run.ops.store_kv(keys, values, scratch)
-    return run.ops.attend(queries, scratch, scale, bidirectional=True)
+    ctx.ops.store_kv(keys, values, scratch)
+    return ctx.ops.attend(queries, scratch, scale, bidirectional=True)
 
 
 def run_rows(
@@ -79,9 +79,9 @@ def run_rows(
     rows: int | None = None,
     scratch: KvLayer | None = None,
 ) -> Floats:
-    """`forward(run, *inputs)` for one sequence, whose tokens and positions count up from zero.
+    """`forward(ctx, *inputs)` for one sequence, whose tokens and positions count up from zero.
 
-    Recording takes far less time than running, and so no memory stays held between images.
+    Recording takes far less time than running, so each call compiles anew and holds no memory.
     """
     assert backend is not None, "images are encoded by the rank that holds the encoder"
     count = len(inputs[0]) if rows is None else rows
@@ -97,7 +97,9 @@ def run_rows(
         inputs=flat,
     )
     program = backend.compile(
-        lambda ops: [forward(Pass(ops), *(ops.input(i, x.shape[1]) for i, x in enumerate(flat)))],
+        lambda ops: [
+            forward(ForwardContext(ops), *(ops.input(i, x.shape[1]) for i, x in enumerate(flat)))
+        ],
         _memory_for(backend, scratch, pages) if scratch else None,
     )
     result: Floats = program(batch)[0].cpu().numpy().copy()

@@ -1,4 +1,4 @@
-"""What a model is built from: checked weights on a back end, and layers of the cache."""
+"""Hands a model its weights, checked, sharded and on the back end, and records its cache layers."""
 
 import math
 import zlib
@@ -15,8 +15,7 @@ from instep_core.errors import ConfigError
 from instep_kernels.cache_layers import KvLayer, StateLayer
 from instep_kernels.handles import Matrix, Vector
 from instep_kernels.ops import Backend
-from instep_workers.loading.checkpoint import Checkpoint, is_quantized
-from instep_workers.loading.quantized import (
+from instep_workers.checkpoint.quantized import (
     FALLBACK_KIND,
     Quantized,
     Weight,
@@ -24,44 +23,45 @@ from instep_workers.loading.quantized import (
     block_weights,
     cut_out,
 )
-from instep_workers.parallel.share import Cut, Share
+from instep_workers.checkpoint.reader import Checkpoint, is_quantized
+from instep_workers.sharding.shard import Ranges, Shard
 
 _FLOATS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
 @dataclass(slots=True, kw_only=True)
-class Assembly:
-    """One model's source and destination, and what it has taken so far."""
+class LoadState:
+    """What all `WeightLoader`s of one model share: its checkpoint, and what is read so far."""
 
     checkpoint: Checkpoint
     backend: Backend | None
-    """None rehearses: no matrix is read, and `kept` says what would have been."""
+    """None is a dry run: no matrix is read, and `kept` says what would have been."""
     config: EngineConfig
-    share: Share = field(default_factory=Share)
+    shard: Shard = field(default_factory=Shard)
     preprocessor: Mapping[str, Any] = field(default_factory=dict)
     on_use: Callable[[], object] = lambda: None
     used: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """The shape of each tensor that the model calls for, on whichever rank."""
     checksums: dict[str, str] = field(default_factory=dict)
-    """Of what this rank has read."""
+    """A checksum of each tensor that this rank has read."""
     kept: Counter[str] = field(default_factory=Counter)
     """How many weights of each stored kind this rank's matrices have."""
     ignored: set[str] = field(default_factory=set)
     """Prefixes of tensors that the model leaves out on purpose."""
     first_key: int = 0
-    """Where the model's attention starts."""
+    """The first position that attention sees."""
     stage: range = range(0)
     cache_layers: list[KvLayer | StateLayer] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
 class WeightLoader:
-    """A view of the checkpoint under a prefix: `parts["model"]["layers.0"]`.
+    """Loads weights from under a prefix of the checkpoint: `loader["model"]["layers.0"]`.
 
     Every rank builds the whole model. What another rank holds comes as None, and is never run.
     """
 
-    _assembly: Assembly
+    _state: LoadState
     _prefix: str = ""
     _held: bool = True
     _layer: int = 0
@@ -70,49 +70,51 @@ class WeightLoader:
         return replace(self, _prefix=f"{self._prefix}{name}.")
 
     def __contains__(self, name: str) -> bool:
-        return self._prefix + name in self._assembly.checkpoint.names
+        return self._prefix + name in self._state.checkpoint.names
 
     def only_if(self, held: bool) -> "WeightLoader":
+        """A loader that checks names as usual, but loads nothing unless `held`."""
         return replace(self, _held=self._held and held)
 
     def stack(self, name: str, count: int, together: int = 1) -> list["WeightLoader"]:
-        """The model's layers, each held by one stage. The last `together` are on the same."""
-        stage = self._assembly.stage = self.share.layers(count, together)
+        """A loader for each layer, held by one pipeline stage. The last `together` share a
+        stage."""
+        stage = self._state.stage = self.shard.layers(count, together)
         return [replace(self[f"{name}.{i}"].only_if(i in stage), _layer=i) for i in range(count)]
 
     @property
     def stage(self) -> range:
         """The layers of the stack that this rank holds."""
-        return self._assembly.stage
+        return self._state.stage
 
     @property
-    def share(self) -> Share:
-        return self._assembly.share
+    def shard(self) -> Shard:
+        return self._state.shard
 
     @property
     def backend(self) -> Backend | None:
         """None for what is not to be loaded."""
-        return self._assembly.backend if self._held else None
+        return self._state.backend if self._held else None
 
     @property
     def preprocessor(self) -> Mapping[str, Any]:
         """The image processor's settings."""
-        return self._assembly.preprocessor
+        return self._state.preprocessor
 
     def ignore(self) -> None:
         """Declares that the tensors under this prefix, if there are any, change no result."""
-        self._assembly.ignored.add(self._prefix)
+        self._state.ignored.add(self._prefix)
 
     def block_size(self, name: str) -> int:
         """How many neighbours in a row of the tensor are quantised together."""
         if is_quantized(kind := self._kind(name)):
             return block_weights(kind)
-        return block_weights(FALLBACK_KIND) if self._assembly.config.quantize else 1
+        return block_weights(FALLBACK_KIND) if self._state.config.quantize else 1
 
     def own_columns(self, name: str, inputs: int) -> range:
         """This rank's even share of a matrix's inputs, in whole blocks. It may be empty."""
         block = max(self.block_size(name), block_weights(FALLBACK_KIND))
-        return self.share.blocks(inputs, block, turn=self._layer)
+        return self.shard.blocks(inputs, block, turn=self._layer)
 
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
         """Floats, for small weights that a model reshapes or combines. Every rank gets them."""
@@ -125,8 +127,8 @@ class WeightLoader:
         outputs: int,
         inputs: int,
         *,
-        rows: Cut | None = None,
-        columns: Cut | None = None,
+        rows: Ranges | None = None,
+        columns: Ranges | None = None,
         with_bias: bool = True,
         keep_precision: bool = False,
     ) -> Matrix:
@@ -152,80 +154,84 @@ class WeightLoader:
         outputs: int,
         inputs: int,
         *,
-        rows: Cut | None = None,
-        columns: Cut | None = None,
+        rows: Ranges | None = None,
+        columns: Ranges | None = None,
     ) -> list[Matrix]:
         """The matrices in one tensor of shape [count, outputs, inputs]."""
         weights = self._weight(name, (count, outputs, inputs), rows, columns)
         return [None if weights is None else self._as_matrix(weights[i]) for i in range(count)]
 
     def float_matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
-        """In the precision that it has."""
+        """A matrix that keeps the tensor's own precision."""
         return self.backend.matrix(weight, bias) if self.backend else None
 
-    def vector(self, name: str, size: int, own: Cut | None = None) -> Vector:
+    def vector(self, name: str, size: int, own: Ranges | None = None) -> Vector:
         return self.as_vector(cut_floats(self.tensor(name, size), own))
 
     def as_vector(self, values: torch.Tensor) -> Vector:
         return self.backend.vector(values) if self.backend else None
 
     def kv_layer(self, heads: int, head_size: int, window: int | None = None) -> KvLayer:
-        layer = KvLayer(heads, head_size, window, self._assembly.first_key)
+        layer = KvLayer(heads, head_size, window, self._state.first_key)
         if self._held:
-            self._assembly.cache_layers.append(layer)
+            self._state.cache_layers.append(layer)
         return layer
 
     def state_layer(self, size: int) -> StateLayer:
         layer = StateLayer(size)
         if self._held:
-            self._assembly.cache_layers.append(layer)
+            self._state.cache_layers.append(layer)
         return layer
 
     def _kind(self, name: str) -> str:
-        assembly = self._assembly
+        state = self._state
         if name not in self:
             raise ConfigError(
-                f"The weights of {assembly.config.model} have no tensor {self._prefix}{name}, "
+                f"The weights of {state.config.model} have no tensor {self._prefix}{name}, "
                 "which its configuration calls for. The files may be incomplete, or from different "
                 "models."
             )
-        return assembly.checkpoint.kind(self._prefix + name)
+        return state.checkpoint.kind(self._prefix + name)
 
     def _use(self, name: str, shape: tuple[int, ...]) -> str:
         """Returns the kind that the tensor is stored in."""
         kind = self._kind(name)
-        if self._prefix + name not in self._assembly.used:
-            self._assembly.used[self._prefix + name] = shape
-            self._assembly.on_use()
+        if self._prefix + name not in self._state.used:
+            self._state.used[self._prefix + name] = shape
+            self._state.on_use()
         return kind
 
     def _weight(
-        self, name: str, shape: tuple[int, ...], rows: Cut | None, columns: Cut | None
+        self, name: str, shape: tuple[int, ...], rows: Ranges | None, columns: Ranges | None
     ) -> Weight | None:
         kind = self._use(name, shape)
         if self._held:
             cuts = zip(shape[-2:], (rows, columns), strict=True)
             sizes = (size if cut is None else sum(map(len, cut)) for size, cut in cuts)
-            self._assembly.kept[kind] += math.prod((*shape[:-2], *sizes))
+            self._state.kept[kind] += math.prod((*shape[:-2], *sizes))
         return self._read(name, shape, rows, columns) if self.backend else None
 
     def _read(
-        self, name: str, shape: tuple[int, ...], rows: Cut | None = None, columns: Cut | None = None
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        rows: Ranges | None = None,
+        columns: Ranges | None = None,
     ) -> Weight:
-        assembly, full_name = self._assembly, self._prefix + name
-        weight = assembly.checkpoint.read(full_name)
+        state, full_name = self._state, self._prefix + name
+        weight = state.checkpoint.read(full_name)
         if tuple(weight.shape) != shape:
             raise ConfigError(
-                f"The tensor {full_name} of {assembly.config.model} has the shape "
+                f"The tensor {full_name} of {state.config.model} has the shape "
                 f"{list(weight.shape)}; its configuration calls for {list(shape)}."
             )
         weight = cut_out(weight, rows, columns)
-        if self.backend and full_name not in assembly.checksums:
-            assembly.checksums[full_name] = _checksum(weight)
+        if self.backend and full_name not in state.checksums:
+            state.checksums[full_name] = _checksum(weight)
         return weight
 
     def _as_matrix(self, weight: Weight, bias: torch.Tensor | None = None) -> Matrix:
-        config, backend = self._assembly.config, self.backend
+        config, backend = self._state.config, self.backend
         assert backend is not None, "only what is to be loaded is read"
         if config.dtype != "auto" and not config.quantize:
             dtype = _FLOATS[config.dtype]
@@ -236,7 +242,7 @@ class WeightLoader:
         return backend.matrix(weight, bias, config.quantize)
 
 
-def cut_floats(values: torch.Tensor, own: Cut | None) -> torch.Tensor:
+def cut_floats(values: torch.Tensor, own: Ranges | None) -> torch.Tensor:
     """Along the last dimension."""
     return as_floats(cut_out(values, None, own))
 

@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterable, Mapping
 from instep_core.checkpoint.gguf.file import StoredTensor
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
-from instep_workers.loading.checkpoint import FLOAT_KINDS, is_quantized, kind_of
-from instep_workers.loading.quantized import FALLBACK_KIND, bytes_per_weight
+from instep_workers.checkpoint.quantized import FALLBACK_KIND, bytes_per_weight
+from instep_workers.checkpoint.reader import FLOAT_KINDS, is_quantized, kind_of
 
 _log = logging.getLogger(__name__)
 _MIB = 2**20

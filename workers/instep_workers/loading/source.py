@@ -1,4 +1,4 @@
-"""A model's files, and what any rank would take from them."""
+"""Builds a model, or one rank's shard of it, from its files."""
 
 import json
 import re
@@ -15,14 +15,14 @@ from instep_core.checkpoint.model_files import ModelFiles
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
 from instep_kernels.ops import Backend
+from instep_workers.checkpoint.gguf_entries import gguf_entries
+from instep_workers.checkpoint.reader import FileCheckpoint, TensorEntry, safetensors_entries
 from instep_workers.layers.decoder import Decoder, ModelConfig
-from instep_workers.layers.weight_loader import Assembly, WeightLoader
-from instep_workers.loading.checkpoint import Entry, FileCheckpoint, safetensors_entries
-from instep_workers.loading.folder import reconcile, with_usual_names
+from instep_workers.layers.weight_loader import LoadState, WeightLoader
 from instep_workers.loading.footprint import count_weights
-from instep_workers.loading.gguf_entries import gguf_entries
+from instep_workers.loading.hf_compat import reconcile, with_usual_names
 from instep_workers.models.registry import builder_for, check_supported
-from instep_workers.parallel.share import Share
+from instep_workers.sharding.shard import Shard
 
 # Tensors that no answer depends on: drafting layers, encoders of sound, Qwen3.5's of images, and
 # buffers that older versions of transformers saved.
@@ -32,7 +32,9 @@ _SPARE = re.compile(
 _PREDICTOR = "mtp."
 
 
-class Source:
+class ModelSource:
+    """A model's files, ready to build any rank's shard, or to count its weights."""
+
     def __init__(self, files: ModelFiles, config: EngineConfig) -> None:
         self._files, self._config = files, config
         self._build = builder_for(files.config)
@@ -44,15 +46,15 @@ class Source:
         self.tensors = _needed(self._entries)
 
     def build(
-        self, share: Share, backend: Backend | None, on_use: Callable[[], object] = lambda: None
-    ) -> tuple[Decoder, Assembly]:
+        self, shard: Shard, backend: Backend | None, on_use: Callable[[], object] = lambda: None
+    ) -> tuple[Decoder, LoadState]:
         """Without a back end it reads no matrix, and the model cannot run."""
         name = self._config.model
-        assembly = Assembly(
+        state = LoadState(
             checkpoint=FileCheckpoint(self._entries),
             backend=backend,
             config=self._config,
-            share=self._with_drafter(share),
+            shard=self._with_drafter(shard),
             preprocessor=self._files.preprocessor_config,
             on_use=on_use,
         )
@@ -60,22 +62,22 @@ class Source:
             config = read_config(name, self._files.config)
             if not self._files.gguf:
                 reconcile(name, config, self._entries)
-            model = self._build(config, WeightLoader(assembly))
+            model = self._build(config, WeightLoader(state))
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
             raise bad_config(name, error) from error
-        refuse_unused(assembly)
-        return model, assembly
+        refuse_unused(state)
+        return model, state
 
-    def weights(self, share: Share) -> Counter[str]:
+    def weights(self, shard: Shard) -> Counter[str]:
         """What a rank keeps of the model and its drafter. Refuses an impossible layout."""
-        whole = share.stages == share.parts == 1
-        own = count_weights(self.tensors) if whole else self.build(share, None)[1].kept
+        whole = shard.stages == shard.tp_size == 1
+        own = count_weights(self.tensors) if whole else self.build(shard, None)[1].kept
         # A head's layers are divided too, but most of it need not be.
-        drafts = share.leads or self._with_drafter(share).has_head
+        drafts = shard.leads or self._with_drafter(shard).has_head
         return own + self._drafter_weights() if drafts else own
 
-    def _with_drafter(self, share: Share) -> Share:
-        return replace(share, drafter=self._draft.kind if self._draft else None)
+    def _with_drafter(self, shard: Shard) -> Shard:
+        return replace(shard, drafter=self._draft.kind if self._draft else None)
 
     def _drafter_weights(self) -> Counter[str]:
         if self._draft and self._draft.kind == "mtp":
@@ -88,7 +90,7 @@ class Source:
         return count_weights(_needed(list_entries(files)))
 
 
-def _needed(entries: Mapping[str, Entry]) -> list[StoredTensor]:
+def _needed(entries: Mapping[str, TensorEntry]) -> list[StoredTensor]:
     return [entry.stored for name, entry in entries.items() if not _SPARE.match(name)]
 
 
@@ -96,29 +98,29 @@ def is_pickled(files: ModelFiles) -> bool:
     return [path.name for path in files.weight_files] == [PICKLED_WEIGHTS]
 
 
-def predictor_entries(files: ModelFiles) -> dict[str, Entry]:
+def predictor_entries(files: ModelFiles) -> dict[str, TensorEntry]:
     return {n: entry for n, entry in list_entries(files).items() if n.startswith(_PREDICTOR)}
 
 
-def list_entries(files: ModelFiles) -> dict[str, Entry]:
+def list_entries(files: ModelFiles) -> dict[str, TensorEntry]:
     if files.gguf:
         return gguf_entries(files.config, files.gguf, files.projector)
     return safetensors_entries(files.weight_files)
 
 
-def refuse_unused(assembly: Assembly) -> None:
+def refuse_unused(state: LoadState) -> None:
     """Leaving out a bias, a norm or a layer would give wrong answers that look right."""
     unused = sorted(
         name
-        for name in assembly.checkpoint.names
-        if name not in assembly.used
-        and not name.startswith(tuple(assembly.ignored))
+        for name in state.checkpoint.names
+        if name not in state.used
+        and not name.startswith(tuple(state.ignored))
         and not _SPARE.match(name)
     )
     if unused:
         more = f" and {len(unused) - 1} more tensors" if unused[1:] else ""
         raise ConfigError(
-            f"The weights of {assembly.config.model} hold {unused[0]!r}{more}, for which its "
+            f"The weights of {state.config.model} hold {unused[0]!r}{more}, for which its "
             "configuration has no use. The files may be from different models, or from a variant "
             "of the architecture that is not supported."
         )

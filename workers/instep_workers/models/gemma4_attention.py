@@ -2,18 +2,20 @@
 
 from instep_kernels.cache_layers import KvLayer
 from instep_kernels.handles import Act
-from instep_workers.layers.decoder import Layer, ModelConfig, Pass
+from instep_workers.layers.decoder import ForwardContext, Layer, ModelConfig
 from instep_workers.layers.parallel_linear import RowParallelLinear
 from instep_workers.layers.transformer import RmsNorm
 from instep_workers.layers.weight_loader import WeightLoader
-from instep_workers.parallel.share import widened
+from instep_workers.sharding.shard import widened
 
 
-class Attention:
+class Gemma4Attention:
+    """Gemma 4's attention layer, which may read an earlier layer's KV cache."""
+
     def __init__(
         self,
         config: ModelConfig,
-        parts: WeightLoader,
+        loader: WeightLoader,
         index: int,
         rotary: Layer,
         borrowed: KvLayer | None,
@@ -25,34 +27,34 @@ class Attention:
             config.num_attention_heads,
             shape.num_key_value_heads,
         )
-        own, own_kv = parts.share.attention(heads, kv_heads)
+        own, own_kv = loader.shard.attention(heads, kv_heads)
         queries, keys = [widened(own, size)], [widened(own_kv, size)]
         sliding = config.layer_types[index] == "sliding_attention"
         self._bidirectional = sliding and config.use_bidirectional_attention == "vision"
         self._rotary, self._epsilon = rotary, config.rms_norm_eps
-        self._projections = [parts.matrix("q_proj", heads * size, hidden, rows=queries)]
-        self._query_norm = RmsNorm.load(parts["q_norm"], size, self._epsilon)
-        self._output = RowParallelLinear(parts, "o_proj", hidden, heads * size, queries)
+        self._projections = [loader.matrix("q_proj", heads * size, hidden, rows=queries)]
+        self._query_norm = RmsNorm.load(loader["q_norm"], size, self._epsilon)
+        self._output = RowParallelLinear(loader, "o_proj", hidden, heads * size, queries)
         if borrowed:
             self.cache = borrowed
             # Published checkpoints keep these, though nothing reads them.
             for name in ("k_proj", "v_proj", "k_norm"):
-                parts[name].ignore()
+                loader[name].ignore()
             return
-        self.cache = parts.kv_layer(len(own_kv), size, config.sliding_window if sliding else None)
-        self._key_norm = RmsNorm.load(parts["k_norm"], size, self._epsilon)
-        self._projections.append(parts.matrix("k_proj", kv_heads * size, hidden, rows=keys))
+        self.cache = loader.kv_layer(len(own_kv), size, config.sliding_window if sliding else None)
+        self._key_norm = RmsNorm.load(loader["k_norm"], size, self._epsilon)
+        self._projections.append(loader.matrix("k_proj", kv_heads * size, hidden, rows=keys))
         if sliding or not config.attention_k_eq_v:
-            self._projections.append(parts.matrix("v_proj", kv_heads * size, hidden, rows=keys))
+            self._projections.append(loader.matrix("v_proj", kv_heads * size, hidden, rows=keys))
 
-    def __call__(self, run: Pass, x: Act) -> Act:
-        ops = run.ops
+    def __call__(self, ctx: ForwardContext, x: Act) -> Act:
+        ops = ctx.ops
         queries, *own = ops.project(x, *self._projections)
         if own:
-            # One projection may serve as both, and still the two differ once normed and turned.
-            keys = self._rotary(run, self._key_norm(run, own[0]))
+            # One projection may serve as both, since the two differ once normed and rotated.
+            keys = self._rotary(ctx, self._key_norm(ctx, own[0]))
             values = ops.rms_norm(own[-1], None, self._epsilon, self.cache.head_size)
             ops.store_kv(keys, values, self.cache)
-        queries = self._rotary(run, self._query_norm(run, queries))
+        queries = self._rotary(ctx, self._query_norm(ctx, queries))
         attended = ops.attend(queries, self.cache, 1.0, bidirectional=self._bidirectional)
         return self._output(ops, attended)

@@ -9,7 +9,7 @@ import torch
 from instep_core.messages import ImageSpan
 from instep_kernels.cache_layers import KvLayer
 from instep_kernels.handles import Act
-from instep_workers.layers.decoder import Layer, ModelConfig, Pass
+from instep_workers.layers.decoder import ForwardContext, Layer, ModelConfig
 from instep_workers.layers.rotary import rotary_frequencies
 from instep_workers.layers.transformer import Block, RmsNorm, activation_named, apply_all
 from instep_workers.layers.vision import (
@@ -28,12 +28,14 @@ _ANGLES = object()
 _USUAL_TOKENS_ACROSS = 16
 
 
-class ImageEncoder:
-    def __init__(self, config: ModelConfig, parts: WeightLoader) -> None:
-        vision, tower = config.vision_config, parts["vision_tower"]
+class Gemma4ImageEncoder:
+    """A vision transformer, with pooling and a projection to the text model's width."""
+
+    def __init__(self, config: ModelConfig, loader: WeightLoader) -> None:
+        vision, tower = config.vision_config, loader["vision_tower"]
         hidden = vision.hidden_size
-        self._config, self._backend = vision, parts.backend
-        self._pixels = Pixels(parts.preprocessor, _PIXEL_DEFAULTS)
+        self._config, self._backend = vision, loader.backend
+        self._pixels = Pixels(loader.preprocessor, _PIXEL_DEFAULTS)
         self._scratch = KvLayer(vision.num_key_value_heads, vision.head_dim, encoder=True)
 
         embedder = tower["patch_embedder"]
@@ -43,11 +45,11 @@ class ImageEncoder:
         tables = embedder.tensor(
             "position_embedding_table", 2, vision.position_embedding_size, hidden
         )
-        self._axes = [parts.float_matrix(table) for table in tables]
+        self._axes = [loader.float_matrix(table) for table in tables]
         # Half of each head turns with the patch's column, and half with its row.
         plain = {"rope_theta": vision.rope_parameters["rope_theta"]}
         frequencies, _ = rotary_frequencies(plain, vision.head_dim // 2)
-        self._frequencies = parts.as_vector(torch.from_numpy(frequencies))
+        self._frequencies = loader.as_vector(torch.from_numpy(frequencies))
 
         self._layers = [
             _block(vision, tower[f"encoder.layers.{i}"], self._scratch)
@@ -58,7 +60,7 @@ class ImageEncoder:
             for name in ("std_bias", "std_scale")
             if vision.standardize
         ]
-        self._projection = parts.matrix(
+        self._projection = loader.matrix(
             "embed_vision.embedding_projection", config.text_config.hidden_size, hidden
         )
 
@@ -91,18 +93,18 @@ class ImageEncoder:
         """For each place on an axis, its embedding and then its rotary angles."""
         return run_rows(
             self._backend,
-            lambda run: run.ops.concat(
-                run.ops.embed(self._axes[axis]), run.ops.rotary_angles(self._frequencies, 1.0)
+            lambda ctx: ctx.ops.concat(
+                ctx.ops.embed(self._axes[axis]), ctx.ops.rotary_angles(self._frequencies, 1.0)
             ),
             rows=count,
         )
 
-    def _encode(self, run: Pass, patches: Act, *axes: Act) -> Act:
-        ops, hidden = run.ops, self._config.hidden_size
+    def _encode(self, ctx: ForwardContext, patches: Act, *axes: Act) -> Act:
+        ops, hidden = ctx.ops, self._config.hidden_size
         half_head = self._config.head_dim // 2
-        run.shared[_ANGLES] = ops.concat(*(ops.columns(axis, hidden, half_head) for axis in axes))
+        ctx.shared[_ANGLES] = ops.concat(*(ops.columns(axis, hidden, half_head) for axis in axes))
         places = ops.add(*(ops.columns(axis, 0, hidden) for axis in axes))
-        return apply_all(run, self._layers, ops.add(ops.linear(patches, self._patches), places))
+        return apply_all(ctx, self._layers, ops.add(ops.linear(patches, self._patches), places))
 
     def _pool(self, grid: Floats) -> Floats:
         side, hidden = self._config.pooling_kernel_size, self._config.hidden_size
@@ -113,23 +115,23 @@ class ImageEncoder:
             pooled = (pooled - bias.numpy()) * scale.numpy()
         return pooled
 
-    def _project(self, run: Pass, x: Act) -> Act:
-        normed = run.ops.rms_norm(x, None, self._config.rms_norm_eps)
-        return run.ops.linear(normed, self._projection)
+    def _project(self, ctx: ForwardContext, x: Act) -> Act:
+        normed = ctx.ops.rms_norm(x, None, self._config.rms_norm_eps)
+        return ctx.ops.linear(normed, self._projection)
 
 
-def _linear(config: ModelConfig, parts: WeightLoader, outputs: int, inputs: int) -> Layer:
-    weight = parts.matrix("linear", outputs, inputs)
+def _linear(config: ModelConfig, loader: WeightLoader, outputs: int, inputs: int) -> Layer:
+    weight = loader.matrix("linear", outputs, inputs)
     if not config.use_clipped_linears:
-        return lambda run, x: run.ops.linear(x, weight)
+        return lambda ctx, x: ctx.ops.linear(x, weight)
     before, after = (
-        [float(parts.tensor(f"{side}_{limit}")) for limit in ("min", "max")]
+        [float(loader.tensor(f"{side}_{limit}")) for limit in ("min", "max")]
         for side in ("input", "output")
     )
-    return lambda run, x: run.ops.clamp(run.ops.linear(run.ops.clamp(x, *before), weight), *after)
+    return lambda ctx, x: ctx.ops.clamp(ctx.ops.linear(ctx.ops.clamp(x, *before), weight), *after)
 
 
-def _block(config: ModelConfig, parts: WeightLoader, scratch: KvLayer) -> Layer:
+def _block(config: ModelConfig, loader: WeightLoader, scratch: KvLayer) -> Layer:
     hidden, inner, size = config.hidden_size, config.intermediate_size, config.head_dim
     width, activation = (
         config.num_attention_heads * size,
@@ -137,29 +139,29 @@ def _block(config: ModelConfig, parts: WeightLoader, scratch: KvLayer) -> Layer:
     )
 
     def norm(name: str, columns: int = hidden) -> Layer:
-        return RmsNorm.load(parts[name], columns, config.rms_norm_eps)
+        return RmsNorm.load(loader[name], columns, config.rms_norm_eps)
 
     def linear(name: str, outputs: int, inputs: int = hidden) -> Layer:
-        return _linear(config, parts[name], outputs, inputs)
+        return _linear(config, loader[name], outputs, inputs)
 
-    def rotate(run: Pass, x: Act) -> Act:
-        return run.ops.rotate(x, run.shared[_ANGLES], size, axes=2)
+    def rotate(ctx: ForwardContext, x: Act) -> Act:
+        return ctx.ops.rotate(x, ctx.shared[_ANGLES], size, axes=2)
 
     chains: list[list[Layer]] = [
         [linear("self_attn.q_proj", width), norm("self_attn.q_norm", size), rotate],
         [linear("self_attn.k_proj", scratch.heads * size), norm("self_attn.k_norm", size), rotate],
         [
             linear("self_attn.v_proj", scratch.heads * size),
-            lambda run, x: run.ops.rms_norm(x, None, config.rms_norm_eps, size),
+            lambda ctx, x: ctx.ops.rms_norm(x, None, config.rms_norm_eps, size),
         ],
     ]
     gate, up = linear("mlp.gate_proj", inner), linear("mlp.up_proj", inner)
 
-    def attend(run: Pass, x: Act) -> Act:
-        return attend_to_all(run, scratch, [apply_all(run, chain, x) for chain in chains], 1.0)
+    def attend(ctx: ForwardContext, x: Act) -> Act:
+        return attend_to_all(ctx, scratch, [apply_all(ctx, chain, x) for chain in chains], 1.0)
 
-    def widen(run: Pass, x: Act) -> Act:
-        return run.ops.gate(gate(run, x), up(run, x), activation)
+    def widen(ctx: ForwardContext, x: Act) -> Act:
+        return ctx.ops.gate(gate(ctx, x), up(ctx, x), activation)
 
     output, down = linear("self_attn.o_proj", hidden, width), linear("mlp.down_proj", hidden, inner)
     return Block(

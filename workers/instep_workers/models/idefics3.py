@@ -9,18 +9,18 @@ from instep_workers.models import llama
 from instep_workers.models.idefics3_vision import TileEncoder
 
 
-def build(config: ModelConfig, parts: WeightLoader) -> Decoder:
+def build(config: ModelConfig, loader: WeightLoader) -> Decoder:
     text = config.text_config
     if text.model_type != "llama":
         raise ConfigError(f"The text model {text.model_type!r} is not supported; expected llama.")
     text.tie_word_embeddings = config.tie_word_embeddings
-    decoder = llama.build(text, parts, prefix="model.text_model")
-    if "model.connector.modality_projection.proj.weight" not in parts:
+    decoder = llama.build(text, loader, prefix="model.text_model")
+    if "model.connector.modality_projection.proj.weight" not in loader:
         return decoder
-    encoder = TileEncoder(config, parts["model"].only_if(parts.share.leads))
+    encoder = TileEncoder(config, loader["model"].only_if(loader.shard.leads))
     return replace(
         decoder,
-        embed=lambda run: run.ops.place_images(decoder.embed(run)),
+        embed=lambda ctx: ctx.ops.place_images(decoder.embed(ctx)),
         vision=Vision(
             encode=encoder,
             example=encoder.example(),

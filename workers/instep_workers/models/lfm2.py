@@ -3,42 +3,51 @@
 import math
 
 from instep_kernels.handles import Act
-from instep_workers.layers.decoder import Decoder, Layer, ModelConfig, Pass, split, standard_decoder
+from instep_workers.layers.decoder import (
+    Decoder,
+    ForwardContext,
+    Layer,
+    ModelConfig,
+    split,
+    standard_decoder,
+)
 from instep_workers.layers.parallel_linear import RowParallelLinear
 from instep_workers.layers.recurrent import load_convolution
 from instep_workers.layers.rope_settings import rope_of
 from instep_workers.layers.rotary import Rotary
 from instep_workers.layers.transformer import Attention, Block, GatedMlp, RmsNorm, head_size_of
 from instep_workers.layers.weight_loader import WeightLoader
-from instep_workers.parallel.share import moved, widened
+from instep_workers.sharding.shard import moved, widened
 
 _CHANNELS_TOGETHER = 32
 
 
 class ShortConvolution:
-    def __init__(self, config: ModelConfig, parts: WeightLoader) -> None:
+    """LFM2's mixer: a causal convolution between two gates."""
+
+    def __init__(self, config: ModelConfig, loader: WeightLoader) -> None:
         hidden = config.hidden_size
         size = math.gcd(hidden, _CHANNELS_TOGETHER)
-        own = widened(parts.share.heads(hidden // size, f"runs of {size} channels"), size)
+        own = widened(loader.shard.heads(hidden // size, f"runs of {size} channels"), size)
         self._width = len(own)
         thrice = [moved(own, index * hidden) for index in range(3)]
-        self._input = parts.matrix("in_proj", 3 * hidden, hidden, rows=thrice)
-        self._convolution = load_convolution(parts["conv"], hidden, [own], config.conv_L_cache)
-        self._output = RowParallelLinear(parts, "out_proj", hidden, hidden, [own])
+        self._input = loader.matrix("in_proj", 3 * hidden, hidden, rows=thrice)
+        self._convolution = load_convolution(loader["conv"], hidden, [own], config.conv_L_cache)
+        self._output = RowParallelLinear(loader, "out_proj", hidden, hidden, [own])
 
-    def __call__(self, run: Pass, x: Act) -> Act:
-        ops, width = run.ops, self._width
-        before, after, values = split(run, ops.linear(x, self._input), width, width, width)
+    def __call__(self, ctx: ForwardContext, x: Act) -> Act:
+        ops, width = ctx.ops, self._width
+        before, after, values = split(ctx, ops.linear(x, self._input), width, width, width)
         mixed = ops.convolve(ops.multiply(before, values), self._convolution)
         return self._output(ops, ops.multiply(after, mixed))
 
 
-def build(config: ModelConfig, parts: WeightLoader) -> Decoder:
+def build(config: ModelConfig, loader: WeightLoader) -> Decoder:
     hidden, head_size = config.hidden_size, head_size_of(config)
-    rotary = Rotary(parts, rope_of(config), head_size)
+    rotary = Rotary(loader, rope_of(config), head_size)
 
-    def norm(source: WeightLoader, size: int = hidden) -> Layer:
-        return RmsNorm.load(source, size, config.norm_eps)
+    def norm(weights: WeightLoader, size: int = hidden) -> Layer:
+        return RmsNorm.load(weights, size, config.norm_eps)
 
     def attention(heads: WeightLoader) -> Layer:
         return Attention(
@@ -59,11 +68,11 @@ def build(config: ModelConfig, parts: WeightLoader) -> Decoder:
         return Block([[norm(layer["operator_norm"]), mixer], [norm(layer["ffn_norm"]), mlp]])
 
     layers = list(
-        map(block, parts.stack("model.layers", len(config.layer_types)), config.layer_types)
+        map(block, loader.stack("model.layers", len(config.layer_types)), config.layer_types)
     )
     # Its name notwithstanding, this norm comes after the last layer.
-    last_norm = norm(parts["model.embedding_norm"])
-    return standard_decoder(config, parts, "model.embed_tokens", layers, last_norm)
+    last_norm = norm(loader["model.embedding_norm"])
+    return standard_decoder(config, loader, "model.embed_tokens", layers, last_norm)
 
 
 def _mlp_width(config: ModelConfig) -> int:

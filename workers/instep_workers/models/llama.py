@@ -16,37 +16,37 @@ from instep_workers.layers.transformer import (
 from instep_workers.layers.weight_loader import WeightLoader
 
 
-def build(config: ModelConfig, parts: WeightLoader, prefix: str = "model") -> Decoder:
-    return _build(config, parts, [None] * config.num_hidden_layers, prefix)
+def build(config: ModelConfig, loader: WeightLoader, prefix: str = "model") -> Decoder:
+    return _build(config, loader, [None] * config.num_hidden_layers, prefix)
 
 
-def build_mistral(config: ModelConfig, parts: WeightLoader) -> Decoder:
+def build_mistral(config: ModelConfig, loader: WeightLoader) -> Decoder:
     # transformers takes such a model for a Ministral, whose layers slide as Qwen's do.
     if getattr(config, "layer_types", None):
-        return build_qwen(config, parts)
-    return _build(config, parts, [config.sliding_window] * config.num_hidden_layers)
+        return build_qwen(config, loader)
+    return _build(config, loader, [config.sliding_window] * config.num_hidden_layers)
 
 
-def build_qwen(config: ModelConfig, parts: WeightLoader) -> Decoder:
+def build_qwen(config: ModelConfig, loader: WeightLoader) -> Decoder:
     windows = [
         config.sliding_window if kind == "sliding_attention" else None
         for kind in config.layer_types
     ]
-    return _build(config, parts, windows)
+    return _build(config, loader, windows)
 
 
 def _build(
-    config: ModelConfig, parts: WeightLoader, windows: Sequence[int | None], prefix: str = "model"
+    config: ModelConfig, loader: WeightLoader, windows: Sequence[int | None], prefix: str = "model"
 ) -> Decoder:
     activation = activation_named(config.hidden_act)
     hidden, head_size = config.hidden_size, head_size_of(config)
-    rotary = Rotary(parts, rope_of(config), head_size)
+    rotary = Rotary(loader, rope_of(config), head_size)
 
-    def norm(source: WeightLoader, size: int = hidden) -> Layer:
-        return RmsNorm.load(source, size, config.rms_norm_eps)
+    def norm(weights: WeightLoader, size: int = hidden) -> Layer:
+        return RmsNorm.load(weights, size, config.rms_norm_eps)
 
-    def on_heads(norm_parts: WeightLoader) -> list[Layer]:
-        return [norm(norm_parts, head_size), rotary] if config.model_type == "qwen3" else [rotary]
+    def on_heads(norm_loader: WeightLoader) -> list[Layer]:
+        return [norm(norm_loader, head_size), rotary] if config.model_type == "qwen3" else [rotary]
 
     def block(layer: WeightLoader, window: int | None) -> Layer:
         heads = layer["self_attn"]
@@ -65,7 +65,7 @@ def _build(
             ]
         )
 
-    layers = list(map(block, parts.stack(f"{prefix}.layers", len(windows)), windows))
+    layers = list(map(block, loader.stack(f"{prefix}.layers", len(windows)), windows))
     return standard_decoder(
-        config, parts, f"{prefix}.embed_tokens", layers, norm(parts[f"{prefix}.norm"])
+        config, loader, f"{prefix}.embed_tokens", layers, norm(loader[f"{prefix}.norm"])
     )

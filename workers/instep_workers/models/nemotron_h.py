@@ -4,80 +4,91 @@ from collections.abc import Callable
 
 from instep_kernels.handles import Act
 from instep_kernels.mixer_ops import Mamba2, Routing
-from instep_workers.layers.decoder import Decoder, Layer, ModelConfig, Pass, split, standard_decoder
+from instep_workers.layers.decoder import (
+    Decoder,
+    ForwardContext,
+    Layer,
+    ModelConfig,
+    split,
+    standard_decoder,
+)
 from instep_workers.layers.experts import Experts
 from instep_workers.layers.parallel_linear import RowParallelLinear
 from instep_workers.layers.recurrent import load_convolution, load_decay
 from instep_workers.layers.transformer import Attention, Block, RmsNorm, activation_named
 from instep_workers.layers.weight_loader import WeightLoader
-from instep_workers.parallel.share import moved, widened
+from instep_workers.sharding.shard import moved, widened
 
 
 class Mamba2Mixer:
-    def __init__(self, config: ModelConfig, parts: WeightLoader) -> None:
+    """A Mamba2 layer, sharded by groups of heads."""
+
+    def __init__(self, config: ModelConfig, loader: WeightLoader) -> None:
         hidden, heads, groups = config.hidden_size, config.mamba_num_heads, config.n_groups
         inner, shared = heads * config.mamba_head_dim, groups * config.ssm_state_size
         channels = inner + 2 * shared
         if heads % groups:
             raise ValueError(f"{heads} Mamba2 heads do not make {groups} equal groups")
         # The norm spans a group, so ranks take whole ones.
-        own = parts.share.heads(groups, "groups of Mamba2 heads")
+        own = loader.shard.heads(groups, "groups of Mamba2 heads")
         own_heads = widened(own, heads // groups)
         own_inner = widened(own_heads, config.mamba_head_dim)
         own_shared = widened(own, config.ssm_state_size)
         own_channels = [own_inner, moved(own_shared, inner), moved(own_shared, inner + shared)]
         self._widths = len(own_inner), len(own_shared), len(own_heads)
-        rows = [own_inner, *(moved(run, inner) for run in own_channels)]
+        rows = [own_inner, *(moved(part, inner) for part in own_channels)]
         rows.append(moved(own_heads, inner + channels))
-        self._input = parts.matrix("in_proj", inner + channels + heads, hidden, rows=rows)
+        self._input = loader.matrix("in_proj", inner + channels + heads, hidden, rows=rows)
         self._convolution = load_convolution(
-            parts["conv1d"], channels, own_channels, config.conv_kernel, config.mamba_hidden_act
+            loader["conv1d"], channels, own_channels, config.conv_kernel, config.mamba_hidden_act
         )
         least, most = config.time_step_limit
         self._recurrence = Mamba2(
-            decay=load_decay(parts, heads, [own_heads]),
+            decay=load_decay(loader, heads, [own_heads]),
             step_limits=(least, most),
-            skip=parts.vector("D", heads, [own_heads]),
+            skip=loader.vector("D", heads, [own_heads]),
             groups=len(own),
-            state=parts.state_layer(len(own_inner) * config.ssm_state_size),
+            state=loader.state_layer(len(own_inner) * config.ssm_state_size),
         )
-        self._norm = parts.vector("norm.weight", inner, [own_inner])
+        self._norm = loader.vector("norm.weight", inner, [own_inner])
         self._epsilon = config.layer_norm_epsilon
-        self._output = RowParallelLinear(parts, "out_proj", hidden, inner, [own_inner])
+        self._output = RowParallelLinear(loader, "out_proj", hidden, inner, [own_inner])
 
-    def __call__(self, run: Pass, x: Act) -> Act:
-        ops, (inner, shared, heads) = run.ops, self._widths
-        gate, mixed, dt = split(run, ops.linear(x, self._input), inner, inner + 2 * shared, heads)
-        x, b, c = split(run, ops.convolve(mixed, self._convolution), inner, shared, shared)
+    def __call__(self, ctx: ForwardContext, x: Act) -> Act:
+        ops, (inner, shared, heads) = ctx.ops, self._widths
+        gate, mixed, dt = split(ctx, ops.linear(x, self._input), inner, inner + 2 * shared, heads)
+        x, b, c = split(ctx, ops.convolve(mixed, self._convolution), inner, shared, shared)
         gated = ops.gate(gate, ops.mamba2(x, b, c, dt, self._recurrence), "silu")
         normed = ops.rms_norm(gated, self._norm, self._epsilon, inner // self._recurrence.groups)
         return self._output(ops, normed)
 
 
 class Mlp:
-    def __init__(self, config: ModelConfig, parts: WeightLoader, inner: int) -> None:
-        hidden, own = config.hidden_size, parts.own_columns("down_proj.weight", inner)
-        self._idle = not own
-        self._up = parts.only_if(bool(own)).matrix("up_proj", inner, hidden, rows=[own])
-        self._activation = activation_named(config.mlp_hidden_act)
-        self._down = RowParallelLinear(parts, "down_proj", hidden, inner, [own])
+    """An MLP with no gate."""
 
-    def __call__(self, run: Pass, x: Act) -> Act:
-        ops = run.ops
+    def __init__(self, config: ModelConfig, loader: WeightLoader, inner: int) -> None:
+        hidden, own = config.hidden_size, loader.own_columns("down_proj.weight", inner)
+        self._idle = not own
+        self._up = loader.only_if(bool(own)).matrix("up_proj", inner, hidden, rows=[own])
+        self._activation = activation_named(config.mlp_hidden_act)
+        self._down = RowParallelLinear(loader, "down_proj", hidden, inner, [own])
+
+    def __call__(self, ctx: ForwardContext, x: Act) -> Act:
+        ops = ctx.ops
         inner = None if self._idle else ops.activate(ops.linear(x, self._up), self._activation)
         return self._down(ops, inner)
 
 
-class Mixture:
-    """Routed experts, which may work in a narrower space, beside one that takes every token."""
+class NemotronMoe:
+    """Routed experts, perhaps in a latent space, beside a shared expert that takes every token."""
 
-    def __init__(self, config: ModelConfig, parts: WeightLoader) -> None:
+    def __init__(self, config: ModelConfig, loader: WeightLoader) -> None:
         hidden, latent, count = config.hidden_size, config.moe_latent_size, config.n_routed_experts
-        self._router = parts.matrix("gate", count, hidden, keep_precision=True)
+        self._router = loader.matrix("gate", count, hidden, keep_precision=True)
         self._routing = Routing(
             chosen=config.num_experts_per_tok,
             scoring="sigmoid",
-            selection_bias=parts.vector("gate.e_score_correction_bias", count),
+            selection_bias=loader.vector("gate.e_score_correction_bias", count),
             groups=config.n_group,
             chosen_groups=config.topk_group,
             renormalize=config.norm_topk_prob,
@@ -85,44 +96,44 @@ class Mixture:
         )
         inner, activation = config.moe_intermediate_size, activation_named(config.mlp_hidden_act)
         self._experts = Experts(
-            parts["experts"], count, latent or hidden, inner, activation, gated=False
+            loader["experts"], count, latent or hidden, inner, activation, gated=False
         )
-        self._narrow = parts.matrix("fc1_latent_proj", latent, hidden) if latent else None
-        self._widen = parts.matrix("fc2_latent_proj", hidden, latent) if latent else None
+        self._narrow = loader.matrix("fc1_latent_proj", latent, hidden) if latent else None
+        self._widen = loader.matrix("fc2_latent_proj", hidden, latent) if latent else None
         self._shared = Mlp(
-            config, parts["shared_experts"], config.moe_shared_expert_intermediate_size
+            config, loader["shared_experts"], config.moe_shared_expert_intermediate_size
         )
 
-    def __call__(self, run: Pass, x: Act) -> Act:
-        ops = run.ops
+    def __call__(self, ctx: ForwardContext, x: Act) -> Act:
+        ops = ctx.ops
         routes = ops.route(ops.linear(x, self._router), self._routing)
         if self._narrow is None:
             routed = self._experts(ops, x, routes)
         else:
             latent = self._experts(ops, ops.linear(x, self._narrow), routes)
             routed = ops.linear(latent, self._widen)
-        return ops.add(routed, self._shared(run, x))
+        return ops.add(routed, self._shared(ctx, x))
 
 
 _MIXERS: dict[str, Callable[[ModelConfig, WeightLoader], Layer]] = {
     "linear_attention": Mamba2Mixer,
     "full_attention": Attention,
-    "mlp": lambda config, parts: Mlp(config, parts, config.intermediate_size),
-    "moe": Mixture,
+    "mlp": lambda config, loader: Mlp(config, loader, config.intermediate_size),
+    "moe": NemotronMoe,
 }
 
 
-def build(config: ModelConfig, parts: WeightLoader) -> Decoder:
+def build(config: ModelConfig, loader: WeightLoader) -> Decoder:
     # The published name, unless the checkpoint was saved under transformers' own.
-    root = "model" if "model.norm_f.weight" in parts else "backbone"
+    root = "model" if "model.norm_f.weight" in loader else "backbone"
 
-    def norm(source: WeightLoader) -> Layer:
-        return RmsNorm.load(source, config.hidden_size, config.layer_norm_epsilon)
+    def norm(weights: WeightLoader) -> Layer:
+        return RmsNorm.load(weights, config.hidden_size, config.layer_norm_epsilon)
 
     def block(layer: WeightLoader, kind: str) -> Layer:
         return Block([[norm(layer["norm"]), _MIXERS[kind](config, layer["mixer"])]])
 
     kinds = config.layer_types
-    layers = list(map(block, parts.stack(f"{root}.layers", len(kinds)), kinds))
-    last_norm = norm(parts[f"{root}.norm_f"])
-    return standard_decoder(config, parts, f"{root}.embeddings", layers, last_norm)
+    layers = list(map(block, loader.stack(f"{root}.layers", len(kinds)), kinds))
+    last_norm = norm(loader[f"{root}.norm_f"])
+    return standard_decoder(config, loader, f"{root}.embeddings", layers, last_norm)

@@ -4,59 +4,70 @@ import math
 
 from instep_kernels.handles import Act
 from instep_kernels.mixer_ops import GatedDelta
-from instep_workers.layers.decoder import Decoder, Layer, ModelConfig, Pass, split, standard_decoder
+from instep_workers.layers.decoder import (
+    Decoder,
+    ForwardContext,
+    Layer,
+    ModelConfig,
+    split,
+    standard_decoder,
+)
 from instep_workers.layers.parallel_linear import RowParallelLinear
 from instep_workers.layers.recurrent import load_convolution, load_decay
 from instep_workers.layers.rope_settings import rope_of
 from instep_workers.layers.rotary import Rotary
 from instep_workers.layers.transformer import Block, GatedMlp, RmsNorm
 from instep_workers.layers.weight_loader import WeightLoader
-from instep_workers.parallel.share import moved, widened
+from instep_workers.sharding.shard import moved, widened
 
 
-def load_norm(config: ModelConfig, parts: WeightLoader, size: int) -> Layer:
+def load_norm(config: ModelConfig, loader: WeightLoader, size: int) -> Layer:
     """The checkpoint holds each weight less one."""
-    return RmsNorm(parts.as_vector(parts.tensor("weight", size).float() + 1), config.rms_norm_eps)
+    return RmsNorm(loader.as_vector(loader.tensor("weight", size).float() + 1), config.rms_norm_eps)
 
 
 class GatedAttention:
-    def __init__(self, config: ModelConfig, parts: WeightLoader, rotary: Rotary) -> None:
+    """Attention whose output is gated by a sigmoid, from half of the query projection."""
+
+    def __init__(self, config: ModelConfig, loader: WeightLoader, rotary: Rotary) -> None:
         hidden, size = config.hidden_size, config.head_dim
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-        own, own_kv = parts.share.attention(heads, kv_heads)
+        own, own_kv = loader.shard.attention(heads, kv_heads)
         keys = [widened(own_kv, size)]
         self._projections = (
-            parts.matrix("q_proj", 2 * heads * size, hidden, rows=[widened(own, 2 * size)]),
-            parts.matrix("k_proj", kv_heads * size, hidden, rows=keys),
-            parts.matrix("v_proj", kv_heads * size, hidden, rows=keys),
+            loader.matrix("q_proj", 2 * heads * size, hidden, rows=[widened(own, 2 * size)]),
+            loader.matrix("k_proj", kv_heads * size, hidden, rows=keys),
+            loader.matrix("v_proj", kv_heads * size, hidden, rows=keys),
         )
-        self._query_norm = load_norm(config, parts["q_norm"], size)
-        self._key_norm = load_norm(config, parts["k_norm"], size)
+        self._query_norm = load_norm(config, loader["q_norm"], size)
+        self._key_norm = load_norm(config, loader["k_norm"], size)
         self._rotary = rotary
-        self._cache = parts.kv_layer(len(own_kv), size)
+        self._cache = loader.kv_layer(len(own_kv), size)
         self._output = RowParallelLinear(
-            parts, "o_proj", hidden, heads * size, [widened(own, size)]
+            loader, "o_proj", hidden, heads * size, [widened(own, size)]
         )
 
-    def __call__(self, run: Pass, x: Act) -> Act:
-        ops, size = run.ops, self._cache.head_size
+    def __call__(self, ctx: ForwardContext, x: Act) -> Act:
+        ops, size = ctx.ops, self._cache.head_size
         paired, keys, values = ops.project(x, *self._projections)
         queries, gates = ops.deinterleave(paired, size)
-        self._store(run, keys, values)
-        queries = self._rotary(run, self._query_norm(run, queries))
+        self._store(ctx, keys, values)
+        queries = self._rotary(ctx, self._query_norm(ctx, queries))
         attended = ops.attend(queries, self._cache, 1 / math.sqrt(size))
         return self._output(ops, ops.gate(gates, attended, "sigmoid"))
 
-    def remember(self, run: Pass, x: Act) -> None:
+    def store_kv(self, ctx: ForwardContext, x: Act) -> None:
         """Stores the keys and values, and does not attend."""
-        self._store(run, *run.ops.project(x, *self._projections[1:]))
+        self._store(ctx, *ctx.ops.project(x, *self._projections[1:]))
 
-    def _store(self, run: Pass, keys: Act, values: Act) -> None:
-        run.ops.store_kv(self._rotary(run, self._key_norm(run, keys)), values, self._cache)
+    def _store(self, ctx: ForwardContext, keys: Act, values: Act) -> None:
+        ctx.ops.store_kv(self._rotary(ctx, self._key_norm(ctx, keys)), values, self._cache)
 
 
 class GatedDeltaMixer:
-    def __init__(self, config: ModelConfig, parts: WeightLoader) -> None:
+    """A Gated DeltaNet layer, sharded by key heads."""
+
+    def __init__(self, config: ModelConfig, loader: WeightLoader) -> None:
         hidden, heads = config.hidden_size, config.linear_num_value_heads
         key_heads, key_size = config.linear_num_key_heads, config.linear_key_head_dim
         keys, values = key_heads * key_size, heads * config.linear_value_head_dim
@@ -64,67 +75,73 @@ class GatedDeltaMixer:
             raise ValueError(f"{heads} value heads cannot share {key_heads} key heads evenly")
         # GGUF files order value heads in this way, and quantised columns cannot be moved back.
         tiled = getattr(config, "value_heads_tiled", False)
-        own = parts.share.heads(key_heads, "key heads of the delta rule")
+        own = loader.shard.heads(key_heads, "key heads of the delta rule")
         own_heads = [widened(own, heads // key_heads)]
         if tiled:
             own_heads = [moved(own, first) for first in range(0, heads, key_heads)]
         own_keys = widened(own, key_size)
-        own_values = [widened(run, config.linear_value_head_dim) for run in own_heads]
-        channels = [own_keys, moved(own_keys, keys), *(moved(run, 2 * keys) for run in own_values)]
+        own_values = [widened(part, config.linear_value_head_dim) for part in own_heads]
+        channels = [
+            own_keys,
+            moved(own_keys, keys),
+            *(moved(part, 2 * keys) for part in own_values),
+        ]
         self._widths = len(own_keys), len(own_keys), sum(map(len, own_values))
         self._projections = (
-            parts.matrix("in_proj_qkv", 2 * keys + values, hidden, rows=channels),
-            parts.matrix("in_proj_z", values, hidden, rows=own_values),
-            parts.matrix("in_proj_a", heads, hidden, rows=own_heads),
-            parts.matrix("in_proj_b", heads, hidden, rows=own_heads),
+            loader.matrix("in_proj_qkv", 2 * keys + values, hidden, rows=channels),
+            loader.matrix("in_proj_z", values, hidden, rows=own_values),
+            loader.matrix("in_proj_a", heads, hidden, rows=own_heads),
+            loader.matrix("in_proj_b", heads, hidden, rows=own_heads),
         )
         taps = config.linear_conv_kernel_dim
         self._convolution = load_convolution(
-            parts["conv1d"], 2 * keys + values, channels, taps, config.hidden_act
+            loader["conv1d"], 2 * keys + values, channels, taps, config.hidden_act
         )
         self._recurrence = GatedDelta(
-            decay=load_decay(parts, heads, own_heads),
+            decay=load_decay(loader, heads, own_heads),
             key_heads=len(own),
             tiled=tiled,
-            state=parts.state_layer(key_size * self._widths[2]),
+            state=loader.state_layer(key_size * self._widths[2]),
         )
         # Unlike the model's other norms, this one is saved as it is used.
-        self._norm = RmsNorm.load(parts["norm"], config.linear_value_head_dim, config.rms_norm_eps)
-        self._output = RowParallelLinear(parts, "out_proj", hidden, values, own_values)
+        self._norm = RmsNorm.load(loader["norm"], config.linear_value_head_dim, config.rms_norm_eps)
+        self._output = RowParallelLinear(loader, "out_proj", hidden, values, own_values)
 
-    def __call__(self, run: Pass, x: Act) -> Act:
-        ops = run.ops
+    def __call__(self, ctx: ForwardContext, x: Act) -> Act:
+        ops = ctx.ops
         mixed, gate, dt, beta = ops.project(x, *self._projections)
-        queries, keys, values = split(run, ops.convolve(mixed, self._convolution), *self._widths)
+        queries, keys, values = split(ctx, ops.convolve(mixed, self._convolution), *self._widths)
         read = ops.gated_delta(queries, keys, values, dt, beta, self._recurrence)
-        return self._output(ops, ops.gate(gate, self._norm(run, read), "silu"))
+        return self._output(ops, ops.gate(gate, self._norm(ctx, read), "silu"))
 
 
-def load_layer(config: ModelConfig, parts: WeightLoader, kind: str, rotary: Rotary) -> Layer:
+def load_layer(config: ModelConfig, loader: WeightLoader, kind: str, rotary: Rotary) -> Layer:
     """One whole layer, of the kind `linear_attention` or `full_attention`."""
     hidden = config.hidden_size
     mixer = (
-        GatedDeltaMixer(config, parts["linear_attn"])
+        GatedDeltaMixer(config, loader["linear_attn"])
         if kind == "linear_attention"
-        else GatedAttention(config, parts["self_attn"], rotary)
+        else GatedAttention(config, loader["self_attn"], rotary)
     )
-    mlp = GatedMlp(parts["mlp"], hidden, config.intermediate_size)
+    mlp = GatedMlp(loader["mlp"], hidden, config.intermediate_size)
     return Block(
         [
-            [load_norm(config, parts["input_layernorm"], hidden), mixer],
-            [load_norm(config, parts["post_attention_layernorm"], hidden), mlp],
+            [load_norm(config, loader["input_layernorm"], hidden), mixer],
+            [load_norm(config, loader["post_attention_layernorm"], hidden), mlp],
         ]
     )
 
 
-def build(config: ModelConfig, parts: WeightLoader) -> Decoder:
+def build(config: ModelConfig, loader: WeightLoader) -> Decoder:
     text = config.get_text_config()
     # A multimodal checkpoint may say so at either level.
     text.tie_word_embeddings |= config.tie_word_embeddings
-    root = "model.language_model" if "model.language_model.norm.weight" in parts else "model"
+    root = "model.language_model" if "model.language_model.norm.weight" in loader else "model"
     # A text token has the same position on all three rotary axes, so they act as one.
-    rotary = Rotary(parts, rope_of(text), text.head_dim)
-    stack = zip(parts.stack(f"{root}.layers", len(text.layer_types)), text.layer_types, strict=True)
+    rotary = Rotary(loader, rope_of(text), text.head_dim)
+    stack = zip(
+        loader.stack(f"{root}.layers", len(text.layer_types)), text.layer_types, strict=True
+    )
     layers = [load_layer(text, layer, kind, rotary) for layer, kind in stack]
-    last_norm = load_norm(text, parts[f"{root}.norm"], text.hidden_size)
-    return standard_decoder(text, parts, f"{root}.embed_tokens", layers, last_norm)
+    last_norm = load_norm(text, loader[f"{root}.norm"], text.hidden_size)
+    return standard_decoder(text, loader, f"{root}.embed_tokens", layers, last_norm)

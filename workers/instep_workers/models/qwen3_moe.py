@@ -2,7 +2,13 @@
 
 from instep_kernels.handles import Act
 from instep_kernels.mixer_ops import Routing
-from instep_workers.layers.decoder import Decoder, Layer, ModelConfig, Pass, standard_decoder
+from instep_workers.layers.decoder import (
+    Decoder,
+    ForwardContext,
+    Layer,
+    ModelConfig,
+    standard_decoder,
+)
 from instep_workers.layers.experts import Experts
 from instep_workers.layers.rope_settings import rope_of
 from instep_workers.layers.rotary import Rotary
@@ -17,28 +23,30 @@ from instep_workers.layers.transformer import (
 from instep_workers.layers.weight_loader import WeightLoader
 
 
-class Mixture:
-    def __init__(self, config: ModelConfig, parts: WeightLoader) -> None:
+class Qwen3Moe:
+    """A softmax router and its experts."""
+
+    def __init__(self, config: ModelConfig, loader: WeightLoader) -> None:
         count, hidden, inner = config.num_experts, config.hidden_size, config.moe_intermediate_size
-        self._router = parts.matrix("gate", count, hidden, keep_precision=True)
+        self._router = loader.matrix("gate", count, hidden, keep_precision=True)
         self._routing = Routing(
             chosen=config.num_experts_per_tok, renormalize=config.norm_topk_prob
         )
         activation = activation_named(config.hidden_act)
-        self._experts = Experts(parts["experts"], count, hidden, inner, activation)
+        self._experts = Experts(loader["experts"], count, hidden, inner, activation)
 
-    def __call__(self, run: Pass, x: Act) -> Act:
-        routes = run.ops.route(run.ops.linear(x, self._router), self._routing)
-        return self._experts(run.ops, x, routes)
+    def __call__(self, ctx: ForwardContext, x: Act) -> Act:
+        routes = ctx.ops.route(ctx.ops.linear(x, self._router), self._routing)
+        return self._experts(ctx.ops, x, routes)
 
 
-def build(config: ModelConfig, parts: WeightLoader) -> Decoder:
+def build(config: ModelConfig, loader: WeightLoader) -> Decoder:
     activation = activation_named(config.hidden_act)
     hidden, head_size = config.hidden_size, head_size_of(config)
-    rotary = Rotary(parts, rope_of(config), head_size)
+    rotary = Rotary(loader, rope_of(config), head_size)
 
-    def norm(source: WeightLoader, size: int = hidden) -> Layer:
-        return RmsNorm.load(source, size, config.rms_norm_eps)
+    def norm(weights: WeightLoader, size: int = hidden) -> Layer:
+        return RmsNorm.load(weights, size, config.rms_norm_eps)
 
     def block(index: int, layer: WeightLoader) -> Layer:
         heads = layer["self_attn"]
@@ -50,7 +58,7 @@ def build(config: ModelConfig, parts: WeightLoader) -> Decoder:
             window=config.sliding_window,
         )
         mlp = (
-            Mixture(config, layer["mlp"])
+            Qwen3Moe(config, layer["mlp"])
             if _has_experts(config, index)
             else GatedMlp(layer["mlp"], hidden, config.intermediate_size, activation=activation)
         )
@@ -61,9 +69,11 @@ def build(config: ModelConfig, parts: WeightLoader) -> Decoder:
             ]
         )
 
-    stack = parts.stack("model.layers", config.num_hidden_layers)
+    stack = loader.stack("model.layers", config.num_hidden_layers)
     layers = [block(index, layer) for index, layer in enumerate(stack)]
-    return standard_decoder(config, parts, "model.embed_tokens", layers, norm(parts["model.norm"]))
+    return standard_decoder(
+        config, loader, "model.embed_tokens", layers, norm(loader["model.norm"])
+    )
 
 
 def _has_experts(config: ModelConfig, index: int) -> bool:

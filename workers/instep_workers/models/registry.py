@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from instep_core.checkpoint.model_folder import text_config
 from instep_core.errors import ConfigError
-from instep_workers.loading.schemes import check_quantization
+from instep_workers.checkpoint.quantization_config import check_quantization
 
 if TYPE_CHECKING:
     from instep_workers.layers.decoder import Decoder, ModelConfig

@@ -1,1 +1,1 @@
-"""Runs one model on several processes, each with a share of its weights."""
+"""Tensor and pipeline parallelism: runs one model on several processes, a shard on each."""

@@ -22,7 +22,7 @@ def listen_on(host: str) -> socket.socket:
 
 
 class Rendezvous:
-    """Serves one worker, which closes it."""
+    """Rank 0's listening socket, and the secret that admits a rank. It serves one worker."""
 
     def __init__(
         self, host: str = LOOPBACK, step_timeout: float = 600.0, join_timeout: float = 600.0
@@ -38,7 +38,7 @@ class Rendezvous:
         """For `follow`. It holds a secret."""
 
     def accept(self, timeout: float) -> Channel | None:
-        """None if nobody came, or a stranger."""
+        """None after a timeout or a failed handshake."""
         self._listener.settimeout(timeout)
         try:
             return Channel(self._listener.accept()[0], self._secret.encode(), accepted=True)
@@ -53,7 +53,7 @@ def call_leader(address: str) -> Channel:
     secret, _, place = address.partition("@")
     host, _, port = place.rpartition(":")
     try:
-        line = socket.create_connection((host, int(port)), _CONNECT_SECONDS)
-        return Channel(line, secret.encode(), accepted=False)
+        sock = socket.create_connection((host, int(port)), _CONNECT_SECONDS)
+        return Channel(sock, secret.encode(), accepted=False)
     except OSError as error:
         raise DeviceFaultError(f"Cannot reach rank 0 at {place}: {error}.") from error

@@ -1,4 +1,4 @@
-"""What one rank runs, and the orders that tell it to."""
+"""What one rank runs, and rank 0's commands to it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,43 +7,51 @@ import torch
 
 from instep_kernels.batch import Batch
 from instep_kernels.ops import Program
-from instep_workers.parallel.peers import Peers
+from instep_workers.parallel.communicator import Communicator
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class RunStep:
+    """A command to run one forward pass."""
+
     batch: Batch
     head: int | None = None
     """Which of a drafting head's programs to run, in place of the model."""
 
 
 @dataclass(frozen=True, slots=True)
-class Copy:
+class CopyPage:
+    """A command to copy one page of the KV cache."""
+
     source: int
     destination: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Stage:
+    """One rank's compiled pipeline stage."""
+
     program: Program
     input_width: int
-    """Of what the stage before hands on. Zero on the first."""
+    """The width of what the previous stage sends. Zero on the first stage."""
     last: bool
     copy_page: Callable[[int, int], None]
     head_programs: list[Program] = field(default_factory=list)
 
-    def obey(self, order: Step | Copy, peers: Peers) -> Sequence[torch.Tensor]:
-        if isinstance(order, Copy):
-            self.copy_page(order.source, order.destination)
+    def execute(
+        self, command: RunStep | CopyPage, communicator: Communicator
+    ) -> Sequence[torch.Tensor]:
+        if isinstance(command, CopyPage):
+            self.copy_page(command.source, command.destination)
             return ()
-        batch = order.batch
-        if order.head is not None:
-            return self.head_programs[order.head](batch)
-        # Stages meet outside their programs, which may pad a step and replay it as a graph.
+        batch = command.batch
+        if command.head is not None:
+            return self.head_programs[command.head](batch)
+        # Transfers stay outside the program, which may pad a step and replay it as a graph.
         if self.input_width:
-            x = peers.take_over(len(batch.tokens), self.input_width)
+            x = communicator.receive_from_previous_stage(len(batch.tokens), self.input_width)
             batch = replace(batch, inputs=(x.numpy() if x.is_cpu else x,))
         results = self.program(batch)
         if not self.last:
-            peers.hand_on(results[0])
+            communicator.send_to_next_stage(results[0])
         return results

@@ -1,4 +1,4 @@
-"""What a head learns from, and the order in which it meets it."""
+"""Training examples, their held-out split and their batches."""
 
 import hashlib
 import json

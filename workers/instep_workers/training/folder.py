@@ -19,6 +19,8 @@ _WORK = "training"
 
 
 class RunFolder:
+    """A training run's output folder, whose files are replaced atomically."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
 

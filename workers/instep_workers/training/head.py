@@ -14,6 +14,8 @@ ROPE_THETA = 100_000.0
 
 
 class TrainableHead(nn.Module):
+    """An Eagle3 draft head as a torch module, for training."""
+
     feature_scales: Tensor
     """Evens out the target's columns, a few of which are far larger than the rest."""
     vocabulary: Tensor

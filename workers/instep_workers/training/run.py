@@ -16,7 +16,7 @@ from instep_workers.hardware import host
 from instep_workers.training.examples import Example, Prompt, digest, split_prompts
 from instep_workers.training.export import head_files
 from instep_workers.training.folder import RunFolder, open_folder
-from instep_workers.training.student import Acceptance, Student
+from instep_workers.training.student import HeldOutAcceptance, Student
 from instep_workers.training.teacher import BATCH_PROMPTS, Teacher
 
 MAX_ANSWER_BYTES = 8 * 2**30
@@ -37,7 +37,7 @@ def train_head(
     seconds: float,
     report: Callable[[str], None],
     cpu_clock: Callable[[], float] = time.process_time,
-) -> Acceptance:
+) -> HeldOutAcceptance:
     """Starts or resumes a run, and returns the head's score on the prompts held out.
 
     `seconds` is processor time for each thread, so a pause or a busy machine takes none of it.
@@ -98,7 +98,7 @@ class _Run:
                 self._progress(0, f"{len(examples):,} answers, {tokens:,} tokens")
         return examples
 
-    def train(self, examples: list[Example], tests: list[Example]) -> Acceptance:
+    def train(self, examples: list[Example], tests: list[Example]) -> HeldOutAcceptance:
         saved = self.folder.load("checkpoint")
         student = Student(self.teacher, examples, saved)
         spent: float = saved["seconds"] if saved else 0.0
@@ -126,6 +126,6 @@ class _Run:
         for name, data in head_files(student.head, self.teacher, files.name, architectures).items():
             self.folder.write(name, data)
 
-    def _progress(self, training_seconds: float, news: str) -> None:
+    def _progress(self, training_seconds: float, message: str) -> None:
         minutes = (self.answering_seconds + training_seconds) / 60
-        self.report(f"{minutes:.1f} of {self.seconds / 60:g} minutes: {news}")
+        self.report(f"{minutes:.1f} of {self.seconds / 60:g} minutes: {message}")

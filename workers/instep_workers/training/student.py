@@ -26,8 +26,8 @@ _DEPTH_DECAY = 0.6
 
 
 @dataclass(frozen=True, slots=True)
-class Acceptance:
-    """What greedy serving with DEPTH drafts a step would measure."""
+class HeldOutAcceptance:
+    """The acceptance rates that greedy serving with DEPTH drafts a step would measure."""
 
     by_position: tuple[float, ...]
     """The share of steps that keep their first draft, their second, and so on."""
@@ -42,6 +42,8 @@ class Acceptance:
 
 
 class Student:
+    """The trainer of one draft head: its weights, optimisers and progress."""
+
     def __init__(
         self, teacher: Teacher, examples: Sequence[Example], saved: Mapping[str, Any] | None
     ) -> None:
@@ -99,7 +101,7 @@ class Student:
         self._adam.step()
 
     @torch.no_grad()
-    def score(self, examples: Sequence[Example]) -> Acceptance:
+    def score(self, examples: Sequence[Example]) -> HeldOutAcceptance:
         kept = []
         for example in examples:
             hits = []
@@ -113,7 +115,9 @@ class Student:
             while chain < example.chains:
                 kept.append(runs[chain])
                 chain += 1 + runs[chain]
-        return Acceptance(tuple(sum(n > at for n in kept) / len(kept) for at in range(DEPTH)))
+        return HeldOutAcceptance(
+            tuple(sum(n > at for n in kept) / len(kept) for at in range(DEPTH))
+        )
 
     def _unroll(self, batch: Sequence[Example], depth: int) -> list[Tensor]:
         with torch.autocast("cpu", torch.bfloat16, enabled=self._dtype == torch.bfloat16):

@@ -18,7 +18,7 @@ from torch._C import _distributed_c10d as dist
 
 from instep_kernels.gpu.device import Gpu
 from instep_workers.parallel.rendezvous import listen_on
-from instep_workers.parallel.share import Share, StagePeers
+from instep_workers.sharding.shard import Shard, TensorParallelGroup
 
 # Every rank has just answered when they connect.
 _CONNECT_TIMEOUT = timedelta(seconds=60)
@@ -26,7 +26,7 @@ _ABORT_SECONDS = 10
 
 
 def serve_store(host: str) -> dist.TCPStore:
-    """Through it the ranks learn one another's ports. Left alone, it would listen everywhere."""
+    """The store through which ranks learn one another's ports. It listens on `host` alone."""
     listener = listen_on(host)
     return dist.TCPStore(
         host,
@@ -45,11 +45,13 @@ def reach_store(host: str, port: int) -> dist.TCPStore:
     )
 
 
-class Peers(StagePeers):
+class Communicator(TensorParallelGroup):
+    """One rank's tensor-parallel collectives and pipeline transfers."""
+
     def __init__(
-        self, store: dist.Store, share: Share, host: str, gpu: Gpu, timeout: float
+        self, store: dist.Store, shard: Shard, host: str, gpu: Gpu, timeout: float
     ) -> None:
-        self._share, self._gpu, self._device = share, gpu, gpu.device
+        self._shard, self._gpu, self._device = shard, gpu, gpu.device
         self._aborting = threading.Lock()
         self._aborts: list[threading.Thread] = []
         self._timeout = timedelta(seconds=timeout)
@@ -62,18 +64,19 @@ class Peers(StagePeers):
                 return _nccl(own_store, rank, size, host, self._timeout)
             return _gloo(own_store, rank, size, host)
 
-        self._stage = group(f"stage{share.stage}", share.part, share.parts)
-        self._line = group(f"line{share.part}", share.stage, share.stages)
+        self._tp_group = group(f"stage{shard.stage}", shard.tp_rank, shard.tp_size)
+        self._pp_group = group(f"pipeline{shard.tp_rank}", shard.stage, shard.stages)
 
-    def add_up(self, x: Tensor) -> Tensor:
-        # An all-reduce orders its sums by the message's size, and so by the other sequences.
-        shares = self._gather(x)
-        total, *others = _arrays(shares)
+    def all_reduce(self, x: Tensor) -> Tensor:
+        # Gathers, then adds in rank order. NCCL's and gloo's own all-reduce order their sums by the
+        # message's size, which would break batch invariance.
+        gathered = self._gather(x)
+        total, *others = _arrays(gathered)
         for other in others:
             total += other
-        return shares[0]
+        return gathered[0]
 
-    def join(self, widths: Sequence[int], x: Tensor) -> Tensor:
+    def all_gather(self, widths: Sequence[int], x: Tensor) -> Tensor:
         padded, joined = x.new_empty(len(x), max(widths)), x.new_empty(len(x), sum(widths))
         _arrays(padded)[:, : x.shape[1]] = _arrays(x)
         first = 0
@@ -82,13 +85,13 @@ class Peers(StagePeers):
             first += width
         return joined
 
-    def hand_on(self, x: Tensor) -> None:
-        """To the rank with the same slice of the next stage."""
-        self._wait(self._line.send([x.contiguous()], self._share.stage + 1, 0))
+    def send_to_next_stage(self, x: Tensor) -> None:
+        """The receiver is the rank with the same `tp_rank`."""
+        self._wait(self._pp_group.send([x.contiguous()], self._shard.stage + 1, 0))
 
-    def take_over(self, rows: int, width: int) -> Tensor:
+    def receive_from_previous_stage(self, rows: int, width: int) -> Tensor:
         x = torch.empty(rows, width, dtype=torch.float32, device=self._device)
-        self._wait(self._line.recv([x], self._share.stage - 1, 0))
+        self._wait(self._pp_group.recv([x], self._shard.stage - 1, 0))
         return x
 
     def abort(self) -> None:
@@ -96,7 +99,7 @@ class Peers(StagePeers):
         with self._aborting:
             if self._aborts or self._device.type != "cuda":
                 return
-            for group in (self._stage, self._line):
+            for group in (self._tp_group, self._pp_group):
                 if group is not None:
                     # It ends the transfers at once, but returns only when every graph that
                     # captured one has been destroyed.
@@ -109,7 +112,7 @@ class Peers(StagePeers):
         self._gpu.destroy_graphs()
         for thread in self._aborts:
             thread.join(_ABORT_SECONDS)
-        self._stage = self._line = None
+        self._tp_group = self._pp_group = None
 
     def _wait(self, transfer: dist.Work) -> None:
         if self._device.type == "cuda":
@@ -119,21 +122,23 @@ class Peers(StagePeers):
 
     def _gather(self, x: Tensor) -> Tensor:
         """[rank, row, column]"""
-        share = self._share
-        shares = x.new_empty(share.parts, *x.shape)
+        shard = self._shard
+        gathered = x.new_empty(shard.tp_size, *x.shape)
         if not x.numel():
-            return shares
+            return gathered
         if x.is_cuda:
-            self._wait(self._stage._allgather_base(shares.flatten(0, 1), x.contiguous()))
-            return shares
+            self._wait(self._tp_group._allgather_base(gathered.flatten(0, 1), x.contiguous()))
+            return gathered
         # Gloo's own gather passes through a worker thread, and copies twice.
-        np.copyto(shares[share.part].numpy(), x.numpy())
-        others = [part for part in range(share.parts) if part != share.part]
-        transfers = [self._stage.recv([shares[part]], part, 0) for part in others]
-        transfers += [self._stage.send([shares[share.part]], part, 0) for part in others]
+        np.copyto(gathered[shard.tp_rank].numpy(), x.numpy())
+        others = [tp_rank for tp_rank in range(shard.tp_size) if tp_rank != shard.tp_rank]
+        transfers = [self._tp_group.recv([gathered[tp_rank]], tp_rank, 0) for tp_rank in others]
+        transfers += [
+            self._tp_group.send([gathered[shard.tp_rank]], tp_rank, 0) for tp_rank in others
+        ]
         for transfer in transfers:
             self._wait(transfer)
-        return shares
+        return gathered
 
 
 def _arrays(x: Tensor) -> Any:
@@ -154,7 +159,7 @@ def _gloo(store: dist.Store, rank: int, size: int, host: str) -> Any:
 @contextmanager
 def _new_threads_yield() -> Iterator[None]:
     """Gloo's socket thread spins on a lock that a sender holds. If waking let it take the sender's
-    core, it would spin there for a whole time slice, on every exchange."""
+    core, it would spin there for a whole time slice, on every collective."""
     changed = False
     if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
         with suppress(OSError):

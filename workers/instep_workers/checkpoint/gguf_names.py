@@ -9,14 +9,16 @@ from decimal import Decimal
 
 import torch
 
-from instep_workers.loading.quantized import Weight, as_floats
+from instep_workers.checkpoint.quantized import Weight, as_floats
 
 Restore = Callable[[Weight], Weight]
 Target = str | tuple[str, Restore]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Layout:
+class TensorNames:
+    """One architecture's map from GGUF tensor names to transformers' names."""
+
     root: str = "model."
     layers: str = "layers."
     outer: Mapping[str, Target]
@@ -80,9 +82,9 @@ _DENSE = {
     "attn_norm": "input_layernorm",
     "ffn_norm": "post_attention_layernorm",
 }
-_LLAMA = Layout(outer=_OUTER, inner=_DENSE)
+_LLAMA = TensorNames(outer=_OUTER, inner=_DENSE)
 
-_QWEN3_MOE = Layout(
+_QWEN3_MOE = TensorNames(
     outer=_OUTER,
     inner={
         **_DENSE,
@@ -92,7 +94,7 @@ _QWEN3_MOE = Layout(
     },
 )
 
-_QWEN35 = Layout(
+_QWEN35 = TensorNames(
     outer={"token_embd": "embed_tokens", "output_norm": ("norm", _minus_one)},
     inner={
         **_attention("self_attn"),
@@ -119,7 +121,7 @@ QWEN35_PREDICTOR: Mapping[str, Target] = {
 }
 """Under `mtp.`"""
 
-_LFM2 = Layout(
+_LFM2 = TensorNames(
     outer={"token_embd": "embed_tokens", "token_embd_norm": "embedding_norm"},
     inner={
         **_attention("self_attn", "out_proj"),
@@ -138,7 +140,7 @@ _LFM2 = Layout(
 )
 
 # Queries and keys are reordered alike, which changes nothing where neither is rotated.
-_NEMOTRON_H = Layout(
+_NEMOTRON_H = TensorNames(
     root="backbone.",
     outer={"token_embd": "embeddings", "output_norm": "norm_f"},
     inner={
@@ -162,7 +164,7 @@ _NEMOTRON_H = Layout(
     },
 )
 
-_GEMMA4 = Layout(
+_GEMMA4 = TensorNames(
     outer={
         **_OUTER,
         "per_layer_token_embd": "embed_tokens_per_layer",
@@ -191,13 +193,13 @@ _GEMMA4 = Layout(
     },
 )
 
-_EAGLE3 = Layout(
+_EAGLE3 = TensorNames(
     root="",
     outer={**_OUTER, "fc": "fc", "enc.output_norm": "input_norm", "d2t": "token_ids"},
     inner={**_DENSE, "attn_norm_2": "hidden_norm"},
 )
 
-_GEMMA4_ASSISTANT = Layout(
+_GEMMA4_ASSISTANT = TensorNames(
     outer=_OUTER,
     inner=_GEMMA4.inner,
     top={
@@ -207,7 +209,7 @@ _GEMMA4_ASSISTANT = Layout(
     },
 )
 
-LAYOUTS = {
+TENSOR_NAMES = {
     "llama": _LLAMA,
     "qwen2": _LLAMA,
     "qwen3": _LLAMA,
@@ -226,7 +228,7 @@ _GEMMA4_LINEARS = {
     **_mlp("mlp"),
     "attn_out": "self_attn.o_proj",
 }
-_GEMMA4_VISION = Layout(
+_GEMMA4_VISION = TensorNames(
     root="model.vision_tower.",
     layers="encoder.layers.",
     top={"mm.input_projection": "model.embed_vision.embedding_projection"},
@@ -251,7 +253,7 @@ _GEMMA4_VISION = Layout(
     },
 )
 
-_IDEFICS3_VISION = Layout(
+_IDEFICS3_VISION = TensorNames(
     root="model.vision_model.",
     layers="encoder.layers.",
     top={"mm.model.fc": "model.connector.modality_projection.proj"},
@@ -270,7 +272,7 @@ _IDEFICS3_VISION = Layout(
 )
 
 # By `model_type`: where a model with a projector keeps its text layers, and the projector's own.
-VISION_LAYOUTS = {
+VISION_TENSOR_NAMES = {
     "gemma4": ("model.language_model.", _GEMMA4_VISION),
     "idefics3": ("model.text_model.", _IDEFICS3_VISION),
 }

@@ -10,8 +10,8 @@ from instep_core.errors import ConfigError
 from instep_kernels.cpu.backend import CpuBackend
 from instep_workers.check.models.pairs import PAIRS
 from instep_workers.loading.load import check_layout, check_workers_fit, find_model, load_model
-from instep_workers.loading.source import Source
-from instep_workers.parallel.share import Share
+from instep_workers.loading.source import ModelSource
+from instep_workers.sharding.shard import Shard
 from tests.support.meta import rehearse, saved_shapes
 from tests.support.ranks import PIPELINE, TENSOR
 
@@ -27,24 +27,24 @@ class Counting(CpuBackend):
 def loaded_by_each(model, **layout):
     """How many weights each rank hands to its back end, and the tensors that it reads."""
     config, found = EngineConfig(model=str(model), **layout), []
-    source = Source(find_model(config), config)
+    source = ModelSource(find_model(config), config)
     for rank in range(config.ranks):
-        _, assembly = source.build(Share.of(config, rank), backend := Counting())
-        found.append((backend.weights, set(assembly.checksums)))
+        _, state = source.build(Shard.of(config, rank), backend := Counting())
+        found.append((backend.weights, set(state.checksums)))
     return found
 
 
 @pytest.mark.parametrize("layout", [TENSOR, PIPELINE], ids=["tensor", "pipeline"])
 def test_each_rank_loads_only_its_share(model, layout):
     ((whole, _),) = loaded_by_each(model)
-    shares = [weights for weights, _ in loaded_by_each(model, **layout)]
+    shards = [weights for weights, _ in loaded_by_each(model, **layout)]
     config = EngineConfig(model=str(model), **layout)
-    source = Source(find_model(config), config)
-    assert shares == [source.weights(Share.of(config, rank)).total() for rank in range(2)]
+    source = ModelSource(find_model(config), config)
+    assert shards == [source.weights(Shard.of(config, rank)).total() for rank in range(2)]
     # Both ends of a pipeline have a tied table. Slices repeat routers and a lone key head.
     tied_table = 211 * 72 if layout is PIPELINE else 0
-    assert whole <= sum(shares) <= 1.04 * whole + tied_table
-    assert max(shares) < (whole if layout is PIPELINE else 0.65 * whole)
+    assert whole <= sum(shards) <= 1.04 * whole + tied_table
+    assert max(shards) < (whole if layout is PIPELINE else 0.65 * whole)
 
 
 def test_a_stage_reads_no_other_stages_tensors(llama, vision_model):
@@ -56,8 +56,8 @@ def test_a_stage_reads_no_other_stages_tensors(llama, vision_model):
     assert leader > other and all("vision" in name for name in leader - other)
 
 
-@pytest.mark.parametrize(("parts", "stages"), [(8, 1), (4, 2), (1, 4)])
-def test_a_published_shape_divides_evenly(parts, stages):
+@pytest.mark.parametrize(("tp_size", "stages"), [(8, 1), (4, 2), (1, 4)])
+def test_a_published_shape_divides_evenly(tp_size, stages):
     config = {
         "model_type": "llama",
         "vocab_size": 128256,
@@ -68,18 +68,21 @@ def test_a_published_shape_divides_evenly(parts, stages):
         "num_key_value_heads": 8,
     }
     saved = saved_shapes(config)
-    layout = EngineConfig(model="any", tensor_parallel=parts, pipeline_parallel=stages)
-    shares = [
-        rehearse(config, saved, Share.of(layout, r)).kept.total() for r in range(layout.ranks)
+    layout = EngineConfig(model="any", tensor_parallel=tp_size, pipeline_parallel=stages)
+    shards = [
+        rehearse(config, saved, Shard.of(layout, r)).kept.total() for r in range(layout.ranks)
     ]
-    assert sum(shares) == sum(math.prod(shape) for shape in saved.values() if len(shape) == 2)
-    assert max(shares) < 1.04 * sum(shares) / layout.ranks
+    assert sum(shards) == sum(math.prod(shape) for shape in saved.values() if len(shape) == 2)
+    assert max(shards) < 1.04 * sum(shards) / layout.ranks
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(6, 2), (9, 3), (28, 4), (8, 1), (7, 7)])
 def test_each_query_head_is_on_one_rank_beside_its_key_head(heads, kv_heads):
-    for parts in range(1, heads + 1):
-        cuts = [Share(part=part, parts=parts).attention(heads, kv_heads) for part in range(parts)]
+    for tp_size in range(1, heads + 1):
+        cuts = [
+            Shard(tp_rank=rank, tp_size=tp_size).attention(heads, kv_heads)
+            for rank in range(tp_size)
+        ]
         assert list(chain.from_iterable(queries for queries, _ in cuts)) == list(range(heads))
         for queries, keys in cuts:
             group = len(queries) // len(keys)
@@ -109,7 +112,7 @@ def test_the_drafter_must_fit_too(tmp_path, monkeypatch, name):
     target, draft = PAIRS[name](tmp_path)
     alone = EngineConfig(model=str(target))
     files = find_model(alone)
-    needed = 4 * Source(files, alone).weights(Share()).total()
+    needed = 4 * ModelSource(files, alone).weights(Shard()).total()
     monkeypatch.setattr("instep_workers.hardware.host.free_memory", lambda: needed)
     load_model(alone, CpuBackend())
     with pytest.raises(ConfigError, match="and its drafter need"):

@@ -7,16 +7,16 @@ from typing import Any
 
 from instep_core.checkpoint.gguf.file import GgufFile, StoredTensor
 from instep_core.checkpoint.gguf.projector import mlp_is_swapped
-from instep_workers.loading.checkpoint import Entry
-from instep_workers.loading.gguf_names import (
-    LAYOUTS,
+from instep_workers.checkpoint.gguf_names import (
     QWEN35_PREDICTOR,
-    VISION_LAYOUTS,
-    Layout,
+    TENSOR_NAMES,
+    VISION_TENSOR_NAMES,
     Target,
+    TensorNames,
     halves_apart,
 )
-from instep_workers.loading.quantized import Weight, scaled
+from instep_workers.checkpoint.quantized import Weight, scaled
+from instep_workers.checkpoint.reader import TensorEntry
 
 _IN_LAYER = re.compile(r"(?:v\.)?blk\.(\d{1,6})\.(.+)")
 _MAX_EXPERTS = 4096
@@ -26,42 +26,44 @@ _Tables = list[tuple[str, Mapping[str, Target]]]
 
 def gguf_entries(
     config: Mapping[str, Any], model: GgufFile, projector: GgufFile | None
-) -> dict[str, Entry]:
+) -> dict[str, TensorEntry]:
     """A tensor that no table knows keeps its name, so that it is reported as unused."""
-    layout = LAYOUTS[model.architecture]
+    names = TENSOR_NAMES[model.architecture]
     if model.architecture in ("llama", "eagle3"):
         restore = halves_apart(config.get("text_config", config)["head_dim"])
         rotated = {f"attn_{x}": (f"self_attn.{x}_proj", restore) for x in "qk"}
-        layout = replace(layout, inner={**layout.inner, **rotated})
+        names = replace(names, inner={**names.inner, **rotated})
     if projector is None:
-        return dict(_entries(model, layout, model.layer_count))
+        return dict(_entries(model, names, model.layer_count))
 
-    root, vision = VISION_LAYOUTS[config["model_type"]]
+    root, vision = VISION_TENSOR_NAMES[config["model_type"]]
     if config["model_type"] == "idefics3" and mlp_is_swapped(projector):
         vision = replace(vision, inner={**vision.inner, "ffn_up": "mlp.fc2", "ffn_down": "mlp.fc1"})
-    entries = dict(_entries(model, replace(layout, root=root), model.layer_count))
+    entries = dict(_entries(model, replace(names, root=root), model.layer_count))
     return entries | dict(_entries(projector, vision, None))
 
 
-def _entries(file: GgufFile, layout: Layout, layers: int | None) -> Iterator[tuple[str, Entry]]:
+def _entries(
+    file: GgufFile, names: TensorNames, layers: int | None
+) -> Iterator[tuple[str, TensorEntry]]:
     predictors = range(0) if layers is None else range(layers, file.block_count)
     for name, stored in file.tensors.items():
         # Frequencies went into the configuration, and a projector's audio encoder is not served.
         if name == "rope_freqs.weight" or name.startswith(("a.", "mm.a.")):
             continue
-        tables: _Tables = [(layout.root, layout.outer), ("", layout.top)]
+        tables: _Tables = [(names.root, names.outer), ("", names.top)]
         local_name, fallback = name, name
         if in_layer := _IN_LAYER.fullmatch(name):
             layer, local_name = int(in_layer[1]), in_layer[2]
-            tables = [(f"{layout.root}{layout.layers}{layer}.", layout.inner)]
+            tables = [(f"{names.root}{names.layers}{layer}.", names.inner)]
             if layer in predictors:
                 tables, fallback = [], f"mtp.{name}"
                 if file.architecture == "qwen35":
                     prefix = f"mtp.layers.{layer - predictors.start}."
-                    tables = [("mtp.", QWEN35_PREDICTOR), (prefix, layout.inner)]
+                    tables = [("mtp.", QWEN35_PREDICTOR), (prefix, names.inner)]
         if (found := _look_up(tables, local_name, stored)) is None:
             if not _is_scale_of_a_weight(file, name):
-                yield fallback, Entry(stored)
+                yield fallback, TensorEntry(stored)
             continue
         target, entry = found
         scale = _scale_name(file, tables, name, local_name)
@@ -84,7 +86,7 @@ def _scale_name(file: GgufFile, tables: _Tables, name: str, local_name: str) -> 
     return scale if name.endswith(".weight") and scale in file.tensors and not is_mapped else None
 
 
-def _with_scale(entry: Entry, scale: float) -> Entry:
+def _with_scale(entry: TensorEntry, scale: float) -> TensorEntry:
     def restore(weight: Weight) -> Weight:
         weight = scaled(weight, scale)
         return entry.restore(weight) if entry.restore else weight
@@ -92,24 +94,24 @@ def _with_scale(entry: Entry, scale: float) -> Entry:
     return replace(entry, restore=restore)
 
 
-def _look_up(tables: _Tables, name: str, stored: StoredTensor) -> tuple[str, Entry] | None:
+def _look_up(tables: _Tables, name: str, stored: StoredTensor) -> tuple[str, TensorEntry] | None:
     stem, _, ending = name.rpartition(".")
     spellings = [(name, ""), *([(stem, f".{ending}")] if ending in ("weight", "bias") else [])]
     for prefix, table in tables:
         for key, suffix in spellings:
             if (found := table.get(key)) is not None:
                 target, restore = (found, None) if isinstance(found, str) else found
-                return prefix + target + suffix, Entry(stored, restore)
+                return prefix + target + suffix, TensorEntry(stored, restore)
     return None
 
 
 def _each_expert(
     file: GgufFile, name: str, target: str, scale: str | None
-) -> Iterator[tuple[str, Entry]]:
+) -> Iterator[tuple[str, TensorEntry]]:
     stored, count = file.tensors[name], file.shape(name, 3)[0]
     if count > _MAX_EXPERTS:
         raise file.invalid(f"{name} has {count} experts, and the limit is {_MAX_EXPERTS}")
     scales = file.floats(scale, count) if scale else None
     for expert in range(count):
-        entry = Entry(replace(stored.rows(expert, 1), shape=stored.shape[1:]))
+        entry = TensorEntry(replace(stored.rows(expert, 1), shape=stored.shape[1:]))
         yield target.format(expert), _with_scale(entry, scales[expert]) if scales else entry

@@ -10,35 +10,42 @@ from instep_core.checkpoint.draft_files import DraftKind
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
 
-Cut = Sequence[range]
+Ranges = Sequence[range]
 """Some of a tensor's rows or columns, in rising order."""
 
 
-class StagePeers(Protocol):
-    """The ranks of one stage. All of them make each call, and all get the same result."""
+class TensorParallelGroup(Protocol):
+    """The collectives among one stage's ranks. All make each call, and get the same result."""
 
-    def add_up(self, x: torch.Tensor) -> torch.Tensor: ...
+    def all_reduce(self, x: torch.Tensor) -> torch.Tensor: ...
 
-    def join(self, widths: Sequence[int], x: torch.Tensor) -> torch.Tensor:
+    def all_gather(self, widths: Sequence[int], x: torch.Tensor) -> torch.Tensor:
         """Every rank's columns, side by side."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Share:
+class Shard:
+    """One rank's place in the model: its pipeline stage and its tensor-parallel rank."""
+
     stage: int = 0
     stages: int = 1
-    part: int = 0
-    parts: int = 1
+    tp_rank: int = 0
+    tp_size: int = 1
     """How many ranks divide each layer of the stage."""
     drafter: DraftKind | None = None
-    peers: StagePeers | None = None
-    """None if the share is not divided, or will never run."""
+    tp_group: TensorParallelGroup | None = None
+    """None if the layers are not divided, or will never run."""
 
     @classmethod
-    def of(cls, config: EngineConfig, rank: int) -> "Share":
+    def of(cls, config: EngineConfig, rank: int) -> "Shard":
         """Rank 0 schedules and samples, so it is on the last stage, where the logits are."""
-        stages, parts = config.pipeline_parallel, config.tensor_parallel
-        return cls(stage=stages - 1 - rank // parts, stages=stages, part=rank % parts, parts=parts)
+        stages, tp_size = config.pipeline_parallel, config.tensor_parallel
+        return cls(
+            stage=stages - 1 - rank // tp_size,
+            stages=stages,
+            tp_rank=rank % tp_size,
+            tp_size=tp_size,
+        )
 
     @property
     def first(self) -> bool:
@@ -50,7 +57,8 @@ class Share:
 
     @property
     def leads(self) -> bool:
-        return self.last and self.part == 0
+        """Whether this is rank 0, which schedules and samples."""
+        return self.last and self.tp_rank == 0
 
     @property
     def has_head(self) -> bool:
@@ -58,25 +66,27 @@ class Share:
         return self.last and self.drafter in ("mtp", "eagle3", "assistant")
 
     def layers(self, count: int, together: int = 1) -> range:
-        """The last `together` layers stay on the last stage."""
+        """This stage's layers. The last `together` stay on the last stage."""
         if self.stages > (most := count - together + 1):
             tied = f", of which the last {together} share keys and values" if together > 1 else ""
             raise ConfigError(
                 f"--pipeline-parallel is {self.stages}, but the model has {count} layers{tied}. "
                 f"Use at most {most}."
             )
-        # Earlier stages take the odd layers, since the last has the logits to compute.
-        before = min(even_run(count, self.stages, self.stages - 1).start, count - together)
-        return range(before, count) if self.last else even_run(before, self.stages - 1, self.stage)
+        # Earlier stages take the leftover layers, since the last has the logits to compute.
+        before = min(even_split(count, self.stages, self.stages - 1).start, count - together)
+        return (
+            range(before, count) if self.last else even_split(before, self.stages - 1, self.stage)
+        )
 
     def heads(self, count: int, what: str) -> range:
-        """This rank's run of things that every rank needs one of."""
-        if self.parts > count:
+        """This rank's range of `count` heads, or the like. Each rank needs at least one."""
+        if self.tp_size > count:
             raise ConfigError(
-                f"--tensor-parallel is {self.parts}, but a layer has {count} {what}, and each "
+                f"--tensor-parallel is {self.tp_size}, but a layer has {count} {what}, and each "
                 f"rank needs one. Use at most {count}, and --pipeline-parallel for more ranks."
             )
-        return even_run(count, self.parts, self.part)
+        return even_split(count, self.tp_size, self.tp_rank)
 
     def attention(self, heads: int, kv_heads: int) -> tuple[range, range]:
         """Query heads, and the key heads that they read. With too few, ranks repeat a key head."""
@@ -84,27 +94,29 @@ class Share:
             raise ConfigError(f"{heads} attention heads cannot share {kv_heads} key heads evenly.")
         self.heads(heads, "attention heads")
         group = heads // kv_heads
-        if self.parts <= kv_heads:
-            keys = even_run(kv_heads, self.parts, self.part)
+        if self.tp_size <= kv_heads:
+            keys = even_split(kv_heads, self.tp_size, self.tp_rank)
             return widened(keys, group), keys
         key, ranks = next(
             (key, ranks)
             for key in range(kv_heads)
-            if self.part in (ranks := even_run(self.parts, kv_heads, key))
+            if self.tp_rank in (ranks := even_split(self.tp_size, kv_heads, key))
         )
-        queries = even_run(group, len(ranks), self.part - ranks.start)
+        queries = even_split(group, len(ranks), self.tp_rank - ranks.start)
         return moved(queries, key * group), range(key, key + 1)
 
     def blocks(self, width: int, block: int, turn: int = 0) -> range:
-        """Columns in whole blocks, perhaps none. `turn` passes the odd blocks around the ranks."""
+        """Columns in whole blocks, perhaps none. `turn` rotates who gets the leftover blocks."""
         own = widened(
-            even_run(-(-width // block), self.parts, (self.part + turn) % self.parts), block
+            even_split(-(-width // block), self.tp_size, (self.tp_rank + turn) % self.tp_size),
+            block,
         )
         return range(min(own.start, width), min(own.stop, width))
 
 
-def even_run(count: int, pieces: int, index: int) -> range:
-    """One of some runs whose lengths differ by one at most. The longer ones come first."""
+def even_split(count: int, pieces: int, index: int) -> range:
+    """Piece `index` of `range(count)`. Lengths differ by one at most, and longer ones come
+    first."""
     length, longer = divmod(count, pieces)
     start = index * length + min(index, longer)
     return range(start, start + length + (index < longer))

@@ -18,8 +18,8 @@ from instep_kernels.quantization.blocks import (
     FP8_KIND,
     Blocks,
 )
-from instep_workers.loading import fp8
-from instep_workers.parallel.share import Cut
+from instep_workers.checkpoint import fp8
+from instep_workers.sharding.shard import Ranges
 
 FALLBACK_KIND = "Q8_0"
 """For kinds that a back end lacks. It is finer than any of them, so little is lost twice."""
@@ -60,7 +60,7 @@ def _as_fallback(floats: NDArray[Any]) -> NDArray[Any]:
 
 @dataclass(frozen=True, slots=True)
 class Quantized:
-    """Indexed like a tensor, along any dimension but the last."""
+    """A block-quantised tensor, which can be indexed along any dimension but the last."""
 
     kind: str
     inputs: int
@@ -121,7 +121,7 @@ def scaled(weight: Weight, scale: float) -> Weight:
     return (weight.float() * scale).to(weight.dtype)
 
 
-def cut_out(weight: Weight, rows: Cut | None, columns: Cut | None) -> Weight:
+def cut_out(weight: Weight, rows: Ranges | None, columns: Ranges | None) -> Weight:
     """None keeps all. Quantised columns come in whole blocks. Nothing else is touched."""
     if isinstance(weight, Quantized):
         inputs, (weights, size) = weight.inputs, _block_of(weight.kind)
@@ -136,7 +136,7 @@ def cut_out(weight: Weight, rows: Cut | None, columns: Cut | None) -> Weight:
     return weight
 
 
-def _take(data: NDArray[np.uint8], axis: int, cut: Cut | None) -> NDArray[np.uint8]:
+def _take(data: NDArray[np.uint8], axis: int, cut: Ranges | None) -> NDArray[np.uint8]:
     if cut is None or sum(map(len, cut)) == data.shape[axis]:
         return data
     runs = (np.split(data, (run.start, run.stop), axis)[1] for run in cut)

@@ -1,11 +1,11 @@
-"""Where transformers reads a folder's tensors and settings otherwise than they are written."""
+"""Reads a Hugging Face folder's tensor names and settings as transformers does, quirks included."""
 
 import re
 from collections.abc import Iterable, Mapping
 
 from instep_core.errors import ConfigError
+from instep_workers.checkpoint.reader import TensorEntry
 from instep_workers.layers.decoder import ModelConfig
-from instep_workers.loading.checkpoint import Entry
 
 _ROOTS = ("model.", "backbone.")
 _BESIDE_THE_ROOT = ("lm_head.", "mtp.")
@@ -15,7 +15,7 @@ _TEXT_LAYER = r"model\.(\w+_model\.)?layers\.\d+"
 _PARTLY_ROTARY = ("qwen3_5_text",)
 
 
-def with_usual_names(entries: Mapping[str, Entry]) -> dict[str, Entry]:
+def with_usual_names(entries: Mapping[str, TensorEntry]) -> dict[str, TensorEntry]:
     """A model that was saved without its head, as by `AutoModel`, lacks the prefix `model.`."""
     if not any(name.startswith(_ROOTS) for name in entries):
         entries = {

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from instep_core.checkpoint.gguf.file import StoredTensor
 from instep_core.errors import ConfigError
 from instep_kernels.quantization.blocks import FP8_BLOCK_WEIGHTS, FP8_KIND
-from instep_workers.loading import fp8
-from instep_workers.loading.quantized import Quantized, Weight
+from instep_workers.checkpoint import fp8
+from instep_workers.checkpoint.quantized import Quantized, Weight
 
 FLOAT_KINDS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _STORED_FP8 = "F8_E4M3"
@@ -29,6 +29,8 @@ _SPARE_SCALE = re.compile(r".*(\.(input|output|k|v|q|kv|prob)|[._]activation)_sc
 
 
 class Checkpoint(Protocol):
+    """A model's stored tensors, by name."""
+
     @property
     def names(self) -> Collection[str]: ...
 
@@ -40,7 +42,9 @@ class Checkpoint(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class TensorEntry:
+    """Where one tensor is stored, and how to decode it."""
+
     stored: StoredTensor
     restore: Callable[[Weight], Weight] | None = None
     """Undoes what a converter did to the tensor."""
@@ -49,10 +53,13 @@ class Entry:
 
 
 class FileCheckpoint(Checkpoint):
-    """Maps each tensor by itself, so its pages leave this process when the caller drops it."""
+    """A checkpoint in safetensors or GGUF files.
+
+    Maps each tensor by itself, so its pages leave this process when the caller drops it.
+    """
 
     def __init__(
-        self, entries: Mapping[str, Entry], kinds: Mapping[str, torch.dtype] = FLOAT_KINDS
+        self, entries: Mapping[str, TensorEntry], kinds: Mapping[str, torch.dtype] = FLOAT_KINDS
     ) -> None:
         self.entries = entries
         self._kinds = kinds
@@ -103,7 +110,7 @@ def is_quantized(kind: str) -> bool:
     return kind.startswith(families) and kind not in ("Q8_1", "Q8_K", "Q1_0")
 
 
-def safetensors_entries(paths: Iterable[Path]) -> dict[str, Entry]:
+def safetensors_entries(paths: Iterable[Path]) -> dict[str, TensorEntry]:
     """For files that `resolve_model` has checked. The library would keep them mapped whole."""
     entries = {}
     for path in paths:
@@ -114,24 +121,24 @@ def safetensors_entries(paths: Iterable[Path]) -> dict[str, Entry]:
         for name, listed in header.items():
             first, end = listed["data_offsets"]
             shape = tuple(listed["shape"])
-            entries[name] = Entry(
+            entries[name] = TensorEntry(
                 StoredTensor(listed["dtype"], shape, path, start + first, end - first)
             )
     return _with_scales(entries)
 
 
-def _with_scales(entries: dict[str, Entry]) -> dict[str, Entry]:
+def _with_scales(entries: dict[str, TensorEntry]) -> dict[str, TensorEntry]:
     """Makes the scales of each FP8 tensor a part of its entry."""
     scaled = [name for name, entry in entries.items() if entry.stored.kind == _STORED_FP8]
     for name in scaled:
         if found := [name + end for end in _SCALE_SUFFIXES if name + end in entries]:
-            entries[name] = Entry(entries[name].stored, scales=entries.pop(found[0]).stored)
+            entries[name] = TensorEntry(entries[name].stored, scales=entries.pop(found[0]).stored)
     return {
         name: entry for name, entry in entries.items() if not (scaled and _SPARE_SCALE.match(name))
     }
 
 
-def _read_fp8(name: str, entry: Entry, data: NDArray[np.uint8]) -> Weight:
+def _read_fp8(name: str, entry: TensorEntry, data: NDArray[np.uint8]) -> Weight:
     stored, given = entry.stored, entry.scales
     if given is None or given.kind not in _SCALE_KINDS:
         raise ConfigError(

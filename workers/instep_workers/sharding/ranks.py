@@ -1,14 +1,16 @@
-"""What start-up needs of a worker's ranks. All take the same steps, and so does one alone."""
+"""The collectives that start-up uses, so that one rank and many run the same code."""
 
 from typing import TypeVar
 
-from instep_workers.parallel.share import Share
+from instep_workers.sharding.shard import Shard
 
 _T = TypeVar("_T")
 
 
 class Ranks:
-    share = Share()
+    """One rank's view of its worker's ranks. This base class is a worker of a single rank."""
+
+    shard = Shard()
     hosts: tuple[str, ...] = ("",)
     """Each rank's address."""
     rank = 0
@@ -18,12 +20,12 @@ class Ranks:
         """How many of them this machine has."""
         return self.hosts.count(self.hosts[self.rank])
 
-    def compare(self, value: _T) -> list[_T]:
+    def all_gather_object(self, value: _T) -> list[_T]:
         """Waits until every rank has given a value, and returns them in the ranks' order."""
         return [value]
 
-    def compare_on_host(self, value: _T) -> list[_T]:
-        values = zip(self.hosts, self.compare(value), strict=True)
+    def all_gather_on_host(self, value: _T) -> list[_T]:
+        values = zip(self.hosts, self.all_gather_object(value), strict=True)
         return [theirs for host, theirs in values if host == self.hosts[self.rank]]
 
 

@@ -1,0 +1,1 @@
+"""Reads tensors from safetensors and GGUF files, under the names that transformers uses."""
