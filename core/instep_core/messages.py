@@ -166,7 +166,7 @@ Command = Job | Isolate | Release | Cancel | ResetCache | Probe
 
 @dataclass(frozen=True, slots=True)
 class Ack:
-    """Says that a `ResetCache` or a `Probe` is done, or a `Isolate` granted."""
+    """Says that a `ResetCache` or a `Probe` is done, or an `Isolate` granted."""
 
     id: str
     cached_tokens: int = 0

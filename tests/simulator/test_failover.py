@@ -13,8 +13,8 @@ async def test_a_stream_moves_in_time_and_is_unchanged(files, fault):
     router, losses = make_router(files), []
     router.pool.on_lost = lambda *loss: losses.append((*loss, now()))
     first = add_worker("first", router)
-    whole = await start(router, n=2, frequency_penalty=1)
-    running = start(router, n=2, frequency_penalty=1)
+    whole = await start(router, n=2, sampling={"frequency_penalty": 1})
+    running = start(router, n=2, sampling={"frequency_penalty": 1})
     await asyncio.sleep(1)
     add_worker("stranger", router, weights=1)
     add_worker("spare", router)
