@@ -1,4 +1,7 @@
-"""The options of every call that generates. None, like leaving one out, takes the default."""
+"""The options of every call that generates. None, like leaving one out, takes the default.
+
+These types are for editors and type checkers. `instep_core.messages.Sampling` has the ranges.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
@@ -10,7 +13,7 @@ class UnseededOptions(TypedDict, total=False):
     max_tokens: int | None
     """By default the rest of the context in a chat, 128 in an infill, and otherwise 16."""
     temperature: float | None
-    """Zero always picks the likeliest token."""
+    """Zero always takes the likeliest token."""
     top_k: int | None
     top_p: float | None
     min_p: float | None
@@ -48,7 +51,7 @@ class Options(UnseededOptions, total=False):
     """How an answer is chosen, ended and reported. Defaults come from the model's own config."""
 
     seed: int | None
-    """Without one, a seed is drawn, and the reply carries it."""
+    """Without one, a random seed is used, and the reply carries it."""
 
 
 class TemplateOptions(TypedDict, total=False):

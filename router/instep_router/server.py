@@ -1,19 +1,17 @@
-"""A router with its HTTP and gRPC fronts, as the cluster runs it."""
+"""A router with its HTTP and gRPC frontends, as the cluster runs it."""
 
 import asyncio
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
 from instep_core.checkpoint.model_files import resolve_model
-from instep_core.messages import WorkerInfo
 from instep_router.config import RouterConfig
 from instep_router.contexts.table_backend import TableCall
-from instep_router.dispatch.link import WorkerLink
 from instep_router.frontends.grpc.server import GrpcFrontend
 from instep_router.frontends.http.app import create_app
 from instep_router.frontends.http.server import HttpFrontend, listen
 from instep_router.router import Router
-from instep_router.services import mount
+from instep_router.services import open_services
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +21,10 @@ class Addresses:
 
 
 class RouterServer:
-    """All calls belong on one event loop, `start` first. Signals are left to the owner."""
+    """A `Router` and the two servers in front of it. Workers attach to `router.pool`.
+
+    All calls belong on one event loop, `start` first. Signals are left to the owner.
+    """
 
     router: Router
 
@@ -47,30 +48,18 @@ class RouterServer:
                     ),
                 )
             )
-            mounts = await mount(self.router, started, self._shared_table)
-            grpc = GrpcFrontend(self.router, mounts.services, mounts.journal, tls)
-            http = HttpFrontend(
-                create_app(self.router, mounts), listener, config.client_timeout, tls
-            )
+            services = await open_services(self.router, started, self._shared_table)
+            grpc = GrpcFrontend(self.router, *services, tls)
+            app = create_app(self.router, *services)
+            http = HttpFrontend(app, listener, config.client_timeout, tls)
             started.push_async_callback(grpc.stop)
             started.push_async_callback(http.stop)
-            # Closed first, so that open requests hear why they ended while the fronts still run.
+            # Closed first, so that the frontends can still tell open requests why they ended.
             started.push_async_callback(self.router.close)
             grpc_port = await grpc.start()
             addresses = Addresses(await http.start(), grpc_port)
             self._running = started.pop_all()
         return addresses
-
-    def expect(self, worker_id: str) -> None:
-        """Shows the worker as starting."""
-        self.router.pool.expect(worker_id)
-
-    def attach(self, worker_id: str, info: WorkerInfo, link: WorkerLink) -> None:
-        self.router.pool.attach(worker_id, info, link)
-
-    def detach(self, worker_id: str) -> None:
-        """Forgets the worker. Its jobs go on elsewhere, or wait for a replacement."""
-        self.router.pool.detach(worker_id)
 
     async def drain(self, timeout: float) -> None:  # noqa: ASYNC109
         """Reports unhealthy, refuses new requests, and lets running ones end for `timeout`."""

@@ -1,15 +1,23 @@
 import pytest
 from transformers import GenerationConfig
 
-from instep_core.errors import ConfigError
+import instep
+from instep_core.errors import ConfigError, InvalidRequestError
+from instep_core.messages import SAMPLING_OPTIONS
+from instep_kernels.sampling import SampleRequest
+from instep_proto.v1 import generation_pb2
+from instep_router.frontends.grpc.requests import read_options
+from instep_router.frontends.http.infill_schemas import LlamaBody
+from instep_router.frontends.http.schemas import CompletionBody
 from instep_router.requests.sampling import model_defaults, resolve_sampling
-from instep_router.types.request import Options
+from instep_router.types.request import RequestOptions
 
 TUNED = {"do_sample": True, "temperature": 0.7, "top_k": 20, "repetition_penalty": 1.1}
 
 
-def resolve(generation_config, **options):
-    return resolve_sampling(Options(**options), model_defaults(generation_config, frozenset()), 100)
+def resolve(generation_config, logit_bias=None, **sampling):
+    given = RequestOptions(sampling=sampling, logit_bias=logit_bias or {})
+    return resolve_sampling(given, model_defaults(generation_config, frozenset()), 100)
 
 
 def test_defaults_come_from_the_model():
@@ -71,3 +79,24 @@ def test_the_defaults_that_older_saves_spell_out_are_accepted():
     spelled_out = GenerationConfig._get_default_generation_params()
     for do_sample in (False, True):
         assert resolve(spelled_out | {"do_sample": do_sample}).top_k == 50
+
+
+@pytest.mark.parametrize("name", SAMPLING_OPTIONS)
+def test_a_declared_option_reaches_the_proto_the_python_api_and_the_kernels(name):
+    kind, _ = SAMPLING_OPTIONS[name]
+    assert read_options(generation_pb2.Options(**{name: 1})).sampling == {name: 1}
+    assert instep.Options.__annotations__[name] == kind | None
+    assert SampleRequest.__annotations__[name] is kind
+
+
+@pytest.mark.parametrize("name", SAMPLING_OPTIONS)
+def test_a_declared_option_is_read_over_http_and_refused_as_the_caller_spelled_it(name):
+    too_high = SAMPLING_OPTIONS[name][1].high + 1
+    llama_name = LlamaBody.field_names.get(name, name)
+    for spelling, options in (
+        (name, CompletionBody(prompt="Hi", **{name: too_high}).to_request().options),
+        (llama_name, LlamaBody(**{llama_name: too_high}).options()),
+    ):
+        with pytest.raises(InvalidRequestError, match=f"^{spelling} is ") as refusal:
+            resolve_sampling(options, model_defaults({}, frozenset()), 100)
+        assert refusal.value.field == spelling

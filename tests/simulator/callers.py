@@ -8,7 +8,7 @@ from instep_core.errors import InstepError, RetryableError
 from instep_core.messages import ImageSpan
 from instep_router.requests.generation import Generation
 from instep_router.types.output_spec import Structure
-from instep_router.types.request import Encoded, Options, Request
+from instep_router.types.request import Encoded, Request, RequestOptions
 from tests.simulator.model import END_TOKEN, IMAGE_TOKEN, POISON_TOKEN
 
 _LONGEST_PROMPT = 120
@@ -94,12 +94,14 @@ def random_request(chance, stems):
     if chance.random() < 0.015:
         tokens.append(POISON_TOKEN)
     ends = sorted(chance.sample(range(1, len(tokens) + 1), min(len(tokens), chance.randrange(3))))
-    options = Options(
+    options = RequestOptions(
         seed=chance.randrange(2**32),
         max_tokens=chance.choice((1, 6, 20, 36)),
-        temperature=chance.choice((0, 1, 1)),
-        frequency_penalty=chance.choice((0, 0, 0.5)),
-        repetition_penalty=chance.choice((1, 1, 1, 1.2)),
+        sampling={
+            "temperature": chance.choice((0, 1, 1)),
+            "frequency_penalty": chance.choice((0, 0, 0.5)),
+            "repetition_penalty": chance.choice((1, 1, 1, 1.2)),
+        },
         n=chance.choice((1, 1, 1, 1, 3)),
         stop=chance.choice(((), (), ("cd", "bbab"))),
         logprobs=0,

@@ -7,31 +7,33 @@ from instep_core.messages import ImageSpan
 from instep_router.types.request import Encoded
 
 OPENING = "opening"
-"""The role of the tokens with which a template hands the word to the assistant."""
+"""The role of the generation prompt: the tokens that open the assistant's turn."""
 CUT = "cut"
 """The role of messages whose end was truncated."""
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
+class TurnSpan:
     """Tokens that the chat template wrote, and the role of the last message among them."""
 
     start: int
     end: int
     role: str
 
-    def truncated(self, length: int) -> "Turn":
+    def truncated(self, length: int) -> "TurnSpan":
         if self.end <= length:
             return self
-        return Turn(self.start, length, OPENING if self.role == OPENING else CUT)
+        return TurnSpan(self.start, length, OPENING if self.role == OPENING else CUT)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Context:
+class ContextState:
+    """A context's tokens, with the images and chat turns among them."""
+
     tokens: tuple[int, ...] = ()
     message_ends: tuple[int, ...] = ()
     images: tuple[ImageSpan, ...] = ()
-    turns: tuple[Turn, ...] = ()
+    turns: tuple[TurnSpan, ...] = ()
     cache_salt: str = ""
 
     @property
@@ -41,7 +43,7 @@ class Context:
     def prompt(self) -> Encoded:
         return Encoded(self.tokens, self.message_ends, self.images, chat=bool(self.turns))
 
-    def extended(self, more: Encoded, skip: int = 0) -> "Context":
+    def extended(self, more: Encoded, skip: int = 0) -> "ContextState":
         """Adds what follows the first `skip` tokens of `more`."""
         shift = self.length - skip
         ends = sorted({end + shift for end in more.message_ends if end > skip})
@@ -53,7 +55,7 @@ class Context:
             images=(*self.images, *images),
         )
 
-    def truncated(self, length: int) -> "Context":
+    def truncated(self, length: int) -> "ContextState":
         if not 0 <= length <= self.length:
             raise InvalidRequestError(
                 f"length is {length}, but the context holds {self.length} tokens; "

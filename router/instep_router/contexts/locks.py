@@ -17,16 +17,19 @@ class _Queue:
 
 
 class Locks:
-    """This router's calls queue in order of arrival, and the first takes the store's lease."""
+    """A lock for each context, across all routers.
+
+    This router's calls queue in order of arrival, and the first takes the store's lease.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self._queues: dict[str, _Queue] = {}
 
     @asynccontextmanager
-    async def hold(self, name: str, patience: float) -> AsyncIterator[bytes | None]:
+    async def hold(self, name: str, wait_seconds: float) -> AsyncIterator[bytes | None]:
         """Yields the stored context, if there is one."""
-        deadline = asyncio.get_running_loop().time() + patience
+        deadline = asyncio.get_running_loop().time() + wait_seconds
         queue = self._queues.setdefault(name, _Queue())
         if queue.members > MAX_WAITERS:
             raise BusyError.of(name)

@@ -80,6 +80,8 @@ return 'done'
 
 
 class RedisBackend:
+    """A `StoreBackend` whose calls are Lua scripts in Redis."""
+
     memory_limit = "Redis's maxmemory"
 
     def __init__(self, url: str, config: RouterConfig) -> None:

@@ -54,8 +54,10 @@ class Loss:
     """Whether it is known to have taken every context with it."""
 
 
-class Backend(Protocol):
-    """Each call is atomic, may run twice, and raises `UnavailableError` if it gets no answer.
+class StoreBackend(Protocol):
+    """Storage for serialized contexts and their leases.
+
+    Each call is atomic, may run twice, and raises `UnavailableError` if it gets no answer.
 
     Taking, renewing and loading count as uses, which put off the context's expiry.
     """
@@ -90,7 +92,9 @@ class _Lease:
 
 
 class Store:
-    def __init__(self, backend: Backend, config: RouterConfig) -> None:
+    """Reads and writes contexts in a `StoreBackend`, under leases that it renews."""
+
+    def __init__(self, backend: StoreBackend, config: RouterConfig) -> None:
         self._backend = backend
         self._config = config
         self._leases: dict[str, _Lease] = {}

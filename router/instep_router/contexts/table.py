@@ -22,9 +22,11 @@ def digest(data: bytes | None) -> str:
 
 
 class ContextTable:
-    """When full it refuses, rather than drop a context that somebody may still want.
+    """The in-memory store of contexts and leases.
 
-    The calls are those of `Backend`. Each brings its router's limits, with times in seconds.
+    When full it refuses, rather than drop a context that somebody may still want.
+
+    The calls are those of `StoreBackend`. Each brings its router's limits, with times in seconds.
     """
 
     def __init__(self, *, restarted: bool = False, clock: Callable[[], float] = time.monotonic):

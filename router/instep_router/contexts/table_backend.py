@@ -22,6 +22,8 @@ def own_table() -> TableCall:
 
 
 class TableBackend:
+    """A `StoreBackend` that calls a `ContextTable`."""
+
     def __init__(self, call: TableCall, config: RouterConfig) -> None:
         self.memory_limit = f"--context-memory, which is {config.context_memory} bytes"
         self._call = call

@@ -1,4 +1,4 @@
-"""Computes what was appended before anybody asks, so that generating starts at once."""
+"""Prefills a context after an append, so that the next generation starts at once."""
 
 import asyncio
 import contextlib
@@ -6,26 +6,29 @@ from dataclasses import replace
 
 from instep_core.errors import InstepError
 from instep_router.access.request_context import current_request, serving
-from instep_router.contexts.context import Context
+from instep_router.contexts.context import ContextState
 from instep_router.router import Router
-from instep_router.types.request import Options, Request
+from instep_router.types.request import Request, RequestOptions
 
 MAX_RUNNING = 2
 MAX_PENDING = 32
 
 
 class Warmer:
-    """Warming only saves time, so one that is skipped or fails is no error."""
+    """Prefills appended tokens in the background, into the prefix cache.
+
+    Warming only saves time, so one that is skipped or fails is no error.
+    """
 
     def __init__(self, router: Router) -> None:
         self._router = router
-        self._places = asyncio.Semaphore(MAX_RUNNING)
+        self._slots = asyncio.Semaphore(MAX_RUNNING)
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
-    def warm(self, name: str, context: Context) -> None:
+    def warm(self, name: str, context: ContextState) -> None:
         self.stop(name)
         if context.tokens and len(self._tasks) < MAX_PENDING:
-            # In a copy, so that this work is not taken for the request's own answer.
+            # A copy of the request context, so that the access log does not count this work.
             with serving(replace(current_request())):
                 self._tasks[name] = asyncio.create_task(self._compute(name, context))
 
@@ -40,11 +43,11 @@ class Warmer:
             self.stop(name)
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _compute(self, name: str, context: Context) -> None:
-        options = Options(max_tokens=0, cache_salt=context.cache_salt)
+    async def _compute(self, name: str, context: ContextState) -> None:
+        options = RequestOptions(max_tokens=0, cache_salt=context.cache_salt)
         request = Request(prompts=(context.prompt(),), options=options)
         try:
-            async with self._places:
+            async with self._slots:
                 with contextlib.suppress(InstepError), await self._router.generate(request) as job:
                     await job.collect()
         finally:

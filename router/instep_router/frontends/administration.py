@@ -1,4 +1,4 @@
-"""The calls that change a cluster, the same for every front."""
+"""The calls that change a cluster, the same for every frontend."""
 
 import logging
 
@@ -11,7 +11,10 @@ logger = logging.getLogger(__name__)
 
 
 class Administration:
-    """Making one refuses a caller who may not administer, so make one for each request."""
+    """Drains and scales workers and resets their caches, for one caller.
+
+    Making one refuses a caller who may not administer, so make one for each request.
+    """
 
     def __init__(self, router: Router) -> None:
         require_admin(router.config.access)

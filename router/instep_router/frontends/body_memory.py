@@ -16,7 +16,7 @@ _CLAIMS: PerLoop[list[int]] = PerLoop(lambda: [0])
 
 
 class BodyClaim:
-    """One request's share, which ends with the `with` block.
+    """One request's share of the memory for bodies, released when the `with` block ends.
 
     A small body is never refused, nor is a lone one, and large ones leave room for the others.
     """

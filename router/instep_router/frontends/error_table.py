@@ -1,4 +1,4 @@
-"""The one table that says how each error looks on each front."""
+"""The one table that says how each error looks on each frontend."""
 
 import logging
 import traceback
@@ -16,6 +16,8 @@ _INVALID = "invalid_request_error"
 
 @dataclass(frozen=True, slots=True)
 class Failure:
+    """An error as a caller sees it, over either protocol."""
+
     http_status: int
     grpc_code: StatusCode
     type: str
@@ -57,7 +59,7 @@ _TABLE: dict[type, tuple[int, StatusCode, str, str]] = {
 
 
 def describe(error: Exception) -> Failure:
-    """Also notes the failure in the current exchange.
+    """Also notes the failure in the request context.
 
     An error that was not written for users is logged, and is kept from them.
     """
@@ -68,11 +70,11 @@ def describe(error: Exception) -> Failure:
         error = errors.InstepError("The server failed unexpectedly. Its log has the cause.")
     failure = Failure(
         *next(_TABLE[kind] for kind in type(error).__mro__ if kind in _TABLE),
-        # A message may quote input, and neither front can send a lone surrogate.
+        # A message may quote input, and neither frontend can send a lone surrogate.
         message=str(error).encode(errors="backslashreplace").decode(),
         field=error.field if isinstance(error, errors.InvalidRequestError) else None,
         retry_after=error.retry_after if isinstance(error, errors.RetryableError) else None,
     )
-    exchange = current_request()
-    exchange.error_code, exchange.error_param = failure.code, failure.field
+    request_context = current_request()
+    request_context.error_code, request_context.error_param = failure.code, failure.field
     return failure

@@ -1,1 +1,1 @@
-"""Code infill, and the routes that llama.cpp's editor plugins call."""
+"""Fill-in-the-middle: prompts from the code around a cursor, and where a suggestion ends."""

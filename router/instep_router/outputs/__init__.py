@@ -1,1 +1,1 @@
-"""What a reply may be (grammars), and what it turned out to be (reasoning, text, tool calls)."""
+"""The model's output: grammars that constrain it, and its detokenizing and parsing."""

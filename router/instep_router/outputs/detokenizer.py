@@ -20,8 +20,10 @@ def named_specials(tokenizer: Tokenizer, stop: tuple[str, ...]) -> Mapping[str, 
     return {text: tokenizer.special_tokens[text] for text in sorted(named, key=len, reverse=True)}
 
 
-class TextStream:
-    """Holds back what may still change: part of a character, or the start of a stop string.
+class Detokenizer:
+    """An incremental detokenizer that also matches stop strings.
+
+    Holds back what may still change: part of a character, or the start of a stop string.
 
     The pieces join to the whole text, cut where the earliest stop string starts, however that
     text was split into tokens. `prompt` is the tokens that the text continues. Special tokens

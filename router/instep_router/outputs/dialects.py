@@ -13,14 +13,14 @@ class ReasoningFormat:
     open: str
     close: str
     channel: str = ""
-    """The token that `open` starts with, if blocks may also stand later in the reply."""
+    """The token that `open` starts with, if blocks may also stand later in the output."""
 
 
 @dataclass(frozen=True, slots=True)
 class CallFormat:
     syntax: Literal["json", "xml", "python", "raw_python", "gemma"]
     open: str
-    """Without one, calls can only stand at the start of the reply."""
+    """Without one, calls can only stand at the start of the output."""
     close: str
     head: str
     """What the calls between the markers start with."""

@@ -1,4 +1,4 @@
-"""Decides, for one prompt, which grammar the reply follows and how it is parsed."""
+"""Decides, for one prompt, which grammar the output follows and how it is parsed."""
 
 import re
 from collections.abc import Sequence
@@ -64,7 +64,7 @@ class OutputPlanner:
         tool_use: ToolUse | None = None,
         structure: Structure | None = None,
     ) -> OutputPlan:
-        """Without `tool_use`, the prompt is not a chat, and the whole reply is content."""
+        """Without `tool_use`, the prompt is not a chat, and the whole output is content."""
         tail = self._tokenizer.decode(prompt[-_TAIL_TOKENS:], skip_special=False).rstrip()
         output_format = (
             OutputFormat() if tool_use is None else self._format(tail, tool_use, structure)

@@ -4,7 +4,10 @@ from collections.abc import Iterable
 
 
 class StopMatcher:
-    """The pieces join to the whole text, cut where the earliest stop string starts."""
+    """An incremental matcher of stop strings.
+
+    The pieces join to the whole text, cut where the earliest stop string starts.
+    """
 
     def __init__(self, stop: Iterable[str]) -> None:
         self.found: str | None = None

@@ -8,7 +8,8 @@ from instep_core.errors import ConfigError
 # No request's own bias can undo it, and no temperature makes it overflow.
 SUPPRESSED = -1e30
 
-# Settings that change transformers' answers and are not applied here, with their idle values.
+# Settings that change transformers' answers and are not applied here, with the values that
+# turn them off.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "begin_suppress_tokens": ([],),
     "constraints": ([],),
@@ -39,13 +40,13 @@ _UNSUPPORTED_OTHERWISE: dict[str, tuple[object, ...]] = {"penalty_alpha": (0,)}
 
 def refuse_unsupported(settings: Mapping[str, Any]) -> None:
     by_mode = _UNSUPPORTED_IN_SAMPLING if settings.get("do_sample") else _UNSUPPORTED_OTHERWISE
-    for name, idle in (_UNSUPPORTED | by_mode).items():
-        if (value := settings.get(name)) is not None and value not in idle:
+    for name, neutral in (_UNSUPPORTED | by_mode).items():
+        if (value := settings.get(name)) is not None and value not in neutral:
             raise _unsupported(f"{name} to {value!r:.60}")
 
 
 def model_biases(settings: Mapping[str, Any], end_tokens: frozenset[int]) -> dict[int, float]:
-    """What is added to the logits of every pick. Raises ValueError or TypeError if malformed."""
+    """The logit biases that the model sets. Raises ValueError or TypeError if malformed."""
     biases = {
         _only_token("sequence_bias", tokens): min(max(float(bias), SUPPRESSED), -SUPPRESSED)
         for tokens, bias in settings.get("sequence_bias") or ()

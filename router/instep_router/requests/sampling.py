@@ -1,4 +1,4 @@
-"""Turns a caller's options into a worker's: ranges checked, defaults filled in, seed drawn."""
+"""Resolves a request's options into `Sampling`: checks ranges, fills in defaults and a seed."""
 
 import secrets
 from collections.abc import Mapping
@@ -6,34 +6,25 @@ from dataclasses import replace
 from typing import Any
 
 from instep_core.errors import ConfigError, ContextLengthError, InvalidRequestError
-from instep_core.messages import Sampling
+from instep_core.messages import SAMPLING_OPTIONS, Sampling
 from instep_router import config
 from instep_router.limits.validation import check_count, check_range, check_text, check_token_ids
 from instep_router.requests.defaults import model_biases, refuse_unsupported
-from instep_router.types.request import Options
+from instep_router.types.request import RequestOptions
 
 DEFAULT_COMPLETION_TOKENS = 16
 MAX_PRIORITY = 100
 
 _INT32_MAX = 2**31 - 1
-# Dividing logits by less than this can overflow, and picks the likeliest token anyway.
+# Dividing logits by less than this can overflow, and samples the likeliest token anyway.
 _GREEDY_BELOW = 1e-6
-_SAMPLING_RANGES: dict[str, tuple[float, float]] = {
-    "temperature": (0, 2),
-    "top_k": (-1, _INT32_MAX),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
-    "repetition_penalty": (0.01, 10),
-}
 
 
 def model_defaults(generation_config: Mapping[str, Any], end_tokens: frozenset[int]) -> Sampling:
     """What a request that sets nothing would get, apart from its seed and length."""
     given = {
         name: value
-        for name in _SAMPLING_RANGES
+        for name in SAMPLING_OPTIONS
         if (value := generation_config.get(name)) is not None
     }
     if generation_config.get("do_sample") is False:
@@ -42,17 +33,17 @@ def model_defaults(generation_config: Mapping[str, Any], end_tokens: frozenset[i
     try:
         biases = tuple(sorted(model_biases(generation_config, end_tokens).items()))
         base = Sampling(seed=0, max_tokens=0, stop_token_ids=end_tokens, logit_bias=biases)
-        return _override(base, given)
+        return _override(base, RequestOptions(sampling=given))
     except (InvalidRequestError, TypeError, ValueError) as error:
         raise ConfigError(f"The model's generation_config.json is unusable: {error}") from None
 
 
-def resolve_sampling(options: Options, defaults: Sampling, vocab_size: int) -> Sampling:
+def resolve_sampling(options: RequestOptions, defaults: Sampling, vocab_size: int) -> Sampling:
     """Leaves `max_tokens` to `answer_length`, since it depends on each prompt."""
-    check_range("max_tokens", options.max_tokens, 0, _INT32_MAX)
-    check_range("n", options.n, 1, config.MAX_CHOICES)
+    check_range(options.field_name("max_tokens"), options.max_tokens, 0, _INT32_MAX)
+    check_range(options.field_name("n"), options.n, 1, config.MAX_CHOICES)
     check_range("seed", options.seed, -(2**63), 2**64 - 1)
-    check_range("logprobs", options.logprobs, 0, config.MAX_LOGPROBS)
+    check_range(options.field_name("logprobs"), options.logprobs, 0, config.MAX_LOGPROBS)
     _check_stop_strings(options.stop)
     check_count("stop_token_ids", len(options.stop_token_ids), config.MAX_STOP_TOKENS)
     check_token_ids("stop_token_ids", options.stop_token_ids, vocab_size)
@@ -61,15 +52,12 @@ def resolve_sampling(options: Options, defaults: Sampling, vocab_size: int) -> S
     for bias in options.logit_bias.values():
         check_range("logit_bias", bias, -100, 100)
 
-    given = {
-        name: value for name in _SAMPLING_RANGES if (value := getattr(options, name)) is not None
-    }
     biases = {token: bias for token, bias in defaults.logit_bias if 0 <= token < vocab_size}
     for token, bias in options.logit_bias.items():
         biases[token] = biases.get(token, 0) + bias
     end_tokens = frozenset() if options.ignore_eos else defaults.stop_token_ids
     return replace(
-        _override(defaults, given),
+        _override(defaults, options),
         # JavaScript reads larger integers inexactly, and the caller may want to send it back.
         seed=secrets.randbelow(2**53) if options.seed is None else options.seed,
         logit_bias=tuple(sorted(biases.items())),
@@ -79,7 +67,11 @@ def resolve_sampling(options: Options, defaults: Sampling, vocab_size: int) -> S
     )
 
 
-def answer_length(asked: int | None, prompt_length: int, max_context: int, *, chat: bool) -> int:
+def answer_length(
+    options: RequestOptions, prompt_length: int, max_context: int, *, chat: bool
+) -> int:
+    """The most tokens that a choice may generate after this prompt."""
+    asked, asked_as = options.max_tokens, options.field_name("max_tokens")
     field = "messages" if chat else "prompt"
     room = max_context - prompt_length
     if room < 0 or (room == 0 and asked is None):
@@ -92,10 +84,10 @@ def answer_length(asked: int | None, prompt_length: int, max_context: int, *, ch
         return room if chat else min(room, DEFAULT_COMPLETION_TOKENS)
     if asked > room:
         raise ContextLengthError(
-            f"max_tokens is {asked} and the prompt has {prompt_length} tokens, which makes "
+            f"{asked_as} is {asked} and the prompt has {prompt_length} tokens, which makes "
             f"{prompt_length + asked}, but the context holds {max_context}. "
             f"Ask for at most {room} tokens, or shorten the {field}.",
-            "max_tokens",
+            asked_as,
         )
     return asked
 
@@ -109,9 +101,10 @@ def check_salt(salt: str) -> None:
     check_text("cache_salt", salt)
 
 
-def _override(base: Sampling, given: Mapping[str, Any]) -> Sampling:
-    for name, value in given.items():
-        check_range(name, value, *_SAMPLING_RANGES[name])
+def _override(base: Sampling, options: RequestOptions) -> Sampling:
+    given: dict[str, Any] = dict(options.sampling)
+    for name, (_, bounds) in SAMPLING_OPTIONS.items():
+        check_range(options.field_name(name), given.get(name), *bounds)
     merged = replace(base, **given)
     if merged.top_p == 0:
         raise InvalidRequestError(

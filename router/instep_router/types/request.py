@@ -1,4 +1,4 @@
-"""The one request type that every front builds. Nothing in it has been checked yet."""
+"""The one request type that every frontend builds. Nothing in it has been checked yet."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -47,17 +47,12 @@ class StopRule(Protocol):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Options:
-    """None takes the model's default."""
+class RequestOptions:
+    """A request's options as the caller gave them. None takes the model's default."""
 
     max_tokens: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
+    sampling: Mapping[str, float] = field(default_factory=dict)
+    """Those of `SAMPLING_OPTIONS` that the caller set."""
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
     n: int | None = None
@@ -76,6 +71,12 @@ class Options:
     """Lower runs sooner."""
     system_fingerprint: str = ""
     """Only a worker that gives this fingerprint may serve the request. Empty allows any."""
+    field_names: Mapping[str, str] = field(default_factory=dict)
+    """The options that the caller's protocol spells differently, such as llama.cpp's `n_cmpl`."""
+
+    def field_name(self, option: str) -> str:
+        """What an error must call the option."""
+        return self.field_names.get(option, option)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -92,7 +93,7 @@ class Resume:
 class Request:
     prompts: tuple[Prompt, ...]
     """Choice `i` of prompt `p` has the index `p * n + i` in the reply."""
-    options: Options = field(default_factory=Options)
+    options: RequestOptions = field(default_factory=RequestOptions)
     model: str = ""
     """Empty means the served model."""
     stop_rule: Callable[[], StopRule] | None = None

@@ -184,14 +184,14 @@ def test_one_of_many_writers_with_one_expected_length_wins(client):
 
 def test_tokens_outlive_their_worker(served, client):
     name = client.create(tokens=[7, 8], cache_salt="tenant")
-    served.call(served.server.detach, "w0")
+    served.call(served.server.router.pool.detach, "w0")
     reading = client.read(name)
     assert (reading["tokens"], reading["cached_tokens"]) == ([7, 8], 0)
     refusal(client.call(name, "generate"), 503)
     served.attach("w1", successor := FakeWorker())
     client.do(client.do(name, "fork")["id"], "generate")
     assert (successor.jobs[-1].prompt, successor.jobs[-1].cache_salt) == ((7, 8), "tenant")
-    served.call(served.server.detach, "w1")
+    served.call(served.server.router.pool.detach, "w1")
 
 
 def test_warming_is_bounded(client, worker):

@@ -9,18 +9,18 @@ from instep_core.errors import ConflictError
 from instep_core.messages import ImageSpan
 from instep_core.tokenization.tokenizer import load_tokenizer
 from instep_router.contexts import format
-from instep_router.contexts.context import Context, Turn
+from instep_router.contexts.context import ContextState, TurnSpan
 from tests.support.fake_worker import MODEL
 
 # Written once for each version, and never again: such bytes are in people's stores.
 GOLDEN = (Path(__file__).parent / "context-v1.bin").read_bytes()
-SAMPLE = Context(
+SAMPLE = ContextState(
     tokens=(1, 4093, 198, 49151, 49151, 2, 198, 1, 520),
     message_ends=(6,),
     images=(
         ImageSpan(start=3, length=2, width=2, height=1, pixels=b"\0\n\xff123", digest=b"\xab" * 16),
     ),
-    turns=(Turn(0, 7, "user"), Turn(7, 9, "opening")),
+    turns=(TurnSpan(0, 7, "user"), TurnSpan(7, 9, "opening")),
     cache_salt="tenant\né",
 )
 
@@ -35,7 +35,7 @@ def test_the_first_version_still_opens(vocabulary):
 
 
 def test_what_is_written_is_read(vocabulary):
-    for context in (SAMPLE, Context()):
+    for context in (SAMPLE, ContextState()):
         assert format.load("new", format.dump(context, vocabulary), vocabulary) == context
 
 

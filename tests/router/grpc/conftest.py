@@ -10,7 +10,7 @@ from tests.support.fake_worker import FakeWorker, Served, serve
 
 
 @dataclass
-class Front:
+class Frontend:
     served: Served
     worker: FakeWorker
     channel: grpc.Channel
@@ -25,7 +25,7 @@ class Front:
 def connect(stack, served, worker, options=()):
     options = [("grpc.enable_http_proxy", 0), *options]
     channel = stack.enter_context(grpc.insecure_channel(served.grpc_target, options))
-    return Front(served, worker, channel, InferenceServiceStub(channel))
+    return Frontend(served, worker, channel, InferenceServiceStub(channel))
 
 
 @pytest.fixture(scope="module")
@@ -35,18 +35,18 @@ def shared_server():
 
 
 @pytest.fixture
-def make_front(shared_server):
+def make_frontend(shared_server):
     """Gives the shared server a fresh worker, and connects with the given channel options."""
     worker = FakeWorker()
     shared_server.attach("w0", worker)
     with contextlib.ExitStack() as stack:
         yield lambda *options: connect(stack, shared_server, worker, options)
-    shared_server.call(shared_server.server.detach, "w0")
+    shared_server.call(shared_server.server.router.pool.detach, "w0")
 
 
 @pytest.fixture
-def front(make_front):
-    return make_front()
+def frontend(make_frontend):
+    return make_frontend()
 
 
 @pytest.fixture

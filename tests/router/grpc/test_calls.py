@@ -5,7 +5,7 @@ import pytest
 from instep_proto.v1 import cluster_pb2, generation_pb2
 from instep_proto.v1 import inference_pb2 as pb
 from instep_proto.v1.cluster_pb2_grpc import ClusterServiceStub
-from instep_router.types.request import Options
+from instep_router.types.request import RequestOptions
 from tests.support.fake_worker import END_TOKEN, MODEL, fake_score
 
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Café 🙂"}]
@@ -40,7 +40,7 @@ def take_jobs(worker):
 
 
 def test_the_protocol_has_every_option_of_the_router():
-    names = {field.name for field in dataclasses.fields(Options)}
+    names = {field.name for field in dataclasses.fields(RequestOptions)}
     assert set(generation_pb2.Options.DESCRIPTOR.fields_by_name) == names
     # HTTP spells a structure in other ways, and a fingerprint depends on the worker.
     assert names == {*EVERY_OPTION, "structure", "system_fingerprint"}
@@ -65,40 +65,40 @@ def test_streamed_and_whole_calls_have_the_same_fields(whole, streamed):
 
 @pytest.mark.parametrize("options", [EVERY_OPTION, ZEROS, {"seed": 1, "max_tokens": 3}])
 @pytest.mark.parametrize("prompt", ["Once <|im_end|> upon", [5, 6, 7]])
-def test_generate_makes_the_same_jobs_and_answer_as_http(front, prompt, options):
-    over_http = front.post("/v1/completions", {"prompt": prompt, **options})
-    expected = take_jobs(front.worker)
+def test_generate_makes_the_same_jobs_and_answer_as_http(frontend, prompt, options):
+    over_http = frontend.post("/v1/completions", {"prompt": prompt, **options})
+    expected = take_jobs(frontend.worker)
 
     field = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
-    reply = front.stub.Generate(pb.GenerateRequest(**{field: prompt}, options=options))
+    reply = frontend.stub.Generate(pb.GenerateRequest(**{field: prompt}, options=options))
 
-    assert take_jobs(front.worker) == expected
+    assert take_jobs(frontend.worker) == expected
     texts = [choice.prompt.text + choice.text for choice in reply.choices]
     assert texts == [choice["text"] for choice in over_http["choices"]]
     assert reply.usage.total_tokens == over_http["usage"]["total_tokens"]
     assert reply.seed == over_http["seed"] == options["seed"]
 
 
-def test_chat_makes_the_same_jobs_and_answer_as_http(front):
+def test_chat_makes_the_same_jobs_and_answer_as_http(frontend):
     options = {k: v for k, v in EVERY_OPTION.items() if k not in ("logprobs", "echo")}
-    over_http = front.post("/v1/chat/completions", {"messages": MESSAGES, **options})
-    expected = take_jobs(front.worker)
+    over_http = frontend.post("/v1/chat/completions", {"messages": MESSAGES, **options})
+    expected = take_jobs(frontend.worker)
 
-    reply = front.stub.Chat(pb.ChatRequest(messages=MESSAGES, options=options))
+    reply = frontend.stub.Chat(pb.ChatRequest(messages=MESSAGES, options=options))
 
-    assert take_jobs(front.worker) == expected
+    assert take_jobs(frontend.worker) == expected
     assert [c.text for c in reply.choices] == [
         c["message"]["content"] for c in over_http["choices"]
     ]
 
 
-def test_a_reply_says_how_to_repeat_it_and_what_it_cost(front):
-    front.worker.script = (100, 101, END_TOKEN)
-    front.worker.cached_tokens = 2
-    reply = front.stub.Generate(pb.GenerateRequest(prompt_token_ids=[5, 6, 7]))
+def test_a_reply_says_how_to_repeat_it_and_what_it_cost(frontend):
+    frontend.worker.script = (100, 101, END_TOKEN)
+    frontend.worker.cached_tokens = 2
+    reply = frontend.stub.Generate(pb.GenerateRequest(prompt_token_ids=[5, 6, 7]))
 
-    assert reply.seed == front.worker.jobs[0].sampling.seed
-    assert (reply.model, reply.system_fingerprint) == (MODEL, front.served.fingerprint())
+    assert reply.seed == frontend.worker.jobs[0].sampling.seed
+    assert (reply.model, reply.system_fingerprint) == (MODEL, frontend.served.fingerprint())
     assert reply.usage == generation_pb2.Usage(
         prompt_tokens=3, completion_tokens=3, total_tokens=6, cached_tokens=2
     )
@@ -110,10 +110,10 @@ def test_a_reply_says_how_to_repeat_it_and_what_it_cost(front):
 
 
 @pytest.mark.parametrize("length", [1, 3, 300])
-def test_log_probabilities_keep_every_bit(front, length):
+def test_log_probabilities_keep_every_bit(frontend, length):
     prompt = list(range(500, 500 + length))
     options = {"max_tokens": 2, "logprobs": 2, "echo": True}
-    [choice] = front.stub.Generate(
+    [choice] = frontend.stub.Generate(
         pb.GenerateRequest(prompt_token_ids=prompt, options=options)
     ).choices
 
@@ -130,12 +130,12 @@ def test_log_probabilities_keep_every_bit(front, length):
 @pytest.mark.parametrize(
     ("call", "prompt"), [("Chat", {"messages": MESSAGES}), ("Generate", {"prompt": "Hi"})]
 )
-def test_a_stream_adds_up_to_the_whole_reply(front, call, prompt):
-    front.worker.script = front.stub.Tokenize(pb.TokenizeRequest(prompt="café 🙂 red")).tokens
-    front.worker.step_seconds = 0.01
+def test_a_stream_adds_up_to_the_whole_reply(frontend, call, prompt):
+    frontend.worker.script = frontend.stub.Tokenize(pb.TokenizeRequest(prompt="café 🙂 red")).tokens
+    frontend.worker.step_seconds = 0.01
     fields = prompt | {"options": EVERY_OPTION | {"max_tokens": 12}}
-    whole = getattr(front.stub, call)(getattr(pb, f"{call}Request")(**fields))
-    stream = getattr(front.stub, f"Stream{call}")(getattr(pb, f"Stream{call}Request")(**fields))
+    whole = getattr(frontend.stub, call)(getattr(pb, f"{call}Request")(**fields))
+    stream = getattr(frontend.stub, f"Stream{call}")(getattr(pb, f"Stream{call}Request")(**fields))
     *pieces, last = messages = list(stream)
 
     choices = [generation_pb2.Choice(), generation_pb2.Choice()]
@@ -150,39 +150,39 @@ def test_a_stream_adds_up_to_the_whole_reply(front, call, prompt):
     assert (last.usage, list(last.choices)) == (whole.usage, [])
     assert not any(piece.HasField("usage") for piece in pieces)
     assert {(m.seed, m.system_fingerprint) for m in messages} == {
-        (whole.seed, front.served.fingerprint())
+        (whole.seed, frontend.served.fingerprint())
     }
 
 
-def test_tokenize_gives_what_chat_reads(front):
-    front.stub.Chat(pb.ChatRequest(messages=MESSAGES, options={"max_tokens": 1}))
-    opened = front.stub.Tokenize(pb.TokenizeRequest(messages=MESSAGES)).tokens
-    closed = front.stub.Tokenize(
+def test_tokenize_gives_what_chat_reads(frontend):
+    frontend.stub.Chat(pb.ChatRequest(messages=MESSAGES, options={"max_tokens": 1}))
+    opened = frontend.stub.Tokenize(pb.TokenizeRequest(messages=MESSAGES)).tokens
+    closed = frontend.stub.Tokenize(
         pb.TokenizeRequest(messages=MESSAGES, add_generation_prompt=False)
     ).tokens
 
-    assert tuple(opened) == front.worker.jobs[0].prompt
-    opening = front.stub.Detokenize(pb.DetokenizeRequest(tokens=opened[len(closed) :]))
+    assert tuple(opened) == frontend.worker.jobs[0].prompt
+    opening = frontend.stub.Detokenize(pb.DetokenizeRequest(tokens=opened[len(closed) :]))
     assert opening.text == "<|im_start|>assistant\n"
 
 
 @pytest.mark.parametrize(("skip", "text"), [(None, "Café<|im_end|>"), (True, "Café")])
-def test_detokenize_undoes_tokenize(front, skip, text):
-    tokens = front.stub.Tokenize(pb.TokenizeRequest(prompt="Café<|im_end|>")).tokens
+def test_detokenize_undoes_tokenize(frontend, skip, text):
+    tokens = frontend.stub.Tokenize(pb.TokenizeRequest(prompt="Café<|im_end|>")).tokens
     request = pb.DetokenizeRequest(tokens=tokens, skip_special_tokens=skip)
-    assert front.stub.Detokenize(request).text == text
+    assert frontend.stub.Detokenize(request).text == text
 
 
-def test_models_and_workers_are_listed(front):
-    front.served.call(front.served.server.expect, "w1")
-    [model] = front.stub.ListModels(pb.ListModelsRequest()).models
-    cluster = ClusterServiceStub(front.channel).GetCluster(cluster_pb2.GetClusterRequest())
-    front.served.call(front.served.server.detach, "w1")
+def test_models_and_workers_are_listed(frontend):
+    frontend.served.call(frontend.served.server.router.pool.expect, "w1")
+    [model] = frontend.stub.ListModels(pb.ListModelsRequest()).models
+    cluster = ClusterServiceStub(frontend.channel).GetCluster(cluster_pb2.GetClusterRequest())
+    frontend.served.call(frontend.served.server.router.pool.detach, "w1")
 
     assert (model.id, model.max_context, model.system_fingerprint) == (
         MODEL,
         512,
-        front.served.fingerprint(),
+        frontend.served.fingerprint(),
     )
     ready, starting = sorted(cluster.workers, key=lambda worker: worker.id)
     assert (ready.id, ready.state, ready.pid) == ("w0", cluster_pb2.WORKER_STATE_READY, 4242)

@@ -38,10 +38,10 @@ def shared_server(tmp_path_factory):
 
 
 @pytest.fixture
-def calling(front):
-    front.worker.script = (*front.served.server.router.tokenizer.encode(ANSWER), END_TOKEN)
-    front.worker.step_seconds = 0.002
-    return front
+def calling(frontend):
+    frontend.worker.script = (*frontend.served.server.router.tokenizer.encode(ANSWER), END_TOKEN)
+    frontend.worker.step_seconds = 0.002
+    return frontend
 
 
 def test_the_openai_client_reads_calls_and_sends_them_back(calling):
@@ -153,14 +153,14 @@ def structured(**structure):
         ),
     ],
 )
-def test_both_fronts_send_the_same_job(front, http, grpc):
+def test_both_fronts_send_the_same_job(frontend, http, grpc):
     for change in ({}, http):
-        front.post("/v1/chat/completions", {"messages": HELLO, "max_tokens": 1} | change)
+        frontend.post("/v1/chat/completions", {"messages": HELLO, "max_tokens": 1} | change)
     request = pb.ChatRequest(**{"messages": HELLO} | grpc)
     request.options.max_tokens = 1
-    front.stub.Chat(request)
+    frontend.stub.Chat(request)
 
-    plain, by_http, by_grpc = ((job.prompt, job.sampling.grammar) for job in front.worker.jobs)
+    plain, by_http, by_grpc = ((job.prompt, job.sampling.grammar) for job in frontend.worker.jobs)
     assert by_http == by_grpc != plain
 
 
@@ -178,12 +178,12 @@ def test_both_fronts_send_the_same_job(front, http, grpc):
         (structured(), "options.structure"),
     ],
 )
-def test_grpc_refusals_name_the_field(front, change, field):
-    call = front.stub.Chat.future(pb.ChatRequest(messages=HELLO, **change))
+def test_grpc_refusals_name_the_field(frontend, change, field):
+    call = frontend.stub.Chat.future(pb.ChatRequest(messages=HELLO, **change))
     violations = BadRequest()
     assert any(detail.Unpack(violations) for detail in rpc_status.from_call(call).details)
     assert violations.field_violations[0].field == field
-    assert front.worker.jobs == []
+    assert frontend.worker.jobs == []
 
 
 @pytest.mark.parametrize(
@@ -197,7 +197,7 @@ def test_grpc_refusals_name_the_field(front, change, field):
         ({"structured_outputs": {"json": {"type": "nothing"}}}, "structured_outputs.json"),
     ],
 )
-def test_http_refusals_name_the_field(front, change, field):
-    with RouterClient(front.served) as client:
+def test_http_refusals_name_the_field(frontend, change, field):
+    with RouterClient(frontend.served) as client:
         reply = client.chat(**change)
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, field)

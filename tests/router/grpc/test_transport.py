@@ -22,46 +22,46 @@ from tests.support.fake_worker import serve, wait_until
 SERVICE = "instep.v1.InferenceService"
 
 
-def begin(front, streamed, timeout=None, **options):
+def begin(frontend, streamed, timeout=None, **options):
     if streamed:
         request = pb.StreamGenerateRequest(prompt="Hi", options=options)
-        return front.stub.StreamGenerate(request, timeout=timeout)
+        return frontend.stub.StreamGenerate(request, timeout=timeout)
     request = pb.GenerateRequest(prompt="Hi", options=options)
-    return front.stub.Generate.future(request, timeout=timeout)
+    return frontend.stub.Generate.future(request, timeout=timeout)
 
 
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("tokens_before", [0, 3])
 @pytest.mark.parametrize("ending", [StatusCode.CANCELLED, StatusCode.DEADLINE_EXCEEDED])
-def test_an_abandoned_call_cancels_its_jobs(front, caplog, streamed, tokens_before, ending):
-    front.worker.hold_after = tokens_before
-    grpc.channel_ready_future(front.channel).result(10)
-    call = begin(front, streamed, 1 if ending == StatusCode.DEADLINE_EXCEEDED else None, n=2)
-    wait_until(lambda: len(front.worker.jobs) == 2)
+def test_an_abandoned_call_cancels_its_jobs(frontend, caplog, streamed, tokens_before, ending):
+    frontend.worker.hold_after = tokens_before
+    grpc.channel_ready_future(frontend.channel).result(10)
+    call = begin(frontend, streamed, 1 if ending == StatusCode.DEADLINE_EXCEEDED else None, n=2)
+    wait_until(lambda: len(frontend.worker.jobs) == 2)
     if ending == StatusCode.CANCELLED:
         call.cancel()
 
-    wait_until(lambda: len(front.worker.cancelled) == 2)
-    assert set(front.worker.cancelled) == {job.id for job in front.worker.jobs}
+    wait_until(lambda: len(frontend.worker.cancelled) == 2)
+    assert set(frontend.worker.cancelled) == {job.id for job in frontend.worker.jobs}
     assert call.code() == ending
     assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
 
 
-def test_cancelling_a_stream_that_is_not_being_read_cancels_its_jobs(make_front, caplog):
+def test_cancelling_a_stream_that_is_not_being_read_cancels_its_jobs(make_frontend, caplog):
     # With a small fixed window, the server is blocked in a write when the call ends.
-    front = make_front(("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024))
-    front.worker.hold_after = 400
-    call = begin(front, streamed=True, logprobs=20, max_tokens=500)
-    wait_until(lambda: any(len(answer) == 400 for _, answer in list(front.worker.live.values())))
+    frontend = make_frontend(("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024))
+    frontend.worker.hold_after = 400
+    call = begin(frontend, streamed=True, logprobs=20, max_tokens=500)
+    wait_until(lambda: any(len(answer) == 400 for _, answer in list(frontend.worker.live.values())))
     call.cancel()
 
-    wait_until(lambda: front.worker.cancelled)
+    wait_until(lambda: frontend.worker.cancelled)
     assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
 
 
 def test_health_follows_readiness_and_draining(empty_front):
-    front = empty_front()
-    health = HealthStub(front.channel)
+    frontend = empty_front()
+    health = HealthStub(frontend.channel)
     watch = health.Watch(HealthCheckRequest(service=SERVICE), timeout=30)
 
     def statuses():
@@ -70,28 +70,28 @@ def test_health_follows_readiness_and_draining(empty_front):
         return {watched.status, checked.status, listed.status}
 
     assert statuses() == {HealthCheckResponse.NOT_SERVING}
-    front.served.attach("w0", front.worker)
+    frontend.served.attach("w0", frontend.worker)
     assert statuses() == {HealthCheckResponse.SERVING}
 
-    front.worker.hold_after = 1
-    running = begin(front, streamed=False, max_tokens=4)
-    wait_until(lambda: front.worker.jobs)
-    drained = front.served.submit(front.served.server.drain(30))
+    frontend.worker.hold_after = 1
+    running = begin(frontend, streamed=False, max_tokens=4)
+    wait_until(lambda: frontend.worker.jobs)
+    drained = frontend.served.submit(frontend.served.server.drain(30))
     assert statuses() == {HealthCheckResponse.NOT_SERVING}
-    assert begin(front, streamed=False).code() == StatusCode.UNAVAILABLE
-    front.worker.hold_after = None
+    assert begin(frontend, streamed=False).code() == StatusCode.UNAVAILABLE
+    frontend.worker.hold_after = None
     assert running.result(10).usage.completion_tokens == 4
     drained.result(10)
 
 
-def test_health_of_an_unknown_service(front):
-    health, request = HealthStub(front.channel), HealthCheckRequest(service="other")
+def test_health_of_an_unknown_service(frontend):
+    health, request = HealthStub(frontend.channel), HealthCheckRequest(service="other")
     assert health.Check.future(request).code() == StatusCode.NOT_FOUND
     assert next(health.Watch(request)).status == HealthCheckResponse.SERVICE_UNKNOWN
 
 
-def test_reflection_describes_every_listed_service(front):
-    database = ProtoReflectionDescriptorDatabase(front.channel)
+def test_reflection_describes_every_listed_service(frontend):
+    database = ProtoReflectionDescriptorDatabase(frontend.channel)
     pool = DescriptorPool(database)
     services = {name: pool.FindServiceByName(name) for name in database.get_services()}
 
@@ -101,27 +101,29 @@ def test_reflection_describes_every_listed_service(front):
 
 def test_the_message_limit_is_the_body_limit(empty_front):
     limit = 6 * 2**20  # Above gRPC's default, so that a misspelt option fails this test.
-    front = empty_front(max_body_bytes=limit)
-    front.served.attach("w0", front.worker)
+    frontend = empty_front(max_body_bytes=limit)
+    frontend.served.attach("w0", frontend.worker)
 
     def code_at(size):
         message = {"role": "user", "parts": [{"image": bytes(size - 24)}]}
         request = pb.ChatRequest(model="m", messages=[message])
         assert request.ByteSize() == size
-        return front.stub.Chat.future(request).code()
+        return frontend.stub.Chat.future(request).code()
 
     assert code_at(limit) == StatusCode.NOT_FOUND
     assert code_at(limit + 1) == StatusCode.RESOURCE_EXHAUSTED
-    assert begin(front, streamed=False, max_tokens=1).code() == StatusCode.OK
+    assert begin(frontend, streamed=False, max_tokens=1).code() == StatusCode.OK
 
 
-def test_a_long_call_survives_keepalive_pings(make_front):
+def test_a_long_call_survives_keepalive_pings(make_frontend):
     """Six pings during a silent call, as in three minutes with one every 30 seconds."""
-    front = make_front(("grpc.keepalive_time_ms", 1000), ("grpc.http2.max_pings_without_data", 0))
-    front.worker.hold_after = 0
-    call = begin(front, streamed=False, max_tokens=2)
+    frontend = make_frontend(
+        ("grpc.keepalive_time_ms", 1000), ("grpc.http2.max_pings_without_data", 0)
+    )
+    frontend.worker.hold_after = 0
+    call = begin(frontend, streamed=False, max_tokens=2)
     time.sleep(6)  # With gRPC's defaults, the fourth ping closes the connection.
-    front.worker.hold_after = None
+    frontend.worker.hold_after = None
     assert call.result(10).usage.completion_tokens == 2
 
 
@@ -135,22 +137,24 @@ def test_a_busy_port_is_one_clear_line(capfd):
     assert capfd.readouterr().err == ""
 
 
-def test_the_port_cannot_be_shared(front):
-    port = int(front.served.grpc_target.rpartition(":")[2])
+def test_the_port_cannot_be_shared(frontend):
+    port = int(frontend.served.grpc_target.rpartition(":")[2])
     with pytest.raises(OSError, match="in use"):
         socket.create_server(("127.0.0.1", port), reuse_port=True)
 
 
 @pytest.mark.grpcurl
-def test_grpcurl_streams_a_chat_through_reflection(front):
+def test_grpcurl_streams_a_chat_through_reflection(frontend):
     program = shutil.which("grpcurl")
     assert program, "grpcurl is not on PATH."
-    front.worker.script = front.stub.Tokenize(pb.TokenizeRequest(prompt="Hello there!")).tokens
-    front.worker.step_seconds = 0.05
+    frontend.worker.script = frontend.stub.Tokenize(
+        pb.TokenizeRequest(prompt="Hello there!")
+    ).tokens
+    frontend.worker.step_seconds = 0.05
 
     def grpcurl(options):
         request = json.dumps({"messages": [{"role": "user", "content": "Hi"}], "options": options})
-        target = [front.served.grpc_target, f"{SERVICE}/StreamChat"]
+        target = [frontend.served.grpc_target, f"{SERVICE}/StreamChat"]
         command = [program, "-plaintext", "-d", request, *target]
         return subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
 

@@ -17,7 +17,7 @@ def served(shared_server):
     """The shared server, with no worker left over from another test."""
     yield shared_server
     for status in shared_server.call(shared_server.server.router.cluster):
-        shared_server.call(shared_server.server.detach, status.id)
+        shared_server.call(shared_server.server.router.pool.detach, status.id)
 
 
 @pytest.fixture

@@ -34,7 +34,7 @@ def states(client):
 
 
 def test_health_follows_the_workers(served, client):
-    served.call(served.server.expect, "w0")
+    served.call(served.server.router.pool.expect, "w0")
     assert states(client) == {"w0": ("starting", None)}
     assert client.get("/health").status_code == 503
     refused = client.complete()
@@ -163,7 +163,7 @@ def test_attempts_are_bounded(served, client, background):
     reply = background(client.complete, n=2)
     for number in range(3):
         wait_until(lambda worker=worker: worker.jobs)
-        served.call(served.server.detach, f"w{number}")
+        served.call(served.server.router.pool.detach, f"w{number}")
         served.attach(f"w{number + 1}", worker := holding(0))
 
     assert reply.result().status_code == 500

@@ -3,7 +3,7 @@
 import pytest
 
 from instep_core.tokenization.tokenizer import load_tokenizer
-from instep_router.infill.layout import Gap, Layout
+from instep_router.infill.prompt import Gap, InfillPromptBuilder
 from instep_router.infill.tokens import find_infill_tokens
 from instep_router.prompts.continuation import encode_continuation
 from tests.support.tokenizer_styles import STYLES, save_tokenizer
@@ -20,6 +20,6 @@ def test_a_continuation_gains_no_space_and_loses_none(tmp_path, style):
 def test_the_beginning_token_comes_just_before_the_prefix(tmp_path):
     tokenizer = load_tokenizer(save_tokenizer(tmp_path, "llama2"))
     tokenizer.named_tokens |= {"fim_pre_token": "{", "fim_suf_token": "|", "fim_mid_token": "}"}
-    layout = Layout(tokenizer, find_infill_tokens(tokenizer))
+    layout = InfillPromptBuilder(tokenizer, find_infill_tokens(tokenizer))
     prompt, _ = layout.build(Gap(prefix="a\n", line="  b", suffix="c"), 100)
     assert tokenizer.decode(prompt.tokens, skip_special=False) == "<s>{ a\n  b|c}"

@@ -1,1 +1,1 @@
-"""The gRPC front: the services of `instep.v1`, with standard health and reflection."""
+"""The gRPC frontend: the services of `instep.v1`, with standard health and reflection."""

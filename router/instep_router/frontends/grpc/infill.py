@@ -7,9 +7,9 @@ from functools import partial
 
 from instep_proto.v1 import infill_pb2 as pb
 from instep_proto.v1.infill_pb2_grpc import InfillServiceServicer
-from instep_router.frontends.grpc.choices import stream_replies, whole_reply
 from instep_router.frontends.grpc.requests import read_options, read_resume
-from instep_router.infill.layout import File, Gap
+from instep_router.frontends.grpc.responses import stream_responses, unary_response
+from instep_router.infill.prompt import File, Gap
 from instep_router.infill.service import MAX_FILES, Infill
 from instep_router.limits.validation import check_count
 from instep_router.router import Router
@@ -24,7 +24,7 @@ class InfillService(InfillServiceServicer):
     async def Infill(self, request: pb.InfillRequest, context: object) -> pb.InfillResponse:
         asked, truncated = await self._prepare(request)
         kind = partial(pb.InfillResponse, truncated=truncated)
-        return await whole_reply(self._router, asked, kind)
+        return await unary_response(self._router, asked, kind)
 
     async def StreamInfill(
         self, request: pb.StreamInfillRequest, context: object
@@ -32,9 +32,9 @@ class InfillService(InfillServiceServicer):
         asked, truncated = await self._prepare(request)
         asked = replace(asked, resume=read_resume(request))
         kind = partial(pb.StreamInfillResponse, truncated=truncated)
-        async with aclosing(stream_replies(self._router, asked, kind)) as replies:
-            async for reply in replies:
-                yield reply
+        async with aclosing(stream_responses(self._router, asked, kind)) as responses:
+            async for response in responses:
+                yield response
 
     async def _prepare(
         self, request: pb.InfillRequest | pb.StreamInfillRequest

@@ -1,4 +1,4 @@
-"""What every call of `instep.v1` passes through: an id, the gate, time limits, and the journal."""
+"""What every `instep.v1` call passes through: id, access checks, timeouts, access log."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ from urllib.parse import unquote
 import grpc
 from google.protobuf.message import Message
 
-from instep_core.errors import InvalidRequestError
+from instep_core.errors import API_NAMES_HEADER, InvalidRequestError
 from instep_core.runtime.timers import AwakeClock, awake_timeout
 from instep_router.access.gate import check_origin, identify, is_local, require_admin
 from instep_router.access.request_context import REQUEST_ID_HEADER, RequestContext, serving
@@ -28,10 +28,12 @@ _ADMINISTRATION = {f"instep.v1.ClusterService/{m}" for m in ("ResetCache", "Drai
 _CALLER_GONE = (grpc.aio.BaseError, asyncio.InvalidStateError)
 
 
-class Guard(grpc.aio.ServerInterceptor):
-    def __init__(self, config: RouterConfig, journal: AccessLog) -> None:
+class RequestInterceptor(grpc.aio.ServerInterceptor):
+    """The gRPC counterpart of the HTTP middleware. It also reads requests and sends errors."""
+
+    def __init__(self, config: RouterConfig, access_log: AccessLog) -> None:
         self._config = config
-        self._journal = journal
+        self._access_log = access_log
 
     async def intercept_service(
         self,
@@ -48,31 +50,34 @@ class Guard(grpc.aio.ServerInterceptor):
         async def call(_: object, context: _Context) -> None:
             await self._serve(handler, route, headers, context)
 
-        # The wire is the same for every kind of call. With this kind, gRPC leaves it to us to
-        # read the request, so a wrong key is refused first, and an upload has a time limit.
+        # Every kind of call is the same on the wire. As a bidirectional stream, it leaves reading
+        # to us, so a wrong key is refused before the upload, and the upload has a time limit.
         return grpc.stream_stream_rpc_method_handler(call, response_serializer=serialize)
 
     async def _serve(
         self, handler: Any, route: str, headers: dict[str, str], context: _Context
     ) -> None:
         config, request, answered = self._config, None, False
-        with serving(RequestContext.of(headers)) as exchange, BodyClaim() as claim:
-            named = ((REQUEST_ID_HEADER, exchange.request_id),)
+        with serving(RequestContext.of(headers)) as request_context, BodyClaim() as claim:
+            named = ((REQUEST_ID_HEADER, request_context.request_id),)
+            request_context.proto_names = API_NAMES_HEADER not in headers
             try:
                 # A gRPC-Web proxy passes a page's origin on.
                 check_origin(config.access, headers)
                 # grpcio does not show the call's host name. No browser can rebind to this port.
-                local = is_local(config.access, _peer(context), "localhost", headers)
-                exchange.caller = identify(config.access, headers.get("authorization"), local=local)
+                local = is_local(config.access, peer_address(context), "localhost", headers)
+                request_context.caller = identify(
+                    config.access, headers.get("authorization"), local=local
+                )
                 if route in _ADMINISTRATION:
                     require_admin(config.access)
                 kind = handler.request_deserializer
                 request = await parse_in_turn(kind, await self._read(context), claim)
                 if handler.response_streaming:
-                    replies = handler.unary_stream(request, context)
+                    responses = handler.unary_stream(request, context)
                 else:
-                    replies = _only(partial(handler.unary_unary, request, context))
-                await self._write(replies, context, named if handler.response_streaming else ())
+                    responses = _only(partial(handler.unary_unary, request, context))
+                await self._write(responses, context, named if handler.response_streaming else ())
                 context.set_trailing_metadata(named)
                 answered = True
             except _CALLER_GONE:
@@ -80,7 +85,7 @@ class Guard(grpc.aio.ServerInterceptor):
             except Exception as error:
                 set_failure(context, error, request, named)
             finally:
-                self._journal.record(exchange, "grpc", route, answered=answered)
+                self._access_log.record(request_context, "grpc", route, answered=answered)
 
     async def _read(self, context: _Context) -> bytes:
         try:
@@ -94,13 +99,13 @@ class Guard(grpc.aio.ServerInterceptor):
 
     async def _write(
         self,
-        replies: AsyncGenerator[Message, None],
+        responses: AsyncGenerator[Message, None],
         context: _Context,
         headers: tuple[tuple[str, str], ...],
     ) -> None:
-        patience = self._config.client_timeout
+        timeout = self._config.client_timeout
         loop = asyncio.get_running_loop()
-        clock = AwakeClock(patience / 5)
+        clock = AwakeClock(timeout / 5)
         writing_since: float | None = None
         timer: asyncio.TimerHandle
 
@@ -108,32 +113,32 @@ class Guard(grpc.aio.ServerInterceptor):
         def check() -> None:
             nonlocal timer
             now = clock()
-            if writing_since is None or now - writing_since < patience:
-                timer = loop.call_later(patience / 10, check)
+            if writing_since is None or now - writing_since < timeout:
+                timer = loop.call_later(timeout / 10, check)
             else:
                 limit.reschedule(0)
 
-        timer = loop.call_later(patience / 10, check)
+        timer = loop.call_later(timeout / 10, check)
         try:
             # gRPC would leave a cancelled generator to the garbage collector, and its jobs running.
-            async with contextlib.aclosing(replies), asyncio.timeout(None) as limit:
+            async with contextlib.aclosing(responses), asyncio.timeout(None) as limit:
                 try:
-                    async for reply in replies:
+                    async for response in responses:
                         writing_since = clock()
                         if headers:
                             await context.send_initial_metadata(headers)
                             headers = ()
-                        await context.write(reply)
+                        await context.write(response)
                         writing_since = None
                 finally:
                     timer.cancel()
         except TimeoutError:
             if limit.expired():
-                raise reader_stalled(patience) from None
+                raise reader_stalled(timeout) from None
             raise
 
 
-def _peer(context: _Context) -> str:
+def peer_address(context: _Context) -> str:
     """The address in `ipv4:127.0.0.1:5000` or `ipv6:%5B::1%5D:5000`."""
     address = unquote(context.peer()).partition(":")[2].rpartition(":")[0]
     return address.strip("[]")

@@ -1,4 +1,4 @@
-"""Serializes a large reply in pieces. As one message it would take five times the memory.
+"""Serializes a large response in pieces. As one message it would take five times the memory.
 
 Serialized messages merge when they are joined, and their repeated fields are appended.
 """
@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 
 from instep_core.tokenization.tokenizer import Tokenizer
 from instep_proto.v1 import generation_pb2 as pb
-from instep_router.frontends.grpc import replies
+from instep_router.frontends.grpc import to_proto
 from instep_router.limits.pacing import between_pieces
 from instep_router.types.events import Delta
 
@@ -20,37 +20,37 @@ _LENGTH_DELIMITED = 2
 
 
 @dataclass(frozen=True, slots=True)
-class PackedReply:
-    """Stands for a message of the call's reply type."""
+class PackedResponse:
+    """A response message that is already serialized."""
 
     data: bytes
 
 
-def serialize(reply: Message | PackedReply) -> bytes:
-    return reply.data if isinstance(reply, PackedReply) else reply.SerializeToString()
+def serialize(response: Message | PackedResponse) -> bytes:
+    return response.data if isinstance(response, PackedResponse) else response.SerializeToString()
 
 
 async def pack(
     head: Message, deltas: Sequence[Delta], tokenizer: Tokenizer, alternatives: int | None
-) -> PackedReply:
-    """`head` is the reply without its choices."""
+) -> PackedResponse:
+    """`head` is the response without its choices."""
     number = head.DESCRIPTOR.fields_by_name["choices"].number
     pieces = [head.SerializeToString()]
     for delta in deltas:
-        bare = replies.choice(replace(delta, echo=None), tokenizer, scored=False)
+        bare = to_proto.choice(replace(delta, echo=None), tokenizer, scored=False)
         choice = [bare.SerializeToString()]
         if alternatives is not None:
-            scored = replies.logprobs(delta.tokens, delta.scores, tokenizer)
+            scored = to_proto.logprobs(delta.tokens, delta.scores, tokenizer)
             choice += await _pack_scores(pb.Choice, scored, alternatives)
         if echo := delta.echo:
             prompt = [pb.EchoedPrompt(text=echo.text, token_ids=echo.tokens).SerializeToString()]
             if alternatives is not None:
-                scored = replies.echo_logprobs(echo, tokenizer)
+                scored = to_proto.echo_logprobs(echo, tokenizer)
                 prompt += await _pack_scores(pb.EchoedPrompt, scored, alternatives)
             choice += _as_field(pb.Choice.PROMPT_FIELD_NUMBER, prompt)
         pieces += _as_field(number, choice)
         await between_pieces()
-    return PackedReply(b"".join(pieces))
+    return PackedResponse(b"".join(pieces))
 
 
 async def _pack_scores(

@@ -1,4 +1,4 @@
-"""Turns the protocol's requests into the router's, which does the checking."""
+"""Converts proto requests to the router's `Request`. The router checks the values."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,8 +6,10 @@ from typing import Any
 from google.protobuf.message import Message as Protobuf
 
 from instep_core.errors import InvalidRequestError
+from instep_core.messages import SAMPLING_OPTIONS
 from instep_proto.v1 import generation_pb2
 from instep_proto.v1 import inference_pb2 as pb
+from instep_router.access.request_context import current_request
 from instep_router.config import MAX_CHOICES, MAX_JSON_CONTAINERS, MAX_MESSAGES
 from instep_router.frontends.grpc.output_spec import (
     AnyChat,
@@ -17,7 +19,7 @@ from instep_router.frontends.grpc.output_spec import (
 )
 from instep_router.limits.validation import check_count
 from instep_router.types.messages import ImagePart, Message, Part, ToolCall
-from instep_router.types.request import Chat, Options, Prompt, Request, Resume
+from instep_router.types.request import Chat, Prompt, Request, RequestOptions, Resume
 
 
 def chat_request(request: pb.ChatRequest | pb.StreamChatRequest) -> Request:
@@ -98,16 +100,19 @@ def _part(part: generation_pb2.ContentPart, field: str) -> Part:
     kind = part.WhichOneof("kind")
     if kind is None:
         raise InvalidRequestError(f"{field} is empty; expected text, image or image_url.", field)
-    return part.text if kind == "text" else ImagePart(getattr(part, kind))
+    if kind == "text":
+        return part.text
+    return ImagePart(getattr(part, kind), "parts" if current_request().proto_names else "content")
 
 
-def read_options(options: generation_pb2.Options) -> Options:
+def read_options(options: generation_pb2.Options) -> RequestOptions:
     """The two types name their fields alike, and only the fields that were set are listed."""
     given: dict[str, Any] = {field.name: value for field, value in options.ListFields()}
     given |= {"stop": tuple(options.stop), "stop_token_ids": tuple(options.stop_token_ids)}
+    given["sampling"] = {name: given.pop(name) for name in SAMPLING_OPTIONS if name in given}
     if "structure" in given:
         given["structure"] = read_structure(options.structure)
-    return Options(**given)
+    return RequestOptions(**given)
 
 
 def _optional(message: Protobuf, field: str) -> Any:

@@ -1,12 +1,12 @@
-"""The calls of `instep.v1`. Their errors become statuses in `guard`."""
+"""The calls of `instep.v1`. The interceptor turns their errors into statuses."""
 
 from collections.abc import AsyncIterator
 
 from instep_proto.v1 import cluster_pb2, cluster_pb2_grpc, inference_pb2_grpc
 from instep_proto.v1 import inference_pb2 as pb
 from instep_router.frontends.administration import Administration
-from instep_router.frontends.grpc import replies, requests
-from instep_router.frontends.grpc.choices import stream_replies, whole_reply
+from instep_router.frontends.grpc import requests, to_proto
+from instep_router.frontends.grpc.responses import stream_responses, unary_response
 from instep_router.router import Router
 
 
@@ -15,21 +15,21 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
         self._router = router
 
     async def Chat(self, request: pb.ChatRequest, context: object) -> pb.ChatResponse:
-        return await whole_reply(self._router, requests.chat_request(request), pb.ChatResponse)
+        return await unary_response(self._router, requests.chat_request(request), pb.ChatResponse)
 
     def StreamChat(
         self, request: pb.StreamChatRequest, context: object
     ) -> AsyncIterator[pb.StreamChatResponse]:
-        return stream_replies(self._router, requests.chat_request(request), pb.StreamChatResponse)
+        return stream_responses(self._router, requests.chat_request(request), pb.StreamChatResponse)
 
     async def Generate(self, request: pb.GenerateRequest, context: object) -> pb.GenerateResponse:
         asked = requests.generate_request(request)
-        return await whole_reply(self._router, asked, pb.GenerateResponse)
+        return await unary_response(self._router, asked, pb.GenerateResponse)
 
     def StreamGenerate(
         self, request: pb.StreamGenerateRequest, context: object
     ) -> AsyncIterator[pb.StreamGenerateResponse]:
-        return stream_replies(
+        return stream_responses(
             self._router, requests.generate_request(request), pb.StreamGenerateResponse
         )
 
@@ -57,12 +57,12 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
         return pb.ListModelsResponse(
             models=[
                 pb.Model(
-                    id=card.name,
-                    created=card.created,
-                    max_context=card.max_context,
-                    system_fingerprint=card.fingerprint,
+                    id=model.name,
+                    created=model.created,
+                    max_context=model.max_context,
+                    system_fingerprint=model.fingerprint,
                 )
-                for card in self._router.models()
+                for model in self._router.models()
             ]
         )
 
@@ -74,7 +74,7 @@ class ClusterService(cluster_pb2_grpc.ClusterServiceServicer):
     async def GetCluster(
         self, request: cluster_pb2.GetClusterRequest, context: object
     ) -> cluster_pb2.GetClusterResponse:
-        return cluster_pb2.GetClusterResponse(workers=map(replies.worker, self._router.cluster()))
+        return cluster_pb2.GetClusterResponse(workers=map(to_proto.worker, self._router.cluster()))
 
     async def ResetCache(
         self, request: cluster_pb2.ResetCacheRequest, context: object

@@ -9,6 +9,7 @@ from google.protobuf.message import Message
 from google.rpc import error_details_pb2, status_pb2  # type: ignore[import-untyped]
 
 from instep_proto.v1.generation_pb2 import Options
+from instep_router.access.request_context import current_request
 from instep_router.frontends.error_table import describe
 
 # Clients drop trailers past 8 KiB, and these carry the message three times, escaped.
@@ -22,10 +23,7 @@ def set_failure(
     trailers: tuple[tuple[str, str], ...],
 ) -> None:
     failure = describe(error)
-    message = failure.message
-    if failure.field is not None:
-        message = message.replace(failure.field, _respelled(failure.field), 1)
-    message = _shorten(message)
+    message = _shorten(failure.message)
     status = status_pb2.Status(code=failure.grpc_code.value[0], message=message)
     status.details.add().Pack(
         error_details_pb2.ErrorInfo(reason=failure.code.upper(), domain="instep")
@@ -51,14 +49,12 @@ def _field_path(field: str, request: Message | None) -> str:
     head = re.split(r"[.\[]", field)[0]
     if head in Options.DESCRIPTOR.fields_by_name:
         return f"options.{field}"
-    if head == "prompt" and getattr(request, "prompt_token_ids", None):
-        return field.replace("prompt", "prompt_token_ids", 1)
-    return _respelled(field)
-
-
-def _respelled(field: str) -> str:
-    """The router names fields as HTTP does."""
-    return field.replace("].content[", "].parts[").replace("].function.", "].")
+    by_ids = getattr(request, "prompt_token_ids", None)
+    return (
+        "prompt_token_ids"
+        if field == "prompt" and by_ids and current_request().proto_names
+        else field
+    )
 
 
 def _shorten(text: str) -> str:

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP front."""
+"""The OpenAI-compatible HTTP frontend."""

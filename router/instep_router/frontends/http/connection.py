@@ -8,16 +8,19 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from instep_core.runtime.timers import Countdown
 from instep_router.frontends.error_table import describe
-from instep_router.frontends.http.replies import error_object
+from instep_router.frontends.http.formatters import error_object
 from instep_router.frontends.stalls import SLOWEST_BYTES_PER_SECOND, upload_stalled
 
 
-class Connection(HttpToolsProtocol):
-    """Its timers run only while bytes are overdue, so a stream that is read pays nothing."""
+class TimeoutProtocol(HttpToolsProtocol):
+    """uvicorn's HTTP protocol, with timeouts for uploads and for unread responses.
 
-    def __init__(self, *args: Any, patience: float, **kwargs: Any) -> None:
+    Its timers run only while bytes are overdue, so a stream that is read pays nothing.
+    """
+
+    def __init__(self, *args: Any, timeout: float, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._patience = patience
+        self._timeout = timeout
         self._upload: Countdown | None = None
         self._download: Countdown | None = None
         self._received = 0
@@ -67,7 +70,7 @@ class Connection(HttpToolsProtocol):
         if self._upload:
             self._upload.cancel()
         self._received = 0
-        self._upload = Countdown(self._patience, self._check_upload)
+        self._upload = Countdown(self._timeout, self._check_upload)
 
     def _check_upload(self) -> None:
         cycle = self.cycle
@@ -75,11 +78,11 @@ class Connection(HttpToolsProtocol):
         waits_its_turn = self.pipeline or (
             cycle and not cycle.more_body and not cycle.response_complete
         )
-        if waits_its_turn or self._received >= SLOWEST_BYTES_PER_SECOND * self._patience:
+        if waits_its_turn or self._received >= SLOWEST_BYTES_PER_SECOND * self._timeout:
             self._expect_request()
             return
         if self._begun and not (cycle and cycle.scope is self.scope and cycle.response_started):
-            body = orjson.dumps(error_object(describe(upload_stalled(self._patience))))
+            body = orjson.dumps(error_object(describe(upload_stalled(self._timeout))))
             self.transport.write(
                 b"HTTP/1.1 408 Request Timeout\r\ncontent-type: application/json\r\n"
                 b"connection: close\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
@@ -88,11 +91,11 @@ class Connection(HttpToolsProtocol):
 
     def _expect_reading(self) -> None:
         unsent = self.transport.get_write_buffer_size()
-        self._download = Countdown(self._patience, self._check_download, unsent)
+        self._download = Countdown(self._timeout, self._check_download, unsent)
 
     def _check_download(self, unsent_before: int) -> None:
         taken = unsent_before - self.transport.get_write_buffer_size()
-        if taken >= SLOWEST_BYTES_PER_SECOND * self._patience:
+        if taken >= SLOWEST_BYTES_PER_SECOND * self._timeout:
             self._expect_reading()
         else:
             self.transport.abort()

@@ -102,7 +102,7 @@ async def _empty_object() -> Json:
 
 
 class _ContextResponse(CancellableResponse):
-    """A completion's reply, whose end also gives the context's new length."""
+    """A completion's response, whose end also gives the context's new length."""
 
     def __init__(
         self, router: Router, contexts: Contexts, name: str, body: context_schemas.GenerateBody

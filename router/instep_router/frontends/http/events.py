@@ -6,9 +6,9 @@ from contextlib import aclosing
 from starlette.types import Send
 
 from instep_router.frontends.error_table import describe
-from instep_router.frontends.http.answer import STREAM_HEADERS
+from instep_router.frontends.http.formatters import Json, error_object
 from instep_router.frontends.http.pieces import event_pieces, send_pieces
-from instep_router.frontends.http.replies import Json, error_object
+from instep_router.frontends.http.responses import STREAM_HEADERS
 
 
 async def send_events(send: Send, chunks: AsyncGenerator[Json, None], ending: bytes = b"") -> None:

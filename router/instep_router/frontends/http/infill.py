@@ -88,10 +88,10 @@ class _LlamaResponse(CancellableResponse):
 
     def _ending(self, generation: Generation, delta: Delta) -> Json:
         choice = generation.choices[delta.index]
-        reply = {
+        response = {
             "index": delta.index,
             "content": delta.text,
             "tokens": delta.tokens if self._body.return_tokens else (),
             **infill_format.ending(generation, choice, self._arrived, self._truncated),
         }
-        return infill_format.select(reply, self._body.response_fields)
+        return infill_format.select(response, self._body.response_fields)

@@ -1,4 +1,4 @@
-"""OpenAI's two layouts for log-probabilities. They are laid out only as they are written."""
+"""OpenAI's two formats for log-probabilities, built lazily as they are written."""
 
 import codecs
 from collections.abc import Iterator
@@ -27,7 +27,10 @@ def chat_logprobs(tokenizer: Tokenizer, delta: Delta) -> dict[str, Any]:
 
 
 class CompletionLogprobs:
-    """Serves one choice, whose offsets run on from delta to delta. Write each before the next."""
+    """Formats one choice's log-probabilities for /v1/completions.
+
+    Offsets run on from delta to delta, so write each before formatting the next.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer

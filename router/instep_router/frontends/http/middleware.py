@@ -1,4 +1,4 @@
-"""What every HTTP request passes through before its route: an id, the gate, and the journal."""
+"""What every HTTP request passes through: an id, access checks, and the access log."""
 
 import math
 
@@ -10,23 +10,25 @@ from instep_router.access.request_context import REQUEST_ID_HEADER, Caller, Requ
 from instep_router.access.sites import own_names
 from instep_router.config import RouterConfig
 from instep_router.frontends.error_table import describe
-from instep_router.frontends.http.answer import json_response
-from instep_router.frontends.http.replies import error_object
+from instep_router.frontends.http.formatters import error_object
+from instep_router.frontends.http.responses import json_response
 from instep_router.observability.access_log import AccessLog
 
 _PROBES = frozenset({"/health", "/live", "/metrics"})
 
 
 class RequestMiddleware:
-    def __init__(self, app: ASGIApp, config: RouterConfig, journal: AccessLog) -> None:
+    """ASGI middleware that opens the request's context and turns errors into responses."""
+
+    def __init__(self, app: ASGIApp, config: RouterConfig, access_log: AccessLog) -> None:
         self._app = app
         self._access = config.access
         self._own_names = own_names(config.host)
-        self._journal = journal
+        self._access_log = access_log
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
-        exchange = RequestContext.of(headers)
+        request_context = RequestContext.of(headers)
         probe = scope["path"] in _PROBES
         started = answered = False
 
@@ -34,20 +36,20 @@ class RequestMiddleware:
             nonlocal started, answered
             if not started:
                 started = True
-                named = (REQUEST_ID_HEADER.encode(), exchange.request_id.encode())
+                named = (REQUEST_ID_HEADER.encode(), request_context.request_id.encode())
                 message["headers"] = [*message["headers"], named]
             elif not message.get("more_body"):
                 answered = True
             await send(message)
 
-        with serving(exchange):
+        with serving(request_context):
             try:
                 # Load balancers and scrapers ask for the probes under any name.
                 if not probe:
                     check_host(self._access, headers.get("host"), self._own_names)
                 check_origin(self._access, headers)
                 if not probe:
-                    exchange.caller = self._identify(scope, headers)
+                    request_context.caller = self._identify(scope, headers)
                 await self._app(scope, receive, pass_on)
             except Exception as error:
                 response = _refusal(error)
@@ -55,7 +57,9 @@ class RequestMiddleware:
                     await response(scope, receive, pass_on)
             finally:
                 if not probe:
-                    self._journal.record(exchange, "http", _route(scope), answered=answered)
+                    self._access_log.record(
+                        request_context, "http", _route(scope), answered=answered
+                    )
 
     def _identify(self, scope: Scope, headers: dict[str, str]) -> Caller:
         peer, _ = scope.get("client") or ("", 0)

@@ -1,4 +1,4 @@
-"""Writes JSON in pieces, so that a reply of any size takes little memory and no long pause."""
+"""Writes JSON in pieces, so that a response of any size takes little memory and no long pause."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Lays a gap out as a prompt, and cuts it to a window."""
+"""Builds the prompt for a gap, truncated to the infill window."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,6 +26,8 @@ class File:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Gap:
+    """The text around the cursor."""
+
     prefix: str = ""
     line: str = ""
     """Follows the prefix. An editor sends the current line up to the cursor apart from it."""
@@ -39,8 +41,11 @@ class Gap:
         return own + sum(len(file.name) + len(file.text) for file in self.files)
 
 
-class Layout:
-    """Safe to share among threads. It gives the tokens that llama.cpp's server does."""
+class InfillPromptBuilder:
+    """Builds fill-in-the-middle prompts.
+
+    Safe to share among threads. It gives the tokens that llama.cpp's server does.
+    """
 
     def __init__(self, tokenizer: Tokenizer, tokens: InfillTokens) -> None:
         self._tokenizer = tokenizer

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from instep_router.outputs.parser import ReplyParser
+from instep_router.outputs.parsing.parser import OutputParser
 from instep_router.types.deltas import join_calls, join_deltas
 from instep_router.types.messages import ToolCall
 from instep_router.types.output_spec import ToolUse
@@ -70,7 +70,7 @@ def test_any_split_of_any_text_gives_the_same_result(family, data, cut, thinking
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=8)))
 
     def result(pieces):
-        parser, deltas = ReplyParser(layout), []
+        parser, deltas = OutputParser(layout), []
         for piece in pieces:
             parser.push(piece)
             deltas.append(parser.read())

@@ -1,31 +1,31 @@
-"""Takes the reasoning out of a reply as its text arrives, and passes the answer on."""
+"""Takes the reasoning out of an output as its text arrives, and passes the answer on."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from instep_router.outputs.answer import AnswerParser, is_only_calls
 from instep_router.outputs.dialects import ReasoningFormat
-from instep_router.outputs.layout import ReplyLayout
-from instep_router.outputs.reader import Reader, Reading
+from instep_router.outputs.format import OutputFormat
+from instep_router.outputs.parsing.answer import AnswerParser, is_only_calls
+from instep_router.outputs.parsing.reader import Reading, TextReader
+from instep_router.outputs.parsing.trimmed import TrimmedText
 from instep_router.outputs.stops import StopMatcher
-from instep_router.outputs.trimmed import TrimmedText
 from instep_router.types.deltas import ReplyDelta
 
 
-class ReplyParser:
+class OutputParser:
     """The `stop` strings apply to the answer: its content and its calls."""
 
-    def __init__(self, layout: ReplyLayout, stop: Sequence[str] = ()) -> None:
-        self._layout = layout
-        self._reader = Reader()
+    def __init__(self, output_format: OutputFormat, stop: Sequence[str] = ()) -> None:
+        self._format = output_format
+        self._reader = TextReader()
         self._reasoning = TrimmedText()
         self._stops = StopMatcher(stop)
-        self._answer = AnswerParser(layout)
+        self._answer = AnswerParser(output_format)
         self._answering = False
         self._cut = False
         self._only_answer = False
         """No reasoning can come any more, so text passes the reader by."""
-        self._steps = self._reply()
+        self._steps = self._output()
 
     @property
     def done(self) -> bool:
@@ -49,7 +49,7 @@ class ReplyParser:
         next(self._steps, None)
 
     def finish(self, *, cut: bool) -> None:
-        """If the reply was `cut` by a limit, a call in progress stays as far as it came."""
+        """If the output was `cut` by a limit, a call in progress stays as far as it came."""
         self._cut, self._reader.ended = cut, True
         next(self._steps, None)
         self._answer.push(self._stops.push("", final=True))
@@ -65,15 +65,15 @@ class ReplyParser:
             self._answering = True
             self._answer.push(self._stops.push(text))
 
-    def _reply(self) -> Reading[None]:
-        reader, layout = self._reader, self._layout
-        if form := layout.reasoning:
+    def _output(self) -> Reading[None]:
+        reader, output_format = self._reader, self._format
+        if form := output_format.reasoning:
             space = yield from reader.space()
-            if (yield from reader.accept(form.open)) or layout.reasoning_open:
+            if (yield from reader.accept(form.open)) or output_format.reasoning_open:
                 yield from self._read_block(form)
             else:
                 reader.put_back(space)
-            if not layout.structured:
+            if not output_format.structured:
                 yield from self._skip_stray_closings(form)
                 if form.channel:
                     yield from self._read_channels(form)
@@ -100,7 +100,7 @@ class ReplyParser:
 
     def _read_block(self, form: ReasoningFormat) -> Reading[None]:
         """From after the opening marker through the closing one."""
-        reader, calls = self._reader, self._layout.calls
+        reader, calls = self._reader, self._format.calls
         yield from reader.space()
         while (yield from reader.accept(form.open)):
             yield from reader.space()
@@ -125,6 +125,6 @@ class ReplyParser:
         if closed or self._cut:
             self._reasoning.write(text)
             return
-        if not is_only_calls(self._layout, text):  # Some of them may be drafts.
+        if not is_only_calls(self._format, text):  # Some of them may be drafts.
             self._answer.finish(cut=False)
         self._write_answer(text)

@@ -7,10 +7,10 @@ from typing import Protocol
 
 from instep_router.outputs.dialects import GEMMA, NAME_CHARACTERS, XML
 from instep_router.outputs.parameters import Parameters
-from instep_router.outputs.raw_strings import copy_raw_string
-from instep_router.outputs.reader import MalformedError, Reader, Reading, Write
-from instep_router.outputs.values import copy_members, copy_value, read_key, read_string
-from instep_router.outputs.xml_arguments import FUNCTION_END, copy_arguments
+from instep_router.outputs.parsing.raw_strings import copy_raw_string
+from instep_router.outputs.parsing.reader import MalformedError, Reading, TextReader, Write
+from instep_router.outputs.parsing.values import copy_members, copy_value, read_key, read_string
+from instep_router.outputs.parsing.xml_arguments import FUNCTION_END, copy_arguments
 from instep_router.types.messages import Tool
 
 _NAME = re.compile(f"{NAME_CHARACTERS}*")
@@ -28,7 +28,7 @@ def name_member(name: str) -> str:
     return rf'"name"[ \n]*:[ \n]*"{name.replace(".", "[.]")}"'
 
 
-def _json_call(reader: Reader, sink: CallSink) -> Reading[None]:
+def _json_call(reader: TextReader, sink: CallSink) -> Reading[None]:
     start = reader.mark()
 
     def begin(name: str) -> None:
@@ -62,7 +62,7 @@ def _json_call(reader: Reader, sink: CallSink) -> Reading[None]:
         sink.add_arguments("".join(early) or "{}")
 
 
-def _json_arguments(reader: Reader, write: Write) -> Reading[None]:
+def _json_arguments(reader: TextReader, write: Write) -> Reading[None]:
     yield from reader.space()
     if (yield from reader.accept("{")):
         yield from copy_members(reader, write)
@@ -73,13 +73,13 @@ def _json_arguments(reader: Reader, write: Write) -> Reading[None]:
     write(text)
 
 
-def _python_call(reader: Reader, sink: CallSink, *, raw: bool = False) -> Reading[None]:
+def _python_call(reader: TextReader, sink: CallSink, *, raw: bool = False) -> Reading[None]:
     yield from reader.space()
     name = yield from reader.run(_NAME)
     yield from reader.expect("(")
     tool = sink.begin_call(name)
 
-    def copy(reader: Reader, write: Write, depth: int) -> Reading[None]:
+    def copy(reader: TextReader, write: Write, depth: int) -> Reading[None]:
         yield from reader.space()
         if raw and (yield from reader.accept("'")):
             yield from copy_raw_string(reader, write, Parameters(tool.parameters).names)
@@ -89,7 +89,7 @@ def _python_call(reader: Reader, sink: CallSink, *, raw: bool = False) -> Readin
     yield from copy_members(reader, sink.add_arguments, equals="=", close=")", copy=copy)
 
 
-def _gemma_call(reader: Reader, sink: CallSink) -> Reading[None]:
+def _gemma_call(reader: TextReader, sink: CallSink) -> Reading[None]:
     yield from reader.expect(GEMMA.head)
     name = yield from reader.run(_NAME)
     yield from reader.expect("{")
@@ -97,7 +97,7 @@ def _gemma_call(reader: Reader, sink: CallSink) -> Reading[None]:
     yield from copy_members(reader, sink.add_arguments)
 
 
-def _xml_call(reader: Reader, sink: CallSink) -> Reading[None]:
+def _xml_call(reader: TextReader, sink: CallSink) -> Reading[None]:
     yield from reader.expect(XML.head)
     name = yield from reader.run(_NAME)
     yield from reader.expect(">")
@@ -115,7 +115,7 @@ def _xml_call(reader: Reader, sink: CallSink) -> Reading[None]:
 
 def _as_json(text: str) -> str | None:
     """None unless the whole text is one value."""
-    reader = Reader()
+    reader = TextReader()
     reader.feed(text.strip())
     reader.ended = True
     pieces: list[str] = []
@@ -126,7 +126,7 @@ def _as_json(text: str) -> str | None:
     return "".join(pieces) if reader.taken() == text.strip() else None
 
 
-READ_CALL: dict[str, Callable[[Reader, CallSink], Reading[None]]] = {
+READ_CALL: dict[str, Callable[[TextReader, CallSink], Reading[None]]] = {
     "json": _json_call,
     "xml": _xml_call,
     "python": _python_call,

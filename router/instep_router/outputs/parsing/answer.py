@@ -9,11 +9,11 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import replace
 
-from instep_router.outputs.calls import READ_CALL
 from instep_router.outputs.dialects import CallFormat
-from instep_router.outputs.layout import ReplyLayout
-from instep_router.outputs.reader import MalformedError, Reader, Reading
-from instep_router.outputs.trimmed import TrimmedText
+from instep_router.outputs.format import OutputFormat
+from instep_router.outputs.parsing.calls import READ_CALL
+from instep_router.outputs.parsing.reader import MalformedError, Reading, TextReader
+from instep_router.outputs.parsing.trimmed import TrimmedText
 from instep_router.types.deltas import CallDelta, ReplyDelta, join_calls
 from instep_router.types.messages import Tool
 
@@ -47,13 +47,15 @@ class _Calls:
 
 
 class AnswerParser:
-    def __init__(self, layout: ReplyLayout) -> None:
+    """An incremental parser of content and tool calls."""
+
+    def __init__(self, output_format: OutputFormat) -> None:
         self.done = False
         """The only call that was allowed is complete, and further text is ignored."""
-        self._layout = layout
-        self._reader = Reader()
+        self._format = output_format
+        self._reader = TextReader()
         self._content = TrimmedText()
-        self._calls = _Calls({tool.name: tool for tool in layout.tools})
+        self._calls = _Calls({tool.name: tool for tool in output_format.tools})
         self._trial: _Calls | None = None
         self._malformed: set[int] = set()
         self._all_whole = True
@@ -96,8 +98,8 @@ class AnswerParser:
         self._content.release()
 
     def _answer(self) -> Reading[None]:
-        if form := self._layout.calls:
-            anywhere = bool(form.open) and not self._layout.structured
+        if form := self._format.calls:
+            anywhere = bool(form.open) and not self._format.structured
             find = self._find_anywhere if anywhere else self._find_at_start
             while (yield from find(form)):
                 good = yield from self._read_calls(form)
@@ -156,7 +158,7 @@ class AnswerParser:
         # Otherwise the model only mentions the marker.
         attempted = yield from reader.ahead(form.head, "<", "{", "[", '"')
         try:
-            yield from self._read_list(form, calls, one_call=self._layout.one_call)
+            yield from self._read_list(form, calls, one_call=self._format.one_call)
             if not self.done:
                 yield from self._read_closing(form)
         except MalformedError as error:
@@ -217,7 +219,7 @@ class AnswerParser:
             # A string without escapes may only seem to have ended, so the marker must confirm it.
             if form.syntax != "json" and not (yield from reader.ahead(*form.openings)):
                 raise MalformedError
-        if self._layout.one_call:
+        if self._format.one_call:
             self.done = True
             return
         yield from reader.space()
@@ -236,8 +238,8 @@ class AnswerParser:
             raise MalformedError
 
 
-def is_only_calls(layout: ReplyLayout, text: str) -> bool:
-    parser = AnswerParser(replace(layout, one_call=False))
+def is_only_calls(output_format: OutputFormat, text: str) -> bool:
+    parser = AnswerParser(replace(output_format, one_call=False))
     parser.push(text)
     parser.finish(cut=False)
     return parser.made_calls and not parser.read().content

@@ -9,8 +9,8 @@ import pytest
 
 from instep_core.errors import InvalidRequestError
 from instep_core.runtime.deep_thread import deep_thread
-from instep_router.outputs.planner import ReplyPlanner
-from instep_router.outputs.structures import MAX_CHARACTERS, MAX_TERMINAL_DEPTH
+from instep_router.outputs.grammar.structures import MAX_CHARACTERS, MAX_TERMINAL_DEPTH
+from instep_router.outputs.planner import OutputPlanner
 from instep_router.prompts.chat.chat import ChatTemplate
 from instep_router.types.messages import Tool, ToolCall
 from instep_router.types.output_spec import Structure, ToolUse
@@ -156,7 +156,7 @@ def test_bad_tools_are_refused(family, use, field):
 
 
 def test_an_unknown_format_of_calls_is_refused(tokenizer):
-    planner = ReplyPlanner(ChatTemplate("[TOOLS]{{ tools }}", tokenizer), tokenizer)
+    planner = OutputPlanner(ChatTemplate("[TOOLS]{{ tools }}", tokenizer), tokenizer)
     with pytest.raises(InvalidRequestError, match="format that this server cannot read"):
         asyncio.run(planner.plan((1,), tool_use=ToolUse(TOOLS)))
     planner.close()

@@ -3,22 +3,21 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from contextlib import AbstractAsyncContextManager
 
 import orjson
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from instep_core.errors import InvalidRequestError
 from instep_router.frontends.error_table import describe
-from instep_router.frontends.http.pieces import event_pieces, send_json, send_pieces
-from instep_router.frontends.http.replies import (
-    ChatLayout,
-    CompletionLayout,
+from instep_router.frontends.http.formatters import (
+    ChatFormatter,
+    CompletionFormatter,
     Json,
-    Layout,
+    ResponseFormatter,
     error_object,
 )
+from instep_router.frontends.http.pieces import event_pieces, send_json, send_pieces
 from instep_router.frontends.http.schemas import ChatBody, GenerationBody
 from instep_router.requests.generation import Generation
 from instep_router.router import Router
@@ -30,8 +29,11 @@ STREAM_HEADERS = (
 )
 
 
-class Cancellable(Response, ABC):
-    """Starlette would notice a disconnect only while streaming, so this watches for it itself."""
+class CancellableResponse(Response, ABC):
+    """A response whose work stops when the client disconnects.
+
+    Starlette would notice a disconnect only while streaming.
+    """
 
     @abstractmethod
     async def answer(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -50,8 +52,8 @@ class Cancellable(Response, ABC):
             gone.cancel()
 
 
-class Answer(Cancellable):
-    """`start` admits the request, and leaving it releases the request."""
+class GenerationResponse(CancellableResponse):
+    """The response to a chat or a completion. Entering `start` admits the request."""
 
     def __init__(
         self,
@@ -66,27 +68,25 @@ class Answer(Cancellable):
 
     async def answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         body = self._request_body
-        async with AsyncExitStack() as admitted:
-            try:
-                generation = await admitted.enter_async_context(self._start())
-            except InvalidRequestError as error:
-                raise _respell(error, body.spellings()) from None
-            kind = ChatLayout if isinstance(body, ChatBody) else CompletionLayout
-            layout = kind(generation, body, self._router.tokenizer)
+        async with self._start() as generation:
+            kind = ChatFormatter if isinstance(body, ChatBody) else CompletionFormatter
+            formatter = kind(generation, body, self._router.tokenizer)
             if body.stream:
-                await self._stream(generation, layout, send)
+                await self._stream(generation, formatter, send)
             else:
-                await send_json(send, layout.whole(await generation.collect()))
+                await send_json(send, formatter.whole(await generation.collect()))
 
-    async def _stream(self, generation: Generation, layout: Layout, send: Send) -> None:
+    async def _stream(
+        self, generation: Generation, formatter: ResponseFormatter, send: Send
+    ) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         ending: list[Json] = []
         try:
             async for deltas in generation:
-                chunks = (chunk for delta in deltas for chunk in layout.chunks(delta))
+                chunks = (chunk for delta in deltas for chunk in formatter.chunks(delta))
                 await send_pieces(send, event_pieces(chunks))
             if self._request_body.stream_options.include_usage:
-                ending.append(layout.with_usage([]))
+                ending.append(formatter.with_usage([]))
         except Exception as error:
             # The status has gone out already. OpenAI's clients raise on an event like this.
             ending.append(error_object(describe(error)))
@@ -98,10 +98,3 @@ def json_response(
     content: Json, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
     return Response(orjson.dumps(content), status, headers, "application/json")
-
-
-def _respell(error: InvalidRequestError, spellings: Mapping[str, str]) -> InvalidRequestError:
-    if error.field is None or error.field not in spellings:
-        return error
-    spelling = spellings[error.field]
-    return type(error)(str(error).replace(error.field, spelling), spelling)

@@ -21,8 +21,8 @@ import pytest
 
 from instep_core.errors import InvalidRequestError
 from instep_router.outputs import patterns
-from instep_router.outputs.order import GrammarOrder
-from instep_router.outputs.planner import ReplyPlan
+from instep_router.outputs.grammar.spec import GrammarSpec
+from instep_router.outputs.planner import OutputPlan
 from instep_router.types.messages import Tool, ToolCall
 from instep_router.types.output_spec import Structure, ToolUse
 from tests import support
@@ -87,8 +87,8 @@ def plan_for(families):
         special = base.tokenizer.special_tokens
         markers = {text: token for text, token in special.items() if token in base.markers}
         layout = type(base.layout)(calls=base.layout.calls, tools=tools, one_call=True)
-        grammar = GrammarOrder(layout, markers, False, ToolUse(tools, name="f"), None).write()
-        return ReplyPlan(base.tokenizer, layout, base.markers, grammar)
+        grammar = GrammarSpec(layout, markers, False, ToolUse(tools, name="f"), None).write()
+        return OutputPlan(base.tokenizer, layout, base.markers, grammar)
 
     return plan
 

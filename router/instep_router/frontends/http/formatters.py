@@ -1,4 +1,4 @@
-"""Lays a generation out as OpenAI's chat and completion objects, whole or in chunks."""
+"""Formats a generation as OpenAI's chat and completion objects, whole or in chunks."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -28,8 +28,11 @@ def error_object(failure: Failure) -> Json:
     }
 
 
-class Layout(ABC):
-    """What it returns may hold a `LazyArray`. Write each object before asking for the next."""
+class ResponseFormatter(ABC):
+    """Formats a generation's deltas as OpenAI's JSON objects.
+
+    What it returns may hold a `LazyArray`. Write each object before asking for the next.
+    """
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
@@ -99,13 +102,13 @@ class Layout(ABC):
         return bool(delta.text or (delta.tokens and (self._with_ids or self._with_scores)))
 
 
-class ChatLayout(Layout):
+class ChatFormatter(ResponseFormatter):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
     def whole(self, choices: Sequence[Delta]) -> Json:
-        laid_out = (
+        formatted = (
             {
                 "index": choice.index,
                 "message": _message(choice),
@@ -115,7 +118,7 @@ class ChatLayout(Layout):
             }
             for choice in choices
         )
-        return self.with_usage(laid_out) | self._prompt_ids(0)
+        return self.with_usage(formatted) | self._prompt_ids(0)
 
     def _chunks(self, delta: Delta) -> Iterator[Json]:
         def chunk(change: Json, **fields: Any) -> Json:
@@ -138,7 +141,7 @@ class ChatLayout(Layout):
         return chat_logprobs(self._tokenizer, delta) if self._with_scores else None
 
 
-class CompletionLayout(Layout):
+class CompletionFormatter(ResponseFormatter):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 

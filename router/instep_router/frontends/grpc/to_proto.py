@@ -1,4 +1,4 @@
-"""Turns the router's events into the protocol's messages."""
+"""Converts the router's events to proto messages."""
 
 from collections.abc import Iterator, Sequence
 

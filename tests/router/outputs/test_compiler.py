@@ -4,14 +4,14 @@ import psutil
 import pytest
 
 from instep_core.errors import RequestTooLargeError
-from instep_router.outputs import compiler
-from instep_router.outputs.order import GrammarOrder
-from instep_router.outputs.parser import ReplyLayout
+from instep_router.outputs.grammar import compiler
+from instep_router.outputs.grammar.spec import GrammarSpec
+from instep_router.outputs.parsing.parser import ReplyLayout
 from instep_router.types.output_spec import Structure, ToolUse
 
 
 def order(kind, value):
-    return GrammarOrder(ReplyLayout(), {}, False, ToolUse(), Structure(kind, value, "f"))
+    return GrammarSpec(ReplyLayout(), {}, False, ToolUse(), Structure(kind, value, "f"))
 
 
 def test_a_slow_grammar_is_stopped_and_others_go_on(monkeypatch):
@@ -22,7 +22,7 @@ def test_a_slow_grammar_is_stopped_and_others_go_on(monkeypatch):
     before = set(psutil.Process().children())
 
     async def main():
-        made = compiler.Compiler()
+        made = compiler.GrammarCompiler()
         stopped = asyncio.create_task(made.compile(slow))
         await asyncio.sleep(0)
         assert await made.compile(quick) == quick.write()

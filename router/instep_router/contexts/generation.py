@@ -1,23 +1,29 @@
-"""A generation whose tokens join a context."""
+"""Generating on a context."""
 
 from collections.abc import Awaitable, Callable
 from typing import Self
 
-from instep_router.contexts.context import Context
+from instep_router.contexts.context import ContextState
 from instep_router.requests.generation import Generation
 from instep_router.types.events import Delta
 from instep_router.types.request import Encoded
 
 
-class ContextAnswer:
-    """Read it as a `Generation`. Its end is seen only once the context has been stored."""
+class ContextGeneration:
+    """A generation that appends its tokens to a context.
+
+    Read it as a `Generation`. Its end is seen only once the context has been stored.
+    """
 
     def __init__(
-        self, generation: Generation, context: Context, save: Callable[[Context], Awaitable[None]]
+        self,
+        generation: Generation,
+        context: ContextState,
+        save: Callable[[ContextState], Awaitable[None]],
     ) -> None:
         self.generation = generation
         self.context = context
-        """As stored."""
+        """The context as it was last stored."""
         self._save = save
         self._unsaved: list[int] = []
 

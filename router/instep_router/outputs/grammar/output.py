@@ -1,36 +1,39 @@
-"""Writes the grammar of a whole reply: reasoning, then tool calls or structured content."""
+"""Writes the grammar of a whole output: reasoning, then tool calls or structured content."""
 
 from collections.abc import Mapping, Sequence
 
-from instep_router.outputs.argument_grammars import arguments_grammar
-from instep_router.outputs.calls import name_member
 from instep_router.outputs.dialects import CallFormat
-from instep_router.outputs.lark import ANY, Rules, either, regex, without
-from instep_router.outputs.layout import ReplyLayout
-from instep_router.outputs.structures import Grammar, literal
-from instep_router.outputs.xml_arguments import FUNCTION_END
+from instep_router.outputs.format import OutputFormat
+from instep_router.outputs.grammar.arguments import arguments_grammar
+from instep_router.outputs.grammar.lark import ANY, Rules, either, regex, without
+from instep_router.outputs.grammar.structures import Grammar, literal
+from instep_router.outputs.parsing.calls import name_member
+from instep_router.outputs.parsing.xml_arguments import FUNCTION_END
 from instep_router.types.messages import Tool
 
 
-class ReplyGrammar:
-    """Each private method returns an expression in Lark, and adds the rules that it needs."""
+class OutputGrammar:
+    """Writes the llguidance grammar of one choice's output.
 
-    def __init__(self, layout: ReplyLayout, special_markers: Mapping[str, int]) -> None:
-        self._layout = layout
+    Each private method returns an expression in Lark, and adds the rules that it needs.
+    """
+
+    def __init__(self, output_format: OutputFormat, special_markers: Mapping[str, int]) -> None:
+        self._format = output_format
         self._rules = Rules(special_markers)
 
     def write(self, content: Grammar | None, tools: Sequence[Tool], thinks: bool) -> list[Grammar]:
-        """The reply is `content` or calls to `tools`, after reasoning if it `thinks`."""
+        """The output is `content` or calls to `tools`, after reasoning if it `thinks`."""
         if content and not tools and not thinks:
             return [content]
         bodies = [self._rules.embed(content)] if content else []
-        if tools and self._layout.calls:
-            bodies.append(self._calls(self._layout.calls, tools))
+        if tools and self._format.calls:
+            bodies.append(self._calls(self._format.calls, tools))
         return self._rules.grammars(f"{self._reasoning() if thinks else ''} {either(bodies)}")
 
     def write_free(self, tools: Sequence[Tool]) -> list[Grammar]:
-        """The reply is any text, but a call that it opens is whole, and valid if it is strict."""
-        rules, form = self._rules, self._layout.calls
+        """The output is any text, but a call that it opens is whole, and valid if it is strict."""
+        rules, form = self._rules, self._format.calls
         assert form is not None
         text = rules.terminal("/(?s:.+)/")
 
@@ -56,10 +59,10 @@ class ReplyGrammar:
         return rules.grammars(f"{either(pieces)}* {text}?")
 
     def _reasoning(self) -> str:
-        form = self._layout.reasoning
+        form = self._format.reasoning
         assert form is not None
         rest = rf"{self._rules.text_then(without(form.close), form.close)} /\n{{1,2}}/?"
-        if self._layout.reasoning_open:
+        if self._format.reasoning_open:
             return rest
         return f"({self._rules.marker(form.open)} {rest})?"
 
@@ -67,14 +70,14 @@ class ReplyGrammar:
         rules = self._rules
         call = rules.rule(either(self._call(form, tool, True) for tool in tools))
         block = rules.rule(f"{rules.marker(form.open)} {self._after_opening(form, call)}")
-        if self._layout.one_call or form.listed or not form.open:
+        if self._format.one_call or form.listed or not form.open:
             return block
         return f"{block} ({rules.marker(form.padding)} {block})*"
 
     def _after_opening(self, form: CallFormat, call: str) -> str:
         marker = self._rules.marker
         if form.listed:
-            more = "" if self._layout.one_call else f'(", " {call})*'
+            more = "" if self._format.one_call else f'(", " {call})*'
             return f'"[" {call} {more} "]" {marker(form.close)}'
         opening = form.padding + (form.head if form.syntax == "xml" else "")
         return f"{marker(opening)} {call} {marker(form.padding + form.close)}"

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 
 from instep_router.outputs.dialects import GEMMA_QUOTE
-from instep_router.outputs.reader import MalformedError, Reader, Reading, Write
+from instep_router.outputs.parsing.reader import MalformedError, Reading, TextReader, Write
 from instep_router.prompts.chat.json_data import MAX_NESTING
 
 _QUOTES = ('"', "'", GEMMA_QUOTE)
@@ -26,7 +26,7 @@ def escaped(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
-def copy_value(reader: Reader, write: Write, depth: int = 0) -> Reading[None]:
+def copy_value(reader: TextReader, write: Write, depth: int = 0) -> Reading[None]:
     if depth > MAX_NESTING:
         raise MalformedError
     yield from reader.space()
@@ -47,13 +47,13 @@ def copy_value(reader: Reader, write: Write, depth: int = 0) -> Reading[None]:
 
 
 def copy_members(
-    reader: Reader,
+    reader: TextReader,
     write: Write,
     *,
     equals: str = ":",
     close: str = "}",
     depth: int = 0,
-    copy: Callable[[Reader, Write, int], Reading[None]] = copy_value,
+    copy: Callable[[TextReader, Write, int], Reading[None]] = copy_value,
 ) -> Reading[None]:
     """An object whose opening bracket has been read."""
     write("{")
@@ -69,7 +69,7 @@ def copy_members(
     write("}")
 
 
-def _read_separator(reader: Reader, close: str) -> Reading[bool]:
+def _read_separator(reader: TextReader, close: str) -> Reading[bool]:
     """Whether another item follows. The last may have a comma, as in Python."""
     if (yield from reader.expect(",", close)) == close:
         return False
@@ -77,7 +77,7 @@ def _read_separator(reader: Reader, close: str) -> Reading[bool]:
     return not (yield from reader.accept(close))
 
 
-def read_key(reader: Reader, equals: str = ":") -> Reading[str]:
+def read_key(reader: TextReader, equals: str = ":") -> Reading[str]:
     yield from reader.space()
     if (yield from reader.peek()) in ('"', "'", "<"):
         return (yield from read_string(reader))
@@ -86,14 +86,14 @@ def read_key(reader: Reader, equals: str = ":") -> Reading[str]:
     return key
 
 
-def read_string(reader: Reader) -> Reading[str]:
+def read_string(reader: TextReader) -> Reading[str]:
     pieces: list[str] = []
     yield from _copy_string(reader, pieces.append, (yield from reader.expect(*_QUOTES)))
     text: str = json.loads("".join(pieces))
     return text.encode(errors="replace").decode()  # An escape may stand for half a character.
 
 
-def _copy_items(reader: Reader, write: Write, depth: int) -> Reading[None]:
+def _copy_items(reader: TextReader, write: Write, depth: int) -> Reading[None]:
     write("[")
     yield from reader.space()
     more = not (yield from reader.accept("]"))
@@ -104,7 +104,7 @@ def _copy_items(reader: Reader, write: Write, depth: int) -> Reading[None]:
     write("]")
 
 
-def _copy_string(reader: Reader, write: Write, quote: str) -> Reading[None]:
+def _copy_string(reader: TextReader, write: Write, quote: str) -> Reading[None]:
     markers = (quote,) if quote == GEMMA_QUOTE else (quote, "\\")
     write('"')
     while (yield from reader.copy_through(markers, lambda text: write(escaped(text)))) != quote:
@@ -112,7 +112,7 @@ def _copy_string(reader: Reader, write: Write, quote: str) -> Reading[None]:
     write('"')
 
 
-def _read_escape(reader: Reader) -> Reading[str]:
+def _read_escape(reader: TextReader) -> Reading[str]:
     letter = yield from reader.character()
     if letter in _HEX_DIGITS:
         digits = ""

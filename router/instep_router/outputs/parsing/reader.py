@@ -19,7 +19,9 @@ class MalformedError(Exception):
     """The text does not follow the format."""
 
 
-class Reader:
+class TextReader:
+    """A cursor over text that is still arriving."""
+
     def __init__(self) -> None:
         self.ended = False
         self.starved = False

@@ -8,16 +8,16 @@ from collections.abc import Callable, Sequence
 from instep_core.errors import InvalidRequestError
 from instep_router.outputs import patterns
 from instep_router.outputs.dialects import GEMMA_QUOTE, CallFormat
-from instep_router.outputs.lark import NOTHING, Rules, either, regex, without
+from instep_router.outputs.grammar.lark import NOTHING, Rules, either, regex, without
+from instep_router.outputs.grammar.schemas import simplified, standalone
+from instep_router.outputs.grammar.structures import compiled, literal, schema_grammar
 from instep_router.outputs.parameters import (
     Branch,
     Schema,
     TooManyBranchesError,
     branches,
 )
-from instep_router.outputs.schemas import simplified, standalone
-from instep_router.outputs.structures import compiled, literal, schema_grammar
-from instep_router.outputs.xml_arguments import VALUE_END, VALUE_START, WORDS
+from instep_router.outputs.parsing.xml_arguments import VALUE_END, VALUE_START, WORDS
 from instep_router.types.messages import Tool
 
 _PLAIN_KEY = re.compile(r"[\w.$@-]+( [\w.$@-]+)*")

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from llguidance import regex_to_lark
 
 from instep_core.errors import RequestTooLargeError
+from instep_router.outputs.grammar.structures import Grammar, literal
 from instep_router.outputs.patterns import ANY_TEXT
-from instep_router.outputs.structures import Grammar, literal
 
 ANY = f"/{ANY_TEXT}/"
 NOTHING = '""'
@@ -42,7 +42,10 @@ def _not_starting_with(texts: list[str]) -> str:
 
 
 class Rules:
-    """Each method returns an expression, and adds the rules that it needs."""
+    """A Lark grammar under construction.
+
+    Each method returns an expression, and adds the rules that it needs.
+    """
 
     def __init__(self, special_markers: Mapping[str, int]) -> None:
         self.special = special_markers

@@ -3,7 +3,7 @@
 import pytest
 
 from instep_router.outputs.dialects import call_format, reasoning_format
-from instep_router.outputs.layout import ReplyLayout
+from instep_router.outputs.format import OutputFormat
 from instep_router.prompts.chat.jinja import compile_template
 from tests.support import llama_cpp
 from tests.support.tool_arguments import check_round_trips, check_slips
@@ -43,7 +43,7 @@ def writer(source):
         close = form.close or "}"
         return text[: text.rindex(close) + len(close)]
 
-    return ReplyLayout(reasoning=reasoning_format(source), calls=form), write
+    return OutputFormat(reasoning=reasoning_format(source), calls=form), write
 
 
 @pytest.mark.parametrize("name", TEMPLATES)

@@ -10,7 +10,7 @@ from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from instep_core.errors import InvalidRequestError, RequestTooLargeError
-from instep_router.outputs.schemas import simplified
+from instep_router.outputs.grammar.schemas import simplified
 from instep_router.prompts.chat.json_data import check_nesting
 from instep_router.types.output_spec import Structure
 

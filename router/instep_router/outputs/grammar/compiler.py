@@ -17,7 +17,7 @@ from instep_core.errors import (
     RequestTooLargeError,
 )
 from instep_core.runtime.deep_thread import deep_thread
-from instep_router.outputs.order import GrammarOrder
+from instep_router.outputs.grammar.spec import GrammarSpec
 
 MAX_SECONDS = 5.0
 """Of processor time for one grammar, so that a busy machine refuses no more than an idle one."""
@@ -25,8 +25,11 @@ _PROCESSES = 2
 _MAX_WAITING = 256
 
 
-class Compiler:
-    """A process starts when it is first needed, and ends at the latest with this one."""
+class GrammarCompiler:
+    """A pool of child processes that compile grammars under a time limit.
+
+    A process starts when it is first needed, and ends at the latest with this one.
+    """
 
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(_PROCESSES, "instep-grammar")
@@ -35,7 +38,7 @@ class Compiler:
         self._closed = False
         self._waiting = 0
 
-    async def compile(self, order: GrammarOrder) -> str:
+    async def compile(self, spec: GrammarSpec) -> str:
         if self._waiting >= _MAX_WAITING:
             raise OverloadedError(
                 f"{self._waiting} grammars are waiting to be checked, which is the limit. "
@@ -43,7 +46,7 @@ class Compiler:
             )
         self._waiting += 1
         try:
-            return await asyncio.wrap_future(self._threads.submit(self._compile, order))
+            return await asyncio.wrap_future(self._threads.submit(self._compile, spec))
         finally:
             self._waiting -= 1
 
@@ -54,10 +57,10 @@ class Compiler:
             while self._idle:
                 self._idle.pop().close()
 
-    def _compile(self, order: GrammarOrder) -> str:
+    def _compile(self, spec: GrammarSpec) -> str:
         process = self._take()
         try:
-            return process.ask(order)
+            return process.ask(spec)
         finally:
             with self._lock:
                 if self._closed:
@@ -89,15 +92,15 @@ class _Process:
     def alive(self) -> bool:
         return self._child.poll() is None
 
-    def ask(self, order: GrammarOrder) -> str:
+    def ask(self, spec: GrammarSpec) -> str:
         assert self._child.stdin and self._child.stdout
-        question = pickle.dumps((order, MAX_SECONDS))
+        question = pickle.dumps((spec, MAX_SECONDS))
         try:
             self._child.stdin.write(question)
             self._child.stdin.flush()
             answer: str | InstepError = pickle.load(self._child.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
-            raise _ended(order.field, self._child.wait()) from None
+            raise _ended(spec.field, self._child.wait()) from None
         if isinstance(answer, InstepError):
             raise answer
         return answer
@@ -125,10 +128,10 @@ def _serve() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
     with deep_thread("instep-grammar") as thread, contextlib.suppress(EOFError):
         while True:
-            order, seconds = pickle.load(sys.stdin.buffer)
+            spec, seconds = pickle.load(sys.stdin.buffer)
             signal.setitimer(signal.ITIMER_PROF, seconds)
             try:
-                answer = thread.submit(order.write).result()
+                answer = thread.submit(spec.write).result()
             except InstepError as error:
                 answer = error
             signal.setitimer(signal.ITIMER_PROF, 0)

@@ -1,4 +1,4 @@
-"""What one reply may hold."""
+"""The format of one choice's output."""
 
 from dataclasses import dataclass
 
@@ -7,8 +7,11 @@ from instep_router.types.messages import Tool
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class ReplyLayout:
-    """With the defaults, all of the reply is content."""
+class OutputFormat:
+    """The reasoning and tool call formats that one choice's output may use.
+
+    With the defaults, all of the output is content.
+    """
 
     reasoning: ReasoningFormat | None = None
     reasoning_open: bool = False

@@ -1,0 +1,1 @@
+"""llguidance grammars for structured output and tool calls."""

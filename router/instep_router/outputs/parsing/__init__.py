@@ -1,0 +1,1 @@
+"""Incremental parsers that split text into reasoning, content and tool calls."""
