@@ -40,6 +40,7 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python proto/generate.py --check
+	$(BIN)/python scripts/generate_settings.py --check
 
 # Needs qemu-aarch64 and aarch64-linux-gnu-g++.
 test-neon: $(INSTALLED)
@@ -94,6 +95,7 @@ stubs: $(INSTALLED)
 		-o kernels/instep_kernels/cpu/_native.pyi
 
 format: $(INSTALLED)
+	$(BIN)/python scripts/generate_settings.py
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CPP_FILES)

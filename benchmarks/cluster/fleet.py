@@ -10,7 +10,7 @@ from benchmarks.servers import RunningServer, running
 from benchmarks.workloads import source_text
 from instep._bench.errors import BenchmarkError
 from instep._bench.replies import Reply
-from instep._cli.dashboard.reading import Cluster, Worker
+from instep._cli.client.top_stats import ClusterStats, WorkerStats
 
 _PATIENCE_SECONDS = 600
 
@@ -33,11 +33,13 @@ class Fleet:
             raise BenchmarkError(f"The text has only {len(self.text):,} tokens. Ask for fewer.")
         return list(self.text[start : start + length])
 
-    async def workers(self) -> list[Worker]:
+    async def workers(self) -> list[WorkerStats]:
         reply = await self.live.client.endpoint.send("cluster")
-        return Cluster.model_validate_json(reply.body).workers
+        return ClusterStats.model_validate_json(reply.body).workers
 
-    async def until(self, wanted: Callable[[Worker], bool], count: int = 1) -> list[Worker]:
+    async def until(
+        self, wanted: Callable[[WorkerStats], bool], count: int = 1
+    ) -> list[WorkerStats]:
         """Waits for so many ready workers of that kind."""
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS):
@@ -49,10 +51,10 @@ class Fleet:
         except TimeoutError:
             raise BenchmarkError(f"No such workers after {_PATIENCE_SECONDS} s.") from None
 
-    def kill(self, worker: Worker) -> None:
+    def kill(self, worker: WorkerStats) -> None:
         self.live.kill(worker.pid or 0)
 
-    async def replaced(self, killed: Worker) -> None:
+    async def replaced(self, killed: WorkerStats) -> None:
         await self.until(lambda worker: worker.pid != killed.pid, self.size)
 
 

@@ -1,17 +1,30 @@
-"""What a cluster is made of."""
+"""The settings of a cluster, and of each Ray node in it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 from instep_core.config import EngineConfig
 from instep_core.errors import InvalidRequestError
 from instep_core.runtime.logs import LogFormat
+from instep_core.settings import (
+    CLUSTER,
+    MAX_PORT,
+    NODE,
+    PROCESS,
+    Integer,
+    IpAddress,
+    OneOf,
+    Seconds,
+    Text,
+    setting,
+)
 from instep_router.config import RouterConfig
 
 Role = Literal["all", "router", "worker"]
 
 MAX_WORKERS = 256
 MAX_ROUTERS = 32
+RAY_PORT = 6379
 LOOPBACK = "127.0.0.1"
 NEVER_MS = 2**31 - 1
 """The longest timeout that gRPC takes: 24 days."""
@@ -29,53 +42,137 @@ class NodeConfig:
     """The `host:port` to join. None makes this node a head."""
     ip: str | None = None
     """None takes the address that leads to the head, or loopback for a head."""
-    port: int = 0
-    """A head's."""
-    redis: str | None = field(default=None, repr=False)
-    """A URL, which may hold a password, at which a head keeps its state."""
-    cpus: int = 0
-    gpus: int = 0
+    port: int = setting(
+        NODE,
+        Integer(0, MAX_PORT, "PORT"),
+        0,
+        "A head's port.",
+        unset=str(RAY_PORT),
+        has_variable=False,  # Kubernetes sets INSTEP_PORT by itself.
+    )
+    redis: str | None = setting(
+        NODE,
+        Text("URL", empty_means_unset=True),
+        None,
+        "A Redis in which a head keeps its state across restarts.",
+        name="ray_redis",
+        repr=False,
+    )
+    cpus: int = setting(
+        NODE, Integer(0), 0, "Ranks that may run here.", unset="the cores; 0 on a head"
+    )
+    gpus: int = setting(
+        NODE, Integer(0), 0, "GPUs for those ranks.", unset="all, if any rank may run"
+    )
     home: str | None = None
     """A resource that only this node has, and only its owner asks for."""
     join_timeout: float = 30.0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class ClusterConfig:
-    """What one `instep serve` runs."""
+class ProcessConfig:
+    """The settings that `instep serve` and `instep node` share."""
+
+    ray_address: str | None = setting(
+        PROCESS,
+        Text("HOST:PORT"),
+        None,
+        "The head of a Ray cluster to join.",
+        unset="a Ray of its own",
+    )
+    node_ip: str | None = setting(
+        PROCESS,
+        IpAddress(),
+        None,
+        "Where other machines reach this one.",
+        unset="the one that leads to the head",
+    )
+    join_timeout: float = setting(
+        PROCESS, Seconds(0), 30.0, "How long to wait for the head to answer."
+    )
+    probe_port: int | None = setting(
+        PROCESS,
+        Integer(1, MAX_PORT, "PORT"),
+        None,
+        "Answers [`/livez` and `/readyz`](cluster.md#probes) on `--node-ip`, or on loopback.",
+    )
+    log_format: LogFormat = setting(
+        PROCESS, OneOf(LogFormat), "text", "The format of the [log](security.md#logs)."
+    )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ClusterConfig(ProcessConfig):
+    """Everything that one `instep serve` runs."""
 
     router: RouterConfig
     engine: EngineConfig
-    role: Role = "all"
-    routers: int = 1
-    workers: int = 1
-    autoscale: tuple[int, int] | None = None
-    """The fewest and the most workers."""
-    ray_address: str | None = None
-    """None starts a private Ray."""
+    workers: int = setting(
+        CLUSTER,
+        Integer(1, MAX_WORKERS),
+        1,
+        "Copies of the model, each in its own process. There may be more than cores.",
+        in_chart=False,
+    )
+    min_workers: int | None = setting(
+        CLUSTER,
+        Integer(1, MAX_WORKERS),
+        None,
+        "The fewest workers when scaling with load.",
+        unset="`--workers`",
+        needs="max_workers",
+    )
+    max_workers: int | None = setting(
+        CLUSTER,
+        Integer(1, MAX_WORKERS),
+        None,
+        "[Scales with load](cluster.md#scaling-with-load), up to this many workers.",
+    )
+    routers: int = setting(
+        CLUSTER,
+        Integer(1, MAX_ROUTERS),
+        1,
+        "The second listens on the ports after `--http-port` and `--grpc-port`, and so on.",
+        in_chart=False,
+    )
+    role: Role = setting(
+        CLUSTER,
+        OneOf(Role),
+        "all",
+        "`router` or `worker` runs "
+        "[only that part](cluster.md#routers-and-workers-as-separate-processes).",
+    )
+    drain_timeout: float = setting(
+        CLUSTER,
+        Seconds(0),
+        30.0,
+        "How long running requests get to finish when a router or a worker stops.",
+    )
+    placement_timeout: float = setting(
+        CLUSTER, Seconds(1), 30.0, "How long a worker waits for room in the Ray cluster."
+    )
     namespace: str = "instep"
     """Routers serve the workers of their own Ray namespace."""
-    node_ip: str | None = None
     local_gpus: int = 0
-    join_timeout: float = 30.0
-    placement_timeout: float = 30.0
-    drain_timeout: float = 30.0
-    """How many seconds running requests get to finish when a router or a worker stops."""
-    log_format: LogFormat = "text"
 
     @property
-    def workers_at_home(self) -> bool:
+    def autoscale(self) -> tuple[int, int] | None:
+        """The fewest and the most workers, if their number follows the load."""
+        return (self.min_workers or self.workers, self.max_workers) if self.max_workers else None
+
+    @property
+    def workers_are_local(self) -> bool:
         """Whether workers run on this machine, or wherever the cluster has room."""
         return self.role == "worker" or self.ray_address is None
 
     @property
-    def most_workers(self) -> int:
-        return self.autoscale[1] if self.autoscale else self.workers
+    def worker_limit(self) -> int:
+        return self.max_workers or self.workers
 
     def check_gpus(self, workers: int) -> None:
-        """Unlike a cluster, this machine will not gain any while we wait."""
+        """Refuses local workers that need more GPUs than this machine has: waiting cannot help."""
         needed = workers * self.engine.ranks
-        if self.workers_at_home and self.engine.device == "cuda" and needed > self.local_gpus:
+        if self.workers_are_local and self.engine.device == "cuda" and needed > self.local_gpus:
             raise NoRoomError(
                 f"The workers need {needed} GPUs ({workers} x {self.engine.ranks} ranks), and this "
                 f"machine has {self.local_gpus}. Ask for fewer workers or ranks."

@@ -3,6 +3,18 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from instep_core.settings import (
+    MODEL,
+    WORKER,
+    Fraction,
+    Integer,
+    ListOf,
+    OneOf,
+    Size,
+    Text,
+    setting,
+)
+
 DType = Literal["auto", "float32", "float16", "bfloat16"]
 Quantization = Literal["q8_0"]
 Device = Literal["auto", "cpu", "cuda"]
@@ -13,48 +25,143 @@ MAX_DRAFT_TOKENS = 16
 MAX_THREADS = 1024
 MAX_RANKS = 64
 MAX_STEP_TOKENS = 32768
+DEFAULT_MAX_RUNNING = 256
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EngineConfig:
+    """The settings of one worker."""
+
     model: str
     """A hub name or a local path."""
-    revision: str | None = None
-    dtype: DType = "auto"
-    """Precision of the weights; `auto` keeps the checkpoint's. The cache is float32 with
-    `float32`, and float16 otherwise."""
-    quantize: Quantization | None = None
-    threads: int | None = None
-    """None takes this worker's share of the cores."""
-    cache_tokens: int | None = None
-    """None sizes the cache from this worker's share of free memory."""
-    max_context: int | None = None
-    """None takes the model's own. The context is never longer than the cache."""
-    snapshot_memory: int | None = None
-    """Bytes for saved recurrent state. None takes a quarter of the cache's memory."""
-    mmproj: str | None = None
-    """The vision projector of a GGUF model."""
-    encoder_cache_memory: int = 256 * 2**20
-    """Bytes for the embeddings of images seen before."""
-    draft: str | None = None
-    """`ngram`, `mtp`, or the hub name or path of a drafter."""
-    draft_tokens: int | None = None
-    """A fixed depth, up to MAX_DRAFT_TOKENS. None adapts it to acceptance and load."""
-    draft_layers: tuple[int, ...] | None = None
-    """The target layers whose inputs an Eagle3 head reads, in place of those that it names."""
-    device: Device = "auto"
-    gpu_memory_fraction: float = 0.9
-    """How much of the card the weights, a step and the cache may take together."""
-    numerics: Numerics = "exact"
-    attention: Attention = "auto"
-    tensor_parallel: int = 1
-    pipeline_parallel: int = 1
+    revision: str | None = setting(
+        MODEL,
+        Text("REV"),
+        None,
+        "A branch, tag or commit on the hub. It also covers an `--mmproj` in the same repository.",
+        unset="`main`",
+    )
+    dtype: DType = setting(
+        MODEL,
+        OneOf(DType),
+        "auto",
+        "Precision of the weights; `auto` keeps the checkpoint's. "
+        "The KV cache is float32 with `float32`, and float16 otherwise.",
+    )
+    quantize: Quantization | None = setting(
+        MODEL, OneOf(Quantization), None, "Quantises the weights to 8 bits as they load."
+    )
+    threads: int | None = setting(
+        WORKER,
+        Integer(1, MAX_THREADS),
+        None,
+        "Threads for each worker, or for each of its ranks.",
+        unset="a share of the cores",
+    )
+    cache_tokens: int | None = setting(
+        WORKER, Integer(2), None, "Tokens in each worker's KV cache.", unset="from free memory"
+    )
+    max_context: int | None = setting(
+        MODEL,
+        Integer(2),
+        None,
+        "The most tokens in a prompt and its answer. Never more than the KV cache holds.",
+        unset="the model's",
+        aliases=("max_model_len",),
+    )
+    snapshot_memory: int | None = setting(
+        WORKER,
+        Size(),
+        None,
+        "Each worker's memory for saved recurrent state.",
+        unset="a quarter of the cache's",
+    )
+    mmproj: str | None = setting(
+        MODEL,
+        Text("SOURCE", path=True),
+        None,
+        "A GGUF model's vision projector: a file, or `owner/repo:F16`.",
+    )
+    encoder_cache_memory: int = setting(
+        WORKER, Size(), 256 * 2**20, "Each worker's memory for the embeddings of recent images."
+    )
+    draft: str | None = setting(
+        MODEL,
+        Text("SOURCE", path=True),
+        None,
+        "A drafter for [speculative decoding](speculation.md): "
+        "`ngram`, `mtp`, a hub name, a folder or a GGUF file.",
+    )
+    draft_tokens: int | None = setting(
+        MODEL,
+        Integer(1, MAX_DRAFT_TOKENS),
+        None,
+        "A fixed number of tokens to draft in each step.",
+        unset="adapts",
+        needs="draft",
+    )
+    draft_layers: tuple[int, ...] | None = setting(
+        MODEL,
+        ListOf(int, "N,..."),
+        None,
+        "The layers whose inputs an Eagle3 head reads.",
+        unset="the head's",
+        needs="draft",
+    )
+    device: Device = setting(
+        WORKER,
+        OneOf(Device),
+        "auto",
+        "`auto` takes [GPUs](gpu.md) where there are any. Each rank needs a GPU of its own.",
+    )
+    gpu_memory_fraction: float = setting(
+        WORKER,
+        Fraction(),
+        0.9,
+        "How much of a GPU's memory may be in use, by this process and others together.",
+        aliases=("gpu_memory_utilization",),
+    )
+    numerics: Numerics = setting(
+        WORKER,
+        OneOf(Numerics),
+        "exact",
+        "On a GPU, `fast` gives up [the same bits](exactness.md) for speed.",
+    )
+    attention: Attention = setting(
+        WORKER, OneOf(Attention), "auto", "The attention kernels on a GPU."
+    )
+    tensor_parallel: int = setting(
+        WORKER,
+        Integer(1, MAX_RANKS),
+        1,
+        "[Ranks](parallel.md) that shard each layer.",
+        aliases=("tensor_parallel_size",),
+    )
+    pipeline_parallel: int = setting(
+        WORKER,
+        Integer(1, MAX_RANKS),
+        1,
+        "Stages that split the layers. A worker has this many times `--tensor-parallel` ranks.",
+        aliases=("pipeline_parallel_size",),
+    )
     host_workers: int = 1
     """How many workers share this machine's cores and memory."""
-    step_tokens: int | None = None
-    """The most tokens in one step: more prefill faster, fewer keep running streams smoother."""
-    max_running: int = 256
-    """The most sequences that hold cache pages at once."""
+    step_tokens: int | None = setting(
+        WORKER,
+        Integer(1, MAX_STEP_TOKENS),
+        None,
+        "The most tokens in one step. More prefill faster and take more memory; "
+        "fewer keep running streams smoother. No answer depends on it.",
+        unset="256 on a CPU, 2048 on a GPU",
+    )
+    max_running: int = setting(
+        WORKER,
+        Integer(1, MAX_STEP_TOKENS),
+        DEFAULT_MAX_RUNNING,
+        "The most sequences in a worker's batch; the rest wait. Fewer run if `--step-tokens`, "
+        "the KV cache or the memory for recurrent state is short. No answer depends on it.",
+        aliases=("max_num_seqs",),
+    )
 
     @property
     def largest_step(self) -> int:

@@ -80,7 +80,7 @@
 {{- end }}
 {{- end }}
 
-{{- $free := regexFindAll "--[a-z-]+" (.Files.Get "extra-flags.txt") -1 }}
+{{- $free := regexFindAll "--[a-z0-9-]+" (.Files.Get "extra-flags.txt") -1 }}
 {{- range .Values.extraArgs }}
 {{- $flag := splitList "=" (toString .) | first }}
 {{- if not (has $flag $free) }}

@@ -9,28 +9,28 @@ from typing import Annotated
 import typer
 
 from instep import __version__
-from instep._cli.administer import drain, scale
+from instep._cli.batch.run import run
 from instep._cli.bench import bench
-from instep._cli.chat import chat
 from instep._cli.check import check
-from instep._cli.node import node
-from instep._cli.repeats import RefuseRepeats
-from instep._cli.run import run
-from instep._cli.serve import serve
-from instep._cli.status import status
+from instep._cli.client.admin import drain, scale
+from instep._cli.client.chat import chat
+from instep._cli.client.status import status
+from instep._cli.client.top import top
+from instep._cli.command import InstepCommand
+from instep._cli.server.node import node
+from instep._cli.server.serve import serve
 from instep._cli.terminal import print_error
-from instep._cli.top import top
 from instep._cli.train import train_drafter
 from instep_core.errors import InstepError
 from instep_core.runtime.json_output import json_line
 
 USAGE_ERROR = 2
-# The commands that have a log, and what it calls their process.
+# The subcommands that write a log, each with the name of its process in that log.
 _PROCESSES = {"serve": "supervisor", "node": "node"}
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 for _command in (serve, run, chat, status, drain, scale, node, top, check, bench, train_drafter):
-    app.command(cls=RefuseRepeats)(_command)
+    app.command(cls=InstepCommand)(_command)
 
 
 @app.callback(invoke_without_command=True)
@@ -71,7 +71,7 @@ def _report(error: str) -> None:
 
 
 def _logs_json() -> bool:
-    """Reads the command line again, passing over its mistakes: the error may be one of them."""
+    """Whether --log-format is json. Parses leniently, since the error may be a bad flag."""
     if len(sys.argv) < 2 or (name := sys.argv[1]) not in _PROCESSES:
         return False
     command = typer.main.get_group(app).commands[name]
@@ -82,7 +82,7 @@ def _logs_json() -> bool:
 
 
 def _variable_note(error: typer.TyperException) -> str:
-    """A bad value may come from a variable that was set long ago."""
+    """Names the variable, since a bad value may have come from it and not from a flag."""
     name = error.param.envvar if isinstance(error, typer.BadParameter) and error.param else None
     if isinstance(name, str) and name in os.environ:
         return f" ({name} is {os.environ[name]!r})"

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from instep._cli.connection import ApiKey, TlsCa, trust
+from instep._cli.client.connection import ApiKey, TlsCa, tls_verify
 from instep._cli.flags import not_blank, words
 from instep._cli.terminal import printable
 from instep_core.errors import InstepError
@@ -29,8 +29,8 @@ MAX_REQUESTS = 1_000_000
 MAX_TOKENS = 1_000_000
 MAX_LINE_BYTES = 8 * 2**20
 
-_USUAL_CONCURRENCY = "8"
-_USUAL_TOKENS = 128
+_DEFAULT_CONCURRENCY = "8"
+_DEFAULT_TOKENS = 128
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _STDOUT = Path("-")
 
@@ -67,7 +67,7 @@ def bench(
     ] = None,
     output_tokens: Annotated[
         int, typer.Option(metavar="N", min=1, max=MAX_TOKENS, help="The most in an answer.")
-    ] = _USUAL_TOKENS,
+    ] = _DEFAULT_TOKENS,
     timeout: Annotated[
         int, typer.Option(metavar="SECONDS", min=1, max=86_400, help="For one whole request.")
     ] = 600,
@@ -94,7 +94,7 @@ def bench(
     if plot:
         _check_plot(plot)
     _check_outputs(prompts, {"--json": None if json_file == _STDOUT else json_file, "--plot": plot})
-    trusted = trust(tls_ca)
+    trusted = tls_verify(tls_ca)
     tls = None if isinstance(trusted, bool) else trusted
     session = Session(
         endpoint=Endpoint(url, key=api_key, tls=tls, timeout=timeout),
@@ -102,7 +102,7 @@ def bench(
         levels=levels,
         requests=requests,
         prompts=_read_prompts(prompts) if prompts else (),
-        prompt_tokens=prompt_tokens or _USUAL_TOKENS,
+        prompt_tokens=prompt_tokens or _DEFAULT_TOKENS,
         output_tokens=output_tokens,
     )
     text = sys.stderr if json_file == _STDOUT else sys.stdout
@@ -129,7 +129,7 @@ def _levels(concurrency: list[str] | None, rate: list[str] | None) -> list["Leve
     from instep._bench.load import Level
 
     if rate is None:
-        counts = _USUAL_CONCURRENCY if concurrency is None else ",".join(concurrency)
+        counts = _DEFAULT_CONCURRENCY if concurrency is None else ",".join(concurrency)
         return [Level(concurrency=int(n)) for n in _numbers("--concurrency", counts, int)]
     if concurrency is not None:
         raise typer.BadParameter("give --concurrency or --rate, not both.")
@@ -153,7 +153,7 @@ def _read_prompts(path: Path) -> list["Messages"]:
     from instep._cli.prompt_file import read_chats
 
     def plain(messages: Sequence["Message"]) -> "Messages":
-        # JSON can spell half of a character, which no request can carry.
+        # Encoding raises for a lone surrogate, which JSON can hold but a request cannot.
         return [
             {"role": m.role.encode().decode(), "content": m.text.encode().decode()}
             for m in messages
@@ -175,7 +175,7 @@ def _check_plot(path: Path) -> None:
 
 
 def _check_outputs(prompts: Path | None, outputs: dict[str, Path | None]) -> None:
-    """Before the run, whose figures a mistake would lose."""
+    """Tries each output before the run, so that a bad path cannot lose its results."""
     taken = {prompts.resolve(): "--prompts"} if prompts else {}
     for flag, path in outputs.items():
         if path is None:
@@ -195,8 +195,8 @@ def _allow_many_sockets() -> None:
     import resource
 
     with contextlib.suppress(ValueError, OSError):
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _title(session: "Session") -> str:

@@ -1,4 +1,4 @@
-"""Declares flags, and reads the values that are more than a plain number or text."""
+"""Turns declared settings into flags and `INSTEP_` variables, and parses their values."""
 
 import functools
 import inspect
@@ -7,94 +7,137 @@ import math
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import is_dataclass
 from decimal import Decimal
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
-MAX_PORT = 65535
+from instep._settings import settings_for
+from instep_core.settings import (
+    Fraction,
+    Integer,
+    IpAddress,
+    Kind,
+    ListOf,
+    OneOf,
+    Repeated,
+    Seconds,
+    Setting,
+    Size,
+    Text,
+)
+
+Subcommand = Callable[..., None]
 
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", re.ASCII | re.IGNORECASE)
+_MARKDOWN_LINK = re.compile(r"\[([^]]*)]\([^)]*\)")
 
 
-def option(
-    name: str, help: str, metavar: str | None = None, **checks: float | Callable[..., Any]
-) -> Any:
-    """A flag, and the environment variable of the same name."""
-    variable = "INSTEP_" + name.upper().replace("-", "_")
-    settings: dict[str, Any] = {"envvar": variable, "help": help, "metavar": metavar, **checks}
-    return typer.Option(f"--{name}", show_envvar=False, **settings)
+def with_settings(command: Subcommand) -> Subcommand:
+    """Gives a subcommand a flag for each setting that is declared for it.
 
-
-def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """A parameter whose type is a dataclass becomes a flag for each field, in a panel of help."""
-    flat, groups = [], {}
-    for parameter in inspect.signature(command).parameters.values():
-        members = [parameter]
-        if isinstance(group := parameter.annotation, type) and is_dataclass(group):
-            members = list(inspect.signature(group).parameters.values())
-            groups[parameter.name] = group, [member.name for member in members]
-            for member in members:
-                member.annotation.__metadata__[0].rich_help_panel = group.__doc__
-        flat += members
+    Its `**given` receives those that a flag or a variable set, parsed. The defaults of the rest
+    are left to the config classes.
+    """
+    settings = settings_for(command.__name__)
+    *own, _ = inspect.signature(command).parameters.values()
+    context = inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)
+    parameters = [*own, context, *map(_parameter, settings)]
 
     @functools.wraps(command)
-    def run(**values: Any) -> None:
-        built = {
-            name: group(**{member: values.pop(member) for member in members})
-            for name, (group, members) in groups.items()
-        }
-        command(**values, **built)
+    def run(context: typer.Context, **values: Any) -> None:
+        for setting in settings:
+            value = values.pop(setting.name)
+            if _source(context, setting.name) != "DEFAULT":
+                values[setting.name] = _parse(setting.kind, value)
+        command(**values)
 
-    run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
 
 
-def text_option(name: str, help: str, metavar: str) -> Any:
-    return option(name, help, metavar, callback=not_blank)
+def default_text(setting: Setting) -> str | None:
+    """The default as a user would write it, or in words."""
+    if setting.unset or setting.default in (None, ()):
+        return setting.unset
+    if isinstance(setting.kind, Size) and setting.default % 2**20 == 0:
+        return f"{setting.default // 2**20}MiB"
+    return str(setting.default).removesuffix(".0")
 
 
-def list_option(name: str, help: str, metavar: str, *, secret: bool = False) -> Any:
-    """A flag that may be repeated. Its variable holds one value, which may have spaces."""
+def _parameter(setting: Setting) -> inspect.Parameter:
+    kind = setting.kind
+    bounds: dict[str, Any] = {}
+    annotation: Any = str
+    match kind:
+        case Integer():
+            annotation, bounds = int, {"min": kind.min, "max": kind.max}
+        case Seconds():
+            annotation, bounds = float, {"min": kind.min}
+        case Fraction():
+            annotation = float
+        case OneOf():
+            annotation = kind.literal
+        case ListOf() | Repeated():
+            annotation = list[str]
 
-    def read(context: typer.Context, flag: typer.CallbackParam, values: Any) -> Any:
-        source = context.get_parameter_source(flag.name or "")
-        if source and source.name == "ENVIRONMENT":
-            values = [os.environ[str(flag.envvar)]]
-        # A refusal here would quote the variable.
-        for value in () if secret else values or ():
-            not_blank(value)
-        return values
+    def check(context: typer.Context, value: Any) -> Any:
+        if isinstance(kind, Repeated) and _source(context, setting.name) == "ENVIRONMENT":
+            value = [os.environ[str(setting.variable)]]  # The parser split it at spaces.
+        if value is not None:
+            _parse(kind, value)  # Now, so that the error names the flag.
+        return value
 
-    return option(name, help, metavar, callback=read)
-
-
-def seconds_option(name: str, help: str, least: float) -> Any:
-    return option(name, help, "SECONDS", min=least, callback=finite)
-
-
-def size_option(name: str, help: str) -> Any:
-    return option(name, help, "SIZE", callback=valid_size)
-
-
-def port_option(name: str, help: str, least: int = 0) -> Any:
-    return option(name, help, "PORT", min=least, max=MAX_PORT)
-
-
-def ip_address(text: str | None) -> str | None:
-    try:
-        if text is None or not ipaddress.ip_address(text).is_unspecified:
-            return text
-    except ValueError:
-        pass
-    raise typer.BadParameter(f"{text!r} is not one IP address of this machine.")
+    sentences = [setting.help, *(f"Also spelt {alias}." for alias in setting.flags[1:])]
+    if default := default_text(setting):
+        sentences.append(f"Default: {default}.")
+    option = typer.Option(
+        *setting.flags,
+        envvar=setting.variable,
+        show_envvar=False,
+        metavar=kind.metavar,
+        help=_plain(" ".join(sentences)),
+        show_default=False,
+        rich_help_panel=setting.group.title,
+        callback=check,
+        **bounds,
+    )
+    return inspect.Parameter(
+        setting.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=None,
+        annotation=Annotated[annotation | None, option],
+    )
 
 
-def fraction(value: float) -> float:
-    if not 0 < value <= 1:
-        raise typer.BadParameter(f"{value} is not above 0 and at most 1.")
+def _source(context: typer.Context, name: str) -> str:
+    source = context.get_parameter_source(name)
+    return source.name if source else "DEFAULT"
+
+
+def _plain(markdown: str) -> str:
+    return _MARKDOWN_LINK.sub(r"\1", markdown).replace("`", "")
+
+
+def _parse(kind: Kind, value: Any) -> Any:
+    """The value as the config holds it. The parser has checked numbers' ranges and choices."""
+    match kind:
+        case Seconds() if not math.isfinite(value):
+            raise typer.BadParameter(f"{value} is not a number of seconds.")
+        case Fraction() if not 0 < value <= 1:
+            raise typer.BadParameter(f"{value} is not above 0 and at most 1.")
+        case Size():
+            return _size(value)
+        case Text():
+            return (value or None) if kind.empty_means_unset else not_blank(value)
+        case IpAddress():
+            return _ip_address(value)
+        case ListOf():
+            return _integers(value) if kind.item is int else words(value)
+        case Repeated():
+            # A secret is checked later, since an error here would quote its variable.
+            return tuple(value if kind.secret else map(not_blank, value))
     return value
 
 
@@ -104,13 +147,22 @@ def not_blank(value: str | None) -> str | None:
     return value
 
 
-def finite(value: float) -> float:
-    if not math.isfinite(value):
-        raise typer.BadParameter(f"{value} is not a number of seconds.")
-    return value
+def words(values: str | Sequence[str] | None) -> tuple[str, ...]:
+    """The items of a list, separated by commas or spaces, from each value of a repeated flag."""
+    text = values if isinstance(values, str) else " ".join(values or ())
+    return tuple(text.replace(",", " ").split())
 
 
-def size(text: str) -> int:
+def _integers(values: Sequence[str]) -> tuple[int, ...]:
+    for text in values:
+        if not (words(text) and all(map(str.isdecimal, words(text)))):
+            raise typer.BadParameter(
+                f"{text!r} is not a list of numbers; expected one such as 2,16,29."
+            )
+    return tuple(map(int, words(values)))
+
+
+def _size(text: str) -> int:
     """In bytes. As in Kubernetes, 1M is a million and 1Mi is 2**20."""
     found = _SIZE.fullmatch(text.strip())
     if not found:
@@ -120,22 +172,21 @@ def size(text: str) -> int:
     return int(Decimal(number) * (1024 if binary else 1000) ** power)
 
 
-def valid_size(text: str | None) -> str | None:
-    if text is not None:
-        size(text)
-    return text
+def _ip_address(text: str) -> str:
+    try:
+        if not ipaddress.ip_address(text).is_unspecified:
+            return text
+    except ValueError:
+        pass
+    raise typer.BadParameter(f"{text!r} is not one IP address of this machine.")
 
 
-def words(values: str | Sequence[str] | None) -> tuple[str, ...]:
-    """Separated by commas or spaces, in one value or in each of a repeated flag."""
-    text = values if isinstance(values, str) else " ".join(values or ())
-    return tuple(text.replace(",", " ").split())
-
-
-def layer_numbers(values: list[str] | None) -> list[str] | None:
-    for text in values or ():
-        if not (words(text) and all(map(str.isdecimal, words(text)))):
-            raise typer.BadParameter(
-                f"{text!r} is not a list of layers; expected one such as 2,16,29."
-            )
-    return values
+ModelArgument = Annotated[
+    str,
+    typer.Argument(
+        envvar="INSTEP_MODEL",
+        metavar="MODEL",
+        help="A Hugging Face name, a folder of safetensors, a GGUF file or owner/repo:Q4_K_M.",
+        callback=not_blank,
+    ),
+]

@@ -17,26 +17,26 @@ MAX_PROMPT_TOKENS = 2048
 _LISTED_PROBLEMS = 5
 _JSON_OBJECT = re.compile(r'\{\s*["}]')
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_UTF8_MARK = b"\xef\xbb\xbf"
+_UTF8_BOM = b"\xef\xbb\xbf"
 
 Render = Callable[[Sequence[Message]], tuple[int, ...]]
 T = TypeVar("T")
 
 
 def read_prompts(path: Path, render: Render, max_tokens: int) -> list[tuple[int, ...]]:
-    """Each line's tokens."""
-    most = min(max_tokens, MAX_PROMPT_TOKENS)
+    """The tokens of each prompt, rendered by the chat template."""
+    limit = min(max_tokens, MAX_PROMPT_TOKENS)
 
     def tokens_of(messages: Sequence[Message]) -> tuple[int, ...]:
-        if len(tokens := render(messages)) > most:
-            raise ValueError(f"it has {len(tokens):,} tokens; expected at most {most:,}")
+        if len(tokens := render(messages)) > limit:
+            raise ValueError(f"it has {len(tokens):,} tokens; expected at most {limit:,}")
         return tokens
 
     return read_chats(path, tokens_of, MAX_LINE_BYTES)
 
 
 def read_chats(path: Path, convert: Callable[[Sequence[Message]], T], line_bytes: int) -> list[T]:
-    """A file with bad lines is refused, and the first of them are named."""
+    """Each chat, after `convert`. A file with bad lines is refused, naming the first few."""
     prompts, problems = [], []
     only_json = path.suffix.lower() in _JSON_SUFFIXES
     for place, entry in _entries(_content(path)):
@@ -72,7 +72,7 @@ def _content(path: Path) -> bytes:
 
 
 def _entries(content: bytes) -> Iterator[tuple[str, bytes]]:
-    """Each prompt as one line, after its place in the file."""
+    """Where each prompt is in the file, for errors, and the prompt as one line."""
     if (items := _as_list(content)) is not None:
         for number, item in enumerate(items, 1):
             record = item if isinstance(item, dict) else {"prompt": item}
@@ -81,7 +81,7 @@ def _entries(content: bytes) -> Iterator[tuple[str, bytes]]:
         return
     for number, line in enumerate(content.splitlines(), 1):
         # Files that were joined have a byte order mark in the middle too.
-        if line := line.removeprefix(_UTF8_MARK).strip():
+        if line := line.removeprefix(_UTF8_BOM).strip():
             yield f"Line {number}", line
 
 
@@ -94,9 +94,9 @@ def _as_list(content: bytes) -> list[object] | None:
         return None
 
 
-def _messages(line: bytes, most_bytes: int, only_json: bool) -> list[Message]:
-    if len(line) > most_bytes:
-        raise ValueError(f"it has {len(line):,} bytes; expected at most {most_bytes:,}")
+def _messages(line: bytes, max_bytes: int, only_json: bool) -> list[Message]:
+    if len(line) > max_bytes:
+        raise ValueError(f"it has {len(line):,} bytes; expected at most {max_bytes:,}")
     try:
         text = line.decode()
     except UnicodeDecodeError:
@@ -118,7 +118,7 @@ def _from_json(text: str) -> list[Message]:
     match record["body"] if isinstance(record.get("body"), dict) else record:
         case {"messages": [_, *_] as listed}:
             messages = [_message(message) for message in listed]
-            # Data sets hold an answer too, but it is this model's that is wanted.
+            # A data set's own answer is dropped, since this model is to give its own.
             while messages and messages[-1].role == "assistant":
                 messages.pop()
             if messages:

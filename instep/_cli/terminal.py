@@ -1,10 +1,10 @@
-"""Shows text from a model, a server or a file without letting it drive the terminal."""
+"""Shows text from a model, a server or a file with its terminal control codes escaped."""
 
 import sys
 
 _C0, _DELETE_AND_C1 = range(0x20), range(0x7F, 0xA0)
 _VISIBLE = {code: f"\\x{code:02x}" for code in (*_C0, *_DELETE_AND_C1) if chr(code) not in "\n\t"}
-# Alone it would overwrite the line, and before a line feed it adds nothing.
+# A carriage return is dropped: alone it overwrites the line, and before "\n" it adds nothing.
 _VISIBLE[ord("\r")] = ""
 
 

@@ -14,7 +14,7 @@ from instep_core.config import MAX_THREADS, EngineConfig, Quantization
 
 INTERRUPTED = 130
 
-# One token to draft from, and one to draft.
+# The context must leave room for one token to draft from, and one to draft.
 _SHORTEST_ANSWER = 2
 
 

@@ -13,7 +13,7 @@ _HEARTBEAT_SECONDS = 1.0
 
 
 class LocalLink:
-    """A `WorkerLink` that owns its worker."""
+    """A `WorkerLink` to a worker in this process. Closing it closes the worker."""
 
     def __init__(self, worker: Worker) -> None:
         self.info = worker.info
@@ -22,7 +22,7 @@ class LocalLink:
         self._reader = Reader(lambda: worker.receive(link, _HEARTBEAT_SECONDS), "instep-link")
 
     def send(self, commands: Sequence[Command]) -> None:
-        with contextlib.suppress(LinkClosedError):  # `receive` says so too.
+        with contextlib.suppress(LinkClosedError):  # `receive` reports the closed link.
             self._worker.send(self._link, commands)
 
     def disconnect(self) -> None:

@@ -6,7 +6,8 @@ from typing import Unpack
 
 from instep._api.blocking import BlockingCalls
 from instep._api.loop import Loop
-from instep._local.settings import Settings, read_settings
+from instep._local.config import read_settings
+from instep._local.settings import Settings
 
 
 class LLM(BlockingCalls):
@@ -17,7 +18,7 @@ class LLM(BlockingCalls):
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Unpack[Settings]) -> None:
-        # Checked first, since the import takes seconds.
+        # Settings are checked first, since importing torch takes seconds.
         configs = read_settings(model, settings)
         from instep._local.transport import LocalTransport, start_router
 

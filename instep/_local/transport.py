@@ -9,12 +9,11 @@ from typing import Any
 from google.protobuf.message import Message
 
 from instep._api.loop import Loop
-from instep._api.transport import method_of, respelled
+from instep._api.transport import method_of
 from instep._local.link import LocalLink
 from instep_core.checkpoint.draft_files import resolve_draft
 from instep_core.checkpoint.model_files import resolve_model
 from instep_core.config import EngineConfig
-from instep_core.errors import InvalidRequestError
 from instep_router.config import RouterConfig
 from instep_router.contexts.service import open_contexts
 from instep_router.frontends.grpc.contexts import ContextService
@@ -69,18 +68,12 @@ class LocalTransport:
             yield
 
     async def call(self, request: Message) -> Any:
-        try:
-            return await self._handle(request)
-        except InvalidRequestError as error:
-            raise respelled(error) from None
+        return await self._handle(request)
 
     async def stream(self, request: Message) -> AsyncGenerator[Any, None]:
-        try:
-            async with contextlib.aclosing(self._handle(request)) as responses:
-                async for response in responses:
-                    yield response
-        except InvalidRequestError as error:
-            raise respelled(error) from None
+        async with contextlib.aclosing(self._handle(request)) as responses:
+            async for response in responses:
+                yield response
 
     def _handle(self, request: Message) -> Any:
         method = method_of(request)

@@ -3,6 +3,22 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from instep_core.settings import (
+    CLUSTER,
+    CONTEXTS,
+    FRONTENDS,
+    MAX_PORT,
+    MODEL,
+    PROMPTS,
+    Integer,
+    ListOf,
+    OneOf,
+    Repeated,
+    Seconds,
+    Size,
+    Text,
+    setting,
+)
 from instep_router.access.config import Access
 
 Routing = Literal["cache-aware", "round-robin"]
@@ -31,39 +47,80 @@ MAX_JSON_CONTAINERS = 65536
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RouterConfig:
+    """The settings of one router."""
+
     model: str
     """A hub name or a local path."""
     revision: str | None = None
     mmproj: str | None = None
     """The vision projector of a GGUF model."""
-    served_model_name: str | None = None
+    served_model_name: str | None = setting(
+        MODEL,
+        Repeated("NAME"),
+        None,
+        "The model's name in the API. Repeat it for more names: "
+        "`/v1/models` lists all, and replies carry the first.",
+        unset="`MODEL`",
+    )
     model_aliases: tuple[str, ...] = ()
-    """Further names that a request may ask for."""
-    chat_template: str | None = None
-    """The path of a Jinja file that replaces the model's template."""
-    host: str = "127.0.0.1"
-    http_port: int = 8000
-    """Zero picks a free port, as it does for `grpc_port`."""
-    grpc_port: int = 50051
+    """The names after the first that were given as `served_model_name`."""
+    chat_template: str | None = setting(
+        PROMPTS, Text("FILE", path=True), None, "A Jinja chat template.", unset="the model's"
+    )
+    host: str = setting(FRONTENDS, Text("HOST"), "127.0.0.1", "Where HTTP and gRPC listen.")
+    http_port: int = setting(
+        FRONTENDS,
+        Integer(0, MAX_PORT, "PORT"),
+        8000,
+        "0 picks a free port, which the ready line shows.",
+        aliases=("port",),
+    )
+    grpc_port: int = setting(
+        FRONTENDS,
+        Integer(0, MAX_PORT, "PORT"),
+        50051,
+        "0 picks a free port, which the ready line shows.",
+    )
     max_body_bytes: int = 32 * 1024 * 1024
     """The largest HTTP body, gRPC message or fetched image."""
-    image_hosts: tuple[str, ...] = ()
-    """Where images may be fetched from, each as `host` or `host:port`."""
+    image_hosts: tuple[str, ...] = setting(
+        PROMPTS,
+        ListOf(str, "HOST,..."),
+        (),
+        "Where [images](images.md) may be fetched from, each as `host` or `host:port`.",
+    )
     image_timeout: float = 10.0
     """Seconds for fetching one image, redirects included."""
     prepared_image_bytes: int = 128 * 1024 * 1024
     """For the resized pixels of recent images, so that a later turn need not decode them."""
     max_queued_image_bytes: int = 1024 * 1024 * 1024
     """The resized pixels of all admitted requests, and again of those still being read."""
-    max_jobs_per_worker: int = 512
-    """Admitted choices, running or waiting, for each worker."""
+    max_jobs_per_worker: int = setting(
+        FRONTENDS,
+        Integer(1),
+        512,
+        "Choices, running or waiting, that a router admits for each worker. "
+        "Past it a caller gets 429.",
+        name="max_queued_requests",
+    )
     max_queued_caches: float = 8.0
     """Admitted tokens, as a multiple of what the workers' caches hold."""
-    routing: Routing = "cache-aware"
-    stall_timeout: float = 30.0
-    """Seconds that a worker may be silent, or finish no step, before its requests move."""
-    client_timeout: float = 60.0
-    """Seconds that a caller may stall an upload, or leave its answer unread."""
+    routing: Routing = setting(
+        CLUSTER, OneOf(Routing), "cache-aware", "How a request's worker is chosen."
+    )
+    stall_timeout: float = setting(
+        CLUSTER,
+        Seconds(1),
+        30.0,
+        "A worker that is silent, or computes nothing, for this long is replaced. "
+        "A step may take longer.",
+    )
+    client_timeout: float = setting(
+        FRONTENDS,
+        Seconds(1),
+        60.0,
+        "How long a caller may stall an upload, or leave its answer unread.",
+    )
     access: Access = field(default_factory=Access)
     command_timeout: float = 120.0
     """Seconds that a worker may take to empty its cache, or to say what is in it."""
@@ -72,15 +129,32 @@ class RouterConfig:
 
     It waits up to five times as long while a worker is starting.
     """
-    context_store: str | None = field(default=None, repr=False)
-    """A Redis URL, which may hold a password. None keeps contexts in this process."""
-    max_contexts: int = 1024
-    context_memory: int = 512 * 2**20
-    """Bytes for all contexts, when they are kept in this process."""
-    context_idle_timeout: float = 3600.0
-    """Seconds after its last use at which a context expires."""
-    infill_window: int | None = None
-    """The most tokens in an infill prompt. None takes what the model's context allows."""
+    context_store: str | None = setting(
+        CLUSTER,
+        Text("URL"),
+        None,
+        "A `redis://` URL to keep [contexts](contexts.md) at. Redis must not evict. "
+        "If it holds a password, use `INSTEP_CONTEXT_STORE`, since `ps` shows flags.",
+        unset="in Ray's head",
+        in_chart=False,
+        repr=False,
+    )
+    max_contexts: int = setting(
+        CONTEXTS, Integer(1), 1024, "The most [contexts](contexts.md) at once."
+    )
+    context_memory: int = setting(
+        CONTEXTS, Size(), 512 * 2**20, "Memory for the tokens and images of all contexts."
+    )
+    context_idle_timeout: float = setting(
+        CONTEXTS, Seconds(1), 3600.0, "How long an unused context is kept."
+    )
+    infill_window: int | None = setting(
+        PROMPTS,
+        Integer(64),
+        None,
+        "The most tokens in an [infill](infill.md) prompt.",
+        unset="the context",
+    )
 
     @property
     def model_name(self) -> str:

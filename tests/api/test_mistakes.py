@@ -1,16 +1,12 @@
 """A mistake gets the same typed error in process and over gRPC."""
 
 import asyncio
-import inspect
 import socket
 from pathlib import Path
 
 import pytest
 
 import instep
-from instep._cli.serve import serve as serve_command
-from instep._cli.serve_flags import FrontFlags, ModelFlags, WorkerFlags
-from instep._local.settings import Settings
 from instep_proto.v1 import generation_pb2
 from tests.support.fake_worker import FakeWorker, serve, wait_until
 
@@ -103,17 +99,6 @@ def test_every_option_of_the_protocol_is_offered():
     assert {field.name for field in fields} - {"structure"} == set(instep.Options.__annotations__)
 
 
-def test_every_engine_flag_is_a_setting():
-    flags = inspect.signature(serve_command).parameters
-    assert set(Settings.__annotations__) <= set(flags)
-    groups = (ModelFlags, WorkerFlags, FrontFlags)
-    of_the_engine = {name for group in groups for name in group.__annotations__}
-    assert of_the_engine - set(Settings.__annotations__) == {
-        *("host", "http_port", "grpc_port", "client_timeout", "max_queued_requests"),
-        "context_store",
-    }
-
-
 @pytest.mark.parametrize(
     ("settings", "kind", "words"),
     [
@@ -125,6 +110,8 @@ def test_every_engine_flag_is_a_setting():
         ({"device": "tpu"}, instep.ConfigError, "expected one of auto, cpu, cuda"),
         ({"gpu_memory_fraction": 90}, instep.ConfigError, "is 90; expected a number above 0"),
         ({"tensor_parallel": 0}, instep.ConfigError, "tensor_parallel is 0"),
+        ({"max_num_seqs": 0}, instep.ConfigError, "max_num_seqs is 0"),
+        ({"max_context": 8, "max_model_len": 8}, instep.ConfigError, "the same setting"),
         ({"draft_tokens": 3}, instep.ConfigError, "Set draft too"),
         ({"image_hosts": "example.com"}, instep.ConfigError, "a list"),
         ({"chat_template": "missing.jinja"}, instep.ConfigError, "missing.jinja"),

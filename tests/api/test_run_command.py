@@ -1,6 +1,5 @@
 """`instep run`."""
 
-import inspect
 import io
 import json
 import math
@@ -11,12 +10,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import typer
 
-from instep._cli import batch_answers, main
-from instep._cli.batch_file import CHAT, COMPLETION, read_lines
-from instep._cli.run import run as run_command
+from instep._cli import app, main
+from instep._cli.batch import batch_answers
+from instep._cli.batch.batch_file import CHAT, COMPLETION, read_lines
 from instep._local.settings import Settings
 from instep_core.errors import InstepError
+from instep_core.settings import flag_of
 from tests.support.server import INSTEP, environment, eventually
 
 EXAMPLE = Path(__file__).parents[2] / "examples/requests.jsonl"
@@ -125,7 +126,10 @@ def test_the_input_is_never_overwritten(run, tmp_path, link):
 
 
 def test_it_takes_every_setting_but_those_of_contexts():
-    left = set(Settings.__annotations__) - set(inspect.signature(run_command).parameters)
+    flags = {
+        flag for each in typer.main.get_command(app).commands["run"].params for flag in each.opts
+    }
+    left = {name for name in Settings.__annotations__ if flag_of(name) not in flags}
     assert left == {"max_contexts", "context_memory", "context_idle_timeout"}
 
 

@@ -26,7 +26,7 @@ def run(monkeypatch, capsys):
         return ended.value.code or 0, *map(parsed, capsys.readouterr())
 
     monkeypatch.setattr("signal.signal", lambda *_: None)
-    monkeypatch.setattr(sys.modules["instep._cli.node"], "set_up_logging", lambda *_: None)
+    monkeypatch.setattr("instep._cli.server.process.set_up_logging", lambda *_: None)
     return run
 
 

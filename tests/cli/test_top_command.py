@@ -13,8 +13,8 @@ from rich.console import Console
 from typer.testing import CliRunner
 
 from instep._cli import app
-from instep._cli.dashboard.reading import Cluster, Reading, Worker
-from instep._cli.dashboard.view import view
+from instep._cli.client.top_stats import ClusterStats, ServerStats, WorkerStats
+from instep._cli.client.top_view import view
 from tests.support.fake_worker import MODEL, FakeWorker, serve
 from tests.support.server import INSTEP, environment, eventually
 
@@ -26,8 +26,10 @@ def drawn(before, now):
 
 
 def reading(moment, metrics=None, name="w0", **worker):
-    workers = [Worker(id=name, state="ready", **worker)]
-    return Reading(moment, Cluster(model=name, serving=True, workers=workers), metrics or {})
+    workers = [WorkerStats(id=name, state="ready", **worker)]
+    return ServerStats(
+        moment, ClusterStats(model=name, serving=True, workers=workers), metrics or {}
+    )
 
 
 def test_rates_come_from_what_changed_between_two_readings():

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from ray.exceptions import RayError
 
-from instep_cluster.actors.roster import Roster
+from instep_cluster.actors.membership import Membership
 from instep_cluster.config import ClusterConfig, NoRoomError
 from instep_cluster.process.failures import StallError
 from instep_cluster.process.threads import first_of
@@ -31,7 +31,7 @@ class World:
         self.replicas = {}
         self.failures = []
         """For the next loads."""
-        self.roster = Roster()
+        self.membership = Membership()
 
 
 class FakeReplica:
@@ -75,7 +75,7 @@ def world(monkeypatch):
     monkeypatch.setattr(fleet, "Replica", lambda id, *_: FakeReplica(world, id))
     monkeypatch.setattr(backoff, "FIRST_DELAY", 0.001)
     yield world
-    assert world.replicas == world.roster.workers == {}
+    assert world.replicas == world.membership.workers == {}
     assert len(world.free) == 3
 
 
@@ -87,7 +87,7 @@ def new_fleet(world, workers, **settings):
         ray_address="head:1",
         **settings,
     )
-    return fleet.Fleet(config, "home", world.roster, "w")
+    return fleet.Fleet(config, "home", world.membership, "w")
 
 
 def play(world, workers, scenario, **settings):
@@ -131,7 +131,7 @@ def test_a_lost_worker_is_replaced_however_often_the_next_fails(world):
         world.failures += [RayError("the head is away"), InstepError("bad weights")]
         world.replicas["w-0"].end.set_exception(StallError("stalled"))
         await until(lambda: workers.ready() == ["w-3"])
-        assert world.roster.endings == {"w-0": "stall", "w-1": "crash", "w-2": None}
+        assert world.membership.exits == {"w-0": "stall", "w-1": "crash", "w-2": None}
 
     play(world, 1, scenario)
 
@@ -141,7 +141,7 @@ def test_scaling_down_takes_the_idlest(world):
         world.replicas["w-1"].load = Load(running=2)
         await workers.scale(1)
         await until(lambda: list(world.replicas) == ["w-1"])
-        assert world.roster.endings == {"w-0": None, "w-2": None}
+        assert world.membership.exits == {"w-0": None, "w-2": None}
 
     play(world, 3, scenario)
 
@@ -163,7 +163,7 @@ def test_a_refused_order_changes_nothing(world):
         await until(lambda: list(world.replicas) == ["w-0"])
         assert workers.loads() == [Load()]
 
-    play(world, 1, scenario, autoscale=(1, 5))
+    play(world, 1, scenario, min_workers=1, max_workers=5)
 
 
 def test_a_scale_that_cannot_fit_in_memory_is_refused(world, monkeypatch):
@@ -213,4 +213,4 @@ def test_a_long_queue_grows_the_fleet_and_a_lack_of_room_is_only_logged(world, m
         )
         assert len(workers.ready()) == 3
 
-    play(world, 1, scenario, autoscale=(1, 5))
+    play(world, 1, scenario, min_workers=1, max_workers=5)

@@ -44,6 +44,8 @@ NOT_FOR_PODS = {
     "--workers",
     "--routers",
 }
+# vLLM's spellings of flags that the chart sets. It passes --port too, but to `instep node`.
+ALIASES_OF_VALUES = {"--max-model-len", "--tensor-parallel-size", "--pipeline-parallel-size"}
 KUBERAY = {"kuberay": {"enabled": True}, "secrets": {"headRedis": {"name": ""}}}
 
 
@@ -125,7 +127,7 @@ def test_the_chart_and_the_command_have_the_same_flags():
         for name in ("serve", "node")
     )
     assert flags <= serve | node
-    assert serve - flags == NOT_FOR_PODS, "Add a new flag to helm/extra-flags.txt."
+    assert serve - flags == NOT_FOR_PODS | ALIASES_OF_VALUES, "Run `make format`."
 
 
 def test_the_chart_agrees_with_the_code():

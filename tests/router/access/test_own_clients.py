@@ -7,10 +7,10 @@ import typer
 from typer.testing import CliRunner
 
 import instep
-from instep._cli.administer import drain, scale
-from instep._cli.chat import chat
-from instep._cli.connection import check, connect
-from instep._cli.status import status
+from instep._cli.client.admin import drain, scale
+from instep._cli.client.chat import chat
+from instep._cli.client.connection import connect, raise_for_error
+from instep._cli.client.status import status
 from tests.support.tls import issue_certificates
 
 
@@ -77,7 +77,7 @@ def test_a_failure_of_tls_says_what_to_do(guarded, tmp_path):
         (guarded.url, guarded.files.ca, "needs an API key"),
     ]:
         with pytest.raises(instep.InstepError, match=hint), connect(url, None, ca) as http:
-            check(http.get("/v1/models"))
+            raise_for_error(http.get("/v1/models"))
 
 
 @pytest.mark.parametrize(

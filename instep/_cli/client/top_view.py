@@ -1,10 +1,10 @@
-"""Draws what changed between two readings."""
+"""Renders the screen of `instep top` from two successive polls."""
 
 from rich.console import Group
 from rich.table import Column, Table
 from rich.text import Text
 
-from instep._cli.dashboard.reading import Reading, Worker
+from instep._cli.client.top_stats import ServerStats, WorkerStats
 from instep._cli.terminal import printable
 
 _BAR_CELLS = 12
@@ -12,7 +12,7 @@ _COLOURS = {"ready": "green", "starting": "yellow", "draining": "yellow"}
 _LEGEND = "Cache: # live requests, + cached prefixes. TOK/S: tokens computed a second."
 
 
-def view(before: Reading, now: Reading, problem: str = "") -> Group:
+def view(before: ServerStats, now: ServerStats, problem: str = "") -> Group:
     cluster, seconds = now.cluster, now.moment - before.moment
     ready = sum(worker.state == "ready" for worker in cluster.workers)
     title = Text.assemble(
@@ -39,20 +39,20 @@ def view(before: Reading, now: Reading, problem: str = "") -> Group:
     return Group(*stale, title, *_traffic(before, now), "", table, "", Text(_LEGEND, "dim"))
 
 
-def _traffic(before: Reading, now: Reading) -> list[str]:
+def _traffic(before: ServerStats, now: ServerStats) -> list[str]:
     if not (before.metrics and now.metrics):
         return []
 
-    def gain(name: str) -> float:
+    def increase(name: str) -> float:
         return now.metrics.get(name, 0) - before.metrics.get(name, 0)
 
     def rate(name: str) -> str:
-        return _ratio(gain(name), now.moment - before.moment, "{:,.1f}")
+        return _ratio(increase(name), now.moment - before.moment, "{:,.1f}")
 
     def mean(name: str) -> str:
-        return _ratio(1000 * gain(f"{name}_sum"), gain(f"{name}_count"), "{:,.0f} ms")
+        return _ratio(1000 * increase(f"{name}_sum"), increase(f"{name}_count"), "{:,.0f} ms")
 
-    hits = _ratio(gain("cached_prompt_tokens_total"), gain("prompt_tokens_total"), "{:.0%}")
+    hits = _ratio(increase("cached_prompt_tokens_total"), increase("prompt_tokens_total"), "{:.0%}")
     return [
         f"A second: {rate('requests_finished_total')} requests, "
         f"{rate('requests_finished_total:failed')} failed, "
@@ -64,7 +64,7 @@ def _traffic(before: Reading, now: Reading) -> list[str]:
     ]
 
 
-def _row(before: Worker | None, now: Worker, seconds: float) -> list[str | Text]:
+def _row(before: WorkerStats | None, now: WorkerStats, seconds: float) -> list[str | Text]:
     speed = drafts = "-"
     if before:
         speed = _ratio(now.computed_tokens_total - before.computed_tokens_total, seconds, "{:,.0f}")
@@ -85,7 +85,7 @@ def _row(before: Worker | None, now: Worker, seconds: float) -> list[str | Text]
     ]
 
 
-def _cache(worker: Worker) -> Text:
+def _cache(worker: WorkerStats) -> Text:
     if worker.pages_total <= 0:
         return Text("-")
     live, held = (
@@ -101,5 +101,5 @@ def _cache(worker: Worker) -> Text:
 
 
 def _ratio(part: float, whole: float, layout: str) -> str:
-    """A counter that fell was restarted, which leaves its gain unknown."""
+    """Shows "-" if `part` is negative: its counter was reset, so the increase is unknown."""
     return layout.format(part / whole) if whole > 0 and part >= 0 else "-"

@@ -5,52 +5,27 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
-import typer
-
-from instep._cli.flags import not_blank, with_flag_groups
-from instep._cli.node import NodeFlags
-from instep._cli.ports import check_ports
-from instep._cli.serve_config import (
-    cluster_config,
-    engine_config,
-    router_config,
-    with_device,
-    with_files,
-)
-from instep._cli.serve_flags import AccessFlags, ClusterFlags, FrontFlags, ModelFlags, WorkerFlags
+from instep._cli.flags import ModelArgument, with_settings
+from instep._cli.server.config import cluster_config, with_device, with_files
+from instep._cli.server.ports import check_ports
+from instep._cli.server.process import server_process
 from instep._cli.terminal import printable
 from instep_cluster.config import ClusterConfig
 from instep_cluster.node.addresses import join_address
 from instep_cluster.supervision.probes import Health
 
 
-@with_flag_groups
-def serve(
-    model: Annotated[
-        str,
-        typer.Argument(
-            envvar="INSTEP_MODEL",
-            metavar="MODEL",
-            help="A Hugging Face name, a folder of safetensors, a GGUF file or owner/repo:Q4_K_M.",
-            callback=not_blank,
-        ),
-    ],
-    loading: ModelFlags,
-    worker: WorkerFlags,
-    front: FrontFlags,
-    access: AccessFlags,
-    cluster: ClusterFlags,
-    node: NodeFlags,
-) -> None:
+@with_settings
+def serve(model: ModelArgument, **given: Any) -> None:
     """Serve MODEL over OpenAI-compatible HTTP and over gRPC.
 
     Each flag has an environment variable: INSTEP_HTTP_PORT for --http-port, and so on.
     """
-    router = router_config(model, loading, front, access, cluster)
-    config = cluster_config(router, engine_config(model, loading, worker), cluster, node)
-    with node.process("supervisor") as health:
+    config = cluster_config(model, given)
+    router = config.router
+    with server_process(config, "supervisor") as health:
         if config.role != "worker":
             firsts = {"--http-port": router.http_port, "--grpc-port": router.grpc_port}
             ports = [
@@ -79,6 +54,6 @@ def _run(config: ClusterConfig, health: Health) -> None:
         stdout.write("".join(lines) or f"Ready: workers of {name} for {config.ray_address}\n")
         stdout.flush()
 
-    # Scripts read the ready line. Ray would add a page of guesses there for each dead worker.
+    # Scripts read the ready line. Ray would print a page of possible causes for each dead worker.
     with Path(os.devnull).open("w") as nowhere, contextlib.redirect_stdout(nowhere):
         serve(config, announce, health)

@@ -6,7 +6,14 @@ from typing import Annotated
 
 import typer
 
-from instep._cli.connection import TIMEOUT_SECONDS, AdminKey, TlsCa, Url, check, connect
+from instep._cli.client.connection import (
+    TIMEOUT_SECONDS,
+    AdminKey,
+    TlsCa,
+    Url,
+    connect,
+    raise_for_error,
+)
 from instep._cli.flags import not_blank
 from instep._cli.terminal import printable
 
@@ -21,7 +28,7 @@ def drain(
     tls_ca: TlsCa = None,
 ) -> None:
     """Replace a worker, once its requests have finished or moved."""
-    _order("drain", {"worker": worker}, url, admin_key, tls_ca)
+    _post("drain", {"worker": worker}, url, admin_key, tls_ca)
     print(f"Draining {printable(worker)}. `instep status` shows its replacement.")
 
 
@@ -32,15 +39,15 @@ def scale(
     tls_ca: TlsCa = None,
 ) -> None:
     """Change the number of workers. Those that leave drain first."""
-    _order("scale", {"workers": workers}, url, admin_key, tls_ca)
+    _post("scale", {"workers": workers}, url, admin_key, tls_ca)
     print(f"Scaling to {workers}. `instep status` shows how far it is.")
 
 
-def _order(route: str, body: object, url: str | None, key: str | None, tls_ca: Path | None) -> None:
+def _post(route: str, body: object, url: str | None, key: str | None, tls_ca: Path | None) -> None:
     import httpx
 
     # The server bounds the wait, by --stall-timeout or --placement-timeout.
-    patience = httpx.Timeout(TIMEOUT_SECONDS, read=None)
+    timeout = httpx.Timeout(TIMEOUT_SECONDS, read=None)
     # Without any key, the server would ask for an API key, and not for the one that is missing.
     with connect(url, key or os.environ.get("INSTEP_API_KEY"), tls_ca) as client:
-        check(client.post(f"/v1/cluster/{route}", json=body, timeout=patience))
+        raise_for_error(client.post(f"/v1/cluster/{route}", json=body, timeout=timeout))

@@ -76,7 +76,7 @@ def connect(
         with httpx.Client(
             base_url=base,
             headers=headers,
-            verify=trust(tls_ca),
+            verify=tls_verify(tls_ca),
             timeout=TIMEOUT_SECONDS,
             trust_env=remote,
         ) as client:
@@ -101,8 +101,8 @@ def connect(
         raise InstepError(f"The reply from {base} is not an instep server's.") from error
 
 
-def trust(tls_ca: Path | None) -> "ssl.SSLContext | bool":
-    """What httpx takes as `verify`."""
+def tls_verify(tls_ca: Path | None) -> "ssl.SSLContext | bool":
+    """The certificates to trust, as httpx's `verify`."""
     import ssl
 
     from instep_core.keys import read_certificates
@@ -112,7 +112,7 @@ def trust(tls_ca: Path | None) -> "ssl.SSLContext | bool":
     return ssl.create_default_context(cadata=read_certificates("--tls-ca", tls_ca))
 
 
-def check(response: "httpx.Response") -> "httpx.Response":
+def raise_for_error(response: "httpx.Response") -> "httpx.Response":
     if not response.is_success:
         response.read()
         raise RefusedError(response.json()["error"]["message"])

@@ -7,16 +7,16 @@ from concurrent.futures import Future
 from typing import Any
 
 import httpx
+from instep_router.frontends.http.formatters import error_object
 
 from instep._api.loop import Loop
 from instep._api.pacing import MAX_AT_ONCE, Pacer
-from instep._cli.batch_file import Line
+from instep._cli.batch.batch_file import BatchLine
 from instep_core.errors import OverloadedError
 from instep_router.frontends.error_table import describe
 from instep_router.frontends.http.app import create_app
-from instep_router.frontends.http.replies import error_object
 from instep_router.router import Router
-from instep_router.services import mount
+from instep_router.services import open_services
 
 Result = dict[str, Any]
 
@@ -25,7 +25,7 @@ _MAX_LINES_AHEAD = 4 * MAX_AT_ONCE
 _MAX_BYTES_AHEAD = 128 * 2**20
 
 
-def answer_lines(loop: Loop, router: Router, lines: Iterable[Line]) -> Iterator[Result]:
+def answer_lines(loop: Loop, router: Router, lines: Iterable[BatchLine]) -> Iterator[Result]:
     """One result for each line, in order, in the format of OpenAI's batch output."""
     http, pacer = loop.enter(_connected(router)), Pacer()
     ahead: collections.deque[tuple[int, Future[Result]]] = collections.deque()
@@ -46,14 +46,14 @@ def answer_lines(loop: Loop, router: Router, lines: Iterable[Line]) -> Iterator[
 @contextlib.asynccontextmanager
 async def _connected(router: Router) -> AsyncIterator[httpx.AsyncClient]:
     async with contextlib.AsyncExitStack() as cleanup:
-        app = create_app(router, await mount(router, cleanup))
+        app = create_app(router, *await open_services(router, cleanup))
         transport = httpx.ASGITransport(app, raise_app_exceptions=False)
         yield await cleanup.enter_async_context(
             httpx.AsyncClient(transport=transport, base_url="http://localhost", trust_env=False)
         )
 
 
-async def _answer(http: httpx.AsyncClient, pacer: Pacer, line: Line) -> Result:
+async def _answer(http: httpx.AsyncClient, pacer: Pacer, line: BatchLine) -> Result:
     async def post() -> tuple[int, Any]:
         response = await http.post(line.route, content=line.body)
         if response.status_code == httpx.codes.TOO_MANY_REQUESTS:

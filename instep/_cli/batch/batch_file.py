@@ -19,7 +19,7 @@ _UNDECODABLE = "\udfff"
 
 
 def _mark_undecodable(error: Any) -> tuple[str, int]:
-    """Decoded text has no lone surrogates, so one can mark a bad line and spare the others."""
+    """Marks bad bytes with a lone surrogate, which valid text lacks, so only their line fails."""
     return _UNDECODABLE, error.end
 
 
@@ -27,7 +27,9 @@ codecs.register_error("instep.mark", _mark_undecodable)
 
 
 @dataclass(frozen=True, slots=True)
-class Line:
+class BatchLine:
+    """One request of a batch file, or the error that reading it gave."""
+
     number: int
     custom_id: Any = None
     route: str = ""
@@ -35,7 +37,7 @@ class Line:
     error: InvalidRequestError | None = None
 
 
-def read_lines(file: io.BufferedReader, limit: int) -> Iterator[Line]:
+def read_lines(file: io.BufferedReader, limit: int) -> Iterator[BatchLine]:
     """Every line that is not blank. One past `limit` characters is refused, and never held.
 
     A file that opens with a bracket is one array, whose items are numbered as lines are.
@@ -52,15 +54,15 @@ def read_lines(file: io.BufferedReader, limit: int) -> Iterator[Line]:
             while line and not line.endswith("\n"):
                 line = text.readline(limit)
             problem = f"The line is longer than the limit of {limit} characters."
-            yield Line(number, error=RequestTooLargeError(problem))
-        # Files that were joined have a mark at the start of each. DOS ends a file with Ctrl-Z.
+            yield BatchLine(number, error=RequestTooLargeError(problem))
+        # Files that were joined each start with a byte order mark. DOS ends one with Ctrl-Z.
         elif line := line.lstrip("\ufeff").rstrip("\x1a").strip():
             yield _read_request(number, partial(_parse, line))
     text.detach()  # Or dropping it would close the file.
 
 
-def _read_array(text: str) -> Iterator[Line]:
-    """A fault in it spoils every item, so it ends the run."""
+def _read_array(text: str) -> Iterator[BatchLine]:
+    """Reads a file that is one JSON array. A syntax error loses every item, so it ends the run."""
     advice = "Mend it, or write one request on each line."
     if len(text) > _MAX_ARRAY_CHARACTERS:
         raise InstepError(
@@ -82,7 +84,7 @@ def _read_array(text: str) -> Iterator[Line]:
         yield _read_request(number, partial(_as_request, item))
 
 
-def _read_request(number: int, parse: Callable[[], dict[str, Any]]) -> Line:
+def _read_request(number: int, parse: Callable[[], dict[str, Any]]) -> BatchLine:
     custom_id = None
     try:
         request = parse()
@@ -91,15 +93,15 @@ def _read_request(number: int, parse: Callable[[], dict[str, Any]]) -> Line:
         route = route or _route_of(body)
         # A file cannot stream, and the whole answer has the same bits.
         whole = {key: body[key] for key in body if key not in ("stream", "stream_options")}
-        return Line(number, custom_id, route, dump(whole))
+        return BatchLine(number, custom_id, route, dump(whole))
     except InvalidRequestError as error:
-        return Line(number, custom_id, error=error)
+        return BatchLine(number, custom_id, error=error)
     except RecursionError:
-        return Line(number, error=InvalidRequestError("The line is nested too deeply."))
+        return BatchLine(number, error=InvalidRequestError("The line is nested too deeply."))
 
 
 def dump(document: object) -> bytes:
-    """A lone surrogate comes out as its JSON escape."""
+    """Compact JSON. A lone surrogate comes out as its JSON escape."""
     text = json.dumps(document, ensure_ascii=False, separators=(",", ":"))
     return text.encode(errors="backslashreplace")
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from instep._cli.connection import ApiKey, TlsCa, Url, connect
+from instep._cli.client.connection import ApiKey, TlsCa, Url, connect
 from instep_core.errors import InstepError
 
 _INTERVALS = (0.1, 3600)
@@ -23,15 +23,15 @@ def top(
     from rich.console import Console
     from rich.live import Live
 
-    from instep._cli.dashboard.reading import Reading, take_reading
-    from instep._cli.dashboard.view import view
+    from instep._cli.client.top_stats import ServerStats, fetch_stats
+    from instep._cli.client.top_view import view
 
     if not _INTERVALS[0] <= interval <= _INTERVALS[1]:
         raise typer.BadParameter("expected {} to {}.".format(*_INTERVALS), param_hint="--interval")
 
-    def read() -> Reading:
+    def read() -> ServerStats:
         with connect(url, api_key, tls_ca) as client:
-            return take_reading(client)
+            return fetch_stats(client)
 
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
@@ -47,7 +47,7 @@ def top(
             try:
                 before, now, problem = now, read(), ""
             except InstepError as error:
-                # A restart is just what someone may be watching for.
+                # Keep polling: the server may be restarting.
                 if once:
                     raise
                 problem = str(error)

@@ -1,4 +1,4 @@
-"""Finds a busy port before a download or Ray has cost any time."""
+"""Checks that ports are free, before time is spent on a download or on starting Ray."""
 
 import contextlib
 import errno

@@ -1,7 +1,6 @@
 """`instep run`."""
 
 import contextlib
-import inspect
 import io
 import os
 import stat
@@ -12,23 +11,17 @@ from typing import Annotated, Any, BinaryIO
 
 import typer
 
-from instep._cli.batch_file import dump, read_lines
-from instep._cli.flags import size, words
-from instep._cli.serve import serve
+from instep._cli.batch.batch_file import dump, read_lines
+from instep._cli.flags import ModelArgument, with_settings
 from instep._cli.terminal import printable
 from instep_core.errors import InstepError
 
-# MODEL and these flags of `instep serve` are taken as they are declared there.
-_SHARED = (
-    "model revision dtype quantize threads cache_tokens max_context snapshot_memory mmproj "
-    "encoder_cache_memory draft draft_tokens draft_layers served_model_name chat_template "
-    "image_hosts infill_window device gpu_memory_fraction numerics attention tensor_parallel "
-    "pipeline_parallel step_tokens"
-)
 _SECONDS_BETWEEN_LOGGED_UPDATES = 10
 
 
+@with_settings
 def run(
+    model: ModelArgument,
     input_file: Annotated[
         Path,
         typer.Option("--input", metavar="FILE", help="JSON requests, one a line; - for stdin."),
@@ -37,16 +30,16 @@ def run(
         Path | None,
         typer.Option("--output", metavar="FILE", help="Where results go. By default, stdout."),
     ] = None,
-    **flags: Any,
+    **given: Any,
 ) -> None:
     """Answer a file of chat or completion requests with MODEL, without a server.
 
     Results come in order, one a line. A bad line is reported by number, and the rest go on.
     """
     from instep._api.loop import Loop
-    from instep._local.settings import read_settings
+    from instep._local.config import read_settings
 
-    engine, config = read_settings(flags.pop("model"), _settings(flags))
+    engine, config = read_settings(model, given)
     output_file = None if output_file == Path("-") else output_file
     with contextlib.ExitStack() as stack:
         source = stack.enter_context(_open_input(input_file))
@@ -57,27 +50,18 @@ def run(
         if total == 0:
             raise InstepError(f"--input {str(input_file)!r} is empty; expected one request a line.")
 
-        from instep._cli.batch_answers import answer_lines
+        from instep._cli.batch.batch_answers import answer_lines
         from instep._local.transport import start_router
 
         loop = stack.enter_context(contextlib.closing(Loop()))
         router = start_router(loop, engine, config)
-        if target and _regular(target):
+        if target and _stat_if_regular(target):
             target.truncate(0)
         results = answer_lines(loop, router, read_lines(source, config.max_body_bytes))
         answered, failed = _write(results, total, target or sys.stdout.buffer)
     print(f"{answered} answered, {failed} failed.", file=sys.stderr)
     if failed:
         raise typer.Exit(1)
-
-
-def _settings(flags: dict[str, Any]) -> dict[str, Any]:
-    sizes = {name: size(text) for name, text in flags.items() if name.endswith("_memory") and text}
-    lists = {
-        "image_hosts": words(flags["image_hosts"]),
-        "draft_layers": tuple(map(int, words(flags["draft_layers"]))) or None,
-    }
-    return flags | sizes | lists
 
 
 def _open_input(path: Path) -> io.BufferedReader:
@@ -96,7 +80,7 @@ def _open_output(path: Path) -> BinaryIO:
         raise InstepError(f"Cannot write --output {str(path)!r}: {error.strerror}.") from None
 
 
-def _regular(file: BinaryIO) -> os.stat_result | None:
+def _stat_if_regular(file: BinaryIO) -> os.stat_result | None:
     with contextlib.suppress(OSError):
         if stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):
             return status
@@ -104,14 +88,14 @@ def _regular(file: BinaryIO) -> os.stat_result | None:
 
 
 def _refuse_same_file(source: BinaryIO, target: BinaryIO) -> None:
-    read, written = _regular(source), _regular(target)
+    read, written = _stat_if_regular(source), _stat_if_regular(target)
     if read and written and os.path.samestat(read, written):
         raise InstepError("The output is the input file. Choose another --output.")
 
 
 def _count(source: io.BufferedReader, limit: int) -> int | None:
-    """None for a pipe, which can be read only once."""
-    if not _regular(source):
+    """How many requests there are. None for a pipe, which can be read only once."""
+    if not _stat_if_regular(source):
         return None
     start = source.tell()
     total = sum(1 for _ in read_lines(source, limit))
@@ -142,12 +126,3 @@ def _write(results: Iterable[Any], total: int | None, target: BinaryIO) -> tuple
         else:
             answered += 1
     return answered, failed
-
-
-def _signature() -> inspect.Signature:
-    own = list(inspect.signature(run).parameters.values())[:-1]
-    model, *shared = (inspect.signature(serve).parameters[name] for name in _SHARED.split())
-    return inspect.Signature([model, *own, *shared])
-
-
-vars(run)["__signature__"] = _signature()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from instep._cli.connection import ApiKey, RefusedError, TlsCa, Url, check, connect
+from instep._cli.client.connection import ApiKey, RefusedError, TlsCa, Url, connect, raise_for_error
 from instep._cli.terminal import print_error, printable
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def chat(
     _tolerate_any_encoding()
 
     with connect(url, api_key, tls_ca) as client:
-        model = check(client.get("/v1/models")).json()["data"][0]["id"]
+        model = raise_for_error(client.get("/v1/models")).json()["data"][0]["id"]
         if interactive:
             print(f"{printable(model)}. Ctrl-C stops an answer; Ctrl-D leaves.", file=sys.stderr)
         for line in _typed_lines() if interactive else sys.stdin:
@@ -84,7 +84,7 @@ def _show_answer(client: "httpx.Client", request: dict[str, Any]) -> str:
         # No time limit: a long prompt, or a queue, may take minutes. Leaving cancels the request.
         body = {**request, "stream": True}
         with client.stream("POST", "/v1/chat/completions", json=body, timeout=None) as response:
-            for piece in _pieces(check(response)):
+            for piece in _pieces(raise_for_error(response)):
                 pieces.append(piece)
                 print(printable(piece), end="", flush=True)
     except KeyboardInterrupt:
@@ -112,7 +112,7 @@ def _pieces(response: "httpx.Response") -> Iterator[str]:
 
 
 def _lines(response: "httpx.Response") -> Iterator[bytes]:
-    """httpx's own `iter_lines` also splits at U+2028 and its kin, which an answer may hold."""
+    """Splits at line feeds only. httpx also splits at U+2028, which an answer may hold."""
     rest = b""
     for chunk in response.iter_bytes():
         *lines, rest = (rest + chunk).split(b"\n")

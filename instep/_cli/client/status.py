@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from instep._cli.connection import ApiKey, TlsCa, Url, check, connect
+from instep._cli.client.connection import ApiKey, TlsCa, Url, connect, raise_for_error
 from instep._cli.terminal import printable
 
 # Each heading, and the field of a worker in /v1/cluster that it shows.
@@ -31,7 +31,7 @@ def status(
 ) -> None:
     """Show the workers of a running server."""
     with connect(url, api_key or os.environ.get("INSTEP_ADMIN_KEY"), tls_ca) as client:
-        cluster = check(client.get("/v1/cluster")).json()
+        cluster = raise_for_error(client.get("/v1/cluster")).json()
         rows = [
             [_cell(worker, field) for field in COLUMNS.values()] for worker in cluster["workers"]
         ]

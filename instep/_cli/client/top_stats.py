@@ -1,4 +1,4 @@
-"""A server's state at one moment."""
+"""Polls a server's /v1/cluster and /metrics for `instep top`."""
 
 import time
 from collections import defaultdict
@@ -8,10 +8,10 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel
 
-from instep._cli.connection import check
+from instep._cli.client.connection import raise_for_error
 
 
-class Worker(BaseModel):
+class WorkerStats(BaseModel):
     id: str
     state: str
     pid: int | None = None
@@ -26,22 +26,24 @@ class Worker(BaseModel):
     accepted_drafts_total: list[int] = []
 
 
-class Cluster(BaseModel):
+class ClusterStats(BaseModel):
     model: str
     serving: bool
-    workers: list[Worker]
+    workers: list[WorkerStats]
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class ServerStats:
+    """The result of one poll."""
+
     moment: float
-    cluster: Cluster
+    cluster: ClusterStats
     metrics: dict[str, float]
     """The router's own, summed over labels and also by `name:value`. A proxy may hide them."""
 
 
-def take_reading(client: httpx.Client) -> Reading:
-    cluster = Cluster.model_validate(check(client.get("/v1/cluster")).json())
+def fetch_stats(client: httpx.Client) -> ServerStats:
+    cluster = ClusterStats.model_validate(raise_for_error(client.get("/v1/cluster")).json())
     moment, metrics = time.monotonic(), defaultdict[str, float](float)
     if (reply := client.get("/metrics")).is_success:
         for family in text_string_to_metric_families(reply.text):
@@ -49,4 +51,4 @@ def take_reading(client: httpx.Client) -> Reading:
                 name = sample.name.removeprefix("instep_")
                 for key in (name, *(f"{name}:{value}" for value in sample.labels.values())):
                     metrics[key] += sample.value
-    return Reading(moment, cluster, dict(metrics))
+    return ServerStats(moment, cluster, dict(metrics))

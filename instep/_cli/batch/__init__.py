@@ -1,0 +1,1 @@
+"""`instep run`: answers a file of requests without a server."""

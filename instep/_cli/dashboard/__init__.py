@@ -1,1 +1,0 @@
-"""What `instep top` reads and draws."""

@@ -1,0 +1,1 @@
+"""`instep serve` and `instep node`."""
