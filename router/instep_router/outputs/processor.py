@@ -3,7 +3,7 @@
 from instep_core.messages import FinishReason
 from instep_router.outputs.detokenizer import Detokenizer
 from instep_router.outputs.parsing.parser import OutputParser
-from instep_router.types.deltas import ReplyDelta, ReplyFinish
+from instep_router.types.deltas import OutputDelta, OutputFinish
 
 
 class OutputProcessor:
@@ -25,7 +25,7 @@ class OutputProcessor:
     def push(self, token: int) -> None:
         self._parser.push(self._text.push(token))
 
-    def finish(self, reason: FinishReason) -> ReplyFinish:
+    def finish(self, reason: FinishReason) -> OutputFinish:
         """Releases what was held back, and returns the reason to report."""
         self._parser.push(self._text.finish())
         self._parser.finish(cut=reason == "length" and not self.stopped)
@@ -33,6 +33,6 @@ class OutputProcessor:
             return "length"
         return "tool_calls" if self._parser.made_calls else "stop"
 
-    def read(self) -> ReplyDelta:
+    def read(self) -> OutputDelta:
         """All that was gained since the last read."""
         return self._parser.read()

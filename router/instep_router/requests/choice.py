@@ -11,7 +11,7 @@ from instep_core.errors import EngineError, PositionError
 from instep_core.logprobs import PackedLogprobs
 from instep_core.messages import FinishReason, Job, Logprob, Progress, Started
 from instep_router.outputs.processor import OutputProcessor
-from instep_router.types.deltas import ReplyDelta, ReplyFinish, join_calls, join_deltas
+from instep_router.types.deltas import OutputDelta, OutputFinish, join_calls, join_deltas
 from instep_router.types.events import Delta, Echo
 from instep_router.types.request import StopRule
 
@@ -36,7 +36,7 @@ class ChoiceState:
         self.job = job
         self.tokens = array("i")
         self.started: Started | None = None
-        self.finish: ReplyFinish | None = None
+        self.finish: OutputFinish | None = None
         self.accepted_drafts = 0
         self.rejected_drafts = 0
         self.rule = rule
@@ -45,7 +45,7 @@ class ChoiceState:
         self._reply = reply
         self._echo_text = echo_text
         self._logprobs = PackedLogprobs()
-        self._unread: list[ReplyDelta] = []
+        self._unread: list[OutputDelta] = []
         self._loose_pieces = 0
         """How many at the end of `_unread` have not been merged."""
         self._unread_echo: Echo | None = None
@@ -157,7 +157,7 @@ class ChoiceState:
             self.finish = self._reply.finish(reason)
             self._take_reply()
         if self.rule:
-            self._unread.append(ReplyDelta(self.rule.finish()))
+            self._unread.append(OutputDelta(self.rule.finish()))
         self.finish = self._rule_finish() or self.finish
 
     def _start(self, started: Started) -> None:
@@ -167,10 +167,10 @@ class ChoiceState:
             self._unread_echo = Echo(self._echo_text, self.job.prompt, scores)
 
 
-def _merged(pieces: Sequence[ReplyDelta]) -> ReplyDelta:
+def _merged(pieces: Sequence[OutputDelta]) -> OutputDelta:
     if len(pieces) == 1:
         return pieces[0]
-    return ReplyDelta(
+    return OutputDelta(
         "".join([piece.content for piece in pieces]),
         "".join([piece.reasoning for piece in pieces]),
         join_calls([call for piece in pieces for call in piece.calls]),

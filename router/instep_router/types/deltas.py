@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Literal
 
-ReplyFinish = Literal["stop", "length", "tool_calls"]
+OutputFinish = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +18,7 @@ class CallDelta:
 
 
 @dataclass(frozen=True, slots=True)
-class ReplyDelta:
+class OutputDelta:
     content: str = ""
     reasoning: str = ""
     calls: tuple[CallDelta, ...] = ()
@@ -36,12 +36,12 @@ def join_calls(deltas: Iterable[CallDelta]) -> tuple[CallDelta, ...]:
     )
 
 
-def join_deltas(deltas: Iterable[ReplyDelta]) -> ReplyDelta:
+def join_deltas(deltas: Iterable[OutputDelta]) -> OutputDelta:
     """A whole reply. Unlike a stream, it can take back the calls that turned out malformed."""
     deltas = list(deltas)
     malformed = {index for delta in deltas for index in delta.malformed}
     calls = join_calls(c for delta in deltas for c in delta.calls if c.index not in malformed)
-    return ReplyDelta(
+    return OutputDelta(
         "".join(delta.content for delta in deltas),
         "".join(delta.reasoning for delta in deltas),
         tuple(replace(call, index=index) for index, call in enumerate(calls)),

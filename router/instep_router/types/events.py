@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from instep_core.messages import Load, Logprob, WorkerInfo
-from instep_router.types.deltas import CallDelta, ReplyFinish
+from instep_router.types.deltas import CallDelta, OutputFinish
 
 WorkerState = Literal["starting", "ready", "draining", "lost"]
 
@@ -20,7 +20,7 @@ class Delta:
     tokens: tuple[int, ...]
     scores: Sequence[Logprob] = ()
     """One for each token, if the request asked for them. They are always finite."""
-    finish: ReplyFinish | None = None
+    finish: OutputFinish | None = None
     echo: "Echo | None" = None
     """On a choice's first delta, if the request asked for it. It comes before `text`."""
     reasoning: str = ""

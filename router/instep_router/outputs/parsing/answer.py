@@ -14,7 +14,7 @@ from instep_router.outputs.format import OutputFormat
 from instep_router.outputs.parsing.calls import READ_CALL
 from instep_router.outputs.parsing.reader import MalformedError, Reading, TextReader
 from instep_router.outputs.parsing.trimmed import TrimmedText
-from instep_router.types.deltas import CallDelta, ReplyDelta, join_calls
+from instep_router.types.deltas import CallDelta, OutputDelta, join_calls
 from instep_router.types.messages import Tool
 
 _BRACES = re.compile(r"[\s}]*")
@@ -85,13 +85,13 @@ class AnswerParser:
         self._cut, self._reader.ended = cut, True
         next(self._steps, None)
 
-    def read(self) -> ReplyDelta:
+    def read(self) -> OutputDelta:
         """All that was found since the last read."""
         if not (self._calls.deltas or self._malformed):
-            return ReplyDelta(self._content.read())
+            return OutputDelta(self._content.read())
         calls, self._calls.deltas = join_calls(self._calls.deltas), []
         malformed, self._malformed = frozenset(self._malformed), set()
-        return ReplyDelta(self._content.read(), "", calls, malformed)
+        return OutputDelta(self._content.read(), "", calls, malformed)
 
     def _write_content(self, text: str) -> None:
         self._content.write(text)

@@ -9,7 +9,7 @@ from instep_router.outputs.parsing.answer import AnswerParser, is_only_calls
 from instep_router.outputs.parsing.reader import Reading, TextReader
 from instep_router.outputs.parsing.trimmed import TrimmedText
 from instep_router.outputs.stops import StopMatcher
-from instep_router.types.deltas import ReplyDelta
+from instep_router.types.deltas import OutputDelta
 
 
 class OutputParser:
@@ -55,7 +55,7 @@ class OutputParser:
         self._answer.push(self._stops.push("", final=True))
         self._answer.finish(cut=cut and self.stop_string is None)
 
-    def read(self) -> ReplyDelta:
+    def read(self) -> OutputDelta:
         """All that was found since the last read."""
         delta, reasoning = self._answer.read(), self._reasoning.read()
         return replace(delta, reasoning=reasoning) if reasoning else delta
