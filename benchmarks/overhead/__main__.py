@@ -82,19 +82,21 @@ async def crowd(call: Caller, worker: Any, router: Any, seconds: float) -> dict[
     }
 
 
-async def measure(node: RayNode, model: str, fronts: list[str], seconds: float) -> None:
+async def measure(node: RayNode, model: str, frontends: list[str], seconds: float) -> None:
     config = RouterConfig(model=model, http_port=0, grpc_port=0, max_jobs_per_worker=2 * _CROWD)
     rig = await start_rig(node, config, EngineConfig(model=model, max_running=2 * _CROWD))
     router, worker, http_port, grpc_port = rig.router, rig.worker, rig.http_port, rig.grpc_port
     columns = []
     async with grpc.aio.insecure_channel(f"127.0.0.1:{grpc_port}") as channel:
-        for front in fronts:
-            call = partial(over_http, http_port) if front == "http" else partial(over_grpc, channel)
+        for frontend in frontends:
+            call = (
+                partial(over_http, http_port) if frontend == "http" else partial(over_grpc, channel)
+            )
             figures = await first_token(call, worker)
             for streams in (1, 128):
                 figures |= await pace(call, worker, streams, seconds)
             columns.append(figures | await crowd(call, worker, router, seconds))
-    print(table(["", *fronts], [[name, *(c[name] for c in columns)] for name in columns[0]]))
+    print(table(["", *frontends], [[name, *(c[name] for c in columns)] for name in columns[0]]))
 
 
 def main() -> None:
@@ -106,8 +108,8 @@ def main() -> None:
     parser.add_argument("--front", choices=("http", "grpc"), action="append")
     arguments = parser.parse_args()
     with private_node() as node:
-        fronts = arguments.front or ["http", "grpc"]
-        uvloop.run(measure(node, arguments.model, fronts, arguments.seconds))
+        frontends = arguments.front or ["http", "grpc"]
+        uvloop.run(measure(node, arguments.model, frontends, arguments.seconds))
 
 
 if __name__ == "__main__":

@@ -41,9 +41,11 @@ class _FreeModel(Runner):
         self._last_end = end
         return [
             SampledToken(
-                _TOKENS[draw.noise_key % len(_TOKENS)], _LOGPROB, _RANKED[: draw.alternatives or 0]
+                _TOKENS[sample.noise_key % len(_TOKENS)],
+                _LOGPROB,
+                _RANKED[: sample.alternatives or 0],
             )
-            for draw in requests
+            for sample in requests
         ]
 
 

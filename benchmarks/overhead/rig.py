@@ -35,13 +35,13 @@ async def start_rig(node: RayNode, config: RouterConfig, engine: EngineConfig) -
 
     from benchmarks.overhead.actors import FreeWorker, MeteredRouter
 
-    worker: Any = ray.remote(FreeWorker).options(num_cpus=0, max_concurrency=16)
+    worker: Any = ray.remote(FreeWorker).options(num_cpus=0)
     router: Any = ray.remote(MeteredRouter).options(num_cpus=0)
     worker, router = worker.remote("worker", "text", 30, 30), router.remote("router", "text")
     ports, _ = await asyncio.gather(router.start.remote(config), worker.load.remote(engine))
     await router.sync.remote({"worker": worker}, {}, True)
     deadline = time.monotonic() + 60
-    while not (await router.pulse.remote(0.1)).serving:
+    while not (await router.heartbeat.remote(0.1)).serving:
         if time.monotonic() > deadline:
             raise RuntimeError("The router did not reach the worker within a minute.")
     return Rig(router, worker, *ports)

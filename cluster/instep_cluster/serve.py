@@ -27,29 +27,30 @@ def serve(config: ClusterConfig, on_ready: OnReady, health: Health) -> None:
     It takes over the process's signals and Ray settings for good. Raises InstepError if the
     cluster cannot start or go on.
     """
-    tag = secrets.token_hex(4)
+    # A Ray resource that only this node has. Asking for it pins an actor to this machine.
+    home = f"instep-{secrets.token_hex(4)}"
     node = NodeConfig(
         head=config.ray_address,
         ip=config.node_ip,
         gpus=config.local_gpus,
-        home=f"instep-{tag}",
+        home=home,
         join_timeout=config.join_timeout,
     )
 
     async def supervise(ray_node: RayNode) -> None:
-        with stop_signals() as (stop, hurry):
+        with stop_signals() as (stop, force_stop):
             await first_of(stop.wait(), ray_node.started())
             if not stop.is_set():
-                await first_of(hurry.wait(), ray_node.connect(config.namespace))
+                await first_of(force_stop.wait(), ray_node.connect(config.namespace))
             if stop.is_set():
                 return
             from instep_cluster.supervision.supervisor import Supervisor
 
-            supervisor = Supervisor(config, f"instep-{tag}", on_ready)
+            supervisor = Supervisor(config, home, on_ready)
             health.ready = supervisor.ready
             try:
-                duties = ray_node.lost(), supervisor.run(stop), health.beat(), watch_disks()
-                await first_of(*duties, hurry.wait())
+                coroutines = ray_node.lost(), supervisor.run(stop), health.beat(), watch_disks()
+                await first_of(*coroutines, force_stop.wait())
             finally:
                 health.ready = lambda: False
 
@@ -61,7 +62,7 @@ def keep_node(config: NodeConfig, on_ready: Callable[[str], None], health: Healt
     """A node that has once joined joins again whenever it is lost. `on_ready` gets the head."""
     joined = False
 
-    async def live_once() -> NoReturn:
+    async def run_once() -> NoReturn:
         nonlocal joined
         with RayNode(config) as node:
             await node.started()
@@ -72,20 +73,20 @@ def keep_node(config: NodeConfig, on_ready: Callable[[str], None], health: Healt
             finally:
                 health.ready = lambda: False
 
-    async def live() -> NoReturn:
+    async def keep_running() -> NoReturn:
         backoff, clock = Backoff(), asyncio.get_running_loop().time
         while True:
-            born = clock()
+            started_at = clock()
             try:
-                await live_once()
+                await run_once()
             except InstepError as error:
                 if not (joined and config.head) or isinstance(error, ConfigError):
                     raise
                 logger.warning("%s Joining again.", error)
-            await asyncio.sleep(backoff.after_death(clock() - born))
+            await asyncio.sleep(backoff.after_death(clock() - started_at))
 
-    async def live_until_stopped() -> None:
+    async def run_until_stopped() -> None:
         with stop_signals() as (stop, _):
-            await first_of(stop.wait(), live(), health.beat(), watch_disks())
+            await first_of(stop.wait(), keep_running(), health.beat(), watch_disks())
 
-    asyncio.run(live_until_stopped())
+    asyncio.run(run_until_stopped())

@@ -13,11 +13,11 @@ from instep_core import config, errors, messages
 from instep_core.errors import ConfigError
 
 # Raise this when a message changes its meaning but not its fields, or an actor's calls change.
-_REVISION = 1
+_REVISION = 2
 
 
 def _describe(kind: type) -> Iterator[str]:
-    """What two processes must agree on to exchange values of this class."""
+    """What two processes must agree on to pass values of this class."""
     yield kind.__name__
     if dataclasses.is_dataclass(kind):
         yield from (f"{field.name}: {field.type}" for field in dataclasses.fields(kind))

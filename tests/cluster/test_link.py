@@ -1,4 +1,5 @@
 import asyncio
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -6,7 +7,16 @@ from ray.exceptions import ActorUnavailableError, RayTaskError
 
 from instep_cluster.actors.worker_link import RayWorkerLink
 from instep_core.errors import EngineError
-from instep_core.messages import Cancel, LinkClosedError, Load, Report
+from instep_core.messages import (
+    Cancel,
+    ImageSpan,
+    Job,
+    LinkClosedError,
+    Load,
+    Probe,
+    Report,
+    Sampling,
+)
 from instep_router.dispatch.link import WorkerLostError
 
 LINK = 7
@@ -56,6 +66,41 @@ def test_commands_go_in_order_in_batches_with_one_call_in_flight(actor):
 
     asyncio.run(scenario())
     assert actor.send.arguments == [[a, b], [c, d], [e]]
+
+
+IMAGE = ImageSpan(start=0, length=1, width=200, height=200, pixels=bytes(120_000), digest=b"")
+
+
+@pytest.mark.parametrize(
+    "large",
+    [
+        Probe(id="a", prompt=(1,), images=(IMAGE,)),
+        Job(id="a", prompt=(70_000,) * 20_000, sampling=Sampling(seed=0, max_tokens=1)),
+        Job(id="a", prompt=(1,), sampling=Sampling(seed=0, max_tokens=1, grammar="a" * 100_000)),
+    ],
+    ids=["image", "prompt", "grammar"],
+)
+def test_a_full_object_store_stops_neither_the_loop_nor_the_order(large):
+    has_room, sent = threading.Event(), []
+
+    def remote(link, batch):
+        if large in batch:
+            has_room.wait(5)
+        sent.append((batch, has_room.is_set()))
+        return asyncio.sleep(0)
+
+    async def scenario():
+        link = RayWorkerLink(SimpleNamespace(send=SimpleNamespace(remote=remote)), LINK, 4)
+        link.send([large])
+        await settle()
+        link.send([Cancel("a")])
+        await settle()
+        has_room.set()
+        while len(sent) < 2:  # noqa: ASYNC110
+            await asyncio.sleep(0.001)
+
+    asyncio.run(scenario())
+    assert sent == [([large], True), ([Cancel("a")], True)]
 
 
 def test_a_report_costs_one_call(actor):

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 from ray.exceptions import RayTaskError
 
-from instep_cluster.actors import attachment, worker_actor
+from instep_cluster.actors import connector, worker_actor
 from instep_cluster.config import ClusterConfig
 from instep_cluster.process.failures import StallError
 from instep_cluster.supervision import replica
@@ -22,14 +22,18 @@ from tests.simulator.clock import run
 CONFIG = ClusterConfig(router=RouterConfig(model="m"), engine=EngineConfig(model="m"))
 
 
+class ModelFreeActor(worker_actor.WorkerActor):
+    def build_worker(self, config):
+        return SimpleNamespace(load=Load, connect=lambda: 0, info="info")
+
+
 class Handle:
     """Runs `greet` and `connect` on a loaded actor. Any other call is noted, and never ends."""
 
     def __init__(self, answers=("greet", "connect")):
         with mock.patch.dict(os.environ), mock.patch.object(worker_actor, "set_up_logging"):
-            self.actor = worker_actor.WorkerActor("worker-0", "text", 30, 30)
-        self.actor._worker = SimpleNamespace(load=Load, connect=lambda: 0, info="info")
-        self.actor._loaded.set()
+            self.actor = ModelFreeActor("worker-0", "text", 30, 30)
+        asyncio.run(self.actor.load(CONFIG.engine))
         self.calls, self.answers = [], answers
 
     def __getattr__(self, method):
@@ -38,7 +42,7 @@ class Handle:
             if method not in self.answers:
                 await asyncio.Event().wait()
             try:
-                return getattr(self.actor, method)(*arguments)
+                return await getattr(self.actor, method)(*arguments)
             except ConfigError as error:
                 raise RayTaskError(method, "", error) from None
 
@@ -47,11 +51,11 @@ class Handle:
 
 @pytest.mark.parametrize("protocol", [PROTOCOL_ID, "another"], ids=["equal", "unequal"])
 def test_a_router_links_only_to_a_worker_of_its_protocol(monkeypatch, caplog, protocol):
-    monkeypatch.setattr(attachment, "PROTOCOL_ID", protocol)
+    monkeypatch.setattr(connector, "PROTOCOL_ID", protocol)
     router, worker = SimpleNamespace(pool=mock.Mock(), config=CONFIG.router), Handle()
 
     async def scenario():
-        attachment.Attachment(router, "worker-0", worker, counted=True)
+        connector.WorkerConnector(router, "worker-0", worker, counted=True)
         await asyncio.sleep(60)
 
     run(scenario())
@@ -62,12 +66,14 @@ def test_a_router_links_only_to_a_worker_of_its_protocol(monkeypatch, caplog, pr
 
 
 def supervise(*ranks):
-    async def scenario():
-        worker = replica.Replica("worker-0", CONFIG, "home")
-        worker._ranks = list(ranks)
-        await worker.run(CONFIG.engine, lambda: None, lambda: None)
+    class Prepared(replica.Replica):
+        def spawn_rank(self, rank):
+            return ranks[rank]
 
-    run(scenario())
+    engine = EngineConfig(model="m", pipeline_parallel=len(ranks))
+    worker = Prepared("worker-0", ClusterConfig(router=CONFIG.router, engine=engine), "home")
+    asyncio.run(worker.spawn())
+    run(worker.run(engine, lambda: None, lambda: None))
 
 
 def test_the_supervisor_sends_no_message_to_a_rank_of_another_protocol(monkeypatch):

@@ -3,7 +3,7 @@
 import pytest
 
 from instep_cluster.config import NoRoomError
-from instep_cluster.supervision.room import Tenant, cache_for_new_workers
+from instep_cluster.supervision.room import LocalWorker, cache_for_new_workers
 from instep_core.config import EngineConfig
 from instep_core.messages import Load, WorkerInfo
 
@@ -19,7 +19,7 @@ FIRST = WorkerInfo(
     fixed_bytes=1000 * MIB,
     cache_bytes=4000 * MIB,
 )
-EMPTY, FULL = (Tenant(None, Load(memory_bytes=mib * MIB)) for mib in (1000, 5000))
+EMPTY, FULL = (LocalWorker(None, Load(memory_bytes=mib * MIB)) for mib in (1000, 5000))
 
 
 def new_cache(count, tenants, free_mib, **settings):
@@ -40,7 +40,7 @@ def test_new_caches_take_half_of_what_is_left_and_at_least_one_context():
 
 def test_memory_that_present_workers_will_still_take_is_not_free():
     assert new_cache(1, [EMPTY], 8000) == new_cache(1, [FULL], 4000)
-    loading = Tenant(1500, None)
+    loading = LocalWorker(1500, None)
     assert new_cache(1, [FULL, loading], 6500) == new_cache(1, [FULL], 4000)
 
 

@@ -22,7 +22,7 @@ def data_size(value: object) -> int:
 
 
 class ContextActor:
-    """It belongs to no router, so it ends itself once it is empty and unused."""
+    """A detached actor around a `ContextTable`. It ends itself once it is empty and unused."""
 
     def __init__(self, linger: float) -> None:
         runtime = ray.get_runtime_context()

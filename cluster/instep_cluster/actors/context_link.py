@@ -1,7 +1,8 @@
-"""A router's way to the actor that keeps the contexts."""
+"""A router's client of the actor that keeps the contexts."""
 
 import asyncio
 import math
+import pickle
 from typing import Any
 
 import ray
@@ -17,17 +18,27 @@ from instep_router.config import RouterConfig
 from instep_router.contexts import table
 from instep_router.contexts.store import LARGE_BYTES
 
-# Not the routers' own, which changes with instep's version and the model's revision.
+# The routers' Ray namespace would not do: it changes with instep's version and the model's.
 NAMESPACE = "instep-contexts"
 # The one node that no rollout or scaling removes.
 HEAD = "node:__internal_head__"
-PATIENCE_SECONDS = 30.0
+TIMEOUT_SECONDS = 30.0
 RETRY_SECONDS = 0.2
-LEAST_LINGER = 10.0
+MIN_LINGER_SECONDS = 10.0
+
+
+class _OutOfBand:
+    """Bytes that arrive as bytes, but that Ray copies to its object store without the GIL."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    def __reduce__(self) -> tuple[type[bytes], tuple[pickle.PickleBuffer]]:
+        return bytes, (pickle.PickleBuffer(self._data),)
 
 
 class ContextLink:
-    """A `TableCall`. The first call from any router starts the actor, and Ray restarts it.
+    """A `TableCall` to the context actor. The first call starts the actor, and Ray restarts it.
 
     A silent actor is never ended: that would lose the contexts, and waiting does not.
     """
@@ -35,17 +46,17 @@ class ContextLink:
     def __init__(self, config: RouterConfig) -> None:
         # The served name, since the path to the files differs between machines and revisions.
         self._name = f"contexts/{table.CALLS_VERSION}/{config.model_name!a}"
-        # So that it can name a loss for as long as the lost contexts would have lived.
-        self._linger = max(config.context_idle_timeout, LEAST_LINGER)
+        # An empty actor stays this long, to report a restart until the lost contexts would expire.
+        self._linger = max(config.context_idle_timeout, MIN_LINGER_SECONDS)
         self._large_turn = asyncio.Lock()
         self._finding: asyncio.Task[Any] | None = None
 
     async def __call__(self, method: str, *arguments: object) -> Any:
         try:
-            async with awake_timeout(PATIENCE_SECONDS):
+            async with awake_timeout(TIMEOUT_SECONDS):
                 return await self._call((self._linger, method, *arguments))
         except TimeoutError:
-            problem = f"did not answer for {PATIENCE_SECONDS:g} s"
+            problem = f"did not answer for {TIMEOUT_SECONDS:g} s"
         except RayError as error:
             problem = f"failed: {one_line(error).rstrip('.')}"
         raise UnavailableError(
@@ -75,9 +86,10 @@ class ContextLink:
         small = context_actor.data_size(arguments) <= LARGE_BYTES
         if small and (answer := await actor.call.remote(LARGE_BYTES, *arguments)):
             return answer[0]
+        wrapped = [_OutOfBand(each) if isinstance(each, bytes) else each for each in arguments]
         async with self._large_turn:
             # Sending blocks while the object store is full.
-            [result] = await (await off_loop(lambda: actor.call.remote(math.inf, *arguments)))
+            [result] = await (await off_loop(lambda: actor.call.remote(math.inf, *wrapped)))
         return result
 
     def _find(self) -> Any:

@@ -3,12 +3,12 @@
 It imports the engine only as it loads: the supervisor and the routers need no torch.
 """
 
+import asyncio
 import contextlib
 import logging
 import os
-import threading
-import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -18,6 +18,7 @@ from instep_cluster.config import MAX_ROUTERS, NEVER_MS
 from instep_cluster.process.gc_freeze import importing, settle
 from instep_cluster.process.machine import full_disks
 from instep_cluster.process.progress import BarAsLines, LinesAsLog
+from instep_cluster.process.threads import off_loop
 from instep_core.config import EngineConfig
 from instep_core.errors import DeviceFaultError
 from instep_core.messages import Command, Load, Report, WorkerInfo
@@ -31,9 +32,7 @@ if TYPE_CHECKING:
 
 # In an upgrade, a whole set of new routers starts beside the old.
 MAX_LINKS = 2 * MAX_ROUTERS
-# Each router holds a thread in `receive` and one in `await_drain`.
-THREADS = 2 * MAX_LINKS + 16
-# A call that waits returns this often, so that a router that has died leaves no thread held.
+# A call that waits returns this often, so that a router that has died leaves no call open.
 WAIT_SECONDS = 5.0
 
 logger = logging.getLogger(__name__)
@@ -41,6 +40,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Heartbeat:
+    """A rank's answer to the supervisor's health check."""
+
     load: Load | None
     """None while loading, and for any rank but 0."""
     draining: bool
@@ -49,6 +50,12 @@ class Heartbeat:
 
 
 class WorkerActor:
+    """A Ray actor that hosts one rank of a worker.
+
+    Every method is a coroutine. A threaded actor would need a fixed thread for each call that the
+    most routers could hold open, and since Ray uses them all in turn, each would grow a heap.
+    """
+
     _worker: "Worker"
 
     def __init__(
@@ -59,102 +66,123 @@ class WorkerActor:
         os.environ.pop("OMP_NUM_THREADS", None)
         self._stall_timeout = stall_timeout
         self._drain_timeout = drain_timeout
-        # Pulses and polls read it at least this often.
+        # Heartbeats and polls read it at least this often.
         self._clock = AwakeClock(stall_timeout / 4)
+        # It starts a thread only when none is idle, so there is about one for each router.
+        self._threads = ThreadPoolExecutor(MAX_LINKS, "instep-poll")
         self._rendezvous: Rendezvous | None = None
-        self._loaded = threading.Event()
-        self._draining = threading.Event()
+        self._loaded = asyncio.Event()
+        self._draining = asyncio.Event()
         self._drain_ends = 0.0
-        self._heard: dict[int, float] = {}
+        self._last_poll: dict[int, float] = {}
         """When each link last polled."""
 
-    def greet(self, protocol: str) -> None:
-        """The supervisor's first call. It carries no message, so any version can read it."""
+    async def greet(self, protocol: str) -> None:
+        """The supervisor's first call. Its name and argument never change between versions."""
         check_protocol(protocol)
 
-    def meet(self) -> str:
-        """Returns where the other ranks find this one. That holds a secret."""
-        with importing():
-            from instep_workers.parallel.rendezvous import Rendezvous
-
-        # The supervisor finds a frozen rank. Gloo's own timeout would count a pause of all ranks.
-        self._rendezvous = Rendezvous(host=_node_ip(), step_timeout=NEVER_MS // 1000)
+    async def open_rendezvous(self) -> str:
+        """Returns the address at which the other ranks join this one. It holds a secret."""
+        self._rendezvous = await off_loop(_open_rendezvous)
         return self._rendezvous.address
 
-    def load(self, config: EngineConfig) -> WorkerInfo:
+    async def load(self, config: EngineConfig) -> WorkerInfo:
+        self._worker = await asyncio.wrap_future(self._threads.submit(self.build_worker, config))
+        self._loaded.set()
+        return self._worker.info
+
+    def build_worker(self, config: EngineConfig) -> "Worker":
+        """The blocking part of `load`. A subclass may build a worker without a real model."""
         with importing():
             from instep_workers.worker import Worker
 
         with contextlib.redirect_stderr(BarAsLines(LinesAsLog(logger))):
-            self._worker = Worker(config, self._rendezvous, lease_seconds=self._stall_timeout)
+            worker = Worker(config, self._rendezvous, lease_seconds=self._stall_timeout)
         settle()
-        self._loaded.set()
-        return self._worker.info
+        return worker
 
-    def follow(self, config: EngineConfig, rank: int, address: str) -> None:
-        """Runs as long as the worker does."""
-        with importing():
-            from instep_workers.startup.build import follow
-
-        with contextlib.redirect_stderr(BarAsLines(LinesAsLog(logger))):
-            follow(config, rank, address, host=_node_ip())
+    async def follow(self, config: EngineConfig, rank: int, address: str) -> None:
+        """Runs the steps that rank 0 sends, for as long as the worker lives."""
+        await off_loop(lambda: _follow(config, rank, address))
         raise DeviceFaultError(f"Rank {rank} stopped.")
 
-    def pulse(self, wait: float) -> Heartbeat:
+    async def heartbeat(self, wait: float) -> Heartbeat:
         """Waits first, so that a call is always in flight to fail at the moment of death."""
         if self._draining.is_set():
-            time.sleep(wait / 10)
+            await asyncio.sleep(wait / 10)
         else:
-            self._draining.wait(wait)
-        now = self._clock()
-        for link, heard in list(self._heard.items()):
-            if now - heard > self._stall_timeout:
-                self._heard.pop(link, None)
+            await _is_set_within(self._draining, wait)
+        oldest = self._clock() - self._stall_timeout
+        self._last_poll = {link: at for link, at in self._last_poll.items() if at >= oldest}
         load = self._worker.load() if self._loaded.is_set() else None
-        return Heartbeat(load, self._draining.is_set(), len(self._heard), full_disks())
+        return Heartbeat(load, self._draining.is_set(), len(self._last_poll), full_disks())
 
-    def drain(self) -> None:
+    async def drain(self) -> None:
         if not self._draining.is_set():
             self._drain_ends = self._clock() + self._drain_timeout
             self._draining.set()
 
-    def await_drain(self) -> float | None:
+    async def await_drain(self) -> float | None:
         """The seconds that running requests have left, or None if no drain has begun."""
-        if self._draining.wait(WAIT_SECONDS):
+        if await _is_set_within(self._draining, WAIT_SECONDS):
             return max(0.0, self._drain_ends - self._clock())
         return None
 
-    def connect(self, protocol: str) -> tuple[int, WorkerInfo] | None:
+    async def connect(self, protocol: str) -> tuple[int, WorkerInfo] | None:
         """A new link, or None if this worker should get no requests now.
 
         Raises ConfigError if the router's protocol is not this worker's.
         """
         check_protocol(protocol)
-        if not self._loaded.wait(WAIT_SECONDS) or self._draining.is_set():
+        if not await _is_set_within(self._loaded, WAIT_SECONDS) or self._draining.is_set():
             return None
         if self._worker.load().stalled_seconds >= self._stall_timeout / 2:
             return None
         link = self._worker.connect()
-        self._heard[link] = self._clock()
-        if len(self._heard) > MAX_LINKS:
+        self._last_poll[link] = self._clock()
+        if len(self._last_poll) > MAX_LINKS:
             logger.warning(
                 "%d routers use this worker, and more than %d delay its tokens. Run fewer routers.",
-                len(self._heard),
+                len(self._last_poll),
                 MAX_LINKS,
             )
         return link, self._worker.info
 
-    def send(self, link: int, commands: Sequence[Command]) -> None:
+    async def send(self, link: int, commands: Sequence[Command]) -> None:
         self._worker.send(link, commands)
 
-    def receive(self, link: int, timeout: float) -> Report:
-        if link in self._heard:
-            self._heard[link] = self._clock()
-        return self._worker.receive(link, timeout)
+    async def receive(self, link: int, wait: float) -> Report:
+        """A long poll for the link's next report."""
+        if link in self._last_poll:
+            self._last_poll[link] = self._clock()
+        return await asyncio.wrap_future(self._threads.submit(self._worker.receive, link, wait))
 
-    def disconnect(self, link: int) -> None:
-        self._heard.pop(link, None)
+    async def disconnect(self, link: int) -> None:
+        self._last_poll.pop(link, None)
         self._worker.disconnect(link)
+
+
+async def _is_set_within(event: asyncio.Event, seconds: float) -> bool:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()
+
+
+def _open_rendezvous() -> "Rendezvous":
+    with importing():
+        from instep_workers.parallel.rendezvous import Rendezvous
+
+    # The supervisor finds a frozen rank. Gloo's own timeout would count a pause of all ranks.
+    return Rendezvous(host=_node_ip(), step_timeout=NEVER_MS // 1000)
+
+
+def _follow(config: EngineConfig, rank: int, address: str) -> None:
+    with importing():
+        from instep_workers.startup.build import follow
+
+    with contextlib.redirect_stderr(BarAsLines(LinesAsLog(logger))):
+        follow(config, rank, address, host=_node_ip())
 
 
 def _node_ip() -> str:

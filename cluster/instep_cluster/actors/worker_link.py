@@ -2,20 +2,24 @@
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from ray.actor import ActorHandle
 from ray.exceptions import RayError, RayTaskError
 
-from instep_core.messages import Command, LinkClosedError, Report
+from instep_cluster.process.threads import off_loop
+from instep_core.messages import Command, Job, LinkClosedError, Probe, Report
 from instep_router.dispatch.link import WorkerLostError
 
-# How long an idle worker holds a poll open. News ends it at once.
+# How long an idle worker holds a poll open. A report that falls due ends it at once.
 POLL_SECONDS = 2.0
+# Past 100 kB Ray puts an argument in its object store, and blocks while that is full.
+INLINE_BYTES = 64_000
 
 
 class RayWorkerLink:
-    """One actor call for each batch of commands, and one for each report."""
+    """A `WorkerLink` over Ray: one actor call for each batch of commands, and for each report."""
 
     def __init__(self, actor: ActorHandle[Any], link: int, stall_timeout: float) -> None:
         self.closed = asyncio.Event()
@@ -51,15 +55,31 @@ class RayWorkerLink:
         self._actor.disconnect.remote(self._link)
 
     async def _send_batches(self) -> None:
-        # Ray keeps no order among the calls to a threaded actor, so only one is ever in flight.
+        # Ray keeps no order among the calls to an async actor, so only one is ever in flight.
         try:
             while self._unsent:
                 batch, self._unsent = self._unsent, []
-                await self._actor.send.remote(self._link, batch)
+                submit = partial(self._actor.send.remote, self._link, batch)
+                inline = sum(map(_pickled_bytes, batch)) <= INLINE_BYTES
+                await (submit() if inline else await off_loop(submit))
         except RayError as error:
             self._send_failure = error
         else:
             self._sender = None
+
+
+def _pickled_bytes(command: Command) -> int:
+    """A generous estimate, which costs the same however long the prompt is."""
+    if not isinstance(command, Job | Probe):
+        return 100
+    size = 1000 + 5 * len(command.prompt) + 4 * len(command.cache_salt)
+    size += sum(100 + len(image.pixels) for image in command.images)
+    if isinstance(command, Job):
+        sampling = command.sampling
+        size += 5 * (len(command.generated) + len(command.message_ends))
+        size += 16 * (len(sampling.logit_bias) + len(sampling.stop_token_ids))
+        size += 4 * len(sampling.grammar or "")
+    return size
 
 
 def _lost(error: RayError) -> WorkerLostError:

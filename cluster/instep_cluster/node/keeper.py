@@ -4,9 +4,9 @@ It reads a NodeConfig from standard input, and answers in lines of JSON: where t
 it could not start or go on. It ends when its input closes, which happens however its parent ends.
 Then it kills every process under it and removes the folder.
 
-This is the only module that uses Ray's private API. `ray.init` and `ray start` both run Ray's API
-server even with the dashboard and usage statistics off, and that server asks cloud metadata
-addresses which cloud it is on.
+This is the only module that uses Ray's private API, since no public call will do: `ray.init` and
+`ray start` both run Ray's API server even with the dashboard and usage statistics off, and that
+server asks cloud metadata addresses which cloud it is on.
 """
 
 import contextlib
@@ -63,7 +63,6 @@ def start_node(folder: str, config: NodeConfig) -> Any:
     from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
     from ray._private.node import Node
     from ray._private.parameter import RayParams
-    from ray._private.resource_isolation_config import ResourceIsolationConfig
     from ray.exceptions import AuthenticationError
 
     class NodeWithoutApiServer(Node):
@@ -91,8 +90,7 @@ def start_node(folder: str, config: NodeConfig) -> Any:
         raylet_socket_name=f"{folder}/raylet",
         include_dashboard=False,
         no_monitor=True,
-        resource_isolation_config=ResourceIsolationConfig(),
-        **(_joining(config.head, config) if config.head else _heading(config)),
+        **(_join_params(config.head, config) if config.head else _head_params(config)),
     )
     try:
         return NodeWithoutApiServer(params, head=not config.head, shutdown_at_exit=False)
@@ -102,12 +100,12 @@ def start_node(folder: str, config: NodeConfig) -> Any:
         ) from None
 
 
-def _joining(head: str, config: NodeConfig) -> dict[str, Any]:
+def _join_params(head: str, config: NodeConfig) -> dict[str, Any]:
     own_ip = wait_for_head(head, config.join_timeout)
     return {"gcs_address": head, "node_ip_address": config.ip or own_ip}
 
 
-def _heading(config: NodeConfig) -> dict[str, Any]:
+def _head_params(config: NodeConfig) -> dict[str, Any]:
     settings = {
         "node_ip_address": config.ip or LOOPBACK,
         "gcs_server_port": config.port,
@@ -193,7 +191,7 @@ def main(folder: str) -> NoReturn:
             # On a thread, since a call to an absent head would hold up the signal's handler.
             in_background(partial(watch, node)).result()
         except Exception as error:
-            print(json.dumps(_complaint(error)), file=answers)
+            print(json.dumps(_error_status(error)), file=answers)
         # The parent leaves Ray first: a driver whose node has gone may be ended without a word.
         threading.Event().wait()
     finally:
@@ -205,7 +203,7 @@ def main(folder: str) -> NoReturn:
         os._exit(0)
 
 
-def _complaint(error: Exception) -> dict[str, object]:
+def _error_status(error: Exception) -> dict[str, object]:
     ours = isinstance(error, InstepError)
     message = str(error) if ours else f"Ray failed: {' '.join(str(error).split())}"
     return {"error": message, "settings": isinstance(error, ConfigError)}

@@ -23,7 +23,7 @@ LEAVE_SECONDS = 5.0
 
 
 class RayNode:
-    """Starts the node on entry, and on exit waits until all of its processes are gone.
+    """A context manager that starts a Ray node, and on exit waits until its processes are gone.
 
     Ray reads its environment as it is imported, so enter this first.
     """
@@ -62,8 +62,8 @@ class RayNode:
         return self
 
     async def started(self) -> None:
-        news = await off_loop(self._read)
-        self.address, self.ip = news["address"], news["ip"]
+        status_line = await off_loop(self._read)
+        self.address, self.ip = status_line["address"], status_line["ip"]
 
     async def lost(self) -> NoReturn:
         """Raises what ended the node's membership of the cluster."""
@@ -123,11 +123,11 @@ class RayNode:
         if not (line := self._keeper.stdout.readline()):
             ending = f"Ray's node on this machine ended: {self._last_error()}"
             raise InstepError(f"{ending} {full_disks()}".strip())
-        news: dict[str, str] = json.loads(line)
-        if "error" in news:
-            kind = ConfigError if news["settings"] else InstepError
-            raise kind(f"{news['error']} {full_disks()}".strip())
-        return news
+        status_line: dict[str, str] = json.loads(line)
+        if "error" in status_line:
+            kind = ConfigError if status_line["settings"] else InstepError
+            raise kind(f"{status_line['error']} {full_disks()}".strip())
+        return status_line
 
     def _last_error(self) -> str:
         status = self._keeper.wait()

@@ -14,7 +14,7 @@ class StallError(InstepError):
 def explain(
     error: RayError, subject: str, *, oom_killed: bool | None = None, full_disks: str = ""
 ) -> InstepError:
-    """Ray's own message is a traceback, or a page of guesses.
+    """Ray's own message is a traceback, or a page of possible causes.
 
     The keywords are what the actor's machine shows, where that is known.
     """

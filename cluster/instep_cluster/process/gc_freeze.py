@@ -21,6 +21,6 @@ def importing() -> Iterator[None]:
 
 
 def settle() -> None:
-    """Call it once start-up is over."""
+    """Freezes what start-up left. Call it once start-up is over."""
     gc.collect()
     gc.freeze()

@@ -69,7 +69,7 @@ class OomWatch:
     """Tells whether the kernel ended a process for memory just as a watched one went silent."""
 
     def __init__(self) -> None:
-        # Two, since a process's last answer may be read after its death.
+        # The last two counts, since a process's last heartbeat may be read after its death.
         self._counts = deque([_oom_kills()], maxlen=2)
 
     def note_alive(self) -> None:
@@ -82,7 +82,7 @@ class OomWatch:
 
 
 def _oom_kills() -> int | None:
-    """It counts those at a container's limit too."""
+    """The kernel's count of OOM kills, including those at a container's limit."""
     with contextlib.suppress(OSError):
         for line in VMSTAT.read_text().splitlines():
             if line.startswith("oom_kill "):

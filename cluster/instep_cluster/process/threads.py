@@ -1,4 +1,4 @@
-"""For Ray's blocking calls, which wait for as long as the head is away."""
+"""Keeps Ray's blocking calls, which may wait for ever, off the event loop; and races tasks."""
 
 import asyncio
 import threading
@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def in_background(call: Callable[[], T]) -> Future[T]:
-    """Unlike an executor's, this thread cannot hold up the exit."""
+    """Runs `call` on a daemon thread, which unlike an executor's cannot hold up the exit."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
@@ -28,9 +28,9 @@ async def off_loop(call: Callable[[], T]) -> T:
     return await asyncio.wrap_future(in_background(call))
 
 
-async def first_of(*duties: Awaitable[Any]) -> Any:
+async def first_of(*awaitables: Awaitable[Any]) -> Any:
     """The outcome of whichever ends first, or of the earliest listed. The rest are cancelled."""
-    tasks = [asyncio.ensure_future(duty) for duty in duties]
+    tasks = [asyncio.ensure_future(each) for each in awaitables]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         return next(task for task in tasks if task in done).result()

@@ -7,7 +7,7 @@ STEADY_SECONDS = 120.0
 
 
 class Backoff:
-    """No wait after a lone death. Deaths in quick succession wait twice as long each time."""
+    """Exponential backoff between restarts. There is no wait after an isolated death."""
 
     def __init__(self) -> None:
         self._next = 0.0

@@ -9,13 +9,13 @@ from typing import NoReturn
 
 from ray.exceptions import RayError
 
-from instep_cluster.actors.roster import Fault, Roster
+from instep_cluster.actors.membership import Fault, Membership
 from instep_cluster.config import MAX_WORKERS, ClusterConfig, NoRoomError
 from instep_cluster.process.failures import StallError, one_line
 from instep_cluster.process.threads import first_of
 from instep_cluster.supervision.backoff import Backoff
 from instep_cluster.supervision.replica import Replica
-from instep_cluster.supervision.room import Tenant, cache_for_new_workers
+from instep_cluster.supervision.room import LocalWorker, cache_for_new_workers
 from instep_core.config import EngineConfig
 from instep_core.errors import InstepError, InvalidRequestError, UnavailableError
 from instep_core.messages import Load, WorkerInfo
@@ -25,8 +25,8 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class _Place:
-    """Holds one worker after another, until it is told to leave."""
+class _Slot:
+    """One unit of the worker count. It replaces its replica after each death, until `leaving`."""
 
     optional: bool
     """Whether it is given up if its first worker finds no room."""
@@ -48,13 +48,15 @@ class _Place:
 
 
 class Fleet:
-    def __init__(self, config: ClusterConfig, home: str, roster: Roster, name: str) -> None:
+    """The set of worker replicas that this process runs, one in each slot."""
+
+    def __init__(self, config: ClusterConfig, home: str, membership: Membership, name: str) -> None:
         self._config = config
         self._home = home
-        self._roster = roster
+        self._membership = membership
         # A replacement gets a new id, so nothing of a dead worker's can pass for its own.
         self._ids = (f"{name}-{number}" for number in itertools.count())
-        self._places: list[_Place] = []
+        self._slots: list[_Slot] = []
         self._engines: dict[str, EngineConfig] = {}
         """For later workers on each node, once one has loaded there."""
         self._first: WorkerInfo | None = None
@@ -64,11 +66,11 @@ class Fleet:
         self._stopping = False
 
     def ready(self) -> list[str]:
-        return [place.replica.id for place in self._staying() if place.replica and place.loaded]
+        return [slot.replica.id for slot in self._staying() if slot.replica and slot.loaded]
 
     def loads(self) -> list[Load | None]:
         """None for each worker that is starting."""
-        return [place.load for place in self._staying()]
+        return [slot.load for slot in self._staying()]
 
     async def run(self) -> None:
         """Raises InstepError if the first workers cannot start. Cancelling it removes all."""
@@ -78,7 +80,7 @@ class Fleet:
             await self._failure
         finally:
             self._stopping = True
-            tasks = [place.task for place in self._places]
+            tasks = [slot.task for slot in self._slots]
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
@@ -96,82 +98,82 @@ class Fleet:
             )
         if self._stopping or not self._started.is_set():
             raise UnavailableError("The server is starting or stopping, and cannot scale now.")
-        places = self._staying()
-        cache_tokens = self._find_memory(workers - len(places))
-        logger.info("Scaling from %d to %d workers.", len(places), workers)
+        slots = self._staying()
+        cache_tokens = self._find_memory(workers - len(slots))
+        logger.info("Scaling from %d to %d workers.", len(slots), workers)
         # Of equally idle ones the newest leaves, whose cache holds the least.
-        for place in sorted(places, key=_worth, reverse=True)[workers:]:
-            place.leaving.set()
-        await self._add(workers - len(places), cache_tokens)
+        for slot in sorted(slots, key=_keep_priority, reverse=True)[workers:]:
+            slot.leaving.set()
+        await self._add(workers - len(slots), cache_tokens)
 
     async def stop(self) -> None:
         self._stopping = True
-        for place in self._places:
-            place.leaving.set()
-        await asyncio.gather(*(place.task for place in self._places), return_exceptions=True)
+        for slot in self._slots:
+            slot.leaving.set()
+        await asyncio.gather(*(slot.task for slot in self._slots), return_exceptions=True)
 
-    def _staying(self) -> list[_Place]:
-        return [place for place in list(self._places) if not place.leaving.is_set()]
+    def _staying(self) -> list[_Slot]:
+        return [slot for slot in list(self._slots) if not slot.leaving.is_set()]
 
     def _find_memory(self, count: int) -> int | None:
         """Returns the size of the new workers' caches, if it must be smaller than the first's."""
         engine = self._config.engine
-        if count <= 0 or not (self._config.workers_at_home and engine.device == "cpu"):
+        if count <= 0 or not (self._config.workers_are_local and engine.device == "cpu"):
             return None
         assert self._first is not None
-        tenants = [Tenant(place.cache_tokens, place.load) for place in self._staying()]
-        return cache_for_new_workers(count, self._first, tenants, engine, host.free_memory())
+        existing = [LocalWorker(slot.cache_tokens, slot.load) for slot in self._staying()]
+        return cache_for_new_workers(count, self._first, existing, engine, host.free_memory())
 
     async def _add(self, count: int, cache_tokens: int | None = None) -> None:
         self._config.check_gpus(len(self._staying()) + count)
-        places = [self._open(cache_tokens, optional=True) for _ in range(count)]
-        for place in places:
-            await place.tried.wait()
-        if refusal := next((place.refusal for place in places if place.refusal), None):
-            # A refused order changes nothing.
-            for place in places:
-                place.leaving.set()
+        slots = [self._open(cache_tokens, optional=True) for _ in range(count)]
+        for slot in slots:
+            await slot.tried.wait()
+        if refusal := next((slot.refusal for slot in slots if slot.refusal), None):
+            # A refused request to scale changes nothing.
+            for slot in slots:
+                slot.leaving.set()
             raise refusal
 
-    def _open(self, cache_tokens: int | None, *, optional: bool) -> _Place:
+    def _open(self, cache_tokens: int | None, *, optional: bool) -> _Slot:
         def close(task: asyncio.Task[None]) -> None:
-            self._places.remove(place)
-            place.tried.set()
+            self._slots.remove(slot)
+            slot.tried.set()
             if not task.cancelled() and (error := task.exception()) and not self._failure.done():
                 self._failure.set_exception(error)
 
-        place = _Place(optional, cache_tokens)
-        self._places.append(place)
-        place.task = asyncio.create_task(self._keep(place))
-        place.task.add_done_callback(close)
-        return place
+        slot = _Slot(optional, cache_tokens)
+        self._slots.append(slot)
+        slot.task = asyncio.create_task(self._keep_running(slot))
+        slot.task.add_done_callback(close)
+        return slot
 
-    async def _keep(self, place: _Place) -> None:
+    async def _keep_running(self, slot: _Slot) -> None:
         backoff = Backoff()
-        while not place.leaving.is_set():
-            born = time.monotonic()
+        while not slot.leaving.is_set():
+            started_at = time.monotonic()
             try:
-                await self._live(place)
+                await self._run_once(slot)
             except InstepError as failure:
-                if isinstance(failure, NoRoomError) and place.optional and not place.tried.is_set():
-                    place.refusal = failure
+                if isinstance(failure, NoRoomError) and slot.optional and not slot.tried.is_set():
+                    slot.refusal = failure
                     return
                 if not self._started.is_set():
                     raise
-                if place.leaving.is_set():
+                if slot.leaving.is_set():
                     logger.warning("%s", failure)
                     return
-                delay = backoff.after_death(time.monotonic() - born)
+                delay = backoff.after_death(time.monotonic() - started_at)
                 logger.warning(
                     "%s Starting another%s.", failure, f" in {delay:g} s" if delay else ""
                 )
-                await first_of(place.leaving.wait(), asyncio.sleep(delay))
+                await first_of(slot.leaving.wait(), asyncio.sleep(delay))
 
-    async def _live(self, place: _Place) -> None:
-        replica = place.replica = Replica(next(self._ids), self._config, self._home)
+    async def _run_once(self, slot: _Slot) -> None:
+        replica = slot.replica = Replica(next(self._ids), self._config, self._home)
         fault: Fault | None = None
         try:
-            await first_of(self._serve(place, replica), self._leave(place, replica))
+            await first_of(self._serve(slot, replica), self._leave(slot, replica))
             logger.info("%s has left.", replica.id)
         except InstepError as failure:
             fault = "stall" if isinstance(failure, StallError) else "crash"
@@ -179,20 +181,20 @@ class Fleet:
         except RayError as error:
             raise InstepError(f"Ray could not start {replica.id}: {one_line(error)}") from error
         finally:
-            place.replica = None
-            self._roster.remove(replica.id, fault)
+            slot.replica = None
+            self._membership.remove(replica.id, fault)
             await replica.remove()
 
-    async def _serve(self, place: _Place, replica: Replica) -> None:
+    async def _serve(self, slot: _Slot, replica: Replica) -> None:
         await replica.placement.claim(self._config.placement_timeout)
-        place.tried.set()
+        slot.tried.set()
         # The first workers share each machine's cores and memory, so all must know who is where.
         await self._placed.wait()
         node = replica.placement.node
         later = self._started.is_set() and node in self._engines
         engine = self._engines[node] if later else self._first_engine(node)
-        if place.cache_tokens:
-            engine = replace(engine, cache_tokens=place.cache_tokens)
+        if slot.cache_tokens:
+            engine = replace(engine, cache_tokens=slot.cache_tokens)
 
         def on_loaded() -> None:
             assert replica.info is not None
@@ -205,24 +207,24 @@ class Fleet:
 
         def on_draining() -> None:
             logger.info("%s is draining.", replica.id)
-            if not place.leaving.is_set():
+            if not slot.leaving.is_set():
                 # An administrator drained it, which leaves the number of workers as it is.
-                place.leaving.set()
-                self._open(place.cache_tokens, optional=False)
+                slot.leaving.set()
+                self._open(slot.cache_tokens, optional=False)
 
-        self._roster.add(replica.id, await replica.spawn())
+        self._membership.add(replica.id, await replica.spawn())
         await replica.run(engine, on_loaded, on_draining)
 
-    async def _leave(self, place: _Place, replica: Replica) -> None:
-        await place.leaving.wait()
+    async def _leave(self, slot: _Slot, replica: Replica) -> None:
+        await slot.leaving.wait()
         if replica.info:
             replica.drain()
             await asyncio.Event().wait()
 
     def _first_engine(self, node: str) -> EngineConfig:
-        if self._config.workers_at_home:
+        if self._config.workers_are_local:
             return self._config.engine
-        placements = (place.replica.placement for place in self._places if place.replica)
+        placements = (slot.replica.placement for slot in self._slots if slot.replica)
         sharing = sum(placement.node == node for placement in placements)
         return replace(self._config.engine, host_workers=sharing)
 
@@ -230,11 +232,11 @@ class Fleet:
 def replacement_config(config: EngineConfig, first: WorkerInfo) -> EngineConfig:
     """The other workers have filled their shares by then, so what is free is not shared again."""
     if config.device == "cuda":
-        return config  # Each rank has a card to itself.
+        return config  # Each rank has a GPU to itself.
     # A model with only sliding layers may serve more than its cache, which a fixed size would end.
     cache_tokens = first.cache_tokens if first.max_context <= first.cache_tokens else None
     return replace(config, host_workers=1, threads=first.threads, cache_tokens=cache_tokens)
 
 
-def _worth(place: _Place) -> tuple[bool, int]:
-    return place.loaded, place.load.running + place.load.waiting if place.load else 0
+def _keep_priority(slot: _Slot) -> tuple[bool, int]:
+    return slot.loaded, slot.load.running + slot.load.waiting if slot.load else 0

@@ -12,16 +12,18 @@ from instep_cluster.config import ClusterConfig, NoRoomError
 from instep_cluster.process.threads import off_loop
 from instep_core.runtime.timers import awake_timeout
 
-# For a head that is away. The call itself goes on.
-HEAD_SECONDS = 5.0
+# How long a release waits for an unreachable head. The call itself goes on in the background.
+RELEASE_SECONDS = 5.0
 
 
 def rank_bundle(config: ClusterConfig, home: str) -> dict[str, float]:
-    slot = {home: 1.0} if config.workers_at_home else {"CPU": 1.0}
+    slot = {home: 1.0} if config.workers_are_local else {"CPU": 1.0}
     return slot | ({"GPU": 1.0} if config.engine.device == "cuda" else {})
 
 
 class Placement:
+    """A Ray placement group that reserves the CPUs or GPUs of one worker."""
+
     group: PlacementGroup
 
     def __init__(self, bundle: dict[str, float], ranks: int) -> None:
@@ -51,7 +53,7 @@ class Placement:
     async def release(self) -> None:
         """Ray ends the group's actors with it."""
         with contextlib.suppress(TimeoutError, RayError):
-            async with awake_timeout(HEAD_SECONDS):
+            async with awake_timeout(RELEASE_SECONDS):
                 await off_loop(self._remove)
 
     def _make(self) -> None:

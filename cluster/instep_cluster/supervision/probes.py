@@ -15,7 +15,7 @@ HUNG_SECONDS = 30.0
 
 
 class Health:
-    """Alive unless the supervising loop hangs: any other fault is mended, or ends the process."""
+    """The state behind the probes. The process is alive unless its supervising loop hangs."""
 
     def __init__(self, clock: Callable[[], float] | None = None) -> None:
         self.ready: Callable[[], bool] = lambda: False
@@ -57,7 +57,7 @@ def answer_probes(health: Health, host: str, port: int) -> Iterator[None]:
         daemon_threads = True
 
         def handle_error(self, request: object, client_address: object) -> None:
-            """A prober that hangs up is no news."""
+            """A prober that hangs up is not worth a traceback."""
 
     with Server((host, port), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -9,8 +9,8 @@ from ray.actor import ActorHandle
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from instep_cluster.actors.roster import WORKER_PREFIX
-from instep_cluster.actors.worker_actor import THREADS, Heartbeat, WorkerActor
+from instep_cluster.actors.membership import WORKER_PREFIX
+from instep_cluster.actors.worker_actor import Heartbeat, WorkerActor
 from instep_cluster.config import ClusterConfig
 from instep_cluster.process.failures import StallError, explain
 from instep_cluster.process.machine import OomWatch, full_disks
@@ -22,14 +22,16 @@ from instep_core.messages import Load, WorkerInfo
 from instep_core.protocol import PROTOCOL_ID
 from instep_core.runtime.timers import AwakeClock, awake_sleep
 
-PULSE_SECONDS = 1.0
+HEARTBEAT_SECONDS = 1.0
 # A process that is starting, or importing a large library, answers nothing for a while.
-LOADING_PATIENCE = 120.0
+LOADING_TIMEOUT = 120.0
 # What the routers get, after the drain, to move the requests that are left.
 HAND_OVER_SECONDS = 5.0
 
 
 class Replica:
+    """The supervisor's handle on one worker: it starts the ranks and checks their health."""
+
     def __init__(self, id: str, config: ClusterConfig, home: str) -> None:
         self.id = id
         self.placement = Placement(rank_bundle(config, home), config.engine.ranks)
@@ -38,17 +40,17 @@ class Replica:
         self._config = config
         self._ranks: list[ActorHandle[Any]] = []
         self._loaded = asyncio.Event()
-        self._wait = min(PULSE_SECONDS, config.router.stall_timeout / 4)
+        self._wait = min(HEARTBEAT_SECONDS, config.router.stall_timeout / 4)
         # The routers find a stall first, and so count their failovers under its name.
-        self._patience = config.router.stall_timeout + 2 * self._wait
+        self._timeout = config.router.stall_timeout + 2 * self._wait
         self._oom = OomWatch()
         self._full_disks: dict[int, str] = {}
-        """Of each rank's machine, as of its last pulse."""
+        """Of each rank's machine, as of its last heartbeat."""
 
     async def spawn(self) -> ActorHandle[Any]:
         """Returns the actor that routers talk to."""
         self._ranks = await off_loop(
-            lambda: list(map(self._spawn, range(self._config.engine.ranks)))
+            lambda: list(map(self.spawn_rank, range(self._config.engine.ranks)))
         )
         return self._ranks[0]
 
@@ -58,9 +60,9 @@ class Replica:
         """Returns once the worker has drained. Raises InstepError with whatever else ends it."""
         # A rank on another machine may run another version, which would misread our messages.
         for rank in range(len(self._ranks)):
-            await self._ask(rank, "greet", PROTOCOL_ID)
+            await self._call_with_timeout(rank, "greet", PROTOCOL_ID)
         followers = map(self._watch_follower, range(1, len(self._ranks)))
-        await first_of(self._compute(engine, on_loaded), self._watch(on_draining), *followers)
+        await first_of(self._load_and_run(engine, on_loaded), self._watch(on_draining), *followers)
 
     def drain(self) -> None:
         self._ranks[0].drain.remote()
@@ -70,14 +72,13 @@ class Replica:
             in_background(lambda actor=actor: ray.kill(actor))  # type: ignore[misc]
         await self.placement.release()
 
-    def _spawn(self, rank: int) -> ActorHandle[Any]:
+    def spawn_rank(self, rank: int) -> ActorHandle[Any]:
         config, bundle = self._config, dict(self.placement.bundle)
         actor: Any = ray.remote(WorkerActor).options(
             name=None if rank else WORKER_PREFIX + self.id,
             num_cpus=bundle.pop("CPU", 0),
             num_gpus=bundle.pop("GPU", 0),
             resources=bundle,
-            max_concurrency=THREADS,
             scheduling_strategy=PlacementGroupSchedulingStrategy(self.placement.group, rank),
         )
         return actor.remote(  # type: ignore[no-any-return]
@@ -91,7 +92,7 @@ class Replica:
         try:
             return await getattr(self._ranks[rank], method).remote(*arguments)
         except RayError as error:
-            at_home = self._config.workers_at_home
+            at_home = self._config.workers_are_local
             raise explain(
                 error,
                 f"The process of {self._name(rank)}",
@@ -100,20 +101,20 @@ class Replica:
             ) from error
 
     def _disks_of(self, rank: int) -> str:
-        return full_disks() if self._config.workers_at_home else self._full_disks.get(rank, "")
+        return full_disks() if self._config.workers_are_local else self._full_disks.get(rank, "")
 
-    async def _ask(self, rank: int, method: str, *arguments: object) -> Any:
+    async def _call_with_timeout(self, rank: int, method: str, *arguments: object) -> Any:
         """For a call that a healthy rank answers soon."""
 
-        async def lose_patience() -> NoReturn:
-            await first_of(self._loaded.wait(), awake_sleep(LOADING_PATIENCE - self._patience))
-            await awake_sleep(self._patience)
+        async def time_out() -> NoReturn:
+            await first_of(self._loaded.wait(), awake_sleep(LOADING_TIMEOUT - self._timeout))
+            await awake_sleep(self._timeout)
             silence = f"{self._name(rank)} does not answer: it hangs, or is cut off."
             raise StallError(f"{silence} {self._disks_of(rank)}".strip())
 
-        return await first_of(self._call(rank, method, *arguments), lose_patience())
+        return await first_of(self._call(rank, method, *arguments), time_out())
 
-    async def _compute(self, engine: EngineConfig, on_loaded: Callable[[], None]) -> None:
+    async def _load_and_run(self, engine: EngineConfig, on_loaded: Callable[[], None]) -> None:
         async def lead() -> None:
             self.info = await self._call(0, "load", engine)
             self._loaded.set()
@@ -128,34 +129,34 @@ class Replica:
                 await first_of(self._loaded.wait(), awake_sleep(HAND_OVER_SECONDS))
                 raise
 
-        address = await self._call(0, "meet") if len(self._ranks) > 1 else None
+        address = await self._call(0, "open_rendezvous") if len(self._ranks) > 1 else None
         await first_of(lead(), *map(follow, range(1, len(self._ranks))))
 
     async def _watch(self, on_draining: Callable[[], None]) -> None:
         stall_timeout = self._config.router.stall_timeout
-        clock, give_up = AwakeClock(2 * PULSE_SECONDS), None
+        clock, give_up = AwakeClock(2 * HEARTBEAT_SECONDS), None
         while True:
-            pulse = await self._pulse(0)
-            self.load = pulse.load
-            if pulse.load and pulse.load.stalled_seconds > self._patience:
+            heartbeat = await self._heartbeat(0)
+            self.load = heartbeat.load
+            if heartbeat.load and heartbeat.load.stalled_seconds > self._timeout:
                 raise StallError(
                     f"{self.id} had work and computed nothing for {stall_timeout:g} s. Its device "
                     "may be faulty, or its machine swapping. If neither, raise --stall-timeout."
                 )
-            if pulse.draining:
+            if heartbeat.draining:
                 if give_up is None:
                     give_up = clock() + self._config.drain_timeout + HAND_OVER_SECONDS
                     on_draining()
-                if not pulse.routers or clock() > give_up:
+                if not heartbeat.routers or clock() > give_up:
                     return
 
     async def _watch_follower(self, rank: int) -> NoReturn:
         while True:
-            await self._pulse(rank)
+            await self._heartbeat(rank)
 
-    async def _pulse(self, rank: int) -> Heartbeat:
-        pulse: Heartbeat = await self._ask(rank, "pulse", self._wait)
-        self._full_disks[rank] = pulse.full_disks
+    async def _heartbeat(self, rank: int) -> Heartbeat:
+        heartbeat: Heartbeat = await self._call_with_timeout(rank, "heartbeat", self._wait)
+        self._full_disks[rank] = heartbeat.full_disks
         if rank == 0:
             self._oom.note_alive()
-        return pulse
+        return heartbeat

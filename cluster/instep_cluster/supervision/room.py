@@ -13,7 +13,7 @@ _MIB = 2**20
 
 
 @dataclass(frozen=True, slots=True)
-class Tenant:
+class LocalWorker:
     """A worker that runs on this machine, or is about to."""
 
     cache_tokens: int | None
@@ -22,7 +22,11 @@ class Tenant:
 
 
 def cache_for_new_workers(
-    count: int, first: WorkerInfo, tenants: Sequence[Tenant], config: EngineConfig, free_bytes: int
+    count: int,
+    first: WorkerInfo,
+    existing: Sequence[LocalWorker],
+    config: EngineConfig,
+    free_bytes: int,
 ) -> int | None:
     """The tokens in each new cache, or None for as many as `first` has. Raises NoRoomError.
 
@@ -34,21 +38,21 @@ def cache_for_new_workers(
         cache_bytes = (cache_tokens or first.cache_tokens) * token_bytes
         return config.ranks * (first.fixed_bytes + cache_bytes)
 
-    def still_to_take(tenant: Tenant) -> float:
-        resident = config.ranks * tenant.load.memory_bytes if tenant.load else 0
-        return max(most_bytes(tenant.cache_tokens) - resident, 0)
+    def still_to_take(worker: LocalWorker) -> float:
+        resident = config.ranks * worker.load.memory_bytes if worker.load else 0
+        return max(most_bytes(worker.cache_tokens) - resident, 0)
 
-    room = max(free_bytes - sum(map(still_to_take, tenants)), 0)
+    room = max(free_bytes - sum(map(still_to_take, existing)), 0)
     # A cache that held less than one context would shorten the whole server's.
     fewest = (
         first.cache_tokens if config.cache_tokens else min(first.max_context, first.cache_tokens)
     )
     if (needed := count * most_bytes(fewest)) > room:
-        fitting = len(tenants) + int(room // most_bytes(fewest))
+        fitting = len(existing) + int(room // most_bytes(fewest))
         raise NoRoomError(
-            f"Scaling to {len(tenants) + count} workers needs {needed / _MIB:.0f} MiB more memory, "
-            f"and {room / _MIB:.0f} MiB are free once the present caches are full. Ask for at most "
-            f"{fitting}, or start the server with --max-workers or a lower --cache-tokens.",
+            f"Scaling to {len(existing) + count} workers needs {needed / _MIB:.0f} MiB more "
+            f"memory, and {room / _MIB:.0f} MiB are free once the present caches are full. Ask for "
+            f"at most {fitting}, or start the server with --max-workers or a lower --cache-tokens.",
             "workers",
         )
     if not token_bytes:

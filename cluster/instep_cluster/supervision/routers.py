@@ -13,7 +13,7 @@ import ray
 from ray.actor import ActorHandle
 from ray.exceptions import RayError
 
-from instep_cluster.actors.roster import ROUTER_PREFIX, Roster
+from instep_cluster.actors.membership import ROUTER_PREFIX, Membership
 from instep_cluster.actors.router_actor import RouterActor, RouterHeartbeat
 from instep_cluster.config import ClusterConfig
 from instep_cluster.process.failures import StallError, explain, one_line
@@ -23,45 +23,47 @@ from instep_cluster.supervision.backoff import Backoff
 from instep_core.errors import InstepError
 from instep_core.runtime.timers import awake_timeout
 
-PULSE_SECONDS = 0.5
+HEARTBEAT_SECONDS = 0.5
 # What a router gets, after the drain, to close its connections.
 CLOSE_SECONDS = 10.0
 # Ending a router cuts its streams, so a short --stall-timeout is for workers alone.
-LEAST_PATIENCE = 30.0
+MIN_STALL_TIMEOUT = 30.0
 
 logger = logging.getLogger(__name__)
 
 
 class Routers:
+    """The router actors that this process runs. One that dies is replaced on its ports."""
+
     def __init__(
         self,
         config: ClusterConfig,
         home: str,
-        roster: Roster,
+        membership: Membership,
         scale: Callable[[int], Awaitable[None]],
     ) -> None:
         self._config = config
         self._home = home
-        self._roster = roster
+        self._membership = membership
         self._scale = scale
-        self._lives = itertools.count()
+        self._serials = itertools.count()
         self._ports: dict[int, tuple[int, int]] = {}
         self._running: dict[str, ActorHandle[Any]] = {}
-        self._pulses: dict[str, RouterHeartbeat] = {}
+        self._heartbeats: dict[str, RouterHeartbeat] = {}
         self._stopping = False
 
     def serving(self) -> bool:
-        return any(pulse.serving for pulse in list(self._pulses.values()))
+        return any(heartbeat.serving for heartbeat in list(self._heartbeats.values()))
 
     async def run(self) -> None:
         """Raises InstepError if a router cannot start the first time."""
-        await first_of(*map(self._keep, range(self._config.routers)))
+        await first_of(*map(self._keep_running, range(self._config.routers)))
 
     async def until_serving(self, workers: Callable[[], Collection[str]]) -> list[tuple[int, int]]:
         """Returns the ports, once every router serves and has all of `workers()`."""
-        while len(self._pulses) < self._config.routers or not all(  # noqa: ASYNC110
-            pulse.serving and pulse.ready_workers.issuperset(workers())
-            for pulse in self._pulses.values()
+        while len(self._heartbeats) < self._config.routers or not all(  # noqa: ASYNC110
+            heartbeat.serving and heartbeat.ready_workers.issuperset(workers())
+            for heartbeat in self._heartbeats.values()
         ):
             await asyncio.sleep(0.05)
         return [ports for _, ports in sorted(self._ports.items())]
@@ -74,26 +76,26 @@ class Routers:
             async with awake_timeout(timeout + CLOSE_SECONDS):
                 await asyncio.gather(*stopping, return_exceptions=True)
 
-    async def _keep(self, index: int) -> NoReturn:
+    async def _keep_running(self, index: int) -> NoReturn:
         backoff = Backoff()
         while True:
-            born = time.monotonic()
+            started_at = time.monotonic()
             try:
-                await self._live(index)
+                await self._run_once(index)
             except InstepError as failure:
                 if self._stopping:
                     await asyncio.Event().wait()
                 if index not in self._ports:
                     raise
-                delay = backoff.after_death(time.monotonic() - born)
+                delay = backoff.after_death(time.monotonic() - started_at)
                 logger.warning(
                     "%s Starting another%s.", failure, f" in {delay:g} s" if delay else ""
                 )
                 await asyncio.sleep(delay)
 
-    async def _live(self, index: int) -> None:
+    async def _run_once(self, index: int) -> None:
         name, config = f"router-{index}", self._config.router
-        router_id = f"{self._home}-{next(self._lives):06}"
+        router_id = f"{self._home}-{next(self._serials):06}"
         http_port, grpc_port = self._ports.get(index) or (
             config.http_port and config.http_port + index,
             config.grpc_port and config.grpc_port + index,
@@ -110,8 +112,8 @@ class Routers:
             self._elect()
             await first_of(
                 self._watch(router_id, name, actor, oom),
-                self._inform(router_id, actor),
-                self._obey(actor),
+                self._sync_membership(router_id, actor),
+                self._serve_scale_requests(actor),
             )
         except RayError as error:
             raise explain(
@@ -119,7 +121,7 @@ class Routers:
             ) from error
         finally:
             self._running.pop(router_id, None)
-            self._pulses.pop(router_id, None)
+            self._heartbeats.pop(router_id, None)
             self._elect()
             in_background(lambda: ray.kill(actor))
 
@@ -130,41 +132,43 @@ class Routers:
         return actor.remote(name, self._config.log_format)  # type: ignore[no-any-return]
 
     def _elect(self) -> None:
-        # Otherwise the roster's discovery elects one among all machines.
+        # Otherwise `Membership.discover` elects one among all machines.
         if self._config.role == "all":
-            self._roster.elect(list(self._running))
+            self._membership.elect(list(self._running))
 
     async def _watch(
         self, router_id: str, name: str, actor: ActorHandle[Any], oom: OomWatch
     ) -> NoReturn:
-        patience = max(self._config.router.stall_timeout, LEAST_PATIENCE)
+        timeout = max(self._config.router.stall_timeout, MIN_STALL_TIMEOUT)
         while True:
-            wait = PULSE_SECONDS if self.serving() else PULSE_SECONDS / 4
+            wait = HEARTBEAT_SECONDS if self.serving() else HEARTBEAT_SECONDS / 4
             try:
-                async with awake_timeout(patience):
-                    self._pulses[router_id] = await actor.pulse.remote(wait)
+                async with awake_timeout(timeout):
+                    self._heartbeats[router_id] = await actor.heartbeat.remote(wait)
             except TimeoutError:
-                raise StallError(f"{name} did not answer for {patience:g} s.") from None
+                raise StallError(f"{name} did not answer for {timeout:g} s.") from None
             oom.note_alive()
 
-    async def _inform(self, router_id: str, actor: ActorHandle[Any]) -> NoReturn:
-        roster = self._roster
+    async def _sync_membership(self, router_id: str, actor: ActorHandle[Any]) -> NoReturn:
+        membership = self._membership
         while True:
-            changed = roster.changed
-            await actor.sync.remote(roster.workers, roster.endings, roster.counter == router_id)
+            changed = membership.changed
+            await actor.sync.remote(
+                membership.workers, membership.exits, membership.metrics_router == router_id
+            )
             await changed.wait()
 
-    async def _obey(self, actor: ActorHandle[Any]) -> NoReturn:
+    async def _serve_scale_requests(self, actor: ActorHandle[Any]) -> NoReturn:
         async def carry_out(number: int, workers: int) -> None:
             try:
                 await self._scale(workers)
             except InstepError as refusal:
-                actor.answer_order.remote(number, refusal)
+                actor.finish_scale_request.remote(number, refusal)
             else:
-                actor.answer_order.remote(number, None)
+                actor.finish_scale_request.remote(number, None)
 
-        orders: set[asyncio.Task[None]] = set()
+        running: set[asyncio.Task[None]] = set()
         while True:
-            order = asyncio.create_task(carry_out(*await actor.next_order.remote()))
-            orders.add(order)
-            order.add_done_callback(orders.discard)
+            task = asyncio.create_task(carry_out(*await actor.next_scale_request.remote()))
+            running.add(task)
+            task.add_done_callback(running.discard)

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import ray
 
-from instep_cluster.actors.roster import Roster
+from instep_cluster.actors.membership import Membership
 from instep_cluster.config import ClusterConfig
 from instep_cluster.process.threads import first_of
 from instep_cluster.supervision.autoscale import Autoscaler
@@ -24,6 +24,8 @@ logger = logging.getLogger(__name__)
 
 
 class Supervisor:
+    """The control loop of `instep serve`: it starts, scales and drains routers and workers."""
+
     def __init__(
         self,
         config: ClusterConfig,
@@ -33,13 +35,13 @@ class Supervisor:
         """`home` is the resource that only this process's node has."""
         self._config = config = _with_device(config)
         self._on_ready = on_ready
-        self._roster = Roster()
+        self._membership = Membership()
         self._fleet = self._routers = None
         if config.role != "router":
-            self._fleet = Fleet(config, home, self._roster, _fleet_name(config, home))
+            self._fleet = Fleet(config, home, self._membership, _fleet_name(config, home))
         if config.role != "worker":
             scale = self._fleet.scale if self._fleet else _refuse_to_scale
-            self._routers = Routers(config, home, self._roster, scale)
+            self._routers = Routers(config, home, self._membership, scale)
         self._announced = self._stopping = False
 
     def ready(self) -> bool:
@@ -53,9 +55,9 @@ class Supervisor:
 
         Raises InstepError if a router or a worker cannot start the first time.
         """
-        duties = [self._fleet.run() if self._fleet else self._roster.discover()]
-        duties += [self._routers.run()] if self._routers else []
-        await first_of(*duties, self._serve_until(stop))
+        coroutines = [self._fleet.run() if self._fleet else self._membership.discover()]
+        coroutines += [self._routers.run()] if self._routers else []
+        await first_of(*coroutines, self._serve_until(stop))
 
     def _own_workers(self) -> list[str]:
         return self._fleet.ready() if self._fleet else []

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ray.actor import ActorHandle
 from ray.exceptions import RayError, RayTaskError
 
-from instep_cluster.actors.roster import Fault
+from instep_cluster.actors.membership import Fault
 from instep_cluster.actors.worker_link import RayWorkerLink
 from instep_cluster.process.threads import first_of
 from instep_core.errors import ConfigError
@@ -22,30 +22,33 @@ RETRY_SECONDS = 0.5
 logger = logging.getLogger(__name__)
 
 
-class Attachment:
-    """A router never ends a worker: the fault may be its own, and other routers may be served."""
+class WorkerConnector:
+    """A task that links a router's pool to one worker actor, and reconnects when the link breaks.
+
+    It never ends the worker: the fault may be this router's, and other routers may be served.
+    """
 
     def __init__(
         self, router: "Router", worker_id: str, actor: ActorHandle[Any], counted: bool
     ) -> None:
         self.fault: Fault | None = "crash"
-        """What it would mean if the worker ended now."""
+        """The fault to record if the worker ended now. None once it drains."""
         self._pool = router.pool
         self._stall_timeout = router.config.stall_timeout
         self._id = worker_id
         self._actor = actor
         self._pool.expect(worker_id, counted=counted)
-        self._task = asyncio.create_task(self._keep())
+        self._task = asyncio.create_task(self._keep_running())
 
     async def drain(self) -> None:
-        """Every router hears of it from the worker."""
+        """Tells the worker to drain. Every router, this one too, learns it from `await_drain`."""
         await self._actor.drain.remote()
 
     def end(self, fault: Fault | None) -> None:
         self._task.cancel()
         self._pool.detach(self._id, crashed=fault is not None)
 
-    async def _keep(self) -> None:
+    async def _keep_running(self) -> None:
         try:
             seconds = await first_of(self._await_drain(), self._stay_linked())
         except ConfigError as refusal:

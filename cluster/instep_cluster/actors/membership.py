@@ -20,49 +20,53 @@ ROUTER_PREFIX = "router/"
 DISCOVERY_SECONDS = 0.5
 
 
-class Roster:
+class Membership:
+    """The live worker actors, which the supervisor passes on to its routers at every change."""
+
     def __init__(self) -> None:
         self.workers: dict[str, ActorHandle[Any]] = {}
-        self.endings: dict[str, Fault | None] = {}
-        """How the latest workers ended, where that is known. None is no fault."""
-        self.counter: str | None = None
-        """The router that counts what all of them see, so that a sum over routers is right."""
+        self.exits: dict[str, Fault | None] = {}
+        """Why the latest workers ended, where that is known. None is a clean exit."""
+        self.metrics_router: str | None = None
+        """The one router that counts worker restarts, so that a sum over routers is right."""
         self.changed = asyncio.Event()
         """Set at the next change, and then replaced."""
 
     def add(self, worker_id: str, actor: ActorHandle[Any]) -> None:
         self.workers[worker_id] = actor
-        self._announce()
+        self._notify()
 
     def remove(self, worker_id: str, fault: Fault | None) -> None:
         if self.workers.pop(worker_id, None):
-            self.endings[worker_id] = fault
-            if len(self.endings) > MAX_WORKERS:
-                del self.endings[next(iter(self.endings))]
-            self._announce()
+            self.exits[worker_id] = fault
+            if len(self.exits) > MAX_WORKERS:
+                del self.exits[next(iter(self.exits))]
+            self._notify()
 
     def elect(self, routers: list[str]) -> None:
-        if (counter := min(routers, default=None)) != self.counter:
-            self.counter = counter
-            self._announce()
+        if (metrics_router := min(routers, default=None)) != self.metrics_router:
+            self.metrics_router = metrics_router
+            self._notify()
 
     async def discover(self) -> NoReturn:
         """Follows the workers that other processes run. While the head is away, nothing changes."""
         while True:
             with contextlib.suppress(RayError):
-                workers, routers = await off_loop(lambda: _look(dict(self.workers)))
+                workers, routers = await off_loop(lambda: _list_actors(dict(self.workers)))
                 self.elect(routers)
                 if workers.keys() != self.workers.keys():
                     self.workers = workers
-                    self._announce()
+                    self._notify()
             await asyncio.sleep(DISCOVERY_SECONDS)
 
-    def _announce(self) -> None:
+    def _notify(self) -> None:
         self.changed.set()
         self.changed = asyncio.Event()
 
 
-def _look(known: Mapping[str, ActorHandle[Any]]) -> tuple[dict[str, ActorHandle[Any]], list[str]]:
+def _list_actors(
+    known: Mapping[str, ActorHandle[Any]],
+) -> tuple[dict[str, ActorHandle[Any]], list[str]]:
     workers, routers = {}, []
     for name in map(str, ray.util.list_named_actors()):
         if name.startswith(ROUTER_PREFIX):
