@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from benchmarks.workloads import Workload
-from instep._bench.client import Client, question
+from instep._bench.client import BenchClient, question
 from instep._bench.errors import BenchmarkError
-from instep._bench.replies import Reply
+from instep._bench.replies import TimedReply
 from instep._bench.summary import latencies, spread
 
 Tokenize = Callable[[str], Awaitable[list[int]]]
@@ -45,15 +45,15 @@ class Measurement:
 
 
 async def run_workload(
-    workload: Workload, text: Sequence[int], client: Client, tokenize: Tokenize
+    workload: Workload, text: Sequence[int], client: BenchClient, tokenize: Tokenize
 ) -> Measurement:
     if workload.options:
         return await _against_greedy(workload, client)
     shared, own = text[: workload.shared_tokens], text[workload.shared_tokens :]
 
-    async def converse(stream: int) -> list[Reply]:
+    async def converse(stream: int) -> list[TimedReply]:
         prompt = list(shared)
-        replies: list[Reply] = []
+        replies: list[TimedReply] = []
         for turn in range(workload.turns):
             if replies:
                 # Like a chat client, send the answer back by way of its text.
@@ -68,14 +68,14 @@ async def run_workload(
             )
         return replies
 
-    async def ask(stream: int) -> list[Reply]:
+    async def ask(stream: int) -> list[TimedReply]:
         # An answer may end early: text past its end would flatter a drafter.
         return [
             await client.chat(question(text), workload.output_tokens, temperature=0)
             for text in workload.questions[stream :: workload.streams]
         ]
 
-    async def intrude() -> list[Reply]:
+    async def intrude() -> list[TimedReply]:
         if not workload.intruder_tokens:
             return []
         prompt = text[-workload.intruder_tokens :]
@@ -95,7 +95,7 @@ async def run_workload(
     return measured
 
 
-def p99_gap_during(intruder: Reply, streams: Sequence[Reply]) -> float:
+def p99_gap_during(intruder: TimedReply, streams: Sequence[TimedReply]) -> float:
     """Gaps from before and after would hide the long ones."""
     gaps = [
         later - earlier
@@ -108,7 +108,7 @@ def p99_gap_during(intruder: Reply, streams: Sequence[Reply]) -> float:
     return figures.p99
 
 
-async def _against_greedy(workload: Workload, client: Client) -> Measurement:
+async def _against_greedy(workload: Workload, client: BenchClient) -> Measurement:
     """Short runs by turns, since a machine drifts by more than the few percent that are sought."""
     client = replace(client, ignores_end=True)
 
@@ -134,7 +134,7 @@ async def _against_greedy(workload: Workload, client: Client) -> Measurement:
     return replace(ranked[len(ranked) // 2], cost=cost)
 
 
-def _count(workload: Workload, replies: Sequence[Reply], seconds: float) -> Measurement:
+def _count(workload: Workload, replies: Sequence[TimedReply], seconds: float) -> Measurement:
     prompt_tokens = sum(reply.prompt_tokens or 0 for reply in replies)
     completion_tokens = sum(reply.completion_tokens for reply in replies)
     steps = sum(max(1, reply.completion_tokens - reply.accepted_drafts) for reply in replies)

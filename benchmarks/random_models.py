@@ -15,7 +15,7 @@ from instep_core.checkpoint.model_files import resolve_model
 
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MODELS: dict[str, dict[str, Any]] = {
-    # As SmolLM2-135M is published. Its guesses are never right, so it is the worst of drafters.
+    # As SmolLM2-135M is published. Its drafts are never right, so it is the worst of drafters.
     "drafter": {
         "model_type": "llama",
         "vocab_size": 49152,

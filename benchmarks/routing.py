@@ -18,7 +18,7 @@ from benchmarks.report import table
 from instep_core.checkpoint.model_files import ModelFiles
 from instep_router.config import Routing
 from instep_router.router import Router
-from instep_router.types.request import Encoded, Options, Request
+from instep_router.types.request import Encoded, Request, RequestOptions
 
 # By name, so that the type checker stays out of the tests, which are not typed.
 clock, machines, toy = (
@@ -40,7 +40,7 @@ _TOKEN_SECONDS = 0.0005
 
 
 @dataclass
-class Outcome:
+class RoutingResult:
     """Of every turn but a conversation's first, which no routing can help."""
 
     first_token_seconds: list[float] = field(default_factory=list)
@@ -56,10 +56,10 @@ def _text(chance: random.Random, length: int) -> tuple[int, ...]:
     return tuple(chance.choices(range(toy.END_TOKEN), k=length))
 
 
-async def _converse(routers: list[Router], seed: int, outcome: Outcome) -> None:
+async def _converse(routers: list[Router], seed: int, outcome: RoutingResult) -> None:
     chance, loop = random.Random(seed), asyncio.get_running_loop()
     tokens = _text(random.Random(-1 << 32), _SYSTEM_TOKENS) + _text(chance, _OPENING_TOKENS)
-    options = Options(seed=seed, max_tokens=_ANSWER_TOKENS, ignore_eos=True)
+    options = RequestOptions(seed=seed, max_tokens=_ANSWER_TOKENS, ignore_eos=True)
     for turn in range(_TURNS):
         await asyncio.sleep(chance.expovariate(1 / _MEAN_PAUSE_SECONDS))
         tokens += _text(chance, _QUESTION_TOKENS)
@@ -75,7 +75,9 @@ async def _converse(routers: list[Router], seed: int, outcome: Outcome) -> None:
             outcome.cached_tokens += generation.usage.cached_tokens
 
 
-async def simulate(files: ModelFiles, routing: Routing, workers: int, recurrent: bool) -> Outcome:
+async def simulate(
+    files: ModelFiles, routing: Routing, workers: int, recurrent: bool
+) -> RoutingResult:
     routers = [machines.make_router(files, routing=routing) for _ in range(_ROUTERS)]
     for number in range(workers):
         worker = machines.SimWorker(
@@ -89,7 +91,7 @@ async def simulate(files: ModelFiles, routing: Routing, workers: int, recurrent:
         )
         for router in routers:
             router.pool.attach(worker.id, worker.info, machines.SimLink(worker))
-    outcome = Outcome()
+    outcome = RoutingResult()
     seeds = range(workers * _CONVERSATIONS_PER_WORKER)
     await asyncio.gather(*(_converse(routers, seed, outcome) for seed in seeds))
     for router in routers:
@@ -106,7 +108,7 @@ def main() -> None:
         parser.error("--workers must be at least 1")
     with tempfile.TemporaryDirectory() as folder:
         files = toy.save_model_files(folder)
-        outcomes: dict[str, Outcome] = {
+        outcomes: dict[str, RoutingResult] = {
             routing: clock.run(simulate(files, routing, arguments.workers, arguments.recurrent))
             for routing in ("round-robin", "cache-aware")
         }

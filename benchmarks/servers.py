@@ -16,7 +16,7 @@ from itertools import islice
 import orjson
 import psutil
 
-from instep._bench.client import Client
+from instep._bench.client import BenchClient
 from instep._bench.endpoint import Endpoint
 from instep._bench.errors import BenchmarkError
 
@@ -48,7 +48,7 @@ class Server:
 class RunningServer:
     server: Server
     pid: int
-    client: Client
+    client: BenchClient
     startup_seconds: float
     """From starting the process to its first generated token."""
 
@@ -82,7 +82,7 @@ async def running(server: Server) -> AsyncIterator[RunningServer]:
     command = list(server.command)
     for flag, port in zip(server.port_flags, ports, strict=True):
         command += [flag, str(port)]
-    client = Client(Endpoint(f"http://{HOST}:{ports[0]}"), model="")
+    client = BenchClient(Endpoint(f"http://{HOST}:{ports[0]}"), model="")
 
     with tempfile.TemporaryFile() as log:
         start = time.perf_counter()
@@ -105,11 +105,11 @@ async def running(server: Server) -> AsyncIterator[RunningServer]:
                 f"Its log ends:\n{tail.decode(errors='replace')}"
             ) from error
         finally:
-            client.endpoint.close()
+            await client.endpoint.close()
             await _stop(process)
 
 
-async def _until_healthy(client: Client, process: asyncio.subprocess.Process) -> None:
+async def _until_healthy(client: BenchClient, process: asyncio.subprocess.Process) -> None:
     deadline = time.monotonic() + _START_SECONDS
     while process.returncode is None:
         try:

@@ -14,7 +14,7 @@ import grpc
 import psutil
 import uvloop
 
-from benchmarks.bystander.loads import CONTEXT, CROWD, LOADS, OK, Caller, send
+from benchmarks.bystander.loads import CONTEXT, CROWD, LOADS, OK, LoadClient, send
 from benchmarks.overhead.rig import Rig, private_node, start_rig
 from benchmarks.report import table
 from instep_cluster.node.ray_node import RayNode
@@ -67,7 +67,7 @@ async def watch_stream(rig: Rig, worst: Worst, begun: asyncio.Event) -> None:
         writer.close()
 
 
-async def watch_small_chats(caller: Caller, worst: Worst) -> None:
+async def watch_small_chats(caller: LoadClient, worst: Worst) -> None:
     while True:
         began = time.monotonic()
         if (status := await caller.post("/tokenize", _SMALL_CHAT)) != OK:
@@ -82,7 +82,9 @@ async def watch_memory(router: psutil.Process, worst: Worst) -> None:
         await asyncio.sleep(0.01)
 
 
-async def beside(name: str, rig: Rig, caller: Caller, sender: Executor) -> tuple[list[str], bool]:
+async def beside(
+    name: str, rig: Rig, caller: LoadClient, sender: Executor
+) -> tuple[list[str], bool]:
     """A row of the table, and whether it meets the targets."""
     worst, begun = Worst(), asyncio.Event()
     router = psutil.Process(await rig.router.pid.remote())
@@ -124,7 +126,7 @@ async def measure(node: RayNode, model: str, names: list[str]) -> bool:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as sender:
         async with grpc.aio.insecure_channel(f"127.0.0.1:{rig.grpc_port}") as channel:
             for name in names:
-                row, met = await beside(name, rig, Caller(rig.http_port, channel), sender)
+                row, met = await beside(name, rig, LoadClient(rig.http_port, channel), sender)
                 print(*row, sep="; ", file=sys.stderr)
                 rows.append(row)
                 missed += [] if met else [name]

@@ -27,7 +27,7 @@ _SCORED_CHAT = {"n": 128, "max_tokens": 1480, "logprobs": True, "top_logprobs": 
 
 
 @dataclass(frozen=True, slots=True)
-class Caller:
+class LoadClient:
     """Each call returns how it ended."""
 
     http_port: int
@@ -60,7 +60,7 @@ class Caller:
         return OK
 
 
-Load = Callable[[Caller], list[Awaitable[str]]]
+Load = Callable[[LoadClient], list[Awaitable[str]]]
 
 
 def _texts() -> list[str]:
@@ -72,7 +72,7 @@ def _texts() -> list[str]:
     ]
 
 
-def _texts_to_contexts(caller: Caller) -> list[Awaitable[str]]:
+def _texts_to_contexts(caller: LoadClient) -> list[Awaitable[str]]:
     prose, digits = _texts()
     request = contexts_pb2.CreateContextRequest(contents=contexts_pb2.ContextContents(text=digits))
     return [
@@ -81,7 +81,7 @@ def _texts_to_contexts(caller: Caller) -> list[Awaitable[str]]:
     ]
 
 
-def _texts_to_tokenize(caller: Caller) -> list[Awaitable[str]]:
+def _texts_to_tokenize(caller: LoadClient) -> list[Awaitable[str]]:
     prose, digits = _texts()
     return [
         caller.post("/tokenize", {"messages": [{"role": "user", "content": digits}]}),
@@ -89,12 +89,12 @@ def _texts_to_tokenize(caller: Caller) -> list[Awaitable[str]]:
     ]
 
 
-def _scored_chat(caller: Caller) -> list[Awaitable[str]]:
+def _scored_chat(caller: LoadClient) -> list[Awaitable[str]]:
     body = {"messages": [{"role": "user", "content": "Hello"}], "ignore_eos": True}
     return [caller.post("/v1/chat/completions", body | _SCORED_CHAT)]
 
 
-def _scored_prompt(caller: Caller) -> list[Awaitable[str]]:
+def _scored_prompt(caller: LoadClient) -> list[Awaitable[str]]:
     request = pb.GenerateRequest(
         prompt_token_ids=[1000 + at % 2000 for at in range(_SCORED_PROMPT)],
         options=Options(max_tokens=0, echo=True, logprobs=20),
@@ -102,7 +102,7 @@ def _scored_prompt(caller: Caller) -> list[Awaitable[str]]:
     return [caller.call("InferenceService/Generate", request)]
 
 
-def _ids(caller: Caller) -> list[Awaitable[str]]:
+def _ids(caller: LoadClient) -> list[Awaitable[str]]:
     ids = [1] * _IDS
     request = pb.GenerateRequest(prompt_token_ids=ids)
     return [
@@ -113,17 +113,17 @@ def _ids(caller: Caller) -> list[Awaitable[str]]:
     ]
 
 
-def _http_crowd(caller: Caller) -> list[Awaitable[str]]:
+def _http_crowd(caller: LoadClient) -> list[Awaitable[str]]:
     body = {"prompt": "Hello", "max_tokens": 8, "stream": True}
     return [caller.post("/v1/completions", body) for _ in range(CROWD)]
 
 
-def _grpc_crowd(caller: Caller) -> list[Awaitable[str]]:
+def _grpc_crowd(caller: LoadClient) -> list[Awaitable[str]]:
     request = pb.GenerateRequest(prompt="Hello", options=Options(max_tokens=8))
     return [caller.call("InferenceService/Generate", request) for _ in range(CROWD)]
 
 
-def _together(caller: Caller) -> list[Awaitable[str]]:
+def _together(caller: LoadClient) -> list[Awaitable[str]]:
     return [
         call for name, (_, load) in LOADS.items() if name != "together" for call in load(caller)
     ]
@@ -145,6 +145,6 @@ def send(name: str, http_port: int, grpc_port: int) -> Counter[str]:
     async def run() -> Counter[str]:
         options = [("grpc.max_receive_message_length", -1)]
         async with grpc.aio.insecure_channel(f"127.0.0.1:{grpc_port}", options) as channel:
-            return Counter(await asyncio.gather(*LOADS[name][1](Caller(http_port, channel))))
+            return Counter(await asyncio.gather(*LOADS[name][1](LoadClient(http_port, channel))))
 
     return uvloop.run(run())

@@ -5,9 +5,9 @@ import random
 import statistics
 from dataclasses import dataclass
 
-from benchmarks.cluster.fleet import Fleet, Setup
+from benchmarks.cluster.fleet import RunningCluster, Setup
 from benchmarks.report import table
-from instep._bench.replies import Reply
+from instep._bench.replies import TimedReply
 
 _ROUTINGS = {"default": "", "round-robin": "--routing round-robin"}
 _CONVERSATIONS_PER_WORKER = 4
@@ -58,12 +58,14 @@ def report(results: list[Routed]) -> str:
     )
 
 
-async def _converse(fleet: Fleet, prefix_tokens: int, chance: random.Random) -> list[Reply]:
+async def _converse(
+    fleet: RunningCluster, prefix_tokens: int, chance: random.Random
+) -> list[TimedReply]:
     count, stride = fleet.size * _CONVERSATIONS_PER_WORKER, prefix_tokens + _TURNS * _TURN_TOKENS
     prompts = [fleet.cut(index * stride, prefix_tokens) for index in range(count)]
     clients = asyncio.Semaphore(_CLIENTS)
 
-    async def speak(index: int, turn: int) -> Reply:
+    async def speak(index: int, turn: int) -> TimedReply:
         prompt = prompts[index]
         prompt += fleet.cut(index * stride + prefix_tokens + turn * _TURN_TOKENS, _TURN_TOKENS)
         async with clients:
@@ -71,7 +73,7 @@ async def _converse(fleet: Fleet, prefix_tokens: int, chance: random.Random) -> 
         prompt += reply.tokens
         return reply
 
-    replies: list[Reply] = []
+    replies: list[TimedReply] = []
     for turn in range(_TURNS):
         # In a fixed order, round-robin would meet the same worker each time, or never.
         order = chance.sample(range(count), count)

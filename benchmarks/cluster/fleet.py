@@ -9,20 +9,22 @@ from benchmarks.programs import instep_server
 from benchmarks.servers import RunningServer, running
 from benchmarks.workloads import source_text
 from instep._bench.errors import BenchmarkError
-from instep._bench.replies import Reply
+from instep._bench.replies import TimedReply
 from instep._cli.client.top_stats import ClusterStats, WorkerStats
 
 _PATIENCE_SECONDS = 600
 
 
 @dataclass(frozen=True, slots=True)
-class Fleet:
+class RunningCluster:
     live: RunningServer
     size: int
     text: Sequence[int]
     """Tokens of prose, to cut prompts from."""
 
-    async def answer(self, prompt: Sequence[int], tokens: int, seed: int, salt: str = "") -> Reply:
+    async def answer(
+        self, prompt: Sequence[int], tokens: int, seed: int, salt: str = ""
+    ) -> TimedReply:
         """Sampled, so that a lost seed or position shows."""
         return await self.live.client.complete(
             prompt, tokens, temperature=0.8, seed=seed, cache_salt=salt, return_token_ids=True
@@ -64,9 +66,9 @@ class Setup:
     flags: str
 
     @contextlib.asynccontextmanager
-    async def fleet(self, workers: int, flags: str = "") -> AsyncIterator[Fleet]:
+    async def fleet(self, workers: int, flags: str = "") -> AsyncIterator[RunningCluster]:
         more = f"--workers {workers} {flags} {self.flags}"
         async with running(instep_server(self.model, None, None, more)) as live:
-            fleet = Fleet(live, workers, await live.tokenize(source_text()))
+            fleet = RunningCluster(live, workers, await live.tokenize(source_text()))
             await fleet.until(lambda worker: True, workers)
             yield fleet

@@ -4,7 +4,7 @@ import asyncio
 import statistics
 from dataclasses import dataclass
 
-from benchmarks.cluster.fleet import Fleet, Setup
+from benchmarks.cluster.fleet import RunningCluster, Setup
 from benchmarks.report import table
 from instep._bench.errors import BenchmarkError
 
@@ -35,7 +35,7 @@ def report(pauses: list[Pause]) -> str:
     )
 
 
-async def _one_kill(fleet: Fleet, seed: int, prompt_tokens: int) -> Pause:
+async def _one_kill(fleet: RunningCluster, seed: int, prompt_tokens: int) -> Pause:
     # Each salt has a cache of its own, so that no run is helped by another.
     prompt = fleet.cut(0, prompt_tokens)
     alone = await fleet.answer(prompt, _OUTPUT_TOKENS, seed, f"alone-{seed}")

@@ -9,11 +9,11 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
-from benchmarks.cluster.fleet import Fleet, Setup
+from benchmarks.cluster.fleet import RunningCluster, Setup
 from benchmarks.report import table
 from instep._bench.errors import BenchmarkError, RequestError
-from instep._bench.load import Level, Trial
-from instep._bench.replies import Reply
+from instep._bench.load import Level, LoadTrial
+from instep._bench.replies import TimedReply
 
 _WORKERS = 2
 _CLIENTS = 16 * _WORKERS
@@ -57,7 +57,7 @@ async def measure(setup: Setup, minutes: float, kill_seconds: float) -> Soak:
     async with setup.fleet(_WORKERS, _FLAGS) as fleet:
         cases = [await _lone_run(fleet, seed, chance) for seed in range(_CASES)]
 
-        async def send() -> Reply:
+        async def send() -> TimedReply:
             case, salt = chance.choice(cases), str(chance.randrange(_SALTS))
             try:
                 reply = await fleet.answer(case.prompt, len(case.answer), case.seed, salt)
@@ -70,9 +70,9 @@ async def measure(setup: Setup, minutes: float, kill_seconds: float) -> Soak:
             soak.wrong += reply.tokens != case.answer
             return reply
 
-        await (full := Trial(Level(concurrency=_CLIENTS))).run(4 * _CLIENTS, send, lambda: None)
+        await (full := LoadTrial(Level(concurrency=_CLIENTS))).run(4 * _CLIENTS, send, lambda: None)
         soak.capacity = len(full.replies) / full.seconds
-        trial = Trial(Level(rate=2 * soak.capacity))
+        trial = LoadTrial(Level(rate=2 * soak.capacity))
         async with asyncio.TaskGroup() as tasks:
             watchers = (
                 tasks.create_task(_kill_in_turn(fleet, soak, kill_seconds)),
@@ -113,14 +113,14 @@ def report(soak: Soak) -> str:
     )
 
 
-async def _lone_run(fleet: Fleet, seed: int, chance: random.Random) -> _Case:
+async def _lone_run(fleet: RunningCluster, seed: int, chance: random.Random) -> _Case:
     # Four openings, so that some prompts share a prefix.
     prompt = fleet.cut(64 * (seed % 4), 32) + fleet.cut(256 * (seed + 1), chance.randint(1, 128))
     reply = await fleet.answer(prompt, chance.randint(8, 48), seed, f"alone-{seed}")
     return _Case(prompt, seed, reply.tokens)
 
 
-async def _kill_in_turn(fleet: Fleet, soak: Soak, seconds: float) -> None:
+async def _kill_in_turn(fleet: RunningCluster, soak: Soak, seconds: float) -> None:
     while True:
         await asyncio.sleep(seconds)
         workers = await fleet.until(lambda worker: True, fleet.size)
@@ -130,7 +130,7 @@ async def _kill_in_turn(fleet: Fleet, soak: Soak, seconds: float) -> None:
         await fleet.replaced(victim)
 
 
-async def _watch_memory(fleet: Fleet, soak: Soak, seconds: float) -> None:
+async def _watch_memory(fleet: RunningCluster, soak: Soak, seconds: float) -> None:
     start = time.perf_counter()
     while True:
         await fleet.until(lambda worker: True, fleet.size)

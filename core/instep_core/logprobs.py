@@ -8,7 +8,7 @@ from instep_core.messages import Logprob
 
 
 class PackedLogprobs(Sequence[Logprob]):
-    """The scores of one job, which all have the same number of alternatives.
+    """The log-probabilities of one job, which all have the same number of alternatives.
 
     A log-probability takes 12 bytes here and 120 as Python objects. Millions of those objects
     would also stop the process for seconds whenever they are pickled or garbage is collected.
@@ -16,31 +16,31 @@ class PackedLogprobs(Sequence[Logprob]):
 
     __slots__ = ("_ids", "_logprobs", "_width")
 
-    def __init__(self, scores: Iterable[Logprob] = ()) -> None:
+    def __init__(self, entries: Iterable[Logprob] = ()) -> None:
         self._width = 1
         self._logprobs = array("d")  # A row for each token: its own, then its alternatives'.
         self._ids = array("i")  # Of the alternatives.
-        self.extend(scores)
+        self.extend(entries)
 
     @property
     def logprobs(self) -> "array[float]":
         """All of them, alternatives included. They may be changed in place."""
         return self._logprobs
 
-    def extend(self, scores: Iterable[Logprob]) -> None:
-        for score in scores:
-            width = 1 + len(score.alternatives)
+    def extend(self, entries: Iterable[Logprob]) -> None:
+        for entry in entries:
+            width = 1 + len(entry.alternatives)
             if self._logprobs and width != self._width:
-                raise ValueError(f"A score has {width - 1} alternatives, not {self._width - 1}.")
+                raise ValueError(f"An entry has {width - 1} alternatives, not {self._width - 1}.")
             self._width = width
-            self._logprobs.append(score.logprob)
-            if score.alternatives:
-                ids, logprobs = zip(*score.alternatives, strict=True)
+            self._logprobs.append(entry.logprob)
+            if entry.alternatives:
+                ids, logprobs = zip(*entry.alternatives, strict=True)
                 self._ids.extend(ids)
                 self._logprobs.extend(logprobs)
 
-    def __iadd__(self, scores: Iterable[Logprob]) -> Self:
-        self.extend(scores)
+    def __iadd__(self, entries: Iterable[Logprob]) -> Self:
+        self.extend(entries)
         return self
 
     def __len__(self) -> int:
@@ -63,7 +63,7 @@ class PackedLogprobs(Sequence[Logprob]):
     __hash__ = None  # type: ignore[assignment]
 
     def __repr__(self) -> str:
-        return f"<{len(self)} scores with {self._width - 1} alternatives>"
+        return f"<{len(self)} entries with {self._width - 1} alternatives>"
 
     def _row(self, row: int) -> Logprob:
         width, others = self._width, self._width - 1

@@ -55,7 +55,7 @@ class Sampling:
     stop_token_ids: frozenset[int] = frozenset()
     """Includes the model's end tokens, unless the caller asked to ignore them."""
     logprobs: int | None = None
-    """How many alternatives come with each log-probability. None reports no scores."""
+    """How many alternatives come with each log-probability. None reports none at all."""
     score_prompt: bool = False
     """Also score the prompt's tokens, with `logprobs` alternatives."""
     grammar: str | None = None
@@ -139,7 +139,7 @@ class Release:
 
 @dataclass(frozen=True, slots=True)
 class Cancel:
-    """Ends a job without a further word from the worker. An unknown id is ignored."""
+    """Ends a job, of which nothing more is reported. An unknown id is ignored."""
 
     id: str
 
@@ -188,7 +188,7 @@ class Started:
     cached_tokens: int
     queue_seconds: float
     prompt_scores: Sequence[Logprob] = ()
-    """With `score_prompt`, one for each prompt token but the first, packed as `Scores`."""
+    """With `score_prompt`, one for each prompt token but the first, as `PackedLogprobs`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -251,7 +251,7 @@ class Report:
     load: Load
     replies: tuple[Ack, ...] = ()
     listed: tuple[int, ...] = ()
-    """The names of prefixes that the cache can now serve. A link's first report has them all."""
+    """The hashes of prefixes that the cache can now serve. A link's first report has them all."""
     unlisted: tuple[int, ...] = ()
     other_jobs: int = 0
     """Those of other routers."""
@@ -259,7 +259,7 @@ class Report:
     counted: bool = True
     """Whether this is the one router whose metrics show the worker's load."""
     counted_before: Load | None = None
-    """When that duty comes to this router: the totals that others have counted."""
+    """Set when `counted` passes to this router: the totals that others have counted."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,7 +1,7 @@
-"""Names for the beginnings of a prompt, which a router and a worker work out alike.
+"""Prefix hashes for cache-aware routing, which a router and a worker compute alike.
 
 They only steer requests. The prefix cache compares the items themselves, so two prefixes with one
-name cost time and nothing else.
+hash cost time and nothing else.
 """
 
 import hashlib
@@ -24,30 +24,30 @@ def make_items(tokens: Iterable[int], images: Sequence[ImageSpan]) -> list[int]:
     return items
 
 
-def salt_name(cache_salt: str) -> int:
-    """The name of the empty prefix."""
+def salt_hash(cache_salt: str) -> int:
+    """The hash of the empty prefix."""
     return int.from_bytes(hashlib.sha256(cache_salt.encode(errors="surrogatepass")).digest())
 
 
-def longer_name(name: int, block: tuple[int, ...]) -> int:
+def extend_hash(prefix_hash: int, block: tuple[int, ...]) -> int:
     # Unlike a string's, the hash of integers is the same in every process.
-    return hash((name, block))
+    return hash((prefix_hash, block))
 
 
 def is_reported_length(blocks: int) -> bool:
-    """Whether workers list prefixes of this many blocks. Long ones are listed more sparsely."""
+    """Whether KV events report prefixes of this many blocks. Long ones are sparser."""
     return blocks > 0 and blocks % (1 if blocks <= 4 else 4 if blocks <= 64 else 16) == 0
 
 
 def prefix_hashes(
     tokens: Iterable[int], images: Sequence[ImageSpan], cache_salt: str
 ) -> list[tuple[int, int]]:
-    """The length and the name of each prefix that a worker could list, shortest first."""
+    """The length and the hash of each prefix that a worker could report, shortest first."""
     items = tuple(make_items(tokens, images))
-    name = salt_name(cache_salt)
+    prefix_hash = salt_hash(cache_salt)
     found = []
     for end in range(BLOCK_ITEMS, len(items) + 1, BLOCK_ITEMS):
-        name = longer_name(name, items[end - BLOCK_ITEMS : end])
+        prefix_hash = extend_hash(prefix_hash, items[end - BLOCK_ITEMS : end])
         if is_reported_length(end // BLOCK_ITEMS):
-            found.append((end, name))
+            found.append((end, prefix_hash))
     return found

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from instep._api.arguments import entries
-from instep._api.pacing import MAX_AT_ONCE, Pacer
+from instep._api.pacing import MAX_AT_ONCE, AdaptiveLimiter
 from instep._api.replies import reply
 from instep._api.requests import read_options
 from instep._api.results import BatchError, Reply
@@ -29,7 +29,7 @@ async def answer_all(
     from tqdm import tqdm
 
     seeds = _seed_options(seed, len(items))
-    pacer = Pacer()
+    limiter = AdaptiveLimiter()
     waiting = iter(range(len(items)))
     outcomes: dict[int, Reply | Exception] = {}
 
@@ -42,7 +42,7 @@ async def answer_all(
     async def work() -> None:
         for index in waiting:
             try:
-                outcomes[index] = reply(await pacer.run(partial(call, index)))
+                outcomes[index] = reply(await limiter.run(partial(call, index)))
             except (InstepError, TimeoutError) as error:
                 outcomes[index] = error
             bar.update()

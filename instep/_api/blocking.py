@@ -60,7 +60,7 @@ class Context:
     delete = _blocking(AsyncContext.delete)
 
     def fork(self, id: str | None = None, *, expected_length: int | None = None) -> "Context":
-        """Makes a copy that shares this one's cached pages. Without an `id`, one is drawn."""
+        """Makes a copy that shares this one's cached pages. By default its `id` is random."""
         copy = self._loop.run(self._async.fork(id, expected_length=expected_length))
         return Context(self._loop, copy)
 
@@ -72,6 +72,8 @@ class Context:
 
 
 class BlockingCalls:
+    """`Calls` as blocking methods, run on a private event loop."""
+
     def __init__(self, loop: Loop, transport: Transport) -> None:
         self._loop = loop
         self._async = Calls(transport)
@@ -90,7 +92,7 @@ class BlockingCalls:
     info = _blocking(Calls.info)
 
     def create_context(self, id: str | None = None, *, cache_salt: str = "") -> Context:
-        """Makes an empty context. Without an `id`, one is drawn."""
+        """Makes an empty context. Without an `id`, it gets a random one."""
         made = self._loop.run(self._async.create_context(id, cache_salt=cache_salt))
         return Context(self._loop, made)
 

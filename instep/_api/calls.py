@@ -1,4 +1,4 @@
-"""Every call on a model, defined once. `_blocking` gives each its blocking form."""
+"""Every call on a model, defined once. `blocking.py` gives each its blocking form."""
 
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from typing import Unpack
@@ -29,6 +29,8 @@ from instep_proto.v1 import inference_pb2 as pb
 
 
 class Calls:
+    """The async methods of `LLM` and the clients. Each builds a request for a `Transport`."""
+
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
 
@@ -144,7 +146,7 @@ class Calls:
         return str((await self._transport.call(request)).text)
 
     async def create_context(self, id: str | None = None, *, cache_salt: str = "") -> AsyncContext:
-        """Makes an empty context. Without an `id`, one is drawn."""
+        """Makes an empty context. Without an `id`, it gets a random one."""
         request = build(contexts_pb2.CreateContextRequest, context_id=id, cache_salt=cache_salt)
         return self.context((await self._transport.call(request)).context.id)
 

@@ -1,4 +1,4 @@
-"""Every call on a context, defined once. `_blocking` gives each its blocking form."""
+"""Every call on a context, defined once. `blocking.py` gives each its blocking form."""
 
 import contextlib
 import weakref
@@ -99,7 +99,7 @@ class AsyncContext:
     async def fork(
         self, id: str | None = None, *, expected_length: int | None = None
     ) -> "AsyncContext":
-        """Makes a copy that shares this one's cached pages. Without an `id`, one is drawn."""
+        """Makes a copy that shares this one's cached pages. By default its `id` is random."""
         request = self._request(pb.ForkContextRequest, expected_length, new_context_id=id)
         return AsyncContext(self._transport, (await self._transport.call(request)).context.id)
 

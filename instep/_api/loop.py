@@ -20,7 +20,7 @@ _SIGNAL_CHECK_SECONDS = 0.2
 
 
 class Loop:
-    """Safe from any thread. It closes when it is dropped, and at the latest at exit."""
+    """An event loop on its own thread. Thread-safe; it closes when dropped, or else at exit."""
 
     def __init__(self) -> None:
         self._thread = _LoopThread()

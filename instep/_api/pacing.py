@@ -11,16 +11,16 @@ T = TypeVar("T")
 MAX_AT_ONCE = 256
 
 
-class Pacer:
-    """A refusal takes one place away and an answer gives one back, so retries stay few."""
+class AdaptiveLimiter:
+    """A concurrency limit that falls by one at each refusal, and rises by one at each answer."""
 
     def __init__(self) -> None:
-        self._places = asyncio.Semaphore(MAX_AT_ONCE)
+        self._permits = asyncio.Semaphore(MAX_AT_ONCE)
         self._withheld = 0
 
     async def run(self, send: Callable[[], Awaitable[T]]) -> T:
         while True:
-            await self._places.acquire()
+            await self._permits.acquire()
             freed = 1
             try:
                 result = await send()
@@ -35,4 +35,4 @@ class Pacer:
             finally:
                 self._withheld += 1 - freed
                 for _ in range(freed):
-                    self._places.release()
+                    self._permits.release()

@@ -56,15 +56,15 @@ def _prompt(prompt: pb.EchoedPrompt) -> EchoedPrompt:
     )
 
 
-def _logprobs(scores: Iterable[pb.TokenLogprob]) -> tuple[TokenLogprob, ...]:
+def _logprobs(logprobs: Iterable[pb.TokenLogprob]) -> tuple[TokenLogprob, ...]:
     return tuple(
         TokenLogprob(
-            token_id=score.token_id,
-            text=score.text,
-            logprob=score.logprob if score.HasField("logprob") else None,
-            alternatives=_logprobs(score.alternatives),
+            token_id=entry.token_id,
+            text=entry.text,
+            logprob=entry.logprob if entry.HasField("logprob") else None,
+            alternatives=_logprobs(entry.alternatives),
         )
-        for score in scores
+        for entry in logprobs
     )
 
 

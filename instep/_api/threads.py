@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
-class Reader(Generic[T]):
+class ThreadedReader(Generic[T]):
     """Calls `read` on a daemon thread, once for each `await next()`.
 
     A thread pool would not do: when the main thread ends, it refuses further work, and the

@@ -8,7 +8,7 @@ import orjson
 
 from instep._bench.endpoint import Endpoint
 from instep._bench.errors import BenchmarkError, RequestError
-from instep._bench.replies import Reply, read_reply
+from instep._bench.replies import TimedReply, read_reply
 
 Messages = Sequence[Mapping[str, str]]
 
@@ -22,7 +22,9 @@ def question(text: str) -> Messages:
 
 
 @dataclass(frozen=True, slots=True)
-class Client:
+class BenchClient:
+    """A client of one model's OpenAI-compatible API, with the fields that its server accepts."""
+
     endpoint: Endpoint
     model: str
     chats: bool = True
@@ -31,7 +33,7 @@ class Client:
     asks_usage: bool = True
     limit_field: str = "max_tokens"
 
-    async def chat(self, messages: Messages, max_tokens: int, **fields: object) -> Reply:
+    async def chat(self, messages: Messages, max_tokens: int, **fields: object) -> TimedReply:
         fields[self.limit_field] = max_tokens
         if self.ignores_end:
             fields["ignore_eos"] = True
@@ -40,7 +42,9 @@ class Client:
         prompt = "\n\n".join(message["content"] for message in messages)
         return await self._stream("completions", {"prompt": prompt, **fields})
 
-    async def complete(self, prompt: Sequence[int], max_tokens: int, **fields: object) -> Reply:
+    async def complete(
+        self, prompt: Sequence[int], max_tokens: int, **fields: object
+    ) -> TimedReply:
         """Streams exactly `max_tokens`, greedy by default, and checks that they were computed."""
         exact = {"prompt": list(prompt), "max_tokens": max_tokens, "ignore_eos": True}
         reply = await self._stream("completions", {"temperature": 0, **exact, **fields})
@@ -51,8 +55,8 @@ class Client:
             )
         return reply
 
-    async def adapted(self, messages: Messages, max_tokens: int) -> tuple[Self, Reply]:
-        """Gives up what the server refuses, until it answers. If it never does, its first word."""
+    async def adapted(self, messages: Messages, max_tokens: int) -> tuple[Self, TimedReply]:
+        """Drops what the server refuses until it answers. Otherwise raises the chat's refusal."""
         try:
             return self, await self.chat(messages, max_tokens)
         except RequestError as error:
@@ -76,7 +80,7 @@ class Client:
             return replace(self, limit_field="max_completion_tokens")
         return None
 
-    async def _stream(self, route: str, fields: Mapping[str, object]) -> Reply:
+    async def _stream(self, route: str, fields: Mapping[str, object]) -> TimedReply:
         body = {"model": self.model, "stream": True, **fields}
         if self.asks_usage:
             body["stream_options"] = {"include_usage": True}

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from instep._bench.errors import RequestError
-from instep._bench.replies import Reply
+from instep._bench.replies import TimedReply
 
 _REQUESTS_PER_CLIENT = 4
 _SECONDS_AT_A_RATE = 30
@@ -16,6 +16,8 @@ _FEWEST_REQUESTS = 16
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Level:
+    """A level of load: closed loop with `concurrency`, or Poisson arrivals with `rate`."""
+
     concurrency: int | None = None
     """So many clients, each of which sends its next request when its last has ended."""
     rate: float | None = None
@@ -32,17 +34,17 @@ class Level:
 
 
 @dataclass(slots=True)
-class Trial:
-    """Filled in as requests end, so that an interrupted one still has figures."""
+class LoadTrial:
+    """The requests of one level of load. It fills as they end, so an interrupt keeps figures."""
 
     level: Level
-    replies: list[Reply] = field(default_factory=list)
+    replies: list[TimedReply] = field(default_factory=list)
     failures: list[RequestError] = field(default_factory=list)
     seconds: float = 0.0
     """From the first request to the last one's end."""
 
     async def run(
-        self, requests: int, send: Callable[[], Awaitable[Reply]], on_end: Callable[[], object]
+        self, requests: int, send: Callable[[], Awaitable[TimedReply]], on_end: Callable[[], object]
     ) -> None:
         start = time.perf_counter()
         turns = iter(range(requests))

@@ -6,12 +6,12 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from instep._bench.load import Trial
+from instep._bench.load import LoadTrial
 from instep._bench.report import TITLES
 from instep._bench.summary import latencies, summarize
 
 
-def plot(trials: Sequence[Trial], title: str, path: Path) -> None:
+def plot(trials: Sequence[LoadTrial], title: str, path: Path) -> None:
     figure = Figure(figsize=(13, 4), layout="constrained")
     figure.suptitle(title, parse_math=False)
     speed, *times = figure.subplots(1, 3)

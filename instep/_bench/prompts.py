@@ -19,6 +19,6 @@ _VOCABULARY = _WORDS.split()
 _TASK = "Write a long story with these words:"
 
 
-def made_up(words: int) -> Messages:
+def synthetic_prompt(words: int) -> Messages:
     """Never the same twice, in this run or the next, so that a prefix cache cannot answer it."""
     return question(" ".join([_TASK, *random.choices(_VOCABULARY, k=words)]))

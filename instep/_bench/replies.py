@@ -14,7 +14,9 @@ _GAINS = ("content", "reasoning_content", "reasoning", "tool_calls")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Reply:
+class TimedReply:
+    """One streamed answer, with the time at which each chunk arrived."""
+
     text: str
     tokens: tuple[int, ...]
     """Only if the request asked for them, with `return_token_ids`."""
@@ -38,7 +40,7 @@ class Reply:
 
     @property
     def seconds_per_token(self) -> float | None:
-        """After the first. None if the whole answer came at once."""
+        """TPOT: the time per token after the first. None if the whole answer came at once."""
         if self.completion_tokens < 2 or len(self.arrivals) < 2:
             return None
         return (self.ended - self.arrivals[0]) / (self.completion_tokens - 1)
@@ -48,14 +50,14 @@ class Reply:
         return [later - earlier for earlier, later in pairwise(self.arrivals)]
 
 
-def read_reply(response: Response) -> Reply:
+def read_reply(response: Response) -> TimedReply:
     try:
         return _read(response)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise RequestError("bad_reply", "An event is not a chunk of a completion.") from error
 
 
-def _read(response: Response) -> Reply:
+def _read(response: Response) -> TimedReply:
     texts: list[str] = []
     tokens: list[int] = []
     arrivals: list[float] = []
@@ -86,7 +88,7 @@ def _read(response: Response) -> Reply:
     if ended is None:
         raise RequestError("cut_off", "The stream stopped before the answer ended.")
     drafts = (usage.get("completion_tokens_details") or {}).get("accepted_prediction_tokens")
-    return Reply(
+    return TimedReply(
         text="".join(texts),
         tokens=tuple(tokens),
         prompt_tokens=int(usage["prompt_tokens"]) if usage else None,

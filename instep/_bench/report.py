@@ -2,7 +2,7 @@
 
 from dataclasses import astuple
 
-from instep._bench.load import Trial
+from instep._bench.load import LoadTrial
 from instep._bench.summary import summarize
 
 TITLES = {
@@ -13,7 +13,7 @@ TITLES = {
 }
 
 
-def report(trial: Trial) -> str:
+def report(trial: LoadTrial) -> str:
     figures = summarize(trial)
     lines = [
         f"{trial.level}: {figures.completed:,} completed and {figures.failed:,} failed "

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 from tqdm import tqdm
 
-from instep._bench.client import Client, Messages, only_model
+from instep._bench.client import BenchClient, Messages, only_model
 from instep._bench.endpoint import Endpoint
 from instep._bench.errors import BenchmarkError, RequestError
-from instep._bench.load import Level, Trial
-from instep._bench.prompts import made_up
+from instep._bench.load import Level, LoadTrial
+from instep._bench.prompts import synthetic_prompt
 
 _PROBE_WORDS = 8
 _PROBE_OUTPUT_TOKENS = 16
@@ -30,29 +30,29 @@ class Session:
     output_tokens: int
     notes: list[str] = field(default_factory=list)
     """What a reader of the figures should know."""
-    trials: list[Trial] = field(default_factory=list)
+    trials: list[LoadTrial] = field(default_factory=list)
 
-    async def run(self, on_trial: Callable[[Trial], None]) -> None:
+    async def run(self, on_trial: Callable[[LoadTrial], None]) -> None:
         """An interrupted trial is passed on too."""
         try:
             client, prompts = await self._prepare()
             for level in self.levels:
-                self.trials.append(trial := Trial(level))
+                self.trials.append(trial := LoadTrial(level))
                 try:
                     await self._try(trial, client, prompts)
                 finally:
                     on_trial(trial)
         finally:
-            self.endpoint.close()
+            await self.endpoint.close()
 
-    async def _prepare(self) -> tuple[Client, Iterator[Messages]]:
+    async def _prepare(self) -> tuple[BenchClient, Iterator[Messages]]:
         """Its one request also warms the server up, and shows a wrong key or model at once."""
         try:
             self.model = self.model or await only_model(self.endpoint)
             # An answer to a real prompt ends by itself: what follows would flatter a drafter.
-            client, reply = await Client(
+            client, reply = await BenchClient(
                 self.endpoint, self.model, ignores_end=not self.prompts
-            ).adapted(made_up(_PROBE_WORDS), min(self.output_tokens, _PROBE_OUTPUT_TOKENS))
+            ).adapted(synthetic_prompt(_PROBE_WORDS), min(self.output_tokens, _PROBE_OUTPUT_TOKENS))
         except RequestError as error:
             stop = "" if str(error).endswith((".", "?", "!")) else "."
             raise BenchmarkError(f"{error}{stop} {error.advice}") from error
@@ -67,19 +67,23 @@ class Session:
 
         if not client.ignores_end:
             self.notes.append("The server refused ignore_eos, so answers may end early.")
-        frame = max(0, (reply.prompt_tokens or 0) - _PROBE_WORDS)
-        if self.prompt_tokens <= frame:
+        template_tokens = max(0, (reply.prompt_tokens or 0) - _PROBE_WORDS)
+        if self.prompt_tokens <= template_tokens:
             self.notes.append(
-                f"With the model's template, the shortest prompt has {frame + 1} tokens."
+                f"With the model's template, the shortest prompt has {template_tokens + 1} tokens."
             )
-        return client, map(made_up, itertools.repeat(max(1, self.prompt_tokens - frame)))
+        return client, map(
+            synthetic_prompt, itertools.repeat(max(1, self.prompt_tokens - template_tokens))
+        )
 
     def _count(self, level: Level) -> int:
         if self.prompts and not self.requests:
             return max(1, len(self.prompts) // len(self.levels))
         return self.requests or level.usual_requests
 
-    async def _try(self, trial: Trial, client: Client, prompts: Iterator[Messages]) -> None:
+    async def _try(
+        self, trial: LoadTrial, client: BenchClient, prompts: Iterator[Messages]
+    ) -> None:
         count, terminal = self._count(trial.level), sys.stderr.isatty()
         with tqdm(
             total=count,

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from instep._bench.errors import RequestError
-from instep._bench.load import Trial
-from instep._bench.replies import Reply
+from instep._bench.load import LoadTrial
+from instep._bench.replies import TimedReply
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,8 +29,8 @@ class Failures:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Summary:
-    """Only completed requests count in tokens, speeds and times."""
+class TrialSummary:
+    """A trial's figures. Only completed requests count in tokens, speeds and times."""
 
     concurrency: int | None
     rate: float | None
@@ -54,7 +54,7 @@ def spread(values: Sequence[float]) -> Spread | None:
     return Spread(float(np.mean(values)), *map(float, ranked))
 
 
-def latencies(replies: Sequence[Reply]) -> dict[str, list[float]]:
+def latencies(replies: Sequence[TimedReply]) -> dict[str, list[float]]:
     paces = (reply.seconds_per_token for reply in replies)
     return {
         "first_token": [reply.first_token_seconds for reply in replies],
@@ -64,10 +64,10 @@ def latencies(replies: Sequence[Reply]) -> dict[str, list[float]]:
     }
 
 
-def summarize(trial: Trial) -> Summary:
+def summarize(trial: LoadTrial) -> TrialSummary:
     replies = trial.replies
     output_tokens = sum(reply.completion_tokens for reply in replies)
-    return Summary(
+    return TrialSummary(
         concurrency=trial.level.concurrency,
         rate=trial.level.rate,
         seconds=trial.seconds,

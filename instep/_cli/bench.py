@@ -19,7 +19,7 @@ from instep_core.errors import InstepError
 
 if TYPE_CHECKING:
     from instep._bench.client import Messages
-    from instep._bench.load import Level, Trial
+    from instep._bench.load import Level, LoadTrial
     from instep._bench.session import Session
     from instep_router.types.messages import Message
 
@@ -107,7 +107,7 @@ def bench(
     )
     text = sys.stderr if json_file == _STDOUT else sys.stdout
 
-    def show(trial: "Trial") -> None:
+    def show(trial: "LoadTrial") -> None:
         if len(session.trials) == 1:
             print(printable("\n".join([_title(session), *session.notes])), file=text)
         print(printable(f"\n{report(trial)}"), file=text, flush=True)

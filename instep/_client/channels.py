@@ -1,4 +1,4 @@
-"""Single tries at a call, each over one channel."""
+"""Single attempts at a call, each over one channel."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
 from instep._api.loop import CLOSED
-from instep._api.threads import Reader
+from instep._api.threads import ThreadedReader
 from instep._api.transport import method_of
 from instep._client.connection import Route
 from instep._client.status import read_error
@@ -19,7 +19,7 @@ from instep_core.errors import InstepError
 
 
 class Channels(ABC):
-    """Opens each route's channel when it is first needed. `given` goes to gRPC's call."""
+    """A gRPC channel for each route, opened at first use. `given` goes to gRPC's call."""
 
     def __init__(self, timeout: float | None) -> None:
         self._timeout = timeout
@@ -55,7 +55,7 @@ class Channels(ABC):
 
 
 class AioChannels(Channels):
-    """They belong to the event loop that makes the first call."""
+    """`grpc.aio` channels, which belong to the event loop that makes the first call."""
 
     _loop: asyncio.AbstractEventLoop | None = None
 
@@ -85,7 +85,7 @@ class AioChannels(Channels):
 
 
 class ThreadedChannels(Channels):
-    """For a private loop: `grpc.aio` logs errors when several loops in one process use it."""
+    """Blocking channels, for a private loop: `grpc.aio` logs errors if several loops use it."""
 
     async def call(self, route: Route, request: Message, **given: Any) -> Any:
         loop, done = asyncio.get_running_loop(), asyncio.Event()
@@ -104,7 +104,7 @@ class ThreadedChannels(Channels):
         self, route: Route, request: Message, **given: Any
     ) -> AsyncGenerator[Any, None]:
         call = self._method(grpc, route, request)(request, **given)
-        reader = Reader(lambda: next(call, None), "instep-stream")
+        reader = ThreadedReader(lambda: next(call, None), "instep-stream")
         with contextlib.closing(reader), self._ending(route, call):
             while (response := await reader.next()) is not None:
                 yield response

@@ -7,7 +7,7 @@ from instep._api.blocking import BlockingCalls
 from instep._api.calls import Calls
 from instep._api.loop import Loop
 from instep._client.channels import AioChannels, ThreadedChannels
-from instep._client.connection import ClientSettings, Target, read_dial
+from instep._client.connection import ClientSettings, Target, read_connection_config
 from instep._client.transport import RemoteTransport
 
 
@@ -24,9 +24,9 @@ class Client(BlockingCalls):
     """
 
     def __init__(self, target: Target = None, **settings: Unpack[ClientSettings]) -> None:
-        dial = read_dial(target, settings)
-        channels = ThreadedChannels(dial.timeout)
-        super().__init__(Loop(), RemoteTransport(dial, channels))
+        config = read_connection_config(target, settings)
+        channels = ThreadedChannels(config.timeout)
+        super().__init__(Loop(), RemoteTransport(config, channels))
         self._loop.enter(contextlib.aclosing(channels))
 
 
@@ -34,9 +34,9 @@ class AsyncClient(Calls):
     """A `Client` for one asyncio loop. Cancelling a task cancels its request."""
 
     def __init__(self, target: Target = None, **settings: Unpack[ClientSettings]) -> None:
-        dial = read_dial(target, settings)
-        self._channels = AioChannels(dial.timeout)
-        super().__init__(RemoteTransport(dial, self._channels))
+        config = read_connection_config(target, settings)
+        self._channels = AioChannels(config.timeout)
+        super().__init__(RemoteTransport(config, self._channels))
 
     async def close(self) -> None:
         """Cancels the calls that are running, and disconnects. It may be called again."""

@@ -41,7 +41,7 @@ class ClientSettings(TypedDict, total=False):
 
 @dataclass(frozen=True, slots=True)
 class Route:
-    """One channel. It takes turns among the routers that its target names."""
+    """The address and options of one channel, which balances over the routers behind `target`."""
 
     target: str
     credentials: grpc.ChannelCredentials | None
@@ -60,6 +60,8 @@ class Route:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ConnectionConfig:
+    """A client's checked settings."""
+
     targets: tuple[str, ...]
     credentials: grpc.ChannelCredentials | None
     timeout: float | None
@@ -68,7 +70,7 @@ class ConnectionConfig:
     admin_authorization: str | None = field(repr=False)
 
 
-def read_dial(target: Target, settings: ClientSettings) -> ConnectionConfig:
+def read_connection_config(target: Target, settings: ClientSettings) -> ConnectionConfig:
     given = given_options(settings, ClientSettings)
     timeout, resume_timeout = given.get("timeout"), given.get("resume_timeout", 30.0)
     if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < 1e9):

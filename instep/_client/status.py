@@ -6,7 +6,6 @@ from typing import Any
 from google.rpc import error_details_pb2, status_pb2  # type: ignore[import-untyped]
 from grpc import StatusCode
 
-from instep._api.transport import respelled
 from instep._client.connection import Route
 from instep_core import errors
 
@@ -39,7 +38,7 @@ def read_error(call: Any, route: Route, timeout: float | None) -> Exception:
     if cause.reason in _REFUSALS:
         violations = _detail(call, error_details_pb2.BadRequest()).field_violations
         field = violations[0].field.removeprefix("options.") if violations else None
-        return respelled(_REFUSALS[cause.reason](message, field))
+        return _REFUSALS[cause.reason](message, field)
     if cause.reason in _RETRYABLE:
         delay = _detail(call, error_details_pb2.RetryInfo()).retry_delay
         return _RETRYABLE[cause.reason](message, delay.ToTimedelta().total_seconds())

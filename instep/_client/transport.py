@@ -15,6 +15,7 @@ from instep._client.channels import Channels
 from instep._client.connection import ConnectionConfig, Route
 from instep._client.status import NotSentError
 from instep_core.errors import (
+    API_NAMES_HEADER,
     ConflictError,
     InstepError,
     OverloadedError,
@@ -27,74 +28,80 @@ _LONGEST_PAUSE_SECONDS = 1.0
 
 
 class RemoteTransport:
-    def __init__(self, dial: ConnectionConfig, channels: Channels) -> None:
-        self._dial = dial
+    """A `Transport` over gRPC, with failover between routers."""
+
+    def __init__(self, config: ConnectionConfig, channels: Channels) -> None:
+        self._config = config
         self._channels = channels
         # Or every short-lived client would begin with the first router.
-        self._turn = random.SystemRandom().randrange(len(dial.targets))
+        self._turn = random.SystemRandom().randrange(len(config.targets))
 
     async def call(self, request: Message) -> Any:
-        tries = _Tries(self._dial, request, self._routes())
-        for route in tries:
+        attempts = _Attempts(self._config, request, self._routes())
+        for route in attempts:
             try:
-                return await self._channels.call(route, request, **tries.arguments())
+                return await self._channels.call(route, request, **attempts.arguments())
             except UnavailableError as error:
-                tries.failed(error)
+                attempts.failed(error)
             except ConflictError as error:
                 if not _is_pinned(request):
                     raise
-                tries.failed(error)  # Another router may have workers with its fingerprint.
-        raise tries.failure()
+                attempts.failed(error)  # Another router may have workers with its fingerprint.
+        raise attempts.failure()
 
     async def stream(self, request: Message) -> AsyncGenerator[Any, None]:
-        tries, place = _Tries(self._dial, request, self._routes()), _Place(request)
+        attempts, resume = _Attempts(self._config, request, self._routes()), _ResumeState(request)
         while True:
-            for route in tries:
-                stream = self._channels.stream(route, place.request(), **tries.arguments())
+            for route in attempts:
+                stream = self._channels.stream(route, resume.request(), **attempts.arguments())
                 try:
                     async with contextlib.aclosing(stream):
                         async for response in stream:
-                            place.note(response)
-                            tries.advanced()
+                            resume.note(response)
+                            attempts.advanced()
                             yield response
                     return
                 except UnavailableError as error:
-                    if place.complete:
+                    if resume.complete:
                         return
-                    tries.failed(error)
+                    attempts.failed(error)
                 except (OverloadedError, ConflictError) as error:
                     # Another router may have room, or workers with the stream's fingerprint.
                     pinned = isinstance(error, ConflictError) and _is_pinned(request)
-                    if not (place.begun or pinned):
+                    if not (resume.begun or pinned):
                         raise
-                    tries.failed(error)
-            if not place.begun:
-                raise tries.failure()
-            await tries.pause()
+                    attempts.failed(error)
+            if not resume.begun:
+                raise attempts.failure()
+            await attempts.pause()
 
     def _routes(self) -> list[Route]:
-        """Routers that are not serving come last: they still tokenize, and can say what is up."""
-        targets = self._dial.targets
+        """Routers that are not serving come last: they still tokenize, and can say why."""
+        targets = self._config.targets
         self._turn = (self._turn + 1) % len(targets)
         turned = targets[self._turn :] + targets[: self._turn]
-        return [Route(t, self._dial.credentials, only) for only in (True, False) for t in turned]
+        return [Route(t, self._config.credentials, only) for only in (True, False) for t in turned]
 
 
 def _is_pinned(request: Any) -> bool:
     return hasattr(request, "options") and bool(request.options.system_fingerprint)
 
 
-class _Tries:
-    """The tries at one call, which share its deadline and its request id."""
+class _Attempts:
+    """The attempts at one call, which share its deadline and its request id."""
 
-    def __init__(self, dial: ConnectionConfig, request: Message, routes: list[Route]) -> None:
+    def __init__(self, config: ConnectionConfig, request: Message, routes: list[Route]) -> None:
         service = method_of(request).containing_service.name
-        self._dial = dial
+        self._config = config
         self._routes = routes
         self._repeatable = service != "ContextService"
-        self._deadline = dial.timeout and time.monotonic() + dial.timeout
-        self._metadata = [("x-request-id", uuid.uuid4().hex)]
-        if key := dial.admin_authorization if service == "ClusterService" else dial.authorization:
+        self._deadline = config.timeout and time.monotonic() + config.timeout
+        self._metadata = [("x-request-id", uuid.uuid4().hex), (API_NAMES_HEADER, "1")]
+        if (
+            key := config.admin_authorization
+            if service == "ClusterService"
+            else config.authorization
+        ):
             self._metadata.append(("authorization", key))
         self._errors: list[InstepError] = []
         self._advancing = False
@@ -117,20 +124,20 @@ class _Tries:
         if not self._repeatable and not isinstance(error, NotSentError):
             raise error
         if self._advancing:
-            if not self._dial.resume_timeout:
+            if not self._config.resume_timeout:
                 raise error
             self._advancing, self._errors = False, []
             self._broke_at, self._pause = time.monotonic(), _FIRST_PAUSE_SECONDS
         self._errors.append(error)
 
     def failure(self) -> InstepError:
-        """A router's own refusal says more than a failure to reach one."""
+        """A router's own refusal is more useful than a failure to reach one."""
         return min(reversed(self._errors), key=lambda error: isinstance(error, NotSentError))
 
     async def pause(self) -> None:
         """Between two rounds over the routers. Raises when no further round is due."""
         error, now = self.failure(), time.monotonic()
-        left = self._broke_at + self._dial.resume_timeout - now
+        left = self._broke_at + self._config.resume_timeout - now
         if left <= 0 or not isinstance(error, RetryableError):
             raise error
         if self._deadline:
@@ -140,8 +147,8 @@ class _Tries:
         await asyncio.sleep(min(wait, left))
 
 
-class _Place:
-    """How far a stream has come."""
+class _ResumeState:
+    """The tokens that a stream has delivered, from which another router can resume it."""
 
     def __init__(self, request: Any) -> None:
         self.complete = False

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 
-from instep._api.threads import Reader
+from instep._api.threads import ThreadedReader
 from instep_core.errors import EngineError
 from instep_core.messages import Command, LinkClosedError, Report
 from instep_router.dispatch.link import WorkerLostError
@@ -19,7 +19,9 @@ class LocalLink:
         self.info = worker.info
         self._worker = worker
         self._link = link = worker.connect()
-        self._reader = Reader(lambda: worker.receive(link, _HEARTBEAT_SECONDS), "instep-link")
+        self._reader = ThreadedReader(
+            lambda: worker.receive(link, _HEARTBEAT_SECONDS), "instep-link"
+        )
 
     def send(self, commands: Sequence[Command]) -> None:
         with contextlib.suppress(LinkClosedError):  # `receive` reports the closed link.

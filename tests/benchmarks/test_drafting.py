@@ -10,7 +10,7 @@ from benchmarks.report import markdown
 from benchmarks.results import summarize
 from benchmarks.rounds import Sample
 from benchmarks.workloads import DRAFTING_WORKLOADS, Workload
-from instep._bench.client import Client
+from instep._bench.client import BenchClient
 from instep._bench.endpoint import Endpoint, Response
 from instep._bench.replies import read_reply
 from tests.support.local import serve_local
@@ -23,8 +23,10 @@ def test_tokens_a_step_agree_with_the_steps_that_the_engine_took(tmp_path):
     # As its own drafter a model is always right: a first token, then three steps of four.
     engine = {"draft": str(model), "draft_tokens": 3, "cache_tokens": 512, "threads": 1}
     with serve_local(model, engine=engine) as served:
-        client = Client(Endpoint(served.url), "")
-        measured = asyncio.run(run_workload(workload, (), client, None))
+        client = BenchClient(Endpoint(served.url), "")
+        with asyncio.Runner() as runner:
+            measured = runner.run(run_workload(workload, (), client, None))
+            runner.run(client.endpoint.close())
     assert (measured.completion_tokens, measured.tokens_per_step) == (26, 13 / 4)
 
 

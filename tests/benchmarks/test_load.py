@@ -9,7 +9,7 @@ from benchmarks.planning import lookup_cost, step_seconds
 from benchmarks.programs import instep_server
 from benchmarks.servers import RunningServer
 from benchmarks.workloads import ALL_WORKLOADS, COST_WORKLOADS, Workload, cut_text, source_text
-from instep._bench.client import Client
+from instep._bench.client import BenchClient
 from instep._bench.endpoint import Endpoint
 from instep._bench.errors import BenchmarkError
 from instep_core.errors import EngineError
@@ -30,7 +30,7 @@ def worker(served):
     worker = FakeWorker()
     served.attach("w0", worker)
     yield worker
-    served.call(served.server.detach, "w0")
+    served.call(served.server.router.pool.detach, "w0")
 
 
 @pytest.fixture
@@ -41,9 +41,9 @@ def run():
 
 @pytest.fixture
 def live(served, run):
-    client = Client(Endpoint(served.url), MODEL)
+    client = BenchClient(Endpoint(served.url), MODEL)
     yield RunningServer(instep_server(MODEL, None, None), 0, client, 0.0)
-    client.endpoint.close()
+    run(client.endpoint.close())
 
 
 def test_conversations_share_a_prefix_and_carry_their_answers(live, worker, run):

@@ -1,5 +1,6 @@
 """`instep bench`, against the real router with a scripted worker, and against plainer servers."""
 
+import asyncio
 import contextlib
 import json
 import signal
@@ -11,8 +12,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from typer.testing import CliRunner
 
-from instep._bench.endpoint import Response
-from instep._bench.prompts import made_up
+from instep._bench.endpoint import Endpoint, Response
+from instep._bench.errors import RequestError
+from instep._bench.prompts import synthetic_prompt
 from instep._bench.replies import read_reply
 from instep._bench.summary import Spread, spread
 from instep._cli import app
@@ -34,7 +36,7 @@ def router():
 def worker(router):
     router.attach("w0", worker := FakeWorker())
     yield worker
-    router.call(router.server.detach, "w0")
+    router.call(router.server.router.pool.detach, "w0")
 
 
 def bench(*arguments):
@@ -81,7 +83,7 @@ def test_each_level_gets_figures_and_a_plot(router, worker, tmp_path):
 
 def test_made_up_prompts_have_one_length_whatever_their_words():
     tokenizer = load_tokenizer(resolve_model(MODEL))
-    texts = {made_up(1)[0]["content"] for _ in range(5000)}
+    texts = {synthetic_prompt(1)[0]["content"] for _ in range(5000)}
     assert len({len(tokenizer.encode(text)) for text in texts}) == 1
 
 
@@ -169,3 +171,35 @@ def test_a_stream_may_be_cut_at_any_byte():
 def test_percentiles_are_values_that_occurred():
     assert spread(range(200, 0, -1)) == Spread(100.5, 100, 180, 198, 200)
     assert spread([]) is None
+
+
+@pytest.mark.parametrize(
+    ("second", "kind"),
+    [
+        (b"", None),
+        (b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nhalf", "cut_off"),
+        (b"SSH-2.0-OpenSSH\r\n\r\n", "bad_reply"),
+        (b"HTTP/1.1 307 Moved\r\nLocation: /v2\r\nContent-Length: 0\r\n\r\n", 307),
+    ],
+    ids=["closed while idle", "cut off", "not HTTP", "redirected"],
+)
+def test_only_a_request_that_got_no_answer_on_a_reused_connection_is_repeated(second, kind):
+    async def answer(reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(asyncio.IncompleteReadError):
+            for response in (b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok", second):
+                await reader.readuntil(b"{}")
+                writer.write(response)
+
+    async def scenario():
+        async with await asyncio.start_server(answer, "127.0.0.1", 0) as server:
+            endpoint = Endpoint(f"127.0.0.1:{server.sockets[0].getsockname()[1]}?key=secret")
+            try:
+                for _ in range(2):
+                    assert (await endpoint.send("completions", {})).body == b"ok"
+            except RequestError as error:
+                assert "secret" not in str(error)
+                return error.kind
+            finally:
+                await endpoint.close()
+
+    assert asyncio.run(scenario()) == kind

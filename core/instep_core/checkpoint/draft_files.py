@@ -40,6 +40,8 @@ _HEAD_TYPES: dict[str, DraftKind] = {"gemma4_assistant": "assistant", "qwen3_5_m
 
 @dataclass(frozen=True, slots=True)
 class DraftFiles:
+    """A drafter's kind and its checkpoint."""
+
     kind: DraftKind
     files: ModelFiles | None = None
     """None for `ngram`, and for an MTP layer inside the model's files. A head has no tokenizer."""

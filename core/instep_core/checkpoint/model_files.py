@@ -32,6 +32,8 @@ Check = Callable[[dict[str, Any]], object]
 
 @dataclass(frozen=True, slots=True)
 class ModelFiles:
+    """A checkpoint on this machine: its configuration, and the paths of its weights."""
+
     name: str  # as the user gave it
     folder: Path
     config: dict[str, Any]

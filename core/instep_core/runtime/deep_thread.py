@@ -9,7 +9,7 @@ _lock = threading.Lock()
 
 
 def deep_thread(name: str) -> ThreadPoolExecutor:
-    """llguidance overflows the usual stack on a chain of a few thousand rules or references."""
+    """An executor with one huge stack. llguidance overflows the usual one on long rule chains."""
     executor = ThreadPoolExecutor(1, name)
     with _lock:  # The size is a setting of the whole process.
         usual = threading.stack_size(_STACK_BYTES)

@@ -22,7 +22,7 @@ def json_line(process: str, source: str, level: int, text: str) -> str:
 
 @contextlib.contextmanager
 def printing_json(process: str) -> Iterator[None]:
-    """It covers the actors too, since Ray prints their lines in this process."""
+    """Wraps each line of stdout and stderr in JSON, including those that Ray relays."""
     with (
         contextlib.closing(_JsonLines(sys.stdout, process, "stdout")) as stdout,
         contextlib.closing(_JsonLines(sys.stderr, process, "stderr")) as stderr,

@@ -10,7 +10,7 @@ from typing import Literal
 LogFormat = Literal["text", "json"]
 
 current_request_id: ContextVar[str] = ContextVar("request_id", default="")
-"""Joins every line that is logged while it is set."""
+"""Added as a field to every line that is logged while it is set."""
 
 _PACKAGES = ("instep", "instep_cluster", "instep_router", "instep_workers", "instep_core")
 # Uvicorn and Ray add the last two.

@@ -12,11 +12,11 @@ import time
 from collections.abc import AsyncIterator, Callable
 
 TICKS = 10
-"""In one countdown. A pause of any length uses up at most one."""
+"""How many sleeps make up one countdown. A pause of any length uses up at most one."""
 
 
 class AwakeClock:
-    """Seconds, for a caller that reads it regularly. It is thread-safe.
+    """A thread-safe monotonic clock that skips pauses. It must be read regularly.
 
     A gap between two readings counts for at most `longest_gap`, since a longer one was a pause.
     """

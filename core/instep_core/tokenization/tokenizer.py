@@ -18,7 +18,7 @@ from instep_core.checkpoint.model_files import ModelFiles
 from instep_core.checkpoint.model_folder import one_line, text_config
 from instep_core.errors import ConfigError, InvalidRequestError
 from instep_core.tokenization.long_text import LONG_TEXT, encode_long, encode_long_with_starts
-from instep_core.tokenization.tokenizer_files import Summary, read_pipeline
+from instep_core.tokenization.tokenizer_files import PipelineSummary, read_pipeline
 
 Span = tuple[int, int]  # of characters: start, and one past the end
 
@@ -51,14 +51,14 @@ class _LiteralPipeline:
 
 
 class Tokenizer:
-    """Safe to share among threads. Encoding releases the GIL."""
+    """A model's tokenizer. Safe to share among threads; encoding releases the GIL."""
 
     def __init__(
         self,
         pipeline: tokenizers.Tokenizer,
         named_tokens: Mapping[str, str],
         end_token_ids: Iterable[int] = (),
-        summary: Summary | None = None,
+        summary: PipelineSummary | None = None,
     ) -> None:
         pipeline.no_truncation()
         pipeline.no_padding()

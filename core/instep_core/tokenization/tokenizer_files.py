@@ -30,7 +30,7 @@ _CONFIG_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_ver
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
-class Summary(NamedTuple):
+class PipelineSummary(NamedTuple):
     """What is slow to work out from a large pipeline."""
 
     size: int
@@ -39,7 +39,9 @@ class Summary(NamedTuple):
     """Of its saved form."""
 
 
-def read_pipeline(files: ModelFiles) -> tuple[tokenizers.Tokenizer, dict[str, str], Summary]:
+def read_pipeline(
+    files: ModelFiles,
+) -> tuple[tokenizers.Tokenizer, dict[str, str], PipelineSummary]:
     """The pipeline, the spellings of its named tokens, such as `bos_token`, and its summary."""
     sources = _read_sources(files)
     key = _key(sources)
@@ -49,7 +51,7 @@ def read_pipeline(files: ModelFiles) -> tuple[tokenizers.Tokenizer, dict[str, st
         tokenizer_cache.write(key, built)
     line, _, saved = built.partition(b"\n")
     header = json.loads(line)
-    summary = Summary(header["size"], hashlib.sha256(saved).hexdigest())
+    summary = PipelineSummary(header["size"], hashlib.sha256(saved).hexdigest())
     return tokenizers.Tokenizer.from_buffer(saved), header["named_tokens"], summary
 
 

@@ -7,14 +7,14 @@ from concurrent.futures import Future
 from typing import Any
 
 import httpx
-from instep_router.frontends.http.formatters import error_object
 
 from instep._api.loop import Loop
-from instep._api.pacing import MAX_AT_ONCE, Pacer
+from instep._api.pacing import MAX_AT_ONCE, AdaptiveLimiter
 from instep._cli.batch.batch_file import BatchLine
 from instep_core.errors import OverloadedError
 from instep_router.frontends.error_table import describe
 from instep_router.frontends.http.app import create_app
+from instep_router.frontends.http.formatters import error_object
 from instep_router.router import Router
 from instep_router.services import open_services
 
@@ -27,7 +27,7 @@ _MAX_BYTES_AHEAD = 128 * 2**20
 
 def answer_lines(loop: Loop, router: Router, lines: Iterable[BatchLine]) -> Iterator[Result]:
     """One result for each line, in order, in the format of OpenAI's batch output."""
-    http, pacer = loop.enter(_connected(router)), Pacer()
+    http, pacer = loop.enter(_connected(router)), AdaptiveLimiter()
     ahead: collections.deque[tuple[int, Future[Result]]] = collections.deque()
     held = 0
     for line in lines:
@@ -53,7 +53,7 @@ async def _connected(router: Router) -> AsyncIterator[httpx.AsyncClient]:
         )
 
 
-async def _answer(http: httpx.AsyncClient, pacer: Pacer, line: BatchLine) -> Result:
+async def _answer(http: httpx.AsyncClient, pacer: AdaptiveLimiter, line: BatchLine) -> Result:
     async def post() -> tuple[int, Any]:
         response = await http.post(line.route, content=line.body)
         if response.status_code == httpx.codes.TOO_MANY_REQUESTS:

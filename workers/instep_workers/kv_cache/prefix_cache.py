@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from instep_core.messages import MissReason
-from instep_core.prefixes import salt_name
+from instep_core.prefixes import salt_hash
 from instep_kernels.batch import NO_SLOT
 from instep_kernels.cache_layers import PAGE_TOKENS
 from instep_workers.kv_cache.events import KvEvents
@@ -39,7 +39,7 @@ class PrefixCache:
 
     def namespace(self, cache_salt: str) -> Key:
         """Tables from before a `clear` stay in their old namespace, where no later one looks."""
-        return self._clears, salt_name(cache_salt)
+        return self._clears, salt_hash(cache_salt)
 
     def match(self, table: PositionTable, limit: int) -> Match:
         """Looks for the table's first `limit` items, to the token."""

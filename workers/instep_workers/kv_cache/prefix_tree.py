@@ -3,7 +3,7 @@
 from bisect import bisect_left, insort
 from collections.abc import Sequence
 
-from instep_core.prefixes import longer_name
+from instep_core.prefixes import extend_hash
 from instep_kernels.batch import NO_SLOT
 
 Key = tuple[int, ...]
@@ -32,7 +32,7 @@ class Node:
         self.name: int | None = None
         """The prefix hash that routers look for. None if no new request can reach this node."""
         if parent and parent.name is not None:
-            self.name = longer_name(parent.name, key)
+            self.name = extend_hash(parent.name, key)
         self.pages = [NO_SLOT] * groups
         self.children: dict[Key, Node] = {}
         self.snapshots: dict[Key, int] = {}

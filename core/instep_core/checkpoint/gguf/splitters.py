@@ -1,4 +1,4 @@
-"""The rules that cut text into words before byte-level BPE. A GGUF file only names them."""
+"""Pre-tokenizers, which cut text into words before byte-level BPE. A GGUF file only names them."""
 
 from dataclasses import dataclass
 
