@@ -2,6 +2,7 @@ import dataclasses
 
 import pytest
 
+from instep_core.messages import SAMPLING_OPTIONS
 from instep_proto.v1 import cluster_pb2, generation_pb2
 from instep_proto.v1 import inference_pb2 as pb
 from instep_proto.v1.cluster_pb2_grpc import ClusterServiceStub
@@ -41,6 +42,7 @@ def take_jobs(worker):
 
 def test_the_protocol_has_every_option_of_the_router():
     names = {field.name for field in dataclasses.fields(RequestOptions)}
+    names = names - {"sampling", "field_names"} | set(SAMPLING_OPTIONS)
     assert set(generation_pb2.Options.DESCRIPTOR.fields_by_name) == names
     # HTTP spells a structure in other ways, and a fingerprint depends on the worker.
     assert names == {*EVERY_OPTION, "structure", "system_fingerprint"}

@@ -4,14 +4,14 @@ import psutil
 import pytest
 
 from instep_core.errors import RequestTooLargeError
+from instep_router.outputs.format import OutputFormat
 from instep_router.outputs.grammar import compiler
 from instep_router.outputs.grammar.spec import GrammarSpec
-from instep_router.outputs.parsing.parser import ReplyLayout
 from instep_router.types.output_spec import Structure, ToolUse
 
 
 def order(kind, value):
-    return GrammarSpec(ReplyLayout(), {}, False, ToolUse(), Structure(kind, value, "f"))
+    return GrammarSpec(OutputFormat(), {}, False, ToolUse(), Structure(kind, value, "f"))
 
 
 def test_a_slow_grammar_is_stopped_and_others_go_on(monkeypatch):

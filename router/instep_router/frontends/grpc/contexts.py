@@ -14,7 +14,12 @@ from instep_router.contexts.contents import Contents
 from instep_router.contexts.generation import ContextGeneration
 from instep_router.contexts.service import Contexts, ContextSummary
 from instep_router.frontends.grpc.output_spec import read_template_kwargs, read_tool_use
-from instep_router.frontends.grpc.requests import read_messages, read_options, true_unless_set
+from instep_router.frontends.grpc.requests import (
+    optional_field,
+    read_messages,
+    read_options,
+    true_unless_set,
+)
 from instep_router.frontends.grpc.responses import ResponseBuilder
 from instep_router.limits.validation import check_count
 from instep_router.router import Router
@@ -31,7 +36,7 @@ class ContextService(ContextServiceServicer):
         self, request: pb.CreateContextRequest, context: object
     ) -> pb.CreateContextResponse:
         made = await self._contexts.create(
-            _optional(request, "context_id"),
+            optional_field(request, "context_id"),
             _contents(request.contents),
             cache_salt=request.cache_salt,
             model=request.model,
@@ -92,7 +97,7 @@ class ContextService(ContextServiceServicer):
     async def ForkContext(
         self, request: pb.ForkContextRequest, context: object
     ) -> pb.ForkContextResponse:
-        new_name = _optional(request, "new_context_id")
+        new_name = optional_field(request, "new_context_id")
         copy = await self._contexts.fork(request.context_id, new_name, _expected(request))
         return pb.ForkContextResponse(context=_summary(copy))
 
@@ -126,7 +131,7 @@ def _contents(contents: pb.ContextContents) -> Contents:
         messages=read_messages(contents.messages),
         images=tuple(contents.images),
         parse_special=true_unless_set(contents, "parse_special"),
-        add_generation_prompt=_optional(contents, "add_generation_prompt"),
+        add_generation_prompt=optional_field(contents, "add_generation_prompt"),
     )
 
 
@@ -135,8 +140,4 @@ def _summary(summary: ContextSummary) -> pb.Context:
 
 
 def _expected(request: Protobuf) -> Any:
-    return _optional(request, "expected_length")
-
-
-def _optional(message: Protobuf, field: str) -> Any:
-    return getattr(message, field) if message.HasField(field) else None
+    return optional_field(request, "expected_length")

@@ -54,7 +54,7 @@ def tokenize_prompt(request: pb.TokenizeRequest) -> str | Chat:
 
 
 def true_unless_set(request: Protobuf, field: str) -> bool:
-    return _optional(request, field) is not False
+    return optional_field(request, field) is not False
 
 
 def _require_prompt_or(other: str, request: Protobuf) -> None:
@@ -88,10 +88,10 @@ def _message(message: generation_pb2.Message, field: str) -> Message:
     return Message(
         message.role,
         parts or message.content,
-        _optional(message, "name"),
+        optional_field(message, "name"),
         tuple(ToolCall(call.id, call.name, call.arguments) for call in message.tool_calls),
-        _optional(message, "tool_call_id"),
-        _optional(message, "reasoning_content"),
+        optional_field(message, "tool_call_id"),
+        optional_field(message, "reasoning_content"),
         extra_json=message.extra_json,
     )
 
@@ -115,5 +115,5 @@ def read_options(options: generation_pb2.Options) -> RequestOptions:
     return RequestOptions(**given)
 
 
-def _optional(message: Protobuf, field: str) -> Any:
+def optional_field(message: Protobuf, field: str) -> Any:
     return getattr(message, field) if message.HasField(field) else None

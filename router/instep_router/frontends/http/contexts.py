@@ -12,11 +12,10 @@ from instep_router.contexts.generation import ContextGeneration
 from instep_router.contexts.service import Contexts
 from instep_router.frontends.http import context_schemas
 from instep_router.frontends.http.body import read_body
-from instep_router.frontends.http.events import send_events
 from instep_router.frontends.http.formatters import CompletionFormatter, Json
 from instep_router.frontends.http.objects import JsonObject
 from instep_router.frontends.http.pieces import send_json
-from instep_router.frontends.http.responses import CancellableResponse, json_response
+from instep_router.frontends.http.responses import CancellableResponse, json_response, send_events
 from instep_router.router import Router
 
 _Body = TypeVar("_Body", bound=JsonObject)

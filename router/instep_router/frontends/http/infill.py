@@ -12,10 +12,9 @@ from starlette.types import Receive, Scope, Send
 
 from instep_router.frontends.http import infill_format
 from instep_router.frontends.http.body import read_body
-from instep_router.frontends.http.events import send_events
 from instep_router.frontends.http.formatters import Json
 from instep_router.frontends.http.infill_schemas import InfillBody, LlamaCompletionBody
-from instep_router.frontends.http.responses import CancellableResponse
+from instep_router.frontends.http.responses import CancellableResponse, send_events
 from instep_router.infill.lines import LineRule
 from instep_router.infill.service import Infill
 from instep_router.requests.generation import Generation

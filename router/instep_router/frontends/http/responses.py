@@ -2,8 +2,8 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, aclosing
 
 import orjson
 from starlette.responses import Response
@@ -22,7 +22,7 @@ from instep_router.frontends.http.schemas import ChatBody, GenerationBody
 from instep_router.requests.generation import Generation
 from instep_router.router import Router
 
-STREAM_HEADERS = (
+_STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Or nginx holds the tokens back.
@@ -79,7 +79,7 @@ class GenerationResponse(CancellableResponse):
     async def _stream(
         self, generation: Generation, formatter: ResponseFormatter, send: Send
     ) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         ending: list[Json] = []
         try:
             async for deltas in generation:
@@ -92,6 +92,18 @@ class GenerationResponse(CancellableResponse):
             ending.append(error_object(describe(error)))
         last = b"".join([*event_pieces(ending), b"data: [DONE]\n\n"])
         await send({"type": "http.response.body", "body": last})
+
+
+async def send_events(send: Send, chunks: AsyncGenerator[Json, None], ending: bytes = b"") -> None:
+    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    try:
+        async with aclosing(chunks):
+            async for chunk in chunks:
+                await send_pieces(send, event_pieces([chunk]))
+    except Exception as error:
+        # The status has gone out already.
+        ending = b"".join([*event_pieces([error_object(describe(error))]), ending])
+    await send({"type": "http.response.body", "body": ending})
 
 
 def json_response(
