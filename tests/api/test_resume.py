@@ -119,7 +119,7 @@ def test_a_resumed_stream_keeps_its_fingerprint_among_others(pair):
     try:
         pieces = [piece for _ in range(3) for piece in one.stub.StreamGenerate(request)]
     finally:
-        one.call(one.server.detach, "w1")
+        one.call(one.server.router.pool.detach, "w1")
     assert {piece.system_fingerprint for piece in pieces} == {request.resume.system_fingerprint}
     assert (len(older.jobs), one.worker.jobs) == (3, [])
 
@@ -261,7 +261,7 @@ def test_a_draining_router_gets_no_new_calls_and_hands_its_streams_over(pair):
     spare = pair[0]
     with serve(worker := FakeWorker()) as leaving:
         worker.hold_after = 1
-        spare.call(spare.server.detach, "w0")
+        spare.call(spare.server.router.pool.detach, "w0")
         with instep.Client(f"ipv4:{leaving.grpc_target},{spare.grpc_target}") as client:
             stream = client.stream_generate("Hi", max_tokens=3)
             first = next(stream)

@@ -31,7 +31,7 @@ def worker(router, tokenizer):
     worker = FakeWorker([*tokenizer.encode("Paris."), END_TOKEN])
     router.attach("w0", worker)
     yield worker
-    router.call(router.server.detach, "w0")
+    router.call(router.server.router.pool.detach, "w0")
 
 
 def instep(*arguments, piped=b"", env=None):

@@ -10,6 +10,8 @@ from typing import Any
 class ImagePart:
     source: str | bytes = field(repr=False)
     """A URL, or the bytes of a file. Templates never see it."""
+    parent: str = field(default="content", compare=False)
+    """For errors: the field of the caller's message that holds it."""
 
 
 Part = str | ImagePart
@@ -31,6 +33,12 @@ class Tool:
     """A JSON schema for the object of arguments."""
     strict: bool = False
     """A grammar holds its arguments to the schema, even when the call is not forced."""
+    wrapped: bool = field(default=True, compare=False)
+    """For errors: whether the caller wrote its fields under `function`, as in OpenAI's API."""
+
+    def path(self, index: int, name: str) -> str:
+        """Where its field `name` stands in the caller's request."""
+        return f"tools[{index}].function.{name}" if self.wrapped else f"tools[{index}].{name}"
 
 
 @dataclass(frozen=True, slots=True)

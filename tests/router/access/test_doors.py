@@ -17,7 +17,6 @@ from instep_proto.v1 import cluster_pb2, contexts_pb2
 from instep_proto.v1.cluster_pb2_grpc import ClusterServiceStub
 from instep_proto.v1.contexts_pb2_grpc import ContextServiceStub
 from instep_router.frontends.http.app import create_app
-from instep_router.services import Services
 from tests.support.contexts import CONTEXTS, ok, refusal
 from tests.support.fake_worker import wait_until
 from tests.support.router_client import COMPLETIONS
@@ -38,7 +37,7 @@ def administer(guarded, who, method, fields):
 
 @pytest.mark.parametrize("who", [None, "wrong"])
 def test_every_route_but_the_probes_needs_a_key(guarded, who):
-    app = create_app(guarded.served.server.router, Services(journal=None))
+    app = create_app(guarded.served.server.router, None, None, None)
     paths = {re.sub("{.*}", "x", route.path) for route in app.routes if hasattr(route, "path")}
     assert paths > {*OPEN, COMPLETIONS}
     for path in {*paths, "/v1/cluster", CONTEXTS, "/infill", "/unknown", "/health/"} - {*OPEN}:

@@ -16,8 +16,7 @@ from instep_router.access.sites import Sites
 from instep_router.frontends.grpc import interceptor
 from instep_router.frontends.http.app import create_app
 from instep_router.observability.access_log import AccessLog
-from instep_router.services import Services
-from instep_router.types.request import Options, Request
+from instep_router.types.request import Request, RequestOptions
 from tests.support.contexts import ok, refusal
 from tests.support.control import RecordedControl
 from tests.support.fake_worker import FakeWorker, serve
@@ -189,7 +188,7 @@ def test_with_api_keys_lists_hold_and_a_preflight_needs_no_key():
         refusal(http.get("/v1/models", headers={"host": "example.org"}), 403)
         assert "Administration is off" in refusal(scale(http), 403)
 
-        unowned = Request(prompts=("Hi",), options=Options(max_tokens=1))
+        unowned = Request(prompts=("Hi",), options=RequestOptions(max_tokens=1))
         with pytest.raises(InstepError, match="no known caller"):
             served.submit(served.server.router.generate(unowned)).result(30)
 
@@ -231,7 +230,7 @@ def test_a_caller_behind_a_local_proxy_does_not_administer(http, cluster, orders
 def test_only_a_loopback_connection_administers(served, orders, peer, status):
     async def ask():
         router = served.server.router
-        app = create_app(router, Services(journal=AccessLog(CollectorRegistry(), None)))
+        app = create_app(router, None, None, AccessLog(CollectorRegistry(), None))
         transport = httpx.ASGITransport(app, client=(peer, 5000))
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
             return await client.post(SCALE, json={"workers": 3})
@@ -241,7 +240,7 @@ def test_only_a_loopback_connection_administers(served, orders, peer, status):
 
 
 def test_grpc_refuses_a_remote_administrator(cluster, orders, monkeypatch):
-    monkeypatch.setattr(interceptor, "_peer", lambda _: "192.0.2.7")
+    monkeypatch.setattr(interceptor, "peer_address", lambda _: "192.0.2.7")
     assert "--admin-key" in cluster.Scale.future(ScaleRequest(workers=3)).details()
     assert cluster.GetCluster(GetClusterRequest()).workers
     assert orders == []
