@@ -125,7 +125,7 @@ class Engine:
         self._aborted = False
         plan: StepPlan = ()
         try:
-            while self._can_launch(depth) and (plan := self._schedule(depth)):
+            while self._prepare_launch(depth) and (plan := self._schedule(depth)):
                 self._launch(plan)
             samples = self._wait()
         except Exception as error:
@@ -179,7 +179,8 @@ class Engine:
             namespace=self.scheduler.cache.namespace(source.cache_salt),
         )
 
-    def _can_launch(self, depth: int) -> bool:
+    def _prepare_launch(self, depth: int) -> bool:
+        """Whether another step may start. If so, it can use the tokens still being sampled."""
         if len(self.in_flight) >= depth:
             return False
         if self.in_flight and self.runner.feeds_sampled:
