@@ -23,7 +23,7 @@ OURS, FLASH, SPLIT, WHOLE = "NoneType", "FlashAttention", "XformersDecoding", "X
 
 @pytest.fixture(autouse=True)
 def with_any_triton(monkeypatch):
-    monkeypatch.setattr(xformers, "_FIRST_TRITON_WITHOUT_BLOCK_POINTERS", (99, 0))
+    monkeypatch.setattr(xformers, "FIRST_TRITON_WITHOUT_BLOCK_POINTERS", (99, 0))
 
 
 def table_for(gpu=H100, forced="auto", numerics="exact"):
@@ -127,8 +127,8 @@ def test_in_a_model_each_step_reaches_its_package_and_never_waits(tmp_path, monk
         calls.append("xformers")
         return torch.empty_like(queries)
 
-    table._libraries["paged"]._attend = flash
-    fmha = table._libraries["decoding"]._fmha
+    table.libraries["paged"].kernel = flash
+    fmha = xformers.import_attention()
     monkeypatch.setattr(fmha, "memory_efficient_attention_forward", split)
     with no_kernels():
         driver, _ = start_on(backend, model)

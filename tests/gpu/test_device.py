@@ -165,7 +165,7 @@ def doubling(backend):
 
 
 def test_graphs_are_dropped_when_their_buffer_is_outgrown(monkeypatch, device):
-    monkeypatch.setattr(program, "_FIRST_BUFFER_BYTES", 1024)
+    monkeypatch.setattr(program, "FIRST_BUFFER_BYTES", 1024)
     backend, counts = GpuBackend(device), []
     double = doubling(backend)
     for rows, pages in [(8, 1), (5, 9), (7, 1000), (6, 1), (5, 1000)]:

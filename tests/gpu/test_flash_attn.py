@@ -46,7 +46,7 @@ def interface():
 
 def flash_calling(function):
     library = FlashAttention((9, 0))
-    library._attend = function
+    library.kernel = function
     return library
 
 
@@ -67,7 +67,7 @@ def call_with_fake_cuda_tensors(interface, monkeypatch, arch, spec):
             lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cuda"),
             (given, named),
         )
-        return given[0], FlashAttention((9, 0))._attend(*given, **named)
+        return given[0], FlashAttention((9, 0)).kernel(*given, **named)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU, `instep check` runs the kernel")

@@ -10,8 +10,8 @@ from instep_kernels.gpu import program
 from instep_kernels.gpu.backend import GpuBackend
 from instep_workers.check.driver import GREEDY, Driver
 from instep_workers.check.models.text import random_prompt, save_model
-from instep_workers.hardware import devices
 from instep_workers.loading.load import load_model
+from instep_workers.startup import memory_profile
 from instep_workers.startup.build import build_engine
 from tests.support.engines import fresh_engine
 
@@ -49,7 +49,7 @@ def test_a_model_answers_as_on_the_cpu_whatever_the_padding(tmp_path, monkeypatc
     backend = PoisonedBackend(torch.device(device))
     loaded = load_model(config, backend)
     # The warm-up alone would take the interpreter longer than this test.
-    monkeypatch.setattr(devices, "cache_room", lambda *_: 2**24)
+    monkeypatch.setattr(memory_profile, "cache_room", lambda *_: 2**24)
 
     answers = answer_together(Driver(build_engine(loaded, backend, config)[0]))
     for ours, theirs in zip(answers, answer_together(fresh_engine(model)), strict=True):

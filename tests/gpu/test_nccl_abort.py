@@ -28,7 +28,7 @@ def test_both_groups_abort_at_once_and_closing_lets_them_end(monkeypatch):
             begun.release()
             ended.append(gpu.destroyed.wait(30))
 
-    monkeypatch.setattr(communicator, "_nccl", lambda *_: Group())
+    monkeypatch.setattr(communicator, "nccl_group", lambda *_: Group())
     shard = Shard.of(EngineConfig(model="", tensor_parallel=2, pipeline_parallel=2), 0)
     ranks = communicator.Communicator(torch.distributed.HashStore(), shard, "127.0.0.1", gpu, 60)
     ranks.abort()

@@ -28,7 +28,7 @@ def tokens(sampled):
 
 
 @pytest.mark.parametrize("name", SAMPLE_REQUESTS)
-def test_picks_and_scores_equal_the_reference(backend, name):
+def test_tokens_and_logprobs_equal_the_reference(backend, name):
     check_sampling(backend, SAMPLE_REQUESTS[name], rows=3, vocab=2500)
 
 
@@ -75,9 +75,9 @@ def test_damaged_logits_and_an_empty_mask_pick_nothing(backend):
 
 
 @pytest.mark.parametrize(
-    "draw",
+    "invalid",
     [SampleRequest(given=37), SampleRequest(logit_bias=[(37, 1.0)]), SampleRequest(prompt=[-1])],
 )
-def test_a_token_outside_the_vocabulary_never_reaches_a_kernel(backend, request):
+def test_a_token_outside_the_vocabulary_never_reaches_a_kernel(backend, invalid):
     with pytest.raises(ValueError, match="outside the vocabulary of 37"):
-        backend.sample(torch.zeros(1, 37), [request])
+        backend.sample(torch.zeros(1, 37), [invalid])

@@ -68,7 +68,7 @@ def decoding(fmha, monkeypatch):
     try:
         return calls.XformersDecoding((9, 0))
     except UnusableError:
-        monkeypatch.setattr(calls, "_FIRST_TRITON_WITHOUT_BLOCK_POINTERS", (99, 0))
+        monkeypatch.setattr(calls, "FIRST_TRITON_WITHOUT_BLOCK_POINTERS", (99, 0))
         monkeypatch.setattr(fmha.triton_splitk.FwOp, "apply", apply)
         return calls.XformersDecoding((9, 0))
 
@@ -125,5 +125,5 @@ def test_decoding_that_we_keep_from_it_is_what_it_refuses(fmha, decoding):
     assert paged and not any("Local" in name for name in paged)
     assert decoding.objection(replace(SMALL, window=64))
     # Its own blocks are longer than our pages.
-    decoding._op = op
+    decoding.op = op
     assert "page size should be divisible" in check_library(Gpu(), decoding, SMALL, "decoding")

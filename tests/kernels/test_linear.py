@@ -86,7 +86,7 @@ def embeddings(backend, *matrix):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("outputs", "blocks"), [(1, 1), (17, 2), (64, 5), (101, 3)])
 @pytest.mark.parametrize("with_bias", [False, True])
-def test_product_matches_the_reference(kind, outputs, blocks, with_bias):
+def test_matmul_matches_the_reference(kind, outputs, blocks, with_bias):
     width = odd_width(kind, blocks)
     weight, bias, *quantize = make_matrix(kind, outputs, width)
     matrix = (weight, bias if with_bias else None, *quantize)

@@ -62,7 +62,7 @@ def keyed(request, count, **changes):
 
 
 @pytest.mark.parametrize("name", SAMPLE_REQUESTS)
-def test_picks_and_scores_equal_the_reference(name):
+def test_tokens_and_logprobs_equal_the_reference(name):
     logits, requests = random_logits(60, 1003), keyed(SAMPLE_REQUESTS[name], 60, alternatives=5)
     for ours, expected in zip(
         CPU.sample(logits, requests), ReferenceBackend().sample(logits, requests), strict=True
@@ -96,7 +96,7 @@ def test_a_row_alone_gives_the_same_bits_on_any_instruction_set(name, isa):
 
 @pytest.mark.parametrize("varying", ["seed", "choice", "position", "item"])
 @pytest.mark.parametrize(
-    ("draw", "warpers"),
+    ("sample_request", "warpers"),
     [
         (SampleRequest(temperature=1.0), []),
         (
@@ -117,7 +117,7 @@ def test_a_row_alone_gives_the_same_bits_on_any_instruction_set(name, isa):
     ],
     ids=["plain", "top_k", "top_p", "min_p", "penalty"],
 )
-def test_tokens_follow_transformers_distribution(request, warpers, varying):
+def test_tokens_follow_transformers_distribution(sample_request, warpers, varying):
     count, logits = 20_000, random_logits(1, 40, spread=1.0)
     scores = logits.clone()
     for warper in warpers:
@@ -128,7 +128,9 @@ def test_tokens_follow_transformers_distribution(request, warpers, varying):
         return noise_key(seed, choice, item_hash(position, item))
 
     keys = (key(**{varying: i}) for i in range(count))
-    sampled = CPU.sample(logits.repeat(count, 1), [replace(request, noise_key=key) for key in keys])
+    sampled = CPU.sample(
+        logits.repeat(count, 1), [replace(sample_request, noise_key=key) for key in keys]
+    )
     seen = np.bincount([pick.token for pick in sampled], minlength=40)
     assert not seen[shares == 0].any()
     assert chisquare(seen[shares > 0], shares[shares > 0] * count).pvalue > 1e-3
@@ -144,7 +146,7 @@ def test_the_long_tail_of_a_large_vocabulary_gets_its_share():
 
 
 @pytest.mark.parametrize(
-    "draw",
+    "sample_request",
     [
         SampleRequest(),
         SampleRequest(temperature=1.0, top_k=1),
@@ -152,9 +154,9 @@ def test_the_long_tail_of_a_large_vocabulary_gets_its_share():
     ],
     ids=["greedy", "top_k", "top_p"],
 )
-def test_ties_go_to_the_lowest_id(request):
+def test_ties_go_to_the_lowest_id(sample_request):
     logits = torch.tensor([[0.0, 2.0, 1.0, 2.0, 2.0]]).repeat(20, 1)
-    assert {pick.token for pick in CPU.sample(logits, keyed(request, 20))} == {1}
+    assert {pick.token for pick in CPU.sample(logits, keyed(sample_request, 20))} == {1}
 
 
 @pytest.mark.parametrize("temperature", [5e-324, 1e-30])

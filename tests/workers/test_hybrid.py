@@ -141,8 +141,8 @@ def test_the_bound_catches_a_dropped_state(small_model, family, op, monkeypatch)
     remembering = getattr(ReferenceOps, op)
 
     def forgetting(ops, *arguments):
-        batch = replace(ops._batch, state_reads=np.full_like(ops._batch.state_reads, NO_SLOT))
-        return remembering(ReferenceOps(batch, ops._cache), *arguments)
+        batch = replace(ops.batch, state_reads=np.full_like(ops.batch.state_reads, NO_SLOT))
+        return remembering(ReferenceOps(batch, ops.cache), *arguments)
 
     monkeypatch.setattr(ReferenceOps, op, forgetting)
     assert worst() > 10 * BOUND

@@ -14,7 +14,7 @@ from instep_kernels.gpu.kernels.step import NO_IMAGE, DeviceStep
 from instep_kernels.gpu.padding import GRAPH_ROWS, StepShape, graph_shape, own_shape, padded
 
 _log = logging.getLogger(__name__)
-_FIRST_BUFFER_BYTES = 4 << 20
+FIRST_BUFFER_BYTES = 4 << 20
 _MAX_FAILED_CAPTURES = 3
 
 Launch = Callable[[DeviceStep, StepShape], Sequence[Tensor]]
@@ -77,7 +77,7 @@ class GpuProgram:
         offsets = offsets_of(list(arrays.values()))
         if offsets[-1] > len(self._indices):
             self._graphs, self._recorder = {}, None
-            size = max(4 * offsets[-1], _FIRST_BUFFER_BYTES)
+            size = max(4 * offsets[-1], FIRST_BUFFER_BYTES)
             self._indices = torch.zeros(size, dtype=torch.uint8, device=self._gpu.device)
         step = self._send(batch, arrays, shape, self._indices)
         inputs = [self._on_gpu(values) for values in batch.inputs]

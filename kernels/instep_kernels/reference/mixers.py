@@ -23,8 +23,8 @@ Advance = Callable[[int, Tensor], tuple[Tensor, Tensor]]
 
 
 class ReferenceMixers(MixerOps):
-    _batch: Batch
-    _cache: CacheMemory | None
+    batch: Batch
+    cache: CacheMemory | None
 
     def convolve(self, x: Tensor, layer: Convolution) -> Tensor:
         taps = layer.taps.view(-1, x.shape[1])
@@ -119,16 +119,16 @@ class ReferenceMixers(MixerOps):
         return result
 
     def _scan(self, layer: StateLayer, shape: tuple[int, ...], advance: Advance) -> Tensor:
-        assert self._cache is not None, "a recurrent model is compiled with a cache"
-        offset = self._cache.state_offsets[layer]
-        slots = self._cache.states[:, offset : offset + 4 * layer.size].view(torch.float32)
+        assert self.cache is not None, "a recurrent model is compiled with a cache"
+        offset = self.cache.state_offsets[layer]
+        slots = self.cache.states[:, offset : offset + 4 * layer.size].view(torch.float32)
         outputs = []
-        for rows, read in zip(self._batch.spans, self._batch.state_reads, strict=True):
+        for rows, read in zip(self.batch.spans, self.batch.state_reads, strict=True):
             state = torch.zeros(shape) if read == NO_SLOT else slots[read].view(shape)
             for row in rows:
                 output, state = advance(row, state)
                 outputs.append(output.flatten())
-                if (write := self._batch.state_writes[row]) != NO_SLOT:
+                if (write := self.batch.state_writes[row]) != NO_SLOT:
                     slots[write] = state.flatten()
         return torch.stack(outputs)
 

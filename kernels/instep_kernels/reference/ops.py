@@ -24,15 +24,15 @@ from instep_kernels.reference.weights import ReferenceMatrix
 
 class ReferenceOps(ReferenceMixers, Ops):
     def __init__(self, batch: Batch, cache: CacheMemory | None) -> None:
-        self._batch = batch
-        self._cache = cache
+        self.batch = batch
+        self.cache = cache
         self._positions = torch.from_numpy(batch.positions).long()
 
     def input(self, index: int, width: int) -> Tensor:
-        return torch.from_numpy(self._batch.inputs[index]).view(-1, width)
+        return torch.from_numpy(self.batch.inputs[index]).view(-1, width)
 
     def embed(self, table: ReferenceMatrix, first: int | None = None) -> Tensor:
-        tokens = torch.from_numpy(self._batch.tokens)
+        tokens = torch.from_numpy(self.batch.tokens)
         if first is None:
             return table.weight[tokens]
         rows = (tokens - first).clamp(0, len(table.weight) - 1)
@@ -48,8 +48,8 @@ class ReferenceOps(ReferenceMixers, Ops):
         return torch.cat(pieces, 1)
 
     def place_images(self, x: Tensor) -> Tensor:
-        rows = torch.from_numpy(self._batch.image_rows).long()
-        embeddings = torch.tensor(self._batch.image_embeddings).view(len(rows), x.shape[1])
+        rows = torch.from_numpy(self.batch.image_rows).long()
+        embeddings = torch.tensor(self.batch.image_embeddings).view(len(rows), x.shape[1])
         return x.index_copy(0, rows, embeddings)
 
     def rms_norm(
@@ -97,7 +97,7 @@ class ReferenceOps(ReferenceMixers, Ops):
         stored = self._stored(layer)
         pairs = torch.stack([keys, values], 1).unflatten(2, (layer.heads, layer.head_size))
         largest = torch.finfo(stored.dtype).max
-        for span, rows in enumerate(self._batch.spans):
+        for span, rows in enumerate(self.batch.spans):
             places = self._places(span, layer, self._positions[rows])
             stored[places] = pairs[rows].clamp(-largest, largest).to(stored.dtype)
 
@@ -105,11 +105,11 @@ class ReferenceOps(ReferenceMixers, Ops):
         self, queries: Tensor, layer: KvLayer, scale: float, *, bidirectional: bool = False
     ) -> Tensor:
         ends = self._positions + layer.sees_own
-        if bidirectional and len(self._batch.visible_ends):
-            ends = torch.from_numpy(self._batch.visible_ends).long()
+        if bidirectional and len(self.batch.visible_ends):
+            ends = torch.from_numpy(self.batch.visible_ends).long()
         grouped = queries.unflatten(1, (layer.heads, -1, layer.head_size))
         results = []
-        for span, rows in enumerate(self._batch.spans):
+        for span, rows in enumerate(self.batch.spans):
             at = self._positions[rows]
             first = max(first_visible(int(at[0]), layer.window), layer.first_key)
             seen = torch.arange(first, int(ends[rows[-1]]))
@@ -123,38 +123,38 @@ class ReferenceOps(ReferenceMixers, Ops):
 
     def store_rows(self, x: Tensor, layer: RowLayer) -> None:
         stored = self._stored_rows(layer)
-        for span, rows in enumerate(self._batch.spans):
+        for span, rows in enumerate(self.batch.spans):
             stored[self._places(span, layer, self._positions[rows])] = x[rows].to(stored.dtype)
 
     def previous_rows(self, layer: RowLayer) -> Tensor:
         stored, before = self._stored_rows(layer), self._positions - 1
         found = [
             stored[self._places(span, layer, before[rows].clamp(min=0))]
-            for span, rows in enumerate(self._batch.spans)
+            for span, rows in enumerate(self.batch.spans)
         ]
         return torch.cat(found).float().masked_fill(before[:, None] < 0, 0)
 
     def select_outputs(self, x: Tensor) -> Tensor:
-        return x[torch.from_numpy(self._batch.outputs)]
+        return x[torch.from_numpy(self.batch.outputs)]
 
     def communicate(self, x: Tensor | None, width: int, collective: Collective) -> Tensor:
         return collective(torch.empty(len(self._positions), 0) if x is None else x)
 
     def _stored(self, layer: KvLayer) -> Tensor:
         """[page, token, key or value, head, dimension]"""
-        assert self._cache is not None, "a model with attention is compiled with a cache"
-        offset, dtype = self._cache.kv_places[layer].offset, self._cache.kv_dtype
-        share = self._cache.pages[:, offset : offset + layer.page_bytes(dtype)].view(dtype)
+        assert self.cache is not None, "a model with attention is compiled with a cache"
+        offset, dtype = self.cache.kv_places[layer].offset, self.cache.kv_dtype
+        share = self.cache.pages[:, offset : offset + layer.page_bytes(dtype)].view(dtype)
         return torch.unflatten(share, 1, (PAGE_TOKENS, 2, layer.heads, -1))[..., : layer.head_size]
 
     def _stored_rows(self, layer: RowLayer) -> Tensor:
         """[page, token, column]"""
-        assert self._cache is not None, "a model that stores rows is compiled with a cache"
-        dtype = torch.float32 if self._cache.kv_dtype == torch.float32 else torch.bfloat16
-        share = self._cache.pages[:, self._cache.kv_places[layer].offset :].view(dtype)
+        assert self.cache is not None, "a model that stores rows is compiled with a cache"
+        dtype = torch.float32 if self.cache.kv_dtype == torch.float32 else torch.bfloat16
+        share = self.cache.pages[:, self.cache.kv_places[layer].offset :].view(dtype)
         return share[:, : PAGE_TOKENS * layer.width].view(-1, PAGE_TOKENS, layer.width)
 
     def _places(self, span: int, layer: PagedLayer, positions: Tensor) -> tuple[Tensor, Tensor]:
-        assert self._cache is not None
-        table = self._batch.page_table(span, self._cache.kv_places[layer].group)
+        assert self.cache is not None
+        table = self.batch.page_table(span, self.cache.kv_places[layer].group)
         return torch.from_numpy(table).long()[positions // PAGE_TOKENS], positions % PAGE_TOKENS

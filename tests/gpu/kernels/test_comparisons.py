@@ -58,7 +58,7 @@ def test_fast_ops_match_the_reference(device, name, expected):
 
 
 def test_split_attention_merges_parts_that_each_hold_keys(device, monkeypatch):
-    monkeypatch.setattr(attention, "_MAX_PARTS", 4)
+    monkeypatch.setattr(attention, "MAX_PARTS", 4)
     case = dense.attention(KvLayer(1, 16), 1, 70, torch.float32)
     outcome = compare(case, GpuBackend(device, numerics="fast", attention="triton"))
     assert outcome.close, outcome
@@ -73,7 +73,7 @@ def test_segments_give_the_same_bits_in_one_program_as_in_several(device, monkey
         launch.start()
 
     for enough in (0, 1000):
-        monkeypatch.setattr(matmul, "_ENOUGH_PROGRAMS", enough)
+        monkeypatch.setattr(matmul, "ENOUGH_PROGRAMS", enough)
         backend = GpuBackend(device)
         with redirected(note):
             results.append(

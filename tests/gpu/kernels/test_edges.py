@@ -73,7 +73,7 @@ def attend(backend, layer, *inputs, dtype=torch.float32):
 
 @pytest.mark.parametrize("kind", BLOCK_KINDS)
 def test_blocks_unpack_to_the_values_that_gguf_gives(backend, kind, monkeypatch):
-    monkeypatch.setattr(packing, "_WEIGHTS_AT_ONCE", 1024)
+    monkeypatch.setattr(packing, "WEIGHTS_AT_ONCE", 1024)
     blocks = random_blocks(kind, 5, 512, np.random.default_rng(0))
     expected = torch.from_numpy(gguf.dequantize(blocks.rows, gguf.GGMLQuantizationType[kind]))
     table, scheme = backend.matrix(blocks), SCHEMES[kind]
@@ -100,7 +100,7 @@ def test_quantising_rounds_as_the_reference_does():
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_a_product_rounds_its_rows_to_the_nearest_and_does_not_overflow(backend, dtype):
+def test_a_matmul_rounds_its_rows_to_the_nearest_and_does_not_overflow(backend, dtype):
     x, identity = noise(3, 16), backend.matrix(torch.eye(16, dtype=dtype))
     x[0, :2] = torch.tensor([1e6, -1e6])
     (found,) = run(backend, lambda ops, x: [ops.linear(x, identity)], x)

@@ -27,7 +27,7 @@ def spawned(model, **layout):
     config = EngineConfig(model=str(model), threads=1, cache_tokens=4096, **layout)
     losses = SimpleQueue()
     engine, _ = start_engine(config, on_lost=losses.put)
-    return Driver(engine), engine.runner._leader._local.processes, losses
+    return Driver(engine), engine.runner.leader.local_ranks.processes, losses
 
 
 def test_a_rank_killed_between_steps_is_reported_at_once(llama):
@@ -71,7 +71,7 @@ def test_a_rank_that_never_answers_times_out(groups, llama, monkeypatch):
     rendezvous = Rendezvous(step_timeout=0.5)
     groups.follow(config, 1, rendezvous.address)
     engine, _ = start_engine(config, rendezvous=rendezvous)
-    monkeypatch.setattr(engine.runner._leader, "send", lambda *_: None)
+    monkeypatch.setattr(engine.runner.leader, "send", lambda *_: None)
     with pytest.raises(DeviceFaultError, match="Timed out waiting 500ms"):
         Driver(engine).generate(PROMPT)
     engine.close()
@@ -85,7 +85,7 @@ def test_stages_work_on_different_steps(groups, llama):
     runner, ahead = driver.engine.runner, []
     while driver.engine.busy:
         driver.step()
-        ahead.append(bool(runner._commands))
+        ahead.append(bool(runner.queued_commands))
     # The first stage has its next step before the last has run this one.
     assert sum(ahead) > 0.9 * len(ahead)
 
@@ -95,7 +95,7 @@ def test_a_job_cancelled_between_stages_leaves_a_sound_cache(groups, small_model
     driver = groups.engine(model, step_tokens=10, **PIPELINE)
     job = driver.submit(PROMPT)
     driver.step()
-    assert driver.engine.runner._commands
+    assert driver.engine.runner.queued_commands
     driver.engine.cancel(job)
     again = driver.generate(PROMPT)
     assert again.cached == 10
@@ -106,7 +106,7 @@ def test_closing_with_steps_in_flight_is_no_failure(groups, small_model):
     driver = groups.engine(small_model("qwen2"), step_tokens=8, pipeline_parallel=3)
     driver.submit(PROMPT)
     driver.step()
-    assert driver.engine.runner._commands
+    assert driver.engine.runner.queued_commands
     assert groups.close_engines() == []
 
 
@@ -164,5 +164,5 @@ def test_rank_0_sees_an_earlier_stage_compute_while_it_waits(groups, llama):
     driver = groups.engine(llama, **PIPELINE)
     runner = driver.engine.runner
     driver.generate(PROMPT)
-    own = runner._backend.ops_run()
+    own = runner.backend.ops_run()
     eventually(lambda: driver.engine.ops_run() > own > 0)

@@ -26,7 +26,7 @@ def serve(target, prompts, head=None):
 def test_a_served_head_is_accepted_as_often_as_the_trainer_says(
     train, target, prompts, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(student, "_DRAFT_VOCAB_SIZE", 192)
+    monkeypatch.setattr(student, "DRAFT_VOCAB_SIZE", 192)
     score = train(tmp_path / "trained", seconds=70)
     train(tmp_path / "untrained", seconds=1)
 
@@ -46,7 +46,7 @@ def test_a_served_head_is_accepted_as_often_as_the_trainer_says(
 
 
 def test_a_head_learns_on_a_processor_without_bfloat16(train, tmp_path, monkeypatch):
-    monkeypatch.setattr(student, "_has_bfloat16", lambda: False)
+    monkeypatch.setattr(student, "has_bfloat16", lambda: False)
     assert train(tmp_path, seconds=30).by_position[0] > 0.25
 
 

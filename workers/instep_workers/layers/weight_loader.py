@@ -77,8 +77,7 @@ class WeightLoader:
         return replace(self, _held=self._held and held)
 
     def stack(self, name: str, count: int, together: int = 1) -> list["WeightLoader"]:
-        """A loader for each layer, held by one pipeline stage. The last `together` share a
-        stage."""
+        """A loader for each layer. The last `together` stay on one pipeline stage."""
         stage = self._state.stage = self.shard.layers(count, together)
         return [replace(self[f"{name}.{i}"].only_if(i in stage), _layer=i) for i in range(count)]
 

@@ -61,8 +61,8 @@ class Communicator(TensorParallelGroup):
                 return None
             own_store = dist.PrefixStore(name, store)
             if self._device.type == "cuda":
-                return _nccl(own_store, rank, size, host, self._timeout)
-            return _gloo(own_store, rank, size, host)
+                return nccl_group(own_store, rank, size, host, self._timeout)
+            return gloo_group(own_store, rank, size, host)
 
         self._tp_group = group(f"stage{shard.stage}", shard.tp_rank, shard.tp_size)
         self._pp_group = group(f"pipeline{shard.tp_rank}", shard.stage, shard.stages)
@@ -146,7 +146,7 @@ def _arrays(x: Tensor) -> Any:
     return x.numpy() if x.is_cpu else x
 
 
-def _gloo(store: dist.Store, rank: int, size: int, host: str) -> Any:
+def gloo_group(store: dist.Store, rank: int, size: int, host: str) -> Any:
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     with _new_threads_yield():
@@ -172,7 +172,7 @@ def _new_threads_yield() -> Iterator[None]:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
-def _nccl(store: dist.Store, rank: int, size: int, host: str, timeout: timedelta) -> Any:
+def nccl_group(store: dist.Store, rank: int, size: int, host: str, timeout: timedelta) -> Any:
     import psutil  # A bare GPU host does not have it.
 
     for interface, addresses in psutil.net_if_addrs().items():

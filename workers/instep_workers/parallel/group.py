@@ -163,18 +163,19 @@ class Leader(GroupMember):
     ) -> None:
         super().__init__(config, 0)
         self._config, self._on_lost = config, on_lost
-        self._local: LocalRanks | None = None
+        self.local_ranks: LocalRanks | None = None
+        """The other ranks' processes, if this rank started them."""
 
     def gather(self, rendezvous: Rendezvous, *, spawn: str | None) -> None:
         """Waits for the other ranks. If `spawn` names a main module, it starts them here."""
         config, hosts = self._config, {0: rendezvous.host}
         if spawn:
-            self._local = LocalRanks(config, rendezvous.address, spawn)
+            self.local_ranks = LocalRanks(config, rendezvous.address, spawn)
         clock = AwakeClock(longest_gap=_LONGEST_ACCEPT_SECONDS)
         deadline = clock() + rendezvous.join_timeout
         while missing := [rank for rank in range(config.ranks) if rank not in hosts]:
-            if self._local:
-                self._local.check()
+            if self.local_ranks:
+                self.local_ranks.check()
             if clock() > deadline:
                 raise DeviceFaultError(
                     f"Rank {missing[0]} did not join within {rendezvous.join_timeout:g} s."
@@ -208,14 +209,14 @@ class Leader(GroupMember):
     def close(self, cause: BaseException | None = None) -> None:
         self._on_lost = None
         super().close(cause)
-        if self._local:
-            self._local.stop()
+        if self.local_ranks:
+            self.local_ranks.stop()
 
     def _on_end(self, error: InstepError) -> None:
         if isinstance(error, ClosedError):
             return
-        if self._local:
-            self._local.kill()
+        if self.local_ranks:
+            self.local_ranks.kill()
         if self._on_lost and isinstance(error, DeviceFaultError):
             self._on_lost(error)
 

@@ -28,10 +28,15 @@ class GroupRunner(Runner):
     def __init__(
         self, backend: Backend, leader: Leader, stage: Stage, encoder: ImageEncoder | None
     ) -> None:
-        self._backend, self._leader, self._stage = backend, leader, stage
+        self.backend, self.leader, self._stage = backend, leader, stage
         self._commands: deque[RunStep | CopyPage] = deque()
         self.encoder = encoder
         self.steps_in_flight = leader.shard.stages
+
+    @property
+    def queued_commands(self) -> int:
+        """How many commands the other ranks have been sent, and rank 0 has yet to execute."""
+        return len(self._commands)
 
     def run(self, plan: StepPlan, requests: list[SampleRequest]) -> list[SampledToken]:
         return self.start(plan, requests)()
@@ -39,7 +44,7 @@ class GroupRunner(Runner):
     def start(
         self, plan: StepPlan, requests: list[SampleRequest]
     ) -> Callable[[], list[SampledToken]]:
-        leader, batch = self._leader, build_batch(plan, self.encoder)
+        leader, batch = self.leader, build_batch(plan, self.encoder)
         bare = replace(
             batch, image_rows=batch.image_rows[:0], image_embeddings=batch.image_embeddings[:0]
         )
@@ -52,16 +57,16 @@ class GroupRunner(Runner):
 
     def copy_page(self, source: int, destination: int) -> None:
         command = CopyPage(source, destination)
-        for rank in range(1, len(self._leader.hosts)):
-            self._leader.send(rank, command)
+        for rank in range(1, len(self.leader.hosts)):
+            self.leader.send(rank, command)
         self._commands.append(command)
         self._make_copies()
 
     def compile_head(self, forward: Forward, memory: CacheMemory) -> Program:
         """The last stage's other ranks compile the same programs, in the same order."""
-        programs, leader = self._stage.head_programs, self._leader
+        programs, leader = self._stage.head_programs, self.leader
         index = len(programs)
-        programs.append(self._backend.compile(forward, memory))
+        programs.append(self.backend.compile(forward, memory))
         if leader.shard.tp_size == 1:
             return programs[index]
 
@@ -75,17 +80,17 @@ class GroupRunner(Runner):
         return run
 
     def ops_run(self) -> int:
-        return self._backend.ops_run() + self._leader.others_ops_run
+        return self.backend.ops_run() + self.leader.others_ops_run
 
     def close(self) -> None:
-        self._leader.close()
+        self.leader.close()
 
     def _finish(self, requests: list[SampleRequest]) -> list[SampledToken]:
         logits = self._execute(self._commands.popleft())[0]
         self._make_copies()
-        sampled = self._backend.sample(logits, requests) if requests else []
+        sampled = self.backend.sample(logits, requests) if requests else []
         # A GPU finishes a step whose transfers were aborted, with whatever was in their buffers.
-        self._leader.check()
+        self.leader.check()
         return sampled
 
     def _make_copies(self) -> None:
@@ -94,6 +99,6 @@ class GroupRunner(Runner):
             self._execute(self._commands.popleft())
 
     def _execute(self, command: RunStep | CopyPage) -> Sequence[torch.Tensor]:
-        assert self._leader.communicator is not None
-        with self._leader.in_lockstep():
-            return self._stage.execute(command, self._leader.communicator)
+        assert self.leader.communicator is not None
+        with self.leader.in_lockstep():
+            return self._stage.execute(command, self.leader.communicator)

@@ -16,7 +16,7 @@ from instep_workers.training.teacher import Teacher
 
 DEPTH = 3
 
-_DRAFT_VOCAB_SIZE = 8192
+DRAFT_VOCAB_SIZE = 8192
 _BATCH_CHAINS = 1280
 _LOGIT_ROWS = 256
 _MATRIX_RATE = 0.025
@@ -49,9 +49,9 @@ class Student:
     ) -> None:
         self._examples = examples
         self._embeddings = teacher.embeddings()
-        self._dtype = torch.bfloat16 if _has_bfloat16() else torch.float32
+        self._dtype = torch.bfloat16 if has_bfloat16() else torch.float32
         self.head = head = TrainableHead(
-            teacher.hidden_size, min(_DRAFT_VOCAB_SIZE, teacher.vocab_size)
+            teacher.hidden_size, min(DRAFT_VOCAB_SIZE, teacher.vocab_size)
         )
         self._muon = Muon([p for p in head.parameters() if p.ndim == 2], self._dtype)
         self._adam = torch.optim.Adam([p for p in head.parameters() if p.ndim == 1])
@@ -154,6 +154,6 @@ def _likeliest_tokens(examples: Sequence[Example], vocab_size: int, count: int) 
     return mass.argsort(descending=True, stable=True)[:count].sort().values
 
 
-def _has_bfloat16() -> bool:
+def has_bfloat16() -> bool:
     capabilities = torch.cpu.get_capabilities()
     return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))

@@ -32,7 +32,7 @@ class FlashAttention(AttentionLibrary):
             from flash_attn.cute import flash_attn_varlen_func
         except Exception as error:
             raise UnusableError(f"it cannot be imported ({summary(error)})") from error
-        self._attend = flash_attn_varlen_func
+        self.kernel = flash_attn_varlen_func
 
     def objection(self, spec: AttentionSpec) -> str | None:
         if spec.head_size > self._widest or spec.head_size % 8:
@@ -44,7 +44,7 @@ class FlashAttention(AttentionLibrary):
 
     def attend(self, queries: Tensor, layer: KvLayer, scale: float, pages: Pages) -> Tensor:
         result: Tensor
-        result, _ = self._attend(
+        result, _ = self.kernel(
             queries,
             *pages.by_page(layer),
             cu_seqlens_q=pages.step.span_starts,

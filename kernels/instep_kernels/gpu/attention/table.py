@@ -67,7 +67,7 @@ class AttentionTable:
             )
         self._check, self._forced = check, forced
         self._entries = {r: e for r, e in table.items() if e.exact or numerics == "fast"}
-        self._libraries: dict[Role, AttentionLibrary] = {}
+        self.libraries: dict[Role, AttentionLibrary] = {}
         self._absences: dict[Role, str] = {}
         self._objections: dict[tuple[Role, AttentionSpec], str | None] = {}
         self._failures: list[tuple[Attention, AttentionSpec]] = []
@@ -78,7 +78,7 @@ class AttentionTable:
                     raise UnusableError(f"--attention is {forced}")
                 if capability is None:
                     raise UnusableError("the device is not a GPU")
-                self._libraries[role] = entry.open(capability)
+                self.libraries[role] = entry.open(capability)
             except UnusableError as error:
                 self._absences[role] = str(error)
                 if role != "encoder":
@@ -86,11 +86,11 @@ class AttentionTable:
 
     @property
     def reads_tables(self) -> bool:
-        return "paged" in self._libraries or "decoding" in self._libraries
+        return "paged" in self.libraries or "decoding" in self.libraries
 
     @property
     def needs_even_strides(self) -> bool:
-        return "decoding" in self._libraries
+        return "decoding" in self.libraries
 
     def library_for(
         self, layer: KvLayer, spec: AttentionSpec, *, decoding: bool
@@ -98,16 +98,14 @@ class AttentionTable:
         """None stands for our own kernel."""
         if spec.encoder:
             # Whatever serves it must follow from the fingerprint, so it gets no check of its own.
-            library = (
-                None if self._objection("encoder", ANY_ENCODER) else self._libraries["encoder"]
-            )
+            library = None if self._objection("encoder", ANY_ENCODER) else self.libraries["encoder"]
             return library if library and not library.objection(spec) else None
         self._specs.setdefault(layer, spec)
         # Both are settled in the first step, which no graph is capturing.
         able = [role for role in self._paged_roles if not self._objection(role, spec)]
         if decoding and "decoding" in able:
-            return self._libraries["decoding"]
-        return self._libraries["paged"] if "paged" in able else None
+            return self.libraries["decoding"]
+        return self.libraries["paged"] if "paged" in able else None
 
     def settle(self, layers: Collection[CacheLayer], *, images: bool) -> object:
         """What decides the choices, for the fingerprint, once a step has reached these layers."""
@@ -120,9 +118,7 @@ class AttentionTable:
         if images:
             self._refuse_if_forced("encoder", "images", self._objection("encoder", ANY_ENCODER))
         roles: list[Role] = [*self._paged_roles, "encoder"] if images else self._paged_roles
-        versions = {
-            role: self._libraries[role].version for role in roles if role in self._libraries
-        }
+        versions = {role: self.libraries[role].version for role in roles if role in self.libraries}
         # What serves only a drafter can change no answer.
         own = {spec for layer, spec in self._specs.items() if layer in layers}
         foreign = set(self._specs.values()) - own
@@ -146,7 +142,7 @@ class AttentionTable:
         return self._objections[role, spec]
 
     def _examine(self, role: Role, spec: AttentionSpec) -> str | None:
-        entry, library, level = self._entries[role], self._libraries.get(role), logging.INFO
+        entry, library, level = self._entries[role], self.libraries.get(role), logging.INFO
         objection = library.objection(spec) if library else self._absences[role]
         if library and not objection and (objection := self._check(library, spec, role)):
             self._failures.append((entry.package, spec))

@@ -20,7 +20,7 @@ from instep_kernels.gpu.attention.library import (
 from instep_kernels.gpu.attention.pages import Pages
 
 _NEWEST_FOR_ENCODERS = (9, 0)
-_FIRST_TRITON_WITHOUT_BLOCK_POINTERS = (3, 9)
+FIRST_TRITON_WITHOUT_BLOCK_POINTERS = (3, 9)
 _DECODING_HEADS = (16, 32, 64, 128, 256, 512)
 
 
@@ -81,12 +81,12 @@ class XformersDecoding(AttentionLibrary):
         self.version = installed_version("xformers")
         if (
             tuple(map(int, triton.__version__.split(".")[:2]))
-            >= _FIRST_TRITON_WITHOUT_BLOCK_POINTERS
+            >= FIRST_TRITON_WITHOUT_BLOCK_POINTERS
         ):
             raise UnusableError(f"it needs block pointers, which Triton {triton.__version__} lacks")
         self._fmha = import_attention()
         # A block of keys may not cross a page.
-        self._op = type("ShortBlocks", (self._fmha.triton_splitk.FwOp,), {"BLOCK_N": PAGE_TOKENS})
+        self.op = type("ShortBlocks", (self._fmha.triton_splitk.FwOp,), {"BLOCK_N": PAGE_TOKENS})
 
     def objection(self, spec: AttentionSpec) -> str | None:
         if spec.head_size not in _DECODING_HEADS:
@@ -110,7 +110,7 @@ class XformersDecoding(AttentionLibrary):
             values.as_strided(size, strides),
             attn_bias=self._mask(pages.table(layer) * apart, pages),
             scale=scale,
-            op=self._op,
+            op=self.op,
         )
         return result[0].flatten(1, 2)
 

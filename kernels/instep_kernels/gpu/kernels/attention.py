@@ -20,7 +20,7 @@ from instep_kernels.gpu.kernels.launch import kernel, launch, power_of_two
 from instep_kernels.gpu.kernels.step import DeviceStep
 
 WIDEST_HEAD = 512
-_MAX_PARTS = 16
+MAX_PARTS = 16
 _WANTED_PROGRAMS = 512
 _SEARCHED = tl.constexpr(256)
 _LAST = tl.constexpr(2**31 - 1)
@@ -159,7 +159,7 @@ def attend(
     grid = rows * sharing // tile.pairs + step.spans, layer.heads
     looks_ahead = bidirectional and step.visible_ends is not None
     parts = 1
-    while splits and parts < _MAX_PARTS and 4 * parts * math.prod(grid) <= _WANTED_PROGRAMS:
+    while splits and parts < MAX_PARTS and 4 * parts * math.prod(grid) <= _WANTED_PROGRAMS:
         parts *= 4
     out = queries.new_empty(rows, width, dtype=torch.float32)
     results, masses = out, None

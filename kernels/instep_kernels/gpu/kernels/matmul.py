@@ -26,7 +26,7 @@ from instep_kernels.gpu.kernels.stacks import kind_of, stack_of
 from instep_kernels.gpu.kernels.unpacking import unpacked
 from instep_kernels.gpu.kernels.weights import PackedWeight
 
-_ENOUGH_PROGRAMS = 128
+ENOUGH_PROGRAMS = 128
 _SHORTEST_SEGMENT = 512
 _MAX_SEGMENTED_OUTPUTS = 8192
 
@@ -137,7 +137,7 @@ def _multiply(x: Tensor, weights: Sequence[PackedWeight], segments: int) -> Tens
     tile = tile_for(first, rows)
     stack = stack_of(weights, tile.outputs)
     grid = tiles(rows, tile.rows), len(stack.table)
-    parts = segments if grid[0] * grid[1] < _ENOUGH_PROGRAMS else 1
+    parts = segments if grid[0] * grid[1] < ENOUGH_PROGRAMS else 1
     sums = x.new_empty(rows, parts * stack.width, dtype=torch.float32)
     launch(
         multiply_rows,

@@ -18,7 +18,7 @@ from instep_kernels.quantization.codes import SCHEMES, Codes, Scheme, quantize_q
 
 _QUANTISED_DEPTH = 128
 _ALIGNMENT = 16
-_WEIGHTS_AT_ONCE = 1 << 24
+WEIGHTS_AT_ONCE = 1 << 24
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,7 +121,7 @@ def _quantised(
         starts[name] = stride
         stride += tiles(size // sample.codes.shape[1], _ALIGNMENT) * _ALIGNMENT
     data = sample.codes.new_zeros(outputs, stride)
-    at_once = max(_WEIGHTS_AT_ONCE // inputs, 1)
+    at_once = max(WEIGHTS_AT_ONCE // inputs, 1)
     for first in range(0, outputs, at_once):
         some = slice(first, first + at_once)
         for name, plane in _planes(read(some), low_bits, high_bits).items():
