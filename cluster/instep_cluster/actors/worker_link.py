@@ -59,7 +59,8 @@ class RayWorkerLink:
         try:
             while self._unsent:
                 batch, self._unsent = self._unsent, []
-                submit = partial(self._actor.send.remote, self._link, batch)
+                send: Any = self._actor.send
+                submit = partial(send.remote, self._link, batch)
                 inline = sum(map(_pickled_bytes, batch)) <= INLINE_BYTES
                 await (submit() if inline else await off_loop(submit))
         except RayError as error:

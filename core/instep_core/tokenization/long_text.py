@@ -101,9 +101,9 @@ def encode_long(pipeline: tokenizers.Tokenizer, text: str, add_special_tokens: b
         ids += found.ids[own]
     if add_special_tokens:
         framed = pipeline.encode("a")
-        own = [at for at, sequence in enumerate(framed.sequence_ids) if sequence is not None]
-        ids[:0] = framed.ids[: own[0]]
-        ids += framed.ids[own[-1] + 1 :]
+        body = [at for at, sequence in enumerate(framed.sequence_ids) if sequence is not None]
+        ids[:0] = framed.ids[: body[0]]
+        ids += framed.ids[body[-1] + 1 :]
     return ids
 
 
