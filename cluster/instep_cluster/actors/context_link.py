@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-import pickle
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import ray
@@ -27,16 +27,6 @@ RETRY_SECONDS = 0.2
 MIN_LINGER_SECONDS = 10.0
 
 
-class _OutOfBand:
-    """Bytes that arrive as bytes, but that Ray copies to its object store without the GIL."""
-
-    def __init__(self, data: bytes) -> None:
-        self._data = data
-
-    def __reduce__(self) -> tuple[type[bytes], tuple[pickle.PickleBuffer]]:
-        return bytes, (pickle.PickleBuffer(self._data),)
-
-
 class ContextLink:
     """A `TableCall` to the context actor. The first call starts the actor, and Ray restarts it.
 
@@ -48,6 +38,8 @@ class ContextLink:
         self._name = f"contexts/{table.CALLS_VERSION}/{config.model_name!a}"
         # An empty actor stays this long, to report a restart until the lost contexts would expire.
         self._linger = max(config.context_idle_timeout, MIN_LINGER_SECONDS)
+        # Even a small call can block in Ray. One thread keeps a release behind its cancelled take.
+        self._small_calls = ThreadPoolExecutor(1, "instep-contexts")
         self._large_turn = asyncio.Lock()
         self._finding: asyncio.Task[Any] | None = None
 
@@ -83,13 +75,13 @@ class ContextLink:
 
     async def _send(self, actor: Any, arguments: tuple[object, ...]) -> Any:
         """Large contexts pass through Ray's object store, which is small, so they take turns."""
-        small = context_actor.data_size(arguments) <= LARGE_BYTES
-        if small and (answer := await actor.call.remote(LARGE_BYTES, *arguments)):
-            return answer[0]
-        wrapped = [_OutOfBand(each) if isinstance(each, bytes) else each for each in arguments]
+        if context_actor.data_size(arguments) <= LARGE_BYTES:
+            sending = self._small_calls.submit(actor.call.remote, LARGE_BYTES, *arguments)
+            if answer := await (await asyncio.wrap_future(sending)):
+                return answer[0]
         async with self._large_turn:
             # Sending blocks while the object store is full.
-            [result] = await (await off_loop(lambda: actor.call.remote(math.inf, *wrapped)))
+            [result] = await (await off_loop(lambda: actor.call.remote(math.inf, *arguments)))
         return result
 
     def _find(self) -> Any:
