@@ -14,6 +14,7 @@ from instep._local.link import LocalLink
 from instep_core.checkpoint.draft_files import resolve_draft
 from instep_core.checkpoint.model_files import resolve_model
 from instep_core.config import EngineConfig
+from instep_router.access.request_context import Caller, RequestContext, serving
 from instep_router.config import RouterConfig
 from instep_router.contexts.service import open_contexts
 from instep_router.frontends.grpc.contexts import ContextService
@@ -68,7 +69,9 @@ class LocalTransport:
             yield
 
     async def call(self, request: Message) -> Any:
-        return await self._handle(request)
+        # The program that loaded the model is its administrator.
+        with serving(RequestContext(request_id="", caller=Caller(admin=True))):
+            return await self._handle(request)
 
     async def stream(self, request: Message) -> AsyncGenerator[Any, None]:
         async with contextlib.aclosing(self._handle(request)) as responses:
