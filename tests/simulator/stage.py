@@ -3,7 +3,7 @@
 import asyncio
 import functools
 
-from instep_router.types.request import Encoded, Options, Request
+from instep_router.types.request import Encoded, RequestOptions, Request
 from tests.simulator import clock
 from tests.simulator.callers import Call
 from tests.simulator.machines import SimLink, SimWorker, opened
@@ -42,7 +42,7 @@ def link(router, worker):
 
 def request(prompt=(1, 2, 3), max_tokens=100, **options):
     defaults = {"seed": 5, "logprobs": 0, "ignore_eos": True, "max_tokens": max_tokens}
-    return Request(prompts=(Encoded(tuple(prompt)),), options=Options(**defaults | options))
+    return Request(prompts=(Encoded(tuple(prompt)),), options=RequestOptions(**defaults | options))
 
 
 def start(router, *args, pause=0.0, **options):
