@@ -12,8 +12,9 @@ import torch
 from instep_core.config import Quantization
 from instep_kernels.batch import Batch
 from instep_kernels.cache_layers import CacheMemory, KvLayer, RowLayer
+from instep_kernels.collectives import AllGather
 from instep_kernels.handles import Act, Activation, Matrix, Vector
-from instep_kernels.mixer_ops import MixerOps
+from instep_kernels.mixer_ops import ExpertWeights, MixerOps
 from instep_kernels.quantization.blocks import BLOCK_KINDS, Blocks
 from instep_kernels.sampling import SampledToken, SampleRequest
 
@@ -101,11 +102,15 @@ class Ops(MixerOps, Protocol):
     def select_outputs(self, x: Act) -> Act:
         """The rows in `Batch.outputs`."""
 
-    def communicate(self, x: Act | None, width: int, collective: Collective) -> Act:
-        """`collective(x)`, which has `width` columns: an all-reduce or all-gather between ranks.
+    def communicate(self, x: Act, width: int, collective: Collective) -> Act:
+        """`collective(x)`, which has `width` columns: an exchange between ranks."""
 
-        An `x` of None stands for a row for each token, and no columns.
+    def all_gather(self, x: Act, gather: AllGather, reader: Matrix | None = None) -> Act:
+        """The whole activation, of which `x` is this rank's columns.
+
+        If only a matmul by `reader` takes the result, it may travel as that matmul would round it.
         """
+        return self.communicate(x, gather.width, gather.join)
 
 
 Forward = Callable[[Ops], Sequence[Act]]
@@ -133,6 +138,10 @@ class Backend(Protocol):
     ) -> Matrix:
         """Keeps the weight in its own format, or quantises floats."""
 
+    def pool_experts(self, weights: ExpertWeights) -> ExpertWeights:
+        """The same matrices, in one allocation if that saves memory on this device."""
+        return weights
+
     def vector(self, values: torch.Tensor) -> Vector: ...
 
     def reserve(self, rows: int, row_bytes: int) -> torch.Tensor:
@@ -151,7 +160,7 @@ class Backend(Protocol):
     ) -> Callable[[], list[SampledToken]]:
         """Like `sample`, but returns a function that waits for the tokens.
 
-        One more step may be started before that is called.
+        The next step's program may be started before that is called.
         """
         sampled = self.sample(logits, requests)
         return lambda: sampled

@@ -21,6 +21,7 @@ CASES = {
     "matmul/ragged-blocks": dense.matmul("Q5_0", (33,), 160, 21),
     "matmul/quantised-here": dense.matmul(ROUNDED, (33,), 72, 21, bias=True),
     "matmul/segments": dense.matmul("bfloat16", (48, 16), 1024, 140, bias=True),
+    "matmul/gated": dense.gated_matmul("bfloat16", 70, 1024, 21, bias=True),
     **{f"embedding/{kind}": dense.embedding(kind, 72) for kind in (*FLOATS, ROUNDED)},
     **{f"embedding/{kind}": dense.embedding(kind, 512) for kind in SCHEMES},
     "embedding/shard": dense.embedding("float16", 72, first=20, count=15),
@@ -56,7 +57,7 @@ _LONG = 600
 
 LARGE_CASES = {
     "llama-8b/qkv": dense.matmul("bfloat16", (4096, 1024, 1024), 4096, _LONG),
-    "llama-8b/up": dense.matmul("bfloat16", (14336,), 4096, _LONG),
+    "llama-8b/up": dense.gated_matmul("bfloat16", 14336, 4096, _LONG),
     "llama-8b/down": dense.matmul("float16", (4096,), 14336, _LONG),
     **{f"llama-8b/{kind}": dense.matmul(kind, (4096,), 4096, _LONG) for kind in SCHEMES},
     "llama-8b/embedding": dense.embedding("Q6_K", 4096),

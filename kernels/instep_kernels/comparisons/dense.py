@@ -26,6 +26,22 @@ def matmul(
     return Case(build=build, widths=(inputs,), length=length, tolerance=tolerance, coarse=True)
 
 
+def gated_matmul(kind: str, outputs: int, inputs: int, length: int, *, bias: bool = False) -> Case:
+    """The first half of an MLP, which a GPU does in one launch if the step is small."""
+
+    def build(weights: Weights) -> Compute:
+        gate, up = (weights.matrix(kind, outputs, inputs, bias=bias) for _ in range(2))
+
+        def compute(ops: Ops, x: Act) -> Sequence[Act]:
+            gates, values = ops.project(x, gate, up)
+            return [ops.gate(gates, values, "silu")]
+
+        return compute
+
+    tolerance = 2 * (_SUMMED if kind in FLOATS else _TO_BFLOAT16)
+    return Case(build=build, widths=(inputs,), length=length, tolerance=tolerance, coarse=True)
+
+
 def embedding(kind: str, width: int, first: int | None = None, count: int = VOCABULARY) -> Case:
     def build(weights: Weights) -> Compute:
         table = weights.matrix(kind, count, width)
@@ -113,8 +129,8 @@ def attention(
 
         def compute(ops: Ops, queries: Act, keys: Act, values: Act) -> Sequence[Act]:
             angles = ops.rotary_angles(frequencies, 1.0)
-            ops.store_kv(ops.rotate(keys, angles, size), values, layer)
             queries = ops.rotate(queries, angles, size)
+            ops.store_kv(ops.rotate(keys, angles, size), values, layer)
             return [ops.attend(queries, layer, 2 / size**0.5, bidirectional=bool(image))]
 
         return compute

@@ -1,6 +1,7 @@
 """Holds weights on a GPU, and turns a model into a program of Triton kernels."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -17,9 +18,10 @@ from instep_kernels.gpu.attention.table import AttentionTable
 from instep_kernels.gpu.device import CudaGpu, Gpu
 from instep_kernels.gpu.kernels.deferred import tensor
 from instep_kernels.gpu.kernels.step import DeviceStep
-from instep_kernels.gpu.kernels.weights import PackedWeight, pack
+from instep_kernels.gpu.kernels.weights import PackedWeight, pack, pooled
 from instep_kernels.gpu.padding import StepShape
 from instep_kernels.gpu.program import GpuProgram
+from instep_kernels.mixer_ops import ExpertWeights
 from instep_kernels.ops import Backend, Forward
 from instep_kernels.quantization.blocks import BLOCK_KINDS, FP8_KIND, Blocks
 from instep_kernels.sampling import SampledToken, SampleRequest
@@ -58,7 +60,13 @@ class GpuBackend(Backend):
         quantize: Quantization | None = None,
     ) -> PackedWeight:
         with self.gpu.working():
-            return pack(weight, bias, quantize, self.device)
+            return pack(weight, bias, quantize, self.device, self.gpu.capability)
+
+    def pool_experts(self, weights: ExpertWeights) -> ExpertWeights:
+        with self.gpu.working():
+            copies = pooled([*weights.gate, *weights.up, *weights.down])
+        up, down = len(weights.gate), len(copies) - len(weights.down)
+        return replace(weights, gate=copies[:up], up=copies[up:down], down=copies[down:])
 
     def vector(self, values: Tensor) -> Tensor:
         with self.gpu.working():
@@ -92,7 +100,7 @@ class GpuBackend(Backend):
         self, logits: Tensor, requests: Sequence[SampleRequest]
     ) -> tuple[Tensor, Callable[[], list[SampledToken]]]:
         with self.gpu.working():
-            sampled = sampling.start_sampling(self.gpu, logits, requests, self._latest_sampled)
+            sampled = sampling.start_sampling(self.gpu, logits, requests)
             return sampled, sampling.fetch_sampled(self.gpu, sampled, requests, logits.shape[1])
 
     def _feed(self, tokens: Tensor, rows: Ints, samples: Ints) -> None:

@@ -25,7 +25,6 @@ from instep_kernels.gpu import sampling
 from instep_kernels.gpu.backend import GpuBackend
 from instep_kernels.gpu.device import Gpu
 from instep_kernels.gpu.kernels.deferred import tensor
-from instep_kernels.gpu.kernels.fast import FastTritonOps
 from instep_kernels.gpu.kernels.launch import KERNELS, redirected
 from instep_kernels.gpu.kernels.ops import TritonOps
 from instep_kernels.gpu.kernels.step import DeviceStep
@@ -55,6 +54,11 @@ def hollow(*shape, dtype=torch.int32):
 
 
 class HollowWeights(Weights):
+    def __init__(self):
+        card = Gpu()
+        card.capability = divmod(triton.runtime.driver.active.get_current_target().arch, 10)
+        super().__init__(GpuBackend(torch.device("cpu"), attention="triton", gpu=card))
+
     def matrix(self, kind, outputs, inputs, *, bias=False):
         row = super().matrix(kind, 1, inputs)
         data = hollow(outputs, row.data.shape[1], dtype=row.data.dtype)
@@ -90,7 +94,7 @@ def run_case(case, ops):
         states=hollow(512, 100 << 20, dtype=torch.uint8),
         state_offsets=dict.fromkeys(case.layers, 4 << 20),
     )
-    forward = case.forward(HollowWeights(GpuBackend(torch.device("cpu"), attention="triton")))
+    forward = case.forward(HollowWeights())
     for rows in ROWS:
         for result in forward(ops(hollow_step(case, rows), cache)):
             tensor(result)
@@ -98,9 +102,8 @@ def run_case(case, ops):
 
 def run_sampling():
     gpu = Gpu()
-    request = SampleRequest(logit_bias=[(1, 1.0)], allowed=np.ones(4, np.int32), pending=(0, 1))
-    last_sampled = torch.zeros(1, 1, 2, dtype=torch.int32)
-    sampled = sampling.start_sampling(gpu, torch.zeros(1, VOCABULARY), [request], last_sampled)
+    request = SampleRequest(logit_bias=[(1, 1.0)], allowed=np.ones(4, np.int32))
+    sampled = sampling.start_sampling(gpu, torch.zeros(1, VOCABULARY), [request])
     first = np.zeros(1, np.int32)
     sampling.feed_sampled(gpu, sampled, torch.zeros(1, dtype=torch.int32), first, first)
 
@@ -129,7 +132,6 @@ def main(capability, wanted=""):
     work = {"sampling": run_sampling}
     for name, case in LARGE_CASES.items():
         work[name] = lambda case=case: run_case(case, TritonOps)
-    work["fast/attention"] = lambda: run_case(LARGE_CASES["llama-8b/attention"], FastTritonOps)
 
     found = {}
     for name in filter(re.compile(wanted).search, work):

@@ -129,9 +129,11 @@ def test_fusing_saves_launches_and_changes_no_bit(backend):
         def compute(ops, a, b):
             residual = settle(ops, ops.add(a, b))
             keys = ops.linear(settle(ops, ops.rms_norm(residual, norm, 1e-6)), matrix)
-            turned = ops.rotate(keys, ops.rotary_angles(frequencies, 1), 16)
-            ops.store_kv(settle(ops, turned), keys, layer)
-            return [residual, keys]
+            angles = ops.rotary_angles(frequencies, 1)
+            queries = settle(ops, ops.rotate(a, angles, 16))
+            ops.store_kv(settle(ops, ops.rotate(keys, angles, 16)), keys, layer)
+            attended = settle(ops, ops.attend(queries, layer, 0.25))
+            return [residual, keys, ops.linear(attended, matrix)]
 
         def note(launch):
             started.append(launch.kernel.__name__)
@@ -146,8 +148,9 @@ def test_fusing_saves_launches_and_changes_no_bit(backend):
 
     fused, few = outcome(lambda ops, x: x)
     apart, many = outcome(lambda ops, x: ops.columns(x, 0, 32))
-    assert few == ["normalize", "multiply_rows", "find_angles", "write_kv"]
-    assert len(many) == len(few) + 3
+    assert few[:4] == ["normalize", "multiply_rows", "find_angles", "write_kv"]
+    assert few[-2:] == ["attend_pages", "multiply_rows"] and "rotate_heads" not in few
+    assert len(many) == len(few) + 6
     assert all(map(torch.equal, fused, apart))
 
 
@@ -283,7 +286,7 @@ def test_a_step_with_no_outputs_gives_no_rows(backend):
         (lambda ops, x, w: ops.rotate(x, x, 12), "Cannot rotate"),
         (lambda ops, x, w: ops.store_kv(x, x, KvLayer(1, 16)), "Cannot store"),
         (lambda ops, x, w: ops.attend(x, KvLayer(1, 16), 1.0), "cannot attend"),
-        (lambda ops, x, w: ops.route(x, Routing(chosen=25)), "Cannot pick"),
+        (lambda ops, x, w: ops.route(x, Routing(chosen=25)), "Cannot select"),
         (lambda ops, x, w: ops.route(x, Routing(chosen=1, groups=5)), "equal groups"),
         (lambda ops, x, w: ops.deinterleave(x, 5), "not pairs"),
         (lambda ops, x, w: CASES["convolution/silu"].build(w)(ops, x), "values of state"),

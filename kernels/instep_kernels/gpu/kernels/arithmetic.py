@@ -1,7 +1,7 @@
 """Rounding, sums and functions that kernels share.
 
-Triton's interpreter truncates to bfloat16 and cannot multiply it, so it gets its own code here,
-and nowhere else.
+Triton's interpreter truncates to bfloat16, cannot multiply it and runs no assembly, so it gets its
+own code here, and nowhere else.
 """
 
 import triton
@@ -39,6 +39,18 @@ def widen(x):
         result = (x.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
     else:
         result = x.to(tl.float32)
+    return result
+
+
+@triton.jit
+def upper_half(words):
+    """Hidden from the compiler, which would repeat the shift for a mask that follows."""
+    if _INTERPRETED:
+        result = (words >> 16) & 0xFFFF
+    else:
+        result = tl.inline_asm_elementwise(
+            "shr.u32 $0, $1, 16;", "=r,r", [words], tl.int32, True, 1
+        )
     return result
 
 

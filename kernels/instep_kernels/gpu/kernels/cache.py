@@ -60,16 +60,39 @@ def _page_of(pages, page_starts, groups, group, span, position, wanted):
     return tl.load(pages + table + position // PAGE, wanted, 0).to(tl.int64)
 
 
+@triton.jit
+def _turn_queries(
+    out, queries, query_stride, angles, angle_stride, at, within, rows,
+    HEADS: tl.constexpr, HEAD: tl.constexpr, AXES: tl.constexpr, PAIRS: tl.constexpr,
+):  # fmt: skip
+    row, column = (at // HEADS).to(tl.int64), at % HEADS * HEAD + within
+    real = (row < rows) & (within < HEAD)
+    query_row, angle_row = queries + row * query_stride, angles + row * angle_stride
+    query = rotated(query_row, angle_row, column, real, HEAD, AXES, PAIRS)
+    tl.store(out + row * (HEADS * HEAD) + column, narrow(query, out.dtype.element_ty), real)
+
+
 @kernel
 def write_kv(
     cache, page_stride, keys, key_stride, values, value_stride, angles, angle_stride,
-    positions, row_spans, pages, page_starts, groups, group, rows,
-    HEADS: tl.constexpr, HEAD: tl.constexpr, SLOT: tl.constexpr,
+    turned, queries, query_stride, positions, row_spans, pages, page_starts, groups, group, rows,
+    QUERY_HEADS: tl.constexpr, HEADS: tl.constexpr, HEAD: tl.constexpr, SLOT: tl.constexpr,
     AXES: tl.constexpr, PAIRS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """A tile's rows are heads. With `angles`, the keys are rotated on their way."""
+    """A tile's rows are heads. With `angles`, the keys are rotated on their way.
+
+    With `queries`, programs after those of the keys rotate them into `turned`.
+    """
     at = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
     within = tl.arange(0, COLUMNS)[None, :]
+    if queries is not None:
+        first = (rows * HEADS + ROWS - 1) // ROWS * ROWS
+        if tl.program_id(0) * ROWS >= first:
+            _turn_queries(
+                turned, queries, query_stride, angles, angle_stride, at - first, within, rows,
+                QUERY_HEADS, HEAD, AXES, PAIRS,
+            )  # fmt: skip
+            return
     row, head = (at // HEADS).to(tl.int64), at % HEADS
     span = tl.load(row_spans + row, row < rows, -1)
     position = tl.load(positions + row, span >= 0, 0)
@@ -91,10 +114,21 @@ def write_kv(
 
 
 def store_kv(
-    step: DeviceStep, cache: CacheMemory, layer: KvLayer, keys: Tensor | Deferred, values: Tensor
+    step: DeviceStep,
+    cache: CacheMemory,
+    layer: KvLayer,
+    keys: Tensor | Deferred,
+    values: Tensor,
+    rotation: Rotated | None,
 ) -> None:
+    """If `rotation` turns like the keys, it is taken for the queries and computed here too."""
     angles, axes, pairs = None, 0, 0
+    turned, queries, query_heads = None, None, 0
     if isinstance(keys, Rotated) and keys.head_size == layer.head_size:
+        if rotation is not None and not rotation.results and rotation.turns_like(keys):
+            queries, query_heads = rotation.x, rotation.shape[1] // layer.head_size
+            turned = queries.new_empty(queries.shape, dtype=cache.kv_dtype)
+            rotation.results[cache.kv_dtype] = turned
         angles, axes, pairs, keys = keys.angles, keys.axes, keys.pairs, keys.x
     keys = tensor(keys)
     _check_shapes(step, layer.heads * layer.head_size, keys, values)
@@ -102,10 +136,11 @@ def store_kv(
     height = rows_beside(columns)
     launch(
         write_kv,
-        (tiles(step.rows * layer.heads, height),),
+        (tiles(step.rows * layer.heads, height) + tiles(step.rows * query_heads, height),),
         *(share, share.stride(0), keys, keys.stride(0), values, values.stride(0)),
-        *(angles, stride_of(angles), step.positions, step.row_spans),
-        *(*page_tables(step, cache, layer), step.rows),
+        *(angles, stride_of(angles), turned, queries, stride_of(queries)),
+        *(step.positions, step.row_spans, *page_tables(step, cache, layer), step.rows),
+        QUERY_HEADS=query_heads,
         HEADS=layer.heads,
         HEAD=layer.head_size,
         SLOT=share.shape[-1],

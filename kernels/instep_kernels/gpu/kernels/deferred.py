@@ -4,6 +4,7 @@ The reader can then ask for 16 bits, or do the work within its own kernel. Neith
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -12,15 +13,15 @@ from instep_kernels.gpu.kernels.pointwise import pointwise
 
 
 class Deferred(ABC):
-    """A lazy activation: a function of `x` and other finished tensors, with the shape of `x`."""
+    """A lazy activation: a function of finished tensors."""
 
-    def __init__(self, x: Tensor) -> None:
-        self.x = x
+    def __init__(self, rows: int, width: int) -> None:
+        self.shape = torch.Size((rows, width))
         self.results: dict[torch.dtype, Tensor] = {}
 
     @abstractmethod
-    def write(self, out: Tensor) -> None:
-        """`out` is contiguous, and of any float type."""
+    def compute(self, dtype: torch.dtype) -> Tensor:
+        """In any float type."""
 
 
 def tensor(act: Tensor | Deferred, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -28,10 +29,34 @@ def tensor(act: Tensor | Deferred, dtype: torch.dtype = torch.float32) -> Tensor
     if isinstance(act, Tensor):
         return act if act.dtype == dtype else tensor(Pointwise(act), dtype)
     if dtype not in act.results:
-        out = act.x.new_empty(act.x.shape, dtype=dtype)
-        act.write(out)
-        act.results[dtype] = out
+        act.results[dtype] = act.compute(dtype)
     return act.results[dtype]
+
+
+class Lazy(Deferred):
+    """The result of a kernel that can write any float type."""
+
+    def __init__(self, rows: int, width: int, compute: Callable[[torch.dtype], Tensor]) -> None:
+        super().__init__(rows, width)
+        self._compute = compute
+
+    def compute(self, dtype: torch.dtype) -> Tensor:
+        return self._compute(dtype)
+
+
+class Shards(Deferred):
+    """Equal runs of columns as an all-gather leaves them: contiguous, [shard, row, column].
+
+    A matmul and a residual sum read them where they lie.
+    """
+
+    def __init__(self, shards: Tensor) -> None:
+        count, rows, width = shards.shape
+        super().__init__(rows, count * width)
+        self.shards = shards
+
+    def compute(self, dtype: torch.dtype) -> Tensor:
+        return tensor(self.shards.transpose(0, 1).contiguous().view(self.shape), dtype)
 
 
 class Pointwise(Deferred):
@@ -44,16 +69,31 @@ class Pointwise(Deferred):
         plus: Tensor | None = None,
         limits: tuple[float, float] | None = None,
     ) -> None:
-        super().__init__(x)
+        super().__init__(*x.shape)
         for other in (times, plus):
-            if isinstance(other, Tensor) and other.shape != x.shape:
-                raise ValueError(f"Cannot pair shapes {list(x.shape)} and {list(other.shape)}.")
-        self._activation, self._times, self.plus, self._limits = activation, times, plus, limits
+            if isinstance(other, Tensor):
+                _check_pair(x, other)
+        self._operands = x, activation, times, plus, limits
 
-    def write(self, out: Tensor) -> None:
-        pointwise(out, self.x, self._activation, self._times, self.plus, self._limits)
+    def compute(self, dtype: torch.dtype) -> Tensor:
+        out = self._operands[0].new_empty(self.shape, dtype=dtype)
+        pointwise(out, *self._operands)
+        return out
 
 
-class Sum(Pointwise):
-    def __init__(self, a: Tensor, b: Tensor) -> None:
-        super().__init__(a, plus=b)
+class Sum(Deferred):
+    """Usually of a residual and a branch. The norm that follows computes it on the way."""
+
+    def __init__(self, x: Tensor, plus: Tensor | Deferred) -> None:
+        super().__init__(*x.shape)
+        _check_pair(x, plus)
+        in_place = isinstance(plus, Shards) and plus.shards.dtype == torch.float32
+        self.x, self.plus = x, plus if in_place else tensor(plus)
+
+    def compute(self, dtype: torch.dtype) -> Tensor:
+        return tensor(Pointwise(self.x, plus=tensor(self.plus)), dtype)
+
+
+def _check_pair(x: Tensor, other: Tensor | Deferred) -> None:
+    if other.shape != x.shape:
+        raise ValueError(f"Cannot pair shapes {list(x.shape)} and {list(other.shape)}.")

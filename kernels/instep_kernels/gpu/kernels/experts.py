@@ -7,7 +7,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from instep_kernels.collectives import AllGather
 from instep_kernels.gpu.kernels.deferred import Deferred, Pointwise
+from instep_kernels.gpu.kernels.gather import all_gather
 from instep_kernels.gpu.kernels.launch import kernel, launch, power_of_two, tiles
 from instep_kernels.gpu.kernels.matmul import multiply_tile, operand_for, tile_for
 from instep_kernels.gpu.kernels.pointwise import launch_over, own_tile
@@ -38,7 +40,7 @@ def list_visits(lists, counts, routes, route_stride, real_rows, rows, CHOSEN: tl
 
 @kernel
 def multiply_visits(
-    out, x, x_stride, weights, biases, table, lists, counts, rows,
+    out, x, weights, biases, table, lists, counts, rows, X_STRIDE: tl.constexpr,
     CHOSEN: tl.constexpr, SHARING: tl.constexpr, EXPERTS: tl.constexpr, SEARCHED: tl.constexpr,
     WIDTH: tl.constexpr, FORMAT: tl.constexpr, STEPS: tl.constexpr, ALIGNMENT: tl.constexpr,
     OUTPUTS: tl.constexpr, ROWS: tl.constexpr,
@@ -54,9 +56,9 @@ def multiply_visits(
     real = at < tl.load(counts + expert)
     visit = tl.load(lists + expert.to(tl.int64) * rows * CHOSEN + at, real, 0).to(tl.int64)
     multiply_tile(
-        out + visit * WIDTH, x + visit // SHARING * x_stride, real,
+        out + visit * WIDTH, x + visit // SHARING * X_STRIDE, real, rows,
         weights, biases, table + 4 * (expert * tl.num_programs(1) + tl.program_id(1)), 0,
-        FORMAT, 1, STEPS, ALIGNMENT, OUTPUTS, ROWS,
+        FORMAT, 0, 1, STEPS, ALIGNMENT, OUTPUTS, ROWS,
     )  # fmt: skip
 
 
@@ -92,10 +94,11 @@ class _Visits:
         launch(
             multiply_visits,
             (min(visits, visits // tile.rows + experts), len(stack.table) // experts),
-            *(out, operand, operand.stride(0), first.data, first.bias, stack.table),
+            *(out, operand, first.data, first.bias, stack.table),
             *(self.lists, self.counts, self.rows),
             warps=tile.warps,
             stages=tile.stages,
+            X_STRIDE=operand.stride(0),
             CHOSEN=self.chosen,
             SHARING=self.chosen if len(operand) == self.rows else 1,
             EXPERTS=experts,
@@ -111,7 +114,11 @@ class _Visits:
 
 
 def mix_experts(
-    x: Tensor | Deferred, routes: Tensor, weights: ExpertWeights, real_rows: Tensor | None
+    x: Tensor | Deferred,
+    routes: Tensor,
+    weights: ExpertWeights,
+    real_rows: Tensor | None,
+    gather: AllGather | None = None,
 ) -> Tensor:
     """Rows from `real_rows[0]` on visit no expert, so padding costs no weights' traffic."""
     rows, chosen, experts = len(routes), routes.shape[1] // 2, len(weights.up)
@@ -129,10 +136,14 @@ def mix_experts(
         up = visits.multiply(x, weights.gate, weights.up)
     else:
         gate, up = visits.multiply(x, weights.gate), visits.multiply(x, weights.up)
-    if up.shape[1] == 2 * weights.down[0].inputs:
+    if up.shape[1] == 2 * (gather.own_width if gather else weights.down[0].inputs):
         gate, up = up.chunk(2, 1)
     kind = weights.activation
-    inner = Pointwise(up, kind) if gate is None else Pointwise(gate, kind, times=up)
+    inner: Tensor | Deferred = (
+        Pointwise(up, kind) if gate is None else Pointwise(gate, kind, times=up)
+    )
+    if gather:
+        inner = all_gather(inner, gather, weights.down[0].operand)
     results = visits.multiply(inner, weights.down)
 
     out = results.new_empty(rows, results.shape[1])

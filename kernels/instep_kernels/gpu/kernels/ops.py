@@ -1,17 +1,22 @@
 """Each op, as launches that neither wait for the GPU nor read from it."""
 
+from collections import deque
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from instep_kernels.cache_layers import CacheMemory, KvLayer, RowLayer
-from instep_kernels.gpu.kernels import attention, recurrences
+from instep_kernels.collectives import AllGather
+from instep_kernels.gpu.kernels import recurrences
+from instep_kernels.gpu.kernels.attention import PagedAttention
 from instep_kernels.gpu.kernels.cache import access_rows, store_kv
 from instep_kernels.gpu.kernels.convolution import convolve
-from instep_kernels.gpu.kernels.deferred import Pointwise, Sum, tensor
+from instep_kernels.gpu.kernels.deferred import Lazy, Pointwise, Sum, tensor
 from instep_kernels.gpu.kernels.experts import mix_experts
-from instep_kernels.gpu.kernels.matmul import project
+from instep_kernels.gpu.kernels.gather import all_gather
+from instep_kernels.gpu.kernels.matmul import gated, project
 from instep_kernels.gpu.kernels.norms import Normed
 from instep_kernels.gpu.kernels.pointwise import copy
 from instep_kernels.gpu.kernels.rotary import Rotated, rotary_angles
@@ -27,11 +32,12 @@ from instep_kernels.ops import Collective, Ops
 class TritonOps(Ops):
     """`Ops` as Triton launches. An `Act` is a float32 tensor or a `Deferred`."""
 
-    splits_attention = False
-
     def __init__(self, step: DeviceStep, cache: CacheMemory | None) -> None:
         self.step = step
         self._memory = cache
+        self._rotations: deque[Rotated] = deque(maxlen=2)
+        """The latest, which are usually a layer's queries and keys."""
+        self._attention = PagedAttention(step)
 
     @property
     def cache(self) -> CacheMemory:
@@ -74,7 +80,7 @@ class TritonOps(Ops):
         return Normed(x, weight, bias, epsilon, None)
 
     def add(self, a: Act, b: Act) -> Act:
-        return Sum(tensor(a), tensor(b))
+        return Sum(tensor(a), b)
 
     def multiply(self, a: Act, b: Act) -> Act:
         return Pointwise(tensor(a), times=tensor(b))
@@ -89,29 +95,26 @@ class TritonOps(Ops):
         return Pointwise(tensor(x), kind)
 
     def gate(self, gate: Act, x: Act, kind: Activation) -> Act:
-        return Pointwise(tensor(gate), kind, times=tensor(x))
+        return gated(gate, x, kind)
 
     def rotary_angles(self, frequencies: Tensor, scale: float) -> Act:
         return rotary_angles(self.step.positions, frequencies, scale)
 
     def rotate(self, x: Act, angles: Act, head_size: int, axes: int = 1) -> Act:
-        return Rotated(tensor(x), tensor(angles), head_size, axes)
+        self._rotations.append(Rotated(tensor(x), tensor(angles), head_size, axes))
+        return self._rotations[-1]
 
     def store_kv(self, keys: Act, values: Act, layer: KvLayer) -> None:
-        store_kv(self.step, self.cache, layer, keys, tensor(values))
+        queries = next((each for each in self._rotations if each is not keys), None)
+        self._rotations.clear()
+        store_kv(self.step, self.cache, layer, keys, tensor(values), queries)
 
     def attend(
         self, queries: Act, layer: KvLayer, scale: float, *, bidirectional: bool = False
     ) -> Act:
-        return attention.attend(
-            self.step,
-            self.cache,
-            layer,
-            tensor(queries, self.cache.kv_dtype),
-            scale,
-            bidirectional=bidirectional,
-            splits=self.splits_attention,
-        )
+        queries = tensor(queries, self.cache.kv_dtype)
+        attend = partial(self._attention.attend, self.cache, layer, queries, scale)
+        return Lazy(*queries.shape, lambda dtype: attend(bidirectional=bidirectional, dtype=dtype))
 
     def store_rows(self, x: Act, layer: RowLayer) -> None:
         access_rows(self.step, self.cache, layer, tensor(x), stores=True)
@@ -125,8 +128,11 @@ class TritonOps(Ops):
         source, outputs = tensor(x), self.step.outputs
         return copy(self._empty(len(outputs), source.shape[1]), source, outputs)
 
-    def communicate(self, x: Act | None, width: int, collective: Collective) -> Act:
-        return collective(self._empty(self.step.rows, 0) if x is None else tensor(x)).contiguous()
+    def communicate(self, x: Act, width: int, collective: Collective) -> Act:
+        return collective(tensor(x)).contiguous()
+
+    def all_gather(self, x: Act, gather: AllGather, reader: PackedWeight | None = None) -> Act:
+        return all_gather(x, gather, reader.operand if reader else torch.float32)
 
     def convolve(self, x: Act, layer: Convolution) -> Act:
         return convolve(self.step, self.cache, tensor(x), layer)
@@ -152,10 +158,12 @@ class TritonOps(Ops):
     def route(self, logits: Act, routing: Routing) -> Act:
         return route(tensor(logits), routing)
 
-    def experts(self, x: Act, routes: Act, weights: ExpertWeights) -> Act:
+    def experts(
+        self, x: Act, routes: Act, weights: ExpertWeights, gather: AllGather | None = None
+    ) -> Act:
         routes = tensor(routes)
         real_rows = self.step.span_starts[-1:] if len(routes) == self.step.rows else None
-        return mix_experts(x, routes, weights, real_rows)
+        return mix_experts(x, routes, weights, real_rows, gather)
 
     def _empty(self, rows: int, width: int) -> Tensor:
         return self.step.tokens.new_empty(rows, width, dtype=torch.float32)

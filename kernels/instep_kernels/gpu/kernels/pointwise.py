@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from instep_kernels.gpu.kernels.arithmetic import activated, clamped, narrow
+from instep_kernels.gpu.kernels.arithmetic import activated, clamped, narrow, widen
 from instep_kernels.gpu.kernels.launch import kernel, launch, power_of_two, rows_beside, tiles
 
 
@@ -36,7 +36,7 @@ def map_values(
     ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row, column, real = own_tile(rows, WIDTH, ROWS, COLUMNS)
-    values = activated(tl.load(x + row * x_stride + column, real), ACTIVATION)
+    values = activated(widen(tl.load(x + row * x_stride + column, real)), ACTIVATION)
     if times is not None:
         values *= tl.load(times + row * times_stride + column, real)
     if factor is not None:
@@ -87,17 +87,3 @@ def copy(out: Tensor, x: Tensor, sources: Tensor | None = None, *, run: int = 0)
     """
     launch_over(copy_values, *out.shape, out, out.stride(0), x, x.stride(0), sources, RUN=run)
     return out
-
-
-@kernel
-def add_parts(
-    out, parts, rows,
-    PARTS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
-    """Each row of `parts` holds its parts side by side. They are added from the first on."""
-    row, column, real = own_tile(rows, WIDTH, ROWS, COLUMNS)
-    first = parts + row * (WIDTH * PARTS) + column
-    total = tl.load(first, real)
-    for part in tl.static_range(1, PARTS):
-        total += tl.load(first + part * WIDTH, real)
-    tl.store(out + row * WIDTH + column, total, real)

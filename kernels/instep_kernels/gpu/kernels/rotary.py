@@ -1,5 +1,6 @@
 """Rotary position embeddings."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -57,17 +58,22 @@ def rotate_heads(
 
 class Rotated(Deferred):
     def __init__(self, x: Tensor, angles: Tensor, head_size: int, axes: int) -> None:
-        super().__init__(x)
+        super().__init__(*x.shape)
         width = angles.shape[1]
         if x.shape[1] % head_size or head_size % axes or width % (2 * axes) or width > head_size:
             raise ValueError(
                 f"Cannot rotate {x.shape[1]} columns as heads of {head_size} "
                 f"by {width // 2} angles on {axes} axes."
             )
-        self.angles, self.head_size, self.axes = angles, head_size, axes
+        self.x, self.angles, self.head_size, self.axes = x, angles, head_size, axes
         self.pairs = width // (2 * axes)
 
-    def write(self, out: Tensor) -> None:
+    def turns_like(self, other: "Rotated") -> bool:
+        alike = (self.head_size, self.axes) == (other.head_size, other.axes)
+        return alike and self.angles is other.angles
+
+    def compute(self, dtype: torch.dtype) -> Tensor:
+        out = self.x.new_empty(self.shape, dtype=dtype)
         launch_over(
             rotate_heads,
             *out.shape,
@@ -76,3 +82,4 @@ class Rotated(Deferred):
             AXES=self.axes,
             PAIRS=self.pairs,
         )
+        return out

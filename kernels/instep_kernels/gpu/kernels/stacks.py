@@ -10,6 +10,8 @@ from torch import Tensor
 
 from instep_kernels.gpu.kernels.weights import PackedWeight
 
+ARRIVALS = 1024
+
 
 @dataclass(frozen=True, slots=True)
 class Stack:
@@ -21,6 +23,8 @@ class Stack:
     width: int
     alignment: int
     """Divides every first column and every number of columns."""
+    arrivals: Tensor
+    """int32. Counts the programs that have finished each tile, and is zero between launches."""
     held: tuple[Tensor | None, ...]
     """What the table points to."""
 
@@ -62,6 +66,7 @@ def _build(weights: Sequence[PackedWeight], tile: int, beside: int) -> Stack:
         table=torch.from_numpy(np.concatenate(entries)).to(first.data.device),
         width=column,
         alignment=math.gcd(16, *(weight.outputs for weight in weights)),
+        arrivals=torch.zeros(ARRIVALS, dtype=torch.int32, device=first.data.device),
         held=tuple(part for weight in weights for part in (weight.data, weight.bias)),
     )
 

@@ -1,76 +1,157 @@
-"""Reads a tile of weights in any format, and looks up embeddings."""
+"""Reads a tile of weights in any format, and looks up embeddings.
+
+Triton unpacks in the registers that the tensor cores read only if nothing but loads and constants
+goes into a tile. So fields are laid side by side with `tl.join`, where a `tl.arange` of shifts
+would send every weight through shared memory.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from instep_kernels.gpu.kernels.arithmetic import widen
+from instep_kernels.gpu.kernels.arithmetic import upper_half, widen
 from instep_kernels.gpu.kernels.launch import kernel, launch, tiles
-from instep_kernels.gpu.kernels.weights import PackedWeight
+from instep_kernels.gpu.kernels.weights import LANES, QUANTISED_DEPTH, PackedWeight
 
 _EMBEDDED_ROWS = 16
+_LANES = tl.constexpr(LANES)
+_WORDS = tl.constexpr(QUANTISED_DEPTH // 32)
+"""In a tile's row, for each bit of a code."""
+_SMALL = tl.constexpr(2.0**-49)
+"""Integer codes unpack to weights times this: a scale with all of 2**149 in it would overflow."""
 
 
 @triton.jit
-def _codes(plane, start, BITS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr):
-    SHARING: tl.constexpr = 8 // BITS
-    packed = tl.load(plane + start // SHARING + tl.arange(0, DEPTH // SHARING)[None, :])
-    codes = packed.to(tl.int32)
-    if SHARING > 1:
-        codes = (codes[:, :, None] >> (tl.arange(0, SHARING) * BITS)[None, None, :]) & (2**BITS - 1)
-    return tl.reshape(codes, [ROWS, DEPTH])
+def _words(plane, first, COUNT: tl.constexpr):
+    """Everything is read as whole words, since Triton prefetches nothing narrower."""
+    return tl.load(plane.to(tl.pointer_type(tl.int32)) + first + tl.arange(0, COUNT)[None, :])
 
 
 @triton.jit
-def _signed(plane, index, BITS: tl.constexpr):
-    """Read as whole words, since Triton prefetches nothing narrower."""
-    SHARING: tl.constexpr = 32 // BITS
-    words = tl.load(plane.to(tl.pointer_type(tl.int32)) + index // SHARING)
-    return words << (32 - BITS - index % SHARING * BITS) >> (32 - BITS)
+def _interleaved(a, b):
+    """Along the columns."""
+    return tl.reshape(tl.join(a, b), [a.shape[0], 2 * a.shape[1]])
 
 
 @triton.jit
-def _group_terms(row, start, TERMS: tl.constexpr, FACTORS: tl.constexpr, FORMAT: tl.constexpr):
-    group = (start // FORMAT.group + tl.arange(0, FORMAT.depth // FORMAT.group))[None, :]
-    block = group // (FORMAT.block // FORMAT.group)
+def _fields(words, WIDTH: tl.constexpr, BITS: tl.constexpr):
+    """Each word's lowest `WIDTH` bits as fields of `BITS`, with the rest still above them."""
+    for halving in tl.static_range(1, 4):
+        if WIDTH >> halving >= BITS:
+            words = _interleaved(words, words >> (WIDTH >> halving))
+    return words
+
+
+@triton.jit
+def _code_bytes(plane, step, BITS: tl.constexpr):
+    """A plane's codes, spread out to a byte each."""
+    words = _words(plane, step * (_WORDS * BITS), _WORDS * BITS)
+    return _fields(words, 8, BITS) & (2**BITS - 1) * 0x01010101
+
+
+@triton.jit
+def _code(halves, PLACE: tl.constexpr, FORMAT: tl.constexpr):
+    """The code at a place in each half word, as a float32 that is too small by a power of two."""
     if FORMAT.floating:
-        terms = _signed(row + TERMS, block, 32).to(tl.float32, bitcast=True)
+        # Ampere has no FP8, but its fields fit into those of a float32 2**120 times smaller.
+        bits = ((halves << (24 - 8 * PLACE)) >> 4) & ~0x780FFFFF
     else:
-        halves = _signed(row + TERMS, block, 16).to(tl.int16)
-        terms = halves.to(tl.float16, bitcast=True).to(tl.float32)
-    if FACTORS:
-        terms *= _signed(row + FACTORS, group, 8).to(tl.float32)
-    return terms[:, :, None]
+        # Left where it lies, a code is a subnormal number, so a mask does all the converting.
+        BITS: tl.constexpr = 16 // FORMAT.places
+        bits = halves & ((2**BITS - 1) << (BITS * PLACE))
+    return bits.to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def unpacked(row, start, FORMAT: tl.constexpr, ROWS: tl.constexpr):
-    """From a column of pointers to rows, the next `FORMAT.depth` weights of each.
+def _codes(row, step, FORMAT: tl.constexpr, ROWS: tl.constexpr):
+    """[row, group, column]"""
+    if FORMAT.high_bits:
+        high = _code_bytes(row + FORMAT.high_codes, step, FORMAT.high_bits)
+        words = _code_bytes(row, step, FORMAT.low_bits) | (high << FORMAT.low_bits)
+    else:
+        words = _words(row, step * (_WORDS * FORMAT.low_bits), _WORDS * FORMAT.low_bits)
+    halves = _interleaved(words, upper_half(words))
+    even, odd = _code(halves, 0, FORMAT), _code(halves, 1, FORMAT)
+    if FORMAT.places == 4:
+        even = _interleaved(even, _code(halves, 2, FORMAT))
+        odd = _interleaved(odd, _code(halves, 3, FORMAT))
+    PAIRS: tl.constexpr = FORMAT.depth // (2 * _LANES * FORMAT.places)
+    by_lane = tl.reshape(tl.join(even, odd), [ROWS, _LANES, PAIRS, 2, FORMAT.places])
+    in_order = tl.permute(by_lane, 0, 4, 2, 1, 3)
+    return tl.reshape(in_order, [ROWS, FORMAT.depth // FORMAT.group, FORMAT.group])
 
-    Floats keep their type. Quantised weights come as float32, with their exact values.
+
+@triton.jit
+def _code_units(FORMAT: tl.constexpr, ROWS: tl.constexpr):
+    """[row, group]: what makes each group's subnormal codes count in units of `_SMALL`."""
+    units = tl.full([ROWS, 1], _SMALL * 2.0**149, tl.float32)
+    units = _interleaved(units, units * 2.0**-8)
+    if FORMAT.places == 4:
+        units = _interleaved(units, units * 2.0**-4)
+    GROUPS: tl.constexpr = FORMAT.depth // FORMAT.group
+    spread = tl.broadcast_to(units[:, :, None], [ROWS, FORMAT.places, GROUPS // FORMAT.places])
+    return tl.reshape(spread, [ROWS, GROUPS])
+
+
+@triton.jit
+def _low_half(words):
+    return words.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def _factors(words):
+    return ((_fields(words, 32, 8) << 24) >> 24).to(tl.float32)
+
+
+@triton.jit
+def _group_terms(row, step, FORMAT: tl.constexpr, ROWS: tl.constexpr):
+    """Each group's multiplier and addend, [row, group]. A tile decodes them once."""
+    if FORMAT.block < FORMAT.depth:
+        COUNT: tl.constexpr = FORMAT.depth // FORMAT.block // (1 if FORMAT.based else 2)
+        words = _words(row + FORMAT.scales, step * COUNT, COUNT)
+        if not FORMAT.based:
+            words = _fields(words, 32, 16)
+    else:
+        words = _words(row + FORMAT.scales, step // (FORMAT.block // FORMAT.depth), 1)
+    scales = _low_half(words)
+    bases = _low_half(words >> 16) * _SMALL if FORMAT.based else scales * (-FORMAT.zero * _SMALL)
+    if FORMAT.factors:
+        factors = _words(row + FORMAT.factors, step * 2, 2)
+        base_factors = factors
+        if FORMAT.based:
+            factors, base_factors = tl.split(tl.reshape(factors, [ROWS, 1, 2]))
+        scales, bases = scales * _factors(factors), bases * _factors(base_factors)
+    return scales * _code_units(FORMAT, ROWS), bases
+
+
+@triton.jit
+def restored(x, FORMAT: tl.constexpr):
+    """Undoes the power of two in what `unpacked` gives, or in a sum of products with it."""
+    if FORMAT.low_bits and not FORMAT.floating:
+        x *= 1 / _SMALL
+    return x
+
+
+@triton.jit
+def unpacked(row, step, FORMAT: tl.constexpr, ROWS: tl.constexpr):
+    """From a column of pointers to rows, the `step`th run of `FORMAT.depth` weights of each.
+
+    Floats keep their type. Quantised weights come as float32, and are exact once `restored`.
     """
     DEPTH: tl.constexpr = FORMAT.depth
-    if FORMAT.low_bits:
-        start = tl.multiple_of(start, DEPTH)
-        codes = _codes(row, start, FORMAT.low_bits, ROWS, DEPTH)
-        if FORMAT.high_bits:
-            high = _codes(row + FORMAT.high_codes, start, FORMAT.high_bits, ROWS, DEPTH)
-            codes |= high << FORMAT.low_bits
-        if FORMAT.floating:
-            # Ampere has no FP8, but its fields fit into those of a float16 256 times smaller.
-            halves = (((codes & 0x80) << 8) | ((codes & 0x7F) << 7)).to(tl.int16)
-            values = halves.to(tl.float16, bitcast=True).to(tl.float32) * 256
-        else:
-            # Into the mantissa of 2**23, which is several times faster than a conversion.
-            values = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + FORMAT.zero)
-        values = tl.reshape(values, [ROWS, DEPTH // FORMAT.group, FORMAT.group])
-        values *= _group_terms(row, start, FORMAT.scales, FORMAT.factors, FORMAT)
-        if FORMAT.bases:
-            values += _group_terms(row, start, FORMAT.bases, FORMAT.base_factors, FORMAT)
-        weights = tl.reshape(values, [ROWS, DEPTH])
+    if FORMAT.floating:
+        scales = _words(row + FORMAT.scales, step, 1).to(tl.float32, bitcast=True)
+        weights = tl.reshape(_codes(row, step, FORMAT, ROWS), [ROWS, DEPTH]) * 2.0**120 * scales
+    elif FORMAT.low_bits:
+        codes = _codes(row, step, FORMAT, ROWS)
+        scales, bases = _group_terms(row, step, FORMAT, ROWS)
+        scales = tl.broadcast_to(scales[:, :, None], codes.shape)
+        bases = tl.broadcast_to(bases[:, :, None], codes.shape)
+        # The product is exact, so this rounds as a product and a sum would.
+        weights = tl.reshape(tl.fma(codes, scales, bases), [ROWS, DEPTH])
     else:
-        column = start + tl.arange(0, DEPTH)[None, :]
+        column = step * DEPTH + tl.arange(0, DEPTH)[None, :]
         if FORMAT.inputs % DEPTH:
             weights = tl.load(row + column, column < FORMAT.inputs, 0.0)
         else:
@@ -83,9 +164,10 @@ def look_up(out, table, tokens, first, count, rows, FORMAT: tl.constexpr, ROWS: 
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64)
     entry = tl.load(tokens + row, row < rows, 0).to(tl.int64) - first
     known = (entry >= 0) & (entry < count)
-    start = tl.program_id(1) * FORMAT.depth
-    values = widen(unpacked(table + tl.where(known, entry, 0) * FORMAT.stride, start, FORMAT, ROWS))
-    column = start + tl.arange(0, FORMAT.depth)[None, :]
+    step = tl.program_id(1)
+    tile = unpacked(table + tl.where(known, entry, 0) * FORMAT.stride, step, FORMAT, ROWS)
+    values = restored(widen(tile), FORMAT)
+    column = step * FORMAT.depth + tl.arange(0, FORMAT.depth)[None, :]
     real = (row < rows) & (column < FORMAT.inputs)
     tl.store(out + row * FORMAT.inputs + column, tl.where(known, values, 0.0), real)
 
