@@ -23,12 +23,8 @@ def noise_key(seed: int, choice: int, prefix_hash: int) -> int:
 
 
 def item_hash(position: int, item: int) -> int:
-    return _mix(position_salt(position), item)
-
-
-def position_salt(position: int) -> int:
     # Not from zero, where seeds start: a seed and choice must not hash like a position and item.
-    return _mix(_MIXERS[0][1], position)
+    return _mix(_mix(_MIXERS[0][1], position), item)
 
 
 def items_hash(items: Sequence[int], start: int = 0) -> int:

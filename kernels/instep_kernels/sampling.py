@@ -18,9 +18,6 @@ class SampleRequest:
     """How to sample, or score, one row of logits."""
 
     noise_key: int = 0
-    pending: tuple[int, int] | None = None
-    """If the key still lacks a token that the step before is sampling: the index of that step's
-    request, and the token's position. The back end adds its `item_hash`."""
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0

@@ -11,7 +11,6 @@ from instep_kernels.gpu.backend import GpuBackend
 from instep_kernels.noise import item_hash, noise_key
 from instep_kernels.sampling import SampleRequest
 from instep_workers.check.kernels import SAMPLE_REQUESTS, check_sampling
-from tests.support.noise import with_pending_token
 
 
 @pytest.fixture
@@ -37,17 +36,6 @@ def test_the_noise_is_the_cpus(backend):
     logits, requests = torch.zeros(12, 2500), keyed(SampleRequest(temperature=1.0), 12)
     picked = tokens(backend.sample(logits, requests))
     assert picked == tokens(CpuBackend().sample(logits, requests)) and len(set(picked)) == 12
-
-
-def test_a_pending_token_extends_the_noise_key_on_the_device(backend):
-    logits, first = torch.zeros(6, 2500), keyed(SampleRequest(temperature=1.0), 6)
-    picked = backend.start_sampling(logits, first)
-    # Each awaits another draw of the step before, but for the first, which awaits none.
-    second = [replace(d, pending=(5 - at, 40 + at) if at else None) for at, d in enumerate(first)]
-    again = backend.start_sampling(logits, second)
-    whole = [with_pending_token(request, picked()) for request in second]
-    assert tokens(again()) == tokens(CpuBackend().sample(logits, whole))
-    assert tokens(again())[1:] != tokens(picked())[1:]
 
 
 def test_ties_go_to_the_lowest_id_and_a_tiny_temperature_is_greedy(backend):

@@ -16,7 +16,6 @@ from instep_kernels.sampling import SampledToken
 from instep_workers.engine.model_runner import Runner
 from instep_workers.kv_cache.pool import Pool
 from instep_workers.kv_cache.storage import Storage
-from tests.support.noise import with_pending_token
 
 LETTERS = "abcdefghijklmnopqrstuvwxyz"
 END_TOKEN = len(LETTERS)
@@ -86,6 +85,9 @@ class ToyModel(Runner):
         self._pages[destination] = list(self._pages[source])
 
     def run(self, plan, draws):
+        return self.start(plan)(draws)()
+
+    def start(self, plan):
         self.on_plan(plan)
         if any(POISON_TOKEN in span.items for span in plan):
             raise DeviceFaultError("The toy model met its poison.")
@@ -94,9 +96,15 @@ class ToyModel(Runner):
         if failing:
             self.short_of_memory = False
             raise DeviceFullError("The toy model ran out of memory.")
-        draws = [with_pending_token(draw, self._last_picks) for draw in draws]
-        self._last_picks = [_pick(row, draw) for row, draw in zip(logits, draws, strict=True)]
-        return self._last_picks
+
+        def sample(draws):
+            if not draws:
+                return list
+            picks = [_pick(row, draw) for row, draw in zip(logits, draws, strict=True)]
+            self._last_picks = picks
+            return lambda: picks
+
+        return sample
 
     def _compute(self, span, weights):
         items = list(span.items)

@@ -3,16 +3,17 @@
 import random
 from collections import Counter, deque
 from dataclasses import replace
+from itertools import pairwise
 
+import numpy as np
 import pytest
 
 from instep_core.config import EngineConfig
-from instep_core.errors import DeviceFaultError, DeviceFullError
+from instep_core.errors import DeviceFaultError, DeviceFullError, InvalidRequestError
 from instep_kernels.cpu.backend import CpuBackend
 from instep_workers.loading.load import load_model
 from instep_workers.startup.build import build_engine
 from tests.support.engines import GREEDY, SAMPLED, Driver, fresh_engine, random_prompt
-from tests.support.noise import with_pending_token
 from tests.support.traffic import CONTEXT, outcome, run_traffic
 
 
@@ -42,7 +43,7 @@ class LateBackend(CpuBackend):
             def run():
                 tokens = batch.tokens.copy()
                 tokens[batch.fed_rows] = [max(picks[draw].token, 0) for draw in batch.fed_samples]
-                results.extend(program(replace(batch, tokens=tokens)))
+                results.extend(x.clone() for x in program(replace(batch, tokens=tokens)))
 
             self.queue.append(run)
             return [results]
@@ -50,14 +51,8 @@ class LateBackend(CpuBackend):
         return enqueue
 
     def start_sampling(self, logits, draws):
-        last, picks = self.latest_picks, []
-        self.latest_picks = picks
-
-        def sample():
-            whole = [with_pending_token(draw, last) for draw in draws]
-            picks.extend(CpuBackend.sample(self, logits[0], whole))
-
-        self.queue.append(sample)
+        self.latest_picks = picks = []
+        self.queue.append(lambda: picks.extend(CpuBackend.sample(self, logits[0], draws)))
 
         def wait():
             while not picks:
@@ -124,20 +119,46 @@ def test_every_decoding_step_is_planned_ahead_and_none_is_spare(llama):
     assert backend.seen == {"steps": 24, "ahead": 23, "fed": 23}
 
 
-def test_a_penalised_sequence_is_in_every_step(llama):
-    driver, backend = late_engine(llama)
-    driver.submit(random_prompt(9), GREEDY)
-    driver.submit(random_prompt(9, seed=1), SAMPLED)
-    driver.finish()
-    assert backend.seen["steps"] == 24
+class NoRepeats:
+    """A grammar that bars every token with the last one's remainder by three."""
+
+    def __init__(self, fails_at=None):
+        self.fails_at = fails_at
+
+    def allowed_after(self, answer):
+        if len(answer) == self.fails_at:
+            raise InvalidRequestError("too complex")
+        allowed = np.arange(4096) % 3 != (answer[-1] % 3 if answer else 0)
+        return np.packbits(allowed, bitorder="little").view(np.int32)
+
+
+@pytest.mark.parametrize("grammar", [None, NoRepeats()], ids=["penalties", "grammar"])
+def test_penalties_and_grammars_hold_up_no_step(llama, grammar):
+    (driver, backend), lone = late_engine(llama), fresh_engine(llama)
+    sampling = replace(SAMPLED, presence_penalty=1.5)
+    ours, theirs = (
+        d.generate(random_prompt(9), sampling, constraint=grammar) for d in (driver, lone)
+    )
+    assert ours.bits == theirs.bits
+    assert not grammar or all((a - b) % 3 for a, b in pairwise(ours.tokens))
+    assert backend.seen == {"steps": 24, "ahead": 23, "fed": 23}
+
+
+@pytest.mark.parametrize("stages", [None, 2])
+def test_a_grammar_that_fails_under_a_running_step_fails_alone(llama, stages):
+    driver, _ = late_engine(llama, stages=stages)
+    failing = driver.answers[driver.submit(random_prompt(9), GREEDY, NoRepeats(fails_at=5))]
+    other = driver.generate(random_prompt(7, seed=1))
+    assert isinstance(failing.error, InvalidRequestError) and len(failing.tokens) == 5
+    assert other.bits == fresh_engine(llama).generate(random_prompt(7, seed=1)).bits
 
 
 def test_stages_share_the_sequences(llama):
     driver, backend = late_engine(llama, stages=2)
-    sizes = Counter()
-    backend.before_step = lambda batch: sizes.update([len(batch.spans)])
+    sizes, in_flight = Counter(), driver.engine.in_flight
+    backend.before_step = lambda batch: sizes.update([(len(batch.spans), len(in_flight))])
     driver.generate_all([random_prompt(5, seed) for seed in range(6)])
-    assert sizes[3] >= 2 * 22 and backend.seen["ahead"] >= 2 * 22
+    assert sizes[3, 1] >= 2 * 22
 
 
 def test_running_out_of_memory_preempts_and_changes_no_answer(llama):

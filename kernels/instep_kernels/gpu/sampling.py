@@ -10,7 +10,6 @@ from instep_kernels.batch import Ints
 from instep_kernels.gpu import sampling_kernels
 from instep_kernels.gpu.device import Array, Gpu
 from instep_kernels.gpu.kernels.launch import launch
-from instep_kernels.noise import position_salt
 from instep_kernels.sampling import SampledToken, SampleRequest
 
 _BLOCK = 2048
@@ -19,10 +18,8 @@ _FLOAT32 = np.finfo(np.float32)
 _SCALES = float(_FLOAT32.tiny), float(_FLOAT32.max)
 
 
-def start_sampling(
-    gpu: Gpu, logits: Tensor, requests: Sequence[SampleRequest], last_sampled: Tensor
-) -> Tensor:
-    """The sampled tokens, still on the GPU. `last_sampled` are those of the step before."""
+def start_sampling(gpu: Gpu, logits: Tensor, requests: Sequence[SampleRequest]) -> Tensor:
+    """The sampled tokens, still on the GPU."""
     rows, vocab = logits.shape
     if rows != len(requests) or not 0 < vocab < 2**sampling_kernels.ID_BITS - _BLOCK:
         raise ValueError(
@@ -34,7 +31,6 @@ def start_sampling(
     ranks = 1 + max(int(integers[:, 3].max()), 0)
     sampled = torch.zeros(ranks, rows, 2, dtype=torch.int32, device=gpu.device)
     sent_integers, sent_floats = gpu.send([integers, floats])
-    _extend_noise_keys(gpu, sent_integers, requests, last_sampled)
     arguments = logits, _adjusted(gpu, logits, requests), sent_integers, sent_floats, sampled
     launch(
         sampling_kernels.sample_tokens, (rows,), *arguments, vocab, rows, warps=_WARPS, BLOCK=_BLOCK
@@ -62,22 +58,6 @@ def feed_sampled(gpu: Gpu, sampled: Tensor, tokens: Tensor, rows: Ints, samples:
         raise ValueError(f"A step awaits sample {samples.max()} of {sampled.shape[1]}.")
     arguments = tokens, sampled, *gpu.send([rows, samples]), len(rows)
     launch(sampling_kernels.feed_tokens, (-(-len(rows) // 256),), *arguments, BLOCK=256)
-
-
-def _extend_noise_keys(
-    gpu: Gpu, integers: Tensor, requests: Sequence[SampleRequest], sampled: Tensor
-) -> None:
-    pending = [
-        (row, request.pending[0], _signed(position_salt(request.pending[1])))
-        for row, request in enumerate(requests)
-        if request.pending
-    ]
-    if not pending:
-        return
-    if (last := max(index for _, index, _ in pending)) >= sampled.shape[1]:
-        raise ValueError(f"A sample request awaits sample {last} of {sampled.shape[1]}.")
-    arguments = integers, sampled, *gpu.send([np.array(pending, np.int64)]), len(pending)
-    launch(sampling_kernels.extend_noise_keys, (-(-len(pending) // 256),), *arguments, BLOCK=256)
 
 
 def _signed(bits: int) -> int:

@@ -201,19 +201,6 @@ def sample_tokens(logits, adjusted, integers, floats, sampled, vocab, rows, BLOC
 
 
 @kernel
-def extend_noise_keys(integers, sampled, pending, rows, BLOCK: tl.constexpr):
-    """Adds the hash of a token in the last step's `sampled` to the noise keys of `rows` requests.
-    Each row of `pending` has the request, the token's index and the salt of its position."""
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    real = at < rows
-    keys = integers + 4 * tl.load(pending + 3 * at, real, 0)
-    token = tl.load(sampled + 2 * tl.load(pending + 3 * at + 1, real, 0), real, 0)
-    salts = tl.load(pending + 3 * at + 2, real, 0).to(tl.uint64)
-    extended = tl.load(keys, real, 0).to(tl.uint64) + _mix(salts, tl.maximum(token, 0))
-    tl.store(keys, extended.to(tl.int64), real)
-
-
-@kernel
 def feed_tokens(tokens, sampled, fed_rows, fed_samples, rows, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     real = at < rows

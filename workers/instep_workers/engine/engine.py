@@ -184,7 +184,7 @@ class Engine:
         if len(self.in_flight) >= depth:
             return False
         if self.in_flight and self.runner.feeds_sampled:
-            return self.in_flight[-1].feed_next_step()
+            self.in_flight[-1].feed_next_step()
         return True
 
     def _schedule(self, depth: int) -> StepPlan:

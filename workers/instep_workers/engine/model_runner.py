@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, chain
 from typing import Protocol
 
@@ -13,6 +14,11 @@ from instep_kernels.sampling import SampledToken, SampleRequest
 from instep_workers.engine.image_encoder import ImageEncoder
 from instep_workers.engine.plan import StepPlan
 from instep_workers.kv_cache.items import is_token
+
+Wait = Callable[[], list[SampledToken]]
+"""Waits for a step's tokens."""
+StartSampling = Callable[[list[SampleRequest] | None], Wait]
+"""Starts to sample a step's outputs. None gives the step up."""
 
 
 class Runner(Protocol):
@@ -27,12 +33,12 @@ class Runner(Protocol):
     def run(self, plan: StepPlan, requests: list[SampleRequest]) -> list[SampledToken]:
         """Computes the spans, then samples once for each of their outputs, in order."""
 
-    def start(
-        self, plan: StepPlan, requests: list[SampleRequest]
-    ) -> Callable[[], list[SampledToken]]:
-        """Like `run`, but returns a function that waits. Each must be called, in order."""
-        samples = self.run(plan, requests)
-        return lambda: samples
+    def start(self, plan: StepPlan) -> StartSampling:
+        """`run` in three parts. Each part must be called for every step, in the steps' order.
+
+        With `feeds_sampled`, a step's sampling must be started before the next step is.
+        """
+        return lambda requests: list if requests is None else partial(self.run, plan, requests)
 
     def ops_run(self) -> int:
         """A count of the kernel ops run on all ranks. Safe from any thread."""
@@ -56,13 +62,11 @@ class ModelRunner(Runner):
         logits = self._program(build_batch(plan, self.encoder))[0]
         return self._backend.sample(logits, requests) if requests else []
 
-    def start(
-        self, plan: StepPlan, requests: list[SampleRequest]
-    ) -> Callable[[], list[SampledToken]]:
+    def start(self, plan: StepPlan) -> StartSampling:
         if not self._backend.overlaps:
-            return super().start(plan, requests)
+            return super().start(plan)
         logits = self._program(build_batch(plan, self.encoder))[0]
-        return self._backend.start_sampling(logits, requests) if requests else list
+        return lambda requests: self._backend.start_sampling(logits, requests) if requests else list
 
     def ops_run(self) -> int:
         return self._backend.ops_run()

@@ -20,14 +20,11 @@ def sample_request_at(sequence: Sequence, position: int) -> SampleRequest:
         return SampleRequest(given=job.prompt[position + 1], alternatives=options.logprobs or 0)
     repetition, penalised = options.repetition_penalty != 1, sequence.penalised
     answer = sequence.table.items[len(job.prompt) : position + 1] if penalised or constraint else []
-    key, pending, table = 0, None, sequence.table
+    key = 0
     if options.temperature:
-        key = noise_key(options.seed, job.choice, table.prefix_hash(min(position + 1, table.known)))
-        if table.pending is not None and position == table.known:
-            pending = table.pending, position
+        key = noise_key(options.seed, job.choice, sequence.table.prefix_hash(position + 1))
     return SampleRequest(
         noise_key=key,
-        pending=pending,
         **options.options(),
         logit_bias=options.logit_bias,
         prompt=job.prompt if repetition else (),

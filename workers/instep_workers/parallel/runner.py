@@ -1,7 +1,7 @@
 """Executes a step plan on all of a worker's ranks, from rank 0."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -12,7 +12,7 @@ from instep_kernels.cache_layers import CacheMemory
 from instep_kernels.ops import Backend, Forward, Program
 from instep_kernels.sampling import SampledToken, SampleRequest
 from instep_workers.engine.image_encoder import ImageEncoder
-from instep_workers.engine.model_runner import Runner, build_batch
+from instep_workers.engine.model_runner import Runner, StartSampling, build_batch
 from instep_workers.engine.plan import StepPlan
 from instep_workers.parallel.group import Leader
 from instep_workers.parallel.stage import CopyPage, RunStep, Stage
@@ -39,11 +39,9 @@ class GroupRunner(Runner):
         return len(self._commands)
 
     def run(self, plan: StepPlan, requests: list[SampleRequest]) -> list[SampledToken]:
-        return self.start(plan, requests)()
+        return self.start(plan)(requests)()
 
-    def start(
-        self, plan: StepPlan, requests: list[SampleRequest]
-    ) -> Callable[[], list[SampledToken]]:
+    def start(self, plan: StepPlan) -> StartSampling:
         leader, batch = self.leader, build_batch(plan, self.encoder)
         bare = replace(
             batch, image_rows=batch.image_rows[:0], image_embeddings=batch.image_embeddings[:0]
@@ -53,7 +51,7 @@ class GroupRunner(Runner):
             embeds = rank >= len(leader.hosts) - leader.shard.tp_size
             leader.send(rank, RunStep(batch if embeds else bare))
         self._commands.append(RunStep(batch))
-        return partial(self._finish, requests)
+        return lambda requests: partial(self._finish, requests or [])
 
     def copy_page(self, source: int, destination: int) -> None:
         command = CopyPage(source, destination)
