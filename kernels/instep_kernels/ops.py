@@ -116,6 +116,7 @@ class Ops(MixerOps, Protocol):
 Forward = Callable[[Ops], Sequence[Act]]
 Program = Callable[[Batch], Sequence[torch.Tensor]]
 """Runs one step. The results are valid until the next call."""
+Compile = Callable[[Forward, CacheMemory], Program]
 
 
 class Backend(Protocol):

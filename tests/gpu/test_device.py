@@ -1,10 +1,12 @@
 """A GPU's memory and its errors."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError, DeviceFaultError, DeviceFullError
@@ -13,7 +15,7 @@ from instep_kernels.gpu import program
 from instep_kernels.gpu.backend import GpuBackend
 from instep_kernels.gpu.device import CudaGpu, Gpu
 from instep_kernels.gpu.kernels.launch import redirected
-from instep_kernels.gpu.padding import GRAPH_ROWS, StepShape, graph_shape
+from instep_kernels.gpu.padding import GRAPH_ROWS, StepShape, common_shapes, graph_shape
 from instep_workers.check.driver import GREEDY
 from instep_workers.check.models.text import save_model
 from instep_workers.hardware import devices, host
@@ -174,7 +176,7 @@ def test_graphs_are_dropped_when_their_buffer_is_outgrown(monkeypatch, device):
     assert counts == [0, 1, 1, 2, 3]
 
 
-@pytest.mark.parametrize(("failures", "replays"), [(1, 5), (2, 3), (3, 0)])
+@pytest.mark.parametrize(("failures", "replays"), [(1, 6), (2, 5), (3, 0)])
 def test_a_capture_that_lacks_memory_is_tried_again_twice(monkeypatch, failures, replays):
     backend, errors, released = GpuBackend(torch.device("cpu")), [FULL] * failures, []
 
@@ -201,4 +203,60 @@ def test_a_failed_capture_costs_only_the_graphs(monkeypatch, device, caplog):
     for rows in (8, 7, 6):
         double(rows)
     assert (backend.gpu.replays, backend.gpu.failed_captures) == (0, 1)
-    assert "without CUDA graphs" in caplog.text
+    assert "capturing no more" in caplog.text
+
+
+def test_a_failed_capture_keeps_the_graphs_before_it(monkeypatch):
+    backend, errors = GpuBackend(torch.device("cpu")), []
+
+    def record(work):
+        if errors:
+            raise errors.pop()
+        return work
+
+    monkeypatch.setattr(backend.gpu, "recorder", lambda: record)
+    double = doubling(backend)
+    for rows in (8, 7, 2):
+        double(rows)
+    errors.append(RuntimeError("operation not permitted when stream is capturing"))
+    for rows in (2, 6):
+        double(rows)
+    assert (backend.gpu.replays, backend.gpu.failed_captures) == (2, 1)
+
+
+@pytest.mark.parametrize("error", [None, RuntimeError("operation not permitted"), FULL])
+@pytest.mark.parametrize(("version", "fatal"), [("2.11.0+cu128", True), ("2.13.0", False)])
+def test_an_invalidated_capture_ends_a_worker_on_old_torch(monkeypatch, version, fatal, error):
+    class Graph:
+        def capture_begin(self, **_):
+            return
+
+        def capture_end(self):
+            if error is not FULL:
+                raise torch.AcceleratorError("CUDA error: operation failed during capture")
+
+    def work():
+        if error:
+            raise error
+
+    monkeypatch.setattr(torch, "__version__", TorchVersion(version))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "H100")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    for name in ("graph_pool_handle", "Stream", "stream"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_: nullcontext())
+    # A lack of memory leaves the capture valid. The program goes on from a RuntimeError.
+    with pytest.raises(DeviceFaultError if fatal and error is not FULL else RuntimeError):
+        CudaGpu(torch.device("cuda", 0)).recorder()(work)
+
+
+@pytest.mark.parametrize(("rows", "outputs"), [(100, 100), (2048, 20), (5, 0)])
+def test_the_common_graphs_are_those_of_every_small_step_with_logits(rows, outputs):
+    wanted = {
+        graph_shape(StepShape(rows=r, spans=1, outputs=o, groups=1, longest_span=r, table_width=0))
+        for r in range(1, min(rows, GRAPH_ROWS[-1]) + 1)
+        for o in (range(1, min(r, outputs) + 1) if outputs else [0])
+    }
+    shapes = common_shapes(rows=rows, outputs=outputs, groups=1, longest_table=None)
+    assert len(shapes) == len(wanted) and set(shapes) == wanted
+    assert shapes[0].rows == max(shape.rows for shape in shapes)

@@ -50,6 +50,7 @@ def test_a_model_answers_as_on_the_cpu_whatever_the_padding(tmp_path, monkeypatc
     loaded = load_model(config, backend)
     # The warm-up alone would take the interpreter longer than this test.
     monkeypatch.setattr(memory_profile, "cache_room", lambda *_: 2**24)
+    monkeypatch.setattr(program, "common_shapes", lambda **_: [])
 
     answers = answer_together(Driver(build_engine(loaded, backend, config)[0]))
     for ours, theirs in zip(answers, answer_together(fresh_engine(model)), strict=True):

@@ -13,7 +13,7 @@ from instep_workers.check.models.pairs import PAIRS
 from instep_workers.check.models.text import random_prompt, save_model
 from tests.support.gpus import HostAccessError, blind_backend, no_kernels, start_on
 
-SHORT = replace(GREEDY, max_tokens=5)
+PENALISED = replace(SAMPLED, max_tokens=5)
 
 
 @pytest.fixture(autouse=True)
@@ -56,9 +56,9 @@ def test_a_step_has_one_copy_and_starts_before_the_last_is_awaited(tmp_path):
     backend = blind_backend()
     driver, _ = start_on(backend, save_model(tmp_path, "llama"))
     backend.gpu.events.clear()
-    answers = driver.generate_all([random_prompt(3), random_prompt(4, seed=1)], SHORT)
+    answers = driver.generate_all([random_prompt(3), random_prompt(4, seed=1)], PENALISED)
     assert [answer.tokens for answer in answers] == [[5] * 5] * 2
-    assert backend.gpu.events == ["step", "fetch", *["step", "fetch", "wait"] * 4, "wait"]
+    assert backend.gpu.events == ["step", "fetch", *["step", "wait", "fetch"] * 4, "wait"]
 
 
 SYNCHRONISING = {

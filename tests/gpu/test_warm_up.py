@@ -29,15 +29,33 @@ def variants(launches):
 
 
 @pytest.mark.parametrize("pair", ["eagle3-dense", "mtp-hybrid", "assistant-vision", "model-dense"])
-def test_a_drafter_needs_no_kernel_that_start_up_did_not_run(tmp_path, pair):
+def test_a_drafter_needs_no_kernel_or_graph_that_start_up_did_not_make(tmp_path, pair):
     target, draft = PAIRS[pair](tmp_path)
+    backend = blind_backend()
     with no_kernels() as starting:
-        driver, _ = start_on(blind_backend(), target, draft=str(draft), draft_tokens=2)
+        driver, _ = start_on(backend, target, draft=str(draft), draft_tokens=2)
+    captures, replays = backend.gpu.captures, backend.gpu.replays
     with no_kernels() as serving:
         answer = driver.generate(random_prompt(4), replace(GREEDY, max_tokens=5))
+    # Every step is a replay from the first on, and so is every round of drafts.
+    load = driver.engine.load()
+    assert backend.gpu.replays - replays >= load.steps_total + sum(load.proposed_drafts_total)
+    assert backend.gpu.captures == captures or pair == "assistant-vision"
     assert answer.accepted
     # An assistant's clusters look up their tokens with one small kernel of their own.
     assert {name for name, *_ in variants(serving) - variants(starting)} <= {"look_up"}
+
+
+def test_no_graph_is_captured_while_serving(tmp_path):
+    backend, model = blind_backend(), save_model(tmp_path, "llama", num_hidden_layers=1)
+    with no_kernels():
+        driver, _ = start_on(backend, model, step_tokens=24, max_running=20)
+        captures, replays = backend.gpu.captures, backend.gpu.replays
+        for seed in range(30):
+            driver.submit(random_prompt(1 + seed % 5, seed), replace(GREEDY, max_tokens=1 + seed))
+        driver.finish()
+    assert backend.gpu.captures == captures
+    assert backend.gpu.replays - replays == driver.engine.load().steps_total > 30
 
 
 @pytest.mark.parametrize("family", ["gemma4", "idefics3"])

@@ -24,6 +24,7 @@ GraphRecorder = Callable[[Work], Work]
 """Records the device's part of some work without running it. The result runs that part."""
 
 _OLDEST = (8, 0)
+_SURVIVES_INVALID_CAPTURE = (2, 13)
 # Triton compiles a kernel anew for an argument that is not aligned so.
 _ALIGNMENT = 16
 _DTYPES = {"i4": torch.int32, "i8": torch.int64, "f4": torch.float32, "f8": torch.float64}
@@ -45,8 +46,11 @@ class Gpu:
     device = torch.device("cpu")
     name = "Triton interpreter"
     capability: tuple[int, int] | None = None
+    captures = 0
     replays = 0
     failed_captures = 0
+    capturing = False
+    """Whether work is being recorded, and so does not run."""
 
     def send(self, arrays: Sequence[Array], memory: Tensor | None = None) -> list[Tensor]:
         """Starts one copy of all the arrays, to the start of `memory` if that is given."""
@@ -144,14 +148,16 @@ class CudaGpu(Gpu):
             # Not torch.cuda.graph(), which waits for the step in flight and empties the allocator.
             with _no_collection(), torch.cuda.stream(stream):
                 # Other threads, such as NCCL's watchdog, go on calling CUDA meanwhile.
-                graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+                with _fatal_on_old_torch():
+                    graph.capture_begin(pool=pool, capture_error_mode="thread_local")
                 try:
                     work()
                 except BaseException:
-                    with suppress(RuntimeError):
+                    with suppress(RuntimeError), _fatal_on_old_torch():
                         graph.capture_end()
                     raise
-                graph.capture_end()
+                with _fatal_on_old_torch():
+                    graph.capture_end()
             return graph.replay
 
         return record
@@ -185,6 +191,25 @@ class CudaGpu(Gpu):
     def _staging(self, size: int) -> Tensor:
         # Torch's allocator hands pinned memory out again only when the copies from it have ended.
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+
+
+@contextmanager
+def _fatal_on_old_torch() -> Iterator[None]:
+    """Surrounds a capture's beginning or end.
+
+    If CUDA fails there, as after any call that a capture forbids, torch before 2.13 leaves its
+    allocators capturing (pytorch#180395), and they abort the process when they next free memory.
+    """
+    try:
+        yield
+    except RuntimeError as error:
+        if torch.__version__ >= _SURVIVES_INVALID_CAPTURE:
+            raise
+        cause = str(error).partition("\n")[0]
+        raise DeviceFaultError(
+            f"A CUDA graph's capture was invalidated, and torch {torch.__version__} cannot go on "
+            f"from that: {cause}. Use torch 2.13 or later, which goes on without the graph."
+        ) from error
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Pads steps to a few shapes, so that a few graphs serve them all."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from instep_kernels.gpu.kernels.step import NO_SPAN
 GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _SOME_OUTPUTS = (0, 16, 64, 128, 256, 512)
 _NARROWEST_TABLE = 64
+_TABLE_GROWTH = 4
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -31,7 +32,7 @@ def own_shape(batch: Batch, *, tables: bool) -> StepShape:
     spans = len(batch.span_starts) - 1
     longest_table, width = int(np.diff(batch.page_starts).max(initial=0)), _NARROWEST_TABLE
     while width < longest_table:
-        width *= 4
+        width *= _TABLE_GROWTH
     return StepShape(
         rows=len(batch.tokens),
         spans=spans,
@@ -59,6 +60,37 @@ def graph_shape(own: StepShape) -> StepShape | None:
         longest_span=1 if own.longest_span == 1 and own.table_width else rows,
         table_width=own.table_width,
     )
+
+
+def common_shapes(
+    *, rows: int, outputs: int, groups: int, longest_table: int | None
+) -> list[StepShape]:
+    """The graphs for steps of up to so many rows and outputs, largest first.
+
+    Steps without outputs are left out, unless there are no others. Where kernels ask for a table's
+    width, only decoding steps get a graph for every width up to `longest_table`.
+    """
+    widths = [0] if longest_table is None else [_NARROWEST_TABLE]
+    while longest_table and widths[-1] < longest_table:
+        widths.append(widths[-1] * _TABLE_GROWTH)
+    shapes = []
+    for smaller in (0, *GRAPH_ROWS[:-1]):
+        if (count := smaller + 1) > rows:
+            break
+        own = StepShape(
+            rows=count, spans=count, outputs=count, groups=groups, longest_span=1, table_width=0
+        )
+        if count <= outputs or not outputs:
+            decoding = replace(own, outputs=min(count, outputs))
+            shapes += [graph_shape(replace(decoding, table_width=width)) for width in widths]
+        most = min(GRAPH_ROWS[bisect_left(GRAPH_ROWS, count)], rows)
+        mixed = replace(own, rows=most, longest_span=most, table_width=widths[0])
+        shapes += [
+            graph_shape(replace(mixed, outputs=fewer + 1))
+            for fewer in _SOME_OUTPUTS
+            if fewer < min(outputs, most - 1)
+        ]
+    return [shape for shape in reversed(dict.fromkeys(shapes)) if shape]
 
 
 def padded(batch: Batch, shape: StepShape) -> dict[str, Ints]:

@@ -11,7 +11,14 @@ from torch import Tensor
 from instep_kernels.batch import Batch, Ints
 from instep_kernels.gpu.device import Array, Gpu, GraphRecorder, Work, offsets_of
 from instep_kernels.gpu.kernels.step import NO_IMAGE, DeviceStep
-from instep_kernels.gpu.padding import GRAPH_ROWS, StepShape, graph_shape, own_shape, padded
+from instep_kernels.gpu.padding import (
+    GRAPH_ROWS,
+    StepShape,
+    common_shapes,
+    graph_shape,
+    own_shape,
+    padded,
+)
 
 _log = logging.getLogger(__name__)
 FIRST_BUFFER_BYTES = 4 << 20
@@ -26,16 +33,17 @@ Feed = Callable[[Tensor, Ints, Ints], None]
 @dataclass(slots=True)
 class _Graph:
     step: DeviceStep
-    lengths: list[int]
-    """Of its results."""
+    results: list[Tensor]
+    """Where a replay leaves them."""
     replay: Work | None = None
 
 
 class GpuProgram:
     """A compiled forward pass, with a CUDA graph for each padded shape.
 
-    A graph is captured when its shape comes a second time. The first run has then compiled its
-    kernels, and made every allocation and check that a capture cannot hold.
+    `capture_common` captures graphs ahead. Any other is captured when its shape comes a second
+    time. A first run has then compiled its kernels, and made every allocation and check that a
+    capture cannot hold.
     """
 
     def __init__(self, gpu: Gpu, launch: Launch, feed: Feed, *, tables: bool) -> None:
@@ -51,15 +59,45 @@ class GpuProgram:
 
     def __call__(self, batch: Batch) -> Sequence[Tensor]:
         with self._gpu.working():
-            own = own_shape(batch, tables=self._tables)
-            has_images = len(batch.image_rows) or len(batch.visible_ends)
-            shape = None if has_images else graph_shape(own)
+            own, shape = self._shapes(batch)
             if shape is None:
                 return self._launch(self._own_step(batch, own), own)
             results = self._run_padded(self._shared_step(batch, shape), shape)
             return [
                 rows[: own.rows if len(rows) == shape.rows else own.outputs] for rows in results
             ]
+
+    def padded_size(self, batch: Batch) -> tuple[int, int]:
+        """The rows and outputs that the kernels see."""
+        own, shape = self._shapes(batch)
+        return (shape or own).rows, (shape or own).outputs
+
+    def capture_common(self, example: Batch, *, rows: int, outputs: int, pages: int) -> None:
+        """Captures the usual steps of up to so many rows and outputs, and `pages` in a table.
+
+        `example` has one token, and runs padded to each shape, so its pages and slot are written.
+        """
+        shapes = common_shapes(
+            rows=rows,
+            outputs=outputs,
+            groups=self._shapes(example)[0].groups,
+            longest_table=pages if self._tables else None,
+        )
+        with self._gpu.working():
+            for shape in shapes:
+                if shape not in self._graphs:
+                    self._run_first(self._shared_step(example, shape), shape)
+            # A capture cannot take the memory that torch keeps from those runs.
+            self._gpu.release()
+            # Largest first, so that the smaller graphs fit in its memory.
+            for shape in shapes:
+                self._capture(shape)
+
+    def _shapes(self, batch: Batch) -> tuple[StepShape, StepShape | None]:
+        """The step's own, and that of its graph if it has one."""
+        own = own_shape(batch, tables=self._tables)
+        has_images = len(batch.image_rows) or len(batch.visible_ends)
+        return own, None if has_images else graph_shape(own)
 
     def _own_step(self, batch: Batch, shape: StepShape) -> DeviceStep:
         arrays: dict[str, Array] = dict(padded(batch, shape))
@@ -108,41 +146,49 @@ class GpuProgram:
         return [example.new_zeros(GRAPH_ROWS[-1], example.shape[1]) for example in examples]
 
     def _run_padded(self, step: DeviceStep, shape: StepShape) -> Sequence[Tensor]:
-        if not self._captures:
-            # Still padded, since the other ranks of a worker may be replaying their graphs.
-            return self._launch(step, shape)
-        graph = self._graphs.get(shape)
-        if graph is None:
-            results = self._launch(step, shape)
-            self._graphs[shape] = _Graph(step, [len(result) for result in results])
-            self._results = self._results or self._buffers_like(results)
-            return results
-        kept = [rows[:length] for rows, length in zip(self._results, graph.lengths, strict=True)]
-        graph.replay = graph.replay or self._capture(graph.step, shape, kept)
+        if (graph := self._graphs.get(shape)) is None:
+            return self._run_first(step, shape)
+        self._capture(shape)
         if graph.replay is None:
+            # Still padded, since the other ranks of a worker may be replaying their graphs.
             return self._launch(step, shape)
         graph.replay()
         self._gpu.replays += 1
-        return kept
+        return graph.results
 
-    def _capture(self, step: DeviceStep, shape: StepShape, kept: Sequence[Tensor]) -> Work | None:
-        launch = self._launch
+    def _run_first(self, step: DeviceStep, shape: StepShape) -> Sequence[Tensor]:
+        results = self._launch(step, shape)
+        self._results = self._results or self._buffers_like(results)
+        kept = [rows[: len(result)] for rows, result in zip(self._results, results, strict=True)]
+        self._graphs[shape] = _Graph(step, kept)
+        return results
+
+    def _capture(self, shape: StepShape) -> None:
+        """Does nothing if the shape is captured already, or captures have been given up."""
+        graph, gpu, launch = self._graphs[shape], self._gpu, self._launch
+        if graph.replay or not self._captures:
+            return
+        step, kept = graph.step, graph.results
 
         def work() -> None:
             for buffer, result in zip(kept, launch(step, shape), strict=True):
                 buffer.copy_(result)
 
-        self._recorder = self._recorder or self._gpu.recorder()
+        self._recorder = self._recorder or gpu.recorder()
+        gpu.capturing = True
         try:
-            return self._recorder(work)
+            graph.replay = self._recorder(work)
+            gpu.captures += 1
+            return
         except RuntimeError as error:
             # Nothing has run. If the GPU is at fault, the launch that follows will say so.
-            self._gpu.failed_captures += 1
-            self._graphs, self._recorder = {}, None
+            gpu.failed_captures += 1
+            self._recorder = None
             full = isinstance(error, torch.OutOfMemoryError)
-            self._captures = full and self._gpu.failed_captures < _MAX_FAILED_CAPTURES
-            course = "Starting again with" if self._captures else "Going on without"
-            _log.warning("%s CUDA graphs, since a capture failed: %s", course, str(error))
+            self._captures = full and gpu.failed_captures < _MAX_FAILED_CAPTURES
+            course = "trying again later" if self._captures else "capturing no more"
+            _log.warning("A CUDA graph's capture failed; %s: %s", course, str(error))
+        finally:
+            gpu.capturing = False
         # A capture cannot take the memory that torch keeps from earlier work, such as an image.
-        self._gpu.release()
-        return None
+        gpu.release()

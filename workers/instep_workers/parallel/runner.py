@@ -9,7 +9,7 @@ import torch
 
 from instep_kernels.batch import Batch
 from instep_kernels.cache_layers import CacheMemory
-from instep_kernels.ops import Backend, Forward, Program
+from instep_kernels.ops import Backend, Compile, Forward, Program
 from instep_kernels.sampling import SampledToken, SampleRequest
 from instep_workers.engine.image_encoder import ImageEncoder
 from instep_workers.engine.model_runner import Runner, StartSampling, build_batch
@@ -60,11 +60,11 @@ class GroupRunner(Runner):
         self._commands.append(command)
         self._make_copies()
 
-    def compile_head(self, forward: Forward, memory: CacheMemory) -> Program:
+    def compile_head(self, compile_own: Compile, forward: Forward, memory: CacheMemory) -> Program:
         """The last stage's other ranks compile the same programs, in the same order."""
         programs, leader = self._stage.head_programs, self.leader
         index = len(programs)
-        programs.append(self.backend.compile(forward, memory))
+        programs.append(compile_own(forward, memory))
         if leader.shard.tp_size == 1:
             return programs[index]
 

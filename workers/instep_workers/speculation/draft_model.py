@@ -175,7 +175,7 @@ class DraftModelSource(DraftSource):
         context = min(target.config.max_context or 0, self._model.max_context)
         size = size_cache(self._layout, config, context, target.free_bytes, target.dedicated)
         memory, storage = reserve_cache(self._backend, self._layout, size)
-        program = self._backend.compile(self._model.forward, memory)
+        program = target.compile_own(self._model.forward, memory)
         return ModelDrafter(
             program, self._sample, storage, size, config.largest_step, self._model.vocab_size
         )

@@ -1,7 +1,7 @@
 """The interfaces that every kind of drafter implements, and their sampler."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from collections.abc import Sequence as Several
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -12,7 +12,7 @@ import torch
 from instep_core.config import EngineConfig
 from instep_kernels.cache_layers import CacheLayer, CacheMemory
 from instep_kernels.handles import Act
-from instep_kernels.ops import Backend, Forward, Program
+from instep_kernels.ops import Backend, Compile
 from instep_kernels.sampling import SampleRequest
 from instep_workers.engine.sampling import sample_request_at
 from instep_workers.engine.sequence import Sequence
@@ -60,8 +60,10 @@ class TargetCache:
     """What is left for a cache of the drafter's own."""
     dedicated: bool
     """Whether that is a GPU's, and so for nothing else."""
-    compile: Callable[[Forward, CacheMemory], Program]
+    compile: Compile
     """For programs that use the target's weights or pages, which its last stage runs together."""
+    compile_own: Compile
+    """For a model with its own weights and cache, which this rank runs alone."""
 
 
 class DraftSource(Protocol):

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 from instep_core.config import EngineConfig
@@ -27,6 +28,7 @@ from instep_workers.parallel.group import ClosedError, Follower, Leader
 from instep_workers.parallel.rendezvous import LOOPBACK, Rendezvous
 from instep_workers.parallel.runner import GroupRunner
 from instep_workers.parallel.stage import CopyPage, RunStep
+from instep_workers.planning.preflight import check_before_download
 from instep_workers.sharding.ranks import ALONE, Ranks
 from instep_workers.speculation.drafter import DraftSource
 from instep_workers.speculation.sources import load_draft_source
@@ -110,7 +112,9 @@ def build_engine(
     if isinstance(ranks, Leader):
         runner = group = GroupRunner(backend, ranks, ready.stage, encoder)
         storage = replace(storage, copy_page=group.copy_page)
-        target_cache = replace(target_cache, compile=group.compile_head)
+        target_cache = replace(
+            target_cache, compile=partial(group.compile_head, target_cache.compile)
+        )
     else:
         runner = ModelRunner(backend, ready.stage.program, encoder)
     speculator = None
@@ -137,6 +141,7 @@ def _for_this_machine(config: EngineConfig) -> EngineConfig:
             f"{config.ranks} ranks need a GPU each, but this machine has {count}. "
             "Lower --tensor-parallel or --pipeline-parallel."
         )
+    check_before_download(config, config.ranks)
     check_workers_fit(find_model(config), replace(config, host_workers=1))
     return config
 
@@ -159,15 +164,15 @@ def _gpu_of(backend: Backend) -> Gpu:
 
 def _start(config: EngineConfig, backend: Backend, ranks: Ranks) -> tuple[Engine, WorkerInfo]:
     config = _for_device(config, backend)
+    check_before_download(config, ranks.on_host)
     loaded = load_model(config, backend, ranks)
     draft = load_draft_source(config, loaded, backend)
     engine, size = build_engine(loaded, backend, config, draft, ranks)
-    # Neither the drafter nor the number of stages can change an answer.
+    # Neither the drafter nor the layout of ranks can change an answer.
     settings = {
         "model": loaded.identity,
         "cache": kv_dtype_for(config),
         "devices": _devices(backend, loaded, ranks),
-        "tensor_parallel": config.tensor_parallel,
     }
     info = WorkerInfo(
         pid=os.getpid(),
@@ -201,6 +206,7 @@ def _device_identity(backend: Backend, loaded: LoadedModel) -> object:
 
 def _serve(config: EngineConfig, backend: Backend, follower: Follower) -> None:
     config = _for_device(config, backend)
+    check_before_download(config, follower.on_host)
     loaded = load_model(config, backend, follower)
     draft = load_draft_source(config, loaded, backend)
     ready = prepare(loaded, backend, config, draft, follower)
@@ -208,7 +214,7 @@ def _serve(config: EngineConfig, backend: Backend, follower: Follower) -> None:
     assert communicator is not None
 
     def compile_head(forward: Forward, memory: CacheMemory) -> Program:
-        stage.head_programs.append(backend.compile(forward, memory))
+        stage.head_programs.append(ready.target_cache.compile(forward, memory))
         return stage.head_programs[-1]
 
     if draft:

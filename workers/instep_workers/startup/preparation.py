@@ -1,16 +1,17 @@
 """Sizes and allocates one rank's KV cache, and compiles its shard of the model."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
 from instep_core.config import EngineConfig
 from instep_kernels.cache_layers import KvLayer
-from instep_kernels.ops import Backend
+from instep_kernels.ops import Backend, Compile
 from instep_workers.hardware import devices, host
 from instep_workers.kv_cache.layout import CacheLayout, kv_dtype_for, plan_layout, spread_layout
-from instep_workers.kv_cache.profile_run import ProfileRun
+from instep_workers.kv_cache.profile_run import ProfileRun, profiled_outputs
 from instep_workers.kv_cache.reserve import reserve_cache
 from instep_workers.kv_cache.sizing import CacheSize, common_size, size_cache
 from instep_workers.kv_cache.storage import Storage
@@ -19,9 +20,6 @@ from instep_workers.parallel.stage import Stage
 from instep_workers.sharding.ranks import Ranks
 from instep_workers.speculation.drafter import DraftSource, TargetCache
 
-# Few steps want more logits than this, and one that finds no room for them is tried again smaller.
-# A step on several ranks cannot be retried, so those are profiled with the most outputs.
-_USUAL_OUTPUTS = 512
 # How much padding may enlarge a page for the sake of an attention library.
 _MAX_PAGE_GROWTH = 1.1
 
@@ -53,7 +51,7 @@ def prepare(
         forward=forward,
         layout=layout,
         rows=config.largest_step,
-        outputs=_USUAL_OUTPUTS if config.ranks == 1 else config.largest_step,
+        outputs=profiled_outputs(config),
         input_widths=[input_width] if input_width else [],
     )
     profile_runs = [own, *(draft.profile_runs(layout, config) if draft else ())]
@@ -77,8 +75,9 @@ def prepare(
     )
 
     memory, storage = reserve_cache(backend, layout, size)
+    compile_program = _compiler(backend, profile_runs, size.max_context)
     stage = Stage(
-        program=backend.compile(forward, memory),
+        program=compile_program(forward, memory),
         input_width=input_width,
         last=ranks.shard.last,
         copy_page=storage.copy_page,
@@ -88,9 +87,19 @@ def prepare(
         config=replace(config, cache_tokens=size.tokens, max_context=size.max_context),
         free_bytes=free_bytes - own_bytes,
         dedicated=room is not None,
-        compile=backend.compile,
+        compile=compile_program,
+        compile_own=compile_program,
     )
     return PreparedRank(stage, replace(storage, slot_bytes=max(slot_bytes)), size, target_cache)
+
+
+def _compiler(backend: Backend, profile_runs: Sequence[ProfileRun], max_context: int) -> Compile:
+    if not devices.on_gpu(backend):
+        return backend.compile
+    # Imported late, since it needs Triton.
+    from instep_workers.startup import graphs
+
+    return partial(graphs.compile_with_graphs, backend, profile_runs, max_context)
 
 
 def _plan_layout(
