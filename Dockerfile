@@ -24,9 +24,10 @@ ENV EXTRAS=otel
 
 # torch's packages bring CUDA's libraries, and the container runtime brings the driver.
 FROM ${BASE} AS cuda
-# Triton compiles its launchers as it runs.
+# Triton compiles its launchers as it runs. Without libibverbs and its drivers, NCCL would not see
+# InfiniBand or RoCE cards, and would join machines over TCP.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends gcc libc6-dev \
+    && apt-get install -y --no-install-recommends gcc libc6-dev libibverbs1 ibverbs-providers \
     && rm -rf /var/lib/apt/lists/*
 COPY constraints.txt /opt/instep/
 RUN pip install --no-cache-dir -c /opt/instep/constraints.txt torch

@@ -15,7 +15,7 @@ from instep_cluster.config import ClusterConfig
 from instep_cluster.process.failures import StallError, explain
 from instep_cluster.process.machine import OomWatch, full_disks
 from instep_cluster.process.threads import first_of, in_background, off_loop
-from instep_cluster.supervision.placement import Placement, rank_bundle
+from instep_cluster.supervision.placement import Placement, rank_resources
 from instep_core.config import EngineConfig
 from instep_core.errors import InstepError
 from instep_core.messages import Load, WorkerInfo
@@ -34,7 +34,7 @@ class Replica:
 
     def __init__(self, id: str, config: ClusterConfig, home: str) -> None:
         self.id = id
-        self.placement = Placement(rank_bundle(config, home), config.engine.ranks)
+        self.placement = Placement(rank_resources(config, home), config.engine)
         self.info: WorkerInfo | None = None
         self.load: Load | None = None
         self._config = config
@@ -73,13 +73,16 @@ class Replica:
         await self.placement.release()
 
     def spawn_rank(self, rank: int) -> ActorHandle[Any]:
-        config, bundle = self._config, dict(self.placement.bundle)
+        config, placement = self._config, self.placement
+        needs = dict(placement.rank_resources)
         actor: Any = ray.remote(WorkerActor).options(
             name=None if rank else WORKER_PREFIX + self.id,
-            num_cpus=bundle.pop("CPU", 0),
-            num_gpus=bundle.pop("GPU", 0),
-            resources=bundle,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(self.placement.group, rank),
+            num_cpus=needs.pop("CPU", 0),
+            num_gpus=needs.pop("GPU", 0),
+            resources=needs,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(
+                placement.group, placement.bundles[rank]
+            ),
         )
         return actor.remote(  # type: ignore[no-any-return]
             self._name(rank), config.log_format, config.router.stall_timeout, config.drain_timeout
