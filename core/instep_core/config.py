@@ -128,7 +128,10 @@ class EngineConfig:
         "On a GPU, `fast` gives up [the same bits](exactness.md) for speed.",
     )
     attention: Attention = setting(
-        WORKER, OneOf(Attention), "auto", "The attention kernels on a GPU."
+        WORKER,
+        OneOf(Attention),
+        "auto",
+        "The attention kernels on a GPU. `flash-attn` and `xformers` need `--numerics fast`.",
     )
     tensor_parallel: int = setting(
         WORKER,
@@ -159,7 +162,8 @@ class EngineConfig:
         Integer(1, MAX_STEP_TOKENS),
         DEFAULT_MAX_RUNNING,
         "The most sequences in a worker's batch; the rest wait. Fewer run if `--step-tokens`, "
-        "the KV cache or the memory for recurrent state is short. No answer depends on it.",
+        "the KV cache or the memory for recurrent state is short. A small value also bounds the "
+        "KV cache, to twice this many contexts. No answer depends on it.",
         aliases=("max_num_seqs",),
     )
 

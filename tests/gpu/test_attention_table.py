@@ -26,7 +26,7 @@ def with_any_triton(monkeypatch):
     monkeypatch.setattr(xformers, "FIRST_TRITON_WITHOUT_BLOCK_POINTERS", (99, 0))
 
 
-def table_for(gpu=H100, forced="auto", numerics="exact"):
+def table_for(gpu=H100, forced="auto", numerics="fast"):
     return AttentionTable(gpu, lambda *_: None, forced, numerics)
 
 
@@ -39,9 +39,12 @@ def choices(table, spec):
 @pytest.mark.parametrize(
     ("settings", "spec", "expected"),
     [
-        ({}, PLAIN, (FLASH, FLASH)),
-        ({}, replace(PLAIN, window=4096), (FLASH, FLASH)),
-        ({}, replace(PLAIN, head_size=512), (OURS, OURS)),
+        ({"numerics": "exact"}, PLAIN, (OURS, OURS)),
+        ({"numerics": "exact"}, ANY_ENCODER, (WHOLE, WHOLE)),
+        ({}, PLAIN, (FLASH, SPLIT)),
+        ({}, replace(PLAIN, window=4096), (FLASH, OURS)),
+        ({}, replace(PLAIN, even_strides=False), (FLASH, OURS)),
+        ({}, replace(PLAIN, head_size=512), (OURS, SPLIT)),
         ({}, replace(PLAIN, window=512, bidirectional=True), (OURS, OURS)),
         ({}, replace(PLAIN, window=16), (OURS, OURS)),
         ({}, replace(PLAIN, first_key=1), (OURS, OURS)),
@@ -49,15 +52,11 @@ def choices(table, spec):
         ({}, replace(PLAIN, dtype=torch.float32), (OURS, OURS)),
         ({}, ANY_ENCODER, (WHOLE, WHOLE)),
         ({}, replace(ANY_ENCODER, head_size=18), (OURS, OURS)),
-        ({"gpu": A100}, PLAIN, (OURS, OURS)),
+        ({"gpu": A100}, PLAIN, (OURS, SPLIT)),
         ({"gpu": B200}, ANY_ENCODER, (OURS, OURS)),
-        ({"numerics": "fast"}, PLAIN, (FLASH, SPLIT)),
-        ({"numerics": "fast"}, replace(PLAIN, window=4096), (FLASH, FLASH)),
-        ({"numerics": "fast"}, replace(PLAIN, even_strides=False), (FLASH, FLASH)),
-        ({"numerics": "fast", "gpu": A100}, PLAIN, (OURS, SPLIT)),
-        ({"numerics": "fast", "forced": "flash-attn"}, PLAIN, (FLASH, FLASH)),
-        ({"numerics": "fast", "forced": "xformers"}, PLAIN, (OURS, SPLIT)),
-        ({"numerics": "fast", "forced": "triton"}, PLAIN, (OURS, OURS)),
+        ({"forced": "flash-attn"}, PLAIN, (FLASH, FLASH)),
+        ({"forced": "xformers"}, PLAIN, (OURS, SPLIT)),
+        ({"forced": "triton"}, PLAIN, (OURS, OURS)),
         ({"forced": "triton"}, ANY_ENCODER, (OURS, OURS)),
     ],
 )
@@ -65,12 +64,16 @@ def test_the_choice(settings, spec, expected):
     assert choices(table_for(**settings), spec) == expected
 
 
+def test_exact_numerics_need_no_graph_for_each_width_of_page_table():
+    assert table_for().reads_tables and not table_for(numerics="exact").reads_tables
+
+
 def test_the_log_says_once_what_was_chosen_and_why(caplog):
     caplog.set_level(logging.INFO)
     table = table_for()
     for spec in (PLAIN, PLAIN, replace(PLAIN, head_size=512)):
         choices(table, spec)
-    chosen, passed_over = caplog.messages
+    chosen, passed_over = (message for message in caplog.messages if "(paged)" in message)
     assert "32/8 heads of 128 (paged): flash-attn 4." in chosen and "start-up check" in chosen
     assert passed_over.endswith(
         "triton, and not flash-attn, since its heads are multiples of 8, up to 256"
@@ -83,7 +86,7 @@ def test_without_the_packages_triton_serves_unless_one_is_forced(monkeypatch):
 
     with_packages = table_for().settle([], images=True)
     monkeypatch.setattr(library.metadata, "version", missing)
-    table = table_for(numerics="fast")
+    table = table_for()
     assert choices(table, PLAIN) == choices(table, ANY_ENCODER) == (OURS, OURS)
     assert table_for().settle([], images=True) != with_packages
     with pytest.raises(ConfigError, match="cannot serve any model: flash-attn-4 is not installed"):
@@ -93,7 +96,8 @@ def test_without_the_packages_triton_serves_unless_one_is_forced(monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"forced": "xformers"}, "Add --numerics fast"),
+        ({"forced": "xformers", "numerics": "exact"}, "xformers needs --numerics fast"),
+        ({"forced": "flash-attn", "numerics": "exact"}, "flash-attn needs --numerics fast"),
         ({"forced": "flash-attn", "gpu": A100}, r"reads no pages at compute capability 8\.0"),
     ],
 )
@@ -103,7 +107,7 @@ def test_a_forced_package_that_can_serve_nothing(settings, message):
 
 
 def test_a_forced_package_that_cannot_serve_the_model_stops_start_up(tmp_path):
-    backend = blind_backend()
+    backend = blind_backend(numerics="fast")
     backend.attention = table_for(forced="flash-attn")
     with no_kernels(), pytest.raises(ConfigError) as refusal:
         start_on(backend, save_model(tmp_path, "llama"))
@@ -117,7 +121,7 @@ def test_in_a_model_each_step_reaches_its_package_and_never_waits(tmp_path, monk
     """Two layers of 12 KiB get a page of 28, until it is fitted to xformers."""
     model = save_model(tmp_path, "llama", head_dim=64, num_key_value_heads=3)
     backend, calls = blind_backend(numerics="fast"), []
-    backend.attention = table = table_for(numerics="fast")
+    backend.attention = table = table_for()
 
     def flash(queries, *_, **__):
         calls.append("flash-attn")

@@ -138,10 +138,10 @@ def as_documented(interface, *given, **named):
 
 
 def backend_with(function, forced="auto", check=None):
-    backend = GpuBackend(torch.device("cpu"))
-    table = {**TABLE, "paged": replace(TABLE["paged"], open=lambda _: flash_calling(function))}
+    backend = GpuBackend(torch.device("cpu"), numerics="fast")
+    table = {"paged": replace(TABLE["paged"], open=lambda _: flash_calling(function))}
     check = check or partial(check_library, backend.gpu)
-    backend.attention = AttentionTable((9, 0), check, forced, "exact", table)
+    backend.attention = AttentionTable((9, 0), check, forced, "fast", table)
     return backend
 
 
@@ -159,7 +159,7 @@ def test_a_step_through_it_agrees_with_the_reference_in_any_batch(interface, cas
         calls.append(named)
         return as_documented(interface, *given, **named)
 
-    backend = backend_with(counted, check=lambda *_: None)
+    backend = backend_with(counted, "flash-attn", check=lambda *_: None)
     assert compare(CASES[case], backend).passed
     assert len(calls) == 5
 

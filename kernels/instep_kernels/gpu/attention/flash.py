@@ -1,4 +1,4 @@
-"""Paged attention by flash-attn 4, with one kernel for every query length.
+"""Paged attention by flash-attn 4, for `--numerics fast`.
 
 Version 2 needs pages of 256 tokens, where ours have 16, and version 3 is not published.
 """

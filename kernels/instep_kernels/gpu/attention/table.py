@@ -29,16 +29,16 @@ class LibraryEntry:
     open: Callable[[tuple[int, int]], AttentionLibrary]
     allowed_by: tuple[Attention, ...]
     """The values of `--attention` that leave it in use."""
-    otherwise: str = "triton"
-    exact: bool = True
+    exact: bool = False
+    """Whether it serves exact numerics too. No paged one does: none folds runs of keys as we do."""
 
 
 TABLE: Mapping[Role, LibraryEntry] = {
     "paged": LibraryEntry("flash-attn", FlashAttention, ("auto", "flash-attn")),
-    "decoding": LibraryEntry(
-        "xformers", XformersDecoding, ("auto", "xformers"), "the paged kernel", exact=False
+    "decoding": LibraryEntry("xformers", XformersDecoding, ("auto", "xformers")),
+    "encoder": LibraryEntry(
+        "xformers", XformersEncoder, ("auto", "xformers", "flash-attn"), exact=True
     ),
-    "encoder": LibraryEntry("xformers", XformersEncoder, ("auto", "xformers", "flash-attn")),
 }
 # An encoder's own shape is met with the first image, long after the fingerprint is made.
 ANY_ENCODER = AttentionSpec(
@@ -60,10 +60,11 @@ class AttentionTable:
         numerics: Numerics,
         table: Mapping[Role, LibraryEntry] = TABLE,
     ) -> None:
-        if forced == "xformers" and numerics == "exact":
+        if forced in ("flash-attn", "xformers") and numerics == "exact":
             raise ConfigError(
-                "--attention xformers cannot serve exact numerics, since its paged kernel takes "
-                "only decoding steps. Add --numerics fast, or leave --attention out."
+                f"--attention {forced} needs --numerics fast: it adds up keys in its own order, "
+                "so it cannot give the bits of exact numerics. Add --numerics fast, or leave "
+                "--attention out."
             )
         self._check, self._forced = check, forced
         self._entries = {r: e for r, e in table.items() if e.exact or numerics == "fast"}
@@ -103,9 +104,9 @@ class AttentionTable:
         self._specs.setdefault(layer, spec)
         # Both are settled in the first step, which no graph is capturing.
         able = [role for role in self._paged_roles if not self._objection(role, spec)]
-        if decoding and "decoding" in able:
-            return self.libraries["decoding"]
-        return self.libraries["paged"] if "paged" in able else None
+        # flash-attn does not split a decoding step's keys, and our own kernel does.
+        role: Role = "decoding" if decoding and self._forced != "flash-attn" else "paged"
+        return self.libraries[role] if role in able else None
 
     def settle(self, layers: Collection[CacheLayer], *, images: bool) -> object:
         """What decides the choices, for the fingerprint, once a step has reached these layers."""
@@ -151,6 +152,6 @@ class AttentionTable:
         if library and not objection:
             choice = f"{entry.package} {library.version}, which passed its start-up check"
         else:
-            choice = f"{entry.otherwise}, and not {entry.package}, since {objection}"
+            choice = f"triton, and not {entry.package}, since {objection}"
         _log.log(level, "Attention for %s: %s", subject, choice)
         return objection

@@ -12,9 +12,7 @@ from instep_kernels.handles import Act
 
 
 class FastTritonOps(TritonOps):
-    """cuBLAS multiplies by float weights, and small steps share out attention's keys."""
-
-    splits_attention = True
+    """cuBLAS multiplies by float weights."""
 
     def project(self, x: Act, *weights: PackedWeight) -> Sequence[Act]:
         if any(weight.format.low_bits for weight in weights):
