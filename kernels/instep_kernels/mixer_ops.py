@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from instep_kernels.cache_layers import StateLayer
+from instep_kernels.collectives import AllGather
 from instep_kernels.handles import Act, Activation, Matrix, Vector
 
 
@@ -86,7 +87,7 @@ class ExpertWeights:
     activation: Activation
     gate: Sequence[Matrix] = ()
     up: Sequence[Matrix]
-    """With twice as many outputs as `down` has inputs, the first half is the gate."""
+    """With twice as many outputs as it gives activations, the first half is the gate."""
     down: Sequence[Matrix]
 
 
@@ -113,5 +114,11 @@ class MixerOps(Protocol):
     def route(self, logits: Act, routing: Routing) -> Act:
         """The ids of each row's experts, best first, then their weights."""
 
-    def experts(self, x: Act, routes: Act, weights: ExpertWeights) -> Act:
-        """The weighted sum of each row's experts."""
+    def experts(
+        self, x: Act, routes: Act, weights: ExpertWeights, gather: AllGather | None = None
+    ) -> Act:
+        """The weighted sum of each row's experts.
+
+        With `gather`, this rank has only some outputs of each `gate` and `up`, and their
+        activations are gathered before `down`.
+        """

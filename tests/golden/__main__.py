@@ -6,19 +6,15 @@ from pathlib import Path
 
 from tests.golden.models import CASES, bits
 from tests.golden.test_bits import RECORD, named_engine_id
-from tests.support.ranks import Groups
 
 
 def main():
     record = json.loads(RECORD.read_text()) if RECORD.exists() else {}
-    groups = Groups()
     with tempfile.TemporaryDirectory() as root:
         for index, case in enumerate(CASES):
             if case not in record:
-                record[case] = bits(case, Path(root, str(index)), groups)
+                record[case] = bits(case, Path(root, str(index)))
         record.setdefault("engine id", named_engine_id(Path(root, "named")))
-    groups.close_engines()
-    groups.close()
     RECORD.write_text(json.dumps(record, indent=2, sort_keys=True) + "\n")
 
 

@@ -162,13 +162,12 @@ CASES = {
     "llama/q8_0": partial(_text, "llama", shape=WIDE, quantize="q8_0"),
     "llama/fp8": _fp8,
     **{f"llama/gguf-{kind}": partial(_gguf, kind) for kind in BLOCK_KINDS},
-    "llama/2-ranks": partial(_text, "llama", tensor_parallel=2),
 }
 
 
-def bits(case, folder, groups):
+def bits(case, folder, engine=fresh_engine):
     """A digest of the case's tokens and log-probabilities."""
-    return CASES[case](folder, groups.engine if case.endswith("ranks") else fresh_engine)
+    return CASES[case](folder, engine)
 
 
 def save_named_llama(folder):

@@ -1,6 +1,8 @@
 """Golden bits: an engine id survives an upgrade only because these tests say that the bits do."""
 
 import json
+from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -34,8 +36,18 @@ def groups():
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_bits_are_those_of_this_numerics_version(case, tmp_path, groups):
-    assert bits(case, tmp_path, groups) == json.loads(RECORD.read_text())[case], ADVICE
+def test_the_bits_are_those_of_this_numerics_version(case, tmp_path):
+    assert bits(case, tmp_path) == json.loads(RECORD.read_text())[case], ADVICE
+
+
+_FORMATS = [case for case in CASES if case.split("/")[0] == "llama" and "rope" not in case]
+
+
+@pytest.mark.parametrize(("case", "ranks"), list(zip(_FORMATS, cycle((2, 3, 4)))))
+def test_ranks_give_the_same_bits_in_every_weight_format(case, ranks, tmp_path, groups):
+    found = bits(case, tmp_path, partial(groups.engine, tensor_parallel=ranks))
+    assert groups.close_engines() == []
+    assert found == json.loads(RECORD.read_text())[case]
 
 
 def test_the_engine_id_names_the_arithmetic_and_nothing_else(tmp_path, monkeypatch):

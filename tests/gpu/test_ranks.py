@@ -1,4 +1,4 @@
-"""Two ranks of Triton kernels under the interpreter, with gloo where GPUs would use NCCL."""
+"""Ranks of Triton kernels under the interpreter, with gloo where GPUs would use NCCL."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -10,21 +10,39 @@ import torch
 from instep_kernels.gpu.backend import GpuBackend
 from instep_workers.check.driver import GREEDY
 from instep_workers.check.models.text import random_prompt, save_model
-from tests.support.engines import fresh_engine
 from tests.support.ranks import PIPELINE, TENSOR, Groups
 
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="NCCL needs a GPU for each rank")
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="NCCL needs a GPU for each rank")
-def test_stages_and_slices_answer_as_one_cpu_rank(tmp_path):
-    prompt, sampling = random_prompt(3), replace(GREEDY, max_tokens=3)
-    small = {"cache_tokens": 32, "max_context": 16, "step_tokens": 3, "max_running": 1}
-    backend = partial(GpuBackend, torch.device("cpu"))
+_SMALL = {"cache_tokens": 32, "max_context": 16, "step_tokens": 2, "max_running": 1}
+# Each rank's heads and MLP columns are whole tiles, which a matmul reads where the gather put them.
+_EVEN = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2}
+_HYBRID = {"hybrid_override_pattern": "ME", "n_routed_experts": 2, "num_experts_per_tok": 2}
+
+
+@pytest.fixture(scope="module")
+def groups():
     with closing(Groups()) as groups:
-        for layers, layout in ((1, TENSOR), (2, PIPELINE)):
-            model = save_model(tmp_path / str(layers), "llama", num_hidden_layers=layers)
-            driver = groups.engine(model, backend=backend, **small, **layout)
-            ours, theirs = (d.generate(prompt, sampling) for d in (driver, fresh_engine(model)))
-            assert groups.close_engines() == []
-            assert (ours.error, ours.tokens) == (None, theirs.tokens)
-            found, wanted = ([score.logprob for score in a.scores] for a in (ours, theirs))
-            assert found == pytest.approx(wanted, abs=0.01)
+        yield groups
+
+
+@pytest.mark.parametrize(
+    ("family", "shape", "settings", "layouts"),
+    [
+        ("llama", {**_EVEN, "num_hidden_layers": 2}, {"dtype": "bfloat16"}, [TENSOR, PIPELINE]),
+        ("nemotron_h", {**_HYBRID, "moe_intermediate_size": 41}, {"quantize": "q8_0"}, [TENSOR]),
+    ],
+    ids=["dense", "hybrid-experts"],
+)
+def test_two_ranks_give_the_bits_of_one(groups, tmp_path, family, shape, settings, layouts):
+    model, backend = save_model(tmp_path, family, **shape), partial(GpuBackend, torch.device("cpu"))
+
+    def outcome(layout):
+        driver = groups.engine(model, backend=backend, **_SMALL, **settings, **layout)
+        bits = driver.generate(random_prompt(2), replace(GREEDY, max_tokens=2)).bits
+        assert groups.close_engines() == []
+        return bits, groups.info.engine_id
+
+    expected = outcome({})
+    for layout in layouts:
+        assert outcome(layout) == expected

@@ -1,6 +1,9 @@
 """Records recurrent layers and experts."""
 
+from dataclasses import replace
+
 from instep_kernels.cache_layers import CacheMemory, StateLayer
+from instep_kernels.collectives import AllGather
 from instep_kernels.cpu import _native
 from instep_kernels.cpu._native import Tensor
 from instep_kernels.mixer_ops import (
@@ -8,12 +11,12 @@ from instep_kernels.mixer_ops import (
     ExpertWeights,
     GatedDelta,
     Mamba2,
-    MixerOps,
     Routing,
 )
+from instep_kernels.ops import Ops
 
 
-class MixerRecorder(MixerOps):
+class MixerRecorder(Ops):
     _program: _native.Program
     _cache: CacheMemory | None
 
@@ -60,9 +63,15 @@ class MixerRecorder(MixerOps):
             expert_scales=routing.expert_scales,
         )
 
-    def experts(self, x: Tensor, routes: Tensor, weights: ExpertWeights) -> Tensor:
-        activation = _native.Activation[weights.activation]
-        return self._program.experts(x, routes, weights.gate, weights.up, weights.down, activation)
+    def experts(
+        self, x: Tensor, routes: Tensor, weights: ExpertWeights, gather: AllGather | None = None
+    ) -> Tensor:
+        program, activation = self._program, _native.Activation[weights.activation]
+        if gather is None:
+            return program.experts(x, routes, weights.gate, weights.up, weights.down, activation)
+        own = program.experts_up(x, routes, weights.gate, weights.up, gather.own_width, activation)
+        whole = self.all_gather(own, replace(gather, runs=routes.width // 2))
+        return program.experts_down(whole, routes, weights.down)
 
     def _placed_state(self, layer: StateLayer) -> _native.StateLayer:
         assert self._cache is not None, "a recurrent model is compiled with a cache"

@@ -11,10 +11,10 @@ from instep_kernels.cpu import _native
 from instep_kernels.cpu._native import Pairing, Tensor, Vector, Weight
 from instep_kernels.cpu.mixers import MixerRecorder
 from instep_kernels.handles import Activation
-from instep_kernels.ops import Collective, Ops
+from instep_kernels.ops import Collective
 
 
-class Recorder(MixerRecorder, Ops):
+class Recorder(MixerRecorder):
     """`Ops` that append to a native program instead of computing."""
 
     def __init__(self, program: _native.Program, cache: CacheMemory | None) -> None:
@@ -88,7 +88,7 @@ class Recorder(MixerRecorder, Ops):
     def select_outputs(self, x: Tensor) -> Tensor:
         return self._program.select_outputs(x)
 
-    def communicate(self, x: Tensor | None, width: int, collective: Collective) -> Tensor:
+    def communicate(self, x: Tensor, width: int, collective: Collective) -> Tensor:
         def fill(given: NDArray[np.float32], result: NDArray[np.float32]) -> None:
             result[:] = collective(torch.from_numpy(given)).numpy()
 

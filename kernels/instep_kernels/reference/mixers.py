@@ -8,6 +8,7 @@ from torch.nn.functional import silu, softplus
 
 from instep_kernels.batch import NO_SLOT, Batch
 from instep_kernels.cache_layers import CacheMemory, StateLayer
+from instep_kernels.collectives import AllGather
 from instep_kernels.mixer_ops import (
     Convolution,
     ExpertWeights,
@@ -101,7 +102,9 @@ class ReferenceMixers(MixerOps):
             weights *= routing.expert_scales[ids]
         return torch.cat([ids.float(), weights * routing.scale], 1)
 
-    def experts(self, x: Tensor, routes: Tensor, weights: ExpertWeights) -> Tensor:
+    def experts(
+        self, x: Tensor, routes: Tensor, weights: ExpertWeights, gather: AllGather | None = None
+    ) -> Tensor:
         ids, shares = routes.chunk(2, 1)
         activate = ACTIVATIONS[weights.activation]
         result = x.new_zeros(len(x), len(weights.down[0].weight))
@@ -110,11 +113,12 @@ class ReferenceMixers(MixerOps):
             inner = up.multiply(x[rows])
             if weights.gate:
                 inner = activate(weights.gate[expert].multiply(x[rows])) * inner
-            elif inner.shape[1] > down.weight.shape[1]:
+            elif inner.shape[1] > (gather.own_width if gather else down.weight.shape[1]):
                 gate, inner = inner.chunk(2, 1)
                 inner = activate(gate) * inner
             else:
                 inner = activate(inner)
+            inner = gather.join(inner) if gather else inner
             result.index_add_(0, rows, down.multiply(inner) * shares[rows, ranks, None])
         return result
 

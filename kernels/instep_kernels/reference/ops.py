@@ -137,8 +137,8 @@ class ReferenceOps(ReferenceMixers, Ops):
     def select_outputs(self, x: Tensor) -> Tensor:
         return x[torch.from_numpy(self.batch.outputs)]
 
-    def communicate(self, x: Tensor | None, width: int, collective: Collective) -> Tensor:
-        return collective(torch.empty(len(self._positions), 0) if x is None else x)
+    def communicate(self, x: Tensor, width: int, collective: Collective) -> Tensor:
+        return collective(x)
 
     def _stored(self, layer: KvLayer) -> Tensor:
         """[page, token, key or value, head, dimension]"""

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 from instep_workers.check.models.pairs import PAIRS
@@ -12,7 +11,7 @@ from tests.workers.speculation import test_matrix
 from tests.workers.speculation.test_matrix import one_by_one, requests, together
 
 HEADS = [name for name in PAIRS if not name.startswith(("ngram", "model"))]
-SAMPLED = replace(test_matrix.SAMPLED, max_tokens=24)
+SAMPLED = replace(test_matrix.SAMPLED, max_tokens=40)
 CASES = [
     *((name, layout) for name in HEADS for layout in ("tensor", "pipeline")),
     *((name, "both") for name in ("eagle3-hybrid", "mtp-hybrid", "ngram-hybrid")),
@@ -27,7 +26,7 @@ def test_cold_cached_crowded_and_preempted(groups, tmp_path, name, layout):
     prompts = requests(name)[:3]
     settings = {"dtype": "float32", "max_context": 96}
     drafting = {"draft": draft, "draft_tokens": 3, **settings}
-    expected = together(groups.engine(target, **settings, **LAYOUTS[layout]), prompts, SAMPLED)
+    expected = together(fresh_engine(target, **settings), prompts, SAMPLED)
 
     driver = groups.engine(target, cache_tokens=96, step_tokens=13, **drafting, **LAYOUTS[layout])
     cold, cached = (one_by_one(driver, prompts[:1], SAMPLED)[0] for _ in range(2))
@@ -41,7 +40,7 @@ def test_cold_cached_crowded_and_preempted(groups, tmp_path, name, layout):
 
     # A head that read the wrong layers or slices would still give the right answer.
     alone = fresh_engine(target, cache_tokens=96, step_tokens=13, **drafting)
-    np.testing.assert_allclose(guesses(driver, prompts[0]), guesses(alone, prompts[0]), atol=1e-4)
+    assert guesses(driver, prompts[0]) == guesses(alone, prompts[0])
 
 
 def guesses(driver, prompt):
@@ -49,6 +48,6 @@ def guesses(driver, prompt):
     guess = drafter.propose
     drafter.propose = lambda sequences: seen.extend(made := guess(sequences)) or made
     driver.engine.reset_cache()
-    one_by_one(driver, [prompt], SAMPLED)
+    one_by_one(driver, [prompt], replace(SAMPLED, max_tokens=12))
     assert any(seen)
     return [(made.token, made.confidence) for made in seen if made]

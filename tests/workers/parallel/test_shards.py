@@ -25,7 +25,7 @@ class Counting(CpuBackend):
 
 
 def loaded_by_each(model, **layout):
-    """How many weights each rank hands to its back end, and the tensors that it reads."""
+    """How many weights each rank hands to its back end, and the tensors that it checksums."""
     config, found = EngineConfig(model=str(model), **layout), []
     source = ModelSource(find_model(config), config)
     for rank in range(config.ranks):
@@ -53,7 +53,16 @@ def test_a_stage_reads_no_other_stages_tensors(llama, vision_model):
     assert not any("layers.1." in name for name in first)
     assert not any("layers.0." in name for name in last)
     (_, leader), (_, other) = loaded_by_each(vision_model("gemma4"), **TENSOR)
-    assert leader > other and all("vision" in name for name in leader - other)
+    assert any("vision" in name for name in leader)
+    assert not any("vision" in name for name in other)
+
+
+def test_ranks_take_turns_to_checksum_a_sharded_tensor(llama):
+    ((_, every),) = loaded_by_each(llama)
+    (_, leader), (_, other) = loaded_by_each(llama, **TENSOR)
+    assert leader | other == every
+    assert leader - other and other - leader
+    assert all("norm" in name for name in leader & other)
 
 
 @pytest.mark.parametrize(("tp_size", "stages"), [(8, 1), (4, 2), (1, 4)])

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from instep_core.messages import ImageSpan
 from instep_kernels.handles import Act
 from instep_kernels.ops import Ops
-from instep_workers.layers.parallel_linear import VocabParallelEmbedding
+from instep_workers.layers.parallel_linear import ColumnParallelEmbedding, VocabParallelEmbedding
 from instep_workers.layers.rope_settings import context_of
 from instep_workers.layers.weight_loader import WeightLoader
 from instep_workers.sharding.shard import Shard
@@ -76,13 +76,15 @@ class Decoder:
     ) -> Sequence[Act]:
         """The logits of the step's output rows, or else the next stage's input.
 
-        `follow` is given each layer's input, then the last layer's output. Of earlier stages'
-        layers it gets only those in `taps`, and None for the rest.
+        `follow` is given each layer's input, then the last layer's output. It gets None for the
+        inputs that are not in `taps`, since keeping them all would fill a GPU.
         """
         ctx, start = ForwardContext(ops), self.stage.start
         hidden = self._from_previous_stage(ctx, taps) if start else [self.embed(ctx)]
-        for layer in self.layers[start : self.stage.stop]:
-            hidden.append(layer(ctx, hidden[-1]))
+        for index in self.stage:
+            hidden.append(self.layers[index](ctx, hidden[index]))
+            if index not in taps:
+                hidden[index] = None
         if not self.shard.last:
             states = (hidden[index] for index in _sent_across(self.stage.stop, taps))
             return [ops.concat(*states, *(ctx.shared[key] for key in self.carried))]
@@ -117,7 +119,7 @@ def split(ctx: ForwardContext, x: Act, *widths: int) -> list[Act]:
 
 def load_embeddings(
     config: ModelConfig, loader: WeightLoader, table_name: str
-) -> tuple[VocabParallelEmbedding, VocabParallelEmbedding]:
+) -> tuple[ColumnParallelEmbedding | VocabParallelEmbedding, VocabParallelEmbedding]:
     """The input embedding and the LM head, which are one object if the model ties them."""
     shape, shard = (config.vocab_size, config.hidden_size), loader.shard
     names = [table_name, "lm_head"]
@@ -131,7 +133,7 @@ def load_embeddings(
             )
             return tied, tied
     return (
-        VocabParallelEmbedding(loader.only_if(shard.first or shard.has_head), table_name, *shape),
+        ColumnParallelEmbedding(loader.only_if(shard.first or shard.has_head), table_name, *shape),
         VocabParallelEmbedding(loader.only_if(shard.last), "lm_head", *shape),
     )
 

@@ -3,13 +3,17 @@
 from instep_kernels.handles import Act, Activation, Matrix
 from instep_kernels.mixer_ops import ExpertWeights
 from instep_kernels.ops import Ops
-from instep_workers.layers.parallel_linear import all_reduce
+from instep_workers.layers.parallel_linear import gathered
 from instep_workers.layers.weight_loader import WeightLoader
-from instep_workers.sharding.shard import Ranges, moved
+from instep_workers.sharding.shard import moved
 
 
 class Experts:
-    """One layer's experts. Each tensor-parallel rank holds a slice of every one."""
+    """One layer's experts. A tensor-parallel rank holds some outputs of each of their matrices.
+
+    So ranks have equal work whichever experts a step chooses, and each adds up its own columns of
+    a token's experts in the order that one rank would.
+    """
 
     def __init__(
         self,
@@ -20,38 +24,26 @@ class Experts:
         activation: Activation,
         gated: bool = True,
     ) -> None:
-        own = loader.own_columns(
-            "down_proj" if "down_proj" in loader else "0.down_proj.weight", inner
-        )
-        held = loader.only_if(bool(own))
-
-        def matrices(
-            name: str, outputs: int, inputs: int, rows: Ranges | None = None
-        ) -> list[Matrix]:
-            columns = [own] if rows is None else None
+        def matrices(name: str, outputs: int, inputs: int, *rows: range) -> list[Matrix]:
             if name in loader:
-                return held.stacked(name, count, outputs, inputs, rows=rows, columns=columns)
-            with_bias = rows is not None or 0 in own
-            return [
-                held.matrix(
-                    f"{i}.{name}", outputs, inputs, rows=rows, columns=columns, with_bias=with_bias
-                )
-                for i in range(count)
-            ]
+                return loader.stacked(name, count, outputs, inputs, rows=rows)
+            return [loader.matrix(f"{i}.{name}", outputs, inputs, rows=rows) for i in range(count)]
 
-        fused = gated and "gate_up_proj" in loader
-        self._shard, self._hidden, self._idle = loader.shard, hidden, not own
-        self._weights = ExpertWeights(
+        shard, fused = loader.shard, gated and "gate_up_proj" in loader
+        own = shard.split(inner)
+        weights = ExpertWeights(
             activation=activation,
-            gate=matrices("gate_proj", inner, hidden, [own]) if gated and not fused else (),
+            gate=matrices("gate_proj", inner, hidden, own) if gated and not fused else (),
             up=(
-                matrices("gate_up_proj", 2 * inner, hidden, [own, moved(own, inner)])
+                matrices("gate_up_proj", 2 * inner, hidden, own, moved(own, inner))
                 if fused
-                else matrices("up_proj", inner, hidden, [own])
+                else matrices("up_proj", inner, hidden, own)
             ),
-            down=matrices("down_proj", hidden, inner),
+            down=matrices("down_proj", hidden, inner, shard.split(hidden)),
         )
+        self._weights = loader.backend.pool_experts(weights) if loader.backend else weights
+        self._gather_inner, self._gather_outputs = shard.gather(inner), shard.gather(hidden)
 
     def __call__(self, ops: Ops, x: Act, routes: Act) -> Act:
-        own = None if self._idle else ops.experts(x, routes, self._weights)
-        return all_reduce(ops, self._shard, own, self._hidden)
+        own = ops.experts(x, routes, self._weights, self._gather_inner)
+        return gathered(ops, own, self._gather_outputs)

@@ -1,94 +1,75 @@
-"""Tensor-parallel linear and embedding layers. With one rank they skip the collective."""
+"""Tensor-parallel linear and embedding layers.
 
-from collections.abc import Sequence
-from functools import partial
+Ranks divide a layer's outputs and never a sum, so their number changes no bit. With one rank the
+layers skip their collectives.
+"""
 
 import torch
 
+from instep_kernels.collectives import AllGather, overlay
 from instep_kernels.handles import Act
 from instep_kernels.ops import Ops
 from instep_workers.layers.weight_loader import WeightLoader
-from instep_workers.sharding.shard import Ranges, Shard, even_split
+from instep_workers.sharding.shard import widened
 
 
-def all_reduce(ops: Ops, shard: Shard, x: Act | None, width: int) -> Act:
-    """The sum of every rank's `x`. A rank that has nothing to add gives None."""
-    if (group := shard.tp_group) is None:
-        return x
-    if x is not None:
-        return ops.communicate(x, width, group.all_reduce)
-
-    def add_zeros(rows: torch.Tensor) -> torch.Tensor:
-        return group.all_reduce(rows.new_zeros(len(rows), width))
-
-    return ops.communicate(None, width, add_zeros)
+def gathered(ops: Ops, x: Act, gather: AllGather | None) -> Act:
+    """The whole of `x`. Without a gather, this rank has it already."""
+    return ops.all_gather(x, gather) if gather else x
 
 
-class RowParallelLinear:
-    """A linear layer sharded by input, whose partial sums are all-reduced."""
+class GatheredLinear:
+    """The linear layer after a sharded one: gathers its input, computes this rank's outputs, and
+    gathers those. It stands where other engines have a row-parallel layer and an all-reduce."""
 
     def __init__(
-        self, loader: WeightLoader, name: str, outputs: int, inputs: int, own: Ranges
+        self,
+        loader: WeightLoader,
+        name: str,
+        outputs: int,
+        inputs: int,
+        gather_inputs: AllGather | None,
     ) -> None:
-        self._shard, self._outputs = loader.shard, outputs
-        self._width = sum(map(len, own))
-        # Quantised rows can be cut only between blocks. Other ranks' columns get zero inputs.
-        columns, self._pieces = _cover(own, loader.block_size(f"{name}.weight"), inputs)
-        self._matrix = loader.only_if(self._width > 0).matrix(
-            name, outputs, inputs, columns=columns, with_bias=0 in own[0]
-        )
+        self._matrix = loader.matrix(name, outputs, inputs, rows=[loader.shard.split(outputs)])
+        self._gather_inputs, self._gather_outputs = gather_inputs, loader.shard.gather(outputs)
 
-    def __call__(self, ops: Ops, x: Act | None) -> Act:
-        partial_sum = None if x is None else ops.linear(self._padded(ops, x), self._matrix)
-        return all_reduce(ops, self._shard, partial_sum, self._outputs)
-
-    def _padded(self, ops: Ops, x: Act) -> Act:
-        if all(own for _, own in self._pieces):
-            return x
-        zeros, pieces, taken = ops.scale(x, 0.0), [], 0
-        for width, own in self._pieces:
-            if own:
-                pieces.append(ops.columns(x, taken, width))
-                taken += width
-            else:
-                counts = (min(left, self._width) for left in range(width, 0, -self._width))
-                pieces += (ops.columns(zeros, 0, count) for count in counts)
-        return ops.concat(*pieces)
+    def __call__(self, ops: Ops, x: Act) -> Act:
+        if self._gather_inputs:
+            x = ops.all_gather(x, self._gather_inputs, self._matrix)
+        return gathered(ops, ops.linear(x, self._matrix), self._gather_outputs)
 
 
-def _cover(own: Ranges, block: int, total: int) -> tuple[Ranges, Sequence[tuple[int, bool]]]:
-    """`own` widened to whole quantisation blocks, and its pieces as (width, whether it is own)."""
-    columns: list[range] = []
-    pieces: list[tuple[int, bool]] = []
-    reached = covered = 0
-    for part in filter(None, own):
-        start = max(part.start - part.start % block, covered)
-        pieces.append((covered - reached + part.start - start, False))
-        pieces.append((len(part), True))
-        reached, covered = part.stop, min(part.stop + -part.stop % block, total)
-        columns.append(range(start, covered))
-    pieces.append((covered - reached, False))
-    return [part for part in columns if part], [piece for piece in pieces if piece[0]]
+class ColumnParallelEmbedding:
+    """An embedding that is only looked up, sharded by columns in whole quantisation blocks."""
+
+    def __init__(self, loader: WeightLoader, name: str, tokens: int, width: int) -> None:
+        block = loader.block_size(f"{name}.weight")
+        block = width if width % block else block
+        own = widened(loader.shard.split(width // block), block)
+        self._matrix = loader.matrix(name, tokens, width, columns=[own])
+        self._gather = loader.shard.gather(width // block, block)
+
+    def look_up(self, ops: Ops) -> Act:
+        return gathered(ops, ops.embed(self._matrix), self._gather)
 
 
 class VocabParallelEmbedding:
-    """An embedding or LM head, sharded by token id."""
+    """An LM head, sharded by token id. A model that ties its embeddings also looks tokens up."""
 
     def __init__(self, loader: WeightLoader, name: str, tokens: int, width: int) -> None:
-        self._shard = shard = loader.shard
-        self._own, self._width = shard.heads(tokens, "tokens"), width
-        self._counts = [
-            len(even_split(tokens, shard.tp_size, rank)) for rank in range(shard.tp_size)
-        ]
+        self._own, self._width = loader.shard.split(tokens), width
         self._matrix = loader.matrix(name, tokens, width, rows=[self._own])
+        self._gather = loader.shard.gather(tokens)
 
     def look_up(self, ops: Ops) -> Act:
-        first = self._own.start if self._shard.tp_group else None
-        return all_reduce(ops, self._shard, ops.embed(self._matrix, first), self._width)
+        if (gather := self._gather) is None:
+            return ops.embed(self._matrix)
+
+        def from_owners(own: torch.Tensor) -> torch.Tensor:
+            return overlay(gather.exchange(own))
+
+        return ops.communicate(ops.embed(self._matrix, self._own.start), self._width, from_owners)
 
     def logits(self, ops: Ops, x: Act) -> Act:
         """`x` times every token's row, gathered from all ranks."""
-        own = ops.linear(x, self._matrix)
-        if (group := self._shard.tp_group) is None:
-            return own
-        return ops.communicate(own, sum(self._counts), partial(group.all_gather, self._counts))
+        return gathered(ops, ops.linear(x, self._matrix), self._gather)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from instep_core.errors import ConfigError
 from instep_kernels.handles import Act, Activation, Vector
 from instep_workers.layers.decoder import ForwardContext, Layer, ModelConfig
-from instep_workers.layers.parallel_linear import RowParallelLinear
+from instep_workers.layers.parallel_linear import GatheredLinear
 from instep_workers.layers.weight_loader import WeightLoader
 from instep_workers.sharding.shard import widened
 
@@ -93,7 +93,8 @@ class Attention:
             loader.matrix("k_proj", kv_heads * size, inputs or hidden, rows=keys),
             loader.matrix("v_proj", kv_heads * size, inputs or hidden, rows=keys),
         )
-        self._output = RowParallelLinear(loader, output_name, hidden, heads * size, queries)
+        gather = loader.shard.gather_attention(heads, kv_heads, size)
+        self._output = GatheredLinear(loader, output_name, hidden, heads * size, gather)
         self._on_queries, self._on_keys = on_queries, on_keys
         self._cache = loader.kv_layer(len(own_kv), size, window)
         self._scale = 1 / math.sqrt(size)
@@ -101,8 +102,9 @@ class Attention:
     def __call__(self, ctx: ForwardContext, x: Act) -> Act:
         ops = ctx.ops
         queries, keys, values = ops.project(x, *self._projections)
-        self._store(ctx, keys, values)
+        # Queries first, so that a GPU can rotate them as it stores the keys.
         queries = apply_all(ctx, self._on_queries, queries)
+        self._store(ctx, keys, values)
         return self._output(ops, ops.attend(queries, self._cache, self._scale))
 
     def store_kv(self, ctx: ForwardContext, x: Act) -> None:
@@ -124,15 +126,12 @@ class GatedMlp:
         names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
         activation: Activation = "silu",
     ) -> None:
-        own = loader.own_columns(f"{names[2]}.weight", inner)
-        held = loader.only_if(bool(own))
-        self._activation, self._idle = activation, not own
-        self._gate = held.matrix(names[0], inner, hidden, rows=[own])
-        self._up = held.matrix(names[1], inner, hidden, rows=[own])
-        self._down = RowParallelLinear(loader, names[2], hidden, inner, [own])
+        own = loader.shard.split(inner)
+        self._activation = activation
+        self._gate = loader.matrix(names[0], inner, hidden, rows=[own])
+        self._up = loader.matrix(names[1], inner, hidden, rows=[own])
+        self._down = GatheredLinear(loader, names[2], hidden, inner, loader.shard.gather(inner))
 
     def __call__(self, ctx: ForwardContext, x: Act) -> Act:
-        if self._idle:
-            return self._down(ctx.ops, None)
         gate, up = ctx.ops.project(x, self._gate, self._up)
         return self._down(ctx.ops, ctx.ops.gate(gate, up, self._activation))

@@ -15,6 +15,7 @@ from instep_core.errors import ConfigError
 from instep_kernels.cache_layers import KvLayer, StateLayer
 from instep_kernels.handles import Matrix, Vector
 from instep_kernels.ops import Backend
+from instep_kernels.scan_layout import ScanShape
 from instep_workers.checkpoint.quantized import (
     FALLBACK_KIND,
     Quantized,
@@ -43,7 +44,7 @@ class LoadState:
     used: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """The shape of each tensor that the model calls for, on whichever rank."""
     checksums: dict[str, str] = field(default_factory=dict)
-    """A checksum of each tensor that this rank has read."""
+    """Of whole tensors, so the same in any layout. Some rank has that of each tensor in use."""
     kept: Counter[str] = field(default_factory=Counter)
     """How many weights of each stored kind this rank's matrices have."""
     ignored: set[str] = field(default_factory=set)
@@ -64,7 +65,6 @@ class WeightLoader:
     _state: LoadState
     _prefix: str = ""
     _held: bool = True
-    _layer: int = 0
 
     def __getitem__(self, name: str) -> "WeightLoader":
         return replace(self, _prefix=f"{self._prefix}{name}.")
@@ -79,7 +79,7 @@ class WeightLoader:
     def stack(self, name: str, count: int, together: int = 1) -> list["WeightLoader"]:
         """A loader for each layer. The last `together` stay on one pipeline stage."""
         stage = self._state.stage = self.shard.layers(count, together)
-        return [replace(self[f"{name}.{i}"].only_if(i in stage), _layer=i) for i in range(count)]
+        return [self[f"{name}.{i}"].only_if(i in stage) for i in range(count)]
 
     @property
     def stage(self) -> range:
@@ -110,11 +110,6 @@ class WeightLoader:
             return block_weights(kind)
         return block_weights(FALLBACK_KIND) if self._state.config.quantize else 1
 
-    def own_columns(self, name: str, inputs: int) -> range:
-        """This rank's even share of a matrix's inputs, in whole blocks. It may be empty."""
-        block = max(self.block_size(name), block_weights(FALLBACK_KIND))
-        return self.shard.blocks(inputs, block, turn=self._layer)
-
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
         """Floats, for small weights that a model reshapes or combines. Every rank gets them."""
         self._use(name, shape)
@@ -128,7 +123,6 @@ class WeightLoader:
         *,
         rows: Ranges | None = None,
         columns: Ranges | None = None,
-        with_bias: bool = True,
         keep_precision: bool = False,
     ) -> Matrix:
         """`name.weight`, with `name.bias` if the checkpoint has one.
@@ -138,7 +132,6 @@ class WeightLoader:
         bias = None
         if f"{name}.bias" in self:
             bias = cut_floats(self.tensor(f"{name}.bias", outputs), rows)
-        bias = bias if with_bias else None
         weight = self._weight(f"{name}.weight", (outputs, inputs), rows, columns)
         if weight is None:
             return None
@@ -147,17 +140,10 @@ class WeightLoader:
         return self._as_matrix(weight, bias)
 
     def stacked(
-        self,
-        name: str,
-        count: int,
-        outputs: int,
-        inputs: int,
-        *,
-        rows: Ranges | None = None,
-        columns: Ranges | None = None,
+        self, name: str, count: int, outputs: int, inputs: int, *, rows: Ranges | None = None
     ) -> list[Matrix]:
         """The matrices in one tensor of shape [count, outputs, inputs]."""
-        weights = self._weight(name, (count, outputs, inputs), rows, columns)
+        weights = self._weight(name, (count, outputs, inputs), rows, None)
         return [None if weights is None else self._as_matrix(weights[i]) for i in range(count)]
 
     def float_matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
@@ -176,8 +162,8 @@ class WeightLoader:
             self._state.cache_layers.append(layer)
         return layer
 
-    def state_layer(self, size: int) -> StateLayer:
-        layer = StateLayer(size)
+    def state_layer(self, size: int | ScanShape) -> StateLayer:
+        layer = StateLayer(size) if isinstance(size, int) else size.state_layer()
         if self._held:
             self._state.cache_layers.append(layer)
         return layer
@@ -224,10 +210,12 @@ class WeightLoader:
                 f"The tensor {full_name} of {state.config.model} has the shape "
                 f"{list(weight.shape)}; its configuration calls for {list(shape)}."
             )
-        weight = cut_out(weight, rows, columns)
-        if self.backend and full_name not in state.checksums:
+        # Every rank of the stage reads a sharded tensor, and only one of them goes through it all.
+        sharded, shard = rows is not None or columns is not None, self.shard
+        own_turn = not sharded or zlib.crc32(full_name.encode()) % shard.tp_size == shard.tp_rank
+        if self.backend and own_turn and full_name not in state.checksums:
             state.checksums[full_name] = _checksum(weight)
-        return weight
+        return cut_out(weight, rows, columns)
 
     def _as_matrix(self, weight: Weight, bias: torch.Tensor | None = None) -> Matrix:
         config, backend = self._state.config, self.backend

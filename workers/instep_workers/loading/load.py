@@ -52,14 +52,13 @@ def load_model(config: EngineConfig, backend: Backend, ranks: Ranks = ALONE) -> 
     with tqdm(total=total, desc="Loading weights", unit=" tensors", **quiet) as bar:
         model, state = source.build(shard, backend, bar.update)
         bar.total = bar.n  # The model may have left out some on purpose.
-    # One list for each slice, whatever the stages: where the layers are changes no bits.
-    slices: list[dict[str, str]] = [{} for _ in range(shard.tp_size)]
-    for tp_rank, checksums in ranks.all_gather_object((shard.tp_rank, state.checksums)):
-        slices[tp_rank] |= checksums
+    checksums: dict[str, str] = {}
+    for some in ranks.all_gather_object(state.checksums):
+        checksums |= some
     identity = {
         "config": {k: v for k, v in files.config.items() if k not in _INCIDENTAL_KEYS},
         "images": files.preprocessor_config,
-        "tensors": slices,
+        "tensors": [checksums],  # Training folders store a digest of this form.
         "precision": config.quantize or config.dtype,
     }
     return LoadedModel(model, state.cache_layers, identity, files)

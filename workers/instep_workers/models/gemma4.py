@@ -17,7 +17,7 @@ from instep_workers.layers.decoder import (
     load_embeddings,
 )
 from instep_workers.layers.experts import Experts
-from instep_workers.layers.parallel_linear import VocabParallelEmbedding
+from instep_workers.layers.parallel_linear import ColumnParallelEmbedding
 from instep_workers.layers.rope_settings import context_of, rope_of
 from instep_workers.layers.rotary import Rotary
 from instep_workers.layers.transformer import Block, GatedMlp, RmsNorm, activation_named, apply_all
@@ -186,7 +186,7 @@ def _layer_inputs(config: ModelConfig, loader: WeightLoader) -> Layer:
     """From the embeddings to a few columns for each layer: half looked up and half projected."""
     hidden, size = config.hidden_size, config.hidden_size_per_layer_input
     width = config.num_hidden_layers * size
-    table = VocabParallelEmbedding(
+    table = ColumnParallelEmbedding(
         loader, "embed_tokens_per_layer", config.vocab_size_per_layer_input, width
     )
     projection = loader.matrix("per_layer_model_projection", width, hidden)

@@ -3,7 +3,7 @@
 from instep_kernels.cache_layers import KvLayer
 from instep_kernels.handles import Act
 from instep_workers.layers.decoder import ForwardContext, Layer, ModelConfig
-from instep_workers.layers.parallel_linear import RowParallelLinear
+from instep_workers.layers.parallel_linear import GatheredLinear
 from instep_workers.layers.transformer import RmsNorm
 from instep_workers.layers.weight_loader import WeightLoader
 from instep_workers.sharding.shard import widened
@@ -34,7 +34,8 @@ class Gemma4Attention:
         self._rotary, self._epsilon = rotary, config.rms_norm_eps
         self._projections = [loader.matrix("q_proj", heads * size, hidden, rows=queries)]
         self._query_norm = RmsNorm.load(loader["q_norm"], size, self._epsilon)
-        self._output = RowParallelLinear(loader, "o_proj", hidden, heads * size, queries)
+        gather = loader.shard.gather_attention(heads, kv_heads, size)
+        self._output = GatheredLinear(loader, "o_proj", hidden, heads * size, gather)
         if borrowed:
             self.cache = borrowed
             # Published checkpoints keep these, though nothing reads them.
@@ -50,11 +51,11 @@ class Gemma4Attention:
     def __call__(self, ctx: ForwardContext, x: Act) -> Act:
         ops = ctx.ops
         queries, *own = ops.project(x, *self._projections)
+        queries = self._rotary(ctx, self._query_norm(ctx, queries))
         if own:
             # One projection may serve as both, since the two differ once normed and rotated.
             keys = self._rotary(ctx, self._key_norm(ctx, own[0]))
             values = ops.rms_norm(own[-1], None, self._epsilon, self.cache.head_size)
             ops.store_kv(keys, values, self.cache)
-        queries = self._rotary(ctx, self._query_norm(ctx, queries))
         attended = ops.attend(queries, self.cache, 1.0, bidirectional=self._bidirectional)
         return self._output(ops, attended)

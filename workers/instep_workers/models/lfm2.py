@@ -11,7 +11,7 @@ from instep_workers.layers.decoder import (
     split,
     standard_decoder,
 )
-from instep_workers.layers.parallel_linear import RowParallelLinear
+from instep_workers.layers.parallel_linear import GatheredLinear
 from instep_workers.layers.recurrent import load_convolution
 from instep_workers.layers.rope_settings import rope_of
 from instep_workers.layers.rotary import Rotary
@@ -33,7 +33,8 @@ class ShortConvolution:
         thrice = [moved(own, index * hidden) for index in range(3)]
         self._input = loader.matrix("in_proj", 3 * hidden, hidden, rows=thrice)
         self._convolution = load_convolution(loader["conv"], hidden, [own], config.conv_L_cache)
-        self._output = RowParallelLinear(loader, "out_proj", hidden, hidden, [own])
+        gather = loader.shard.gather(hidden // size, size)
+        self._output = GatheredLinear(loader, "out_proj", hidden, hidden, gather)
 
     def __call__(self, ctx: ForwardContext, x: Act) -> Act:
         ops, width = ctx.ops, self._width

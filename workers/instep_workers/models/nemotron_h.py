@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from instep_kernels.handles import Act
 from instep_kernels.mixer_ops import Mamba2, Routing
+from instep_kernels.scan_layout import ScanShape
 from instep_workers.layers.decoder import (
     Decoder,
     ForwardContext,
@@ -13,7 +14,7 @@ from instep_workers.layers.decoder import (
     standard_decoder,
 )
 from instep_workers.layers.experts import Experts
-from instep_workers.layers.parallel_linear import RowParallelLinear
+from instep_workers.layers.parallel_linear import GatheredLinear
 from instep_workers.layers.recurrent import load_convolution, load_decay
 from instep_workers.layers.transformer import Attention, Block, RmsNorm, activation_named
 from instep_workers.layers.weight_loader import WeightLoader
@@ -43,16 +44,23 @@ class Mamba2Mixer:
             loader["conv1d"], channels, own_channels, config.conv_kernel, config.mamba_hidden_act
         )
         least, most = config.time_step_limit
+        shape = ScanShape(
+            heads=len(own_heads),
+            size=config.mamba_head_dim,
+            key_heads=len(own),
+            depth=config.ssm_state_size,
+        )
         self._recurrence = Mamba2(
             decay=load_decay(loader, heads, [own_heads]),
             step_limits=(least, most),
             skip=loader.vector("D", heads, [own_heads]),
             groups=len(own),
-            state=loader.state_layer(len(own_inner) * config.ssm_state_size),
+            state=loader.state_layer(shape),
         )
         self._norm = loader.vector("norm.weight", inner, [own_inner])
         self._epsilon = config.layer_norm_epsilon
-        self._output = RowParallelLinear(loader, "out_proj", hidden, inner, [own_inner])
+        gather = loader.shard.gather(groups, inner // groups)
+        self._output = GatheredLinear(loader, "out_proj", hidden, inner, gather)
 
     def __call__(self, ctx: ForwardContext, x: Act) -> Act:
         ops, (inner, shared, heads) = ctx.ops, self._widths
@@ -67,16 +75,14 @@ class Mlp:
     """An MLP with no gate."""
 
     def __init__(self, config: ModelConfig, loader: WeightLoader, inner: int) -> None:
-        hidden, own = config.hidden_size, loader.own_columns("down_proj.weight", inner)
-        self._idle = not own
-        self._up = loader.only_if(bool(own)).matrix("up_proj", inner, hidden, rows=[own])
+        hidden, shard = config.hidden_size, loader.shard
+        self._up = loader.matrix("up_proj", inner, hidden, rows=[shard.split(inner)])
         self._activation = activation_named(config.mlp_hidden_act)
-        self._down = RowParallelLinear(loader, "down_proj", hidden, inner, [own])
+        self._down = GatheredLinear(loader, "down_proj", hidden, inner, shard.gather(inner))
 
     def __call__(self, ctx: ForwardContext, x: Act) -> Act:
         ops = ctx.ops
-        inner = None if self._idle else ops.activate(ops.linear(x, self._up), self._activation)
-        return self._down(ops, inner)
+        return self._down(ops, ops.activate(ops.linear(x, self._up), self._activation))
 
 
 class NemotronMoe:

@@ -4,6 +4,7 @@ import math
 
 from instep_kernels.handles import Act
 from instep_kernels.mixer_ops import GatedDelta
+from instep_kernels.scan_layout import ScanShape
 from instep_workers.layers.decoder import (
     Decoder,
     ForwardContext,
@@ -12,7 +13,7 @@ from instep_workers.layers.decoder import (
     split,
     standard_decoder,
 )
-from instep_workers.layers.parallel_linear import RowParallelLinear
+from instep_workers.layers.parallel_linear import GatheredLinear
 from instep_workers.layers.recurrent import load_convolution, load_decay
 from instep_workers.layers.rope_settings import rope_of
 from instep_workers.layers.rotary import Rotary
@@ -43,16 +44,15 @@ class GatedAttention:
         self._key_norm = load_norm(config, loader["k_norm"], size)
         self._rotary = rotary
         self._cache = loader.kv_layer(len(own_kv), size)
-        self._output = RowParallelLinear(
-            loader, "o_proj", hidden, heads * size, [widened(own, size)]
-        )
+        gather = loader.shard.gather_attention(heads, kv_heads, size)
+        self._output = GatheredLinear(loader, "o_proj", hidden, heads * size, gather)
 
     def __call__(self, ctx: ForwardContext, x: Act) -> Act:
         ops, size = ctx.ops, self._cache.head_size
         paired, keys, values = ops.project(x, *self._projections)
         queries, gates = ops.deinterleave(paired, size)
-        self._store(ctx, keys, values)
         queries = self._rotary(ctx, self._query_norm(ctx, queries))
+        self._store(ctx, keys, values)
         attended = ops.attend(queries, self._cache, 1 / math.sqrt(size))
         return self._output(ops, ops.gate(gates, attended, "sigmoid"))
 
@@ -97,15 +97,23 @@ class GatedDeltaMixer:
         self._convolution = load_convolution(
             loader["conv1d"], 2 * keys + values, channels, taps, config.hidden_act
         )
+        shape = ScanShape(
+            heads=sum(map(len, own_heads)),
+            size=config.linear_value_head_dim,
+            key_heads=len(own),
+            depth=key_size,
+        )
         self._recurrence = GatedDelta(
             decay=load_decay(loader, heads, own_heads),
             key_heads=len(own),
             tiled=tiled,
-            state=loader.state_layer(key_size * self._widths[2]),
+            state=loader.state_layer(shape),
         )
         # Unlike the model's other norms, this one is saved as it is used.
         self._norm = RmsNorm.load(loader["norm"], config.linear_value_head_dim, config.rms_norm_eps)
-        self._output = RowParallelLinear(loader, "out_proj", hidden, values, own_values)
+        runs = len(own_values)
+        gather = loader.shard.gather(key_heads, values // key_heads // runs, runs)
+        self._output = GatheredLinear(loader, "out_proj", hidden, values, gather)
 
     def __call__(self, ctx: ForwardContext, x: Act) -> Act:
         ops = ctx.ops

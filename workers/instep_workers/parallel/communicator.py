@@ -6,23 +6,35 @@ The groups are made directly, not as torch's default one, so a process can hold 
 import os
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch._C import _distributed_c10d as dist
 
+from instep_core.errors import DeviceFaultError
 from instep_kernels.gpu.device import Gpu
+from instep_workers.parallel.nccl import nccl_group
 from instep_workers.parallel.rendezvous import listen_on
 from instep_workers.sharding.shard import Shard, TensorParallelGroup
 
 # Every rank has just answered when they connect.
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 _ABORT_SECONDS = 10
+# NCCL chooses its algorithm by a message's size: these are like a decode step's and a prompt's.
+_TRIAL_ROWS = (1, 1024)
+_TRIAL_WIDTH = 1024
+
+
+class Gather(NamedTuple):
+    """What each rank gives to one all-gather."""
+
+    dtype: torch.dtype
+    elements: int
 
 
 def serve_store(host: str) -> dist.TCPStore:
@@ -49,15 +61,24 @@ class Communicator(TensorParallelGroup):
     """One rank's tensor-parallel collectives and pipeline transfers."""
 
     def __init__(
-        self, store: dist.Store, shard: Shard, host: str, gpu: Gpu, timeout: float
+        self,
+        store: dist.Store,
+        shard: Shard,
+        host: str,
+        gpu: Gpu,
+        timeout: float,
+        *,
+        lone_groups: bool = False,
     ) -> None:
+        """With `lone_groups` even a group of one rank is made, so that one GPU can try NCCL."""
         self._shard, self._gpu, self._device = shard, gpu, gpu.device
+        self._log: list[Gather] | None = None
         self._aborting = threading.Lock()
         self._aborts: list[threading.Thread] = []
         self._timeout = timedelta(seconds=timeout)
 
         def group(name: str, rank: int, size: int) -> Any:
-            if size == 1:
+            if size == 1 and not lone_groups:
                 return None
             own_store = dist.PrefixStore(name, store)
             if self._device.type == "cuda":
@@ -67,30 +88,68 @@ class Communicator(TensorParallelGroup):
         self._tp_group = group(f"stage{shard.stage}", shard.tp_rank, shard.tp_size)
         self._pp_group = group(f"pipeline{shard.tp_rank}", shard.stage, shard.stages)
 
-    def all_reduce(self, x: Tensor) -> Tensor:
-        # Gathers, then adds in rank order. NCCL's and gloo's own all-reduce order their sums by the
-        # message's size, which would break batch invariance.
-        gathered = self._gather(x)
-        total, *others = _arrays(gathered)
-        for other in others:
-            total += other
-        return gathered[0]
+    def try_links(self) -> None:
+        """Sends known values over every link, and raises if others arrive. All ranks call it.
 
-    def all_gather(self, widths: Sequence[int], x: Tensor) -> Tensor:
-        padded, joined = x.new_empty(len(x), max(widths)), x.new_empty(len(x), sum(widths))
-        _arrays(padded)[:, : x.shape[1]] = _arrays(x)
-        first = 0
-        for own, width in zip(_arrays(self._gather(padded)), widths, strict=True):
-            _arrays(joined)[:, first : first + width] = own[:, :width]
-            first += width
-        return joined
+        NCCL allocates a link's buffers at its first use, which must precede the cache's sizing.
+        """
+        shard = self._shard
+
+        def marked(rows: int, mark: int) -> Tensor:
+            return torch.from_numpy(np.full((rows, _TRIAL_WIDTH), mark, np.float32))
+
+        def expect(x: Tensor, mark: int, what: str) -> None:
+            if not (x.cpu().numpy() == mark).all():
+                raise DeviceFaultError(
+                    f"A trial transfer of {x.nbytes} bytes gave other values in place of {what}. "
+                    "Run `instep check --only ranks`, and look for NCCL_ variables that are set."
+                )
+
+        with self._gpu.working():
+            for rows in _TRIAL_ROWS:
+                if self._tp_group is not None:
+                    gathered = self.all_gather(marked(rows, shard.tp_rank + 1).to(self._device))
+                    for rank, theirs in enumerate(gathered):
+                        expect(theirs, rank + 1, f"tensor-parallel rank {rank}'s")
+                if not shard.first:
+                    received = self.receive_from_previous_stage(rows, _TRIAL_WIDTH)
+                    expect(received, shard.stage, "the previous stage's")
+                if not shard.last:
+                    self.send_to_next_stage(marked(rows, shard.stage + 1).to(self._device))
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        gathered = x.new_empty(self._shard.tp_size, *x.shape)
+        if x.numel():
+            self._gather(gathered, x)
+            if self._log is not None and not self._gpu.capturing:
+                self._log.append(Gather(x.dtype, x.numel()))
+        return gathered
+
+    def gather_in_place(self, gathered: Tensor) -> None:
+        """Allocates nothing: this rank's part is in its place in [rank, row, column] already."""
+        self._gather(gathered, gathered[self._shard.tp_rank])
+
+    @contextmanager
+    def logging(self) -> Iterator[list[Gather]]:
+        """Lists the calls of `all_gather` that start a transfer."""
+        self._log = []
+        try:
+            yield self._log
+        finally:
+            self._log = None
 
     def send_to_next_stage(self, x: Tensor) -> None:
         """The receiver is the rank with the same `tp_rank`."""
         self._wait(self._pp_group.send([x.contiguous()], self._shard.stage + 1, 0))
 
-    def receive_from_previous_stage(self, rows: int, width: int) -> Tensor:
-        x = torch.empty(rows, width, dtype=torch.float32, device=self._device)
+    def receive_from_previous_stage(
+        self, rows: int, width: int, into: Tensor | None = None
+    ) -> Tensor:
+        x = (
+            torch.empty(rows, width, dtype=torch.float32, device=self._device)
+            if into is None
+            else into
+        )
         self._wait(self._pp_group.recv([x], self._shard.stage - 1, 0))
         return x
 
@@ -120,30 +179,21 @@ class Communicator(TensorParallelGroup):
         else:
             transfer.wait(self._timeout)
 
-    def _gather(self, x: Tensor) -> Tensor:
-        """[rank, row, column]"""
-        shard = self._shard
-        gathered = x.new_empty(shard.tp_size, *x.shape)
-        if not x.numel():
-            return gathered
-        if x.is_cuda:
+    def _gather(self, gathered: Tensor, x: Tensor) -> None:
+        """Fills [rank, row, column]. Every transfer within a stage passes through here."""
+        if not x.is_cpu:
             self._wait(self._tp_group._allgather_base(gathered.flatten(0, 1), x.contiguous()))
-            return gathered
-        # Gloo's own gather passes through a worker thread, and copies twice.
-        np.copyto(gathered[shard.tp_rank].numpy(), x.numpy())
+            return
+        # Gloo's own gather passes through a worker thread, and copies twice. Torch's copy would
+        # wake threads of its own, which then spin on the kernels' cores.
+        shard = self._shard
+        own = gathered[shard.tp_rank]
+        np.copyto(own.view(torch.uint8).numpy(), x.view(torch.uint8).numpy())
         others = [tp_rank for tp_rank in range(shard.tp_size) if tp_rank != shard.tp_rank]
         transfers = [self._tp_group.recv([gathered[tp_rank]], tp_rank, 0) for tp_rank in others]
-        transfers += [
-            self._tp_group.send([gathered[shard.tp_rank]], tp_rank, 0) for tp_rank in others
-        ]
+        transfers += [self._tp_group.send([own], tp_rank, 0) for tp_rank in others]
         for transfer in transfers:
             self._wait(transfer)
-        return gathered
-
-
-def _arrays(x: Tensor) -> Any:
-    """On a CPU torch would wake threads of its own, which then spin on the kernels' cores."""
-    return x.numpy() if x.is_cpu else x
 
 
 def gloo_group(store: dist.Store, rank: int, size: int, host: str) -> Any:
@@ -170,16 +220,3 @@ def _new_threads_yield() -> Iterator[None]:
     finally:
         if sys.platform == "linux" and changed:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
-
-
-def nccl_group(store: dist.Store, rank: int, size: int, host: str, timeout: timedelta) -> Any:
-    import psutil  # A bare GPU host does not have it.
-
-    for interface, addresses in psutil.net_if_addrs().items():
-        if any(address.address == host for address in addresses):
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-    # Registering a graph's buffers needs all ranks to capture at once, and one may fail to.
-    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
-    options = dist.ProcessGroupNCCL.Options()
-    options._timeout = timeout
-    return dist.ProcessGroupNCCL(store, rank, size, options)

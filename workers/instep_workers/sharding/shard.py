@@ -1,7 +1,7 @@
 """Which layers a rank holds, and which slice of each."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
@@ -9,18 +9,17 @@ import torch
 from instep_core.checkpoint.draft_files import DraftKind
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
+from instep_kernels.collectives import AllGather
 
 Ranges = Sequence[range]
 """Some of a tensor's rows or columns, in rising order."""
 
 
 class TensorParallelGroup(Protocol):
-    """The collectives among one stage's ranks. All make each call, and get the same result."""
+    """The ranks of one stage. All make each call, and get the same result."""
 
-    def all_reduce(self, x: torch.Tensor) -> torch.Tensor: ...
-
-    def all_gather(self, widths: Sequence[int], x: torch.Tensor) -> torch.Tensor:
-        """Every rank's columns, side by side."""
+    def all_gather(self, x: torch.Tensor) -> torch.Tensor:
+        """Every rank's `x`, which have one shape and type, as [rank, row, column]."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -105,13 +104,32 @@ class Shard:
         queries = even_split(group, len(ranks), self.tp_rank - ranks.start)
         return moved(queries, key * group), range(key, key + 1)
 
-    def blocks(self, width: int, block: int, turn: int = 0) -> range:
-        """Columns in whole blocks, perhaps none. `turn` rotates who gets the leftover blocks."""
-        own = widened(
-            even_split(-(-width // block), self.tp_size, (self.tp_rank + turn) % self.tp_size),
-            block,
+    def split(self, count: int) -> range:
+        """This rank's range of `count` outputs. Of fewer than there are ranks, each has all."""
+        if count < self.tp_size:
+            return range(count)
+        return even_split(count, self.tp_size, self.tp_rank)
+
+    def gather(self, count: int, size: int = 1, runs: int = 1) -> AllGather | None:
+        """Undoes `split` or `heads` of `count` things with `size` columns in each of `runs`."""
+        if count < self.tp_size:
+            return None
+        return self._gather([size * len(peer.split(count)) for peer in self._peers()], runs)
+
+    def gather_attention(self, heads: int, kv_heads: int, size: int) -> AllGather | None:
+        """Undoes the split of query heads by `attention`."""
+        queries = (peer.attention(heads, kv_heads)[0] for peer in self._peers())
+        return self._gather([size * len(own) for own in queries])
+
+    def _peers(self) -> list["Shard"]:
+        return [replace(self, tp_rank=rank) for rank in range(self.tp_size)]
+
+    def _gather(self, widths: Sequence[int], runs: int = 1) -> AllGather | None:
+        if self.tp_group is None:
+            return None
+        return AllGather(
+            widths=tuple(widths), rank=self.tp_rank, exchange=self.tp_group.all_gather, runs=runs
         )
-        return range(min(own.start, width), min(own.stop, width))
 
 
 def even_split(count: int, pieces: int, index: int) -> range:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import cast
 
 from instep_core.config import EngineConfig
-from instep_core.errors import ConfigError, DeviceFaultError
+from instep_core.errors import ConfigError, DeviceFaultError, DeviceFullError
 from instep_core.messages import WorkerInfo
 from instep_kernels.cache_layers import CacheMemory
 from instep_kernels.gpu.device import Gpu
@@ -27,7 +27,7 @@ from instep_workers.loading.load import LoadedModel, check_workers_fit, find_mod
 from instep_workers.parallel.group import ClosedError, Follower, Leader
 from instep_workers.parallel.rendezvous import LOOPBACK, Rendezvous
 from instep_workers.parallel.runner import GroupRunner
-from instep_workers.parallel.stage import CopyPage, RunStep
+from instep_workers.parallel.stage import CopyPage, RunStep, StepStarted
 from instep_workers.planning.preflight import check_before_download
 from instep_workers.sharding.ranks import ALONE, Ranks
 from instep_workers.speculation.drafter import DraftSource
@@ -123,6 +123,7 @@ def build_engine(
             draft.start(target_cache),
             fixed_depth=config.draft_tokens,
             drafts_per_step=size.max_drafts,
+            overlaps=runner.feeds_sampled,
         )
     limits = Limits(
         vocab_size=model.vocab_size,
@@ -224,4 +225,8 @@ def _serve(config: EngineConfig, backend: Backend, follower: Follower) -> None:
     while True:
         command = cast(RunStep | CopyPage, follower.receive())
         with follower.in_lockstep():
-            stage.execute(command, communicator)
+            results = stage.execute(command, communicator)
+        # A head's failure only spoils drafts, which the model verifies anyway.
+        if stage.lockstep and isinstance(command, RunStep) and command.head is None:
+            follower.send(StepStarted(results if isinstance(results, DeviceFullError) else None))
+        del results

@@ -131,7 +131,7 @@ class Teacher:
 
     def _forward(self, ops: Ops) -> list[Act]:
         hidden: list[Act] = []
-        logits = self._model.forward(ops, follow=lambda _, states: hidden.extend(states))[0]
+        logits = self._model.forward(ops, lambda _, states: hidden.extend(states), self.layers)[0]
         return [logits, ops.concat(*(hidden[layer] for layer in self.layers))]
 
 

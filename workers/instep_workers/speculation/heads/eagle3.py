@@ -14,7 +14,7 @@ from instep_kernels.handles import Act
 from instep_kernels.ops import Backend
 from instep_workers.engine.sequence import Sequence
 from instep_workers.layers.decoder import Decoder, ForwardContext, Layer, ModelConfig
-from instep_workers.layers.parallel_linear import VocabParallelEmbedding
+from instep_workers.layers.parallel_linear import ColumnParallelEmbedding, VocabParallelEmbedding
 from instep_workers.layers.rotary import Rotary
 from instep_workers.layers.transformer import (
     Attention,
@@ -66,7 +66,9 @@ class Eagle3(DraftHead):
         self._target = target
         self._table = None
         if "embed_tokens.weight" in weights or hidden != target.hidden_size:
-            self._table = VocabParallelEmbedding(weights, "embed_tokens", config.vocab_size, hidden)
+            self._table = ColumnParallelEmbedding(
+                weights, "embed_tokens", config.vocab_size, hidden
+            )
         self.taps = self.layers if self._table else [0, *self.layers]
         count = len(self.layers)
         self._each_norm = (

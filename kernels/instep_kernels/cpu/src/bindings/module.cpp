@@ -43,14 +43,13 @@ std::vector<Rows> run(nb::pointer_and_handle<Program> program, Device& device, n
 }
 
 // Calls `fill(x, result)` in every step, with views that last only as long as the call.
-Tensor communicate(Program& program, std::optional<Tensor> x, int width, nb::callable fill) {
-  const Tensor result = program.new_tensor(width, x ? x->rows : RowSet::tokens);
-  const Tensor given = x.value_or(Tensor{result.value, 0, 0, result.rows});
+Tensor communicate(Program& program, Tensor x, int width, nb::callable fill) {
+  const Tensor result = program.new_tensor(width, x.rows);
   // Copying or dropping a Python object needs the GIL, and a shared pointer does neither.
   const auto function = std::make_shared<nb::callable>(std::move(fill));
-  program.append_call({given, result}, [=](const Context& context) {
+  program.append_call({x, result}, [=](const Context& context) {
     const nb::gil_scoped_acquire held;
-    (*function)(as_array(context[given], *function), as_array(context[result], *function));
+    (*function)(as_array(context[x], *function), as_array(context[result], *function));
   });
   program.note_effect();
   return result;
@@ -71,6 +70,7 @@ NB_MODULE(_native, module) {
   nb::class_<Device>(module, "Device")
       .def_rw("fetching", &Device::fetching)
       .def_ro("shared_reads", &Device::shared_reads)
+      .def_ro("split_teams", &Device::split_teams)
       .def_prop_ro("ops_run", [](const Device& device) { return device.ops_run.load(); })
       .def(nb::init<const std::string&, int>(), "isa"_a, "threads"_a);
   nb::class_<Tensor>(module, "Tensor")
@@ -83,7 +83,7 @@ NB_MODULE(_native, module) {
 
   nb::class_<Program> program(module, "Program");
   program.def(nb::init<>()).def("finish", &Program::finish).def("run", &run);
-  program.def("communicate", &instep::communicate, "x"_a.none(), "width"_a, "fill"_a);
+  program.def("communicate", &instep::communicate, "x"_a, "width"_a, "fill"_a);
   bind_weights(module);
   bind_dense_ops(module, program);
   bind_mixer_ops(module, program);

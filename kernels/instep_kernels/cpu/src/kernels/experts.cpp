@@ -80,32 +80,40 @@ void activate_row(Activation kind, const float* raised, bool gated, int width, f
 
 void run(const Experts& op, const Context& context) {
   ThreadPool& pool = context.device.pool;
-  const Matrix x = context[op.x], routes = context[op.routes], out = context[op.out];
+  const Matrix routes = context[op.routes];
   const int chosen = routes.width / 2;
   const auto by_visit = [&](Tensor tensor) {
     const int width = tensor.width / chosen;
-    return Matrix{context[tensor].data, x.rows * chosen, width, width};
+    return Matrix{context[tensor].data, routes.rows * chosen, width, width};
   };
-  const Matrix raised = by_visit(op.raised), lowered = by_visit(op.lowered);
 
-  const Rows gathered(context, by_visit(op.gathered), op, op.ups, op.gates);
-  pool.for_each(x.rows, op.gathered.width, [&](int row) {
-    const int* visits = &op.visits[row * chosen];
-    gathered.set(visits[0], x.row(row));
-    for (int rank = 1; rank < chosen; ++rank) gathered.copy(visits[0], visits[rank]);
-  });
-  multiply_all(context, op, gathered, op.gates, op.ups, raised);
+  Matrix raised{};
+  if (!op.ups.empty()) {
+    const Matrix x = context[op.x];
+    const Rows gathered(context, by_visit(op.gathered), op, op.ups, op.gates);
+    pool.for_each(x.rows, op.gathered.width, [&](int row) {
+      const int* visits = &op.visits[row * chosen];
+      gathered.set(visits[0], x.row(row));
+      for (int rank = 1; rank < chosen; ++rank) gathered.copy(visits[0], visits[rank]);
+    });
+    raised = by_visit(op.raised);
+    multiply_all(context, op, gathered, op.gates, op.ups, raised);
+  }
 
   // This takes over the scratch memory of `gathered`.
   const Rows activated(context, by_visit(op.activated), op, op.downs);
   const int inner = activated.floats.width;
-  pool.for_each(raised.rows, raised.width, [&](int visit) {
+  pool.for_each(activated.floats.rows, std::max(raised.width, inner), [&](int visit) {
     float* values = activated.floats.row(visit);
-    activate_row(op.activation, raised.row(visit), raised.width > inner, inner, values);
+    if (!op.ups.empty()) {
+      activate_row(op.activation, raised.row(visit), raised.width > inner, inner, values);
+    }
     activated.set(visit, values);
   });
-  multiply_all(context, op, activated, {}, op.downs, lowered);
+  if (op.downs.empty()) return;
 
+  const Matrix lowered = by_visit(op.lowered), out = context[op.out];
+  multiply_all(context, op, activated, {}, op.downs, lowered);
   pool.for_each(out.rows, op.lowered.width, [&](int row) {
     const float* weights = routes.row(row) + chosen;
     for (int i = 0; i < out.width; i += kLanes) {

@@ -40,6 +40,54 @@ bool all_like(const std::vector<Weight>& weights, int outputs, int inputs) {
   });
 }
 
+Tensor for_visits(Program& program, Tensor routes, int width) {
+  return program.new_tensor(routes.width / 2 * width, routes.rows);
+}
+
+// Gives the op its tensors from `x` to `activated`.
+void plan_up(Program& program, Experts& op, const std::vector<Weight>& gates,
+             const std::vector<Weight>& ups, int inner) {
+  require(!ups.empty() && (gates.empty() || gates.size() == ups.size()),
+          "every expert needs the same matrices");
+  require(op.routes.rows == op.x.rows && op.routes.width % 2 == 0, "routes do not fit their rows");
+  const bool fused = gates.empty() && ups[0].outputs == 2 * inner;
+  require(
+      all_like(gates, inner, op.x.width) && all_like(ups, fused ? 2 * inner : inner, op.x.width),
+      "an expert's matrices do not fit its input or one another");
+  op.gathered = for_visits(program, op.routes, op.x.width);
+  op.raised = for_visits(program, op.routes, fused || !gates.empty() ? 2 * inner : inner);
+  op.activated = for_visits(program, op.routes, inner);
+}
+
+// Gives the op its tensors after `activated`.
+void plan_down(Program& program, Experts& op, const std::vector<Weight>& downs) {
+  require(!downs.empty(), "every expert needs the same matrices");
+  const int inner = downs[0].inputs, outputs = downs[0].outputs;
+  require(all_like(downs, outputs, inner) && op.activated.rows == op.routes.rows &&
+              op.activated.width == op.routes.width / 2 * inner,
+          "an expert's matrices do not fit its input or one another");
+  op.lowered = for_visits(program, op.routes, outputs);
+  op.out = program.new_tensor(outputs, op.routes.rows);
+}
+
+void append(Program& program, const Experts& planned, const std::vector<Weight>& gates,
+            const std::vector<Weight>& ups, const std::vector<Weight>& downs) {
+  std::vector<Tensor> touched{planned.routes, planned.activated};
+  if (!ups.empty()) touched.insert(touched.end(), {planned.x, planned.gathered, planned.raised});
+  if (!downs.empty()) touched.insert(touched.end(), {planned.lowered, planned.out});
+  const int count = int(std::max(ups.size(), downs.size()));
+  program.append_call(touched, [=](const Context& context) {
+    const auto [busy, visits] = assign(context[planned.routes], count);
+    Experts op = planned;
+    op.gates = gates;
+    op.ups = ups;
+    op.downs = downs;
+    op.busy = busy;
+    op.visits = visits;
+    if (!busy.empty()) dispatch(context.device.isa, op, context);
+  });
+}
+
 }  // namespace
 
 Tensor route(Program& program, Route op) {
@@ -61,28 +109,36 @@ Tensor route(Program& program, Route op) {
 Tensor experts(Program& program, Tensor x, Tensor routes, const std::vector<Weight>& gates,
                const std::vector<Weight>& ups, const std::vector<Weight>& downs,
                Activation activation) {
-  require(
-      !ups.empty() && downs.size() == ups.size() && (gates.empty() || gates.size() == ups.size()),
-      "every expert needs the same matrices");
-  require(routes.rows == x.rows && routes.width % 2 == 0, "routes do not fit their rows");
-  const int chosen = routes.width / 2, inner = downs[0].inputs, outputs = downs[0].outputs;
-  const bool fused = gates.empty() && ups[0].outputs == 2 * inner;
-  require(all_like(gates, inner, x.width) && all_like(ups, fused ? 2 * inner : inner, x.width) &&
-              all_like(downs, outputs, inner),
-          "an expert's matrices do not fit its input or one another");
+  require(!downs.empty() && downs.size() == ups.size(), "every expert needs the same matrices");
+  Experts op{};
+  op.x = x;
+  op.routes = routes;
+  op.activation = activation;
+  plan_up(program, op, gates, ups, downs[0].inputs);
+  plan_down(program, op, downs);
+  append(program, op, gates, ups, downs);
+  return op.out;
+}
 
-  const auto for_visits = [&](int width) { return program.new_tensor(chosen * width, x.rows); };
-  const Tensor out = program.new_tensor(outputs, x.rows), gathered = for_visits(x.width),
-               raised = for_visits(fused || !gates.empty() ? 2 * inner : inner),
-               activated = for_visits(inner), lowered = for_visits(outputs);
-  program.append_call(
-      {x, routes, out, gathered, raised, activated, lowered}, [=](const Context& context) {
-        const auto [busy, visits] = assign(context[routes], int(ups.size()));
-        const Experts op{x,     routes, out,   gathered,   raised, activated, lowered,
-                         gates, ups,    downs, activation, busy,   visits};
-        if (!busy.empty()) dispatch(context.device.isa, op, context);
-      });
-  return out;
+Tensor experts_up(Program& program, Tensor x, Tensor routes, const std::vector<Weight>& gates,
+                  const std::vector<Weight>& ups, int inner, Activation activation) {
+  Experts op{};
+  op.x = x;
+  op.routes = routes;
+  op.activation = activation;
+  plan_up(program, op, gates, ups, inner);
+  append(program, op, gates, ups, {});
+  return op.activated;
+}
+
+Tensor experts_down(Program& program, Tensor activated, Tensor routes,
+                    const std::vector<Weight>& downs) {
+  Experts op{};
+  op.activated = activated;
+  op.routes = routes;
+  plan_down(program, op, downs);
+  append(program, op, {}, {}, downs);
+  return op.out;
 }
 
 }  // namespace instep

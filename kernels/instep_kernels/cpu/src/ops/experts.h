@@ -33,6 +33,7 @@ struct Experts {
   // Working memory, each as long as all visits together.
   Tensor gathered, raised, activated, lowered;
   // With no gates, an `up` twice as wide as `down` holds the gate's outputs and then its own.
+  // With no ups the op starts from `activated`, and with no downs it ends there.
   std::span<const Weight> gates, ups, downs;
   Activation activation;
   std::span<const BusyExpert> busy;
@@ -45,5 +46,12 @@ Tensor route(Program& program, Route op);
 Tensor experts(Program& program, Tensor x, Tensor routes, const std::vector<Weight>& gates,
                const std::vector<Weight>& ups, const std::vector<Weight>& downs,
                Activation activation);
+
+// The two halves of `experts`, for ranks that gather the activations in between. Those have `inner`
+// columns for each visit, in the order of the visits' numbers.
+Tensor experts_up(Program& program, Tensor x, Tensor routes, const std::vector<Weight>& gates,
+                  const std::vector<Weight>& ups, int inner, Activation activation);
+Tensor experts_down(Program& program, Tensor activated, Tensor routes,
+                    const std::vector<Weight>& downs);
 
 }  // namespace instep
