@@ -10,10 +10,26 @@ from instep_router.access.config import AccessSettings
 from instep_router.config import RouterConfig
 
 _CONFIGS = (EngineConfig, ClusterConfig, RouterConfig, AccessSettings, NodeConfig)
+# `instep plan` takes those of `serve` that decide what a GPU holds.
+_PLANNED = (
+    "revision",
+    "dtype",
+    "quantize",
+    "max_context",
+    "cache_tokens",
+    "snapshot_memory",
+    "gpu_memory_fraction",
+    "tensor_parallel",
+    "pipeline_parallel",
+    "step_tokens",
+    "max_running",
+)
 
 
 def settings_for(user: str) -> list[Setting]:
     """Those that a subcommand, or `LLM`, takes, in the order of their groups."""
+    if user == "plan":
+        return [each for each in settings_for("serve") if each.name in _PLANNED]
     declared = [each for config in _CONFIGS for each in settings_of(config)]
     groups = [group for group in GROUPS if user in group.used_by]
     return [each for group in groups for each in declared if each.group is group]

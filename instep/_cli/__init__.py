@@ -17,6 +17,7 @@ from instep._cli.client.chat import chat
 from instep._cli.client.status import status
 from instep._cli.client.top import top
 from instep._cli.command import InstepCommand
+from instep._cli.plan import plan
 from instep._cli.server.node import node
 from instep._cli.server.serve import serve
 from instep._cli.terminal import print_error
@@ -29,7 +30,8 @@ USAGE_ERROR = 2
 _PROCESSES = {"serve": "supervisor", "node": "node"}
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for _command in (serve, run, chat, status, drain, scale, node, top, check, bench, train_drafter):
+_COMMANDS = serve, plan, run, chat, status, drain, scale, node, top, check, bench, train_drafter
+for _command in _COMMANDS:
     app.command(cls=InstepCommand)(_command)
 
 

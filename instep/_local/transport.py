@@ -23,11 +23,13 @@ from instep_router.frontends.grpc.services import ClusterService, InferenceServi
 from instep_router.infill.service import Infill
 from instep_router.router import Router
 from instep_workers.models.registry import check_supported
+from instep_workers.planning.preflight import check_before_download
 from instep_workers.worker import Worker
 
 
 def start_router(loop: Loop, engine: EngineConfig, config: RouterConfig) -> Router:
     """Loads on the caller's thread, so that Ctrl-C stops it. The router ends with `loop`."""
+    check_before_download(engine, engine.ranks)
     files = resolve_model(engine.model, engine.revision, check_supported, engine.mmproj)
     draft = (
         engine.draft and resolve_draft(engine.draft, check=check_supported, target=files).location

@@ -84,12 +84,6 @@ def test_the_cache_takes_half_of_its_share_of_free_memory(workers):
     assert size.max_context == 8192
 
 
-def test_a_small_batch_does_not_shrink_the_cache():
-    layout, config = layout_of(KvLayer(8, 128)), EngineConfig(model="any", max_running=1)
-    size = size_cache(layout, config, 8192, 8 * GIB)
-    assert (size.max_running, size.tokens) == (1, size_cache(layout, CONFIG, 8192, 8 * GIB).tokens)
-
-
 def test_the_context_is_no_longer_than_the_cache():
     size = size_cache(layout_of(KvLayer(8, 128)), CONFIG, 131072, GIB // 4)
     assert size.max_context == size.tokens < 131072

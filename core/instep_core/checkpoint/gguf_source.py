@@ -1,6 +1,6 @@
 """Finds the GGUF file that a name means, on this machine or on the hub, and joins its splits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from instep_core.checkpoint import model_hub
@@ -10,6 +10,9 @@ from instep_core.checkpoint.gguf.fusion import split_qkv
 from instep_core.checkpoint.gguf.header import MAGIC, read_header
 from instep_core.checkpoint.model_folder import WEIGHT_INDEX, WEIGHTS, list_files
 from instep_core.errors import ConfigError
+
+Fetch = Callable[[str, str | None, Sequence[str]], Path]
+"""Takes a repository, a revision and file names, and returns the folder that it put them in."""
 
 
 def in_path(path: Path, *, projector: bool = False) -> Path | None:
@@ -30,22 +33,28 @@ def drafter_in_folder(folder: Path) -> Path | None:
     return _only(folder, names.preferred(names.drafters(present)))
 
 
-def on_hub(repo: str, tag: str, revision: str | None, *, projector: bool = False) -> Path:
+def on_hub(
+    repo: str,
+    tag: str,
+    revision: str | None,
+    *,
+    projector: bool = False,
+    fetch: Fetch = model_hub.fetch_together,
+) -> Path:
     """Downloads the one quantisation or file that `tag` names, unless all of it is cached."""
-    by_name = names.is_gguf(tag)
-
-    def find(files: set[str]) -> list[str]:
-        if by_name:
-            return names.named(files, tag)
-        return names.matching(names.candidates(files, projector=projector), tag)
-
-    if cached := _cached(repo, revision, find):
+    if cached := cached_on_hub(repo, tag, revision, projector=projector):
         return cached
     available = model_hub.list_remote(repo, revision)
     choices = _choices(available, projector)
-    found = find(available) or names.matching(choices, tag)
+    found = _tagged(available, tag, projector) or names.matching(choices, tag)
     kind = "projector" if projector else "GGUF model"
-    return _fetch(repo, revision, _one(repo, f"{kind} {tag!r}", found, choices), available)
+    return _fetch(repo, revision, _one(repo, f"{kind} {tag!r}", found, choices), available, fetch)
+
+
+def cached_on_hub(
+    repo: str, tag: str, revision: str | None, *, projector: bool = False
+) -> Path | None:
+    return _cached(repo, revision, lambda files: _tagged(files, tag, projector))
 
 
 def drafter_on_hub(repo: str, tag: str, revision: str | None, *, required: bool) -> Path | None:
@@ -92,6 +101,12 @@ def read_gguf(path: Path) -> GgufFile:
     return split_qkv(GgufFile(first.path, first.metadata, tensors))
 
 
+def _tagged(files: set[str], tag: str, projector: bool) -> list[str]:
+    if names.is_gguf(tag):
+        return names.named(files, tag)
+    return names.matching(names.candidates(files, projector=projector), tag)
+
+
 def _choices(files: set[str], projector: bool) -> list[str]:
     """Where there is no model, files that are named like heads are left to their headers."""
     found = names.candidates(files, projector=projector)
@@ -123,13 +138,19 @@ def _cached(repo: str, revision: str | None, find: Callable[[set[str]], list[str
     return folder / found[0] if whole else None
 
 
-def _fetch(repo: str, revision: str | None, name: str, available: set[str]) -> Path:
+def _fetch(
+    repo: str,
+    revision: str | None,
+    name: str,
+    available: set[str],
+    fetch: Fetch = model_hub.fetch_together,
+) -> Path:
     wanted = names.members(name)
     if missing := [member for member in wanted if member not in available]:
         raise ConfigError(
             f"The repository {repo!r} lacks the split {missing[0]}. Choose another quantisation."
         )
-    return model_hub.fetch_together(repo, revision, wanted) / name
+    return fetch(repo, revision, wanted) / name
 
 
 def _has_magic(path: Path) -> bool:

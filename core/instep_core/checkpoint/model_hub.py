@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from instep_core.checkpoint.gguf import names
 from instep_core.checkpoint.model_folder import (
@@ -115,6 +116,32 @@ def fetch_together(repo: str, revision: str | None, files: Sequence[str]) -> Pat
     for name in files[1:]:
         _fetch(repo, folder.name, name)
     return folder
+
+
+def read_start(repo: str, revision: str | None, name: str, length: int) -> tuple[bytes, int]:
+    """The first `length` bytes of a file, and its whole size. Nothing is cached."""
+
+    def read() -> tuple[bytes, int]:
+        url = hub.hf_hub_url(repo, name, revision=revision)
+        size = hub.get_hf_file_metadata(url).size
+        headers = build_hf_headers() | {"Range": f"bytes=0-{length - 1}"}
+        start = bytearray()
+        # Streamed, since a mirror may ignore the range.
+        with hub.get_session().stream(
+            "GET",
+            url,
+            headers=headers,
+            follow_redirects=True,
+            timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+        ) as reply:
+            reply.raise_for_status()
+            for chunk in reply.iter_bytes():
+                start += chunk
+                if len(start) >= length:
+                    break
+        return bytes(start[:length]), size or len(start)
+
+    return _ask_hub(repo, revision, read)
 
 
 def commit_of(cached: Path) -> str:

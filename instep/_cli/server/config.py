@@ -84,6 +84,7 @@ def with_files(config: ClusterConfig) -> ClusterConfig:
     from instep_router.prompts.chat.jinja import read_template_file
     from instep_router.prompts.images.urls import parse_hosts
     from instep_workers.models.registry import check_supported
+    from instep_workers.planning.preflight import check_before_download
 
     router, engine, local = config.router, config.engine, config.workers_are_local
     # The router would refuse these too, but only after the downloads and Ray's start.
@@ -93,6 +94,8 @@ def with_files(config: ClusterConfig) -> ClusterConfig:
     if router.access.tls:
         router.access.tls.load()
 
+    if local:
+        check_before_download(engine, engine.ranks, engine.host_workers)
     files = resolve_model(
         engine.model, engine.revision, check_supported, engine.mmproj, weights=local
     )

@@ -13,6 +13,9 @@ from instep_workers.kv_cache.storage import SNAPSHOTS_PER_STEP, pages_for, peak_
 # The rest is left to activations, the router, Ray and whatever else the machine runs.
 _SHARE_OF_FREE_MEMORY = 0.5
 _MIB = 2**20
+# The length of request at which a hybrid model runs out of pages and of states together.
+_USUAL_TOKENS = 4096
+_SNAPSHOTS_PER_SEQUENCE = 32
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -32,6 +35,15 @@ class CacheSize:
     state_bytes: int = 0
 
 
+def context_limit(config: EngineConfig, model_context: int) -> int:
+    if config.max_context and config.max_context > model_context:
+        raise ConfigError(
+            f"--max-context is {config.max_context}, but the model's context is {model_context} "
+            "tokens. Lower it, or leave it out."
+        )
+    return config.max_context or model_context
+
+
 def size_cache(
     layout: CacheLayout,
     config: EngineConfig,
@@ -40,12 +52,7 @@ def size_cache(
     dedicated: bool = False,
 ) -> CacheSize:
     """`dedicated` memory, as on a GPU, is all for this cache."""
-    if config.max_context and config.max_context > model_context:
-        raise ConfigError(
-            f"--max-context is {config.max_context}, but the model's context is {model_context} "
-            "tokens. Lower it, or leave it out."
-        )
-    context = config.max_context or model_context
+    context = context_limit(config, model_context)
     share = 1.0 if dedicated else _SHARE_OF_FREE_MEMORY
     free_bytes //= 1 if dedicated else config.host_workers
     budget = int(free_bytes * share)
@@ -53,26 +60,40 @@ def size_cache(
     max_running, max_snapshots, slots = config.max_running, 0, 0
     max_drafts = config.largest_step if config.draft else 0
     if layout.slot_bytes:
-        if (snapshot_bytes := config.snapshot_memory) is None:
-            snapshot_bytes = budget // 4
-        else:
+        if (asked := config.snapshot_memory) is not None:
             # What the operator asks for comes first, and the rest is shared as usual.
-            budget = int(max(free_bytes - snapshot_bytes, 0) * share)
-        max_snapshots = snapshot_bytes // layout.slot_bytes
-        # A step reads one slot and writes another.
-        max_running = max(1, min(max_running, budget // 4 // (2 * layout.slot_bytes)))
+            budget = int(max(free_bytes - asked, 0) * share)
+        beside_pages = free_bytes - (asked or 0) - (config.cache_tokens or 0) * layout.token_bytes
+        affordable = max(min(budget, beside_pages), 0) // layout.slot_bytes
         # The state before each draft is saved, to go back to if that draft is rejected.
-        max_drafts = min(max_drafts, max(MAX_DRAFT_TOKENS, budget // 8 // layout.slot_bytes))
-        slots = 2 * max_running + max_snapshots + SNAPSHOTS_PER_STEP + max_drafts
-        budget += config.snapshot_memory or 0
+        max_drafts = min(
+            max_drafts, max_running * MAX_DRAFT_TOKENS, max(MAX_DRAFT_TOKENS, affordable // 8)
+        )
+        if asked is None:
+            max_snapshots = min(affordable // 4, max_running * _SNAPSHOTS_PER_SEQUENCE)
+            # Snapshots also lie in the slots that no sequence is using, and are evicted from them.
+            set_aside = min(affordable // 8, max_snapshots)
+        else:
+            max_snapshots, set_aside = asked // layout.slot_bytes, 0
+        fixed = SNAPSHOTS_PER_STEP + max_drafts
+        room = budget - (fixed + set_aside) * layout.slot_bytes
+        # A step reads one slot and writes another. Short requests need few pages, so a quarter of
+        # the memory goes to running states in any case.
+        in_a_quarter = affordable // 4 // 2
+        balanced = _sequences_in(room, layout, config, context, budget)
+        max_running = max(1, min(max_running, max(balanced, in_a_quarter)))
+        shared = max(2 * max_running - 2 * in_a_quarter, 0) if asked is None else 0
+        slots = 2 * max_running + fixed + max(max_snapshots - shared, set_aside)
+        budget += asked or 0
     slot_bytes = slots * layout.slot_bytes
 
     groups = max(len(layout.windows), 1)
     tokens = config.cache_tokens
     if tokens is None:
         affordable = (budget - slot_bytes) // (groups * layout.page_bytes) - 1
-        # A small batch does not shrink the cache: its idle pages hold prefixes.
-        useful = max(config.max_running, DEFAULT_MAX_RUNNING) * context
+        # A small batch gets as much again as it can fill, for prefixes.
+        running = config.max_running
+        useful = min(2 * running, max(running, DEFAULT_MAX_RUNNING)) * context
         tokens = max(min(affordable * PAGE_TOKENS, useful), PAGE_TOKENS)
     # One more page for each group, so that a sequence that fills the cache can copy its last one.
     pages = groups * (pages_for(tokens) + 1)
@@ -99,6 +120,19 @@ def size_cache(
         slots=slots,
         max_snapshots=max_snapshots,
     )
+
+
+def _sequences_in(
+    room: int, layout: CacheLayout, config: EngineConfig, context: int, budget: int
+) -> int:
+    """How many can run at once, each with its two states and with pages to go with them."""
+    states, token_bytes = 2 * layout.slot_bytes, layout.token_bytes
+    if config.cache_tokens is not None:
+        return (room - (config.cache_tokens + 2 * PAGE_TOKENS) * token_bytes) // states
+    # States must not crowd out the longest request.
+    longest = min((context + 2 * PAGE_TOKENS) * token_bytes, budget // 2)
+    usual = min(context, _USUAL_TOKENS) * token_bytes
+    return min(room // (states + usual), (room - longest) // states)
 
 
 def common_size(sizes: Sequence[CacheSize]) -> CacheSize:

@@ -10,14 +10,11 @@ import numpy as np
 
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError, DeviceFullError
-from instep_kernels.batch import NO_SLOT, Batch
-from instep_kernels.cache_layers import CacheMemory
 from instep_kernels.gpu.backend import GpuBackend
 from instep_kernels.gpu.padding import GRAPH_ROWS
 from instep_kernels.sampling import SampleRequest
 from instep_workers.hardware.devices import free_gpu_bytes, gib
 from instep_workers.kv_cache.profile_run import ProfileRun
-from instep_workers.kv_cache.storage import pages_for
 from instep_workers.layers.decoder import Vision
 
 _log = logging.getLogger(__name__)
@@ -54,26 +51,19 @@ def cache_room(
 
 def _step_bytes(backend: GpuBackend, profile_run: ProfileRun, max_running: int) -> int:
     """The most that one step and the graphs of smaller ones hold at once."""
-    layout, largest = profile_run.layout, profile_run.rows
-    memory = CacheMemory(
-        pages=backend.reserve(max(len(layout.windows), 1) * pages_for(largest), layout.page_bytes),
-        kv_dtype=layout.kv_dtype,
-        kv_places=layout.kv_places,
-        states=backend.reserve(1, layout.slot_bytes),
-        state_offsets=layout.state_offsets,
-    )
+    largest = profile_run.rows
+    memory = profile_run.scratch_cache(backend)
     # Rising, since a graph cannot use the memory of smaller ones: no order takes more.
     graphs = [
         (rows, 1) if rows <= max_running else (1, rows) for rows in GRAPH_ROWS if rows < largest
     ]
 
     def run_steps() -> None:
-        program = backend.compile(profile_run.forward, profile_run.view(memory))
+        program = backend.compile(profile_run.forward, memory)
         for spans, length in [*graphs, (1, largest)]:
-            batch = _batch(profile_run, spans, length)
-            program(batch)
-            # A shape is captured when it comes a second time.
+            batch = profile_run.batch(spans, length)
             results = program(batch)
+            program.capture(batch)
         if results and results[0].numel():
             backend.sample(results[0], [_COSTLY_REQUEST] * len(results[0]))
 
@@ -87,21 +77,3 @@ def _image_bytes(backend: GpuBackend, vision: Vision) -> int:
         vision.encode(vision.example)
 
     return backend.gpu.peak(encode) if backend.gpu.capability else 0
-
-
-def _batch(profile_run: ProfileRun, spans: int, length: int) -> Batch:
-    """The spans are equal, and so may share their pages and slot."""
-    rows, pages, groups = spans * length, pages_for(length), len(profile_run.layout.windows)
-    state_writes = np.full(rows, NO_SLOT, np.int32)
-    state_writes[length - 1 :: length] = 0
-    return Batch(
-        tokens=np.zeros(rows, np.int32),
-        positions=np.tile(np.arange(length, dtype=np.int32), spans),
-        span_starts=np.arange(0, rows + 1, length, dtype=np.int32),
-        outputs=np.arange(min(rows, profile_run.outputs), dtype=np.int32),
-        pages=np.tile(np.arange(groups * pages, dtype=np.int32), spans),
-        page_starts=np.arange(0, spans * groups * pages + 1, pages, dtype=np.int32),
-        state_reads=np.full(spans, NO_SLOT, np.int32),
-        state_writes=state_writes,
-        inputs=tuple(np.zeros((rows, width), np.float32) for width in profile_run.input_widths),
-    )

@@ -16,6 +16,8 @@ from instep_workers.kv_cache.reserve import reserve_cache
 from instep_workers.kv_cache.sizing import CacheSize, common_size, size_cache
 from instep_workers.kv_cache.storage import Storage
 from instep_workers.loading.load import LoadedModel
+from instep_workers.parallel.group import GroupMember
+from instep_workers.parallel.lockstep import GpuLockstep
 from instep_workers.parallel.stage import Stage
 from instep_workers.sharding.ranks import Ranks
 from instep_workers.speculation.drafter import DraftSource, TargetCache
@@ -75,12 +77,16 @@ def prepare(
     )
 
     memory, storage = reserve_cache(backend, layout, size)
-    compile_program = _compiler(backend, profile_runs, size.max_context)
+    lockstep = None
+    if devices.on_gpu(backend) and isinstance(ranks, GroupMember) and ranks.communicator:
+        lockstep = GpuLockstep(backend, ranks.communicator, ranks.shard)
+    compile_program = _compiler(backend, profile_runs, size.max_context, lockstep)
     stage = Stage(
         program=compile_program(forward, memory),
         input_width=input_width,
         last=ranks.shard.last,
         copy_page=storage.copy_page,
+        lockstep=lockstep,
     )
     target_cache = TargetCache(
         memory=memory,
@@ -88,18 +94,23 @@ def prepare(
         free_bytes=free_bytes - own_bytes,
         dedicated=room is not None,
         compile=compile_program,
-        compile_own=compile_program,
+        compile_own=_compiler(backend, profile_runs, size.max_context),
     )
     return PreparedRank(stage, replace(storage, slot_bytes=max(slot_bytes)), size, target_cache)
 
 
-def _compiler(backend: Backend, profile_runs: Sequence[ProfileRun], max_context: int) -> Compile:
+def _compiler(
+    backend: Backend,
+    profile_runs: Sequence[ProfileRun],
+    max_context: int,
+    lockstep: GpuLockstep | None = None,
+) -> Compile:
     if not devices.on_gpu(backend):
         return backend.compile
     # Imported late, since it needs Triton.
     from instep_workers.startup import graphs
 
-    return partial(graphs.compile_with_graphs, backend, profile_runs, max_context)
+    return partial(graphs.compile_with_graphs, backend, profile_runs, max_context, lockstep)
 
 
 def _plan_layout(

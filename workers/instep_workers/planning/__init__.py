@@ -1,0 +1,1 @@
+"""Tells whether a model fits some GPUs, by running its real code on meta tensors."""

@@ -1,0 +1,62 @@
+"""A plan as text and as JSON."""
+
+from dataclasses import asdict
+
+from instep_core.config import EngineConfig
+from instep_workers.planning.gpus import GpuSpec
+from instep_workers.planning.planner import Plan
+
+
+def as_json(
+    config: EngineConfig, gpu: GpuSpec, plan: Plan, smallest: Plan | None
+) -> dict[str, object]:
+    return {
+        "model": config.model,
+        "gpu": gpu.name,
+        "gpu_bytes": gpu.memory,
+        "step_tokens": config.largest_step,
+        **asdict(plan),
+        "smallest": smallest and asdict(smallest),
+    }
+
+
+def as_text(config: EngineConfig, gpu: GpuSpec, plan: Plan, smallest: Plan | None) -> str:
+    sizes = {
+        f"Usable ({config.gpu_memory_fraction:g} of {gpu.memory / 2**30:g} GiB)": plan.usable_bytes,
+        "Weights": plan.weight_bytes,
+        f"A step of {config.largest_step:,} tokens": plan.step_bytes,
+        "CUDA graphs": plan.graph_bytes,
+        "Allowance for CUDA" + (" and NCCL" if config.ranks > 1 else ""): plan.overhead_bytes,
+        "Left for the cache" if plan.free_bytes >= 0 else "Missing": abs(plan.free_bytes),
+    }
+    verdict = "fits" if plan.fits else "does not fit"
+    lines = [
+        f"{config.model} {verdict} on {config.ranks} x {gpu.name} ({plan.flags}).",
+        "",
+        "On the fullest GPU:" if config.ranks > 1 else "On the GPU:",
+        *(f"  {name:<30}{size / 2**30:>8.2f} GiB" for name, size in sizes.items()),
+        "",
+    ]
+    if plan.cache_tokens:
+        lines.append(
+            f"The cache holds {plan.cache_tokens:,} tokens: a context of up to "
+            f"{plan.max_context:,}, and up to {plan.max_running:,} running requests."
+        )
+    elif config.cache_tokens:
+        lines.append(f"There is no room for --cache-tokens {config.cache_tokens}.")
+    if plan.exchanged_bytes:
+        lines.append(f"In that step the rank receives {plan.exchanged_bytes / 1e9:.2f} GB.")
+    lines.append(f"A decode step launches {plan.decode_launches:,} kernels.")
+    return "\n".join([*lines, suggestion(smallest)])
+
+
+def suggestion(smallest: Plan | None) -> str:
+    if smallest is None:
+        return (
+            "No layout fits these GPUs. Lower --step-tokens, --max-context or --cache-tokens, "
+            "or use quantised weights or larger GPUs."
+        )
+    return (
+        f"The smallest layout that fits is {smallest.flags}, "
+        f"with a cache of {smallest.cache_tokens:,} tokens."
+    )

@@ -1,0 +1,100 @@
+"""Runs one rank's steps on meta tensors, and counts what they take."""
+
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from instep_core.checkpoint.model_files import ModelFiles
+from instep_core.config import EngineConfig
+from instep_kernels.cache_layers import CacheLayer
+from instep_workers.kv_cache.layout import CacheLayout
+from instep_workers.kv_cache.profile_run import ProfileRun, profiled_outputs
+from instep_workers.planning.gpus import GpuSpec
+from instep_workers.planning.meta_backend import GRAPH_ROWS, MetaBackend, redirected
+from instep_workers.planning.meta_weights import build_on_meta
+from instep_workers.planning.meter import Meter
+from instep_workers.sharding.shard import Shard, TensorParallelGroup
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StepCounts:
+    step_bytes: int
+    """The most that the largest step holds at once."""
+    graph_bytes: int
+    """What CUDA graphs hold beside it: their buffers, and the largest step that is captured."""
+    exchanged_bytes: int
+    """Received from other ranks during the largest step."""
+    decode_launches: int
+    """Kernels and collectives in the forward pass for one stream's token."""
+
+
+class MetaRank:
+    """One rank's shard of a model."""
+
+    def __init__(self, files: ModelFiles, config: EngineConfig, gpu: GpuSpec, rank: int) -> None:
+        self._config, self._meter, self._backend = config, Meter(), MetaBackend(gpu)
+        shard = Shard.of(config, rank)
+        if shard.tp_size > 1:
+            shard = replace(shard, tp_group=_MetaGroup(shard.tp_size, self._meter))
+        self.model, state = build_on_meta(files, config, shard, self._backend)
+        self.cache_layers: Sequence[CacheLayer] = state.cache_layers
+        self.weight_bytes = self._backend.weight_bytes
+
+    def trace(self, layout: CacheLayout) -> StepCounts:
+        meter, largest = self._meter, self._config.largest_step
+        width = self.model.input_width(())
+        run = ProfileRun(
+            forward=self.model.forward,
+            layout=layout,
+            rows=largest,
+            outputs=profiled_outputs(self._config),
+            input_widths=[width] if width else [],
+        )
+        program = self._backend.compile(run.forward, run.scratch_cache(self._backend))
+
+        def step(rows: int) -> int:
+            meter.reset()
+            before = meter.live_bytes
+            program(run.batch(1, rows))
+            if width:
+                meter.count_launch(received_bytes=4 * rows * width)
+            return meter.peak_bytes - before
+
+        with meter, redirected(lambda launch: meter.count_launch()), _no_collection():
+            # The first step also makes the tables and buffers that later ones share.
+            step(1)
+            step(1)
+            launches = meter.launches
+            graph_bytes = meter.live_bytes + step(min(GRAPH_ROWS[-1], largest))
+            step_bytes = step(largest)
+        return StepCounts(
+            step_bytes=step_bytes,
+            graph_bytes=graph_bytes,
+            exchanged_bytes=meter.received_bytes,
+            decode_launches=launches,
+        )
+
+
+class _MetaGroup(TensorParallelGroup):
+    def __init__(self, size: int, meter: Meter) -> None:
+        self._size, self._meter = size, meter
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        if x.numel():
+            self._meter.count_launch(received_bytes=(self._size - 1) * x.contiguous().nbytes)
+        return x.new_empty(self._size, *x.shape)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """A tensor in a reference cycle counts as alive, so that the counts are the same every time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
