@@ -8,6 +8,8 @@ BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 BUILD_TOOLS := .venv/.build-tools
 INSTALLED := .venv/.installed
+# The version that comes with torch 2.11, beside the pinned one.
+OLDEST_TRITON := build/triton-3.6.0
 # Folders are listed too, so that removing a file also rebuilds.
 KERNEL_SOURCES := kernels/CMakeLists.txt $(shell find kernels/instep_kernels/cpu/src)
 CPP_FILES := $(shell find kernels tests -name '*.h' -o -name '*.cpp')
@@ -69,12 +71,17 @@ test-wheel: $(INSTALLED)
 test-cluster: $(INSTALLED)
 	$(PYTEST) -m cluster $(ARGS)
 
-install-triton: $(INSTALLED)
+install-triton: $(INSTALLED) $(OLDEST_TRITON)
 	$(PIP_INSTALL) triton flash-attn-4 xformers
+
+$(OLDEST_TRITON): | $(INSTALLED)
+	$(BIN)/python -m pip install --no-deps --target $@ triton==3.6.0
 
 # Other tests would import Triton as they are collected, before its interpreter is switched on.
 test-triton: install-triton
 	$(PYTEST) -m triton tests/gpu $(ARGS)
+	PYTHONPATH=$(OLDEST_TRITON) $(PYTEST) -m triton \
+		tests/gpu/kernels/test_unpacking_cost.py tests/gpu/kernels/test_attention_loads.py
 
 # Needs micromamba and Debian's apt, to fetch its programs.
 test-deploy: $(INSTALLED)

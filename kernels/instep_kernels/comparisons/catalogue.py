@@ -62,6 +62,7 @@ LARGE_CASES = {
     **{f"llama-8b/{kind}": dense.matmul(kind, (4096,), 4096, _LONG) for kind in SCHEMES},
     "llama-8b/embedding": dense.embedding("Q6_K", 4096),
     "llama-8b/norms": dense.norms(4096, 128),
+    "llama-8b/rotation": dense.rotation(32, 128, 64),
     "llama-8b/activation": dense.activation("silu", 14336),
     "llama-8b/attention": dense.attention(KvLayer(8, 128), 4, _LONG),
     "llama-8b/stored-rows": dense.stored_rows(4096, torch.float16),
@@ -82,3 +83,12 @@ LARGE_CASES = {
     "qwen3-moe/Q4_K": mixers.experts("Q4_K", "separate", "silu", (32, 2048, 768), 8, _LONG),
 }
 """At real models' widths, where the pieces and the whole take different tiles. For a GPU."""
+
+FAR_CASES = {
+    "attention": dense.attention(KvLayer(2, 128), 4, 32_768),
+    "stored-rows": LARGE_CASES["llama-8b/stored-rows"],
+    "convolution": LARGE_CASES["qwen3.5/convolution"],
+    "gated-delta": LARGE_CASES["qwen3.5/gated-delta"],
+    "mamba2": LARGE_CASES["nemotron-h/mamba2"],
+}
+"""Every op that addresses the cache, for `equal_far_away`."""

@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -24,8 +25,10 @@ from instep_kernels.comparisons.case import Weights
 from instep_kernels.gpu import sampling
 from instep_kernels.gpu.backend import GpuBackend
 from instep_kernels.gpu.device import Gpu
-from instep_kernels.gpu.kernels.deferred import tensor
+from instep_kernels.gpu.kernels.deferred import Shards, Sum, tensor
 from instep_kernels.gpu.kernels.launch import KERNELS, redirected
+from instep_kernels.gpu.kernels.matmul import gated, project
+from instep_kernels.gpu.kernels.norms import Normed
 from instep_kernels.gpu.kernels.ops import TritonOps
 from instep_kernels.gpu.kernels.step import DeviceStep
 from instep_kernels.sampling import SampleRequest
@@ -86,7 +89,7 @@ def hollow_step(case, rows):
     )
 
 
-def run_case(case, ops):
+def run_case(case, ops, sizes=ROWS):
     cache = CacheMemory(
         pages=hollow(30_000, 513 * 4096, dtype=torch.uint8),
         kv_dtype=case.kv_dtype,
@@ -95,9 +98,20 @@ def run_case(case, ops):
         state_offsets=dict.fromkeys(case.layers, 4 << 20),
     )
     forward = case.forward(HollowWeights())
-    for rows in ROWS:
+    for rows in sizes:
         for result in forward(ops(hollow_step(case, rows), cache)):
             tensor(result)
+
+
+def run_shards():
+    """One of eight ranks of Llama 70B, from gathered attention to the MLP's gate."""
+    weights = HollowWeights()
+    output, gate, up = (weights.matrix("bfloat16", count, 8192) for count in (1024, 3584, 3584))
+    for rows in (1, 256, 2048):
+        project(Shards(hollow(8, rows, 1024, dtype=torch.bfloat16)), [output])
+        branch = Shards(hollow(8, rows, 1024, dtype=torch.float32))
+        x = Normed(Sum(hollow(rows, 8192, dtype=torch.float32), branch), None, None, 1e-5, None)
+        tensor(gated(*project(x, [gate, up]), "silu"), torch.bfloat16)
 
 
 def run_sampling():
@@ -108,40 +122,53 @@ def run_sampling():
     sampling.feed_sampled(gpu, sampled, torch.zeros(1, dtype=torch.int32), first, first)
 
 
+def build(launch):
+    return launch.kernel.warmup(*launch.arguments, grid=launch.grid, **launch.options)
+
+
+def dump(compiled, flag):
+    (binary,) = (path for name, path in compiled.metadata_group.items() if name.endswith(".cubin"))
+    tool = Path(triton.knobs.nvidia.cuobjdump.path)
+    # It calls the nvdisasm beside it.
+    return subprocess.check_output([tool, flag, binary], env={"PATH": str(tool.parent)}, text=True)
+
+
 def describe(compiled):
     ptx = compiled.asm["ptx"]
-    (binary,) = (path for name, path in compiled.metadata_group.items() if name.endswith(".cubin"))
-    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary])
     return {
         "kernel": compiled.name,
         "shared": compiled.metadata.shared,
-        "stack": int(re.search(rb"STACK:(\d+)", usage)[1]),
-        "half": bool(re.search(r"ptr<b?f16>", compiled.asm["ttir"])),
-        "products": sorted(set(re.findall(r"\b(wgmma|mma)\.(?:mma_async\.)?sync", ptx))),
+        "stack": int(re.search(r"STACK:(\d+)", dump(compiled, "-res-usage"))[1]),
+        "half": bool(re.search(r"ptr<b?f16>|tensordesc", compiled.asm["ttir"])),
+        "products": sorted(set(re.findall(r"\b(wgmma|tcgen05|mma)\.(?:mma|sync)", ptx))),
         # How many neighbours along the inputs a thread holds, which decides what is added first.
         "packing": sorted(set(re.findall(r"kWidth = (\d+)", compiled.asm["ttgir"]))),
         "prefetches": "cp.async" in ptx,
+        "copy_engine": "cp.async.bulk.tensor" in ptx,
         "rough_angles": bool(re.search(r"(sin|cos)\.approx", ptx)),
     }
 
 
 def main(capability, wanted=""):
+    """Cases that `wanted` does not match add only the kernels that are still missing."""
     triton.runtime.driver.set_active(Driver(int(capability)))
     for module in pkgutil.walk_packages(gpu.__path__, f"{gpu.__name__}."):
         importlib.import_module(module.name)
-    work = {"sampling": run_sampling}
+    work = {"shards": run_shards, "sampling": run_sampling}
     for name, case in LARGE_CASES.items():
         work[name] = lambda case=case: run_case(case, TritonOps)
 
-    found = {}
-    for name in filter(re.compile(wanted).search, work):
-        launches = []
+    found, seen, whole = {}, set(), re.compile(wanted).search
+    for name in sorted(work, key=lambda name: not whole(name)):
+        launches, built = [], {}
         with redirected(launches.append):
             work[name]()
-        built = [
-            each.kernel.warmup(*each.arguments, grid=each.grid, **each.options) for each in launches
-        ]
-        found[name] = [describe(each) for each in {each.hash: each for each in built}.values()]
+        for each in launches:
+            if whole(name) or each.kernel not in seen:
+                compiled = build(each)
+                built[compiled.hash] = compiled
+                seen.add(each.kernel)
+        found[name] = list(map(describe, built.values()))
     json.dump({"declared": [kernel.__name__ for kernel in KERNELS], "compiled": found}, sys.stdout)
 
 

@@ -11,10 +11,19 @@ import pytest
 
 from instep_kernels import gpu
 
-# In bytes for a program. What is compiled for 8.0 serves 8.6 and 8.9 too, which have the least.
-SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
+# In bytes for a program. What is compiled for 8.0 serves 8.6 too, which has less than an A100.
+SHARED_MEMORY = {80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
+# Every GPU gets every kernel. These cases get every variant too; all on all would take too long.
+WHOLE_CASES = {
+    80: "8b/(qkv|Q4_K|attention)|gemma4|gpt2",
+    89: "8b/F8",
+    90: "",
+    100: "8b/(qkv|Q4_K|attention)",
+    120: "8b/(down|Q6_K|attention)|gemma4/(sliding|full$)",
+}
 SPILLED_BYTES = 1024
-PRODUCTS = ("multiply_rows", "multiply_visits", "attend_pages")
+HOPPER_ONLY = {"multiply_described"}
+PRODUCTS = ("multiply_rows", "multiply_described", "multiply_visits", "attend_pages")
 
 
 def compile_for_all(folder):
@@ -24,7 +33,7 @@ def compile_for_all(folder):
     try:
         for capability in SHARED_MEMORY:
             with (folder / str(capability)).open("w") as report:
-                command = [sys.executable, program, str(capability)]
+                command = [sys.executable, program, str(capability), WHOLE_CASES[capability]]
                 children.append(subprocess.Popen(command, stdout=report, env=environment))
         assert [child.wait() for child in children] == [0] * len(children)
     finally:
@@ -40,6 +49,8 @@ def faults_of(capability, case, kernels):
             yield f"{name} takes {kernel['shared']} bytes of shared memory"
         if kernel["stack"] > SPILLED_BYTES:
             yield f"{name} spills {kernel['stack']} bytes"
+        if kernel["copy_engine"] != (name == "multiply_described"):
+            yield f"{name} is wrong about using the copy engine"
         if kernel["rough_angles"]:
             yield f"{name} has a sine that is wrong for large angles"
         if (
@@ -49,13 +60,11 @@ def faults_of(capability, case, kernels):
         ):
             yield f"{name} does not feed tensor cores ahead of time"
     # A step's size picks the tile, which must not pick the way of adding.
-    ways = {str((each["products"], each["packing"])) for each in kernels if each["products"]}
+    tiles = [each for each in kernels if each["kernel"] in PRODUCTS and each["products"]]
+    ways = {str((each["products"], each["packing"])) for each in tiles}
     if len(ways) > 1:
         yield f"its tiles multiply in different ways: {sorted(ways)}"
-    if (
-        not case.startswith("fast")
-        and sum(each["kernel"] == "attend_pages" for each in kernels) > 1
-    ):
+    if sum(each["kernel"] == "attend_pages" for each in kernels) > 1:
         yield "it has several attention kernels"
 
 
@@ -65,7 +74,8 @@ def test_every_kernel_compiles_within_a_gpus_limits(tmp_path):
     faults = []
     for capability, report in compile_for_all(tmp_path).items():
         launched = {each["kernel"] for kernels in report["compiled"].values() for each in kernels}
-        assert launched == set(report["declared"]) > set(PRODUCTS)
+        assert set(report["declared"]) > set(PRODUCTS)
+        assert set(report["declared"]) - launched == (set() if capability == 90 else HOPPER_ONLY)
         for case, kernels in report["compiled"].items():
             faults += [f"sm_{capability} {case}: {f}" for f in faults_of(capability, case, kernels)]
     assert faults == []

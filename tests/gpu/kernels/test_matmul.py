@@ -66,6 +66,18 @@ def test_the_copy_engine_gives_the_bits_of_the_other_tiles(
     assert torch.equal(found, expected) and torch.equal(found[-1:], alone)
 
 
+def test_a_gate_after_the_copy_engine_changes_no_bit(device, noise, started, monkeypatch):
+    monkeypatch.setattr(matmul, "ENOUGH_PROGRAMS", 1)
+    pair = [pack(noise(9, 64).half(), None, None, device, (9, 0)) for _ in range(2)]
+    x = noise(257, 64).half()
+    large, small = (
+        tensor(matmul.gated(*matmul.project(rows, pair), "silu"), torch.bfloat16)
+        for rows in (x, x[-3:])
+    )
+    assert names(started) == ["multiply_described", "multiply_described", "multiply_rows"]
+    assert torch.equal(large[-3:], small)
+
+
 @pytest.mark.parametrize(
     ("dtype", "inputs", "capability"),
     [(torch.bfloat16, 68, (9, 0)), (torch.float32, 64, (9, 0)), (torch.bfloat16, 64, (12, 0))],

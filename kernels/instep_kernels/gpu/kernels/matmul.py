@@ -137,11 +137,14 @@ def multiply_rows(
 
 @kernel
 def multiply_described(
-    out, x, weights, biases, rows,
+    out, x, weights, biases, gates, rows, ACTIVATION: tl.constexpr,
     SHARD: tl.constexpr, WIDTH: tl.constexpr, SEGMENTS: tl.constexpr,
     STEPS: tl.constexpr, DEPTH: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """The sums of `multiply_tile`, from tensor descriptors. Those read zeros beyond their edges."""
+    """The sums of `multiply_tile`, from tensor descriptors. Those read zeros beyond their edges.
+
+    `gates` has the shape of `out`, and its activation multiplies the sums.
+    """
     first_row, first_output = tl.program_id(0) * ROWS, tl.program_id(1) * OUTPUTS
     output = (first_output + tl.arange(0, OUTPUTS))[:, None]
     total = tl.full([OUTPUTS, ROWS], 0, tl.float32)
@@ -157,7 +160,10 @@ def multiply_described(
             total += sums
             sums = tl.full([OUTPUTS, ROWS], 0, tl.float32)
     row = (first_row + tl.arange(0, ROWS))[None, :]
-    tl.store(out + row.to(tl.int64) * WIDTH + output, total, (output < WIDTH) & (row < rows))
+    place, real = row.to(tl.int64) * WIDTH + output, (output < WIDTH) & (row < rows)
+    if gates is not None:
+        total *= activated(tl.load(gates + place, real), ACTIVATION)
+    tl.store(out + place, narrow(total, out.dtype.element_ty), real)
 
 
 @dataclass(frozen=True, slots=True)
@@ -216,20 +222,36 @@ class _Matmul:
 
     @property
     def can_gate(self) -> bool:
-        """Whether the launch can go on to gate the second weight's outputs by the first's."""
+        """Without the copy engine, a large step gains nothing: its halves leave the L2 cache."""
         halves = len(self.widths) == 2 and self.widths[0] == self.widths[1]
-        return halves and self.rows <= _MAX_DECODE_ROWS and self._programs(0) <= ARRIVALS
+        small = self.rows <= _MAX_DECODE_ROWS and self._programs(0) <= ARRIVALS
+        return halves and (small or self._described)
 
     @cached_property
     def products(self) -> Sequence[Tensor]:
-        fills = min(map(self._programs, range(len(self.widths)))) >= ENOUGH_PROGRAMS
-        x, first = self._x, self._weights[0]
-        aligned = x.stride(1) * x.itemsize % 16 == 0 and x.data_ptr() % 16 == 0
-        if first.described and aligned and fills and self.rows > _MAX_DECODE_ROWS:
+        if self._described:
             return [self._multiply_described(weight) for weight in self._weights]
-        return torch.split(self.multiply(None, torch.float32), self.widths, 1)
+        return torch.split(self._multiply(), self.widths, 1)
 
-    def multiply(self, activation: str | None, dtype: torch.dtype) -> Tensor:
+    def gated(self, activation: str, dtype: torch.dtype) -> Tensor:
+        """The activation of the first weight's outputs, times the second's."""
+        if self._described:
+            gate, up = self._weights
+            return self._multiply_described(up, self._multiply_described(gate), activation, dtype)
+        return self._multiply(activation, dtype)
+
+    @property
+    def _described(self) -> bool:
+        """The copy engine takes one weight a launch, so each must fill the GPU by itself."""
+        if self.rows <= _MAX_DECODE_ROWS or not self._weights[0].described:
+            return False
+        x, fewest = self._x, min(map(self._programs, range(len(self.widths))))
+        aligned = x.stride(1) * x.itemsize % 16 == 0 and x.data_ptr() % 16 == 0
+        return aligned and fewest >= ENOUGH_PROGRAMS
+
+    def _multiply(
+        self, activation: str | None = None, dtype: torch.dtype = torch.float32
+    ) -> Tensor:
         x, tile, first = self._x, self._tile, self._weights[0]
         stack = stack_of(self._weights, tile.outputs)
         grid = tiles(self.rows, tile.rows), len(stack.table)
@@ -257,18 +279,25 @@ class _Matmul:
         )
         return sums if out is None else out
 
-    def _multiply_described(self, weight: PackedWeight) -> Tensor:
+    def _multiply_described(
+        self,
+        weight: PackedWeight,
+        gates: Tensor | None = None,
+        activation: str | None = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> Tensor:
         x, tile, depth = self._x, self._tile, weight.format.depth
-        out = x.new_empty(self.rows, weight.outputs, dtype=torch.float32)
+        out = x.new_empty(self.rows, weight.outputs, dtype=dtype)
         launch(
             multiply_described,
             (tiles(self.rows, tile.rows), tiles(weight.outputs, tile.outputs)),
             out,
             TensorDescriptor.from_tensor(x.flatten(0, 1), [tile.rows, depth]),
             TensorDescriptor.from_tensor(weight.data, [tile.outputs, depth]),
-            *(weight.bias, self.rows),
+            *(weight.bias, gates, self.rows),
             warps=tile.warps,
             stages=tile.stages,
+            ACTIVATION=activation,
             SHARD=x.shape[2],
             WIDTH=weight.outputs,
             SEGMENTS=self._segments,
@@ -307,5 +336,5 @@ def gated(gate: Tensor | Deferred, up: Tensor | Deferred, activation: str) -> De
     if isinstance(gate, _Product) and isinstance(up, _Product):
         halves = gate.matmul is up.matmul and (gate.index, up.index) == (0, 1)
         if halves and not gate.results and not up.results:
-            return Lazy(gate.shape[0], gate.shape[1], partial(gate.matmul.multiply, activation))
+            return Lazy(gate.shape[0], gate.shape[1], partial(gate.matmul.gated, activation))
     return Pointwise(tensor(gate), activation, times=tensor(up))

@@ -114,7 +114,8 @@ class TritonOps(Ops):
     ) -> Act:
         queries = tensor(queries, self.cache.kv_dtype)
         attend = partial(self._attention.attend, self.cache, layer, queries, scale)
-        return Lazy(*queries.shape, lambda dtype: attend(bidirectional=bidirectional, dtype=dtype))
+        rows, width = queries.shape
+        return Lazy(rows, width, lambda dtype: attend(bidirectional=bidirectional, dtype=dtype))
 
     def store_rows(self, x: Act, layer: RowLayer) -> None:
         access_rows(self.step, self.cache, layer, tensor(x), stores=True)
