@@ -12,7 +12,8 @@ from instep_workers.kv_cache.sizing import CacheSize, common_size, context_limit
 from instep_workers.planning.gpus import GpuSpec
 from instep_workers.planning.trace import MetaRank
 
-# Allowances for what no trace sees: CUDA's context and the allocator's slack, and NCCL's buffers.
+# Allowances for what no trace sees: CUDA's context and the allocator's slack, and on several ranks
+# NCCL's buffers and the spare one for a step that fails.
 _CUDA_BYTES = 2**30
 _NCCL_BYTES = 2**30
 _GPUS_PER_MACHINE = 8
