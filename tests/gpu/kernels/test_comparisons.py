@@ -3,14 +3,12 @@
 from dataclasses import replace
 
 import pytest
-import torch
 
-from instep_kernels.cache_layers import KvLayer
 from instep_kernels.comparisons import CASES, LARGE_CASES, compare, dense
 from instep_kernels.comparisons.case import Weights
 from instep_kernels.comparisons.runner import CaseRunner
 from instep_kernels.gpu.backend import GpuBackend
-from instep_kernels.gpu.kernels import attention, matmul
+from instep_kernels.gpu.kernels import matmul
 from instep_kernels.gpu.kernels.launch import redirected
 from instep_kernels.reference.backend import ReferenceBackend
 from instep_kernels.reference.ops import ReferenceOps
@@ -39,7 +37,7 @@ def test_real_shapes_match_the_reference_and_keep_their_bits(device):
         ("matmul/Q4_0", {"map_values", "multiply_rows"}),
         (
             "attention/image",
-            {"find_angles", "write_kv", "rotate_heads", "attend_pages", "merge_parts"},
+            {"find_angles", "write_kv", "divide_work", "attend_pages"},
         ),
     ],
 )
@@ -55,13 +53,6 @@ def test_fast_ops_match_the_reference(device, name, expected):
         outcome = compare(case, GpuBackend(device, numerics="fast", attention="triton"))
     assert outcome.close, outcome
     assert started == expected
-
-
-def test_split_attention_merges_parts_that_each_hold_keys(device, monkeypatch):
-    monkeypatch.setattr(attention, "MAX_PARTS", 4)
-    case = dense.attention(KvLayer(1, 16), 1, 70, torch.float32)
-    outcome = compare(case, GpuBackend(device, numerics="fast", attention="triton"))
-    assert outcome.close, outcome
 
 
 def test_segments_give_the_same_bits_in_one_program_as_in_several(device, monkeypatch):
