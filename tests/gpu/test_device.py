@@ -225,7 +225,9 @@ def test_a_failed_capture_keeps_the_graphs_before_it(monkeypatch):
 
 
 @pytest.mark.parametrize("error", [None, RuntimeError("operation not permitted"), FULL])
-@pytest.mark.parametrize(("version", "fatal"), [("2.11.0+cu128", True), ("2.13.0", False)])
+@pytest.mark.parametrize(
+    ("version", "fatal"), [("2.9.1", True), ("2.12.0+cu130", True), ("2.13.0", False)]
+)
 def test_an_invalidated_capture_ends_a_worker_on_old_torch(monkeypatch, version, fatal, error):
     class Graph:
         def capture_begin(self, **_):

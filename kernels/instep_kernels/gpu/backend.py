@@ -51,7 +51,8 @@ class GpuBackend(Backend):
         versions = f"torch {torch.__version__}/triton {triton.__version__}"
         self.kind = f"{self.name}/{numerics}/{versions}"
         self._ops = FastOps if numerics == "fast" else ExactOps
-        self._latest_sampled = torch.empty(1, 0, 2)
+        self.latest_sampled = torch.empty(1, 0, 2)
+        """What `Batch.fed_samples` index. Ranks that do not sample are given rank 0's."""
 
     def matrix(
         self,
@@ -93,7 +94,7 @@ class GpuBackend(Backend):
     def start_sampling(
         self, logits: Tensor, requests: Sequence[SampleRequest]
     ) -> Callable[[], list[SampledToken]]:
-        self._latest_sampled, wait = self._start(logits, requests)
+        self.latest_sampled, wait = self._start(logits, requests)
         return wait
 
     def _start(
@@ -104,4 +105,4 @@ class GpuBackend(Backend):
             return sampled, sampling.fetch_sampled(self.gpu, sampled, requests, logits.shape[1])
 
     def _feed(self, tokens: Tensor, rows: Ints, samples: Ints) -> None:
-        sampling.feed_sampled(self.gpu, self._latest_sampled, tokens, rows, samples)
+        sampling.feed_sampled(self.gpu, self.latest_sampled, tokens, rows, samples)

@@ -24,7 +24,8 @@ GraphRecorder = Callable[[Work], Work]
 """Records the device's part of some work without running it. The result runs that part."""
 
 _OLDEST = (8, 0)
-_SURVIVES_INVALID_CAPTURE = (2, 13)
+# torch.__version__ compares with a string as a version does.
+_SURVIVES_INVALID_CAPTURE = "2.13"
 # Triton compiles a kernel anew for an argument that is not aligned so.
 _ALIGNMENT = 16
 _DTYPES = {"i4": torch.int32, "i8": torch.int64, "f4": torch.float32, "f8": torch.float64}

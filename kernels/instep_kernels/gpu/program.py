@@ -72,6 +72,12 @@ class GpuProgram:
         own, shape = self._shapes(batch)
         return (shape or own).rows, (shape or own).outputs
 
+    def capture(self, batch: Batch) -> None:
+        """Captures the graph of a step that has just run, if it is small enough to have one."""
+        if shape := self._shapes(batch)[1]:
+            with self._gpu.working():
+                self._capture(shape)
+
     def capture_common(self, example: Batch, *, rows: int, outputs: int, pages: int) -> None:
         """Captures the usual steps of up to so many rows and outputs, and `pages` in a table.
 

@@ -74,6 +74,7 @@ class GroupMember(Ranks):
         store = store or reach_store(self.hosts[0], port)
         with self.in_lockstep():
             self.communicator = Communicator(store, self.shard, self.hosts[self.rank], gpu, timeout)
+            self.communicator.try_links()
         self._store = store
         if self.shard.tp_size > 1:
             self.shard = replace(self.shard, tp_group=self.communicator)
@@ -198,13 +199,17 @@ class Leader(GroupMember):
             self._listen(rank)
 
     def all_gather_object(self, value: _T) -> list[_T]:
-        values = [value, *(cast(tuple[_T], self._receive(r))[0] for r in sorted(self._channels))]
+        values = [value, *(cast(tuple[_T], sent)[0] for sent in self.receive_from_all())]
         for rank in self._channels:
             self.send(rank, values)
         return values
 
     def send(self, rank: int, message: object) -> None:
         self._channels[rank].send(message)
+
+    def receive_from_all(self) -> list[object]:
+        """Waits for the next message of each other rank."""
+        return [self._receive(rank) for rank in sorted(self._channels)]
 
     def close(self, cause: BaseException | None = None) -> None:
         self._on_lost = None
@@ -231,8 +236,11 @@ class Follower(GroupMember):
         self.hosts = cast(tuple[str, ...], self.receive())
 
     def all_gather_object(self, value: _T) -> list[_T]:
-        self._channels[0].send((value,))
+        self.send((value,))
         return cast(list[_T], self.receive())
+
+    def send(self, message: object) -> None:
+        self._channels[0].send(message)
 
     def receive(self) -> object:
         return self._receive(0)

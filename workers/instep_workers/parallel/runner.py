@@ -4,25 +4,28 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import torch
 
+from instep_core.errors import DeviceFullError
 from instep_kernels.batch import Batch
 from instep_kernels.cache_layers import CacheMemory
 from instep_kernels.ops import Backend, Compile, Forward, Program
 from instep_kernels.sampling import SampledToken, SampleRequest
 from instep_workers.engine.image_encoder import ImageEncoder
-from instep_workers.engine.model_runner import Runner, StartSampling, build_batch
+from instep_workers.engine.model_runner import Runner, StartSampling, Wait, build_batch
 from instep_workers.engine.plan import StepPlan
 from instep_workers.parallel.group import Leader
-from instep_workers.parallel.stage import CopyPage, RunStep, Stage
+from instep_workers.parallel.stage import CopyPage, RunStep, Stage, StepStarted
 
 
 class GroupRunner(Runner):
     """The model runner of a worker with several ranks.
 
-    The other ranks get each command at once. Rank 0 is on the last stage, and defers its own until
-    the tokens are wanted, so that it can first start more steps for the earlier stages.
+    The other ranks get each command at once. In a pipeline rank 0 is on the last stage, and defers
+    its own until the tokens are wanted, so that it can first start more steps for earlier stages.
+    One stage of GPUs overlaps its steps as one GPU does.
     """
 
     def __init__(
@@ -31,7 +34,10 @@ class GroupRunner(Runner):
         self.backend, self.leader, self._stage = backend, leader, stage
         self._commands: deque[RunStep | CopyPage] = deque()
         self.encoder = encoder
-        self.steps_in_flight = leader.shard.stages
+        self.feeds_sampled = bool(stage.lockstep) and leader.shard.stages == 1
+        self.steps_in_flight = 2 if self.feeds_sampled else leader.shard.stages
+        self._started = self._answered = 0
+        """How many steps the other ranks were sent, and for how many their answers were read."""
 
     @property
     def queued_commands(self) -> int:
@@ -51,7 +57,10 @@ class GroupRunner(Runner):
             embeds = rank >= len(leader.hosts) - leader.shard.tp_size
             leader.send(rank, RunStep(batch if embeds else bare))
         self._commands.append(RunStep(batch))
-        return lambda requests: partial(self._finish, requests or [])
+        self._started += 1
+        if self.feeds_sampled:
+            return partial(self._start_sampling, self._started, self._run_next())
+        return partial(self._defer, self._started)
 
     def copy_page(self, source: int, destination: int) -> None:
         command = CopyPage(source, destination)
@@ -83,13 +92,40 @@ class GroupRunner(Runner):
     def close(self) -> None:
         self.leader.close()
 
-    def _finish(self, requests: list[SampleRequest]) -> list[SampledToken]:
-        logits = self._execute(self._commands.popleft())[0]
-        self._make_copies()
-        sampled = self.backend.sample(logits, requests) if requests else []
-        # A GPU finishes a step whose transfers were aborted, with whatever was in their buffers.
-        self.leader.check()
-        return sampled
+    def _defer(self, step: int, requests: list[SampleRequest] | None) -> Wait:
+        return lambda: self._start_sampling(step, self._run_next(), requests)()
+
+    def _run_next(self) -> torch.Tensor:
+        """Rank 0's part of the oldest queued step. Returns its logits."""
+        try:
+            return self._execute(self._commands.popleft())[0]
+        finally:
+            self._make_copies()
+
+    def _start_sampling(
+        self, step: int, logits: torch.Tensor, requests: list[SampleRequest] | None
+    ) -> Wait:
+        wait = self.backend.start_sampling(logits, requests) if requests else list
+
+        def finish() -> list[SampledToken]:
+            sampled = wait()
+            if self._stage.lockstep:
+                self._check_others(step)
+            # A GPU finishes a step whose transfers were aborted, with whatever their buffers held.
+            self.leader.check()
+            return sampled
+
+        return finish
+
+    def _check_others(self, step: int) -> None:
+        """Raises if a rank had no memory for it. Skips the answers to steps that failed here."""
+        answers: list[StepStarted] = []
+        while self._answered < step:
+            answers = cast(list[StepStarted], self.leader.receive_from_all())
+            self._answered += 1
+        for rank, answer in enumerate(answers, 1):
+            if answer.error:
+                raise DeviceFullError(f"Rank {rank}: {answer.error}")
 
     def _make_copies(self) -> None:
         """Runs the queued page copies that no unfinished step comes before."""
@@ -99,4 +135,7 @@ class GroupRunner(Runner):
     def _execute(self, command: RunStep | CopyPage) -> Sequence[torch.Tensor]:
         assert self.leader.communicator is not None
         with self.leader.in_lockstep():
-            return self._stage.execute(command, self.leader.communicator)
+            results = self._stage.execute(command, self.leader.communicator)
+        if isinstance(results, DeviceFullError):
+            raise results
+        return results
