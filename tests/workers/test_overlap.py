@@ -3,6 +3,7 @@
 import random
 from collections import Counter, deque
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -11,7 +12,12 @@ import pytest
 from instep_core.config import EngineConfig
 from instep_core.errors import DeviceFaultError, DeviceFullError, InvalidRequestError
 from instep_kernels.cpu.backend import CpuBackend
+from instep_workers.check.models.pairs import PAIRS
+from instep_workers.engine.engine import Engine
 from instep_workers.loading.load import load_model
+from instep_workers.speculation.drafter import Drafter, DraftToken
+from instep_workers.speculation.sources import load_draft_source
+from instep_workers.speculation.speculator import Speculator
 from instep_workers.startup.build import build_engine
 from tests.support.engines import GREEDY, SAMPLED, Driver, fresh_engine, random_prompt
 from tests.support.traffic import CONTEXT, outcome, run_traffic
@@ -35,6 +41,11 @@ class LateBackend(CpuBackend):
     def compile(self, forward, cache=None):
         program = super().compile(forward, cache)
 
+        def at_once(batch):
+            while self.queue:
+                self.queue.popleft()()
+            return program(batch)
+
         def enqueue(batch):
             self.before_step(batch)
             self.seen.update(steps=1, ahead=bool(self.queue), fed=len(batch.fed_rows))
@@ -48,7 +59,8 @@ class LateBackend(CpuBackend):
             self.queue.append(run)
             return [results]
 
-        return enqueue
+        # The model's forward is a partial. The host waits for each of a drafter's programs.
+        return enqueue if isinstance(forward, partial) else at_once
 
     def start_sampling(self, logits, draws):
         self.latest_picks = picks = []
@@ -66,7 +78,8 @@ class LateBackend(CpuBackend):
 def late_engine(model, *, stages=None, cache_tokens=4096, **settings):
     backend = LateBackend()
     config = EngineConfig(model=str(model), cache_tokens=cache_tokens, **settings)
-    engine = build_engine(load_model(config, backend), backend, config)[0]
+    loaded = load_model(config, backend)
+    engine = build_engine(loaded, backend, config, load_draft_source(config, loaded, backend))[0]
     if stages:
         engine.runner.steps_in_flight, engine.runner.feeds_sampled = stages, False
     return Driver(engine), backend
@@ -151,6 +164,66 @@ def test_a_grammar_that_fails_under_a_running_step_fails_alone(llama, stages):
     other = driver.generate(random_prompt(7, seed=1))
     assert isinstance(failing.error, InvalidRequestError) and len(failing.tokens) == 5
     assert other.bits == fresh_engine(llama).generate(random_prompt(7, seed=1)).bits
+
+
+@pytest.mark.parametrize("pair", ["eagle3-dense", "mtp-hybrid", "model-dense"])
+def test_drafted_and_overlapped_steps_alternate_with_equal_bits(tmp_path, pair):
+    target, draft = PAIRS[pair](tmp_path)
+    driver, backend = late_engine(target, draft=str(draft), draft_tokens=3, step_tokens=16)
+    chance = random.Random(0)
+    driver.engine.speculator._worth_waiting = lambda *_: chance.random() < 0.5
+    prompts = [random_prompt(10 + 13 * seed, seed) for seed in range(3)]
+    for sampling in (GREEDY, SAMPLED):
+        answers = driver.generate_all(prompts, sampling)
+        expected = fresh_engine(target).generate_all(prompts, sampling)
+        assert [a.bits for a in answers] == [a.bits for a in expected]
+    load = driver.engine.load()
+    assert backend.seen["fed"] and sum(load.accepted_drafts_total)
+    assert load.drafter_failures_total == load.position_violations_total == 0
+
+
+def test_a_prompt_overlaps_under_a_fixed_depth_of_drafts(llama):
+    driver, backend = late_engine(llama, draft="ngram", draft_tokens=2, step_tokens=10)
+    driver.generate(random_prompt(50))
+    assert backend.seen["ahead"] >= 4 and backend.seen["fed"] <= 1
+
+
+class Moody(Drafter):
+    """Knows the text, but has drafts only at some positions."""
+
+    def __init__(self, text, positions):
+        self.text, self.positions = text, positions
+
+    def propose(self, sequences):
+        at = len(sequences[0].table)
+        return [DraftToken(self.text[at], 0.9) if at in self.positions else None]
+
+
+@pytest.mark.parametrize(
+    ("positions", "overlapped", "accepted"),
+    [
+        (range(0), range(150, 200), range(1)),
+        (range(300), range(4), range(150, 200)),
+        (range(100, 300), range(60, 120), range(60, 100)),
+    ],
+    ids=["never", "always", "later"],
+)
+def test_steps_overlap_unless_drafts_pay_for_the_wait(llama, positions, overlapped, accepted):
+    prompt, sampling, now = random_prompt(4), replace(GREEDY, max_tokens=200), Counter()
+    expected = fresh_engine(llama).generate(prompt, sampling)
+    driver, backend = late_engine(llama)
+    built, drafter = driver.engine, Moody([*prompt, *expected.tokens], positions)
+    speculator = Speculator(
+        drafter, fixed_depth=None, drafts_per_step=16, overlaps=True, clock=now.total
+    )
+    driver = Driver(Engine(built.runner, built.storage, built.limits, speculator))
+    backend.before_picks = lambda requests: now.update(device=10 + len(requests))
+    answer = driver.answers[driver.submit(prompt, sampling)]
+    while driver.engine.busy:
+        driver.step()
+        now.update(host=0 if driver.engine.in_flight else 3)
+    assert answer.bits == expected.bits
+    assert backend.seen["fed"] in overlapped and answer.accepted in accepted
 
 
 def test_stages_share_the_sequences(llama):

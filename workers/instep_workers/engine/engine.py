@@ -39,10 +39,16 @@ class SpeculationHooks(Protocol):
     failures: int
 
     def add_drafts(self, plan: StepPlan, running: Mapping[str, Sequence]) -> StepPlan:
-        """The plan, with draft tokens appended to the spans that are decoding."""
+        """The plan, with draft tokens appended to the spans that are decoding.
 
-    def finish_step(self) -> None:
-        """Follows each `add_drafts`, once its step has committed or failed."""
+        A step that is planned while another runs gets none.
+        """
+
+    def wants_tokens(self, running: Mapping[str, Sequence]) -> bool:
+        """Whether the next step must wait for the running one, as either of them has drafts."""
+
+    def finish_steps(self, in_flight: int) -> None:
+        """Of the steps given to `add_drafts`, all but the last `in_flight` have ended."""
 
     def forget(self, job_id: str) -> None: ...
 
@@ -121,7 +127,9 @@ class Engine:
         A runner that overlaps steps gets up to `depth` of them, and only the oldest is awaited.
         """
         began, computed = self._clock(), self._computed_tokens
-        depth = 1 if self.speculator or self._aborted else self.runner.steps_in_flight
+        # A pipeline divides the sequences among its steps, and drafts need them all in one.
+        alone = self._aborted or (self.speculator and not self.runner.feeds_sampled)
+        depth = 1 if alone else self.runner.steps_in_flight
         self._aborted = False
         plan: StepPlan = ()
         try:
@@ -133,7 +141,7 @@ class Engine:
         else:
             self._commit(samples)
         if self.speculator:
-            self.speculator.finish_step()
+            self.speculator.finish_steps(len(self.in_flight))
         self.scheduler.step_size.record(self._computed_tokens - computed, self._clock() - began)
         progress, self._progress = self._progress, []
         return progress
@@ -184,6 +192,8 @@ class Engine:
         if len(self.in_flight) >= depth:
             return False
         if self.in_flight and self.runner.feeds_sampled:
+            if self.speculator and self.speculator.wants_tokens(self.scheduler.running):
+                return False
             self.in_flight[-1].feed_next_step()
         return True
 
