@@ -112,7 +112,7 @@ class Placement:
         size, needs = self._bundle_ranks, self.rank_resources.items()
         rooms = [
             int(min(node["Resources"].get(name, 0) // amount for name, amount in needs))
-            for node in ray.nodes()
+            for node in ray.nodes()  # type: ignore[no-untyped-call]
             if node["Alive"]
         ]
 
