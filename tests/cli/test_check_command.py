@@ -1,9 +1,12 @@
 """`instep check` passes on a sound machine, and finds faults."""
 
+import json
+import math
 import os
 import re
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -12,18 +15,25 @@ from typer.testing import CliRunner
 
 from instep._cli import app
 from instep_core.config import EngineConfig
-from instep_core.errors import ConfigError, DeviceFaultError
+from instep_core.errors import ConfigError
+from instep_kernels.comparisons import CASES, compare
 from instep_kernels.cpu.backend import CpuBackend
-from instep_workers.check import exactness, kernels, speed
-from instep_workers.check.report import CheckError, CheckReport
+from instep_workers.check import exactness, kernels, ranks, run, speed
+from instep_workers.check.case import CheckError, Needs
+from instep_workers.check.models.llama_8b import LLAMA_8B
+from instep_workers.check.pool import Pool
 from instep_workers.hardware import devices, host
+from tests.support import check_cases
 
 ROOT = Path(__file__).parents[2]
+NARROW = LLAMA_8B | {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 512}
 without_gpu = pytest.mark.skipif(devices.gpu_count() > 0, reason="this machine has a GPU")
 
 
 @pytest.fixture(autouse=True)
-def own_environment(monkeypatch):
+def own_environment(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(ROOT)
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TQDM_DISABLE", "1")
     # The reference's small ops crawl when torch's threads wait for a busy core.
     threads = torch.get_num_threads()
@@ -50,25 +60,108 @@ def check(*arguments):
     return CliRunner().invoke(app, ["check", "--device", "cpu", *arguments])
 
 
+@pytest.fixture
+def mock_cases(monkeypatch):
+    monkeypatch.setattr(run, "survey", check_cases.survey)
+    monkeypatch.setattr(run, "run_case", check_cases.run_case)
+
+
 def test_the_kernels_pass():
-    result = check("--only", "kernels")
+    result = check("--only", "kernels", "--jobs", "1")
     assert result.exit_code == 0, result.output
-    passed = re.findall(r"^ok +(\S+)", result.output, re.MULTILINE)
-    assert {"attention/window:", "experts/fused:", "sampling"} <= set(passed)
+    passed = re.findall(r"^ok +kernels/(\S+):", result.output, re.MULTILINE)
+    assert {*CASES, "sampling/top-p"} <= set(passed)
     assert result.output.endswith(f"All {len(passed)} checks passed.\n")
+    report = json.loads(Path("instep-check.json").read_text())
+    assert report["passed"] and len(report["cases"]) == len(passed)
+    assert report["machine"]["torch"] == torch.__version__
 
 
-def test_a_fault_in_the_last_bit_fails_the_command(monkeypatch):
-    monkeypatch.setattr(kernels, "CASES", {"attention/window": kernels.CASES["attention/window"]})
-    monkeypatch.setattr(kernels, "SAMPLE_REQUESTS", {})
-    monkeypatch.setattr(devices, "open_backend", lambda *_: Nudged(by_batch))
-    result = check("--only", "kernels")
+def test_it_goes_on_in_a_new_process_after_every_kind_of_failure(mock_cases):
+    result = check("--only", "kernels", "--jobs", "1", "--report", "found.json")
     assert result.exit_code == 1
-    assert "FAILED  attention/window: its bits changed with the batch" in result.output
+    for line in (
+        "FAILED  kernels/fault: DeviceFaultError: The card failed\n",
+        "FAILED  kernels/crash: its process ended (Killed)\n",
+        "FAILED  kernels/bug: ZeroDivisionError: division by zero\n",
+        "skipped kernels/absent: it needs a second card\n",
+        "3 of 6 checks failed, and 1 could not run here: kernels/fault; ",
+    ):
+        assert line in result.output
+    report = json.loads(Path("found.json").read_text())
+    cases = {case["name"].removeprefix("kernels/"): case for case in report["cases"]}
+    assert cases["first"]["text"] != cases["next"]["text"] == cases["last"]["text"]
+    assert "check_cases.py" in cases["bug"]["traceback"] and not report["passed"]
+
+
+def test_cases_can_be_listed_and_chosen(mock_cases):
+    assert check("--list", "--only", "speed").output == "speed/timing\n"
+    assert not Path("instep-check.json").exists()
+    result = check("--case", "speed/*", "--case", "kernels/first")
+    assert re.findall(r"^ok +(\S+):", result.output, re.M) == ["kernels/first", "speed/timing"]
+    with pytest.raises(ConfigError, match=r"matches 'kernels/frist'\. Did you mean kernels/first"):
+        run.run_check("cpu", None, ["kernels/frist"])
+
+
+def test_only_a_report_that_was_asked_for_must_be_writable(mock_cases):
+    Path("instep-check.json").mkdir()
+    result = check("--case", "kernels/first")
+    assert result.exit_code == 0 and "There is no report file" in result.output
+    with pytest.raises(ConfigError, match="Cannot write missing/report"):
+        run.run_check("cpu", report_path=Path("missing/report.json"))
+
+
+def test_cases_run_side_by_side_unless_their_memory_forbids_it():
+    with closing(Pool(60)) as pool:
+        meeting = pool.run(check_cases.meet, {"a": Needs(2), "b": Needs(2)}, 2, 4)
+        assert [outcome.status for outcome in meeting] == ["ok", "ok"]
+        # The second is too large for the GPU, and gets its turn all the same.
+        large = pool.run(check_cases.hold, {"a": Needs(3), "b": Needs(5)}, 2, 4)
+        assert [outcome.status for outcome in large] == ["ok", "ok"]
+
+
+def test_a_case_that_hangs_fails():
+    with closing(Pool(0.2)) as pool:
+        (outcome,) = pool.run(check_cases.hang, {"a": Needs()}, 1, math.inf)
+    assert outcome.status == "failed" and "no answer in time" in outcome.text
+
+
+def test_a_fault_in_the_last_bit_is_found():
+    with pytest.raises(CheckError, match="its bits changed with the batch"):
+        kernels.check_op(Nudged(by_batch), CASES["attention/window"])
+
+
+def test_a_fault_in_one_tile_of_rows_is_found():
+    case, sizes = CASES["matmul/bfloat16"], (1, 16, 24, 128, 129)
+    assert "steps of 1 to 129 rows" in kernels.check_op(CpuBackend(1), case, sizes=sizes)
+    faulty = Nudged(lambda rows, batch: rows * (1 + 2**-22 * (22 < len(batch.tokens) <= 128)))
+    assert compare(case, faulty).passed
+    with pytest.raises(CheckError, match="steps of 24, 128 rows gave other bits"):
+        kernels.check_op(faulty, case, sizes=sizes)
+
+
+@pytest.mark.parametrize("name", ["attention/window", "mamba2"])
+def test_a_fault_at_high_addresses_is_found(name):
+    def far_away(rows, batch):
+        return rows * (1 + 2**-22 * bool(max(batch.pages.max(), batch.state_writes.max()) > 1000))
+
+    assert "equal bits 8 GiB" in kernels.check_far_memory(CpuBackend(1), CASES[name])
+    with pytest.raises(CheckError, match="its bits changed 8 GiB into the cache"):
+        kernels.check_far_memory(Nudged(far_away), CASES[name])
+
+
+def test_real_widths_pass_and_faults_in_them_are_found():
+    assert "equal bits" in exactness.check_real_widths(CpuBackend(1), "Q4_K", NARROW, 64)
+    with pytest.raises(CheckError, match="other bits"):
+        exactness.check_real_widths(Nudged(by_batch), "BF16", NARROW, 64)
+
+
+def test_collectives_pass_on_two_processes():
+    assert ranks.check_collectives(CpuBackend(1)).startswith("2 ranks gathered in order")
 
 
 @pytest.mark.parametrize(
-    ("run", "name", "nudge", "finding"),
+    ("case", "name", "nudge", "finding"),
     [
         (exactness.check_family, "nemotron_h", by_batch, "other bits in a batch"),
         (exactness.check_vision, "idefics3", lambda rows, _: rows * 1.3, "from the reference's"),
@@ -76,30 +169,21 @@ def test_a_fault_in_the_last_bit_fails_the_command(monkeypatch):
     ],
     ids=["text", "images", "drafter"],
 )
-def test_whole_answers_pass_and_faults_in_them_are_found(tmp_path, run, name, nudge, finding):
-    assert "bits" in run(CpuBackend(1), name, tmp_path / "sound")
+def test_whole_answers_pass_and_faults_in_them_are_found(tmp_path, case, name, nudge, finding):
+    assert "bits" in case(CpuBackend(1), name, tmp_path / "sound")
     with pytest.raises(CheckError, match=finding):
-        run(Nudged(nudge), name, tmp_path / "faulty")
+        case(Nudged(nudge), name, tmp_path / "faulty")
 
 
 def test_speed_is_measured_on_the_layers_that_fit(monkeypatch):
-    narrow = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 512}
-    # Room for four layers, and then plenty for the cache.
+    # Room for three layers, and then plenty for the cache.
     free = iter([6.4e6])
     monkeypatch.setattr(host, "free_memory", lambda: next(free, 2**30))
-    line = speed.measure_speed(CpuBackend(1), speed.LLAMA_8B | narrow)
-    assert line.startswith("with only 3 of 32 layers")
-    rates = re.findall(r"([\d.]+) tokens/s", line)
-    assert len(rates) == 3 and all(float(rate) > 0 for rate in rates) and "GB/s" in line
-
-
-def test_a_device_fault_ends_the_check(capsys):
-    def fault():
-        raise DeviceFaultError("The card failed")
-
-    with pytest.raises(DeviceFaultError):
-        CheckReport().check("a kernel", fault)
-    assert capsys.readouterr().out == "FAILED  a kernel: DeviceFaultError: The card failed\n"
+    lines = speed.measure_speed(CpuBackend(1), NARROW)
+    assert lines.startswith("only 3 of 32 layers")
+    rates = re.findall(r"([\d.]+) tokens/s", lines)
+    assert len(rates) == 6 and all(float(rate) > 0 for rate in rates)
+    assert "1 stream at 64 tokens, greedy" in lines and "8 streams at 2 tokens, top-p" in lines
 
 
 @without_gpu

@@ -27,18 +27,19 @@ import torch
 from instep_kernels.comparisons import CASES, compare
 from instep_kernels.gpu.backend import GpuBackend
 from instep_workers.check import exactness, kernels, speed
+from instep_workers.check.models.llama_8b import LLAMA_8B
 from instep_workers.check.models.pairs import PAIRS
 from tests.support.gpus import blind_backend, no_kernels, start_on
 
 backend = GpuBackend(torch.device("cpu"))
 assert compare(CASES["embedding/Q4_K"], backend).passed
-kernels.check_sampling(backend, kernels.SAMPLE_REQUESTS["with noise"], rows=1, vocab=99)
+kernels.check_sampling(backend, kernels.SAMPLE_REQUESTS["noise"], rows=1, vocab=99)
 with tempfile.TemporaryDirectory() as folder, no_kernels():
     target, draft = PAIRS["model-vision"](Path(folder))
     driver, _ = start_on(blind_backend(), target, draft=str(draft), quantize="q8_0", step_tokens=1)
     assert driver.generate([5], replace(exactness.GREEDY, max_tokens=2)).tokens == [5, 5]
-    tiny = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
-    print(speed.measure_speed(blind_backend(), speed.LLAMA_8B | tiny))
+    tiny = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
+    print(speed.measure_speed(blind_backend(), LLAMA_8B | tiny, "Q4_K"))
 """
 
 

@@ -1,7 +1,21 @@
 """Compares any back end's ops with the reference, and with themselves in other batches."""
 
 from instep_kernels.comparisons.case import Case
-from instep_kernels.comparisons.catalogue import CASES, LARGE_CASES
-from instep_kernels.comparisons.runner import Comparison, compare
+from instep_kernels.comparisons.catalogue import CASES, FAR_CASES, LARGE_CASES
+from instep_kernels.comparisons.runner import (
+    Comparison,
+    compare,
+    equal_far_away,
+    unequal_step_sizes,
+)
 
-__all__ = ["CASES", "LARGE_CASES", "Case", "Comparison", "compare"]
+__all__ = [
+    "CASES",
+    "FAR_CASES",
+    "LARGE_CASES",
+    "Case",
+    "Comparison",
+    "compare",
+    "equal_far_away",
+    "unequal_step_sizes",
+]

@@ -1,6 +1,7 @@
 """Runs a case's sequence in one step, and again in chunks batched with other sequences."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -69,9 +70,34 @@ def compare(case: Case, backend: Backend) -> Comparison:
     return Comparison(
         error=float(np.max(errors)),
         tolerance=case.tolerance,
-        invariant=all(a.tobytes() == b.tobytes() for a, b in zip(whole, pieces, strict=True)),
+        invariant=_equal(whole, pieces),
         contained=contained and runner.contained(),
     )
+
+
+def unequal_step_sizes(case: Case, backend: Backend, sizes: Sequence[int]) -> list[int]:
+    """The sizes of step that give the sequence's first rows other bits than the largest does."""
+    runner = CaseRunner(replace(case, length=max(sizes)), backend, Weights(backend))
+    whole = runner.whole()
+
+    def agrees(rows: int) -> bool:
+        found = runner.first(rows)
+        return _equal(
+            found, [all_rows[: len(some)] for all_rows, some in zip(whole, found, strict=True)]
+        )
+
+    return [rows for rows in sorted(sizes)[:-1] if not agrees(rows)]
+
+
+def equal_far_away(case: Case, backend: Backend, skipped_bytes: int) -> bool:
+    """Whether the bits stay when the case's pages or slots lie that far into the cache."""
+    near = CaseRunner(case, backend, Weights(backend)).whole()
+    far = CaseRunner(case, backend, Weights(backend), skipped_bytes)
+    return _equal(near, far.whole()) and _equal(near, far.in_pieces()) and far.contained()
+
+
+def _equal(these: Sequence[Floats], those: Sequence[Floats]) -> bool:
+    return all(a.tobytes() == b.tobytes() for a, b in zip(these, those, strict=True))
 
 
 class _Span(NamedTuple):
@@ -87,9 +113,12 @@ class CaseRunner:
     """One case compiled for one back end, with its inputs and cache.
 
     The cache starts full of NaN, with its pages in a random order. Page and slot 0 are spare.
+    With `skipped_bytes`, that much memory lies before the others, and is never touched.
     """
 
-    def __init__(self, case: Case, backend: Backend, weights: Weights) -> None:
+    def __init__(
+        self, case: Case, backend: Backend, weights: Weights, skipped_bytes: int = 0
+    ) -> None:
         self._case, random = case, np.random.default_rng(1)
         rows = case.length + _REJECTED
         # The compared sequence, two neighbours, and the rows that get rejected.
@@ -106,22 +135,29 @@ class CaseRunner:
         for layer in case.layers:
             if isinstance(layer, StateLayer):
                 offsets[layer] = slot_bytes
-                slot_bytes += -(-4 * layer.size // _GAP) * _GAP
+                slot_bytes += -(-layer.slot_bytes // _GAP) * _GAP
             else:
                 # Group 0 has only decoys, which name page 0.
                 places[layer] = KvPlace(1, page_bytes)
                 page_bytes += layer.page_bytes(case.kv_dtype)
+        self._skipped_pages = -(-skipped_bytes // page_bytes) if places else 0
+        self._skipped_slots = -(-skipped_bytes // slot_bytes) if offsets else 0
+        self._tables += self._skipped_pages
         self._cache = CacheMemory(
-            pages=backend.reserve(1 + self._tables.size, page_bytes),
+            pages=backend.reserve(1 + self._skipped_pages + self._tables.size, page_bytes),
             kv_dtype=case.kv_dtype,
             kv_places=places,
-            states=backend.reserve(_SLOTS, slot_bytes),
+            states=backend.reserve(self._skipped_slots + _SLOTS, slot_bytes),
             state_offsets=offsets,
         )
         self._program = backend.compile(case.forward(weights), self._cache)
 
     def whole(self) -> list[Floats]:
-        return self._run([[_Span(0, range(self._case.length))]])
+        return self.first(self._case.length)
+
+    def first(self, rows: int) -> list[Floats]:
+        """The start of the sequence, in one step."""
+        return self._run([[_Span(0, range(rows))]])
 
     def in_pieces(self) -> list[Floats]:
         """The first row alone; a long piece, batched and with drafts; then the last row alone."""
@@ -139,8 +175,21 @@ class CaseRunner:
         return self._run(steps)
 
     def contained(self) -> bool:
-        memories = self._cache.pages, self._cache.states
-        return all(bool((m[0] == _NAN).all() & (m[:, :_GAP] == _NAN).all()) for m in memories)
+        return all(
+            bool((spare == _NAN).all() & (used[:, :_GAP] == _NAN).all())
+            for spare, used in self._memories()
+        )
+
+    def _memories(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Of pages and of slots: the spare one, and those in use."""
+        pages, states = self._cache.pages, self._cache.states
+        return [
+            (pages[0], pages[1 + self._skipped_pages :]),
+            (states[0], states[1 + self._skipped_slots :]),
+        ]
+
+    def _slots(self, slots: list[int]) -> Ints:
+        return _ints([slot if slot == NO_SLOT else slot + self._skipped_slots for slot in slots])
 
     def _random_inputs(self, random: np.random.Generator, rows: int, width: int) -> Floats:
         if not self._case.coarse:
@@ -150,8 +199,9 @@ class CaseRunner:
         return (whole / 64).astype(np.float32)
 
     def _run(self, steps: list[list[_Span]]) -> list[Floats]:
-        self._cache.pages.fill_(_NAN)
-        self._cache.states.fill_(_NAN)
+        for spare, used in self._memories():
+            spare.fill_(_NAN)
+            used.fill_(_NAN)
         found = []
         for spans in steps:
             batch, own = self._batch(spans)
@@ -182,8 +232,8 @@ class CaseRunner:
             outputs=_ints(np.flatnonzero(own & (positions % 2 == 1))),
             pages=np.concatenate(tables),
             page_starts=_ints(list(accumulate(map(len, tables), initial=0))),
-            state_reads=_ints([span.read for span in spans]),
-            state_writes=_ints(writes),
+            state_reads=self._slots([span.read for span in spans]),
+            state_writes=self._slots(writes),
             image_rows=_ints(np.flatnonzero(pictured)),
             image_embeddings=self._image[positions[pictured] - image.start],
             visible_ends=_ints(

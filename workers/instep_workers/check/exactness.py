@@ -1,10 +1,8 @@
 """End-to-end checks: answers are near the reference's, deterministic and batch-invariant."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -13,18 +11,18 @@ from instep_core.config import EngineConfig
 from instep_core.messages import Sampling
 from instep_kernels.ops import Backend
 from instep_kernels.reference.backend import ReferenceBackend
+from instep_workers.check.case import require
 from instep_workers.check.driver import GREEDY, Driver, JobOutput
-from instep_workers.check.models.families import FAMILIES
+from instep_workers.check.models.families import Settings
+from instep_workers.check.models.llama_8b import LLAMA_8B, RandomWeights
 from instep_workers.check.models.pairs import PAIRS
 from instep_workers.check.models.text import random_prompt, save_model
 from instep_workers.check.models.vision import (
     SMALL_IMAGE_TOKEN,
-    VISION_FAMILIES,
     Prompt,
     image_prompt,
     save_vision_weights,
 )
-from instep_workers.check.report import CheckReport, require
 from instep_workers.loading.load import load_model
 from instep_workers.speculation.sources import load_draft_source
 from instep_workers.startup.build import build_engine
@@ -66,21 +64,6 @@ class _Engines:
         return Driver(build_engine(self._loaded, self._backend, config, source)[0])
 
 
-def check_exactness(backend: Backend, report: CheckReport) -> None:
-    checks: dict[str, Callable[[Path], str]] = {
-        **{family: partial(check_family, backend, family) for family in FAMILIES},
-        "llama in float32": partial(check_family, backend, "llama", dtype="float32"),
-        "llama in float16": partial(check_family, backend, "llama", dtype="float16"),
-        "llama in q8_0": partial(check_family, backend, "llama", quantize="q8_0"),
-        **{f"{name} with images": partial(check_vision, backend, name) for name in VISION_FAMILIES},
-        **{f"drafter {name}": partial(check_drafter, backend, name) for name in PAIRS},
-    }
-    report.heading("Exactness: alone, from the cache, in a batch and preempted")
-    for name, check in checks.items():
-        with TemporaryDirectory(prefix="instep-check-") as folder:
-            report.check(name, partial(check, Path(folder)))
-
-
 def check_family(backend: Backend, family: str, folder: Path, **precision: Any) -> str:
     save_model(folder, family)
     config = EngineConfig(model=str(folder), **precision or {"dtype": "bfloat16"})
@@ -103,6 +86,32 @@ def check_drafter(backend: Backend, pair: str, folder: Path) -> str:
     rejected = sum(answer.rejected for answer in answers)
     require(accepted and rejected, f"{accepted} drafts were accepted and {rejected} rejected")
     return f"the bits of no drafter, with {accepted} drafts accepted and {rejected} rejected"
+
+
+def check_real_widths(
+    backend: Backend, kind: str, settings: Settings = LLAMA_8B, step_tokens: int = 2048
+) -> str:
+    """Two layers of a real model's shape, with one prompt that is longer than the largest step."""
+    lengths = (5 * step_tokens // 2, step_tokens // 3, step_tokens // 20, 21, 3)
+    config = EngineConfig(
+        model="the random model",
+        cache_tokens=2 * sum(lengths) + 1024,
+        max_context=2 * sum(lengths),
+        step_tokens=step_tokens,
+        max_running=64,
+    )
+    loaded = RandomWeights(settings | {"num_hidden_layers": 2}, kind).load(backend, config)
+    driver = Driver(build_engine(loaded, backend, config)[0])
+    prompts = [random_prompt(length, seed) for seed, length in enumerate(lengths)]
+    sampling = replace(GREEDY, max_tokens=8, temperature=1.0, top_p=0.95)
+    expected = [driver.generate(prompt, sampling).bits for prompt in prompts]
+    for way, salt in (("from the cache", {}), ("in a batch", {"cache_salt": "cold"})):
+        ids = [driver.submit(prompt, sampling, **salt) for prompt in reversed(prompts)]
+        driver.finish()
+        answers = [driver.answers[job_id] for job_id in reversed(ids)]
+        require([answer.bits for answer in answers] == expected, f"answers had other bits {way}")
+        require(bool(answers[0].cached) != bool(salt), f"the answers did not come {way}")
+    return f"equal bits for prompts of up to {lengths[0]} tokens"
 
 
 def _check_model(backend: Backend, config: EngineConfig, requests: Sequence[Request]) -> str:

@@ -1,26 +1,25 @@
 """Each kernel against the reference, and against itself in another batch."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
 
-from instep_kernels.comparisons import CASES, LARGE_CASES, Case, compare
+from instep_kernels.comparisons import Case, compare, equal_far_away, unequal_step_sizes
 from instep_kernels.noise import item_hash, noise_key
 from instep_kernels.ops import Backend
 from instep_kernels.reference.backend import ReferenceBackend
 from instep_kernels.sampling import SampleRequest
-from instep_workers.check.report import CheckReport, require
-from instep_workers.hardware import devices
+from instep_workers.check.case import GIB, require
 
 SAMPLE_REQUESTS = {
     "greedy": SampleRequest(),
-    "with noise": SampleRequest(temperature=1.0),
+    "noise": SampleRequest(temperature=1.0),
     "top-k": SampleRequest(temperature=1.5, top_k=7),
     "top-p": SampleRequest(temperature=0.8, top_p=0.9),
     "min-p": SampleRequest(temperature=2.0, min_p=0.2),
-    "with penalties and a bias": SampleRequest(
+    "penalties-and-bias": SampleRequest(
         temperature=0.5,
         repetition_penalty=1.7,
         presence_penalty=0.5,
@@ -29,35 +28,35 @@ SAMPLE_REQUESTS = {
         prompt=range(0, 1000, 2),
         answer=[3, 3, 3, 3, 3, 3, 3, 3, 4, 9, 9],
     ),
-    "with a mask and all filters": SampleRequest(
+    "mask-and-filters": SampleRequest(
         temperature=1.3, top_k=20, top_p=0.8, min_p=0.05, allowed=np.full(30, 0x810001, np.int32)
     ),
-    "a given token": SampleRequest(given=17),
+    "given-token": SampleRequest(given=17),
 }
 _SCORE_TOLERANCE = 1e-5
+FAR_BYTES = 8 * GIB
+"""From here on, not even an index of float32 numbers fits in 31 bits."""
 
 
-def check_kernels(backend: Backend, report: CheckReport) -> None:
-    report.heading("Kernels: against the reference, and in another batch")
-    # A GPU's tiles follow a layer's width, and only real widths reach them all.
-    for name, case in (CASES | LARGE_CASES if devices.on_gpu(backend) else CASES).items():
-        report.check(name, partial(_check_case, backend, case))
-    for name, request in SAMPLE_REQUESTS.items():
-        report.check(f"sampling {name}", partial(check_sampling, backend, request))
-
-
-def check_fast_kernels(backend: Backend, report: CheckReport) -> None:
-    report.heading("Kernels of --numerics fast: against the reference")
-    for name, case in LARGE_CASES.items():
-        report.check(f"{name} (fast)", partial(_check_case, backend, case, exact=False))
-
-
-def _check_case(backend: Backend, case: Case, *, exact: bool = True) -> str:
+def check_op(backend: Backend, case: Case, *, sizes: Sequence[int] = (), exact: bool = True) -> str:
+    """`sizes` are the rows of further steps, all of which must give a row the same bits."""
     comparison = compare(case, backend)
     require(comparison.invariant or not exact, "its bits changed with the batch")
+    require(comparison.contained, "it wrote to a page or a slot that was not its own")
     distance = f"{comparison.error:.1g} from the reference"
     require(comparison.close, f"{distance}; expected at most {comparison.tolerance:g}")
-    return distance
+    # A step cannot end within an image.
+    if not sizes or case.image:
+        return distance
+    unequal = ", ".join(map(str, unequal_step_sizes(case, backend, sizes)))
+    require(not unequal, f"steps of {unequal} rows gave other bits than one of {max(sizes)}")
+    return f"{distance}, and equal bits in steps of {min(sizes)} to {max(sizes)} rows"
+
+
+def check_far_memory(backend: Backend, case: Case) -> str:
+    where = f"{FAR_BYTES // GIB} GiB into the cache"
+    require(equal_far_away(case, backend, FAR_BYTES), f"its bits changed {where}")
+    return f"equal bits {where}, over {case.length} tokens"
 
 
 def check_sampling(

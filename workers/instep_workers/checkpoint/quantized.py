@@ -11,13 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from instep_kernels.quantization.blocks import (
-    BLOCK_KINDS,
-    FP8_BLOCK_BYTES,
-    FP8_BLOCK_WEIGHTS,
-    FP8_KIND,
-    Blocks,
-)
+from instep_kernels.quantization.blocks import BLOCK_KINDS, FP8_KIND, Blocks
+from instep_kernels.quantization.codes import SCHEMES
 from instep_workers.checkpoint import fp8
 from instep_workers.sharding.shard import Ranges
 
@@ -37,8 +32,8 @@ def block_weights(kind: str) -> int:
 
 def _block_of(kind: str) -> tuple[int, int]:
     """How many weights a block has, and how many bytes."""
-    if known := {FP8_KIND: (FP8_BLOCK_WEIGHTS, FP8_BLOCK_BYTES), FALLBACK_KIND: (32, 34)}.get(kind):
-        return known
+    if scheme := SCHEMES.get(kind):
+        return scheme.block, scheme.block_bytes
     from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
     return GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
