@@ -105,6 +105,8 @@ class Communicator(TensorParallelGroup):
                     "Run `instep check --only ranks`, and look for NCCL_ variables that are set."
                 )
 
+        # Ranks finish connecting at different times, which a step's timeout does not allow for.
+        step_timeout, self._timeout = self._timeout, _CONNECT_TIMEOUT
         with self._gpu.working():
             for rows in _TRIAL_ROWS:
                 if self._tp_group is not None:
@@ -116,6 +118,7 @@ class Communicator(TensorParallelGroup):
                     expect(received, shard.stage, "the previous stage's")
                 if not shard.last:
                     self.send_to_next_stage(marked(rows, shard.stage + 1).to(self._device))
+        self._timeout = step_timeout
 
     def all_gather(self, x: Tensor) -> Tensor:
         gathered = x.new_empty(self._shard.tp_size, *x.shape)
