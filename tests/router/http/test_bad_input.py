@@ -182,4 +182,5 @@ def test_no_input_gives_a_server_error(client, worker, path, schema, data):
     field = data.draw(st.sampled_from([*schema.model_fields, *schema.neutral]))
     response = client.post(path, content=json.dumps(VALID[path] | {field: data.draw(VALUES)}))
 
-    assert response.status_code in (200, 400, 404), response.text
+    conflict = (409,) if field == "system_fingerprint" else ()
+    assert response.status_code in (200, 400, 404, *conflict), response.text
