@@ -50,8 +50,7 @@ class RouterConfig:
     """The settings of one router."""
 
     model: str
-    """A hub name or a local path."""
-    revision: str | None = None
+    """A hub name or a local path. `instep serve` gives the path of the files that it fetched."""
     mmproj: str | None = None
     """The vision projector of a GGUF model."""
     served_model_name: str | None = setting(

@@ -37,7 +37,7 @@ from instep_router.requests.generation import Generation
 from instep_router.requests.sampling import check_priority, check_salt, model_defaults
 from instep_router.requests.unread_logprobs import UnreadLogprobs
 from instep_router.types.events import ModelInfo, WorkerStatus
-from instep_router.types.request import Chat, Encoded, Prompt, Request
+from instep_router.types.request import Chat, Encoded, Request
 
 
 class Router:
@@ -48,7 +48,6 @@ class Router:
 
     def __init__(self, config: RouterConfig, files: ModelFiles) -> None:
         self.config = config
-        self.files = files
         self.control: Control | None = None
         self.tokenizer = load_tokenizer(files)
         self.metrics = Metrics()
@@ -57,13 +56,11 @@ class Router:
         self.pool = WorkerPool(config, self.metrics, self._admission, self._changed)
         template = ChatTemplate.load(files, self.tokenizer, config.chat_template)
         images = ImageLoader(config, files, self.tokenizer)
-        self._codec = PromptCodec(self.tokenizer, template, images)
+        self.codec = PromptCodec(self.tokenizer, template, images)
         self._planner = OutputPlanner(template, self.tokenizer)
         defaults = model_defaults(files.generation_config, self.tokenizer.end_token_ids)
-        self._builder = ChoiceBuilder(self._codec, self._planner, defaults)
+        self._builder = ChoiceBuilder(self.codec, self._planner, defaults)
         self._fingerprints = Fingerprints(self.tokenizer, template, defaults, config.infill_window)
-        self.offload = self._codec.offload
-        self.refuse_overlong = self._codec.refuse_overlong
         self._unread_logprobs = UnreadLogprobs[Generation]()
         self.metrics.registry.register(Gauges(self.pool, self._admission, lambda: self.serving))
         self._open: dict[Generation, None] = {}
@@ -133,15 +130,7 @@ class Router:
         self, prompt: str | Chat, *, model: str = "", add_special_tokens: bool = True
     ) -> tuple[int, ...]:
         self.model(model)
-        return (await self.encode(prompt, add_special_tokens=add_special_tokens)).tokens
-
-    async def encode(self, prompt: Prompt, *, add_special_tokens: bool = True) -> Encoded:
-        """Needs no worker, so neither the length nor the token ids are checked yet."""
-        return await self._codec.encode(prompt, add_special_tokens=add_special_tokens)
-
-    async def encode_images(self, sources: Sequence[str | bytes]) -> Encoded:
-        """URLs or files outside any message. Nothing is added around their tokens."""
-        return await self._codec.encode_images(sources)
+        return (await self.codec.encode(prompt, add_special_tokens=add_special_tokens)).tokens
 
     async def reset_cache(self) -> int:
         """Returns how many workers have emptied their prefix cache, once all have."""
@@ -165,7 +154,7 @@ class Router:
         self.model(model)
         vocab_size = max([self.tokenizer.size, *(w.vocab_size for w in self.pool.ready())])
         check_token_ids("tokens", tokens, vocab_size)
-        return await self._codec.decode(tokens, skip_special=skip_special_tokens)
+        return await self.codec.decode(tokens, skip_special=skip_special_tokens)
 
     async def generate(self, request: Request) -> Generation:
         """Validates, tokenizes, admits and dispatches a request. Enter the result at once.
@@ -196,7 +185,7 @@ class Router:
             raise
 
     async def drain(self, timeout: float) -> None:  # noqa: ASYNC109
-        """Refuses new requests, and fails those that are still running after `timeout`."""
+        """Reports unhealthy, refuses new requests, and fails those that run past `timeout`."""
         self._draining = True
         self._changed.set()
         self._changed.clear()
@@ -214,7 +203,7 @@ class Router:
     async def close(self) -> None:
         await self.drain(0)
         await self.pool.close()
-        self._codec.close()
+        self.codec.close()
         self._planner.close()
 
     def _pinned_workers(self, request: Request, workers: list[WorkerInfo]) -> list[WorkerInfo]:

@@ -40,14 +40,10 @@ class RouterServer:
             # Bound first, so that a busy port is reported before any download.
             listener = started.enter_context(listen(config.host, config.http_port))
             tls = config.access.tls.load() if config.access.tls else None
-            self.router = await asyncio.to_thread(
-                lambda: Router(
-                    config,
-                    resolve_model(
-                        config.model, config.revision, mmproj=config.mmproj, weights=False
-                    ),
-                )
+            files = await asyncio.to_thread(
+                resolve_model, config.model, mmproj=config.mmproj, weights=False
             )
+            self.router = await asyncio.to_thread(Router, config, files)
             services = await open_services(self.router, started, self._shared_table)
             grpc = GrpcFrontend(self.router, *services, tls)
             app = create_app(self.router, *services)
@@ -60,10 +56,6 @@ class RouterServer:
             addresses = Addresses(await http.start(), grpc_port)
             self._running = started.pop_all()
         return addresses
-
-    async def drain(self, timeout: float) -> None:  # noqa: ASYNC109
-        """Reports unhealthy, refuses new requests, and lets running ones end for `timeout`."""
-        await self.router.drain(timeout)
 
     async def stop(self) -> None:
         await self._running.aclose()

@@ -266,7 +266,7 @@ def test_a_draining_router_gets_no_new_calls_and_hands_its_streams_over(pair):
             stream = client.stream_generate("Hi", max_tokens=3)
             first = next(stream)
             spare.attach("w0", spare.worker)
-            leaving.submit(leaving.server.drain(0)).result(30)
+            leaving.submit(leaving.server.router.drain(0)).result(30)
             assert tokens_of([first, *stream]) == [100, 101, 102]
             assert len(client.generate_batch(["Hi"] * 20, max_tokens=1, progress=False)) == 20
         assert len(worker.jobs) == 1

@@ -22,7 +22,7 @@ pytestmark = [pytest.mark.peers, pytest.mark.timeout(1200)]
 async def encode(message, model, mmproj=None):
     router = Router(RouterConfig(model=model), resolve_model(model, mmproj=mmproj))
     try:
-        return await router.encode(Chat((ChatMessage.model_validate(message).to_message(),)))
+        return await router.codec.encode(Chat((ChatMessage.model_validate(message).to_message(),)))
     finally:
         await router.close()
 

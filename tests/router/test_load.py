@@ -95,7 +95,7 @@ def test_a_long_text_that_fits_is_served(served, client):
 def test_large_work_does_not_hold_up_small(served, client):
     release, router = threading.Event(), served.server.router
     sizes = [4_000_000] * 3 + [100_000] * 3
-    blocked = [served.submit(router.offload(size, release.wait)) for size in sizes]
+    blocked = [served.submit(router.codec.offload(size, release.wait)) for size in sizes]
     try:
         chat = [{"role": "user", "content": "Tell me more. " * 220}]
         assert client.chat(chat, max_tokens=1).status_code == 200

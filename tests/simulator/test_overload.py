@@ -54,7 +54,8 @@ async def test_routers_share_one_limit_and_the_hint_follows_the_wait(files):
     assert await admitted_of(other, 20) == 3
     with pytest.raises(OverloadedError, match="holds 8 choices") as refusal:
         await other.generate(request())
-    assert other.pool.pressure().queue_seconds == pytest.approx(12, abs=0.3)
+    wait = other.metrics.registry.get_sample_value("instep_queue_oldest_wait_seconds")
+    assert wait == pytest.approx(12, abs=0.3)
     assert refusal.value.retry_after == pytest.approx(3, abs=0.1)
 
 

@@ -72,7 +72,7 @@ class RouterActor:
             fault = exits.get(worker_id, connector.fault)
             connector.end(fault)
             if fault and counts:
-                router.metrics.count_restart(fault)
+                router.metrics.restarts.labels(fault).inc()
         for worker_id, actor in workers.items():
             if worker_id not in self._connectors:
                 self._connectors[worker_id] = WorkerConnector(router, worker_id, actor, counts)
@@ -84,7 +84,7 @@ class RouterActor:
         return RouterHeartbeat(router.serving, frozenset(ready))
 
     async def stop(self, drain_timeout: float) -> None:
-        await self._server.drain(drain_timeout)
+        await self._server.router.drain(drain_timeout)
         for connector in self._connectors.values():
             connector.end(None)
         await self._server.stop()

@@ -59,15 +59,15 @@ async def append_contents(
         if opens is None:
             opens = contents.messages[-1].role in ("user", "tool")
         chat = Chat(contents.messages, opens, ToolUse(contents.tools), contents.template_kwargs)
-        await router.refuse_overlong(chat, limit)
+        await router.codec.refuse_overlong(chat, limit)
         longer = await append_messages(router, context, chat)
     elif contents.images:
-        longer = context.extended(await router.encode_images(contents.images))
+        longer = context.extended(await router.codec.encode_images(contents.images))
     elif contents.text:
-        await router.refuse_overlong(contents.text, limit, "text")
+        await router.codec.refuse_overlong(contents.text, limit, "text")
         longer = context.extended(await _encode_text(router, contents, first=not context.tokens))
     else:
-        await router.refuse_overlong(contents.tokens, limit, "tokens")
+        await router.codec.refuse_overlong(contents.tokens, limit, "tokens")
         check_token_ids("tokens", contents.tokens, workers[0].vocab_size)
         longer = context.extended(Encoded(contents.tokens))
 
@@ -89,4 +89,4 @@ async def _encode_text(router: Router, contents: Contents, *, first: bool) -> En
             return router.tokenizer.encode(text, parse_special=parse_special)
         return encode_continuation(router.tokenizer, text, parse_special=parse_special)
 
-    return Encoded(tuple(await router.offload(len(text), encode)))
+    return Encoded(tuple(await router.codec.offload(len(text), encode)))

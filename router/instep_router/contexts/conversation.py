@@ -38,7 +38,7 @@ async def append_messages(router: Router, context: ContextState, chat: Chat) -> 
     if context.tokens:
         context, rendered, skip = await _render_after(router, context, chat)
     else:
-        rendered, skip = await router.encode(chat), 0
+        rendered, skip = await router.codec.encode(chat), 0
 
     whole = context.extended(rendered, skip)
     end = whole.length
@@ -73,12 +73,14 @@ async def _render_after(
     role = _final_role(context)
     stand_ins = _STAND_INS.get(role, _STAND_INS["assistant"])
     try:
-        rendered = await router.encode(replace(chat, messages=stand_ins + chat.messages))
+        rendered = await router.codec.encode(replace(chat, messages=stand_ins + chat.messages))
     except InvalidRequestError as error:
         raise _renumbered(error, len(stand_ins)) from None
     if chat.messages[0].role == "tool":
         await _require_shown_result(router, stand_ins, chat)
-    alone = await router.encode(replace(chat, messages=stand_ins, add_generation_prompt=False))
+    alone = await router.codec.encode(
+        replace(chat, messages=stand_ins, add_generation_prompt=False)
+    )
 
     start = _after_mark(router.tokenizer, rendered.tokens)
     closing = alone.tokens[_after_mark(router.tokenizer, alone.tokens) :]
@@ -99,7 +101,7 @@ async def _render_after(
 async def _require_shown_result(router: Router, stand_ins: tuple[Message, ...], chat: Chat) -> None:
     result = replace(chat.messages[0], content="result")
     forms = (result, result_as_text(result))
-    one, other = [await router.encode(replace(chat, messages=(*stand_ins, m))) for m in forms]
+    one, other = [await router.codec.encode(replace(chat, messages=(*stand_ins, m))) for m in forms]
     if one == other:
         raise InvalidRequestError(
             "This model's chat template shows a tool's result only beside its call. Truncate the "
@@ -111,8 +113,8 @@ async def _require_shown_result(router: Router, stand_ins: tuple[Message, ...], 
 
 async def _opening(router: Router, chat: Chat) -> tuple[int, ...]:
     asked = replace(chat, messages=(_QUESTION,))
-    opened = (await router.encode(asked)).tokens
-    closed = (await router.encode(replace(asked, add_generation_prompt=False))).tokens
+    opened = (await router.codec.encode(asked)).tokens
+    closed = (await router.codec.encode(replace(asked, add_generation_prompt=False))).tokens
     return opened[_shared(opened, closed) :]
 
 

@@ -30,7 +30,10 @@ class Gauges(Collector):
         self._serving = serving
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        pool, pressure = self._pool, self._pool.pressure()
+        pool = self._pool
+        # These loads hold the jobs of all routers, as an autoscaler needs.
+        ready = [worker.load for worker in pool.admitting()]
+        pages = sum(load.pages_total for load in ready)
         workers = [status for status in pool.statuses() if status.counted]
         for name, (field, meaning) in _LOAD_SUMS.items():
             yield _gauge(name, meaning, sum(getattr(worker.load, field) for worker in workers))
@@ -42,12 +45,12 @@ class Gauges(Collector):
         yield _gauge(
             "queue_oldest_wait_seconds",
             "The longest wait of a choice that has not begun.",
-            pressure.queue_seconds,
+            max((load.queue_seconds for load in ready), default=0.0),
         )
         yield _gauge(
             "kv_cache_usage_ratio",
             "The share of the ready workers' pages that live requests hold.",
-            pressure.cache_usage,
+            sum(load.pages_in_use for load in ready) / max(pages, 1),
         )
         yield _gauge(
             "admission_usage_ratio",

@@ -5,7 +5,6 @@ import contextlib
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Literal
 
 from instep_core.errors import OverloadedError, UnavailableError
@@ -26,16 +25,6 @@ Loss = Literal["crash", "stall", "closed"]
 
 # Silence is counted in ticks and not by the clock, so a router that was paused blames no worker.
 _TICKS_PER_STALL = 10
-
-
-@dataclass(frozen=True, slots=True)
-class Pressure:
-    """The autoscaler's signals: the load on the ready workers, from all routers."""
-
-    queue_seconds: float
-    """The longest that a job which has not begun has waited."""
-    cache_usage: float
-    """The share of all pages that live requests hold."""
 
 
 class WorkerPool:
@@ -69,14 +58,6 @@ class WorkerPool:
             for w in self.workers.values()
         )
         return sorted((*linked, *self._unlinked.values()), key=lambda status: status.id)
-
-    def pressure(self) -> Pressure:
-        loads = [worker.load for worker in self.admitting()]
-        pages = sum(load.pages_total for load in loads)
-        return Pressure(
-            max((load.queue_seconds for load in loads), default=0.0),
-            sum(load.pages_in_use for load in loads) / max(pages, 1),
-        )
 
     def expect(self, worker_id: str, counted: bool = True) -> None:
         """Shows the worker as starting. Of several routers, only one should count it."""

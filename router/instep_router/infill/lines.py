@@ -42,6 +42,5 @@ class LineRule:
                 self._indent = None
         return text
 
-    def finish(self) -> str:
+    def finish(self) -> None:
         self.ended = self._clock()
-        return ""

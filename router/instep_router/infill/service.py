@@ -39,7 +39,9 @@ class Infill:
         reserved = min(max(wanted, 0), _MAX_RESERVED_TOKENS, max_context // 4)
         window = min(self._router.config.infill_window or max_context, max_context - reserved)
         size = gap.characters + _SIZE_PER_FILE * len(gap.files)
-        prompt, truncated = await self._router.offload(size, lambda: builder.build(gap, window))
+        prompt, truncated = await self._router.codec.offload(
+            size, lambda: builder.build(gap, window)
+        )
         options = replace(options, max_tokens=min(wanted, max_context - len(prompt.tokens)))
         if not options.ignore_eos:
             endings = (*options.stop_token_ids, *builder.tokens.endings)
@@ -54,14 +56,14 @@ class Infill:
             raise InvalidRequestError("echo cannot be used with suffix. Remove one.", "echo")
         if options.max_tokens is None:
             options = replace(options, max_tokens=DEFAULT_COMPLETION_TOKENS)
-        await self._router.refuse_overlong(suffix, self.max_context(), "suffix")
+        await self._router.codec.refuse_overlong(suffix, self.max_context(), "suffix")
         prompts: list[Prompt] = []
         for prefix in request.prompts:
             if not isinstance(prefix, str):
                 raise InvalidRequestError(
                     "prompt is token ids; expected text, since suffix is set.", "prompt"
                 )
-            await self._router.refuse_overlong(prefix, self.max_context(), "prompt")
+            await self._router.codec.refuse_overlong(prefix, self.max_context(), "prompt")
             gap = Gap(prefix=prefix, suffix=suffix)
             filled, truncated = await self.prepare(gap, options, request.model)
             if truncated:

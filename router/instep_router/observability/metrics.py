@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import accumulate, zip_longest
-from typing import Literal, get_args
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import HistogramMetricFamily
@@ -73,9 +73,10 @@ class Metrics:
         self.isolated = self._counter(
             "isolated_requests_total", "Choices that ran alone, after losing two workers."
         )
-        self._restarts = self._counter("worker_restarts_total", "Workers replaced.", "reason")
+        self.restarts = self._counter("worker_restarts_total", "Workers replaced.", "reason")
+        """Only one router counts them, so that sums over routers are right."""
         for reason in ("crash", "stall"):
-            self._restarts.labels(reason)
+            self.restarts.labels(reason)
             self.failovers.labels(reason)
         self.failovers.labels("drain")
         self._prompt_tokens = self._counter("prompt_tokens_total", "Prompt tokens of each choice.")
@@ -89,7 +90,7 @@ class Metrics:
         self._preemptions = self._counter(
             "preemptions_total", "Times that a running choice gave up its cache pages."
         )
-        self._position_violations = self._counter(
+        self.position_violations = self._counter(
             "position_violations_total", "Steps or tokens at a wrong position. It should be zero."
         )
         self._missed_tokens = self._counter(
@@ -112,10 +113,6 @@ class Metrics:
             "drafter_failures_total", "Times that a drafter failed and was switched off."
         )
 
-    def count_restart(self, reason: Literal["crash", "stall"]) -> None:
-        """The supervisor calls it on one router only, so sums over routers are right."""
-        self._restarts.labels(reason).inc()
-
     def observe_start(self, prompt_tokens: int, started: Started) -> None:
         self._prompt_tokens.inc(prompt_tokens)
         self._cached_tokens.inc(started.cached_tokens)
@@ -130,7 +127,7 @@ class Metrics:
             (self._drafter_failures, now.drafter_failures_total - before.drafter_failures_total),
             (self._preemptions, now.preemptions_total - before.preemptions_total),
             (
-                self._position_violations,
+                self.position_violations,
                 now.position_violations_total - before.position_violations_total,
             ),
         ):
@@ -147,9 +144,6 @@ class Metrics:
             for position, (was, total) in enumerate(zip_longest(old, new, fillvalue=0), 1):
                 if total > was:
                     counter.labels(position).inc(total - was)
-
-    def count_position_violation(self) -> None:
-        self._position_violations.inc()
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"instep_{name}", meaning, labels, registry=self.registry)

@@ -58,11 +58,13 @@ class PromptCodec:
             for prompt, text in zip(prompts, texts, strict=True)
         ]
 
-    async def encode(self, prompt: Prompt, *, add_special_tokens: bool) -> Encoded:
+    async def encode(self, prompt: Prompt, *, add_special_tokens: bool = True) -> Encoded:
+        """Needs no worker, so neither the length nor the token ids are checked yet."""
         text = await self.offload(_size(prompt), lambda: self._encode(prompt, add_special_tokens))
         return await self._add_images(prompt, text, None)
 
     async def encode_images(self, sources: Sequence[str | bytes]) -> Encoded:
+        """URLs or files outside any message. Nothing is added around their tokens."""
         named = [(f"images[{index}]", source) for index, source in enumerate(sources)]
         return await self._images.alone(named) if named else Encoded(())
 

@@ -157,7 +157,7 @@ class ChoiceState:
             self.finish = self._reply.finish(reason)
             self._take_reply()
         if self.rule:
-            self._unread.append(OutputDelta(self.rule.finish()))
+            self.rule.finish()
         self.finish = self._rule_finish() or self.finish
 
     def _start(self, started: Started) -> None:

@@ -137,7 +137,7 @@ class Generation:
         except Exception as error:
             # A worker counts the breaches that it finds itself.
             if isinstance(error, PositionError) and error is not progress.error:
-                self._metrics.count_position_violation()
+                self._metrics.position_violations.inc()
             self.fail(error)
             return [self]
         if choice.started and not was_started:

@@ -29,7 +29,7 @@ class Encoded:
 
 
 Prompt = str | tuple[int, ...] | Chat | Encoded
-"""Text, token ids, messages for the chat template, or what `Router.encode` made of those."""
+"""Text, token ids, messages for the chat template, or what `PromptCodec` made of those."""
 
 
 class StopRule(Protocol):
@@ -40,10 +40,10 @@ class StopRule(Protocol):
         """Set once the choice must end."""
 
     def push(self, text: str) -> str:
-        """Called for each token, even with no text. Returns what may be sent now."""
+        """Called for each token, even with no text. Returns what is kept of it."""
 
-    def finish(self) -> str:
-        """What was held back and should still be sent."""
+    def finish(self) -> None:
+        """Called when the choice ends, for whatever reason."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -76,7 +76,7 @@ def test_health_follows_readiness_and_draining(empty_front):
     frontend.worker.hold_after = 1
     running = begin(frontend, streamed=False, max_tokens=4)
     wait_until(lambda: frontend.worker.jobs)
-    drained = frontend.served.submit(frontend.served.server.drain(30))
+    drained = frontend.served.submit(frontend.served.server.router.drain(30))
     assert statuses() == {HealthCheckResponse.NOT_SERVING}
     assert begin(frontend, streamed=False).code() == StatusCode.UNAVAILABLE
     frontend.worker.hold_after = None

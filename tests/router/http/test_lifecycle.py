@@ -249,7 +249,7 @@ def test_draining_lets_running_requests_finish(own_server, background):
     served, client = own_server(worker := holding(1))
     running = background(client.complete)
     wait_until(lambda: worker.jobs)
-    drained = served.submit(served.server.drain(30))
+    drained = served.submit(served.server.router.drain(30))
 
     wait_until(lambda: client.get("/health").status_code == 503)
     assert client.complete().status_code == 503

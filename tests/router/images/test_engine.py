@@ -41,7 +41,7 @@ def test_cached_images_give_the_bits_of_a_cold_run(folders, family):
         assert client.metric("encoder_cache_bytes") > 0
         router = served.server.router
         chat = Chat((ChatMessage.model_validate(first[0]).to_message(),))
-        prompt = served.submit(router.encode(chat)).result(30)
+        prompt = served.submit(router.codec.encode(chat)).result(30)
         assert served.submit(router.cached_tokens(prompt)).result(30) >= length - 1
         assert served.submit(router.cached_tokens(prompt, "tenant")).result(30) == 0
         later, later_cached, _ = ask(follow_up)

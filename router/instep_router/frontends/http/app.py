@@ -1,12 +1,12 @@
 """The HTTP routes."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from dataclasses import replace
+from functools import partial
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
+from starlette.types import Send
 
 from instep_core.errors import InvalidRequestError, quote
 from instep_router.access.cors import Cors
@@ -18,7 +18,11 @@ from instep_router.frontends.http.contexts import context_routes
 from instep_router.frontends.http.formatters import Json, error_object
 from instep_router.frontends.http.infill import infill_routes
 from instep_router.frontends.http.middleware import RequestMiddleware
-from instep_router.frontends.http.responses import GenerationResponse, json_response
+from instep_router.frontends.http.responses import (
+    CancellableResponse,
+    json_response,
+    send_generation,
+)
 from instep_router.frontends.http.schemas import (
     ChatBody,
     CompletionBody,
@@ -28,7 +32,6 @@ from instep_router.frontends.http.schemas import (
 from instep_router.infill.service import Infill
 from instep_router.limits.validation import suggest
 from instep_router.observability.access_log import AccessLog
-from instep_router.requests.generation import Generation
 from instep_router.router import Router
 from instep_router.types.events import ModelInfo
 
@@ -43,27 +46,19 @@ def create_app(
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
         body = await read_body(request, ChatBody, max_bytes)
-
-        @asynccontextmanager
-        async def start() -> AsyncIterator[Generation]:
-            with await router.generate(body.to_request()) as generation:
-                yield generation
-
-        return GenerationResponse(router, body, start)
+        return CancellableResponse(partial(send_generation, router, body, body.to_request()))
 
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
         body = await read_body(request, CompletionBody, max_bytes)
 
-        @asynccontextmanager
-        async def start() -> AsyncIterator[Generation]:
+        async def answer(send: Send) -> None:
             asked = body.to_request()
             if body.suffix:
                 asked = await infill.with_suffix(asked, body.suffix)
-            with await router.generate(asked) as generation:
-                yield generation
+            await send_generation(router, body, asked, send)
 
-        return GenerationResponse(router, body, start)
+        return CancellableResponse(answer)
 
     @app.get("/v1/models")
     async def models() -> Response:

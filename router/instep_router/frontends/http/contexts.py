@@ -2,16 +2,23 @@
 
 from collections.abc import AsyncGenerator
 from dataclasses import asdict
+from functools import partial
 from typing import TypeVar
 
 from fastapi import APIRouter, Request, Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
 from instep_core.errors import InvalidRequestError, quote
-from instep_router.contexts.generation import ContextGeneration
 from instep_router.contexts.service import Contexts
-from instep_router.frontends.http import context_schemas
 from instep_router.frontends.http.body import read_body
+from instep_router.frontends.http.context_schemas import (
+    AppendBody,
+    ChangeBody,
+    CreateBody,
+    ForkBody,
+    GenerateBody,
+    TruncateBody,
+)
 from instep_router.frontends.http.formatters import CompletionFormatter, Json
 from instep_router.frontends.http.objects import JsonObject
 from instep_router.frontends.http.pieces import send_json
@@ -38,7 +45,7 @@ def context_routes(router: Router, contexts: Contexts) -> APIRouter:
 
     @routes.post("")
     async def create(request: Request) -> Response:
-        body = await read(request, context_schemas.CreateBody)
+        body = await read(request, CreateBody)
         made = await contexts.create(
             body.id, body.contents(), cache_salt=body.cache_salt, model=body.model
         )
@@ -48,9 +55,7 @@ def context_routes(router: Router, contexts: Contexts) -> APIRouter:
     @routes.api_route("/{name}", methods=["GET", "DELETE"])
     async def read_or_delete(name: str, request: Request) -> Response:
         if request.method == "DELETE":
-            await contexts.delete(
-                name, (await read(request, context_schemas.ChangeBody)).expected_length
-            )
+            await contexts.delete(name, (await read(request, ChangeBody)).expected_length)
             return json_response({"id": name, "deleted": True})
         reading = await contexts.read(name)
         context = reading.context
@@ -67,30 +72,29 @@ def context_routes(router: Router, contexts: Contexts) -> APIRouter:
 
     @routes.post("/{name}/append")
     async def append(name: str, request: Request) -> Response:
-        body = await read(request, context_schemas.AppendBody)
+        body = await read(request, AppendBody)
         longer = await contexts.append(name, body.contents(), body.expected_length)
         return json_response(asdict(longer))
 
     @routes.post("/{name}/generate")
     async def generate(name: str, request: Request) -> Response:
-        return _ContextResponse(
-            router, contexts, name, await read(request, context_schemas.GenerateBody)
-        )
+        body = await read(request, GenerateBody)
+        return CancellableResponse(partial(_send_completion, router, contexts, name, body))
 
     @routes.post("/{name}/truncate")
     async def truncate(name: str, request: Request) -> Response:
-        body = await read(request, context_schemas.TruncateBody)
+        body = await read(request, TruncateBody)
         shorter = await contexts.truncate(name, body.length, body.expected_length)
         return json_response(asdict(shorter))
 
     @routes.post("/{name}/fork")
     async def fork(name: str, request: Request) -> Response:
-        body = await read(request, context_schemas.ForkBody)
+        body = await read(request, ForkBody)
         return json_response(asdict(await contexts.fork(name, body.id, body.expected_length)))
 
     @routes.post("/{name}/reset")
     async def reset(name: str, request: Request) -> Response:
-        body = await read(request, context_schemas.ChangeBody)
+        body = await read(request, ChangeBody)
         return json_response(asdict(await contexts.reset(name, body.expected_length)))
 
     return routes
@@ -100,34 +104,22 @@ async def _empty_object() -> Json:
     return {"type": "http.request", "body": b"{}"}
 
 
-class _ContextResponse(CancellableResponse):
-    """A completion's response, whose end also gives the context's new length."""
+async def _send_completion(
+    router: Router, contexts: Contexts, name: str, body: GenerateBody, send: Send
+) -> None:
+    """As /v1/completions does, but the end also gives the context's new length."""
 
-    def __init__(
-        self, router: Router, contexts: Contexts, name: str, body: context_schemas.GenerateBody
-    ) -> None:
-        super().__init__()
-        self._router = router
-        self._contexts = contexts
-        self._name = name
-        self._body = body
-
-    async def answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = self._body
-        started = self._contexts.generate(self._name, body.to_request(), body.expected_length)
-        async with started as answer:
-            formatter = CompletionFormatter(answer.generation, body, self._router.tokenizer)
-            if body.stream:
-                await send_events(send, self._chunks(answer, formatter), b"data: [DONE]\n\n")
-                return
-            choices = await answer.collect()
-        await send_json(send, formatter.whole(choices) | {"length": answer.context.length})
-
-    async def _chunks(
-        self, answer: ContextGeneration, formatter: CompletionFormatter
-    ) -> AsyncGenerator[Json, None]:
+    async def chunks() -> AsyncGenerator[Json, None]:
         async for [delta] in answer:
             for chunk in formatter.chunks(delta):
                 yield (chunk | {"length": answer.context.length}) if delta.finish else chunk
-        if self._body.stream_options.include_usage:
+        if body.stream_options.include_usage:
             yield formatter.with_usage([])
+
+    async with contexts.generate(name, body.to_request(), body.expected_length) as answer:
+        formatter = CompletionFormatter(answer.generation, body, router.tokenizer)
+        if body.stream:
+            await send_events(send, chunks(), b"data: [DONE]\n\n")
+            return
+        choices = await answer.collect()
+    await send_json(send, formatter.whole(choices) | {"length": answer.context.length})

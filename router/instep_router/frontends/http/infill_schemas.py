@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from instep_core.errors import quote
 from instep_router.frontends.http.body import FieldError
-from instep_router.frontends.http.objects import Array, JsonObject, OneOrMore
+from instep_router.frontends.http.objects import Array, JsonObject, OneOrMore, is_token_ids
 from instep_router.frontends.http.sampling import WithSampling, add_sampling_fields
 from instep_router.infill.prompt import File, Gap
 from instep_router.infill.service import MAX_FILES
@@ -127,7 +127,7 @@ class LlamaCompletionBody(LlamaBody):
     @field_validator("prompt")
     @classmethod
     def _require_text_or_ids(cls, prompt: Any) -> str | tuple[int, ...]:
-        if isinstance(prompt, list) and all(type(item) is int for item in prompt):
+        if is_token_ids(prompt):
             return tuple(prompt)
         if isinstance(prompt, str):
             return prompt

@@ -63,6 +63,10 @@ class JsonObject(BaseModel):
         return frozenset(name for name, field in fields if field.annotation in (int, int | None))
 
 
+def is_token_ids(value: object) -> bool:
+    return isinstance(value, list) and all(type(item) is int for item in value)
+
+
 def _as_integer(value: Any) -> Any:
     """Data frames write 4 as 4.0. A float from 2^53 up may have lost digits, so it stays one."""
     exact = isinstance(value, float) and value.is_integer() and abs(value) < 2**53

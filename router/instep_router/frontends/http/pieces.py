@@ -55,12 +55,17 @@ async def send_json(send: Send, content: object) -> None:
     pieces = json_pieces(content)
     body = _take(pieces)
     if len(body) < _PIECE_BYTES:
-        headers = [(b"content-length", b"%d" % len(body)), _JSON_TYPE]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-    else:
-        await send({"type": "http.response.start", "status": 200, "headers": [_JSON_TYPE]})
-        await send_pieces(send, chain([body], pieces))
-        body = b""
+        await send_body(send, body)
+        return
+    await send({"type": "http.response.start", "status": 200, "headers": [_JSON_TYPE]})
+    await send_pieces(send, chain([body], pieces))
+    await send({"type": "http.response.body", "body": b""})
+
+
+async def send_body(send: Send, body: bytes) -> None:
+    """A whole response, of JSON that is already serialized."""
+    headers = [(b"content-length", b"%d" % len(body)), _JSON_TYPE]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
     await send({"type": "http.response.body", "body": body})
 
 

@@ -1,9 +1,9 @@
 """Sends a generation to an HTTP client, and stops it as soon as the client has gone."""
 
 import asyncio
-from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, aclosing
+from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
+from contextlib import aclosing
+from typing import Any
 
 import orjson
 from starlette.responses import Response
@@ -14,13 +14,12 @@ from instep_router.frontends.http.formatters import (
     ChatFormatter,
     CompletionFormatter,
     Json,
-    ResponseFormatter,
     error_object,
 )
 from instep_router.frontends.http.pieces import event_pieces, send_json, send_pieces
 from instep_router.frontends.http.schemas import ChatBody, GenerationBody
-from instep_router.requests.generation import Generation
 from instep_router.router import Router
+from instep_router.types.request import Request
 
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -29,18 +28,18 @@ _STREAM_HEADERS = (
 )
 
 
-class CancellableResponse(Response, ABC):
-    """A response whose work stops when the client disconnects.
+class CancellableResponse(Response):
+    """A response that `answer` sends. It is cancelled when the client disconnects.
 
     Starlette would notice a disconnect only while streaming.
     """
 
-    @abstractmethod
-    async def answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Cancelled when the client goes."""
+    def __init__(self, answer: Callable[[Send], Coroutine[Any, Any, None]]) -> None:
+        super().__init__()
+        self._answer = answer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answering = asyncio.create_task(self.answer(scope, receive, send))
+        answering = asyncio.create_task(self._answer(send))
         # The body has been read, so the only message left to receive is the disconnect.
         gone = asyncio.ensure_future(receive())
         try:
@@ -52,40 +51,23 @@ class CancellableResponse(Response, ABC):
             gone.cancel()
 
 
-class GenerationResponse(CancellableResponse):
-    """The response to a chat or a completion. Entering `start` admits the request."""
-
-    def __init__(
-        self,
-        router: Router,
-        request_body: GenerationBody,
-        start: Callable[[], AbstractAsyncContextManager[Generation]],
-    ) -> None:
-        super().__init__()
-        self._router = router
-        self._request_body = request_body
-        self._start = start
-
-    async def answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = self._request_body
-        async with self._start() as generation:
-            kind = ChatFormatter if isinstance(body, ChatBody) else CompletionFormatter
-            formatter = kind(generation, body, self._router.tokenizer)
-            if body.stream:
-                await self._stream(generation, formatter, send)
-            else:
-                await send_json(send, formatter.whole(await generation.collect()))
-
-    async def _stream(
-        self, generation: Generation, formatter: ResponseFormatter, send: Send
-    ) -> None:
+async def send_generation(
+    router: Router, body: GenerationBody, request: Request, send: Send
+) -> None:
+    """Runs a chat or a completion, and sends it whole or as server-sent events."""
+    with await router.generate(request) as generation:
+        kind = ChatFormatter if isinstance(body, ChatBody) else CompletionFormatter
+        formatter = kind(generation, body, router.tokenizer)
+        if not body.stream:
+            await send_json(send, formatter.whole(await generation.collect()))
+            return
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         ending: list[Json] = []
         try:
             async for deltas in generation:
                 chunks = (chunk for delta in deltas for chunk in formatter.chunks(delta))
                 await send_pieces(send, event_pieces(chunks))
-            if self._request_body.stream_options.include_usage:
+            if body.stream_options.include_usage:
                 ending.append(formatter.with_usage([]))
         except Exception as error:
             # The status has gone out already. OpenAI's clients raise on an event like this.

@@ -9,7 +9,7 @@ from instep_core.errors import quote
 from instep_router.config import MAX_CHOICES, MAX_LOGIT_BIASES
 from instep_router.frontends.http.body import FieldError
 from instep_router.frontends.http.messages import ChatMessage, WithMessages
-from instep_router.frontends.http.objects import Array, JsonObject, OneOrMore
+from instep_router.frontends.http.objects import Array, JsonObject, OneOrMore, is_token_ids
 from instep_router.frontends.http.sampling import WithSampling, add_sampling_fields
 from instep_router.frontends.http.structures import WithStructure
 from instep_router.types.request import Chat, Prompt, Request, RequestOptions
@@ -143,13 +143,13 @@ class CompletionBody(GenerationBody):
     @field_validator("prompt")
     @classmethod
     def _split_prompts(cls, prompt: Any) -> tuple[Prompt, ...]:
-        prompts = prompt if isinstance(prompt, list) and not _is_token_ids(prompt) else [prompt]
+        prompts = prompt if isinstance(prompt, list) and not is_token_ids(prompt) else [prompt]
         if len(prompts) > MAX_CHOICES:
             raise FieldError(
                 f"has {len(prompts)} items that are not all token ids; "
                 f"the limit is {MAX_CHOICES} prompts."
             )
-        if not all(isinstance(one, str) or _is_token_ids(one) for one in prompts):
+        if not all(isinstance(one, str) or is_token_ids(one) for one in prompts):
             raise FieldError(
                 f"is {quote(prompt)}; expected a string, an array of token ids, "
                 "or an array of either."
@@ -190,7 +190,3 @@ class DetokenizeBody(JsonObject):
     model: str = ""
     tokens: Array[int]
     skip_special_tokens: bool = False
-
-
-def _is_token_ids(value: object) -> bool:
-    return isinstance(value, list) and all(type(item) is int for item in value)
