@@ -191,7 +191,7 @@ def main(
 
     try:
         record = open_record(model, servers, cores, json, resume=resume)
-        asyncio.run(_measure(record, servers, workloads, rounds, pins, json))
+        asyncio.run(measure_all(record, servers, workloads, rounds, pins, json))
         report([record], plot)
     except (BenchmarkError, OSError, ValueError) as error:
         sys.exit(f"Error: {error}")
@@ -229,7 +229,7 @@ def _drafting_servers(
     ]
 
 
-async def _measure(
+async def measure_all(
     record: Record,
     servers: Sequence[Server],
     workloads: Sequence[Workload],

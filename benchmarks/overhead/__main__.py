@@ -1,4 +1,4 @@
-"""Usage: python -m benchmarks.overhead [--model MODEL] [--seconds 10] [--front http|grpc]"""
+"""Usage: python -m benchmarks.overhead [--model MODEL] [--seconds 10] [--frontend http|grpc]"""
 
 import argparse
 import asyncio
@@ -105,10 +105,10 @@ def main() -> None:
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="only its tokenizer is used"
     )
     parser.add_argument("--seconds", type=float, default=10.0, help="the length of the streams")
-    parser.add_argument("--front", choices=("http", "grpc"), action="append")
+    parser.add_argument("--frontend", choices=("http", "grpc"), action="append")
     arguments = parser.parse_args()
     with private_node() as node:
-        frontends = arguments.front or ["http", "grpc"]
+        frontends = arguments.frontend or ["http", "grpc"]
         uvloop.run(measure(node, arguments.model, frontends, arguments.seconds))
 
 

@@ -36,8 +36,6 @@ class NoRoomError(InvalidRequestError):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class NodeConfig:
-    """One Ray node."""
-
     head: str | None = None
     """The `host:port` to join. None makes this node a head."""
     ip: str | None = None

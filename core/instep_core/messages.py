@@ -251,8 +251,9 @@ class Report:
     load: Load
     replies: tuple[Ack, ...] = ()
     listed: tuple[int, ...] = ()
-    """The hashes of prefixes that the cache can now serve. A link's first report has them all."""
+    """KV events: the hashes of newly cached prefixes. A link's first report has them all."""
     unlisted: tuple[int, ...] = ()
+    """Those that the cache can no longer serve."""
     other_jobs: int = 0
     """Those of other routers."""
     other_charge: int = 0

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from instep._api.arguments import entries
-from instep._api.pacing import MAX_AT_ONCE, AdaptiveLimiter
+from instep._api.limiter import MAX_AT_ONCE, AdaptiveLimiter
 from instep._api.replies import reply
 from instep._api.requests import read_options
 from instep._api.results import BatchError, Reply

@@ -6,10 +6,10 @@ import orjson
 
 from instep_core.errors import InstepError
 
-Fault = Literal["unreachable", "tls", "timeout", "cut_off", "stream_error", "bad_reply"]
+FailureKind = Literal["unreachable", "tls", "timeout", "cut_off", "stream_error", "bad_reply"]
 
 _QUOTED_CHARACTERS = 300
-_ADVICE: dict[Fault | int, str] = {
+_ADVICE: dict[FailureKind | int, str] = {
     "unreachable": "Check the URL, and that the server is running.",
     "tls": "Check that the port speaks TLS, and pass a private authority's file as --tls-ca.",
     "timeout": "Lower the load, or raise --timeout.",
@@ -30,7 +30,7 @@ class BenchmarkError(InstepError):
 
 
 class RequestError(BenchmarkError):
-    def __init__(self, kind: Fault | int, message: str) -> None:
+    def __init__(self, kind: FailureKind | int, message: str) -> None:
         """`kind` is the HTTP status, if the server refused the request."""
         super().__init__(message)
         self.kind = kind

@@ -1,1 +1,1 @@
-"""HTTP and gRPC fronts and routing. Private: only the `instep` package is public."""
+"""HTTP and gRPC frontends and routing. Private: only the `instep` package is public."""

@@ -32,7 +32,7 @@ MAX_SALT_CHARACTERS = 256
 MAX_STOP_STRINGS = 32
 MAX_STOP_CHARACTERS = 1024
 MAX_STOP_TOKENS = 256
-MAX_SCORES = 4_000_000
+MAX_REPLY_LOGPROBS = 4_000_000
 """Log-probabilities that one reply may hold, alternatives included."""
 MAX_IMAGES = 32
 MAX_IMAGE_PIXELS = 64_000_000
@@ -47,8 +47,6 @@ MAX_JSON_CONTAINERS = 65536
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RouterConfig:
-    """The settings of one router."""
-
     model: str
     """A hub name or a local path. `instep serve` gives the path of the files that it fetched."""
     mmproj: str | None = None

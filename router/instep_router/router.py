@@ -36,12 +36,12 @@ from instep_router.requests.fingerprint import Fingerprints
 from instep_router.requests.generation import Generation
 from instep_router.requests.sampling import check_priority, check_salt, model_defaults
 from instep_router.requests.unread_logprobs import UnreadLogprobs
-from instep_router.types.events import ModelInfo, WorkerStatus
+from instep_router.types.events import ServedModel, WorkerStatus
 from instep_router.types.request import Chat, Encoded, Request
 
 
 class Router:
-    """The serving API behind HTTP, gRPC and `LLM`. A request's way starts at `generate`.
+    """The serving API behind HTTP, gRPC and `LLM`. Requests enter at `generate`.
 
     Building one reads the tokenizer, so it blocks. All later calls belong on one event loop.
     """
@@ -96,10 +96,10 @@ class Router:
             "Try again shortly."
         )
 
-    def models(self) -> list[ModelInfo]:
+    def models(self) -> list[ServedModel]:
         return [self.model(name) for name in self.config.model_names]
 
-    def model(self, name: str) -> ModelInfo:
+    def model(self, name: str) -> ServedModel:
         names = self.config.model_names
         if name and name not in names:
             served = " or ".join(map(repr, names))
@@ -109,7 +109,7 @@ class Router:
                 "model",
             )
         workers = self.pool.ready()
-        return ModelInfo(
+        return ServedModel(
             name=name or names[0],
             created=self._created,
             max_context=min((worker.max_context for worker in workers), default=None),
@@ -146,7 +146,7 @@ class Router:
         probe = Probe(
             id=uuid.uuid4().hex, prompt=prompt.tokens, images=images, cache_salt=cache_salt
         )
-        return max((reply.cached_tokens for reply in await self.pool.query_all(probe)), default=0)
+        return max((ack.cached_tokens for ack in await self.pool.query_all(probe)), default=0)
 
     async def detokenize(
         self, tokens: Sequence[int], *, model: str = "", skip_special_tokens: bool = False
@@ -157,7 +157,7 @@ class Router:
         return await self.codec.decode(tokens, skip_special=skip_special_tokens)
 
     async def generate(self, request: Request) -> Generation:
-        """Validates, tokenizes, admits and dispatches a request. Enter the result at once.
+        """Validates, tokenizes, admits and routes a request. Use the result in `with` at once.
 
         Every refusal is raised before a worker hears of the request.
         """
@@ -170,12 +170,12 @@ class Router:
             id_ = uuid.uuid4().hex
             workers = self.require_serving()
             pinned = self._pinned_workers(request, workers)
-            # Before the prompt is tokenized too, so that a refusal costs little.
+            # `_admit` checks again. Checking before tokenizing makes a refusal cheap.
             self._admission.check(request.options.priority, self.pool.admitting())
             choices = await self._builder.build(id_, request, pinned or workers, context)
             # Asked again, because workers may have come or gone while the prompt was tokenized.
             self.require_serving()
-            worker = pinned[0] if pinned else self.pool.dispatcher.best_worker(choices[0].job)
+            worker = pinned[0] if pinned else self.pool.dispatcher.choose_engine(choices[0].job)
             return self._admit(id_, choices, request.options.n or 1, arrived, worker, context)
         except OverloadedError:
             self.metrics.rejected.labels("overloaded").inc()

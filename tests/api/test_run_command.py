@@ -74,7 +74,7 @@ def test_bad_lines_are_reported_by_number_and_the_rest_come_in_order(run, tmp_pa
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_text("\n".join(lines))
     target.write_text("older results\n")
-    monkeypatch.setattr(batch_answers, "_MAX_LINES_AHEAD", 64)
+    monkeypatch.setattr(batch_answers, "MAX_LINES_AHEAD", 64)
 
     status, stdout, stderr = run("--input", source, "--output", target)
     results = [json.loads(line) for line in target.read_bytes().splitlines()]

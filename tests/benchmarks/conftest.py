@@ -31,6 +31,6 @@ def plan(monkeypatch):
         assert result.exit_code == 0, result.output
         return planned
 
-    monkeypatch.setattr(command_line, "_measure", note)
+    monkeypatch.setattr(command_line, "measure_all", note)
     monkeypatch.setattr(command_line, "report", lambda records, picture: None)
     return plan

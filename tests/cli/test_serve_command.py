@@ -42,7 +42,7 @@ def run(monkeypatch, capsys):
     )
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setattr("instep._cli.server.process.set_up_logging", lambda *_: None)
-    monkeypatch.setattr("instep_workers.hardware.devices.gpu_obstacle", lambda: "there is no card")
+    monkeypatch.setattr("instep_workers.hardware.devices.gpu_obstacle", lambda: "there is no GPU")
     return run
 
 

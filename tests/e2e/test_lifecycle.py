@@ -157,11 +157,11 @@ def test_two_servers_share_a_machine_and_end_separately(tiny_model, tmp_path):
             other_ray.accept()
 
 
-def test_only_the_two_fronts_leave_loopback_and_rays_api_server_never_runs(tiny_model):
+def test_only_the_two_frontends_leave_loopback_and_rays_api_server_never_runs(tiny_model):
     with serve(tiny_model, *SMALL, "--host", "0.0.0.0") as server:
-        fronts = {server.http.base_url.port, int(server.grpc_target.split(":")[1])}
+        frontends = {server.http.base_url.port, int(server.grpc_target.split(":")[1])}
 
-        assert {found.port for found in listening(server) if not is_loopback(found.ip)} == fronts
+        assert {found.port for found in listening(server) if not is_loopback(found.ip)} == frontends
         logs = {log.name for log in server.temp.glob("instep-*/session/logs/*")}
         assert "raylet.out" in logs
         assert "dashboard.log" not in logs

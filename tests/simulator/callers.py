@@ -27,7 +27,7 @@ class Answer:
     def add(self, delta):
         assert self.finish is None, "A choice went on after its end."
         self.tokens += delta.tokens
-        self.logprobs += (score.logprob for score in delta.scores)
+        self.logprobs += (score.logprob for score in delta.logprobs)
         self.text += delta.text
         self.echoes += [delta.echo] if delta.echo else []
         self.finish = delta.finish

@@ -37,7 +37,7 @@ class _ToyGrammars:
 
 def make_router(files, **config):
     defaults = {"model": "toy", "stall_timeout": STALL_SECONDS, "replacement_timeout": 600}
-    with mock.patch.object(planner, "GrammarCompiler", _ToyGrammars):
+    with mock.patch.object(planner, "CompilerPool", _ToyGrammars):
         return Router(RouterConfig(**defaults | config), files)
 
 

@@ -1,4 +1,4 @@
-"""A scripted worker, for testing the router and its fronts without a model."""
+"""A scripted worker, for testing the router and its frontends without a model."""
 
 import asyncio
 import concurrent.futures

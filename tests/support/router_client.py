@@ -1,4 +1,4 @@
-"""Calls a router's HTTP front as its users do."""
+"""Calls a router's HTTP frontend as its users do."""
 
 import json
 import socket

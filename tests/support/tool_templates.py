@@ -133,7 +133,7 @@ class Parsed:
 
 
 def parse_tokens(plan, tokens, reason="stop"):
-    stream, deltas = plan.stream(), []
+    stream, deltas = plan.processor(), []
     for token in tokens:
         stream.push(token)
         deltas.append(stream.read())

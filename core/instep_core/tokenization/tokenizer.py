@@ -20,7 +20,7 @@ from instep_core.errors import ConfigError, InvalidRequestError
 from instep_core.tokenization.long_text import LONG_TEXT, encode_long, encode_long_with_starts
 from instep_core.tokenization.tokenizer_files import PipelineSummary, read_pipeline
 
-Span = tuple[int, int]  # of characters: start, and one past the end
+TextSpan = tuple[int, int]  # of characters: start, and one past the end
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _TAG = re.compile(r"<\S+>|\[\S+\]")
@@ -120,7 +120,7 @@ class Tokenizer:
         self,
         text: str,
         *,
-        special_spans: Sequence[Span] | None = None,
+        special_spans: Sequence[TextSpan] | None = None,
         markers: Mapping[str, int] | None = None,
     ) -> tuple[list[int], list[int]]:
         """The ids, with nothing added around them, and the character at which each starts.

@@ -8,8 +8,8 @@ from typing import Any
 
 import httpx
 
+from instep._api.limiter import MAX_AT_ONCE, AdaptiveLimiter
 from instep._api.loop import Loop
-from instep._api.pacing import MAX_AT_ONCE, AdaptiveLimiter
 from instep._cli.batch.batch_file import BatchLine
 from instep_core.errors import OverloadedError
 from instep_router.frontends.error_table import describe
@@ -21,20 +21,20 @@ from instep_router.services import open_services
 Result = dict[str, Any]
 
 # Reading goes on past a slow request, so that the worker stays busy, but only this far.
-_MAX_LINES_AHEAD = 4 * MAX_AT_ONCE
+MAX_LINES_AHEAD = 4 * MAX_AT_ONCE
 _MAX_BYTES_AHEAD = 128 * 2**20
 
 
 def answer_lines(loop: Loop, router: Router, lines: Iterable[BatchLine]) -> Iterator[Result]:
     """One result for each line, in order, in the format of OpenAI's batch output."""
-    http, pacer = loop.enter(_connected(router)), AdaptiveLimiter()
+    http, limiter = loop.enter(_connected(router)), AdaptiveLimiter()
     ahead: collections.deque[tuple[int, Future[Result]]] = collections.deque()
     held = 0
     for line in lines:
-        ahead.append((len(line.body), loop.submit(_answer(http, pacer, line))))
+        ahead.append((len(line.body), loop.submit(_answer(http, limiter, line))))
         held += len(line.body)
         while ahead and (
-            len(ahead) >= _MAX_LINES_AHEAD or held > _MAX_BYTES_AHEAD or ahead[0][1].done()
+            len(ahead) >= MAX_LINES_AHEAD or held > _MAX_BYTES_AHEAD or ahead[0][1].done()
         ):
             size, result = ahead.popleft()
             held -= size
@@ -53,7 +53,7 @@ async def _connected(router: Router) -> AsyncIterator[httpx.AsyncClient]:
         )
 
 
-async def _answer(http: httpx.AsyncClient, pacer: AdaptiveLimiter, line: BatchLine) -> Result:
+async def _answer(http: httpx.AsyncClient, limiter: AdaptiveLimiter, line: BatchLine) -> Result:
     async def post() -> tuple[int, Any]:
         response = await http.post(line.route, content=line.body)
         if response.status_code == httpx.codes.TOO_MANY_REQUESTS:
@@ -64,7 +64,7 @@ async def _answer(http: httpx.AsyncClient, pacer: AdaptiveLimiter, line: BatchLi
         failure = describe(line.error)
         status, body = failure.http_status, error_object(failure)
     else:
-        status, body = await pacer.run(post)
+        status, body = await limiter.run(post)
     return {
         "line": line.number,
         "custom_id": line.custom_id,

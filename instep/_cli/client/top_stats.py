@@ -34,8 +34,6 @@ class ClusterStats(BaseModel):
 
 @dataclass(frozen=True, slots=True)
 class ServerStats:
-    """The result of one poll."""
-
     moment: float
     cluster: ClusterStats
     metrics: dict[str, float]

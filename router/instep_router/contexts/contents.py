@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from instep_core.errors import ContextLengthError, InvalidRequestError
-from instep_router.contexts.context import ContextState
+from instep_router.contexts.context import StoredContext
 from instep_router.contexts.conversation import append_messages
 from instep_router.limits.validation import check_text, check_token_ids
 from instep_router.prompts.continuation import encode_continuation
@@ -37,8 +37,8 @@ class Contents:
 
 
 async def append_contents(
-    router: Router, context: ContextState, contents: Contents
-) -> ContextState:
+    router: Router, context: StoredContext, contents: Contents
+) -> StoredContext:
     if (contents.tools or contents.template_kwargs) and not contents.messages:
         name = "tools" if contents.tools else "chat_template_kwargs"
         raise InvalidRequestError(f"{name} needs messages. Send them together.", name)

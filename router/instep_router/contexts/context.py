@@ -27,7 +27,7 @@ class TurnSpan:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class ContextState:
+class StoredContext:
     """A context's tokens, with the images and chat turns among them."""
 
     tokens: tuple[int, ...] = ()
@@ -43,7 +43,7 @@ class ContextState:
     def prompt(self) -> Encoded:
         return Encoded(self.tokens, self.message_ends, self.images, chat=bool(self.turns))
 
-    def extended(self, more: Encoded, skip: int = 0) -> "ContextState":
+    def extended(self, more: Encoded, skip: int = 0) -> "StoredContext":
         """Adds what follows the first `skip` tokens of `more`."""
         shift = self.length - skip
         ends = sorted({end + shift for end in more.message_ends if end > skip})
@@ -55,7 +55,7 @@ class ContextState:
             images=(*self.images, *images),
         )
 
-    def truncated(self, length: int) -> "ContextState":
+    def truncated(self, length: int) -> "StoredContext":
         if not 0 <= length <= self.length:
             raise InvalidRequestError(
                 f"length is {length}, but the context holds {self.length} tokens; "

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from instep_core.errors import InvalidRequestError
 from instep_core.tokenization.tokenizer import Tokenizer
-from instep_router.contexts.context import OPENING, ContextState, TurnSpan
+from instep_router.contexts.context import OPENING, StoredContext, TurnSpan
 from instep_router.prompts.chat.tool_rounds import result_as_text
 from instep_router.router import Router
 from instep_router.types.messages import Message, ToolCall
@@ -32,7 +32,7 @@ _STAND_INS = {
 }
 
 
-async def append_messages(router: Router, context: ContextState, chat: Chat) -> ContextState:
+async def append_messages(router: Router, context: StoredContext, chat: Chat) -> StoredContext:
     if _final_role(context) == OPENING:
         context = context.truncated(context.turns[-1].start)  # The assistant said nothing.
     if context.tokens:
@@ -54,15 +54,15 @@ async def append_messages(router: Router, context: ContextState, chat: Chat) -> 
     return replace(whole, turns=whole.turns + tuple(t for t in turns if t.start < t.end))
 
 
-def _final_role(context: ContextState) -> str:
+def _final_role(context: StoredContext) -> str:
     """Empty unless the template wrote the context's last token."""
     ended = context.turns and context.turns[-1].end == context.length
     return context.turns[-1].role if ended else ""
 
 
 async def _render_after(
-    router: Router, context: ContextState, chat: Chat
-) -> tuple[ContextState, Encoded, int]:
+    router: Router, context: StoredContext, chat: Chat
+) -> tuple[StoredContext, Encoded, int]:
     """The context to go on from, a rendering, and how many of its tokens the context has."""
     if chat.tool_use.tools:
         raise InvalidRequestError(

@@ -10,7 +10,7 @@ import orjson
 from instep_core.errors import ConflictError
 from instep_core.messages import ImageSpan
 from instep_core.tokenization.tokenizer import Tokenizer
-from instep_router.contexts.context import ContextState, TurnSpan
+from instep_router.contexts.context import StoredContext, TurnSpan
 
 VERSION = 1
 
@@ -27,7 +27,7 @@ def vocabulary_digest(tokenizer: Tokenizer) -> str:
     return digest.hexdigest()
 
 
-def dump(context: ContextState, vocabulary: str) -> bytes:
+def dump(context: StoredContext, vocabulary: str) -> bytes:
     header = {
         "vocabulary": vocabulary,
         "cache_salt": context.cache_salt,
@@ -54,7 +54,7 @@ def dump(context: ContextState, vocabulary: str) -> bytes:
     )
 
 
-def load(name: str, data: bytes, vocabulary: str) -> ContextState:
+def load(name: str, data: bytes, vocabulary: str) -> StoredContext:
     def refuse(problem: str) -> ConflictError:
         return ConflictError(f"The stored context {name!r} {problem}")
 
@@ -78,7 +78,7 @@ def load(name: str, data: bytes, vocabulary: str) -> ContextState:
     return context
 
 
-def _parse(data: bytes, start: int) -> tuple[str, ContextState]:
+def _parse(data: bytes, start: int) -> tuple[str, StoredContext]:
     position = data.index(b"\n", start) + 1
     header = orjson.loads(data[start:position])
     tokens = struct.unpack_from(f"<{header['length']:d}I", data, position)
@@ -91,7 +91,7 @@ def _parse(data: bytes, start: int) -> tuple[str, ContextState]:
         position = end
     if position != len(data):
         raise ValueError("The size disagrees with the header.")
-    return header["vocabulary"], ContextState(
+    return header["vocabulary"], StoredContext(
         tokens=tokens,
         message_ends=tuple(header["message_ends"]),
         images=tuple(images),

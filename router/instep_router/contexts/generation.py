@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Self
 
-from instep_router.contexts.context import ContextState
+from instep_router.contexts.context import StoredContext
 from instep_router.requests.generation import Generation
 from instep_router.types.events import Delta
 from instep_router.types.request import Encoded
@@ -18,8 +18,8 @@ class ContextGeneration:
     def __init__(
         self,
         generation: Generation,
-        context: ContextState,
-        save: Callable[[ContextState], Awaitable[None]],
+        context: StoredContext,
+        save: Callable[[StoredContext], Awaitable[None]],
     ) -> None:
         self.generation = generation
         self.context = context

@@ -16,7 +16,7 @@ from redis.exceptions import RedisError
 from instep_core.errors import ConfigError, UnavailableError
 from instep_router.config import RouterConfig
 from instep_router.contexts.store import Loss
-from instep_router.contexts.table import Outcome
+from instep_router.contexts.table import WriteOutcome
 
 logger = logging.getLogger(__name__)
 
@@ -146,16 +146,16 @@ class RedisBackend:
         data: bytes | None = await self._run(_LOAD, name, "")
         return data
 
-    async def save(self, name: str, owner: str, data: bytes) -> Outcome:
+    async def save(self, name: str, owner: str, data: bytes) -> WriteOutcome:
         arguments = (name, owner, self._config.max_contexts, data)
         try:
             outcome = await self._run(_SAVE, *arguments, flags=_UNLESS_FULL)
         except exceptions.OutOfMemoryError:
             outcome = await self._run(_REFUSE_GROWTH + _SAVE, *arguments)
-        return cast(Outcome, outcome.decode())
+        return cast(WriteOutcome, outcome.decode())
 
-    async def delete(self, name: str, owner: str) -> Outcome:
-        return cast(Outcome, (await self._run(_DELETE, name, owner)).decode())
+    async def delete(self, name: str, owner: str) -> WriteOutcome:
+        return cast(WriteOutcome, (await self._run(_DELETE, name, owner)).decode())
 
     async def recent_loss(self) -> Loss | None:
         try:

@@ -20,7 +20,7 @@ from instep_core.errors import (
 from instep_router.access.request_context import current_request
 from instep_router.contexts import format
 from instep_router.contexts.contents import Contents, append_contents
-from instep_router.contexts.context import ContextState
+from instep_router.contexts.context import StoredContext
 from instep_router.contexts.generation import ContextGeneration
 from instep_router.contexts.locks import Locks
 from instep_router.contexts.redis_backend import RedisBackend
@@ -50,7 +50,7 @@ class ContextSummary:
 
 @dataclass(frozen=True, slots=True)
 class ContextStatus:
-    context: ContextState
+    context: StoredContext
     cached_tokens: int
     busy: bool
     """A change is running, and `context` is the state before it."""
@@ -82,7 +82,7 @@ class Contexts:
         self._router.model(model)
         name = _new_name(name)
         check_salt(cache_salt)
-        context = ContextState(cache_salt=cache_salt)
+        context = StoredContext(cache_salt=cache_salt)
         if contents and (contents.kinds or contents.tools or contents.template_kwargs):
             context = await append_contents(self._router, context, contents)
         await self._add(name, context)
@@ -181,7 +181,7 @@ class Contexts:
     @asynccontextmanager
     async def _hold(
         self, name: str, expected_length: int | None, wait_seconds: float | None = None
-    ) -> AsyncIterator[ContextState]:
+    ) -> AsyncIterator[StoredContext]:
         stored = stored_name(self._possible(name))
         async with self._locks.hold(stored, wait_seconds or WRITE_PATIENCE) as data:
             context = await self._open(name, data)
@@ -193,7 +193,7 @@ class Contexts:
                     raise await self._missing(name) from None
                 raise
 
-    async def _add(self, name: str, context: ContextState) -> None:
+    async def _add(self, name: str, context: StoredContext) -> None:
         async with self._locks.hold(stored_name(name), WRITE_PATIENCE) as data:
             if data is not None:
                 raise ConflictError(
@@ -201,12 +201,12 @@ class Contexts:
                 )
             await self._save(name, context)
 
-    async def _open(self, name: str, data: bytes | None) -> ContextState:
+    async def _open(self, name: str, data: bytes | None) -> StoredContext:
         if data is None:
             raise await self._missing(name)
         return format.load(name, data, await self._vocabulary())
 
-    async def _save(self, name: str, context: ContextState) -> None:
+    async def _save(self, name: str, context: StoredContext) -> None:
         data = format.dump(context, await self._vocabulary())
         if len(data) > MAX_CONTEXT_BYTES:
             raise RequestTooLargeError(
@@ -271,7 +271,7 @@ def _new_name(name: str | None) -> str:
     return name
 
 
-def _check_length(name: str, context: ContextState, expected: int | None) -> None:
+def _check_length(name: str, context: StoredContext, expected: int | None) -> None:
     if expected is not None and expected != context.length:
         raise ConflictError(
             f"The context {name!r} holds {context.length} tokens, but expected_length is "

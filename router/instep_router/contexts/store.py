@@ -10,7 +10,7 @@ from typing import Protocol
 from instep_core.errors import ConflictError, OverloadedError, UnavailableError
 from instep_router.access.request_context import current_request
 from instep_router.config import RouterConfig
-from instep_router.contexts.table import Outcome, digest
+from instep_router.contexts.table import WriteOutcome, digest
 
 LEASE_SECONDS = 10.0
 LARGE_BYTES = 100_000
@@ -75,10 +75,10 @@ class StoreBackend(Protocol):
 
     async def load(self, name: str) -> bytes | None: ...
 
-    async def save(self, name: str, owner: str, data: bytes) -> Outcome:
+    async def save(self, name: str, owner: str, data: bytes) -> WriteOutcome:
         """Only growth is refused for lack of memory."""
 
-    async def delete(self, name: str, owner: str) -> Outcome: ...
+    async def delete(self, name: str, owner: str) -> WriteOutcome: ...
 
     async def recent_loss(self) -> Loss | None:
         """Nothing older than the idle time, by which its contexts would have expired anyway."""
@@ -142,7 +142,7 @@ class Store:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(asyncio.gather(*self._releases), _CLOSE_SECONDS)
 
-    async def _write(self, name: str, write: Callable[[str], Awaitable[Outcome]]) -> None:
+    async def _write(self, name: str, write: Callable[[str], Awaitable[WriteOutcome]]) -> None:
         lease = self._leases[name]
         outcome = await write(lease.owner)
         # A pause lets the lease run out, which does no harm if nobody wrote meanwhile.

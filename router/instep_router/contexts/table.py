@@ -13,7 +13,7 @@ from typing import Literal
 CALLS_VERSION = 1
 """Raise it when a call changes: routers of one version share a table, also across upgrades."""
 
-Outcome = Literal["done", "lease lost", "too many", "no memory"]
+WriteOutcome = Literal["done", "lease lost", "too many", "no memory"]
 
 
 def digest(data: bytes | None) -> str:
@@ -62,7 +62,7 @@ class ContextTable:
 
     def save(
         self, name: str, owner: str, data: bytes, idle: float, max_contexts: int, max_bytes: int
-    ) -> Outcome:
+    ) -> WriteOutcome:
         if self._holder(name) != owner:
             return "lease lost"
         old = self._data(name)
@@ -74,7 +74,7 @@ class ContextTable:
         self._put(name, data, idle)
         return "done"
 
-    def delete(self, name: str, owner: str) -> Outcome:
+    def delete(self, name: str, owner: str) -> WriteOutcome:
         if self._holder(name) != owner:
             return "lease lost"
         self._drop(name)

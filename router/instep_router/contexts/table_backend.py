@@ -4,7 +4,7 @@ from typing import Any, Protocol, cast
 
 from instep_router.config import RouterConfig
 from instep_router.contexts.store import Loss
-from instep_router.contexts.table import ContextTable, Outcome
+from instep_router.contexts.table import ContextTable, WriteOutcome
 
 
 class TableCall(Protocol):
@@ -22,8 +22,6 @@ def own_table() -> TableCall:
 
 
 class TableBackend:
-    """A `StoreBackend` that calls a `ContextTable`."""
-
     def __init__(self, call: TableCall, config: RouterConfig) -> None:
         self.memory_limit = f"--context-memory, which is {config.context_memory} bytes"
         self._call = call
@@ -43,11 +41,13 @@ class TableBackend:
     async def load(self, name: str) -> bytes | None:
         return cast(bytes | None, await self._call("load", name, self._idle))
 
-    async def save(self, name: str, owner: str, data: bytes) -> Outcome:
-        return cast(Outcome, await self._call("save", name, owner, data, self._idle, *self._limits))
+    async def save(self, name: str, owner: str, data: bytes) -> WriteOutcome:
+        return cast(
+            WriteOutcome, await self._call("save", name, owner, data, self._idle, *self._limits)
+        )
 
-    async def delete(self, name: str, owner: str) -> Outcome:
-        return cast(Outcome, await self._call("delete", name, owner))
+    async def delete(self, name: str, owner: str) -> WriteOutcome:
+        return cast(WriteOutcome, await self._call("delete", name, owner))
 
     async def recent_loss(self) -> Loss | None:
         age, restarted = await self._call("history")

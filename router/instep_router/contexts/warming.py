@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from instep_core.errors import InstepError
 from instep_router.access.request_context import current_request, serving
-from instep_router.contexts.context import ContextState
+from instep_router.contexts.context import StoredContext
 from instep_router.router import Router
 from instep_router.types.request import Request, RequestOptions
 
@@ -25,7 +25,7 @@ class Warmer:
         self._slots = asyncio.Semaphore(MAX_RUNNING)
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
-    def warm(self, name: str, context: ContextState) -> None:
+    def warm(self, name: str, context: StoredContext) -> None:
         self.stop(name)
         if context.tokens and len(self._tasks) < MAX_PENDING:
             # A copy of the request context, so that the access log does not count this work.
@@ -43,13 +43,16 @@ class Warmer:
             self.stop(name)
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _compute(self, name: str, context: ContextState) -> None:
+    async def _compute(self, name: str, context: StoredContext) -> None:
         options = RequestOptions(max_tokens=0, cache_salt=context.cache_salt)
         request = Request(prompts=(context.prompt(),), options=options)
         try:
             async with self._slots:
-                with contextlib.suppress(InstepError), await self._router.generate(request) as job:
-                    await job.collect()
+                with (
+                    contextlib.suppress(InstepError),
+                    await self._router.generate(request) as generation,
+                ):
+                    await generation.collect()
         finally:
             if self._tasks.get(name) is asyncio.current_task():
                 del self._tasks[name]

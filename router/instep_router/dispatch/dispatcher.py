@@ -57,8 +57,8 @@ class Dispatcher:
     def idle(self) -> bool:
         return not (self._tickets or self.stranded or self._isolation.granted)
 
-    def best_worker(self, job: Job) -> WorkerInfo:
-        """A worker with the engine id that the job should get. At least one must be ready."""
+    def choose_engine(self, job: Job) -> WorkerInfo:
+        """Any ready worker with the engine id that the job should get. `submit` routes it."""
         ready = [worker for worker in self._workers.values() if not worker.draining]
         if len({worker.info.engine_id for worker in ready}) == 1:
             return ready[0].info

@@ -49,13 +49,11 @@ class RoutingPolicy:
             ticket.prefill = None
             self._remove(worker, (hash_ for _, hash_ in ticket.prefix_hashes))
 
-    def update(self, worker: WorkerHandle, listed: Iterable[int], unlisted: Iterable[int]) -> None:
+    def update(self, worker: WorkerHandle, stored: Iterable[int], removed: Iterable[int]) -> None:
         """Applies a worker's KV events: the prefix hashes that its cache gained and lost."""
         if self.cache_aware:
-            gained, lost = (
-                set(listed) - worker.cached_prefixes,
-                worker.cached_prefixes.intersection(unlisted),
-            )
+            gained = set(stored) - worker.cached_prefixes
+            lost = worker.cached_prefixes.intersection(removed)
             worker.cached_prefixes |= gained
             worker.cached_prefixes -= lost
             self._add(worker, gained)
@@ -87,6 +85,7 @@ class RoutingPolicy:
 
 
 def _cost(worker: WorkerHandle, uncached: int) -> float:
+    """The routing score, in tokens: the worker's queue, and what it must compute of the prompt."""
     load, others = worker.load, worker.other_jobs
     queued: float = worker.prefill + (len(worker.tickets) + others) * _TOKENS_PER_JOB
     if others:

@@ -20,7 +20,7 @@ from instep_router.types.events import WorkerStatus
 
 logger = logging.getLogger(__name__)
 
-Loss = Literal["crash", "stall", "closed"]
+LossReason = Literal["crash", "stall", "closed"]
 """`stall` covers silence too. After `closed` the worker is well, and only the link is gone."""
 
 # Silence is counted in ticks and not by the clock, so a router that was paused blames no worker.
@@ -43,7 +43,7 @@ class WorkerPool:
         self._unlinked: dict[str, WorkerStatus] = {}
         self._next_tick: asyncio.TimerHandle | None = None
         self.dispatcher = Dispatcher(config, metrics, admission, self.workers, self._any_starting)
-        self.on_lost: Callable[[str, Loss], None] = lambda _worker_id, _loss: None
+        self.on_lost: Callable[[str, LossReason], None] = lambda _worker_id, _loss: None
         """Told of each worker that the pool itself has given up."""
 
     def admitting(self) -> list[WorkerHandle]:
@@ -95,7 +95,7 @@ class WorkerPool:
             self.detach(worker_id, crashed=False)
 
     async def query_all(self, query: ResetCache | Probe) -> list[Ack]:
-        """The replies of the ready workers, leaving out any that is lost meanwhile."""
+        """The acks of the ready workers, leaving out any that is lost meanwhile."""
         workers = self.admitting()
         limit = self._config.max_jobs_per_worker
         if any(len(worker.queries) >= limit for worker in workers):
@@ -110,7 +110,7 @@ class WorkerPool:
             worker.send([query])
         try:
             async with awake_timeout(self._config.command_timeout):
-                return [reply for reply in await asyncio.gather(*waiting) if reply]
+                return [ack for ack in await asyncio.gather(*waiting) if ack]
         except TimeoutError:
             raise UnavailableError(
                 f"A worker did not answer within {self._config.command_timeout:g} seconds. "
@@ -130,7 +130,7 @@ class WorkerPool:
         return any(status.state == "starting" for status in self._unlinked.values())
 
     async def _read(self, worker: WorkerHandle) -> None:
-        loss: Loss = "crash"
+        loss: LossReason = "crash"
         try:
             while True:
                 report = await worker.link.receive()
@@ -155,8 +155,8 @@ class WorkerPool:
             self._metrics.observe_load(report.counted_before or worker.load, report.load)
         worker.load, worker.counted, worker.silent_ticks = report.load, report.counted, 0
         worker.other_jobs, worker.other_charge = report.other_jobs, report.other_charge
-        for reply in report.replies:
-            worker.resolve_query(reply.id, reply)
+        for ack in report.replies:
+            worker.resolve_query(ack.id, ack)
         was_overdue = worker.overdue
         worker.overdue = 2 * report.load.stalled_seconds >= self._config.stall_timeout
         self.dispatcher.deliver(worker, report)
@@ -179,7 +179,7 @@ class WorkerPool:
             if worker.draining:
                 self.dispatcher.move_unstarted(worker)
 
-    def _lose(self, worker: WorkerHandle, loss: Loss, why: str) -> None:
+    def _lose(self, worker: WorkerHandle, loss: LossReason, why: str) -> None:
         if self.workers.get(worker.id) is not worker:
             return
         logger.warning("Lost worker %s: %s", worker.id, why)

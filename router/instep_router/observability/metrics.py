@@ -16,7 +16,7 @@ _TOKEN_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.
 
 
 class _TokenGaps(Collector):
-    """A lock-free histogram of inter-token latency. The library's locks twice for each token."""
+    """A lock-free histogram of inter-token latency. The library's takes two locks a token."""
 
     def __init__(self) -> None:
         self._counts = [0] * (len(_TOKEN_BUCKETS) + 1)

@@ -16,7 +16,7 @@ from instep_router.outputs.dialects import (
     reasoning_format,
 )
 from instep_router.outputs.format import OutputFormat
-from instep_router.outputs.grammar.compiler import GrammarCompiler
+from instep_router.outputs.grammar.compiler import CompilerPool
 from instep_router.outputs.grammar.spec import GrammarSpec
 from instep_router.outputs.parsing.parser import OutputParser
 from instep_router.outputs.processor import OutputProcessor
@@ -37,7 +37,7 @@ class OutputPlan:
     """Special tokens that the parser must see."""
     grammar: str | None = None
 
-    def stream(self, *, stop: Sequence[str] = (), prompt: Sequence[int] = ()) -> OutputProcessor:
+    def processor(self, *, stop: Sequence[str] = (), prompt: Sequence[int] = ()) -> OutputProcessor:
         """Stop strings skip the reasoning, except those that name a special token or its end."""
         anywhere = list(stop)
         if form := self.output_format.reasoning:
@@ -49,13 +49,13 @@ class OutputPlan:
 
 
 class OutputPlanner:
-    """Makes a `OutputPlan` for each prompt, from the chat template's formats."""
+    """Makes an `OutputPlan` for each prompt, from the chat template's formats."""
 
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._reasoning = reasoning_format(template.source)
         self._calls = call_format(template.source)
-        self._compiler = GrammarCompiler()
+        self._compiler = CompilerPool()
 
     async def plan(
         self,

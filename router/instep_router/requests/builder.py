@@ -6,7 +6,7 @@ from dataclasses import replace
 from instep_core.errors import InvalidRequestError
 from instep_core.messages import Job, Sampling, WorkerInfo
 from instep_router.access.request_context import RequestContext
-from instep_router.config import MAX_CHOICES, MAX_SCORES
+from instep_router.config import MAX_CHOICES, MAX_REPLY_LOGPROBS
 from instep_router.limits.validation import check_count
 from instep_router.outputs.planner import OutputPlan, OutputPlanner
 from instep_router.prompts.codec import PromptCodec
@@ -78,12 +78,15 @@ class ChoiceBuilder:
                     request_id=context.request_id,
                 )
                 # A chat's answer is a text of its own; a completion continues its prompt.
-                reply = plan.stream(stop=options.stop, prompt=() if ready.chat else tokens)
+                processor = plan.processor(stop=options.stop, prompt=() if ready.chat else tokens)
                 rule = request.stop_rule() if request.stop_rule else None
-                choices.append(ChoiceState(len(choices), job, reply, echo_text, rule))
+                choices.append(ChoiceState(len(choices), job, processor, echo_text, rule))
         scores = sum(_max_logprobs(choice.job) for choice in choices)
         check_count(
-            options.field_name("logprobs"), scores, MAX_SCORES, "possible scores in this reply"
+            options.field_name("logprobs"),
+            scores,
+            MAX_REPLY_LOGPROBS,
+            "possible scores in this reply",
         )
         if resume:
             size = sum(len(tokens) for _, tokens in resume.choices) * _COST_OF_A_REPLAYED_TOKEN

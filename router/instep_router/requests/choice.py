@@ -28,7 +28,7 @@ class ChoiceState:
         self,
         index: int,
         job: Job,
-        reply: OutputProcessor,
+        processor: OutputProcessor,
         echo_text: str | None,
         rule: StopRule | None = None,
     ) -> None:
@@ -42,7 +42,7 @@ class ChoiceState:
         self.rule = rule
         self.resumed = False
         """Another router began it, and has counted its prompt."""
-        self._reply = reply
+        self._processor = processor
         self._echo_text = echo_text
         self._logprobs = PackedLogprobs()
         self._unread: list[OutputDelta] = []
@@ -53,7 +53,7 @@ class ChoiceState:
 
     @property
     def stop_string(self) -> str | None:
-        return self._reply.stop_string
+        return self._processor.stop_string
 
     @property
     def unread_logprobs(self) -> int:
@@ -61,7 +61,7 @@ class ChoiceState:
         alternatives = self.job.sampling.logprobs
         if alternatives is None:
             return 0
-        echoed = len(self._unread_echo.scores) if self._unread_echo else 0
+        echoed = len(self._unread_echo.logprobs) if self._unread_echo else 0
         return (echoed + len(self._logprobs)) * (1 + alternatives)
 
     def remaining_job(self) -> Job:
@@ -109,19 +109,19 @@ class ChoiceState:
     def read(self, *, whole: bool = False) -> Delta:
         """Everything gained since the last call. `whole` says that this is the only call."""
         unread, self._unread, self._loose_pieces = self._unread, [], 0
-        reply = join_deltas(unread) if whole else _merged(unread)
+        output = join_deltas(unread) if whole else _merged(unread)
         scores: Sequence[Logprob] = ()
         if self._logprobs:
             scores, self._logprobs = self._logprobs, PackedLogprobs()
         delta = Delta(
             self.index,
-            reply.content,
+            output.content,
             tuple(self.tokens[self._read_tokens :]),
             scores,
             self.finish,
             self._unread_echo,
-            reply.reasoning,
-            reply.calls,
+            output.reasoning,
+            output.calls,
         )
         self._read_tokens = len(self.tokens)
         self._unread_echo = None
@@ -133,14 +133,14 @@ class ChoiceState:
             self.tokens.append(token)
             if token in self.job.sampling.stop_token_ids:
                 return True
-            self._reply.push(token)
-            self._take_reply()
-            if self._reply.stopped or self._rule_finish():
+            self._processor.push(token)
+            self._take_output()
+            if self._processor.stopped or self._rule_finish():
                 return True
         return False
 
-    def _take_reply(self) -> None:
-        piece = self._reply.read()
+    def _take_output(self) -> None:
+        piece = self._processor.read()
         if self.rule:
             piece = replace(piece, content=self.rule.push(piece.content))
         self._unread.append(piece)
@@ -154,8 +154,8 @@ class ChoiceState:
 
     def _end(self, reason: FinishReason) -> None:
         if not self._rule_finish():
-            self.finish = self._reply.finish(reason)
-            self._take_reply()
+            self.finish = self._processor.finish(reason)
+            self._take_output()
         if self.rule:
             self.rule.finish()
         self.finish = self._rule_finish() or self.finish

@@ -5,9 +5,9 @@ from typing import Generic, Protocol, TypeVar
 
 from instep_core.errors import OverloadedError
 from instep_core.messages import Job
-from instep_router.config import MAX_SCORES
+from instep_router.config import MAX_REPLY_LOGPROBS
 
-MAX_UNREAD_LOGPROBS = 6 * MAX_SCORES
+MAX_UNREAD_LOGPROBS = 6 * MAX_REPLY_LOGPROBS
 """They take 275 MiB."""
 
 

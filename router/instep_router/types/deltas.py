@@ -1,4 +1,4 @@
-"""The pieces of a parsed reply."""
+"""The pieces of a parsed output."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -37,7 +37,7 @@ def join_calls(deltas: Iterable[CallDelta]) -> tuple[CallDelta, ...]:
 
 
 def join_deltas(deltas: Iterable[OutputDelta]) -> OutputDelta:
-    """A whole reply. Unlike a stream, it can take back the calls that turned out malformed."""
+    """A whole output. Unlike a stream, it can take back the calls that turned out malformed."""
     deltas = list(deltas)
     malformed = {index for delta in deltas for index in delta.malformed}
     calls = join_calls(c for delta in deltas for c in delta.calls if c.index not in malformed)

@@ -18,7 +18,7 @@ class Delta:
     text: str
     """May lag behind `tokens`, while a character or a possible stop string is incomplete."""
     tokens: tuple[int, ...]
-    scores: Sequence[Logprob] = ()
+    logprobs: Sequence[Logprob] = ()
     """One for each token, if the request asked for them. They are always finite."""
     finish: OutputFinish | None = None
     echo: "Echo | None" = None
@@ -30,9 +30,11 @@ class Delta:
 
 @dataclass(frozen=True, slots=True)
 class Echo:
+    """The prompt, as a request with `echo` gets it back."""
+
     text: str
     tokens: tuple[int, ...]
-    scores: Sequence[Logprob]
+    logprobs: Sequence[Logprob]
     """One for each token but the first, if the request asked for them."""
 
 
@@ -52,7 +54,7 @@ class Usage:
 
 
 @dataclass(frozen=True, slots=True)
-class ModelInfo:
+class ServedModel:
     name: str
     created: int
     max_context: int | None

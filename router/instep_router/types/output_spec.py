@@ -1,4 +1,4 @@
-"""What a request asks of its reply. Nothing in it has been checked yet."""
+"""What a request asks of its output. Nothing in it has been checked yet."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -60,7 +60,7 @@ class RequestOptions:
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
     logprobs: int | None = None
-    """How many alternatives come with each log-probability. None reports no scores."""
+    """How many alternatives come with each log-probability. None reports none at all."""
     echo: bool = False
     """Each choice begins with its prompt, which is scored if `logprobs` is set."""
     cache_salt: str = ""

@@ -9,12 +9,12 @@ from instep_core.errors import ConflictError
 from instep_core.messages import ImageSpan
 from instep_core.tokenization.tokenizer import load_tokenizer
 from instep_router.contexts import format
-from instep_router.contexts.context import ContextState, TurnSpan
+from instep_router.contexts.context import StoredContext, TurnSpan
 from tests.support.fake_worker import MODEL
 
 # Written once for each version, and never again: such bytes are in people's stores.
 GOLDEN = (Path(__file__).parent / "context-v1.bin").read_bytes()
-SAMPLE = ContextState(
+SAMPLE = StoredContext(
     tokens=(1, 4093, 198, 49151, 49151, 2, 198, 1, 520),
     message_ends=(6,),
     images=(
@@ -35,7 +35,7 @@ def test_the_first_version_still_opens(vocabulary):
 
 
 def test_what_is_written_is_read(vocabulary):
-    for context in (SAMPLE, ContextState()):
+    for context in (SAMPLE, StoredContext()):
         assert format.load("new", format.dump(context, vocabulary), vocabulary) == context
 
 

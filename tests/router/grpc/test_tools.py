@@ -1,4 +1,4 @@
-"""Tools, reasoning and structures mean the same on both fronts, streamed or whole."""
+"""Tools, reasoning and structures mean the same on both frontends, streamed or whole."""
 
 import json
 
@@ -153,7 +153,7 @@ def structured(**structure):
         ),
     ],
 )
-def test_both_fronts_send_the_same_job(frontend, http, grpc):
+def test_both_frontends_send_the_same_job(frontend, http, grpc):
     for change in ({}, http):
         frontend.post("/v1/chat/completions", {"messages": HELLO, "max_tokens": 1} | change)
     request = pb.ChatRequest(**{"messages": HELLO} | grpc)

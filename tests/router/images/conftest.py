@@ -19,7 +19,7 @@ def folders(tmp_path_factory):
 
 
 @contextlib.contextmanager
-def open_front(model, **config):
+def open_frontend(model, **config):
     worker = FakeWorker(vocab_size=49280, max_context=2048)
     with (
         serve(worker, model=str(model), **config) as served,
@@ -44,12 +44,12 @@ def open_front(model, **config):
 
 
 @pytest.fixture(scope="package")
-def front(folders):
+def frontend(folders):
     """A router for the small Gemma, with a scripted worker."""
-    with open_front(folders["gemma4"]) as front:
-        yield front
+    with open_frontend(folders["gemma4"]) as frontend:
+        yield frontend
 
 
 @pytest.fixture(scope="package")
-def make_front():
-    return open_front
+def make_frontend():
+    return open_frontend

@@ -171,7 +171,7 @@ def test_an_icon_is_measured_by_the_picture_inside():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit on memory")
 def test_an_avif_cannot_hide_a_large_frame_behind_a_small_header(monkeypatch):
-    monkeypatch.setattr(avif, "_BASE_BYTES", 24 * 2**20)
+    monkeypatch.setattr(avif, "BASE_BYTES", 24 * 2**20)
 
     def claiming_8_by_8(side):
         file = saved(Image.new("RGB", (side, side)), "AVIF", speed=10, subsampling="4:4:4")

@@ -53,14 +53,14 @@ def unlisted():
 
 
 @pytest.fixture(scope="module")
-def fetching(folders, make_front, listed):
+def fetching(folders, make_frontend, listed):
     limits = {"image_timeout": 2, "max_body_bytes": 100_000}
-    with make_front(folders["gemma4"], image_hosts=(listed.name,), **limits) as front:
-        yield front
+    with make_frontend(folders["gemma4"], image_hosts=(listed.name,), **limits) as frontend:
+        yield frontend
 
 
-def test_nothing_is_fetched_by_default(front, unlisted):
-    assert "--image-hosts" in front.refusal(asking(f"http://{unlisted.name}/a"))["message"]
+def test_nothing_is_fetched_by_default(frontend, unlisted):
+    assert "--image-hosts" in frontend.refusal(asking(f"http://{unlisted.name}/a"))["message"]
     assert unlisted.asked == []
 
 

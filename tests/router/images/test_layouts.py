@@ -90,7 +90,7 @@ def test_idefics3(models, smolvlm_tokenizer, name, changes, size):
     assert covered == [at for at, token in enumerate(prepared.tokens) if token == image_token]
 
 
-def test_a_whole_chat_has_the_processors_ids(folders, make_front):
+def test_a_whole_chat_has_the_processors_ids(folders, make_frontend):
     folder = folders["idefics3"]
     images = [noise(40, 30, 0), noise(9, 70, 1), noise(40, 30, 2)]
     messages = [
@@ -98,9 +98,9 @@ def test_a_whole_chat_has_the_processors_ids(folders, make_front):
         {"role": "assistant", "content": [{"type": "text", "text": "Noise."}]},
         asking(images[2], text="And this?"),
     ]
-    with make_front(folder) as front:
-        job = front.job_for(*messages)
-        counted = front.client.post("/tokenize", json={"messages": messages}).json()
+    with make_frontend(folder) as frontend:
+        job = frontend.job_for(*messages)
+        counted = frontend.client.post("/tokenize", json={"messages": messages}).json()
 
     processor = Idefics3Processor.from_pretrained(folder)
     for part in (part for message in messages for part in message["content"]):

@@ -22,7 +22,7 @@ def test_a_slow_grammar_is_stopped_and_others_go_on(monkeypatch):
     before = set(psutil.Process().children())
 
     async def main():
-        made = compiler.GrammarCompiler()
+        made = compiler.CompilerPool()
         stopped = asyncio.create_task(made.compile(slow))
         await asyncio.sleep(0)
         assert await made.compile(quick) == quick.write()

@@ -45,7 +45,7 @@ def test_any_arguments_survive(family, city, hours):
 
 
 def test_the_name_comes_first_and_strings_arrive_in_pieces(family):
-    stream, deltas = family.plan(AUTO, enable_thinking=False).stream(), []
+    stream, deltas = family.plan(AUTO, enable_thinking=False).processor(), []
     for token in family.tokens(family.written([ToolCall("a", "weather", '{"city": "QXZ"}')])):
         stream.push(token)
         deltas += stream.read().calls

@@ -8,7 +8,7 @@ from instep_router.types.output_spec import ToolUse
 
 def stopped_reply(family, text, stop):
     """The reasoning, the content, the stop string that was found, and the text never asked for."""
-    stream, tokens, deltas = family.plan(ToolUse()).stream(stop=stop), family.tokens(text), []
+    stream, tokens, deltas = family.plan(ToolUse()).processor(stop=stop), family.tokens(text), []
     while tokens and not stream.stopped:
         stream.push(tokens.pop(0))
         deltas.append(stream.read())

@@ -15,7 +15,7 @@ from instep_router.frontends.grpc import to_proto
 from instep_router.limits.pacing import between_pieces
 from instep_router.types.events import Delta
 
-_PIECE_SCORES = 1024
+_PIECE_LOGPROBS = 1024
 _LENGTH_DELIMITED = 2
 
 
@@ -40,24 +40,24 @@ async def pack(
         bare = to_proto.choice(replace(delta, echo=None), tokenizer, scored=False)
         choice = [bare.SerializeToString()]
         if alternatives is not None:
-            scored = to_proto.logprobs(delta.tokens, delta.scores, tokenizer)
-            choice += await _pack_scores(pb.Choice, scored, alternatives)
+            scored = to_proto.logprobs(delta.tokens, delta.logprobs, tokenizer)
+            choice += await _pack_logprobs(pb.Choice, scored, alternatives)
         if echo := delta.echo:
             prompt = [pb.EchoedPrompt(text=echo.text, token_ids=echo.tokens).SerializeToString()]
             if alternatives is not None:
                 scored = to_proto.echo_logprobs(echo, tokenizer)
-                prompt += await _pack_scores(pb.EchoedPrompt, scored, alternatives)
+                prompt += await _pack_logprobs(pb.EchoedPrompt, scored, alternatives)
             choice += _as_field(pb.Choice.PROMPT_FIELD_NUMBER, prompt)
         pieces += _as_field(number, choice)
         await between_pieces()
     return PackedResponse(b"".join(pieces))
 
 
-async def _pack_scores(
+async def _pack_logprobs(
     kind: type[pb.Choice | pb.EchoedPrompt], scored: Iterator[pb.TokenLogprob], alternatives: int
 ) -> list[bytes]:
     pieces = []
-    while batch := list(islice(scored, _PIECE_SCORES // (1 + alternatives))):
+    while batch := list(islice(scored, _PIECE_LOGPROBS // (1 + alternatives))):
         pieces.append(kind(logprobs=batch).SerializeToString())
         await between_pieces()
     return pieces

@@ -20,7 +20,7 @@ from instep_router.types.request import Request
 T = TypeVar("T", bound=Message)
 
 # gRPC takes a message only whole, so few large ones may exist at once. Sizes are estimates.
-_BYTES_PER_SCORE = 32
+_BYTES_PER_LOGPROB = 32
 _BYTES_PER_TOKEN = 8
 INLINE_BYTES = 16 * 1024
 SMALL_BYTES = 256 * 1024
@@ -99,4 +99,4 @@ class ResponseBuilder:
     def _size(self, delta: Delta) -> int:
         tokens = len(delta.tokens) + (len(delta.echo.tokens) if delta.echo else 0)
         scores = 0 if self._alternatives is None else 1 + self._alternatives
-        return tokens * (_BYTES_PER_TOKEN + scores * _BYTES_PER_SCORE)
+        return tokens * (_BYTES_PER_TOKEN + scores * _BYTES_PER_LOGPROB)

@@ -28,8 +28,6 @@ _MAX_PENDING_CALLS = 16384
 
 
 class GrpcFrontend:
-    """The gRPC server of one router."""
-
     def __init__(
         self,
         router: Router,

@@ -21,7 +21,7 @@ def choice(delta: Delta, tokenizer: Tokenizer, *, scored: bool) -> pb.Choice:
         index=delta.index,
         text=delta.text,
         token_ids=delta.tokens,
-        logprobs=logprobs(delta.tokens, delta.scores, tokenizer) if scored else (),
+        logprobs=logprobs(delta.tokens, delta.logprobs, tokenizer) if scored else (),
         finish_reason=_FINISH_REASONS[delta.finish],
         prompt=_echo(delta.echo, tokenizer, scored) if delta.echo else None,
         reasoning_content=delta.reasoning,
@@ -76,7 +76,7 @@ def logprobs(
 
 def echo_logprobs(echo: Echo, tokenizer: Tokenizer) -> Iterator[pb.TokenLogprob]:
     yield _token(echo.tokens[0], None, tokenizer)
-    yield from logprobs(echo.tokens[1:], echo.scores, tokenizer)
+    yield from logprobs(echo.tokens[1:], echo.logprobs, tokenizer)
 
 
 def _echo(echo: Echo, tokenizer: Tokenizer, scored: bool) -> pb.EchoedPrompt:

@@ -33,7 +33,7 @@ from instep_router.infill.service import Infill
 from instep_router.limits.validation import suggest
 from instep_router.observability.access_log import AccessLog
 from instep_router.router import Router
-from instep_router.types.events import ModelInfo
+from instep_router.types.events import ServedModel
 
 
 def create_app(
@@ -130,7 +130,7 @@ def create_app(
     return app
 
 
-def _model(info: ModelInfo) -> Json:
+def _model(info: ServedModel) -> Json:
     return {
         "id": info.name,
         "object": "model",

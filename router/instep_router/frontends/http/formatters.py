@@ -42,7 +42,7 @@ class ResponseFormatter(ABC):
         self._generation = generation
         self._tokenizer = tokenizer
         self._with_ids = body.return_token_ids
-        self._with_scores = generation.choices[0].job.sampling.logprobs is not None
+        self._with_logprobs = generation.choices[0].job.sampling.logprobs is not None
         self._begun: set[int] = set()
         self._head: Json = {
             "id": f"{self.id_prefix}-{generation.id}",
@@ -99,7 +99,7 @@ class ResponseFormatter(ABC):
         return {"token_ids": delta.tokens} if self._with_ids else {}
 
     def _shows_tokens(self, delta: Delta) -> bool:
-        return bool(delta.text or (delta.tokens and (self._with_ids or self._with_scores)))
+        return bool(delta.text or (delta.tokens and (self._with_ids or self._with_logprobs)))
 
 
 class ChatFormatter(ResponseFormatter):
@@ -138,7 +138,7 @@ class ChatFormatter(ResponseFormatter):
             yield chunk({}, finish_reason=delta.finish)
 
     def _logprobs(self, delta: Delta) -> Json | None:
-        return chat_logprobs(self._tokenizer, delta) if self._with_scores else None
+        return chat_logprobs(self._tokenizer, delta) if self._with_logprobs else None
 
 
 class CompletionFormatter(ResponseFormatter):
@@ -162,7 +162,7 @@ class CompletionFormatter(ResponseFormatter):
         return {
             "index": delta.index,
             "text": delta.echo.text + delta.text if delta.echo else delta.text,
-            "logprobs": self._logprobs[delta.index].format(delta) if self._with_scores else None,
+            "logprobs": self._logprobs[delta.index].format(delta) if self._with_logprobs else None,
             "finish_reason": delta.finish,
             **self._token_ids(delta),
             **(self._prompt_ids(delta.index) if self._begin(delta) else {}),

@@ -21,7 +21,7 @@ def chat_logprobs(tokenizer: Tokenizer, delta: Delta) -> dict[str, Any]:
 
     content = (
         entry(token, score.logprob) | {"top_logprobs": [entry(*alt) for alt in score.alternatives]}
-        for token, score in zip(delta.tokens, delta.scores, strict=True)
+        for token, score in zip(delta.tokens, delta.logprobs, strict=True)
     )
     return {"content": LazyArray(content, _BATCH_TOKENS), "refusal": None}
 
@@ -45,7 +45,7 @@ class CompletionLogprobs:
 
         def scores() -> Iterator[Logprob | None]:
             # Nothing comes before the first token, so it has no score.
-            return chain([None], echo.scores, delta.scores) if echo else iter(delta.scores)
+            return chain([None], echo.logprobs, delta.logprobs) if echo else iter(delta.logprobs)
 
         scored = zip(tokens(), scores(), strict=True)
         columns = {

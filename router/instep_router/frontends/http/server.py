@@ -58,8 +58,6 @@ class _SignalFreeServer(uvicorn.Server):
 
 
 class HttpFrontend:
-    """The HTTP server of one router."""
-
     def __init__(
         self, app: ASGIApp, listener: socket.socket, client_timeout: float, tls: TlsIdentity | None
     ) -> None:

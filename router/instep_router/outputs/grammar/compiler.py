@@ -25,7 +25,7 @@ _PROCESSES = 2
 _MAX_WAITING = 256
 
 
-class GrammarCompiler:
+class CompilerPool:
     """A pool of child processes that compile grammars under a time limit.
 
     A process starts when it is first needed, and ends at the latest with this one.

@@ -25,8 +25,6 @@ class _UnknownToolError(MalformedError):
 
 
 class _Calls:
-    """Collects the deltas of calls."""
-
     def __init__(self, tools: Mapping[str, Tool]) -> None:
         self.tools = tools
         self.deltas: list[CallDelta] = []

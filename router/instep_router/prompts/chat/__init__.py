@@ -1,1 +1,1 @@
-"""Chats to tokens, and tokens to streamed text."""
+"""Chat templates: from messages and tools to token ids."""

@@ -15,7 +15,7 @@ from jinja2 import TemplateSyntaxError
 from instep_core.checkpoint.model_files import ModelFiles
 from instep_core.checkpoint.model_folder import one_line
 from instep_core.errors import ConfigError, InvalidRequestError
-from instep_core.tokenization.tokenizer import Span, Tokenizer
+from instep_core.tokenization.tokenizer import TextSpan, Tokenizer
 from instep_router.prompts.chat.capabilities import Fields, TemplateCapabilities
 from instep_router.prompts.chat.jinja import read_template_file, read_templates
 from instep_router.prompts.chat.json_data import check_nesting, map_strings
@@ -117,7 +117,7 @@ class ChatTemplate:
             raise type(error)(reason, error.field) from error
         own_specials = [text[start:end] for start, end in spans]
         _check_images(sum(len(m.images) for m in messages), image_markers, own_specials)
-        special_spans: list[Span] | None = spans
+        special_spans: list[TextSpan] | None = spans
         if spellings.find(text) == own_specials:
             # An ordinary chat. Marks may have misled a template that measures or escapes text.
             plain = text if masked == given else template.run(given)

@@ -9,7 +9,7 @@ import hashlib
 import re
 from collections.abc import Collection, Iterable
 
-from instep_core.tokenization.tokenizer import Span
+from instep_core.tokenization.tokenizer import TextSpan
 
 _NEVER = "(?!)"
 
@@ -56,7 +56,7 @@ class SpecialSpellings:
             return masked[:indent] + mark + self._codes[""] + masked[indent:]
         return masked
 
-    def unmask(self, rendered: str, mark: str) -> tuple[str, list[Span]]:
+    def unmask(self, rendered: str, mark: str) -> tuple[str, list[TextSpan]]:
         """The real text, and where in it the template's own special tokens are."""
         coded = re.compile(rf"{mark}({'|'.join(self._codes.values())})")
 

@@ -15,14 +15,14 @@ import sys
 from PIL import AvifImagePlugin, Image
 
 _CPU_SECONDS = 30
-_BASE_BYTES = 128 * 2**20
+BASE_BYTES = 128 * 2**20
 # Four 16-bit planes, the decoder's working copies of them, and the 8-bit result with its copies.
 _BYTES_PER_PIXEL = 40
 
 
 def read_pixels(header: Image.Image, data: bytes) -> Image.Image:
     """The first frame of `data`, which `header` was opened from, with its metadata."""
-    memory = _BASE_BYTES + 3 * len(data) + _BYTES_PER_PIXEL * header.width * header.height
+    memory = BASE_BYTES + 3 * len(data) + _BYTES_PER_PIXEL * header.width * header.height
     # -P keeps this folder off the child's path, where its files would hide other modules.
     command = [sys.executable, "-P", __file__, str(memory)]
     # Its own session, so that Ctrl-C lets a request finish while the server drains.

@@ -16,7 +16,7 @@ from instep_core.errors import ConfigError
 from instep_core.messages import ImageSpan
 from instep_core.tokenization.tokenizer import Tokenizer
 
-Size = tuple[int, int]
+ImageSize = tuple[int, int]
 
 _LONGEST_IDEFICS3_SIDE = 4096
 
@@ -136,7 +136,7 @@ def layout_of(files: ModelFiles, tokenizer: Tokenizer) -> ImageLayout | None:
         ) from None
 
 
-def _with_longest(size: Size, longest: int, adjust_shorter: Callable[[int], int]) -> Size:
+def _with_longest(size: ImageSize, longest: int, adjust_shorter: Callable[[int], int]) -> ImageSize:
     width, height = size
     ratio = width / height
     if width >= height:

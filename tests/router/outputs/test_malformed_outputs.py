@@ -1,4 +1,4 @@
-"""What real models write, beside what their templates do."""
+"""The malformed tool calls and reasoning that real models write."""
 
 from dataclasses import replace
 

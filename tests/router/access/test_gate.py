@@ -1,4 +1,4 @@
-"""Who gets in, on a server with keys and TLS."""
+"""Authentication and authorization, on a server with keys and TLS."""
 
 import re
 
