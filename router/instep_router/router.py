@@ -36,19 +36,18 @@ from instep_router.requests.fingerprint import Fingerprints
 from instep_router.requests.generation import Generation
 from instep_router.requests.sampling import check_priority, check_salt, model_defaults
 from instep_router.requests.unread_logprobs import UnreadLogprobs
-from instep_router.types.events import ModelInfo, WorkerStatus
-from instep_router.types.request import Chat, Encoded, Prompt, Request
+from instep_router.types.events import ServedModel, WorkerStatus
+from instep_router.types.request import Chat, Encoded, Request
 
 
 class Router:
-    """The serving API behind HTTP, gRPC and `LLM`. A request's way starts at `generate`.
+    """The serving API behind HTTP, gRPC and `LLM`. Requests enter at `generate`.
 
     Building one reads the tokenizer, so it blocks. All later calls belong on one event loop.
     """
 
     def __init__(self, config: RouterConfig, files: ModelFiles) -> None:
         self.config = config
-        self.files = files
         self.control: Control | None = None
         self.tokenizer = load_tokenizer(files)
         self.metrics = Metrics()
@@ -57,13 +56,11 @@ class Router:
         self.pool = WorkerPool(config, self.metrics, self._admission, self._changed)
         template = ChatTemplate.load(files, self.tokenizer, config.chat_template)
         images = ImageLoader(config, files, self.tokenizer)
-        self._codec = PromptCodec(self.tokenizer, template, images)
+        self.codec = PromptCodec(self.tokenizer, template, images)
         self._planner = OutputPlanner(template, self.tokenizer)
         defaults = model_defaults(files.generation_config, self.tokenizer.end_token_ids)
-        self._builder = ChoiceBuilder(self._codec, self._planner, defaults)
+        self._builder = ChoiceBuilder(self.codec, self._planner, defaults)
         self._fingerprints = Fingerprints(self.tokenizer, template, defaults, config.infill_window)
-        self.offload = self._codec.offload
-        self.refuse_overlong = self._codec.refuse_overlong
         self._unread_logprobs = UnreadLogprobs[Generation]()
         self.metrics.registry.register(Gauges(self.pool, self._admission, lambda: self.serving))
         self._open: dict[Generation, None] = {}
@@ -99,10 +96,10 @@ class Router:
             "Try again shortly."
         )
 
-    def models(self) -> list[ModelInfo]:
+    def models(self) -> list[ServedModel]:
         return [self.model(name) for name in self.config.model_names]
 
-    def model(self, name: str) -> ModelInfo:
+    def model(self, name: str) -> ServedModel:
         names = self.config.model_names
         if name and name not in names:
             served = " or ".join(map(repr, names))
@@ -112,7 +109,7 @@ class Router:
                 "model",
             )
         workers = self.pool.ready()
-        return ModelInfo(
+        return ServedModel(
             name=name or names[0],
             created=self._created,
             max_context=min((worker.max_context for worker in workers), default=None),
@@ -133,15 +130,7 @@ class Router:
         self, prompt: str | Chat, *, model: str = "", add_special_tokens: bool = True
     ) -> tuple[int, ...]:
         self.model(model)
-        return (await self.encode(prompt, add_special_tokens=add_special_tokens)).tokens
-
-    async def encode(self, prompt: Prompt, *, add_special_tokens: bool = True) -> Encoded:
-        """Needs no worker, so neither the length nor the token ids are checked yet."""
-        return await self._codec.encode(prompt, add_special_tokens=add_special_tokens)
-
-    async def encode_images(self, sources: Sequence[str | bytes]) -> Encoded:
-        """URLs or files outside any message. Nothing is added around their tokens."""
-        return await self._codec.encode_images(sources)
+        return (await self.codec.encode(prompt, add_special_tokens=add_special_tokens)).tokens
 
     async def reset_cache(self) -> int:
         """Returns how many workers have emptied their prefix cache, once all have."""
@@ -157,7 +146,7 @@ class Router:
         probe = Probe(
             id=uuid.uuid4().hex, prompt=prompt.tokens, images=images, cache_salt=cache_salt
         )
-        return max((reply.cached_tokens for reply in await self.pool.query_all(probe)), default=0)
+        return max((ack.cached_tokens for ack in await self.pool.query_all(probe)), default=0)
 
     async def detokenize(
         self, tokens: Sequence[int], *, model: str = "", skip_special_tokens: bool = False
@@ -165,10 +154,10 @@ class Router:
         self.model(model)
         vocab_size = max([self.tokenizer.size, *(w.vocab_size for w in self.pool.ready())])
         check_token_ids("tokens", tokens, vocab_size)
-        return await self._codec.decode(tokens, skip_special=skip_special_tokens)
+        return await self.codec.decode(tokens, skip_special=skip_special_tokens)
 
     async def generate(self, request: Request) -> Generation:
-        """Validates, tokenizes, admits and dispatches a request. Enter the result at once.
+        """Validates, tokenizes, admits and routes a request. Use the result in `with` at once.
 
         Every refusal is raised before a worker hears of the request.
         """
@@ -181,12 +170,12 @@ class Router:
             id_ = uuid.uuid4().hex
             workers = self.require_serving()
             pinned = self._pinned_workers(request, workers)
-            # Before the prompt is tokenized too, so that a refusal costs little.
+            # `_admit` checks again. Checking before tokenizing makes a refusal cheap.
             self._admission.check(request.options.priority, self.pool.admitting())
             choices = await self._builder.build(id_, request, pinned or workers, context)
             # Asked again, because workers may have come or gone while the prompt was tokenized.
             self.require_serving()
-            worker = pinned[0] if pinned else self.pool.dispatcher.best_worker(choices[0].job)
+            worker = pinned[0] if pinned else self.pool.dispatcher.choose_engine(choices[0].job)
             return self._admit(id_, choices, request.options.n or 1, arrived, worker, context)
         except OverloadedError:
             self.metrics.rejected.labels("overloaded").inc()
@@ -196,7 +185,7 @@ class Router:
             raise
 
     async def drain(self, timeout: float) -> None:  # noqa: ASYNC109
-        """Refuses new requests, and fails those that are still running after `timeout`."""
+        """Reports unhealthy, refuses new requests, and fails those that run past `timeout`."""
         self._draining = True
         self._changed.set()
         self._changed.clear()
@@ -214,7 +203,7 @@ class Router:
     async def close(self) -> None:
         await self.drain(0)
         await self.pool.close()
-        self._codec.close()
+        self.codec.close()
         self._planner.close()
 
     def _pinned_workers(self, request: Request, workers: list[WorkerInfo]) -> list[WorkerInfo]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from instep_core.errors import ContextLengthError, InvalidRequestError
-from instep_router.contexts.context import ContextState
+from instep_router.contexts.context import StoredContext
 from instep_router.contexts.conversation import append_messages
 from instep_router.limits.validation import check_text, check_token_ids
 from instep_router.prompts.continuation import encode_continuation
@@ -37,8 +37,8 @@ class Contents:
 
 
 async def append_contents(
-    router: Router, context: ContextState, contents: Contents
-) -> ContextState:
+    router: Router, context: StoredContext, contents: Contents
+) -> StoredContext:
     if (contents.tools or contents.template_kwargs) and not contents.messages:
         name = "tools" if contents.tools else "chat_template_kwargs"
         raise InvalidRequestError(f"{name} needs messages. Send them together.", name)
@@ -59,15 +59,15 @@ async def append_contents(
         if opens is None:
             opens = contents.messages[-1].role in ("user", "tool")
         chat = Chat(contents.messages, opens, ToolUse(contents.tools), contents.template_kwargs)
-        await router.refuse_overlong(chat, limit)
+        await router.codec.refuse_overlong(chat, limit)
         longer = await append_messages(router, context, chat)
     elif contents.images:
-        longer = context.extended(await router.encode_images(contents.images))
+        longer = context.extended(await router.codec.encode_images(contents.images))
     elif contents.text:
-        await router.refuse_overlong(contents.text, limit, "text")
+        await router.codec.refuse_overlong(contents.text, limit, "text")
         longer = context.extended(await _encode_text(router, contents, first=not context.tokens))
     else:
-        await router.refuse_overlong(contents.tokens, limit, "tokens")
+        await router.codec.refuse_overlong(contents.tokens, limit, "tokens")
         check_token_ids("tokens", contents.tokens, workers[0].vocab_size)
         longer = context.extended(Encoded(contents.tokens))
 
@@ -89,4 +89,4 @@ async def _encode_text(router: Router, contents: Contents, *, first: bool) -> En
             return router.tokenizer.encode(text, parse_special=parse_special)
         return encode_continuation(router.tokenizer, text, parse_special=parse_special)
 
-    return Encoded(tuple(await router.offload(len(text), encode)))
+    return Encoded(tuple(await router.codec.offload(len(text), encode)))

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from instep_core.errors import InvalidRequestError
 from instep_core.tokenization.tokenizer import Tokenizer
-from instep_router.contexts.context import OPENING, ContextState, TurnSpan
+from instep_router.contexts.context import OPENING, StoredContext, TurnSpan
 from instep_router.prompts.chat.tool_rounds import result_as_text
 from instep_router.router import Router
 from instep_router.types.messages import Message, ToolCall
@@ -32,13 +32,13 @@ _STAND_INS = {
 }
 
 
-async def append_messages(router: Router, context: ContextState, chat: Chat) -> ContextState:
+async def append_messages(router: Router, context: StoredContext, chat: Chat) -> StoredContext:
     if _final_role(context) == OPENING:
         context = context.truncated(context.turns[-1].start)  # The assistant said nothing.
     if context.tokens:
         context, rendered, skip = await _render_after(router, context, chat)
     else:
-        rendered, skip = await router.encode(chat), 0
+        rendered, skip = await router.codec.encode(chat), 0
 
     whole = context.extended(rendered, skip)
     end = whole.length
@@ -54,15 +54,15 @@ async def append_messages(router: Router, context: ContextState, chat: Chat) -> 
     return replace(whole, turns=whole.turns + tuple(t for t in turns if t.start < t.end))
 
 
-def _final_role(context: ContextState) -> str:
+def _final_role(context: StoredContext) -> str:
     """Empty unless the template wrote the context's last token."""
     ended = context.turns and context.turns[-1].end == context.length
     return context.turns[-1].role if ended else ""
 
 
 async def _render_after(
-    router: Router, context: ContextState, chat: Chat
-) -> tuple[ContextState, Encoded, int]:
+    router: Router, context: StoredContext, chat: Chat
+) -> tuple[StoredContext, Encoded, int]:
     """The context to go on from, a rendering, and how many of its tokens the context has."""
     if chat.tool_use.tools:
         raise InvalidRequestError(
@@ -73,12 +73,14 @@ async def _render_after(
     role = _final_role(context)
     stand_ins = _STAND_INS.get(role, _STAND_INS["assistant"])
     try:
-        rendered = await router.encode(replace(chat, messages=stand_ins + chat.messages))
+        rendered = await router.codec.encode(replace(chat, messages=stand_ins + chat.messages))
     except InvalidRequestError as error:
         raise _renumbered(error, len(stand_ins)) from None
     if chat.messages[0].role == "tool":
         await _require_shown_result(router, stand_ins, chat)
-    alone = await router.encode(replace(chat, messages=stand_ins, add_generation_prompt=False))
+    alone = await router.codec.encode(
+        replace(chat, messages=stand_ins, add_generation_prompt=False)
+    )
 
     start = _after_mark(router.tokenizer, rendered.tokens)
     closing = alone.tokens[_after_mark(router.tokenizer, alone.tokens) :]
@@ -99,7 +101,7 @@ async def _render_after(
 async def _require_shown_result(router: Router, stand_ins: tuple[Message, ...], chat: Chat) -> None:
     result = replace(chat.messages[0], content="result")
     forms = (result, result_as_text(result))
-    one, other = [await router.encode(replace(chat, messages=(*stand_ins, m))) for m in forms]
+    one, other = [await router.codec.encode(replace(chat, messages=(*stand_ins, m))) for m in forms]
     if one == other:
         raise InvalidRequestError(
             "This model's chat template shows a tool's result only beside its call. Truncate the "
@@ -111,8 +113,8 @@ async def _require_shown_result(router: Router, stand_ins: tuple[Message, ...], 
 
 async def _opening(router: Router, chat: Chat) -> tuple[int, ...]:
     asked = replace(chat, messages=(_QUESTION,))
-    opened = (await router.encode(asked)).tokens
-    closed = (await router.encode(replace(asked, add_generation_prompt=False))).tokens
+    opened = (await router.codec.encode(asked)).tokens
+    closed = (await router.codec.encode(replace(asked, add_generation_prompt=False))).tokens
     return opened[_shared(opened, closed) :]
 
 

@@ -5,7 +5,6 @@ import contextlib
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Literal
 
 from instep_core.errors import OverloadedError, UnavailableError
@@ -21,21 +20,11 @@ from instep_router.types.events import WorkerStatus
 
 logger = logging.getLogger(__name__)
 
-Loss = Literal["crash", "stall", "closed"]
+LossReason = Literal["crash", "stall", "closed"]
 """`stall` covers silence too. After `closed` the worker is well, and only the link is gone."""
 
 # Silence is counted in ticks and not by the clock, so a router that was paused blames no worker.
 _TICKS_PER_STALL = 10
-
-
-@dataclass(frozen=True, slots=True)
-class Pressure:
-    """The autoscaler's signals: the load on the ready workers, from all routers."""
-
-    queue_seconds: float
-    """The longest that a job which has not begun has waited."""
-    cache_usage: float
-    """The share of all pages that live requests hold."""
 
 
 class WorkerPool:
@@ -54,7 +43,7 @@ class WorkerPool:
         self._unlinked: dict[str, WorkerStatus] = {}
         self._next_tick: asyncio.TimerHandle | None = None
         self.dispatcher = Dispatcher(config, metrics, admission, self.workers, self._any_starting)
-        self.on_lost: Callable[[str, Loss], None] = lambda _worker_id, _loss: None
+        self.on_lost: Callable[[str, LossReason], None] = lambda _worker_id, _loss: None
         """Told of each worker that the pool itself has given up."""
 
     def admitting(self) -> list[WorkerHandle]:
@@ -69,14 +58,6 @@ class WorkerPool:
             for w in self.workers.values()
         )
         return sorted((*linked, *self._unlinked.values()), key=lambda status: status.id)
-
-    def pressure(self) -> Pressure:
-        loads = [worker.load for worker in self.admitting()]
-        pages = sum(load.pages_total for load in loads)
-        return Pressure(
-            max((load.queue_seconds for load in loads), default=0.0),
-            sum(load.pages_in_use for load in loads) / max(pages, 1),
-        )
 
     def expect(self, worker_id: str, counted: bool = True) -> None:
         """Shows the worker as starting. Of several routers, only one should count it."""
@@ -114,7 +95,7 @@ class WorkerPool:
             self.detach(worker_id, crashed=False)
 
     async def query_all(self, query: ResetCache | Probe) -> list[Ack]:
-        """The replies of the ready workers, leaving out any that is lost meanwhile."""
+        """The acks of the ready workers, leaving out any that is lost meanwhile."""
         workers = self.admitting()
         limit = self._config.max_jobs_per_worker
         if any(len(worker.queries) >= limit for worker in workers):
@@ -129,7 +110,7 @@ class WorkerPool:
             worker.send([query])
         try:
             async with awake_timeout(self._config.command_timeout):
-                return [reply for reply in await asyncio.gather(*waiting) if reply]
+                return [ack for ack in await asyncio.gather(*waiting) if ack]
         except TimeoutError:
             raise UnavailableError(
                 f"A worker did not answer within {self._config.command_timeout:g} seconds. "
@@ -149,7 +130,7 @@ class WorkerPool:
         return any(status.state == "starting" for status in self._unlinked.values())
 
     async def _read(self, worker: WorkerHandle) -> None:
-        loss: Loss = "crash"
+        loss: LossReason = "crash"
         try:
             while True:
                 report = await worker.link.receive()
@@ -174,8 +155,8 @@ class WorkerPool:
             self._metrics.observe_load(report.counted_before or worker.load, report.load)
         worker.load, worker.counted, worker.silent_ticks = report.load, report.counted, 0
         worker.other_jobs, worker.other_charge = report.other_jobs, report.other_charge
-        for reply in report.replies:
-            worker.resolve_query(reply.id, reply)
+        for ack in report.replies:
+            worker.resolve_query(ack.id, ack)
         was_overdue = worker.overdue
         worker.overdue = 2 * report.load.stalled_seconds >= self._config.stall_timeout
         self.dispatcher.deliver(worker, report)
@@ -198,7 +179,7 @@ class WorkerPool:
             if worker.draining:
                 self.dispatcher.move_unstarted(worker)
 
-    def _lose(self, worker: WorkerHandle, loss: Loss, why: str) -> None:
+    def _lose(self, worker: WorkerHandle, loss: LossReason, why: str) -> None:
         if self.workers.get(worker.id) is not worker:
             return
         logger.warning("Lost worker %s: %s", worker.id, why)
