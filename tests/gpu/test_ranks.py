@@ -2,12 +2,12 @@
 
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
 
 from instep_kernels.gpu.backend import GpuBackend
+from instep_kernels.gpu.device import Gpu
 from instep_workers.check.driver import GREEDY
 from instep_workers.check.models.text import random_prompt, save_model
 from tests.support.ranks import PIPELINE, TENSOR, Groups
@@ -17,7 +17,24 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="NCCL needs a 
 _SMALL = {"cache_tokens": 32, "max_context": 16, "step_tokens": 2, "max_running": 1}
 # Each rank's heads and MLP columns are whole tiles, which a matmul reads where the gather put them.
 _EVEN = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2}
-_HYBRID = {"hybrid_override_pattern": "ME", "n_routed_experts": 2, "num_experts_per_tok": 2}
+# The ranks get unequal shards of each expert.
+_HYBRID = {
+    "hybrid_override_pattern": "ME",
+    "n_routed_experts": 2,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 41,
+}
+
+
+class Unprofiled(Gpu):
+    """Skips the steps that measure memory, which would be most of the interpreter's work."""
+
+    def peak(self, work):
+        return 0
+
+
+def backend():
+    return GpuBackend(torch.device("cpu"), gpu=Unprofiled())
 
 
 @pytest.fixture(scope="module")
@@ -29,13 +46,13 @@ def groups():
 @pytest.mark.parametrize(
     ("family", "shape", "settings", "layouts"),
     [
-        ("llama", {**_EVEN, "num_hidden_layers": 2}, {"dtype": "bfloat16"}, [TENSOR, PIPELINE]),
-        ("nemotron_h", {**_HYBRID, "moe_intermediate_size": 41}, {"quantize": "q8_0"}, [TENSOR]),
+        ("llama", {**_EVEN, "num_hidden_layers": 1}, {"dtype": "bfloat16"}, [TENSOR]),
+        ("nemotron_h", _HYBRID, {"quantize": "q8_0"}, [TENSOR, PIPELINE]),
     ],
     ids=["dense", "hybrid-experts"],
 )
 def test_two_ranks_give_the_bits_of_one(groups, tmp_path, family, shape, settings, layouts):
-    model, backend = save_model(tmp_path, family, **shape), partial(GpuBackend, torch.device("cpu"))
+    model = save_model(tmp_path, family, **shape)
 
     def outcome(layout):
         driver = groups.engine(model, backend=backend, **_SMALL, **settings, **layout)
