@@ -78,10 +78,10 @@ def _digest(driver, prompt, images=()):
     return digest.hexdigest()[:16]
 
 
-def _text(family, folder, engine, shape=None, **settings):
+def _text(family, folder, engine, shape=None, length=150, **settings):
     model = fill(save_model(folder, family, **shape or {}))
-    # Longer than every window, and than a block of keys.
-    return _digest(engine(model, **settings), _prompt(150))
+    # The usual length is more than every window, and than a block of keys.
+    return _digest(engine(model, **settings), _prompt(length))
 
 
 def _vision(family, folder, engine):
@@ -159,6 +159,8 @@ CASES = {
         )
         for kind, rest in _ROPES.items()
     },
+    # Its answer starts in the fourth run of keys and ends in the fifth.
+    "long-context": partial(_text, "llama", length=2043, cache_tokens=8192),
     "llama/q8_0": partial(_text, "llama", shape=WIDE, quantize="q8_0"),
     "llama/fp8": _fp8,
     **{f"llama/gguf-{kind}": partial(_gguf, kind) for kind in BLOCK_KINDS},

@@ -13,8 +13,10 @@ from instep_kernels.cpu.backend import CpuBackend, supported_isas
 from instep_kernels.reference.backend import ReferenceBackend
 
 LENGTH, SEQUENCES, PAGES_EACH = 300, 3, 19
-# The second is longer than a window, and crosses a block of keys.
-IMAGES = (range(3, 8), range(100, 170))
+RUN = 512
+LONG = 3 * RUN + 20
+# The second is longer than a window, and crosses a block of keys. The third crosses a run.
+IMAGES = (range(3, 8), range(100, 170), range(2 * RUN - 5, 2 * RUN + 4))
 WHOLE = [[(0, 0, LENGTH)]]
 
 SHAPES = {
@@ -25,6 +27,10 @@ SHAPES = {
     "short-window": (KvLayer(2, 24, window=37), 2),
     "long-window": (KvLayer(1, 256, window=131), 1),
     "window-of-one": (KvLayer(1, 16, window=1), 2),
+}
+LONG_SHAPES = {
+    "full": (KvLayer(2, 20), 2),
+    "window-over-runs": (KvLayer(1, 16, window=RUN + 9), 2),
 }
 each_shape = pytest.mark.parametrize("shape", SHAPES)
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
@@ -43,11 +49,13 @@ class Bench:
     """A step is a list of spans, each a sequence, a start and an end."""
 
     def __init__(self, backend, shape="grouped", dtype=torch.float32, bidirectional=False):
-        self.layer, sharing = SHAPES[shape]
+        self.layer, sharing = (SHAPES | LONG_SHAPES)[shape]
+        length = LONG if shape in LONG_SHAPES else LENGTH
         layer, random = self.layer, np.random.default_rng(0)
         widths = [layer.heads * layer.head_size * times for times in (sharing, 1, 1)]
-        self.inputs = [random.standard_normal((SEQUENCES, LENGTH, w), np.float32) for w in widths]
-        self.tables = random.permutation(SEQUENCES * PAGES_EACH).reshape(SEQUENCES, -1)
+        self.inputs = [random.standard_normal((SEQUENCES, length, w), np.float32) for w in widths]
+        pages = SEQUENCES * -(-length // PAGE_TOKENS)
+        self.tables = random.permutation(pages).reshape(SEQUENCES, -1)
         self.pages = backend.reserve(self.tables.size, 64 + layer.page_bytes(dtype)).fill_(255)
         memory = CacheMemory(
             pages=self.pages,
@@ -144,6 +152,42 @@ def test_sequences_that_share_pages_get_the_bits_of_lone_ones(shape, isa, shared
     assert torch.equal(together, torch.cat([alone[s][start:end] for s, start, end in spans]))
 
 
+@pytest.mark.parametrize("shape", LONG_SHAPES)
+@each_direction
+def test_threads_that_share_a_long_context_give_the_bits_of_one(shape, bidirectional):
+    whole = [[(0, 0, LONG)]]
+    expected = Bench(CpuBackend(1), shape, bidirectional=bidirectional).run(whole)
+    reference = Bench(ReferenceBackend(), shape, bidirectional=bidirectional).run(whole)
+    np.testing.assert_allclose(expected, reference, rtol=0, atol=2e-5)
+
+    # Single rows on both sides of a run's start, an image and drafts across one, and the end.
+    cuts = [0, RUN - 1, RUN, RUN + 1, 2 * RUN - 6, 2 * RUN + 5, 3 * RUN - 2, 3 * RUN + 11]
+    steps = [[(0, a, b)] for a, b in pairwise([*cuts, LONG - 1, LONG])]
+    for isa in supported_isas():
+        bench = Bench(CpuBackend(3, isa), shape, bidirectional=bidirectional)
+        found, before = bench.run(steps[:-1]), bench.program.device.split_teams
+        found = np.concatenate([found, bench.run(steps[-1:])])
+        assert bench.program.device.split_teams == before + 1 > 3
+        assert found.tobytes() == expected.tobytes(), isa
+
+
+def test_sequences_that_share_pages_are_split_into_runs_together():
+    bench, shared = Bench(CpuBackend(2), "full"), RUN + 128
+    bench.tables[1, : shared // PAGE_TOKENS] = bench.tables[0, : shared // PAGE_TOKENS]
+    for values in bench.inputs:
+        values[1, :shared] = values[0, :shared]
+    alone = [bench.program(bench.batch([(s, 0, LONG)]))[0].clone() for s in range(SEQUENCES)]
+    device = bench.program.device
+    assert device.split_teams == 0  # A prompt has tasks enough.
+
+    # The short span gives the step rows enough to form teams.
+    spans = [(0, LONG - 1, LONG), (1, 2 * RUN - 1, 2 * RUN + 1), (2, 0, 30)]
+    before = device.shared_reads
+    together = bench.program(bench.batch(spans))[0]
+    assert (device.shared_reads, device.split_teams) == (before + 1, 1)
+    assert torch.equal(together, torch.cat([alone[s][start:end] for s, start, end in spans]))
+
+
 @pytest.mark.parametrize("backend", [CpuBackend, ReferenceBackend])
 def test_a_window_counts_back_from_the_query_and_an_image_sees_to_its_end(backend):
     """With keys of zero, each row is the mean of the values that it sees."""
@@ -160,7 +204,7 @@ def test_only_a_bidirectional_op_with_visible_ends_looks_ahead():
     assert np.array_equal(causal.program(looking.batch(WHOLE[0]))[0], expected)
     assert np.array_equal(looking.program(causal.batch(WHOLE[0]))[0], expected)
     changed = np.flatnonzero((looking.run() != expected).any(1))
-    assert changed.tolist() == [at for image in IMAGES for at in image[:-1]]
+    assert changed.tolist() == [at for image in IMAGES[:2] for at in image[:-1]]
 
 
 def test_float16_saturates():

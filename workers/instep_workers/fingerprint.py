@@ -7,7 +7,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-NUMERICS_VERSION = 1
+NUMERICS_VERSION = 2
 """Raise it with any change to the arithmetic or the noise. The golden bits fail until you do."""
 
 

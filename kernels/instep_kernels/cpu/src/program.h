@@ -63,6 +63,7 @@ struct Device {
   Isa isa;
   Fetching fetching = Fetching::once;
   int64_t shared_reads = 0;  // How often rows read a prefix with others, which no result shows.
+  int64_t split_teams = 0;   // How often threads shared the keys of some rows. Nor does this show.
   std::atomic<int64_t> ops_run{0};  // Other threads read it, to tell a long step from a hung one.
   ThreadPool pool;
   Buffer scratch;  // Shared by all threads, for the length of one op.

@@ -1,4 +1,5 @@
-// Each query walks the keys in blocks fixed by absolute position, and keeps a running softmax.
+// Each query walks a run of keys in blocks fixed by absolute position, and keeps a running softmax.
+// Its runs are folded in order, whether one thread walked them all or each had its own.
 // Queries that share a tile share loads but no arithmetic, so one query alone gives the same bits.
 #include "ops/attention.h"
 
@@ -10,6 +11,8 @@ namespace {
 
 static_assert(kPageTokens == kLanes, "one vector holds one dimension of a page's keys");
 constexpr int kKeyBlock = 128;
+static_assert(kKeyRun % kKeyBlock == 0, "no block lies in two runs");
+constexpr int kMostPartialFloats = 8 << 20;
 constexpr int kTaskQueries = 48;
 constexpr int kTileQueries = std::min(kRegisterVectors, 6);
 
@@ -230,11 +233,12 @@ __attribute__((noinline)) void attend_block(const PagedHead<Element>& head, Tile
   for (int q = 0; q < Queries; ++q) add_alone(q, all_end, end[q]);
 }
 
-// Takes `count` queries through the keys at [first, end). `first` starts a block.
+// Takes `count` queries through those of the keys at [first, end) that lie in one run. `first`
+// starts a block.
 template <class Element>
-void attend_keys(const PagedHead<Element>& head, Tile all, int count, int first, int end) {
-  const int last_page = (end - 1) / kPageTokens;
-  for (int block = first; block < end; block += kKeyBlock) {
+void attend_keys(const PagedHead<Element>& head, Tile all, int count, int first, int end, int run) {
+  const int last_page = (end - 1) / kPageTokens, stop = std::min(end, (run + 1) * kKeyRun);
+  for (int block = std::max(first, run * kKeyRun); block < stop; block += kKeyBlock) {
     for (int q = 0; q < count; q += kTileQueries) {
       const Tile tile = all.from(q, head.padded);
       if (q > 0 && count - q >= kTileQueries) {
@@ -247,57 +251,135 @@ void attend_keys(const PagedHead<Element>& head, Tile all, int count, int first,
   }
 }
 
+// One query's softmax over some keys. In memory, a vector that starts with the peak and the sum
+// of the weights comes before the weighted sums of the values.
+struct Partial {
+  static int floats(int padded) { return kLanes + padded; }
+
+  float& peak() const { return data[0]; }
+  float& mass() const { return data[1]; }
+  float* sums() const { return data + kLanes; }
+
+  void assign(float new_peak, float new_mass, const float* new_sums) const {
+    peak() = new_peak, mass() = new_mass;
+    for (int d = 0; d < padded; d += kLanes) store(sums() + d, load(new_sums + d));
+  }
+
+  // Adds the next run of keys.
+  void fold(float run_peak, float run_mass, const float* run_sums) const {
+    const float higher = run_peak > peak() ? run_peak : peak();
+    const F32 fade = exp(splat(peak() - higher)), run_fade = exp(splat(run_peak - higher));
+    store(&mass(), fma(splat(run_mass), run_fade, splat(mass()) * fade), 1);
+    for (int d = 0; d < padded; d += kLanes) {
+      store(sums() + d, fma(load(run_sums + d), run_fade, load(sums() + d) * fade));
+    }
+    peak() = higher;
+  }
+
+  Partial operator[](size_t index) const { return {data + index * floats(padded), padded}; }
+
+  float* data;
+  int padded;
+};
+
+void write_result(float* out, int size, float mass, const float* sums) {
+  const F32 total = splat(mass);
+  for (int d = 0; d < size; d += kLanes) store(out + d, load(sums + d) / total, size - d);
+}
+
+// Calls `body(q, row, column)` for each of a team's queries that share one key head.
+template <class Body>
+void for_queries(const Attend& op, Team team, int kv_head, const Body& body) {
+  const int size = op.layer.head_size, sharing = op.queries.width / (op.layer.heads * size);
+  int q = 0;
+  for (SpanPiece piece : team.members) {
+    for (int row = piece.first; row < piece.first + piece.count; ++row) {
+      for (int i = 0; i < sharing; ++i) body(q++, row, (kv_head * sharing + i) * size);
+    }
+  }
+}
+
+int count_queries(const Attend& op, Team team) {
+  int rows = 0;
+  for (SpanPiece piece : team.members) rows += piece.count;
+  return rows * (op.queries.width / (op.layer.heads * op.layer.head_size));
+}
+
+// Folds all of a team's runs and writes its results, or leaves one run's partials in `stored`.
 template <class Element>
-void attend_team(const Attend& op, const Context& context, Team team, int kv_head) {
+void attend_runs(const Attend& op, const Context& context, const TeamRuns& task, int kv_head,
+                 Partial stored) {
   const Step& step = *context.step;
   const Matrix in = context[op.queries], out = context[op.out];
+  const Team team = task.team;
   const int size = op.layer.head_size, padded = op.layer.padded_size();
-  const int sharing = in.width / (op.layer.heads * size);
+  const int sharing = in.width / (op.layer.heads * size), count = count_queries(op, team);
   const auto head_of = [&](SpanPiece piece) {
     return PagedHead<Element>(op.layer, step.page_table(piece.span, op.layer.group).data(),
                               kv_head);
   };
-  // Calls `body(q, row, column)` for each query.
-  const auto for_queries = [&](const auto& body) {
-    int q = 0;
-    for (SpanPiece piece : team.members) {
-      for (int row = piece.first; row < piece.first + piece.count; ++row) {
-        for (int i = 0; i < sharing; ++i) body(q++, row, (kv_head * sharing + i) * size);
-      }
-    }
-  };
 
-  int count = 0;
-  for (SpanPiece piece : team.members) count += piece.count * sharing;
+  const size_t floats = 2 * padded + Partial::floats(padded);
   Query* queries = reinterpret_cast<Query*>(
-      task_scratch().reserve<uint8_t>(count * (sizeof(Query) + 2 * padded * sizeof(float))));
+      task_scratch().reserve<uint8_t>(count * (sizeof(Query) + floats * sizeof(float))));
   float* vectors = reinterpret_cast<float*>(queries + count);
   float* sums = vectors + count * padded;
-  const bool looks_ahead = op.bidirectional && !step.visible_ends.empty();
-  for_queries([&](int q, int row, int column) {
-    const int position = step.positions[row];
-    queries[q] = {splat(0), -kInfinity, op.layer.first_key(position),
-                  looks_ahead ? step.visible_ends[row] : position + op.layer.sees_own};
+  const bool whole = task.partials < 0;
+  const Partial totals = whole ? Partial{sums + count * padded, padded} : stored[task.partials];
+  for_queries(op, team, kv_head, [&](int q, int row, int column) {
+    queries[q].first_key = op.layer.first_key(step.positions[row]);
+    queries[q].end_key = end_key(op, step, row);
     for (int d = 0; d < padded; d += kLanes) {
       store(vectors + q * padded + d, load(in.row(row) + column + d, size - d) * splat(op.scale));
-      store(sums + q * padded + d, splat(0));
     }
   });
 
-  Tile rest{queries, vectors, sums};
-  attend_keys(head_of(team.members[0]), rest, count, 0, team.shared_keys);
-  for (SpanPiece piece : team.members) {
-    const int own = piece.count * sharing;
-    const int first = std::max(rest.queries[0].first_key / kKeyBlock * kKeyBlock, team.shared_keys);
-    attend_keys(head_of(piece), rest, own, first, rest.queries[own - 1].end_key);
-    rest = rest.from(own, padded);
-  }
+  for (int run = task.first_run; run < task.end_run; ++run) {
+    for (int q = 0; q < count; ++q) queries[q].weight_sums = splat(0), queries[q].peak = -kInfinity;
+    for (int i = 0; i < count * padded; i += kLanes) store(sums + i, splat(0));
 
-  for_queries([&](int q, int row, int column) {
-    const F32 total = splat(sum_lanes(queries[q].weight_sums));
-    for (int d = 0; d < size; d += kLanes) {
-      store(out.row(row) + column + d, load(sums + q * padded + d) / total, size - d);
+    Tile rest{queries, vectors, sums};
+    attend_keys(head_of(team.members[0]), rest, count, 0, team.shared_keys, run);
+    for (SpanPiece piece : team.members) {
+      const int own = piece.count * sharing;
+      const int first =
+          std::max(rest.queries[0].first_key / kKeyBlock * kKeyBlock, team.shared_keys);
+      attend_keys(head_of(piece), rest, own, first, rest.queries[own - 1].end_key, run);
+      rest = rest.from(own, padded);
     }
+
+    for_queries(op, team, kv_head, [&](int q, int row, int column) {
+      const RunRange seen = runs_of(queries[q].first_key, queries[q].end_key);
+      if (run < seen.first || run >= seen.end) return;
+      const float peak = queries[q].peak, mass = sum_lanes(queries[q].weight_sums);
+      const float* own = sums + q * padded;
+      const Partial total = totals[q];
+      const bool first = run == seen.first, last = run == seen.end - 1;
+      if (!whole || (first && !last)) return total.assign(peak, mass, own);
+      if (first) return write_result(out.row(row) + column, size, mass, own);
+      total.fold(peak, mass, own);
+      if (last) write_result(out.row(row) + column, size, total.mass(), total.sums());
+    });
+  }
+}
+
+// Folds the partials that a split team's tasks stored, and writes its results.
+void fold_runs(const Attend& op, const Context& context, const TeamRuns& split, int kv_head,
+               Partial stored) {
+  const Step& step = *context.step;
+  const Matrix out = context[op.out];
+  const int count = count_queries(op, split.team);
+  for_queries(op, split.team, kv_head, [&](int q, int row, int column) {
+    const auto of_run = [&](int run) {
+      return stored[split.partials + (run - split.first_run) * count + q];
+    };
+    const RunRange seen = runs_of(op.layer.first_key(step.positions[row]), end_key(op, step, row));
+    const Partial total = of_run(seen.first);
+    for (int run = seen.first + 1; run < seen.end; ++run) {
+      const Partial next = of_run(run);
+      total.fold(next.peak(), next.mass(), next.sums());
+    }
+    write_result(out.row(row) + column, op.layer.head_size, total.mass(), total.sums());
   });
 }
 
@@ -348,14 +430,27 @@ void run(const StoreKv& op, const Context& context) {
 void run(const Attend& op, const Context& context) {
   const int sharing = op.queries.width / (op.layer.heads * op.layer.head_size);
   const auto teams = form_teams(context, op.layer, ceil_div(kTaskQueries, sharing), kKeyBlock);
-  const int count = int(teams.size());
-  // Head by head, so that neighbouring tasks read the same keys.
+  const int heads = op.layer.heads, padded = op.layer.padded_size();
+  const int floats = Partial::floats(padded);
+  const AttentionTasks work =
+      split_long_teams(context, op, teams, kMostPartialFloats / (heads * floats));
+  const size_t each_head = work.partials;
+  const Partial stored{context.device.scratch.reserve<float>(heads * each_head * floats), padded};
+
+  // Head by head, so that neighbouring tasks read the same keys, or the next ones.
+  const int tasks = int(work.tasks.size()), folds = int(work.folds.size());
   with_cache_element(op.layer, [&]<class Element>(Element) {
-    context.device.pool.for_ranges(count * op.layer.heads, [&](int begin, int end) {
+    context.device.pool.for_ranges(tasks * heads, [&](int begin, int end) {
       for (int i = begin; i < end; ++i) {
-        attend_team<Element>(op, context, teams[i % count], i / count);
+        const int head = i / tasks;
+        attend_runs<Element>(op, context, work.tasks[i % tasks], head, stored[head * each_head]);
       }
     });
+  });
+  if (folds == 0) return;
+  context.device.pool.for_each(folds * heads, long(each_head) * floats / folds, [&](int i) {
+    const int head = i / folds;
+    fold_runs(op, context, work.folds[i % folds], head, stored[head * each_head]);
   });
 }
 
