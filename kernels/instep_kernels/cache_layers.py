@@ -52,6 +52,12 @@ class StateLayer:
     """Recurrent state: a fixed number of float32 values for each sequence."""
 
     size: int
+    spare: int = 0
+    """Room for more values after those, where a small layer's open chunk needs it on a GPU."""
+
+    @property
+    def slot_bytes(self) -> int:
+        return 4 * (self.size + self.spare)
 
 
 PagedLayer: TypeAlias = KvLayer | RowLayer

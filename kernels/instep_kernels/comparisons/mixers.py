@@ -9,8 +9,11 @@ from instep_kernels.comparisons.case import Case, Compute, Weights
 from instep_kernels.handles import Act, Activation, Matrix
 from instep_kernels.mixer_ops import Convolution, Decay, ExpertWeights, GatedDelta, Mamba2, Routing
 from instep_kernels.ops import Ops
+from instep_kernels.scan_layout import ScanShape
 
 _LENGTH = 9
+_SCAN_LENGTH = 35
+"""Two chunks and some of a third."""
 
 
 def convolution(width: int, taps: int, *, plain: bool = False) -> Case:
@@ -31,7 +34,7 @@ def _decay(weights: Weights, heads: int) -> Decay:
 
 
 def mamba2(heads: int, size: int, groups: int, depth: int) -> Case:
-    state = StateLayer(heads * size * depth)
+    state = ScanShape(heads=heads, size=size, key_heads=groups, depth=depth).state_layer()
 
     def build(weights: Weights) -> Compute:
         layer = Mamba2(
@@ -44,11 +47,11 @@ def mamba2(heads: int, size: int, groups: int, depth: int) -> Case:
         return lambda ops, *inputs: [ops.mamba2(*inputs, layer=layer)]
 
     widths = heads * size, groups * depth, groups * depth, heads
-    return Case(build=build, widths=widths, layers=(state,), length=_LENGTH)
+    return Case(build=build, widths=widths, layers=(state,), length=_SCAN_LENGTH)
 
 
 def gated_delta(heads: int, size: int, key_heads: int, depth: int, *, tiled: bool = False) -> Case:
-    state = StateLayer(heads * size * depth)
+    state = ScanShape(heads=heads, size=size, key_heads=key_heads, depth=depth).state_layer()
 
     def build(weights: Weights) -> Compute:
         decay = _decay(weights, heads)
@@ -56,7 +59,7 @@ def gated_delta(heads: int, size: int, key_heads: int, depth: int, *, tiled: boo
         return lambda ops, *inputs: [ops.gated_delta(*inputs, layer=layer)]
 
     widths = key_heads * depth, key_heads * depth, heads * size, heads, heads
-    return Case(build=build, widths=widths, layers=(state,), length=_LENGTH)
+    return Case(build=build, widths=widths, layers=(state,), length=_SCAN_LENGTH)
 
 
 def routing(experts: int, plain: Routing, *, biased: bool = False, scaled: bool = False) -> Case:

@@ -104,7 +104,7 @@ def _layout(
     for layer in layers:
         if isinstance(layer, StateLayer):
             state_offsets[layer] = slot_bytes
-            slot_bytes += -(-4 * layer.size // _CACHE_LINE) * _CACHE_LINE
+            slot_bytes += -(-layer.slot_bytes // _CACHE_LINE) * _CACHE_LINE
     return CacheLayout(
         windows=tuple(windows),
         # An odd number of system pages, or one layer's keys would all compete for the same few

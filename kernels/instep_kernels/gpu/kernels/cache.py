@@ -38,12 +38,13 @@ def kv_views(cache: CacheMemory, layer: KvLayer) -> tuple[Tensor, Tensor]:
     return keys, values
 
 
-def state_share(cache: CacheMemory, layer: StateLayer, size: int) -> Tensor:
-    """[slot, value], for a kernel that keeps `size` values."""
-    if size != layer.size:
-        raise ValueError(f"A layer with {layer.size} values of state needs {size}.")
+def state_share(cache: CacheMemory, layer: StateLayer, size: int, spare: int = 0) -> Tensor:
+    """[slot, value], for a kernel that keeps `size` values and `spare` more."""
+    if (size, spare) != (layer.size, layer.spare):
+        found = layer.size + layer.spare
+        raise ValueError(f"A layer with {found} values of state needs {size + spare}.")
     offset = cache.state_offsets[layer]
-    return cache.states[:, offset : offset + 4 * size].view(torch.float32)
+    return cache.states[:, offset : offset + layer.slot_bytes].view(torch.float32)
 
 
 def page_tables(step: DeviceStep, cache: CacheMemory, layer: PagedLayer) -> tuple[Any, ...]:
