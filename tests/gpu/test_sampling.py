@@ -1,4 +1,4 @@
-"""The sampling kernel picks what the CPU picks."""
+"""The sampling kernels pick what the CPU picks."""
 
 from dataclasses import replace
 
@@ -8,6 +8,7 @@ import torch
 
 from instep_kernels.cpu.backend import CpuBackend
 from instep_kernels.gpu.backend import GpuBackend
+from instep_kernels.gpu.kernels.launch import redirected
 from instep_kernels.noise import item_hash, noise_key
 from instep_kernels.sampling import SampleRequest
 from instep_workers.check.kernels import SAMPLE_REQUESTS, check_sampling
@@ -36,6 +37,43 @@ def test_the_noise_is_the_cpus(backend):
     logits, requests = torch.zeros(12, 2500), keyed(SampleRequest(temperature=1.0), 12)
     picked = tokens(backend.sample(logits, requests))
     assert picked == tokens(CpuBackend().sample(logits, requests)) and len(set(picked)) == 12
+
+
+@pytest.mark.parametrize(
+    "filters",
+    [
+        {"top_p": 0.6},
+        {"top_p": 0.01},
+        {"top_k": 30, "top_p": 0.1},
+        {"top_k": 2100, "top_p": 0.5},
+    ],
+    ids=str,
+)
+def test_filters_cut_a_flat_row_with_ties_where_the_cpu_does(backend, filters):
+    """There most winners of a race are refused, and top-k may need more groups than a row has."""
+    logits = torch.randint(0, 200, (4, 2200), generator=torch.Generator().manual_seed(0)) / 128
+    requests = keyed(SampleRequest(temperature=1.0, **filters), 4)
+    assert tokens(backend.sample(logits, requests)) == tokens(CpuBackend().sample(logits, requests))
+
+
+def test_unlike_requests_in_one_step_get_what_they_get_alone(backend):
+    logits = torch.randn(len(SAMPLE_REQUESTS), 1000, generator=torch.Generator().manual_seed(1))
+    requests = list(SAMPLE_REQUESTS.values())
+    requests[0] = replace(requests[0], alternatives=20)
+    together = backend.sample(logits, requests)
+    assert together == [
+        backend.sample(row[None], [request])[0]
+        for row, request in zip(logits, requests, strict=True)
+    ]
+    assert [token for token, _ in together[0].alternatives] == logits[0].topk(20).indices.tolist()
+
+
+@pytest.mark.parametrize(("name", "passes"), [("greedy", 1), ("top-k", 1), ("top-p", 4)])
+def test_a_pass_over_a_vocabulary_has_many_programs(backend, name, passes):
+    launches = []
+    with redirected(launches.append):
+        backend.sample(torch.zeros(1, 128_256), [SAMPLE_REQUESTS[name]])
+    assert [each.grid for each in launches] == [(1, 63)] * passes + [(1,)]
 
 
 def test_ties_go_to_the_lowest_id_and_a_tiny_temperature_is_greedy(backend):

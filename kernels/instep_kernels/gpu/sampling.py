@@ -9,11 +9,10 @@ from torch import Tensor
 from instep_kernels.batch import Ints
 from instep_kernels.gpu import sampling_kernels
 from instep_kernels.gpu.device import Array, Gpu
-from instep_kernels.gpu.kernels.launch import launch
+from instep_kernels.gpu.kernels.launch import launch, tiles
 from instep_kernels.sampling import SampledToken, SampleRequest
 
-_BLOCK = 2048
-_WARPS = 16
+_BLOCK = sampling_kernels.BLOCK_TOKENS
 _FLOAT32 = np.finfo(np.float32)
 _SCALES = float(_FLOAT32.tiny), float(_FLOAT32.max)
 
@@ -30,12 +29,29 @@ def start_sampling(gpu: Gpu, logits: Tensor, requests: Sequence[SampleRequest]) 
     floats = np.array([_floats(request) for request in requests], np.float64)
     ranks = 1 + max(int(integers[:, 3].max()), 0)
     sampled = torch.zeros(ranks, rows, 2, dtype=torch.int32, device=gpu.device)
-    sent_integers, sent_floats = gpu.send([integers, floats])
-    arguments = logits, _adjusted(gpu, logits, requests), sent_integers, sent_floats, sampled
+    groups = tiles(vocab, sampling_kernels.GROUP_TOKENS)
+    maxima = torch.empty(rows, 2, groups, dtype=torch.int64, device=gpu.device)
+    shortlist = torch.empty(rows, groups, dtype=torch.int32, device=gpu.device)
+    zeros = np.zeros((rows, sampling_kernels.TALLIES), np.int64)
+    sent_integers, sent_floats, tallies = gpu.send([integers, floats, zeros])
+    inputs, grid = (logits, _adjusted(gpu, logits, requests)), (rows, tiles(vocab, _BLOCK))
+    launch(sampling_kernels.survey_logits, grid, *inputs, sent_integers, tallies, maxima, vocab)
+    arguments = *inputs, sent_integers, sent_floats, tallies, maxima
+    for turn in range(_turns(integers, floats)):
+        launch(sampling_kernels.race_tokens, grid, *arguments, vocab, turn, warps=8)
     launch(
-        sampling_kernels.sample_tokens, (rows,), *arguments, vocab, rows, warps=_WARPS, BLOCK=_BLOCK
+        sampling_kernels.pick_tokens, (rows,), *arguments, shortlist, sampled, vocab, rows, warps=8
     )
     return sampled
+
+
+def _turns(integers: Array, floats: Array) -> int:
+    """How many launches of `race_tokens` the requests need."""
+    (_, top_k, given, alternatives), (scale, top_p, _) = integers.T, floats.T
+    races = (scale > 0) & (top_k <= 0) & (given < 0)
+    if (races & (top_p < 1)).any():
+        return sampling_kernels.TURNS
+    return int((races | (alternatives >= 0)).any())
 
 
 def fetch_sampled(

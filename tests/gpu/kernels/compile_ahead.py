@@ -116,7 +116,7 @@ def run_shards():
 
 def run_sampling():
     gpu = Gpu()
-    request = SampleRequest(logit_bias=[(1, 1.0)], allowed=np.ones(4, np.int32))
+    request = SampleRequest(alternatives=0, logit_bias=[(1, 1.0)], allowed=np.ones(4, np.int32))
     sampled = sampling.start_sampling(gpu, torch.zeros(1, VOCABULARY), [request])
     first = np.zeros(1, np.int32)
     sampling.feed_sampled(gpu, sampled, torch.zeros(1, dtype=torch.int32), first, first)

@@ -20,7 +20,9 @@ from instep_workers.layers.decoder import Vision
 _log = logging.getLogger(__name__)
 
 # With a mask and a bias, logits are copied and every sampling kernel runs.
-_COSTLY_REQUEST = SampleRequest(logit_bias=((0, 1.0),), allowed=np.full(1, -1, np.int32))
+_COSTLY_REQUEST = SampleRequest(
+    alternatives=0, logit_bias=((0, 1.0),), allowed=np.full(1, -1, np.int32)
+)
 
 
 def cache_room(

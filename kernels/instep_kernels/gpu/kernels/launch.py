@@ -16,7 +16,7 @@ KERNELS: list[Any] = []
 
 # Triton would compile one kernel for 1, one for multiples of 16 and one for the rest, and each
 # might add in its own order.
-_VARYING = ("rows", "spans", "looks_ahead", "real_rows", "groups", "group")
+_VARYING = ("rows", "spans", "looks_ahead", "real_rows", "groups", "group", "turn")
 
 
 @dataclass(frozen=True, slots=True)
