@@ -3,7 +3,7 @@
 import asyncio
 import functools
 
-from instep_router.types.request import Encoded, RequestOptions, Request
+from instep_router.types.request import Encoded, Request, RequestOptions
 from tests.simulator import clock
 from tests.simulator.callers import Call
 from tests.simulator.machines import SimLink, SimWorker, opened
