@@ -46,7 +46,7 @@ def test_the_grammar_allows_what_the_model_was_trained_to_write(family):
     arguments = {"city": "red tea", "days": 2, "unit": "C", "hours": [7]}
     call = ToolCall("a", "weather", json.dumps(arguments))
     assert accepts(plan, family.written([call]))
-    assert accepts(plan, family.written([call, call])) == bool(plan.layout.calls.open)
+    assert accepts(plan, family.written([call, call])) == bool(plan.output_format.calls.open)
     assert not accepts(plan, family.written([ToolCall("a", "weather", '{"city": "tea"}')]))
     assert not accepts(plan, "Hello")
 

@@ -37,7 +37,7 @@ def test_calls_come_back_as_the_template_wrote_them(family):
 @seeded
 @given(city=texts, hours=st.lists(values, max_size=3))
 def test_any_arguments_survive(family, city, hours):
-    if family.plan(AUTO).layout.calls.syntax == "raw_python":
+    if family.plan(AUTO).output_format.calls.syntax == "raw_python":
         city = city.replace("'", "")  # With no escapes, an apostrophe may end the string.
     arguments = {"city": city, "hours": hours}
     text = family.written([ToolCall("a", "weather", json.dumps(arguments))])
@@ -57,7 +57,7 @@ def test_the_name_comes_first_and_strings_arrive_in_pieces(family):
 @seeded
 @given(data=st.data(), cut=st.booleans(), thinking=st.booleans())
 def test_any_split_of_any_text_gives_the_same_result(family, data, cut, thinking):
-    layout = family.plan(AUTO, enable_thinking=thinking).layout
+    layout = family.plan(AUTO, enable_thinking=thinking).output_format
     good = family.written(CALLS)
     places = st.integers(0, len(good))
     fragments = st.one_of(
@@ -109,7 +109,7 @@ def test_a_reply_cut_anywhere_finishes_with_length(family):
 )
 def test_a_malformed_call_is_content_with_nothing_lost(family, old, new):
     text = " \n" + family.written(CALLS[:1]).replace(old, new) + " Done. "
-    text = text.lstrip() if family.plan(AUTO).layout.reasoning_open else text
+    text = text.lstrip() if family.plan(AUTO).output_format.reasoning_open else text
     assert parse(family, text) == Parsed(text, "", [], "stop")
 
 

@@ -86,7 +86,9 @@ def plan_for(families):
         base, tools = plans[name], (Tool("f", parameters=schema),)
         special = base.tokenizer.special_tokens
         markers = {text: token for text, token in special.items() if token in base.markers}
-        layout = type(base.layout)(calls=base.layout.calls, tools=tools, one_call=True)
+        layout = type(base.output_format)(
+            calls=base.output_format.calls, tools=tools, one_call=True
+        )
         grammar = GrammarSpec(layout, markers, False, ToolUse(tools, name="f"), None).write()
         return OutputPlan(base.tokenizer, layout, base.markers, grammar)
 

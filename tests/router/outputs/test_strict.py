@@ -29,7 +29,7 @@ def test_only_a_strict_tool_brings_a_grammar(family):
 
 def test_text_is_free_and_a_strict_call_is_not(family):
     plan = family.plan(STRICT, enable_thinking=False)
-    before = "I will look.\n\n" if plan.layout.calls.open else ""
+    before = "I will look.\n\n" if plan.output_format.calls.open else ""
     good, bad = (written(family, "weather", days=days) for days in (2, 20))
     loose = written(family, "loose", b=[1, 1], c="red")
     for text in ("", "a < b {c} [d]", '{"name": "Ada"}', before + good, loose, f"{loose}\n{good}"):
