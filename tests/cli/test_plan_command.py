@@ -23,7 +23,7 @@ def test_json_has_the_fullest_ranks_counts_at_the_top(tmp_path):
     found = json.loads(plan(model, "--gpu", "A100-80GB", "--tensor-parallel", "2", "--json"))
     assert (found["fits"], found["gpu"], found["tensor_parallel"]) == (True, "a100", 2)
     assert min(found["step_bytes"], found["exchanged_bytes"], found["decode_launches"]) > 0
-    parts = ("weight", "step", "graph", "overhead", "free")
+    parts = ("weight", "step", "graph", "spare", "overhead", "free")
     assert sum(found[f"{part}_bytes"] for part in parts) == found["usable_bytes"]
     assert found["smallest"]["tensor_parallel"] == 1
 
@@ -35,6 +35,13 @@ def test_a_layout_that_does_not_fit_comes_with_one_that_does(tmp_path):
     assert "The smallest layout that fits is --tensor-parallel 2" in text
 
 
+def test_a_context_longer_than_the_cache_is_explained(tmp_path):
+    model = config_folder(tmp_path, SHALLOW | {"model_type": "mistral", "sliding_window": 1024})
+    text = plan(model, "--gpu", "rtx-4090", "--step-tokens", "64", "--gpu-memory-fraction", "0.2")
+    assert "a context of up to 131,072" in text
+    assert "sliding window keep only its last 1,024 tokens" in text
+
+
 @pytest.mark.parametrize(
     ("config", "flags", "words"),
     [
@@ -42,6 +49,7 @@ def test_a_layout_that_does_not_fit_comes_with_one_that_does(tmp_path):
         ({}, [], "--gpu is missing.*h100"),
         ({"model_type": "gpt2"}, ["--gpu", "h100"], "'gpt2' is not supported.*llama.*qwen3"),
         ({"hidden_size": "wide"}, ["--gpu", "h100"], "configuration of .* is not valid"),
+        ({"num_attention_heads": 0}, ["--gpu", "h100"], "num_attention_heads is 0; expected 1"),
         ({"intermediate_size": -1}, ["--gpu", "h100"], "configuration of .* is not valid"),
         ({}, ["--gpu", "h100", "--max-context", "200000"], "200000.*131072"),
     ],

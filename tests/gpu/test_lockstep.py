@@ -1,6 +1,8 @@
 """Ranks that overlap their steps and run out of memory, under the interpreter and gloo."""
 
+import gc
 import os
+import weakref
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -8,19 +10,25 @@ from functools import partial
 import pytest
 import torch
 
+from instep_core.checkpoint.model_outline import model_outline
 from instep_core.config import EngineConfig
 from instep_core.errors import DeviceFullError
+from instep_kernels.gpu import program as gpu_program
 from instep_kernels.gpu.backend import GpuBackend
 from instep_kernels.gpu.kernels.launch import redirected
 from instep_workers.check.driver import SAMPLED
 from instep_workers.check.models.text import save_model
 from instep_workers.kv_cache.layout import kv_dtype_for, plan_layout
-from instep_workers.kv_cache.profile_run import ProfileRun
+from instep_workers.kv_cache.profile_run import ProfileRun, profiled_outputs
 from instep_workers.loading.load import load_model
+from instep_workers.models.registry import check_supported
 from instep_workers.parallel.communicator import Communicator
 from instep_workers.parallel.lockstep import GpuLockstep
+from instep_workers.planning.gpus import GPUS
+from instep_workers.planning.planner import Planner
 from instep_workers.sharding.ranks import Ranks
 from instep_workers.sharding.shard import Shard
+from instep_workers.startup.memory_profile import cache_room
 from tests.support.gpus import blind_backend, no_kernels
 from tests.support.ranks import PIPELINE, TENSOR, Groups
 
@@ -38,12 +46,18 @@ _TINY = {
 _PROMPTS, _SAMPLING = ([7, 8], [9, 10]), replace(SAMPLED, max_tokens=2, top_p=1.0, logprobs=0)
 
 
+def refuse_capture(work):
+    raise torch.OutOfMemoryError("CUDA out of memory")
+
+
 class TightBackend(GpuBackend):
     """Its first steps run out of memory, each after so many launches. Start-up runs no kernel."""
 
-    def __init__(self, leader_pid, leader_fails=(), follower_fails=()):
+    def __init__(self, leader_pid, leader_fails=(), follower_fails=(), follower_captures=True):
         super().__init__(torch.device("cpu"))
         self.fails = list(leader_fails if os.getpid() == leader_pid else follower_fails)
+        if not follower_captures and os.getpid() != leader_pid:
+            self.gpu.recorder = lambda: refuse_capture
 
     def compile(self, forward, cache=None):
         def tight(ops):
@@ -96,8 +110,16 @@ def test_tensor_parallel_steps_overlap(answer, expected):
 @pytest.mark.parametrize(
     ("layout", "fails"),
     [
-        # A step, the one started behind it, and the first again, which both ranks fail.
-        (TENSOR, {"follower_fails": [13, None, 0], "leader_fails": [None, None, 9]}),
+        # A step, the one started behind it, and the first again, which both ranks fail. The
+        # leader would end the worker if it had kept the graphs that the follower has not.
+        (
+            TENSOR,
+            {
+                "follower_fails": [13, None, 0],
+                "leader_fails": [None, None, 9],
+                "follower_captures": False,
+            },
+        ),
         (PIPELINE, {"follower_fails": [3, 0]}),
     ],
     ids=["tensor", "pipeline"],
@@ -116,6 +138,9 @@ class DeafCommunicator(Communicator):
     def _gather(self, gathered, x):
         self.transfers.append((gathered.dtype, gathered.numel()))
 
+    def all_agree(self, yes):
+        return yes
+
 
 def full_after(launches):
     left = iter(range(launches))
@@ -127,18 +152,32 @@ def full_after(launches):
     return redirected(start)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "nemotron_h", "qwen3_5", "gemma4"])
-def test_a_step_that_fails_anywhere_makes_the_transfers_of_a_whole_one(tmp_path, family):
-    config = EngineConfig(model=str(save_model(tmp_path, family)), **TENSOR)
+def deaf_rank(config, **sizes):
+    """A second rank's back end, communicator and lockstep, and its model's profile run."""
     backend, ranks, shard = blind_backend(), Ranks(), Shard.of(config, 1)
     communicator = DeafCommunicator(shard, backend.gpu)
     ranks.shard = replace(shard, tp_group=communicator)
     with no_kernels():
         loaded = load_model(config, backend, ranks)
-        layout = plan_layout(loaded.cache_layers, kv_dtype_for(config))
-        run = ProfileRun(forward=loaded.model.forward, layout=layout, rows=600, outputs=3)
+    layout = plan_layout(loaded.cache_layers, kv_dtype_for(config))
+    run = ProfileRun(forward=loaded.model.forward, layout=layout, **sizes)
+    return backend, communicator, GpuLockstep(backend, communicator, shard), run
+
+
+def watched_rank(model):
+    config = EngineConfig(model=str(model), **TENSOR)
+    backend, communicator, lockstep, run = deaf_rank(config, rows=600, outputs=3)
+    with no_kernels():
+        lockstep.rehearse(run)
         program = backend.compile(run.forward, run.scratch_cache(backend))
-        watched = GpuLockstep(backend, communicator, shard).watch(program, run)
+        watched = lockstep.watch(program, run)
+        program.capture_common(run.batch(1, 1), rows=1, outputs=1, pages=1)
+    return backend.gpu, communicator, watched, run
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "nemotron_h", "qwen3_5", "gemma4"])
+def test_a_step_that_fails_anywhere_makes_the_transfers_of_a_whole_one(tmp_path, family):
+    _, communicator, watched, run = watched_rank(save_model(tmp_path, family))
     # Padded to a graph's shape, and too large for one.
     for batch in (run.batch(1, 20), run.batch(1, 600)):
         communicator.transfers = whole = []
@@ -149,3 +188,45 @@ def test_a_step_that_fails_anywhere_makes_the_transfers_of_a_whole_one(tmp_path,
             with full_after(fails_at), pytest.raises(DeviceFullError):
                 watched(batch)
             assert communicator.transfers == whole != []
+
+
+def test_ranks_keep_the_graphs_of_start_up_and_capture_no_others(tmp_path):
+    gpu, _, watched, run = watched_rank(save_model(tmp_path, "llama", **_TINY))
+    one = run.batch(1, 1)
+    pages = one.pages.repeat(gpu_program.FIRST_BUFFER_BYTES // 4)
+    too_long = replace(one, pages=pages, page_starts=one.page_starts * len(pages))
+    with no_kernels():
+        for batch in [one, *[run.batch(1, 20)] * 3, too_long, one]:
+            watched(batch)
+    assert (gpu.captures, gpu.replays) == (1, 2)
+
+
+def test_a_rank_that_fails_in_a_replayed_step_sends_nothing_more(tmp_path):
+    _, communicator, watched, run = watched_rank(save_model(tmp_path, "llama", **_TINY))
+    communicator.transfers = []
+    with full_after(0), pytest.raises(RuntimeError, match="the other ranks replay"):
+        watched(run.batch(1, 1))
+    assert communicator.transfers == []
+
+
+def test_the_spare_buffer_is_not_given_to_the_cache_and_a_plan_counts_it(tmp_path):
+    model = save_model(tmp_path, "llama", **_TINY | {"vocab_size": 4096})
+    config = EngineConfig(model=str(model), step_tokens=2, gpu_memory_fraction=1, **TENSOR)
+    backend, _, lockstep, run = deaf_rank(config, rows=2, outputs=profiled_outputs(config))
+    reserve, reserved = backend.reserve, weakref.WeakValueDictionary()
+
+    def tracked(*shape):
+        tensor = reserve(*shape)
+        reserved[id(tensor)] = tensor
+        return tensor
+
+    def memory():
+        gc.collect()
+        return 2**30 - sum(tensor.nbytes for tensor in reserved.values()), 2**30
+
+    backend.reserve, backend.gpu.memory = tracked, memory
+    with no_kernels():
+        room = cache_room(backend, config, [run], None, lockstep)
+    with model_outline(config.model, None, check_supported) as files:
+        plan = Planner(files, config, GPUS["h100"]).plan(2)
+    assert 2**30 - room == plan.spare_bytes == 2 * 4096 * 4

@@ -42,10 +42,10 @@ def assert_llama_counts():
     large, small = planner(LLAMA_70B).plan(8), planner(LLAMA_8B).plan(1)
     assert large.fits and small.fits
     # The lower bounds: the logits, the outputs of two matmuls a layer, and its four matmuls.
-    assert 2048 * 128256 * 4 < large.step_bytes < 3 * GIB
+    assert 512 * 128256 * 4 == large.spare_bytes < large.step_bytes < GIB
     assert 160 * 2048 * 7168 * 2 < large.exchanged_bytes <= 21e9
     assert 4 * 80 < large.decode_launches <= 1100
     assert 4 * 32 < small.decode_launches <= 280
-    assert small.exchanged_bytes == 0
+    assert small.exchanged_bytes == small.spare_bytes == 0
     # Llama-3.1-8B has this many parameters. Norms are kept as float32.
     assert 0 < small.weight_bytes - 2 * 8_030_261_248 < 2**20

@@ -26,9 +26,9 @@ NEMOTRON_NANO = layout_of(
 LLAMA_8B = layout_of(*(KvLayer(8, 128) for _ in range(32)))
 
 
-def size_of(layout, free_bytes, context=CONTEXT, **settings):
+def size_of(layout, free_bytes, context=CONTEXT, overlaps=False, **settings):
     config = EngineConfig(model="any", device="cuda", **settings)
-    return size_cache(layout, config, context, free_bytes, dedicated=True)
+    return size_cache(layout, config, context, free_bytes, dedicated=True, overlaps=overlaps)
 
 
 def taken(layout, size):
@@ -59,6 +59,7 @@ def test_a_small_batch_bounds_the_cache(layout):
 @given(
     free_mib=st.integers(100, 100_000),
     max_running=st.integers(1, 512),
+    overlaps=st.booleans(),
     draft=st.sampled_from([None, "ngram"]),
     snapshot_memory=st.sampled_from([None, 0, GIB]),
     cache_tokens=st.sampled_from([None, 4096, 10**6]),
@@ -71,4 +72,5 @@ def test_every_running_sequence_has_its_slots_within_the_memory(free_mib, **sett
         return
     assert taken(NEMOTRON_NANO, size) <= free_mib << 20
     fixed = SNAPSHOTS_PER_STEP + size.max_drafts
-    assert size.slots >= fixed + max(2 * size.max_running, size.max_snapshots)
+    each = 3 if settings["overlaps"] else 2
+    assert size.slots >= fixed + max(each * size.max_running, size.max_snapshots)

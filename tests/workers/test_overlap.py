@@ -188,6 +188,16 @@ def test_a_prompt_overlaps_under_a_fixed_depth_of_drafts(llama):
     assert backend.seen["ahead"] >= 4 and backend.seen["fed"] <= 1
 
 
+def test_a_full_batch_of_a_hybrid_model_overlaps_in_whole_steps(small_model):
+    driver, backend = late_engine(small_model("nemotron_h"), max_running=24, snapshot_memory=0)
+    rows = []
+    backend.before_step = lambda batch: rows.append(len(batch.tokens))
+    for seed in range(24):
+        driver.submit(random_prompt(1, seed), replace(GREEDY, max_tokens=6))
+    driver.finish()
+    assert rows == [24] * 6 and backend.seen["ahead"] == 5
+
+
 class Moody(Drafter):
     """Knows the text, but has drafts only at some positions."""
 

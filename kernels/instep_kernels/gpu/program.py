@@ -43,7 +43,7 @@ class GpuProgram:
 
     `capture_common` captures graphs ahead. Any other is captured when its shape comes a second
     time. A first run has then compiled its kernels, and made every allocation and check that a
-    capture cannot hold.
+    capture cannot hold. See `capture_together` for a program with collectives.
     """
 
     def __init__(self, gpu: Gpu, launch: Launch, feed: Feed, *, tables: bool) -> None:
@@ -51,6 +51,7 @@ class GpuProgram:
         self._graphs: dict[StepShape, _Graph] = {}
         self._recorder: GraphRecorder | None = None
         self._captures = True
+        self._all_agree: Callable[[bool], bool] | None = None
         # What all graphs read and write. Results in the graphs' own pool would each hold memory
         # for ever, and the replay of another graph could overwrite them.
         self._indices = torch.empty(0, dtype=torch.uint8)
@@ -71,6 +72,19 @@ class GpuProgram:
         """The rows and outputs that the kernels see."""
         own, shape = self._shapes(batch)
         return (shape or own).rows, (shape or own).outputs
+
+    def has_graph(self, batch: Batch) -> bool:
+        """Whether a graph for this step is captured already."""
+        shape = self._shapes(batch)[1]
+        return shape in self._graphs and self._graphs[shape].replay is not None
+
+    def capture_together(self, all_agree: Callable[[bool], bool]) -> None:
+        """NCCL needs the ranks of a collective to replay one capture of it, or all to launch it.
+
+        So from now on only `capture` and `capture_common` capture, which every rank calls alike,
+        and a graph is kept only if `all_agree` that they have it.
+        """
+        self._all_agree = all_agree
 
     def capture(self, batch: Batch) -> None:
         """Captures the graph of a step that has just run, if it is small enough to have one."""
@@ -103,7 +117,9 @@ class GpuProgram:
         """The step's own, and that of its graph if it has one."""
         own = own_shape(batch, tables=self._tables)
         has_images = len(batch.image_rows) or len(batch.visible_ends)
-        return own, None if has_images else graph_shape(own)
+        # A larger buffer would cost the graphs for good. All but the page tables fit in a quarter.
+        outgrows = self._all_agree and batch.pages.nbytes > FIRST_BUFFER_BYTES * 3 // 4
+        return own, None if has_images or outgrows else graph_shape(own)
 
     def _own_step(self, batch: Batch, shape: StepShape) -> DeviceStep:
         arrays: dict[str, Array] = dict(padded(batch, shape))
@@ -154,9 +170,9 @@ class GpuProgram:
     def _run_padded(self, step: DeviceStep, shape: StepShape) -> Sequence[Tensor]:
         if (graph := self._graphs.get(shape)) is None:
             return self._run_first(step, shape)
-        self._capture(shape)
+        if not self._all_agree:
+            self._capture(shape)
         if graph.replay is None:
-            # Still padded, since the other ranks of a worker may be replaying their graphs.
             return self._launch(step, shape)
         graph.replay()
         self._gpu.replays += 1
@@ -181,20 +197,26 @@ class GpuProgram:
                 buffer.copy_(result)
 
         self._recorder = self._recorder or gpu.recorder()
+        replay, cause, full = None, "it failed on another rank", False
         gpu.capturing = True
         try:
-            graph.replay = self._recorder(work)
-            gpu.captures += 1
-            return
+            replay = self._recorder(work)
         except RuntimeError as error:
             # Nothing has run. If the GPU is at fault, the launch that follows will say so.
-            gpu.failed_captures += 1
-            self._recorder = None
-            full = isinstance(error, torch.OutOfMemoryError)
-            self._captures = full and gpu.failed_captures < _MAX_FAILED_CAPTURES
-            course = "trying again later" if self._captures else "capturing no more"
-            _log.warning("A CUDA graph's capture failed; %s: %s", course, str(error))
+            cause, full = str(error), isinstance(error, torch.OutOfMemoryError)
         finally:
             gpu.capturing = False
+        if self._all_agree and not self._all_agree(replay is not None):
+            # Every rank gives up here, whatever its own cause.
+            replay, full = None, False
+        if replay:
+            graph.replay = replay
+            gpu.captures += 1
+            return
+        gpu.failed_captures += 1
+        self._recorder = None
+        self._captures = full and gpu.failed_captures < _MAX_FAILED_CAPTURES
+        course = "trying again later" if self._captures else "capturing no more"
+        _log.warning("A CUDA graph's capture failed; %s: %s", course, cause)
         # A capture cannot take the memory that torch keeps from earlier work, such as an image.
         gpu.release()

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from instep_workers.parallel.stage import RunStep, Stage
 from tests.support.engines import SAMPLED, SMALL_VOCAB, fresh_engine, random_prompt, score_bits
 from tests.support.gguf_files import TOKENS, convert
 from tests.support.models import FAMILIES, save_random_model
@@ -81,6 +82,21 @@ def test_images(groups, vision_model, family):
     expected = ask(fresh_engine(model)).bits
     for layout in (PIPELINE, TENSOR):
         assert ask(groups.engine(model, **layout)).bits == expected
+
+
+def test_rank_0_gets_no_image_on_a_later_stage(groups, vision_model, monkeypatch):
+    """Its peers there get none, and on GPUs an image decides whether a step is replayed."""
+    model, (tokens, images) = vision_model("idefics3"), image_prompt("idefics3")
+    driver, execute, image_rows = groups.engine(model, **PIPELINE), Stage.execute, []
+
+    def watched(stage, command, communicator):
+        if isinstance(command, RunStep):
+            image_rows.append(len(command.batch.image_rows))
+        return execute(stage, command, communicator)
+
+    monkeypatch.setattr(Stage, "execute", watched)
+    driver.generate(tokens, SHORT, images=tuple(images))
+    assert set(image_rows) == {0}
 
 
 _BLOCKS = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}

@@ -69,15 +69,37 @@ def test_a_pipeline_stage_holds_its_own_layers_and_their_cache():
     assert two.cache_tokens > 1.8 * one.cache_tokens
 
 
-def test_the_suggestion_is_the_smallest_layout_that_fits():
+def test_the_suggestion_is_the_smallest_even_layout_that_fits():
     small = planner(
         SHALLOW | {"intermediate_size": 8 * 14336},
-        GpuSpec("small", 6 * GIB, (8, 9)),
+        GpuSpec("small", 7 * GIB, (8, 9)),
         step_tokens=64,
     )
     best = small.smallest()
-    assert best.fits and best.tensor_parallel > 2 and best.pipeline_parallel == 1
-    assert not small.plan(best.tensor_parallel - 1).fits
+    assert best.fits and best.flags == "--tensor-parallel 4" and not small.plan(2).fits
+    assert small.plan(3).fits and not small.plan(3).even_heads
+
+
+def test_an_uneven_layout_is_suggested_if_no_even_one_fits():
+    heads = {"num_attention_heads": 11, "num_key_value_heads": 1, "head_dim": 128}
+    wide = SHALLOW | heads | {"hidden_size": 1408, "intermediate_size": 700_000}
+    assert planner(wide, "l4", step_tokens=64).smallest().flags == "--tensor-parallel 2"
+
+
+@pytest.mark.parametrize("settings", [{"max_running": 1024}, {"draft": "ngram"}])
+def test_tensor_parallel_ranks_get_room_for_all_logits_only_if_a_step_may_want_them(settings):
+    large = SHALLOW | {"num_hidden_layers": 1, "vocab_size": 2**17}
+    usual, most = planner(large).plan(2), planner(large, **settings).plan(2)
+    assert usual.step_bytes < 2048 * 2**17 * 4 < most.step_bytes
+    assert usual.spare_bytes == most.spare_bytes == 512 * 2**17 * 4
+
+
+def test_a_hybrid_models_running_requests_get_three_states_each():
+    mamba = {"mamba_num_heads": 64, "mamba_head_dim": 64, "ssm_state_size": 1024, "n_groups": 8}
+    hybrid = SHALLOW | mamba | {"model_type": "nemotron_h", "hybrid_override_pattern": "MMM*"}
+    plan = planner(hybrid, "l4", step_tokens=1, cache_tokens=4096).plan(1)
+    state_bytes = 3 * 64 * 64 * 1024 * 4
+    assert 0.7 < 3 * plan.max_running * state_bytes / plan.free_bytes < 0.9
 
 
 def test_stages_are_suggested_where_a_layer_has_too_few_heads():

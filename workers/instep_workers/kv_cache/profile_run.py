@@ -13,8 +13,7 @@ from instep_workers.kv_cache.layout import CacheLayout
 from instep_workers.kv_cache.storage import pages_for
 
 # Few steps want more logits than this, and one that finds no room for them is tried again smaller.
-# Several ranks are profiled with the most outputs, which also leaves room for their spare buffer.
-_USUAL_OUTPUTS = 512
+USUAL_OUTPUTS = 512
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -28,6 +27,8 @@ class ProfileRun:
     input_widths: Sequence[int] = ()
     view: Callable[[CacheMemory], CacheMemory] = lambda memory: memory
     """How the program sees a cache of that layout."""
+    on_all_ranks: bool = True
+    """Whether every rank of the stage runs it, and not rank 0 alone."""
 
     def scratch_cache(self, backend: Backend) -> CacheMemory:
         """Just large enough for any `batch`."""
@@ -61,4 +62,10 @@ class ProfileRun:
 
 
 def profiled_outputs(config: EngineConfig) -> int:
-    return _USUAL_OUTPUTS if config.ranks == 1 else config.largest_step
+    """A tensor-parallel rank may not outlive a lack of memory for more than the usual outputs.
+
+    So it gets room for the most, if drafts or a large batch can ask for more.
+    """
+    # The other half is for the prompts that a step scores.
+    may_want_more = config.draft or config.max_running > USUAL_OUTPUTS // 2
+    return config.largest_step if config.tensor_parallel > 1 and may_want_more else USUAL_OUTPUTS

@@ -50,8 +50,9 @@ def size_cache(
     model_context: int,
     free_bytes: int,
     dedicated: bool = False,
+    overlaps: bool = False,
 ) -> CacheSize:
-    """`dedicated` memory, as on a GPU, is all for this cache."""
+    """`dedicated` memory, as on a GPU, is all for this cache. `overlaps` is the back end's."""
     context = context_limit(config, model_context)
     share = 1.0 if dedicated else _SHARE_OF_FREE_MEMORY
     free_bytes //= 1 if dedicated else config.host_workers
@@ -77,13 +78,15 @@ def size_cache(
             max_snapshots, set_aside = asked // layout.slot_bytes, 0
         fixed = SNAPSHOTS_PER_STEP + max_drafts
         room = budget - (fixed + set_aside) * layout.slot_bytes
-        # A step reads one slot and writes another. Short requests need few pages, so a quarter of
-        # the memory goes to running states in any case.
-        in_a_quarter = affordable // 4 // 2
-        balanced = _sequences_in(room, layout, config, context, budget)
+        # A step reads one slot and writes another, and a step that overlaps it writes a third. A
+        # pipeline has a decoding sequence in one step at a time.
+        each = 3 if overlaps and config.pipeline_parallel == 1 else 2
+        # Short requests need few pages, so running states get a quarter of the memory in any case.
+        in_a_quarter = affordable // 4 // each
+        balanced = _sequences_in(room, each, layout, config, context, budget)
         max_running = max(1, min(max_running, max(balanced, in_a_quarter)))
-        shared = max(2 * max_running - 2 * in_a_quarter, 0) if asked is None else 0
-        slots = 2 * max_running + fixed + max(max_snapshots - shared, set_aside)
+        shared = each * max(max_running - in_a_quarter, 0) if asked is None else 0
+        slots = each * max_running + fixed + max(max_snapshots - shared, set_aside)
         budget += asked or 0
     slot_bytes = slots * layout.slot_bytes
 
@@ -123,10 +126,10 @@ def size_cache(
 
 
 def _sequences_in(
-    room: int, layout: CacheLayout, config: EngineConfig, context: int, budget: int
+    room: int, slots: int, layout: CacheLayout, config: EngineConfig, context: int, budget: int
 ) -> int:
-    """How many can run at once, each with its two states and with pages to go with them."""
-    states, token_bytes = 2 * layout.slot_bytes, layout.token_bytes
+    """How many can run at once, each with its state `slots` and with pages to go with them."""
+    states, token_bytes = slots * layout.slot_bytes, layout.token_bytes
     if config.cache_tokens is not None:
         return (room - (config.cache_tokens + 2 * PAGE_TOKENS) * token_bytes) // states
     # States must not crowd out the longest request.

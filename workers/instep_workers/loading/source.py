@@ -12,6 +12,7 @@ from transformers import AutoConfig
 from instep_core.checkpoint.draft_files import PICKLED_WEIGHTS, resolve_draft
 from instep_core.checkpoint.gguf.file import StoredTensor
 from instep_core.checkpoint.model_files import ModelFiles
+from instep_core.checkpoint.model_folder import text_config
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
 from instep_kernels.ops import Backend
@@ -128,6 +129,12 @@ def refuse_unused(state: LoadState) -> None:
 
 def read_config(model: str, saved: Mapping[str, Any]) -> ModelConfig:
     """Fills in defaults and older spellings. It uses transformers' own classes only."""
+    for field in ("num_attention_heads", "num_key_value_heads", "hidden_size"):
+        if isinstance(value := text_config(saved).get(field), int) and value < 1:
+            raise ConfigError(
+                f"The configuration of {model} is not valid: {field} is {value}; "
+                "expected 1 or more."
+            )
     try:
         return AutoConfig.for_model(**json.loads(json.dumps(saved), object_hook=_special_float))
     except Exception as error:

@@ -132,6 +132,11 @@ class Communicator(TensorParallelGroup):
         """Allocates nothing: this rank's part is in its place in [rank, row, column] already."""
         self._gather(gathered, gathered[self._shard.tp_rank])
 
+    def all_agree(self, yes: bool) -> bool:
+        """Whether every rank of the stage says yes. The host waits for the answer."""
+        own = torch.full((1, 1), int(yes), dtype=torch.int32, device=self._device)
+        return bool(self.all_gather(own).cpu().numpy().all())
+
     @contextmanager
     def logging(self) -> Iterator[list[Gather]]:
         """Lists the calls of `all_gather` that start a transfer."""

@@ -12,16 +12,13 @@ from torch import Tensor
 from instep_core.errors import DeviceFullError
 from instep_kernels.batch import Batch
 from instep_kernels.gpu.program import GpuProgram
-from instep_kernels.ops import Program
-from instep_workers.kv_cache.profile_run import ProfileRun
+from instep_kernels.ops import Forward, Program
+from instep_workers.kv_cache.profile_run import USUAL_OUTPUTS, ProfileRun
 from instep_workers.parallel.communicator import Communicator, Gather
 from instep_workers.sharding.shard import Shard
 
 if TYPE_CHECKING:
     from instep_kernels.gpu.backend import GpuBackend
-
-# The spare buffer serves so many rows of logits. A failed step with more must find room for them.
-_SPARE_OUTPUTS = 512
 
 
 @dataclass(slots=True)
@@ -30,6 +27,7 @@ class _Script:
 
     per_row: list[Gather]
     per_output: list[int]
+    result_width: int
     holds: bool = True
     """Whether every step so far has followed it."""
 
@@ -46,31 +44,33 @@ class GpuLockstep:
 
     The other ranks cannot be called back from a collective. So a rank that fails takes part in the
     rest of the step's transfers with zeros, in a buffer kept for that, and rank 0 drops the step.
+    That cannot serve a step that the others replay: NCCL needs all ranks to replay, or none.
     """
 
     def __init__(self, backend: "GpuBackend", communicator: Communicator, shard: Shard) -> None:
         self._backend, self._communicator = backend, communicator
         self._shard, self._tp_size = shard, shard.tp_size
         self._spare = backend.reserve(1, 0)[0]
+        self._scripts: dict[Forward, _Script] = {}
         self._result_widths: dict[Program, int] = {}
 
-    def watch(self, program: GpuProgram, run: ProfileRun) -> Program:
-        """The program, which now raises DeviceFullError only with all of its all-gathers made.
+    def rehearse(self, run: ProfileRun) -> None:
+        """Learns a program's all-gathers, and grows the spare buffer to hold any of its transfers.
 
-        Every rank of the stage calls this at once, before any of the program's graphs is captured.
+        Every rank of the stage calls this at once, before the cache is sized.
         """
+        program = self._backend.compile(run.forward, run.scratch_cache(self._backend))
         probe = replace(run, outputs=min(run.outputs, 1))
         _, one = self._logged(program, probe.batch(1, 1))
         results, two = self._logged(program, probe.batch(1, 2))
         per_row = [Gather(a.dtype, b.elements - a.elements) for a, b in zip(one, two, strict=True)]
-        script = _Script(
-            per_row, [a.elements - b.elements for a, b in zip(one, per_row, strict=True)]
-        )
+        per_output = [a.elements - b.elements for a, b in zip(one, per_row, strict=True)]
+        width = results[0].shape[1]
+        self._scripts[run.forward] = script = _Script(per_row, per_output, width)
 
-        watched = partial(self._run, program, script)
-        self._result_widths[watched] = width = results[0].shape[1]
         rows = max(run.rows, program.padded_size(run.batch(1, run.rows))[0])
-        gathers = script.gathers(rows, min(rows, run.outputs, _SPARE_OUTPUTS))
+        # A failed step with more outputs must find room for them.
+        gathers = script.gathers(rows, min(rows, run.outputs, USUAL_OUTPUTS))
         passed_on = [*run.input_widths, 0 if self._shard.last else width]
         size = max(
             *(self._tp_size * count * dtype.itemsize for dtype, count in gathers),
@@ -79,6 +79,21 @@ class GpuLockstep:
         )
         if size > len(self._spare):
             self._spare = self._backend.reserve(1, size)[0]
+
+    def capture_together(self, program: GpuProgram) -> None:
+        """Keeps its graphs the same on every rank of the stage, if they hold all-gathers."""
+        if self._tp_size > 1:
+            program.capture_together(self._communicator.all_agree)
+
+    def watch(self, program: GpuProgram, run: ProfileRun) -> Program:
+        """The program, which now raises DeviceFullError only with all of its all-gathers made.
+
+        `run` has been rehearsed, and the program has yet to run.
+        """
+        self.capture_together(program)
+        script = self._scripts[run.forward]
+        watched = partial(self._run, program, script)
+        self._result_widths[watched] = script.result_width
         return watched
 
     def spare(self, dtype: torch.dtype, *shape: int) -> Tensor:
@@ -119,6 +134,8 @@ class GpuLockstep:
                     script.holds = False
                 return results
         wanted = script.gathers(*program.padded_size(batch))
+        if wanted and program.has_graph(batch):
+            raise RuntimeError(f"{failure}, in a step that the other ranks replay as a graph")
         if not script.holds or made != wanted[: len(made)]:
             raise RuntimeError(f"{failure}, at an unknown place among the step's transfers")
         for dtype, count in wanted[len(made) :]:

@@ -56,7 +56,8 @@ class GroupRunner(Runner):
         for rank in reversed(range(1, len(leader.hosts))):
             embeds = rank >= len(leader.hosts) - leader.shard.tp_size
             leader.send(rank, RunStep(batch if embeds else bare))
-        self._commands.append(RunStep(batch))
+        # An image decides whether a step is padded and replayed, so a stage's ranks get it alike.
+        self._commands.append(RunStep(batch if leader.shard.first else bare))
         self._started += 1
         if self.feeds_sampled:
             return partial(self._start_sampling, self._started, self._run_next())

@@ -19,15 +19,20 @@ class Meter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.live_bytes = self.peak_bytes = self.launches = self.received_bytes = 0
+        self.largest_transfer = 0
         self._storages: set[int] = set()
 
     def reset(self) -> None:
         """Starts the counts of another step. What is still alive stays counted."""
         self.peak_bytes, self.launches, self.received_bytes = self.live_bytes, 0, 0
+        self.largest_transfer = 0
 
     def count_launch(self, received_bytes: int = 0) -> None:
         self.launches += 1
         self.received_bytes += received_bytes
+
+    def count_transfer(self, buffer_bytes: int) -> None:
+        self.largest_transfer = max(self.largest_transfer, buffer_bytes)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None

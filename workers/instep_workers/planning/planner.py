@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 
 from instep_core.checkpoint.model_files import ModelFiles
+from instep_core.checkpoint.model_folder import text_config
 from instep_core.config import MAX_RANKS, EngineConfig
 from instep_core.errors import ConfigError
 from instep_workers.kv_cache.layout import CacheLayout, kv_dtype_for, plan_layout, spread_layout
@@ -13,7 +14,7 @@ from instep_workers.planning.gpus import GpuSpec
 from instep_workers.planning.trace import MetaRank
 
 # Allowances for what no trace sees: CUDA's context and the allocator's slack, and on several ranks
-# NCCL's buffers and the spare one for a step that fails.
+# NCCL's buffers.
 _CUDA_BYTES = 2**30
 _NCCL_BYTES = 2**30
 _GPUS_PER_MACHINE = 8
@@ -27,20 +28,25 @@ class Plan:
 
     tensor_parallel: int
     pipeline_parallel: int
+    even_heads: bool
+    """Whether every tensor-parallel rank has as many heads."""
     fits: bool
     usable_bytes: int
     """The GPU's memory within --gpu-memory-fraction."""
     weight_bytes: int
     step_bytes: int
     graph_bytes: int
+    spare_bytes: int
     overhead_bytes: int
     free_bytes: int
-    """What those four leave for the cache. Negative if they are too much."""
+    """What those five leave for the cache. Negative if they are too much."""
     exchanged_bytes: int
     decode_launches: int
     cache_tokens: int
     max_context: int
     max_running: int
+    sliding_window: int | None
+    """Of the layers that have one. They keep no more, so a context can exceed `cache_tokens`."""
 
     @property
     def flags(self) -> str:
@@ -68,9 +74,14 @@ class Planner:
         return self._plans[key]
 
     def smallest(self) -> Plan | None:
-        """On the fewest GPUs: those of one machine, then whole machines."""
+        """On the fewest GPUs: those of one machine, then whole machines.
+
+        In one machine, sizes that divide the heads unevenly come last: every gather of theirs is
+        padded and copied.
+        """
         step = _GPUS_PER_MACHINE
-        for count in (*range(1, step), *range(step, MAX_RANKS + 1, step)):
+        in_one = sorted(range(1, step + 1), key=self._splits_unevenly)
+        for count in (*in_one, *range(2 * step, MAX_RANKS + 1, step)):
             if self._all_weight_bytes / count + _CUDA_BYTES < self._usable:
                 plan = next(self._plans_on(count), None)
                 if plan and plan.fits:
@@ -82,6 +93,13 @@ class Planner:
         if whole := self._plans.get((1, 1)):
             return whole.weight_bytes
         return MetaRank(self._files, self._config_for(1, 1), self._gpu, 0).weight_bytes
+
+    def _splits_unevenly(self, ranks: int) -> bool:
+        """False for more ranks than heads, which can only be stages."""
+        settings = text_config(self._files.config)
+        heads = settings.get("num_attention_heads") or 0
+        kv_heads = settings.get("num_key_value_heads") or heads
+        return ranks <= heads and bool(heads % ranks or (kv_heads % ranks and ranks % kv_heads))
 
     def _config_for(self, tensor_parallel: int, pipeline_parallel: int) -> EngineConfig:
         return replace(
@@ -113,7 +131,7 @@ class Planner:
                 layout = spread_layout(rank.cache_layers, whole.kv_dtype, whole.windows)
             counts = rank.trace(layout)
             taken = rank.weight_bytes + counts.step_bytes + counts.graph_bytes + overhead
-            free = self._usable - taken
+            free = self._usable - taken - counts.spare_bytes
             stages.append(asdict(counts) | {"weight_bytes": rank.weight_bytes, "free_bytes": free})
             sizes.append(_cache_size(layout, config, model_context, free))
         size = common_size(sizes)
@@ -121,18 +139,20 @@ class Planner:
         return Plan(
             tensor_parallel=config.tensor_parallel,
             pipeline_parallel=config.pipeline_parallel,
+            even_heads=not self._splits_unevenly(config.tensor_parallel),
             fits=size.max_context >= wanted,
             usable_bytes=self._usable,
             overhead_bytes=overhead,
             cache_tokens=size.tokens,
             max_context=size.max_context,
             max_running=size.max_running,
+            sliding_window=max(filter(None, whole.windows), default=None),
             **min(stages, key=lambda stage: stage["free_bytes"]),
         )
 
 
 def _cache_size(layout: CacheLayout, config: EngineConfig, context: int, free: int) -> CacheSize:
     try:
-        return size_cache(layout, config, context, max(free, 0), dedicated=True)
+        return size_cache(layout, config, context, max(free, 0), dedicated=True, overlaps=True)
     except ConfigError:
         return CacheSize(pages=0, tokens=0, max_context=0, max_running=0, max_drafts=0)

@@ -48,9 +48,9 @@ def _check_gpu(files: ModelFiles, config: EngineConfig, gpu: GpuSpec) -> None:
     raise ConfigError(
         f"{config.model} does not fit with {plan.flags}: on each {gpu.name}, the weights take "
         f"{devices.gib(plan.weight_bytes)} and steps "
-        f"{devices.gib(plan.step_bytes + plan.graph_bytes)}, which leaves no room for {cache} in "
-        f"the {devices.gib(plan.usable_bytes)} that --gpu-memory-fraction "
-        f"{config.gpu_memory_fraction:g} allows. "
+        f"{devices.gib(plan.step_bytes + plan.graph_bytes + plan.spare_bytes)}, which leaves no "
+        f"room for {cache} in the {devices.gib(plan.usable_bytes)} that "
+        f"--gpu-memory-fraction {config.gpu_memory_fraction:g} allows. "
         f"{suggestion(Planner(files, config, gpu).smallest())} No weights were downloaded."
     )
 

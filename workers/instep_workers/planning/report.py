@@ -26,6 +26,7 @@ def as_text(config: EngineConfig, gpu: GpuSpec, plan: Plan, smallest: Plan | Non
         "Weights": plan.weight_bytes,
         f"A step of {config.largest_step:,} tokens": plan.step_bytes,
         "CUDA graphs": plan.graph_bytes,
+        **({"Spare transfer buffer": plan.spare_bytes} if plan.spare_bytes else {}),
         "Allowance for CUDA" + (" and NCCL" if config.ranks > 1 else ""): plan.overhead_bytes,
         "Left for the cache" if plan.free_bytes >= 0 else "Missing": abs(plan.free_bytes),
     }
@@ -42,6 +43,11 @@ def as_text(config: EngineConfig, gpu: GpuSpec, plan: Plan, smallest: Plan | Non
             f"The cache holds {plan.cache_tokens:,} tokens: a context of up to "
             f"{plan.max_context:,}, and up to {plan.max_running:,} running requests."
         )
+        if plan.sliding_window and plan.max_context > plan.cache_tokens:
+            lines.append(
+                "A context can be longer than the cache, since layers with a sliding window keep "
+                f"only its last {plan.sliding_window:,} tokens."
+            )
     elif config.cache_tokens:
         lines.append(f"There is no room for --cache-tokens {config.cache_tokens}.")
     if plan.exchanged_bytes:
@@ -56,7 +62,9 @@ def suggestion(smallest: Plan | None) -> str:
             "No layout fits these GPUs. Lower --step-tokens, --max-context or --cache-tokens, "
             "or use quantised weights or larger GPUs."
         )
+    # From three ranks on, a smaller but uneven layout may fit too.
+    even = smallest.even_heads and smallest.tensor_parallel > 2
     return (
-        f"The smallest layout that fits is {smallest.flags}, "
-        f"with a cache of {smallest.cache_tokens:,} tokens."
+        f"The smallest layout that fits{' and divides the heads evenly' if even else ''} is "
+        f"{smallest.flags}, with a cache of {smallest.cache_tokens:,} tokens."
     )

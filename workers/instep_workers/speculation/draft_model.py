@@ -165,10 +165,14 @@ class DraftModelSource(DraftSource):
         self.own_token_bytes = self._layout.token_bytes
 
     def profile_runs(self, layout: CacheLayout, config: EngineConfig) -> list[ProfileRun]:
-        rows, outputs = config.largest_step, config.max_running
-        return [
-            ProfileRun(forward=self._model.forward, layout=self._layout, rows=rows, outputs=outputs)
-        ]
+        run = ProfileRun(
+            forward=self._model.forward,
+            layout=self._layout,
+            rows=config.largest_step,
+            outputs=config.max_running,
+            on_all_ranks=False,
+        )
+        return [run]
 
     def start(self, target: TargetCache) -> Drafter:
         config = replace(target.config, max_context=None, snapshot_memory=None)

@@ -16,6 +16,7 @@ from instep_kernels.sampling import SampleRequest
 from instep_workers.hardware.devices import free_gpu_bytes, gib
 from instep_workers.kv_cache.profile_run import ProfileRun
 from instep_workers.layers.decoder import Vision
+from instep_workers.parallel.lockstep import GpuLockstep
 
 _log = logging.getLogger(__name__)
 
@@ -30,11 +31,15 @@ def cache_room(
     config: EngineConfig,
     profile_runs: Sequence[ProfileRun],
     vision: Vision | None,
+    lockstep: GpuLockstep | None,
 ) -> int:
-    """The bytes that caches may take on a GPU, after the largest steps."""
+    """The bytes that caches may take on a GPU, after the largest steps and any spare buffer."""
     advice = "Lower --step-tokens, raise --gpu-memory-fraction, or use --quantize or more GPUs."
     try:
-        step = sum(_step_bytes(backend, each, config.max_running) for each in profile_runs)
+        step = sum(
+            _step_bytes(backend, each, config.max_running, lockstep if each.on_all_ranks else None)
+            for each in profile_runs
+        )
         step += _image_bytes(backend, vision) if vision else 0
     except DeviceFullError as error:
         raise ConfigError(
@@ -51,8 +56,13 @@ def cache_room(
     return free - step
 
 
-def _step_bytes(backend: GpuBackend, profile_run: ProfileRun, max_running: int) -> int:
+def _step_bytes(
+    backend: GpuBackend, profile_run: ProfileRun, max_running: int, lockstep: GpuLockstep | None
+) -> int:
     """The most that one step and the graphs of smaller ones hold at once."""
+    if lockstep:
+        # Its spare buffer stays allocated, and so is missing from the free memory.
+        lockstep.rehearse(profile_run)
     largest = profile_run.rows
     memory = profile_run.scratch_cache(backend)
     # Rising, since a graph cannot use the memory of smaller ones: no order takes more.
@@ -62,6 +72,8 @@ def _step_bytes(backend: GpuBackend, profile_run: ProfileRun, max_running: int) 
 
     def run_steps() -> None:
         program = backend.compile(profile_run.forward, memory)
+        if lockstep:
+            lockstep.capture_together(program)
         for spans, length in [*graphs, (1, largest)]:
             batch = profile_run.batch(spans, length)
             results = program(batch)

@@ -58,16 +58,19 @@ def prepare(
     )
     profile_runs = [own, *(draft.profile_runs(layout, config) if draft else ())]
     vision = model.vision if ranks.shard.leads else None
-    room = None
+    room = lockstep = None
     if devices.on_gpu(backend):
         # Imported late, since it needs Triton.
         from instep_workers.startup.memory_profile import cache_room
 
-        room = cache_room(backend, config, profile_runs, vision)
+        if isinstance(ranks, GroupMember) and ranks.communicator:
+            lockstep = GpuLockstep(backend, ranks.communicator, ranks.shard)
+        room = cache_room(backend, config, profile_runs, vision, lockstep)
     free_bytes = host.free_memory() // ranks.on_host if room is None else room
     drafter_bytes = draft.own_token_bytes if draft else 0
     own_bytes = free_bytes * layout.token_bytes // (layout.token_bytes + drafter_bytes)
-    own_size = size_cache(layout, config, model.max_context, own_bytes, room is not None)
+    dedicated = room is not None
+    own_size = size_cache(layout, config, model.max_context, own_bytes, dedicated, backend.overlaps)
     sizes, slot_bytes = zip(*ranks.all_gather_object((own_size, layout.slot_bytes)), strict=True)
     size = common_size(sizes)
     size = replace(
@@ -77,9 +80,6 @@ def prepare(
     )
 
     memory, storage = reserve_cache(backend, layout, size)
-    lockstep = None
-    if devices.on_gpu(backend) and isinstance(ranks, GroupMember) and ranks.communicator:
-        lockstep = GpuLockstep(backend, ranks.communicator, ranks.shard)
     compile_program = _compiler(backend, profile_runs, size.max_context, lockstep)
     stage = Stage(
         program=compile_program(forward, memory),
@@ -92,7 +92,7 @@ def prepare(
         memory=memory,
         config=replace(config, cache_tokens=size.tokens, max_context=size.max_context),
         free_bytes=free_bytes - own_bytes,
-        dedicated=room is not None,
+        dedicated=dedicated,
         compile=compile_program,
         compile_own=_compiler(backend, profile_runs, size.max_context),
     )
