@@ -37,7 +37,8 @@ def builds(monkeypatch):
 def test_a_router_builds_without_torch_what_a_worker_would(files, builds, cache):
     program = (
         "import sys\n"
-        "from instep_core import model_files, tokenizer\n"
+        "from instep_core.checkpoint import model_files\n"
+        "from instep_core.tokenization import tokenizer\n"
         "files = model_files.resolve_model(sys.argv[1], weights=False)\n"
         "digest = tokenizer.load_tokenizer(files).digest\n"
         "print(digest, {'torch', 'transformers'} & set(sys.modules))"

@@ -26,6 +26,7 @@ class Device:
 
     @property
     def shared_reads(self) -> int: ...
+
     @property
     def split_teams(self) -> int: ...
 
