@@ -1,4 +1,4 @@
-"""What is particular to Gemma 4. test_right.py and test_exact.py run its families too."""
+"""What is particular to Gemma 4. test_accuracy.py and test_exact.py run its families too."""
 
 import json
 import re

@@ -9,7 +9,7 @@ from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
 from instep_kernels.cpu.backend import CpuBackend
 from instep_workers.check.models.pairs import PAIRS
-from instep_workers.loading.load import check_layout, check_workers_fit, find_model, load_model
+from instep_workers.loading.load import check_workers_fit, find_model, load_model
 from instep_workers.loading.source import ModelSource
 from instep_workers.sharding.shard import Shard
 from tests.support.meta import rehearse, saved_shapes
@@ -112,7 +112,7 @@ def test_each_query_head_is_on_one_rank_beside_its_key_head(heads, kv_heads):
 def test_an_impossible_layout_is_refused_in_one_line(small_model, family, layout, message):
     config = EngineConfig(model=str(small_model(family)), **layout)
     with pytest.raises(ConfigError, match=message) as caught:
-        check_layout(find_model(config), config)
+        check_workers_fit(find_model(config), config)
     assert "\n" not in str(caught.value)
 
 

@@ -64,11 +64,6 @@ def load_model(config: EngineConfig, backend: Backend, ranks: Ranks = ALONE) -> 
     return LoadedModel(model, state.cache_layers, identity, files)
 
 
-def check_layout(files: ModelFiles, config: EngineConfig) -> None:
-    """Refuses ranks that the model cannot be divided among. It reads no matrix."""
-    ModelSource(files, config).weights(Shard.of(config, 0))
-
-
 def check_workers_fit(files: ModelFiles, config: EngineConfig) -> None:
     """Checks memory before any worker starts: loading together, each would count all that is
     free."""

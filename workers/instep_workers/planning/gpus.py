@@ -17,7 +17,7 @@ class GpuSpec:
 def _spec(
     name: str, gigabytes: int, capability: tuple[int, int], *, inline_ecc: bool = False
 ) -> GpuSpec:
-    """A data sheet's GB are 2**30 bytes. ECC, on by default, takes a sixteenth of GDDR6."""
+    """A GPU's nominal GB are 2**30 bytes. ECC, on by default, takes a sixteenth of GDDR6."""
     memory = gigabytes * 2**30
     return GpuSpec(name, memory - memory // 16 if inline_ecc else memory, capability)
 
