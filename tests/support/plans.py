@@ -5,21 +5,12 @@ from pathlib import Path
 
 from instep_core.checkpoint.model_files import ModelFiles
 from instep_core.config import EngineConfig
+from instep_workers.check.models import llama_8b
 from instep_workers.planning.gpus import GPUS
 from instep_workers.planning.planner import Planner
 
 GIB = 2**30
-LLAMA_8B = {
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
-    "torch_dtype": "bfloat16",
-}
+LLAMA_8B = llama_8b.LLAMA_8B | {"torch_dtype": "bfloat16"}
 LLAMA_70B = LLAMA_8B | {
     "hidden_size": 8192,
     "intermediate_size": 28672,

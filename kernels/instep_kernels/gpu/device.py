@@ -4,7 +4,6 @@ All work goes to the default stream, which every thread shares, so it runs in th
 started. A host's CPU can stand in for the GPU, with kernels under Triton's interpreter.
 """
 
-import gc
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from instep_core.errors import ConfigError, DeviceFaultError, DeviceFullError
+from instep_core.runtime.garbage import no_collection
 
 Array = NDArray[Any]
 Work = Callable[[], None]
@@ -147,7 +147,8 @@ class CudaGpu(Gpu):
         def record(work: Work) -> Work:
             self._graphs.add(graph := torch.cuda.CUDAGraph())
             # Not torch.cuda.graph(), which waits for the step in flight and empties the allocator.
-            with _no_collection(), torch.cuda.stream(stream):
+            # Destroying an old graph would spoil the capture of a new one.
+            with no_collection(), torch.cuda.stream(stream):
                 # Other threads, such as NCCL's watchdog, go on calling CUDA meanwhile.
                 with _fatal_on_old_torch():
                     graph.capture_begin(pool=pool, capture_error_mode="thread_local")
@@ -211,15 +212,3 @@ def _fatal_on_old_torch() -> Iterator[None]:
             f"A CUDA graph's capture was invalidated, and torch {torch.__version__} cannot go on "
             f"from that: {cause}. Use torch 2.13 or later, which goes on without the graph."
         ) from error
-
-
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """Destroying an old graph would spoil the capture of a new one."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()

@@ -1,14 +1,13 @@
 """Runs one rank's steps on meta tensors, and counts what they take."""
 
-import gc
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from instep_core.checkpoint.model_files import ModelFiles
 from instep_core.config import EngineConfig
+from instep_core.runtime.garbage import no_collection
 from instep_kernels.cache_layers import CacheLayer
 from instep_workers.kv_cache.layout import CacheLayout
 from instep_workers.kv_cache.profile_run import USUAL_OUTPUTS, ProfileRun, profiled_outputs
@@ -67,7 +66,8 @@ class MetaRank:
             meter.count_transfer(max(4 * rows * width, 0 if self._last else result.nbytes))
             return meter.peak_bytes - before
 
-        with meter, redirected(lambda launch: meter.count_launch()), _no_collection():
+        # A tensor in a reference cycle counts as alive, so that the counts are the same every time.
+        with meter, redirected(lambda launch: meter.count_launch()), no_collection():
             # The first step also makes the tables and buffers that later ones share.
             step(1)
             step(1)
@@ -95,15 +95,3 @@ class _MetaGroup(TensorParallelGroup):
             self._meter.count_launch(received_bytes=(self._size - 1) * x.contiguous().nbytes)
             self._meter.count_transfer(self._size * x.nbytes)
         return x.new_empty(self._size, *x.shape)
-
-
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """A tensor in a reference cycle counts as alive, so that the counts are the same every time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
