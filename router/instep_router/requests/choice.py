@@ -122,6 +122,7 @@ class ChoiceState:
             self._unread_echo,
             output.reasoning,
             output.calls,
+            self.stop_string if self.finish else None,
         )
         self._read_tokens = len(self.tokens)
         self._unread_echo = None

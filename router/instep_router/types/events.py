@@ -26,6 +26,8 @@ class Delta:
     reasoning: str = ""
     calls: tuple[CallDelta, ...] = ()
     """Like `reasoning`, only in a chat, where neither is part of `text`."""
+    stop_string: str | None = None
+    """With `finish`, the stop string that ended the choice, if one did."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +49,8 @@ class Usage:
     cached_tokens: int
     accepted_drafts: int = 0
     rejected_drafts: int = 0
+    reasoning_tokens: int = 0
+    """Those of `completion_tokens` that are reasoning, with the markers around it."""
 
     @property
     def total_tokens(self) -> int:

@@ -24,6 +24,8 @@ class ToolUse:
     name: str | None = None
     """The one tool that must be called, whatever `choice` is."""
     parallel: bool = True
+    allowed: tuple[str, ...] | None = None
+    """The names of the tools that may be called. The model is still shown all of them."""
 
     @property
     def forced(self) -> bool:

@@ -15,6 +15,10 @@ class Chat:
     add_generation_prompt: bool = True
     tool_use: ToolUse = field(default_factory=ToolUse)
     template_kwargs: Mapping[str, object] = field(default_factory=dict)
+    continue_final_message: bool = False
+    """The answer goes on from the last message's text. It overrides `add_generation_prompt`."""
+    reasoning_effort: str | None = None
+    """For templates that read it. `none` turns thinking off, and any other level turns it on."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +55,11 @@ class RequestOptions:
     """A request's options as the caller gave them. None takes the model's default."""
 
     max_tokens: int | None = None
+    """-1 asks for all the room that the context has."""
+    min_tokens: int = 0
+    """No end token or stop string ends an answer before it has this many tokens."""
+    thinking_budget: int | None = None
+    """The most tokens of reasoning, after which it is closed by force. -1 sets no limit."""
     sampling: Mapping[str, float] = field(default_factory=dict)
     """Those of `SAMPLING_OPTIONS` that the caller set."""
     logit_bias: Mapping[int, float] = field(default_factory=dict)
@@ -58,11 +67,20 @@ class RequestOptions:
     n: int | None = None
     stop: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] = ()
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
+    bad_words: tuple[str, ...] = ()
+    """Words whose tokens the answer may not have."""
+    add_special_tokens: bool | None = None
+    """Whether the tokenizer adds tokens such as BOS. By default it does to text, not to chats."""
+    skip_special_tokens: bool = True
+    """Whether the answer's text leaves special tokens out."""
     logprobs: int | None = None
     """How many alternatives come with each log-probability. None reports none at all."""
     echo: bool = False
     """Each choice begins with its prompt, which is scored if `logprobs` is set."""
+    prompt_logprobs: int | None = None
+    """Scores the prompt, with this many alternatives for each token."""
     cache_salt: str = ""
     """Requests share cached prefixes only if their salts are equal."""
     structure: Structure | None = None
