@@ -10,7 +10,7 @@ import pytest
 
 import instep
 from instep._api.messages import read_messages
-from instep_router.frontends.http.messages import ChatMessage
+from instep_router.frontends.http.completions.messages import ChatMessage
 from tests.support.local import serve_local
 from tests.support.pictures import image_part, noise, saved
 

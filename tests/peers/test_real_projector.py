@@ -7,7 +7,7 @@ from PIL import Image, ImageDraw
 
 from instep_core.checkpoint.model_files import resolve_model
 from instep_router.config import RouterConfig
-from instep_router.frontends.http.messages import ChatMessage
+from instep_router.frontends.http.completions.messages import ChatMessage
 from instep_router.router import Router
 from instep_router.types.request import Chat
 from tests.support import llama_cpp

@@ -16,7 +16,7 @@ from instep_proto.v1.inference_pb2_grpc import InferenceServiceStub
 from instep_router.frontends import body_memory
 from instep_router.frontends.grpc import responses
 from instep_router.frontends.grpc.parsing import parse
-from instep_router.frontends.http.pieces import LazyArray, json_pieces, send_json
+from instep_router.frontends.http.shared.pieces import LazyArray, json_pieces, send_json
 from instep_router.limits import pacing
 from instep_router.requests import unread_logprobs
 from tests.support.fake_worker import FakeWorker, fake_score, serve, wait_until

@@ -7,8 +7,8 @@ from instep_core.messages import SAMPLING_OPTIONS
 from instep_kernels.sampling import SampleRequest
 from instep_proto.v1 import generation_pb2
 from instep_router.frontends.grpc.requests import read_options
-from instep_router.frontends.http.infill_schemas import LlamaBody
-from instep_router.frontends.http.schemas import CompletionBody
+from instep_router.frontends.http.completions.schemas import CompletionBody
+from instep_router.frontends.http.llama.schemas import LlamaBody
 from instep_router.requests.sampling import model_defaults, resolve_sampling
 from instep_router.types.request import RequestOptions
 

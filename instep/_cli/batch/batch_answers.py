@@ -14,7 +14,7 @@ from instep._cli.batch.batch_file import BatchLine
 from instep_core.errors import OverloadedError
 from instep_router.frontends.error_table import describe
 from instep_router.frontends.http.app import create_app
-from instep_router.frontends.http.formatters import error_object
+from instep_router.frontends.http.shared.errors import error_object
 from instep_router.router import Router
 from instep_router.services import open_services
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from instep_router.frontends.http.schemas import (
+from instep_router.frontends.http.completions.schemas import (
     ChatBody,
     CompletionBody,
     DetokenizeBody,

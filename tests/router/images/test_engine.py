@@ -6,7 +6,7 @@ from PIL import Image, ImageDraw
 from transformers import AutoModelForImageTextToText, Idefics3Processor
 
 from instep_core.checkpoint.model_files import resolve_model
-from instep_router.frontends.http.messages import ChatMessage
+from instep_router.frontends.http.completions.messages import ChatMessage
 from instep_router.types.request import Chat
 from tests.support.local import serve_local
 from tests.support.pictures import asking, noise

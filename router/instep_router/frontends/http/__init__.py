@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP frontend."""
+"""The HTTP frontend, with a package for each API."""

@@ -5,10 +5,9 @@ from dataclasses import asdict
 from fastapi import APIRouter, Request, Response
 
 from instep_router.frontends.administration import Administration
-from instep_router.frontends.http.body import read_body
-from instep_router.frontends.http.formatters import Json
-from instep_router.frontends.http.objects import JsonObject
-from instep_router.frontends.http.responses import json_response
+from instep_router.frontends.http.shared.body import read_body
+from instep_router.frontends.http.shared.objects import Json, JsonObject
+from instep_router.frontends.http.shared.sending import json_response
 from instep_router.router import Router
 from instep_router.types.events import WorkerStatus
 

@@ -8,7 +8,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from instep_core.runtime.timers import Countdown
 from instep_router.frontends.error_table import describe
-from instep_router.frontends.http.formatters import error_object
+from instep_router.frontends.http.shared.errors import error_object
 from instep_router.frontends.stalls import SLOWEST_BYTES_PER_SECOND, upload_stalled
 
 

@@ -10,8 +10,8 @@ from instep_router.access.request_context import REQUEST_ID_HEADER, Caller, Requ
 from instep_router.access.sites import own_names
 from instep_router.config import RouterConfig
 from instep_router.frontends.error_table import describe
-from instep_router.frontends.http.formatters import error_object
-from instep_router.frontends.http.responses import json_response
+from instep_router.frontends.http.shared.errors import error_object
+from instep_router.frontends.http.shared.sending import json_response
 from instep_router.observability.access_log import AccessLog
 
 _PROBES = frozenset({"/health", "/live", "/metrics"})

@@ -13,8 +13,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from instep_core.errors import ConfigError
 from instep_router.access.tls import TlsIdentity
 from instep_router.frontends.body_memory import BodyClaim
-from instep_router.frontends.http.body import CLAIM
 from instep_router.frontends.http.connection import TimeoutProtocol
+from instep_router.frontends.http.shared.body import CLAIM
 from instep_router.limits.pacing import STARTS
 
 _BACKLOG = 2048

@@ -6,26 +6,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 from instep_core.tokenization.tokenizer import Tokenizer
-from instep_router.frontends.error_table import Failure
-from instep_router.frontends.http.logprobs import CompletionLogprobs, chat_logprobs
-from instep_router.frontends.http.pieces import LazyArray
-from instep_router.frontends.http.schemas import GenerationBody
+from instep_router.frontends.http.completions.logprobs import CompletionLogprobs, chat_logprobs
+from instep_router.frontends.http.completions.schemas import GenerationBody
+from instep_router.frontends.http.shared.objects import Json
+from instep_router.frontends.http.shared.pieces import LazyArray
 from instep_router.requests.generation import Generation
 from instep_router.types.deltas import CallDelta
 from instep_router.types.events import Delta, Usage
-
-Json = dict[str, Any]
-
-
-def error_object(failure: Failure) -> Json:
-    return {
-        "error": {
-            "message": failure.message,
-            "type": failure.type,
-            "param": failure.field,
-            "code": failure.code,
-        }
-    }
 
 
 class ResponseFormatter(ABC):

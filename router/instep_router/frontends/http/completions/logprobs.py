@@ -7,7 +7,7 @@ from typing import Any
 
 from instep_core.messages import Logprob
 from instep_core.tokenization.tokenizer import Tokenizer
-from instep_router.frontends.http.pieces import LazyArray
+from instep_router.frontends.http.shared.pieces import LazyArray
 from instep_router.types.events import Delta
 
 _BATCH_TOKENS = 32

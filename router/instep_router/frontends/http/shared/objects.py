@@ -6,9 +6,10 @@ from typing import Annotated, Any, ClassVar, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from instep_core.errors import quote
-from instep_router.frontends.http.body import FieldError
+from instep_router.frontends.http.shared.body import FieldError
 from instep_router.limits.validation import suggest
 
+Json = dict[str, Any]
 T = TypeVar("T")
 Array = Annotated[list[T], Field(fail_fast=True)]
 OneOrMore = Annotated[Array[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from instep_router.frontends.http.formatters import Json
-from instep_router.frontends.http.infill_schemas import LlamaBody
+from instep_router.frontends.http.llama.schemas import LlamaBody
+from instep_router.frontends.http.shared.objects import Json
 from instep_router.infill.lines import LineRule
 from instep_router.requests.choice import ChoiceState
 from instep_router.requests.generation import Generation

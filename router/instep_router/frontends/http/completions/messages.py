@@ -7,9 +7,9 @@ from pydantic import Field, field_validator
 
 from instep_core.errors import quote
 from instep_router.config import MAX_MESSAGES
-from instep_router.frontends.http.body import FieldError
-from instep_router.frontends.http.objects import Array, JsonObject
-from instep_router.frontends.http.tools import WithTools
+from instep_router.frontends.http.completions.tools import WithTools
+from instep_router.frontends.http.shared.body import FieldError
+from instep_router.frontends.http.shared.objects import Array, JsonObject
 from instep_router.prompts.chat.client_messages import MessageKeyError, standard_message
 from instep_router.types.messages import ImagePart, Message, Part, ToolCall
 from instep_router.types.request import Chat

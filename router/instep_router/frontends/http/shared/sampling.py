@@ -6,7 +6,7 @@ from typing import Any, ClassVar, TypeVar
 from pydantic import create_model
 
 from instep_core.messages import SAMPLING_OPTIONS
-from instep_router.frontends.http.objects import JsonObject
+from instep_router.frontends.http.shared.objects import JsonObject
 
 
 class WithSampling(JsonObject):

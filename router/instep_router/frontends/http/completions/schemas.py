@@ -7,11 +7,11 @@ from pydantic import Field, field_validator, model_validator
 
 from instep_core.errors import quote
 from instep_router.config import MAX_CHOICES, MAX_LOGIT_BIASES
-from instep_router.frontends.http.body import FieldError
-from instep_router.frontends.http.messages import ChatMessage, WithMessages
-from instep_router.frontends.http.objects import Array, JsonObject, OneOrMore, is_token_ids
-from instep_router.frontends.http.sampling import WithSampling, add_sampling_fields
-from instep_router.frontends.http.structures import WithStructure
+from instep_router.frontends.http.completions.messages import ChatMessage, WithMessages
+from instep_router.frontends.http.completions.structures import WithStructure
+from instep_router.frontends.http.shared.body import FieldError
+from instep_router.frontends.http.shared.objects import Array, JsonObject, OneOrMore, is_token_ids
+from instep_router.frontends.http.shared.sampling import WithSampling, add_sampling_fields
 from instep_router.types.request import Chat, Prompt, Request, RequestOptions
 
 _LONGEST_TOKEN_ID = 10

@@ -5,8 +5,8 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, field_validator
 
 from instep_core.errors import quote
-from instep_router.frontends.http.body import FieldError
-from instep_router.frontends.http.objects import Array, JsonObject
+from instep_router.frontends.http.shared.body import FieldError
+from instep_router.frontends.http.shared.objects import Array, JsonObject
 from instep_router.types.messages import Tool
 from instep_router.types.output_spec import ToolUse
 

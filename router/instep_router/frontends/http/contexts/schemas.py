@@ -6,11 +6,11 @@ from pydantic import Field, field_validator
 
 from instep_router.config import MAX_IMAGES, MAX_MESSAGES
 from instep_router.contexts.contents import Contents
-from instep_router.frontends.http.body import FieldError
-from instep_router.frontends.http.messages import ChatMessage
-from instep_router.frontends.http.objects import Array, JsonObject
-from instep_router.frontends.http.schemas import GenerationBody
-from instep_router.frontends.http.tools import ChatTool
+from instep_router.frontends.http.completions.messages import ChatMessage
+from instep_router.frontends.http.completions.schemas import GenerationBody
+from instep_router.frontends.http.completions.tools import ChatTool
+from instep_router.frontends.http.shared.body import FieldError
+from instep_router.frontends.http.shared.objects import Array, JsonObject
 from instep_router.types.messages import Tool
 from instep_router.types.request import Request
 

@@ -1,4 +1,4 @@
-"""Sends a generation to an HTTP client, and stops it as soon as the client has gone."""
+"""Sends an answer to an HTTP client, and stops making it as soon as the client has gone."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
@@ -10,18 +10,11 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from instep_router.frontends.error_table import describe
-from instep_router.frontends.http.formatters import (
-    ChatFormatter,
-    CompletionFormatter,
-    Json,
-    error_object,
-)
-from instep_router.frontends.http.pieces import event_pieces, send_json, send_pieces
-from instep_router.frontends.http.schemas import ChatBody, GenerationBody
-from instep_router.router import Router
-from instep_router.types.request import Request
+from instep_router.frontends.http.shared.errors import error_object
+from instep_router.frontends.http.shared.objects import Json
+from instep_router.frontends.http.shared.pieces import event_pieces, send_pieces
 
-_STREAM_HEADERS = (
+STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Or nginx holds the tokens back.
@@ -51,33 +44,8 @@ class CancellableResponse(Response):
             gone.cancel()
 
 
-async def send_generation(
-    router: Router, body: GenerationBody, request: Request, send: Send
-) -> None:
-    """Runs a chat or a completion, and sends it whole or as server-sent events."""
-    with await router.generate(request) as generation:
-        kind = ChatFormatter if isinstance(body, ChatBody) else CompletionFormatter
-        formatter = kind(generation, body, router.tokenizer)
-        if not body.stream:
-            await send_json(send, formatter.whole(await generation.collect()))
-            return
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        ending: list[Json] = []
-        try:
-            async for deltas in generation:
-                chunks = (chunk for delta in deltas for chunk in formatter.chunks(delta))
-                await send_pieces(send, event_pieces(chunks))
-            if body.stream_options.include_usage:
-                ending.append(formatter.with_usage([]))
-        except Exception as error:
-            # The status has gone out already. OpenAI's clients raise on an event like this.
-            ending.append(error_object(describe(error)))
-        last = b"".join([*event_pieces(ending), b"data: [DONE]\n\n"])
-        await send({"type": "http.response.body", "body": last})
-
-
 async def send_events(send: Send, chunks: AsyncGenerator[Json, None], ending: bytes = b"") -> None:
-    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
     try:
         async with aclosing(chunks):
             async for chunk in chunks:

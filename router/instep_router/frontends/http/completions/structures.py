@@ -5,8 +5,8 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from instep_router.frontends.http.body import FieldError
-from instep_router.frontends.http.objects import Array, JsonObject
+from instep_router.frontends.http.shared.body import FieldError
+from instep_router.frontends.http.shared.objects import Array, JsonObject
 from instep_router.types.output_spec import Structure
 
 

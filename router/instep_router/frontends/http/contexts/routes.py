@@ -10,8 +10,8 @@ from starlette.types import Send
 
 from instep_core.errors import InvalidRequestError, quote
 from instep_router.contexts.service import Contexts
-from instep_router.frontends.http.body import read_body
-from instep_router.frontends.http.context_schemas import (
+from instep_router.frontends.http.completions.formatters import CompletionFormatter
+from instep_router.frontends.http.contexts.schemas import (
     AppendBody,
     ChangeBody,
     CreateBody,
@@ -19,10 +19,14 @@ from instep_router.frontends.http.context_schemas import (
     GenerateBody,
     TruncateBody,
 )
-from instep_router.frontends.http.formatters import CompletionFormatter, Json
-from instep_router.frontends.http.objects import JsonObject
-from instep_router.frontends.http.pieces import send_json
-from instep_router.frontends.http.responses import CancellableResponse, json_response, send_events
+from instep_router.frontends.http.shared.body import read_body
+from instep_router.frontends.http.shared.objects import Json, JsonObject
+from instep_router.frontends.http.shared.pieces import send_json
+from instep_router.frontends.http.shared.sending import (
+    CancellableResponse,
+    json_response,
+    send_events,
+)
 from instep_router.router import Router
 
 _Body = TypeVar("_Body", bound=JsonObject)

@@ -10,12 +10,12 @@ from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 from starlette.types import Send
 
-from instep_router.frontends.http import infill_format
-from instep_router.frontends.http.body import read_body
-from instep_router.frontends.http.formatters import Json
-from instep_router.frontends.http.infill_schemas import InfillBody, LlamaCompletionBody
-from instep_router.frontends.http.pieces import send_body
-from instep_router.frontends.http.responses import CancellableResponse, send_events
+from instep_router.frontends.http.llama import formatters
+from instep_router.frontends.http.llama.schemas import InfillBody, LlamaCompletionBody
+from instep_router.frontends.http.shared.body import read_body
+from instep_router.frontends.http.shared.objects import Json
+from instep_router.frontends.http.shared.pieces import send_body
+from instep_router.frontends.http.shared.sending import CancellableResponse, send_events
 from instep_router.infill.lines import LineRule
 from instep_router.infill.service import Infill
 from instep_router.router import Router
@@ -54,15 +54,15 @@ async def _send_answer(
             "index": delta.index,
             "content": delta.text,
             "tokens": delta.tokens if body.return_tokens else (),
-            **infill_format.ending(generation, generation.choices[delta.index], arrived, truncated),
+            **formatters.ending(generation, generation.choices[delta.index], arrived, truncated),
         }
-        return infill_format.select(response, body.response_fields)
+        return formatters.select(response, body.response_fields)
 
     async def chunks() -> AsyncGenerator[Json, None]:
         async for deltas in generation:
             for delta in deltas:
                 if delta.text or delta.tokens:
-                    yield infill_format.piece(generation.choices[delta.index], delta)
+                    yield formatters.piece(generation.choices[delta.index], delta)
                 if delta.finish:
                     yield ending(replace(delta, text="", tokens=()))
 

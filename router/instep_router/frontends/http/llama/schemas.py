@@ -6,9 +6,9 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import Field, field_validator, model_validator
 
 from instep_core.errors import quote
-from instep_router.frontends.http.body import FieldError
-from instep_router.frontends.http.objects import Array, JsonObject, OneOrMore, is_token_ids
-from instep_router.frontends.http.sampling import WithSampling, add_sampling_fields
+from instep_router.frontends.http.shared.body import FieldError
+from instep_router.frontends.http.shared.objects import Array, JsonObject, OneOrMore, is_token_ids
+from instep_router.frontends.http.shared.sampling import WithSampling, add_sampling_fields
 from instep_router.infill.prompt import File, Gap
 from instep_router.infill.service import MAX_FILES
 from instep_router.limits.validation import suggest

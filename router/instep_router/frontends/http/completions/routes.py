@@ -1,0 +1,118 @@
+"""Chats and completions, and the routes that list the models and tokenize."""
+
+from functools import partial
+
+from fastapi import APIRouter, Request, Response
+from starlette.types import Send
+
+from instep_core.errors import InvalidRequestError
+from instep_router.frontends.error_table import describe
+from instep_router.frontends.http.completions.formatters import ChatFormatter, CompletionFormatter
+from instep_router.frontends.http.completions.schemas import (
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    GenerationBody,
+    TokenizeBody,
+)
+from instep_router.frontends.http.shared.body import read_body
+from instep_router.frontends.http.shared.errors import error_object
+from instep_router.frontends.http.shared.objects import Json
+from instep_router.frontends.http.shared.pieces import event_pieces, send_json, send_pieces
+from instep_router.frontends.http.shared.sending import (
+    STREAM_HEADERS,
+    CancellableResponse,
+    json_response,
+)
+from instep_router.infill.service import Infill
+from instep_router.router import Router
+from instep_router.types.events import ServedModel
+from instep_router.types.request import Request as RouterRequest
+
+
+def completion_routes(router: Router, infill: Infill) -> APIRouter:
+    routes = APIRouter()
+    max_bytes = router.config.max_body_bytes
+
+    @routes.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        body = await read_body(request, ChatBody, max_bytes)
+        return CancellableResponse(partial(_send_generation, router, body, body.to_request()))
+
+    @routes.post("/v1/completions")
+    async def complete(request: Request) -> Response:
+        body = await read_body(request, CompletionBody, max_bytes)
+
+        async def answer(send: Send) -> None:
+            asked = body.to_request()
+            if body.suffix:
+                asked = await infill.with_suffix(asked, body.suffix)
+            await _send_generation(router, body, asked, send)
+
+        return CancellableResponse(answer)
+
+    @routes.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [_model(info) for info in router.models()]})
+
+    @routes.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return json_response(_model(router.model(name))) if name else await models()
+
+    @routes.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        body = await read_body(request, TokenizeBody, max_bytes)
+        source = body.source()
+        if source is None:
+            raise InvalidRequestError("Send exactly one of prompt, content and messages.", "prompt")
+        tokens = await router.tokenize(
+            source, model=body.model, add_special_tokens=body.adds_special_tokens()
+        )
+        max_context = router.model("").max_context
+        return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": max_context})
+
+    @routes.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        body = await read_body(request, DetokenizeBody, max_bytes)
+        text = await router.detokenize(
+            body.tokens, model=body.model, skip_special_tokens=body.skip_special_tokens
+        )
+        return json_response({"prompt": text, "content": text})
+
+    return routes
+
+
+async def _send_generation(
+    router: Router, body: GenerationBody, request: RouterRequest, send: Send
+) -> None:
+    """Runs a chat or a completion, and sends it whole or as server-sent events."""
+    with await router.generate(request) as generation:
+        kind = ChatFormatter if isinstance(body, ChatBody) else CompletionFormatter
+        formatter = kind(generation, body, router.tokenizer)
+        if not body.stream:
+            await send_json(send, formatter.whole(await generation.collect()))
+            return
+        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        ending: list[Json] = []
+        try:
+            async for deltas in generation:
+                chunks = (chunk for delta in deltas for chunk in formatter.chunks(delta))
+                await send_pieces(send, event_pieces(chunks))
+            if body.stream_options.include_usage:
+                ending.append(formatter.with_usage([]))
+        except Exception as error:
+            # The status has gone out already. OpenAI's clients raise on an event like this.
+            ending.append(error_object(describe(error)))
+        last = b"".join([*event_pieces(ending), b"data: [DONE]\n\n"])
+        await send({"type": "http.response.body", "body": last})
+
+
+def _model(info: ServedModel) -> Json:
+    return {
+        "id": info.name,
+        "object": "model",
+        "created": info.created,
+        "owned_by": "instep",
+        "max_model_len": info.max_context,
+        "system_fingerprint": info.fingerprint,
+    }
