@@ -50,6 +50,14 @@ def event_pieces(chunks: Iterable[object]) -> Iterator[bytes]:
         yield b"\n\n"
 
 
+def named_event_pieces(events: Iterable[dict[str, Any]]) -> Iterator[bytes]:
+    """Server-sent events, each named after its `type`."""
+    for event in events:
+        yield f"event: {event['type']}\ndata: ".encode()
+        yield from json_pieces(event)
+        yield b"\n\n"
+
+
 async def send_json(send: Send, content: object) -> None:
     """A whole response. A large one is chunked, since its length is not known."""
     pieces = json_pieces(content)
