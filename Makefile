@@ -10,6 +10,7 @@ BUILD_TOOLS := .venv/.build-tools
 INSTALLED := .venv/.installed
 # The version that comes with torch 2.11, beside the pinned one.
 OLDEST_TRITON := build/triton-3.6.0
+CLIENTS := build/clients/.installed
 # Folders are listed too, so that removing a file also rebuilds.
 KERNEL_SOURCES := kernels/CMakeLists.txt $(shell find kernels/instep_kernels/cpu/src)
 CPP_FILES := $(shell find kernels tests -name '*.h' -o -name '*.cpp')
@@ -25,7 +26,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install install-triton run test lint test-neon test-grpcurl test-redis test-node test-browser test-wheel test-cluster \
-	test-triton test-deploy test-peers bench proto stubs format
+	install-clients test-clients test-triton test-deploy test-peers bench proto stubs format
 
 install: $(INSTALLED)
 
@@ -70,6 +71,15 @@ test-wheel: $(INSTALLED)
 # Needs root, iproute2 and redis-server.
 test-cluster: $(INSTALLED)
 	$(PYTEST) -m cluster $(ARGS)
+
+install-clients: $(CLIENTS)
+
+$(CLIENTS): tests/clients/requirements.txt tests/clients/install.sh | $(INSTALLED)
+	tests/clients/install.sh
+	touch $@
+
+test-clients: $(INSTALLED) $(CLIENTS)
+	build/clients/bin/pytest tests/clients $(ARGS)
 
 install-triton: $(INSTALLED) $(OLDEST_TRITON)
 	$(PIP_INSTALL) triton flash-attn-4 xformers

@@ -3,6 +3,8 @@ import signal
 from pathlib import Path
 
 GPU_TESTS = Path(__file__).with_name("gpu")
+# `make test-clients` runs them, in an environment of their own.
+collect_ignore = ["clients"]
 
 
 def pytest_configure():
