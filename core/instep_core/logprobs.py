@@ -27,12 +27,27 @@ class PackedLogprobs(Sequence[Logprob]):
         """All of them, alternatives included. They may be changed in place."""
         return self._logprobs
 
+    @property
+    def nbytes(self) -> int:
+        return sum(len(each) * each.itemsize for each in (self._logprobs, self._ids))
+
+    def part(self, start: int, stop: int, alternatives: int) -> "PackedLogprobs":
+        """A copy of entries [start, stop), each with at most its best `alternatives`."""
+        part, width = PackedLogprobs(), self._width
+        part._width = min(width, 1 + alternatives)
+        for row in range(start, stop):
+            part._logprobs += self._logprobs[row * width : row * width + part._width]
+            part._ids += self._ids[row * (width - 1) : row * (width - 1) + part._width - 1]
+        return part
+
     def extend(self, entries: Iterable[Logprob]) -> None:
+        if isinstance(entries, PackedLogprobs) and entries:
+            self._set_width(entries._width)
+            self._logprobs += entries._logprobs
+            self._ids += entries._ids
+            return
         for entry in entries:
-            width = 1 + len(entry.alternatives)
-            if self._logprobs and width != self._width:
-                raise ValueError(f"An entry has {width - 1} alternatives, not {self._width - 1}.")
-            self._width = width
+            self._set_width(1 + len(entry.alternatives))
             self._logprobs.append(entry.logprob)
             if entry.alternatives:
                 ids, logprobs = zip(*entry.alternatives, strict=True)
@@ -64,6 +79,11 @@ class PackedLogprobs(Sequence[Logprob]):
 
     def __repr__(self) -> str:
         return f"<{len(self)} entries with {self._width - 1} alternatives>"
+
+    def _set_width(self, width: int) -> None:
+        if self._logprobs and width != self._width:
+            raise ValueError(f"An entry has {width - 1} alternatives, not {self._width - 1}.")
+        self._width = width
 
     def _row(self, row: int) -> Logprob:
         width, others = self._width, self._width - 1

@@ -113,6 +113,7 @@ class Engine:
 
     def reset_cache(self) -> None:
         self.scheduler.cache.clear()
+        self.scheduler.scores.clear()
 
     def cache_changes(self) -> dict[int, bool]:
         """Whether each prefix hash is cached now, for those that changed since the last call."""
@@ -229,7 +230,10 @@ class Engine:
                 continue
             table.reject_drafts(table.drafted - verified.drafts_kept)
             self.scheduler.commit(sequence)
-            if progress := advance(sequence, verified):
+            progress = advance(sequence, verified)
+            if verified.scored and not sequence.unscored:
+                self.scheduler.scores.keep(sequence)
+            if progress:
                 self._progress.append(progress)
                 if progress.finish:
                     self._remove(sequence.job.id)

@@ -13,6 +13,7 @@ from itertools import count
 from instep_core.messages import MissReason
 from instep_kernels.cache_layers import PAGE_TOKENS
 from instep_workers.engine.plan import Span, StepPlan, scheduled_span
+from instep_workers.engine.score_cache import ScoreCache, is_being_scored
 from instep_workers.engine.sequence import Sequence
 from instep_workers.engine.step_size import StepSize
 from instep_workers.kv_cache.prefix_cache import PrefixCache
@@ -49,6 +50,7 @@ class Scheduler:
     ) -> None:
         self._storage = storage
         self.cache = PrefixCache(storage)
+        self.scores = ScoreCache()
         self._step_tokens = step_tokens
         self._max_running = max_running
         self._clock = clock
@@ -68,6 +70,7 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         arrival = sequence.queued_at + sequence.job.priority * _SECONDS_PER_PRIORITY
         sequence.order = arrival, next(self._arrivals)
+        self.scores.recall(sequence)
         self._queue(sequence)
 
     def remove(self, job_id: str, *, keep: bool = True) -> Sequence | None:
@@ -218,7 +221,10 @@ class Scheduler:
         for sequence in list(self.waiting.values()):
             if budget.tokens <= 0 or len(self.running) >= self._max_running:
                 break
-            table = sequence.table
+            table, running = sequence.table, self.running.values()
+            self.scores.recall(sequence, running)
+            if is_being_scored(sequence, running):
+                break
             match = self.cache.match(table, sequence.reusable)
             if self._is_being_computed(sequence, match.prefix.length):
                 break
