@@ -51,7 +51,8 @@ def create_app(
         context_routes(router, contexts),
         infill_routes(router, infill),
     ):
-        app.include_router(routes)
+        # `include_router` would hide their paths from the hint for an unknown route.
+        app.router.routes.extend(routes.routes)
 
     @app.exception_handler(HTTPException)
     async def wrong_route(request: Request, error: HTTPException) -> Response:
