@@ -17,6 +17,7 @@ from instep_core.settings import (
 
 DType = Literal["auto", "float32", "float16", "bfloat16"]
 Quantization = Literal["q8_0"]
+KvDType = Literal["auto", "float32", "float16", "q8_0"]
 Device = Literal["auto", "cpu", "cuda"]
 Numerics = Literal["exact", "fast"]
 Attention = Literal["auto", "triton", "flash-attn", "xformers"]
@@ -42,14 +43,17 @@ class EngineConfig:
         unset="`main`",
     )
     dtype: DType = setting(
-        MODEL,
-        OneOf(DType),
-        "auto",
-        "Precision of the weights; `auto` keeps the checkpoint's. "
-        "The KV cache is float32 with `float32`, and float16 otherwise.",
+        MODEL, OneOf(DType), "auto", "Precision of the weights; `auto` keeps the checkpoint's."
     )
     quantize: Quantization | None = setting(
         MODEL, OneOf(Quantization), None, "Quantises the weights to 8 bits as they load."
+    )
+    kv_dtype: KvDType = setting(
+        MODEL,
+        OneOf(KvDType),
+        "auto",
+        "Precision of the KV cache. `auto` is float32 with `--dtype float32`, and float16 "
+        "otherwise. `q8_0` takes about half of float16's memory.",
     )
     threads: int | None = setting(
         WORKER,

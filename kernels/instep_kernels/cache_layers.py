@@ -11,6 +11,12 @@ import torch
 
 PAGE_TOKENS = 16
 
+Q8_0 = torch.int8
+"""As a cache's type: 8-bit codes, with a float16 scale for each block of a token's head."""
+Q8_BLOCK = 32
+Q8_LARGEST = 127 * 512.0
+"""Larger values saturate, so that a code times its scale is always a finite float16."""
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class KvLayer:
@@ -26,11 +32,37 @@ class KvLayer:
     """Whether a query sees the key at its own position. The window counts that key either way."""
     encoder: bool = False
     """Whether it is an image encoder's scratch: one sequence, whose rows all see one another."""
+    latent: int = 0
+    """In a latent (MLA) cache, how many of a key's first dimensions are also its value."""
+
+    def __post_init__(self) -> None:
+        fits = self.heads == 1 and 0 < self.latent < self.head_size
+        if self.latent and (not fits or self.latent % Q8_BLOCK):
+            raise ValueError(
+                f"Cannot cache a latent of {self.latent} in {self.heads} heads of "
+                f"{self.head_size}; expected a multiple of {Q8_BLOCK} in one wider head."
+            )
+
+    @property
+    def sides(self) -> int:
+        """How many vectors a head stores for a token: a key and a value, or one that is both."""
+        return 1 if self.latent else 2
+
+    @property
+    def value_size(self) -> int:
+        return self.latent or self.head_size
+
+    @property
+    def padded_size(self) -> int:
+        """Heads are padded to whole vectors."""
+        return -(-self.head_size // 16) * 16
+
+    def head_bytes(self, dtype: torch.dtype) -> int:
+        scales = 2 * -(-self.head_size // Q8_BLOCK) if dtype == Q8_0 else 0
+        return self.sides * PAGE_TOKENS * (self.padded_size * dtype.itemsize + scales)
 
     def page_bytes(self, dtype: torch.dtype) -> int:
-        # Heads are padded to whole vectors.
-        padded = -(-self.head_size // 16) * 16
-        return self.heads * 2 * PAGE_TOKENS * padded * dtype.itemsize
+        return self.heads * self.head_bytes(dtype)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -42,9 +74,14 @@ class RowLayer:
 
     width: int
 
+    @staticmethod
+    def element(dtype: torch.dtype) -> torch.dtype:
+        """Its type in a cache of `dtype`."""
+        return torch.float32 if dtype == torch.float32 else torch.bfloat16
+
     def page_bytes(self, dtype: torch.dtype) -> int:
         # An even width ends on a cache line.
-        return PAGE_TOKENS * (self.width + self.width % 2) * dtype.itemsize
+        return PAGE_TOKENS * (self.width + self.width % 2) * self.element(dtype).itemsize
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -81,11 +118,45 @@ class CacheMemory:
     pages: torch.Tensor
     """uint8, one row for each page."""
     kv_dtype: torch.dtype
+    """float32, float16 or `Q8_0`."""
     kv_places: Mapping[PagedLayer, KvPlace]
     states: torch.Tensor
     """uint8, one row for each recurrent slot."""
     state_offsets: Mapping[StateLayer, int]
     """Bytes from the start of a slot."""
+
+
+def kv_share(cache: CacheMemory, layer: KvLayer) -> torch.Tensor:
+    """A layer's floats or codes as [page, token, side, head, padded dimension].
+
+    This is how a GPU and the reference arrange them. Floats lie in that order. With `Q8_0` each
+    head has bytes of its own: its codes as [token][side][dimension], then their scales alike.
+    """
+    if cache.kv_dtype == Q8_0:
+        return _by_token(_heads(cache, layer)[..., : _code_bytes(layer)].view(Q8_0), layer)
+    floats = _heads(cache, layer).flatten(1).view(cache.kv_dtype)
+    return torch.unflatten(floats, 1, (PAGE_TOKENS, layer.sides, layer.heads, -1))
+
+
+def kv_scales(cache: CacheMemory, layer: KvLayer) -> torch.Tensor | None:
+    """The scales of `kv_share`'s codes as [page, token, side, head, block]. None for floats."""
+    if cache.kv_dtype != Q8_0:
+        return None
+    return _by_token(_heads(cache, layer)[..., _code_bytes(layer) :].view(torch.float16), layer)
+
+
+def _heads(cache: CacheMemory, layer: KvLayer) -> torch.Tensor:
+    offset = cache.kv_places[layer].offset
+    share = cache.pages[:, offset : offset + layer.page_bytes(cache.kv_dtype)]
+    return torch.unflatten(share, 1, (layer.heads, -1))
+
+
+def _code_bytes(layer: KvLayer) -> int:
+    return PAGE_TOKENS * layer.sides * layer.padded_size
+
+
+def _by_token(heads: torch.Tensor, layer: KvLayer) -> torch.Tensor:
+    return torch.unflatten(heads, 2, (PAGE_TOKENS, layer.sides, -1)).movedim(1, 3)
 
 
 def first_visible(position: int, window: int | None) -> int:

@@ -10,6 +10,7 @@ import torch
 from instep_core.config import EngineConfig
 from instep_kernels.cache_layers import (
     PAGE_TOKENS,
+    Q8_0,
     CacheLayer,
     KvLayer,
     KvPlace,
@@ -20,6 +21,7 @@ from instep_kernels.cache_layers import (
 
 _SYSTEM_PAGE = 4096
 _CACHE_LINE = 64
+_KV_DTYPES = {"float32": torch.float32, "float16": torch.float16, "q8_0": Q8_0}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -41,6 +43,8 @@ class CacheLayout:
 
 
 def kv_dtype_for(config: EngineConfig) -> torch.dtype:
+    if config.kv_dtype != "auto":
+        return _KV_DTYPES[config.kv_dtype]
     # Float16 keeps three more bits than bfloat16, and keys and values stay within its range.
     return torch.float32 if config.dtype == "float32" else torch.float16
 
