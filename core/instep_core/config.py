@@ -80,6 +80,26 @@ class EngineConfig:
         "Each worker's memory for saved recurrent state.",
         unset="a quarter of the cache's",
     )
+    kv_host_memory: int | None = setting(
+        WORKER,
+        Size(),
+        None,
+        "Each worker's host memory for the pages that its [KV cache](kv-cache.md) evicts.",
+    )
+    kv_disk: str | None = setting(
+        WORKER,
+        Text("DIR", path=True),
+        None,
+        "A folder that keeps cached pages across restarts. Workers may share it. "
+        "Prompts can be recovered from its files.",
+    )
+    kv_disk_size: int = setting(
+        WORKER,
+        Size(),
+        16 * 2**30,
+        "The most that `--kv-disk` holds, for all the workers that share it.",
+        needs="kv_disk",
+    )
     mmproj: str | None = setting(
         MODEL,
         Text("SOURCE", path=True),

@@ -61,6 +61,8 @@ def default_text(setting: Setting) -> str | None:
     """The default as a user would write it, or in words."""
     if setting.unset or setting.default in (None, ()):
         return setting.unset
+    if isinstance(setting.kind, Size) and setting.default % 2**30 == 0:
+        return f"{setting.default // 2**30}GiB"
     if isinstance(setting.kind, Size) and setting.default % 2**20 == 0:
         return f"{setting.default // 2**20}MiB"
     return str(setting.default).removesuffix(".0")

@@ -11,6 +11,7 @@ class Settings(TypedDict, total=False):
     revision: str | None
     dtype: Literal["auto", "float32", "float16", "bfloat16"] | None
     quantize: Literal["q8_0"] | None
+    kv_dtype: Literal["auto", "float32", "float16", "q8_0"] | None
     max_context: int | None
     max_model_len: int | None
     mmproj: str | os.PathLike[str] | None
@@ -21,6 +22,9 @@ class Settings(TypedDict, total=False):
     threads: int | None
     cache_tokens: int | None
     snapshot_memory: int | None
+    kv_host_memory: int | None
+    kv_disk: str | os.PathLike[str] | None
+    kv_disk_size: int | None
     encoder_cache_memory: int | None
     device: Literal["auto", "cpu", "cuda"] | None
     gpu_memory_fraction: float | None
