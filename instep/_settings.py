@@ -15,6 +15,7 @@ _PLANNED = (
     "revision",
     "dtype",
     "quantize",
+    "kv_dtype",
     "max_context",
     "cache_tokens",
     "snapshot_memory",
