@@ -130,7 +130,8 @@ class Router:
         self, prompt: str | Chat, *, model: str = "", add_special_tokens: bool = True
     ) -> tuple[int, ...]:
         self.model(model)
-        return (await self.codec.encode(prompt, add_special_tokens=add_special_tokens)).tokens
+        adds = add_special_tokens and isinstance(prompt, str)  # A template writes its own.
+        return (await self.codec.encode(prompt, add_special_tokens=adds)).tokens
 
     async def reset_cache(self) -> int:
         """Returns how many workers have emptied their prefix cache, once all have."""

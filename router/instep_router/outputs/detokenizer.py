@@ -37,6 +37,7 @@ class Detokenizer:
         stop: Sequence[str] = (),
         prompt: Sequence[int] = (),
         shown: Set[int] = frozenset(),
+        include_stop: bool = False,
     ) -> None:
         self._shown = shown
         self._tokenizer = tokenizer
@@ -53,7 +54,7 @@ class Detokenizer:
                 }
         self._stops |= {text: text for text in stop}  # A model may also spell it piece by piece.
         self._hidden = dict.fromkeys(map(ord, self._placeholders.values()))
-        self._matcher = StopMatcher(self._stops)
+        self.matcher = StopMatcher(self._stops, include=include_stop)
 
         tail = b""
         for token in reversed(prompt):
@@ -65,11 +66,11 @@ class Detokenizer:
 
     @property
     def stopped(self) -> bool:
-        return self._matcher.found is not None
+        return self.matcher.found is not None
 
     @property
     def stop_string(self) -> str | None:
-        found = self._matcher.found
+        found = self.matcher.found
         return None if found is None else self._stops[found]
 
     def push(self, token: int) -> str:
@@ -88,5 +89,5 @@ class Detokenizer:
         return b"" if skipped else self._tokenizer.token_bytes(token)
 
     def _release(self, new_text: str, *, final: bool = False) -> str:
-        text = self._matcher.push(new_text, final=final)
+        text = self.matcher.push(new_text, final=final)
         return text.translate(self._hidden) if self._hidden else text

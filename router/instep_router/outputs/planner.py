@@ -21,6 +21,8 @@ from instep_router.outputs.grammar.spec import GrammarSpec
 from instep_router.outputs.parsing.parser import OutputParser
 from instep_router.outputs.processor import OutputProcessor
 from instep_router.prompts.chat.chat import ChatTemplate
+from instep_router.prompts.chat.controls import last_reasoning_marker
+from instep_router.types.messages import Message
 from instep_router.types.output_spec import MAX_TOOLS, Structure, ToolUse
 
 _NAME = re.compile(f"{NAME_CHARACTERS}{{1,128}}")
@@ -37,15 +39,27 @@ class OutputPlan:
     """Special tokens that the parser must see."""
     grammar: str | None = None
 
-    def processor(self, *, stop: Sequence[str] = (), prompt: Sequence[int] = ()) -> OutputProcessor:
+    def processor(
+        self,
+        *,
+        stop: Sequence[str] = (),
+        prompt: Sequence[int] = (),
+        include_stop: bool = False,
+        skip_special: bool = True,
+        min_tokens: int = 0,
+    ) -> OutputProcessor:
         """Stop strings skip the reasoning, except those that name a special token or its end."""
         anywhere = list(stop)
         if form := self.output_format.reasoning:
             signs = (form.close, *named_specials(self.tokenizer, tuple(stop)))
             anywhere = [text for text in stop if any(sign in text for sign in signs)]
         in_answer = [text for text in stop if text not in anywhere]
-        text = Detokenizer(self.tokenizer, stop=anywhere, prompt=prompt, shown=self.markers)
-        return OutputProcessor(text, OutputParser(self.output_format, in_answer))
+        shown = self.markers if skip_special else self.tokenizer.special_ids
+        text = Detokenizer(
+            self.tokenizer, stop=anywhere, prompt=prompt, shown=shown, include_stop=include_stop
+        )
+        parser = OutputParser(self.output_format, in_answer, include_stop=include_stop)
+        return OutputProcessor(text, parser, min_tokens=min_tokens, include_stop=include_stop)
 
 
 class OutputPlanner:
@@ -63,9 +77,18 @@ class OutputPlanner:
         *,
         tool_use: ToolUse | None = None,
         structure: Structure | None = None,
+        continued: Message | None = None,
     ) -> OutputPlan:
-        """Without `tool_use`, the prompt is not a chat, and the whole output is content."""
+        """Without `tool_use`, the prompt is not a chat, and the whole output is content.
+
+        `continued` is the message inside which the prompt ends, if it does.
+        """
         tail = self._tokenizer.decode(prompt[-_TAIL_TOKENS:], skip_special=False).rstrip()
+        if continued and (form := self._reasoning):
+            tail = last_reasoning_marker(continued, form.open, form.close) or tail
+        if tool_use:
+            _check_tools(tool_use)
+            tool_use = tool_use.narrowed()
         output_format = (
             OutputFormat() if tool_use is None else self._format(tail, tool_use, structure)
         )
@@ -86,7 +109,6 @@ class OutputPlanner:
         self._compiler.close()
 
     def _format(self, tail: str, use: ToolUse, structure: Structure | None) -> OutputFormat:
-        _check_tools(use)
         if use.offered and self._calls is None:
             raise InvalidRequestError(
                 "The model's chat template writes tool calls in a format that this server cannot "
@@ -131,6 +153,17 @@ def _check_tools(use: ToolUse) -> None:
                 f"{field} is {tool.name!r} again; expected a name of its own.", field
             )
         names.add(tool.name)
+    if unknown := [name for name in use.allowed or () if name not in names]:
+        raise InvalidRequestError(
+            f"tool_choice allows {unknown[0][:40]!r}; expected the name of one of the tools.",
+            "tool_choice",
+        )
+    if use.allowed is not None:
+        names = set(use.allowed)
+        if use.forced and not names:
+            raise InvalidRequestError(
+                "tool_choice demands a call, but allows no tool. Allow at least one.", "tool_choice"
+            )
     if use.forced and not names:
         raise InvalidRequestError(
             "tool_choice demands a call, but tools is empty. Offer at least one tool.",

@@ -9,9 +9,20 @@ from instep_router.types.deltas import OutputDelta, OutputFinish
 class OutputProcessor:
     """Detokenizes one choice's tokens, and parses them into reasoning, content and tool calls."""
 
-    def __init__(self, text: Detokenizer, parser: OutputParser) -> None:
+    def __init__(
+        self,
+        text: Detokenizer,
+        parser: OutputParser,
+        *,
+        min_tokens: int = 0,
+        include_stop: bool = False,
+    ) -> None:
         self._text = text
         self._parser = parser
+        self._include_stop = include_stop
+        self._until_armed = min_tokens
+        """How many more tokens come before one can complete a stop string."""
+        text.matcher.armed = parser.matcher.armed = not min_tokens
 
     @property
     def stopped(self) -> bool:
@@ -24,6 +35,14 @@ class OutputProcessor:
 
     def push(self, token: int) -> None:
         self._parser.push(self._text.push(token))
+        if self._until_armed:
+            self._until_armed -= 1
+            self._text.matcher.armed = self._parser.matcher.armed = not self._until_armed
+
+    def push_stop_token(self, token: int) -> None:
+        """The token that ends the output. Like a stop string, it is text only if asked for."""
+        if self._include_stop:
+            self.push(token)
 
     def finish(self, reason: FinishReason) -> OutputFinish:
         """Releases what was held back, and returns the reason to report."""

@@ -10,6 +10,7 @@ from instep_router.config import MAX_MESSAGES
 from instep_router.limits.tokenizer_threads import INLINE_SIZE, SMALL_SIZE, TokenizerThreads
 from instep_router.limits.validation import check_count, check_text, check_token_ids
 from instep_router.prompts.chat.chat import ChatTemplate
+from instep_router.prompts.chat.controls import effort_variables
 from instep_router.prompts.images.loader import ImageLoader, Source
 from instep_router.types.messages import ImagePart, Message
 from instep_router.types.output_spec import MAX_TOOLS
@@ -40,13 +41,17 @@ class PromptCodec:
         """Runs large work on a thread. Its size counts characters or token ids."""
 
     async def encode_for_model(
-        self, prompts: Sequence[Prompt], max_context: int, vocab_size: int
+        self,
+        prompts: Sequence[Prompt],
+        max_context: int,
+        vocab_size: int,
+        add_special_tokens: bool | None = None,
     ) -> list[Encoded]:
         for prompt in prompts:
             await self.refuse_overlong(prompt, max_context)
 
         def encode(prompt: Prompt) -> Encoded:
-            encoded = self._encode(prompt, add_special_tokens=True)
+            encoded = self._encode(prompt, add_special_tokens)
             if not encoded.tokens or prompt == "":
                 raise InvalidRequestError("prompt is empty; expected at least 1 token.", "prompt")
             check_token_ids(_field(prompt), encoded.tokens, vocab_size)
@@ -58,7 +63,7 @@ class PromptCodec:
             for prompt, text in zip(prompts, texts, strict=True)
         ]
 
-    async def encode(self, prompt: Prompt, *, add_special_tokens: bool = True) -> Encoded:
+    async def encode(self, prompt: Prompt, *, add_special_tokens: bool | None = None) -> Encoded:
         """Needs no worker, so neither the length nor the token ids are checked yet."""
         text = await self.offload(_size(prompt), lambda: self._encode(prompt, add_special_tokens))
         return await self._add_images(prompt, text, None)
@@ -127,14 +132,17 @@ class PromptCodec:
             return await self._images.add(text, sources, max_context)
         return text
 
-    def _encode(self, prompt: Prompt, add_special_tokens: bool) -> Encoded:
+    def _encode(self, prompt: Prompt, add_special_tokens: bool | None) -> Encoded:
+        """By default the tokenizer adds its tokens to text only, as a template writes its own."""
         if isinstance(prompt, Encoded):
             return prompt
         if isinstance(prompt, tuple):
             return Encoded(prompt)
         if isinstance(prompt, str):
             check_text("prompt", prompt)
-            tokens = self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+            tokens = self._tokenizer.encode(
+                prompt, add_special_tokens=add_special_tokens is not False
+            )
             return Encoded(tuple(tokens))
         if not prompt.messages:
             raise InvalidRequestError("messages is empty; expected at least 1 message.", "messages")
@@ -147,9 +155,21 @@ class PromptCodec:
             prompt.messages,
             add_generation_prompt=prompt.add_generation_prompt,
             tools=prompt.tool_use.offered,
-            kwargs=prompt.template_kwargs,
+            kwargs={**effort_variables(prompt.reasoning_effort), **prompt.template_kwargs},
+            continue_final_message=prompt.continue_final_message,
         )
-        return Encoded(chat.tokens, chat.message_ends, chat=True)
+        if not add_special_tokens:
+            return Encoded(chat.tokens, chat.message_ends, chat=True)
+        before, after = self._added_tokens()
+        ends = tuple(len(before) + end for end in chat.message_ends)
+        return Encoded((*before, *chat.tokens, *after), ends, chat=True)
+
+    def _added_tokens(self) -> tuple[list[int], list[int]]:
+        """What the tokenizer puts before and after any text."""
+        bare = self._tokenizer.encode("a", add_special_tokens=False)
+        whole = self._tokenizer.encode("a")
+        start = whole.index(bare[0])
+        return whole[:start], whole[start + len(bare) :]
 
 
 def _check_message(field: str, message: Message) -> None:

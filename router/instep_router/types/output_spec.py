@@ -1,6 +1,6 @@
 """What a request asks of its output. Nothing in it has been checked yet."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from instep_router.types.messages import Tool
@@ -33,7 +33,16 @@ class ToolUse:
 
     @property
     def strict(self) -> bool:
-        return any(tool.strict for tool in self.offered)
+        """Whether a grammar holds the calls that the model makes of its own accord."""
+        limited = self.allowed is not None
+        return any(tool.strict or limited for tool in self.offered)
+
+    def narrowed(self) -> "ToolUse":
+        """With only the tools that may be called."""
+        if self.allowed is None:
+            return self
+        allowed = set(self.allowed)
+        return replace(self, tools=tuple(tool for tool in self.tools if tool.name in allowed))
 
     @property
     def offered(self) -> tuple[Tool, ...]:

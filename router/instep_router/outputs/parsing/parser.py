@@ -15,11 +15,13 @@ from instep_router.types.deltas import OutputDelta
 class OutputParser:
     """The `stop` strings apply to the answer: its content and its calls."""
 
-    def __init__(self, output_format: OutputFormat, stop: Sequence[str] = ()) -> None:
+    def __init__(
+        self, output_format: OutputFormat, stop: Sequence[str] = (), *, include_stop: bool = False
+    ) -> None:
         self._format = output_format
         self._reader = TextReader()
         self._reasoning = TrimmedText()
-        self._stops = StopMatcher(stop)
+        self.matcher = StopMatcher(stop, include=include_stop)
         self._answer = AnswerParser(output_format)
         self._answering = False
         self._cut = False
@@ -34,7 +36,7 @@ class OutputParser:
 
     @property
     def stop_string(self) -> str | None:
-        return self._stops.found
+        return self.matcher.found
 
     @property
     def made_calls(self) -> bool:
@@ -52,7 +54,7 @@ class OutputParser:
         """If the output was `cut` by a limit, a call in progress stays as far as it came."""
         self._cut, self._reader.ended = cut, True
         next(self._steps, None)
-        self._answer.push(self._stops.push("", final=True))
+        self._answer.push(self.matcher.push("", final=True))
         self._answer.finish(cut=cut and self.stop_string is None)
 
     def read(self) -> OutputDelta:
@@ -63,7 +65,7 @@ class OutputParser:
     def _write_answer(self, text: str) -> None:
         if text:
             self._answering = True
-            self._answer.push(self._stops.push(text))
+            self._answer.push(self.matcher.push(text))
 
     def _output(self) -> Reading[None]:
         reader, output_format = self._reader, self._format

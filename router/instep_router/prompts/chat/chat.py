@@ -17,6 +17,7 @@ from instep_core.checkpoint.model_folder import one_line
 from instep_core.errors import ConfigError, InvalidRequestError
 from instep_core.tokenization.tokenizer import TextSpan, Tokenizer
 from instep_router.prompts.chat.capabilities import Fields, TemplateCapabilities
+from instep_router.prompts.chat.controls import before_end_flag, with_end_flag
 from instep_router.prompts.chat.jinja import read_template_file, read_templates
 from instep_router.prompts.chat.json_data import check_nesting, map_strings
 from instep_router.prompts.chat.normalize import normalize
@@ -93,8 +94,13 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         tools: Sequence[Tool] = (),
         kwargs: Mapping[str, object] | None = None,
+        continue_final_message: bool = False,
     ) -> RenderedChat:
         """Spellings of the template's markers in any of the arguments stay ordinary text."""
+        end_flag = ""
+        if continue_final_message and messages:
+            end_flag, add_generation_prompt = fresh_mark([repr(messages)]), False
+            messages = (*messages[:-1], with_end_flag(messages[-1], end_flag))
         in_use = tools or any(message.tool_calls or message.role == "tool" for message in messages)
         template = self._tool_use if in_use else self._default
         capabilities = template.capabilities_with_tools if tools else template.capabilities
@@ -123,11 +129,15 @@ class ChatTemplate:
             plain = text if masked == given else template.run(given)
             if spellings.find(plain) == own_specials:
                 text, special_spans = plain, None
+        found = _content_ends(template, masked, turns, mark, text)
+        if end_flag:
+            text = before_end_flag(text, end_flag)
+            found = {index: min(end, len(text)) for index, end in found.items()}
+            special_spans = special_spans and [at for at in special_spans if at[1] <= len(text)]
         tokens, starts = self._tokenizer.encode_with_offsets(
             text, special_spans=special_spans, markers=template.markers
         )
 
-        found = _content_ends(template, masked, turns, mark, text)
         ends = accumulate((found.get(index, 0) for index in range(len(messages))), max)
         counts = [self._tokens_through(end, text, tokens, starts) for end in ends]
         return RenderedChat(tuple(tokens), tuple(counts))
