@@ -26,6 +26,28 @@ class Range(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class ReasoningMarkers:
+    """The texts between which an answer's reasoning stands."""
+
+    open: str
+    close: str
+    opened: bool = False
+    """The prompt ends inside the reasoning."""
+    reopens: bool = False
+    """Reasoning may stand anywhere in the answer, and not only at its start."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ThinkingBudget:
+    """A limit on an answer's reasoning."""
+
+    tokens: int
+    markers: ReasoningMarkers
+    closing: tuple[int, ...]
+    """The tokens that spell the closing marker, which are forced at the limit."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Sampling:
     """A job's sampling parameters, with every default resolved and every range checked.
 
@@ -57,9 +79,24 @@ class Sampling:
     logprobs: int | None = None
     """How many alternatives come with each log-probability. None reports none at all."""
     score_prompt: bool = False
-    """Also score the prompt's tokens, with `logprobs` alternatives."""
+    """Also score the prompt's tokens, with `prompt_alternatives` alternatives."""
+    prompt_logprobs: int | None = None
     grammar: str | None = None
     """An llguidance grammar that the answer must follow."""
+    min_tokens: int = 0
+    """Stop tokens and the model's end tokens are forbidden until the answer has this many."""
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    """Runs of tokens that the answer may not have."""
+    thinking_budget: ThinkingBudget | None = None
+
+    @property
+    def prompt_alternatives(self) -> int:
+        return (self.logprobs or 0) if self.prompt_logprobs is None else self.prompt_logprobs
+
+    @property
+    def has_token_rules(self) -> bool:
+        """Whether tokens are forbidden or forced by anything but a grammar."""
+        return bool(self.min_tokens or self.bad_words or self.thinking_budget)
 
     def options(self) -> dict[str, Any]:
         """The value of each of `SAMPLING_OPTIONS`."""

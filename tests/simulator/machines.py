@@ -129,10 +129,10 @@ class SimWorker:
             await woken
             timer.cancel()
 
-    def _compile(self, grammar):
+    def _compile(self, sampling):
         def finish():
             if not future.cancelled():
-                future.set_result(NoRepeats(int(grammar)))
+                future.set_result(NoRepeats(int(sampling.grammar)))
                 self.has_commands.set()
 
         future = Future()

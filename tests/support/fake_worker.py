@@ -134,15 +134,16 @@ class FakeWorker:
             elif len(answer) == sampling.max_tokens:
                 finish = "length"
 
-        def scores(tokens):
-            if sampling.logprobs is None:
+        def scores(tokens, alternatives):
+            if alternatives is None:
                 return ()
-            return tuple(self.score(token, sampling.logprobs) for token in tokens)
+            return tuple(self.score(token, alternatives) for token in tokens)
 
         started = None
         if job.id not in self._started:
             self._started.add(job.id)
-            prompt_scores = scores(job.prompt[1:]) if sampling.score_prompt else ()
+            scored = job.prompt[1:] if sampling.score_prompt else ()
+            prompt_scores = scores(scored, sampling.prompt_alternatives)
             started = Started(self.cached_tokens, 0.001, prompt_scores)
         if finish:
             del self.live[job.id]
@@ -151,7 +152,7 @@ class FakeWorker:
             id=job.id,
             position=position,
             tokens=tokens,
-            scores=scores(tokens),
+            scores=scores(tokens, sampling.logprobs),
             started=started,
             finish=finish,
             accepted_drafts=self.drafts_per_report[0],

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING
 from instep_core.checkpoint.model_files import resolve_model
 from instep_core.config import EngineConfig
 from instep_core.errors import EngineError
-from instep_core.messages import Command, Load, Report
+from instep_core.messages import Command, Load, Report, Sampling
 from instep_core.runtime.deep_thread import deep_thread
 from instep_core.runtime.timers import AwakeClock
 from instep_core.tokenization.tokenizer import load_tokenizer
 from instep_workers.engine.grammar import GrammarCompiler
+from instep_workers.engine.masks import TokenRules
 from instep_workers.engine.sequence import Constraint
 from instep_workers.hardware.host import resident_memory
 from instep_workers.service.command_queue import CommandQueue
@@ -51,10 +52,10 @@ class Worker:
         self._failure: EngineError | None = None
         self._memory = time.monotonic(), 0
         self._engine, self.info = start_engine(config, rendezvous=rendezvous, on_lost=self._fail)
-        tokenizer = load_tokenizer(resolve_model(config.model, config.revision))
-        self._grammars = GrammarCompiler(tokenizer, self.info.vocab_size)
+        self._tokenizer = load_tokenizer(resolve_model(config.model, config.revision))
+        self._grammars = GrammarCompiler(self._tokenizer, self.info.vocab_size)
         self._grammar_thread = deep_thread("instep-grammar")
-        self._queue = CommandQueue(self._engine, self._compile)
+        self._queue = CommandQueue(self._engine, self._constrain)
         # Routers poll at least four times in a lease, and each poll reads the clock.
         self._clock = AwakeClock(lease_seconds / 4)
         self._links = RouterLinks(
@@ -132,12 +133,20 @@ class Worker:
             self._failure = self._failure or failure
             self._has_output.notify_all()
 
-    def _compile(self, grammar: str) -> Future[Constraint]:
-        compiling: Future[Constraint] = self._grammar_thread.submit(
-            self._grammars.constraint, grammar
-        )
-        compiling.add_done_callback(self._wake)
+    def _constrain(self, sampling: Sampling) -> Future[Constraint]:
+        compiling: Future[Constraint] = Future()
+        if sampling.grammar is None:  # It need not wait behind other jobs' grammars.
+            compiling.set_result(self._constraint(sampling))
+        else:
+            compiling = self._grammar_thread.submit(self._constraint, sampling)
+            compiling.add_done_callback(self._wake)
         return compiling
+
+    def _constraint(self, sampling: Sampling) -> Constraint:
+        grammar = None if sampling.grammar is None else self._grammars.constraint(sampling.grammar)
+        if grammar and not sampling.has_token_rules:
+            return grammar
+        return TokenRules(sampling, grammar, self._tokenizer, self.info.vocab_size)
 
     def _wake(self, _: object) -> None:
         with self._has_commands:

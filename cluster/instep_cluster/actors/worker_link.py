@@ -80,6 +80,7 @@ def _pickled_bytes(command: Command) -> int:
         size += 5 * (len(command.generated) + len(command.message_ends))
         size += 16 * (len(sampling.logit_bias) + len(sampling.stop_token_ids))
         size += 4 * len(sampling.grammar or "")
+        size += sum(5 * (1 + len(word)) for word in sampling.bad_words)
     return size
 
 

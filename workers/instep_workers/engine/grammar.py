@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from instep_core.errors import InvalidRequestError
 from instep_core.tokenization.tokenizer import Tokenizer
+from instep_workers.engine.masks import shared_length, token_mask
 
 _MASKS_KEPT = 16
 _GRAMMARS_KEPT = 8
@@ -24,12 +25,10 @@ class GrammarConstraint:
         self._masks: dict[int, NDArray[np.int32]] = {}  # by the length of a prefix of `_consumed`
         self._end_tokens = end_tokens
         self._words = -(-vocab_size // 32)
-        ends = np.zeros(self._words * 32, np.uint8)
-        ends[list(end_tokens)] = 1
-        self._only_ends = np.packbits(ends, bitorder="little").view(np.int32)
+        self._only_ends = token_mask(end_tokens, vocab_size)
 
     def allowed_after(self, answer: list[int]) -> NDArray[np.int32]:
-        shared = _shared_length(self._consumed, answer)
+        shared = shared_length(self._consumed, answer)
         if shared == len(answer) and shared in self._masks:
             return self._masks[shared]
         self._go_back_to(shared)
@@ -133,13 +132,6 @@ class _Vocabulary:
         if usable and b"".join(self.tokens[token] for token in tokens) == data:
             return tokens
         return [self._bytes[byte] for byte in data]
-
-
-def _shared_length(first: list[int], second: list[int]) -> int:
-    length = min(len(first), len(second))
-    while first[:length] != second[:length]:  # They differ, if at all, in the last few tokens.
-        length -= 1
-    return length
 
 
 def _unusable(matcher: LLMatcher) -> InvalidRequestError:

@@ -17,7 +17,9 @@ def sample_request_at(sequence: Sequence, position: int) -> SampleRequest:
     job, constraint = sequence.job, sequence.constraint
     options = job.sampling
     if position + 1 < len(job.prompt):
-        return SampleRequest(given=job.prompt[position + 1], alternatives=options.logprobs or 0)
+        return SampleRequest(
+            given=job.prompt[position + 1], alternatives=options.prompt_alternatives
+        )
     repetition, penalised = options.repetition_penalty != 1, sequence.penalised
     answer = sequence.table.items[len(job.prompt) : position + 1] if penalised or constraint else []
     key = 0

@@ -10,15 +10,15 @@ from instep_core.logprobs import PackedLogprobs
 from instep_core.messages import Job
 from instep_workers.kv_cache.table import PositionTable
 
+Mask = NDArray[np.int32]
+"""A bit for each token id, lowest first, set if that token may come next."""
+
 
 class Constraint(Protocol):
-    """A token mask for structured output. It may be asked about any prefix, in any order."""
+    """The tokens that an answer may go on with. It may be asked about any prefix, in any order."""
 
-    def allowed_after(self, answer: list[int]) -> NDArray[np.int32]:
-        """A bit for each token id, lowest first, set if that token may come next.
-
-        Raises InstepError to fail the job.
-        """
+    def allowed_after(self, answer: list[int]) -> Mask | None:
+        """None allows every token. Raises InstepError to fail the job."""
 
 
 @dataclass(slots=True, eq=False)

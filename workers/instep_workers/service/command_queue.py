@@ -18,6 +18,7 @@ from instep_core.messages import (
     Progress,
     Release,
     ResetCache,
+    Sampling,
 )
 from instep_workers.engine.engine import Engine
 from instep_workers.engine.sequence import Constraint
@@ -42,17 +43,17 @@ class StepOutput:
 class CommandQueue:
     """The queue in front of the engine, for jobs that wait for a grammar or behind an isolation.
 
-    Not thread-safe. `compile_grammar` may finish on another thread, and must then wake the caller.
+    Not thread-safe. `constrain` may finish on another thread, and must then wake the caller.
     """
 
     def __init__(
         self,
         engine: Engine,
-        compile_grammar: Callable[[str], Future[Constraint]],
+        constrain: Callable[[Sampling], Future[Constraint]],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._engine = engine
-        self._compile_grammar = compile_grammar
+        self._constrain = constrain
         self._clock = clock
         self._live: set[str] = set()
         """Every job that has been accepted and has not ended, in the engine or here."""
@@ -148,10 +149,10 @@ class CommandQueue:
             fields = {"request_id": job.request_id, "choice": job.choice}
             fields |= {"prompt_tokens": len(job.prompt), "tokens": len(job.generated)}
             _log.info("Took a job", extra=fields)
-        if job.sampling.grammar is None:
+        if job.sampling.grammar is None and not job.sampling.has_token_rules:
             self._engine.submit(job)
         else:
-            self._compiling[job.id] = job, self._compile_grammar(job.sampling.grammar)
+            self._compiling[job.id] = job, self._constrain(job.sampling)
 
     def _compiled(self) -> list[str]:
         return [job_id for job_id, (_, compiling) in self._compiling.items() if compiling.done()]

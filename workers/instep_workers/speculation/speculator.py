@@ -284,7 +284,8 @@ def _try_to_add(sequence: Sequence, token: int) -> bool:
     if constraint := sequence.constraint:
         try:
             allowed = constraint.allowed_after(sequence.table.items[len(sequence.job.prompt) :])
-            if token // 32 >= len(allowed) or not int(allowed[token // 32]) >> token % 32 & 1:
+            word, bit = divmod(token, 32)
+            if allowed is not None and (word >= len(allowed) or not int(allowed[word]) >> bit & 1):
                 return False
             # A limit that is met only after the draft must not fail a job that never gets there.
             constraint.allowed_after([*sequence.table.items[len(sequence.job.prompt) :], token])
