@@ -20,6 +20,7 @@ Quantization = Literal["q8_0"]
 KvDType = Literal["auto", "float32", "float16", "q8_0"]
 Device = Literal["auto", "cpu", "cuda"]
 Numerics = Literal["exact", "fast"]
+KvLoad = Literal["auto", "always"]
 Attention = Literal["auto", "triton", "flash-attn", "xformers"]
 
 MAX_DRAFT_TOKENS = 16
@@ -99,6 +100,13 @@ class EngineConfig:
         16 * 2**30,
         "The most that `--kv-disk` holds, for all the workers that share it.",
         needs="kv_disk",
+    )
+    kv_load: KvLoad = setting(
+        WORKER,
+        OneOf(KvLoad),
+        "auto",
+        "`auto` loads pages from [a tier or a peer](kv-cache.md) only when measured rates say "
+        "that it beats computing them.",
     )
     mmproj: str | None = setting(
         MODEL,

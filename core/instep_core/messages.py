@@ -8,6 +8,9 @@ from instep_core.errors import InstepError
 
 FinishReason = Literal["stop", "length"]
 MissReason = Literal["new", "no_snapshot", "evicted", "inside_image"]
+Tier = Literal["host", "disk"]
+BlockSource = Literal["host", "disk", "peer"]
+BlockFailure = Literal["missing", "damaged", "late", "unsaved"]
 
 # Most answers end long before `max_tokens`, which by default is the whole context.
 _EXPECTED_ANSWER_TOKENS = 256
@@ -126,6 +129,16 @@ class ImageSpan:
     """A collision-resistant hash of the size and the pixels."""
 
 
+@dataclass(frozen=True, slots=True)
+class Peer:
+    """Another worker that has a job's pages, in its cache or its tiers."""
+
+    address: str
+    """Opaque to the worker, which hands it to `Peers`."""
+    computing: bool = False
+    """Whether it has a job with these very tokens, whose pages this job then waits for."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Job:
     """One choice of one request. It holds all that any worker needs to go on with it."""
@@ -148,6 +161,8 @@ class Job:
     """For logs."""
     age: float = 0.0
     """Seconds that it has spent elsewhere. It takes its turn as if it had come that much sooner."""
+    peer: Peer | None = None
+    """Where to fetch the pages that this worker lacks. If that fails, they are computed."""
 
     @property
     def charge(self) -> int:
@@ -209,6 +224,34 @@ class Ack:
     cached_tokens: int = 0
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class BlockQuery:
+    """Asks a peer which KV blocks it has of a sequence."""
+
+    scope: str
+    """Names the engine id and the blocks' layout. A peer with another has nothing to offer."""
+    items: tuple[int, ...]
+    cache_salt: str
+    limit: int
+    """The longest prefix that is of use."""
+    unbroken: tuple[range, ...] = ()
+    """Runs that no prefix may end inside."""
+    after: int = 0
+    """The length that the asker has already."""
+    wait: bool = False
+    """Whether the answer may wait, for about a second, until there is more than that."""
+
+
+@dataclass(frozen=True, slots=True)
+class BlockOffer:
+    """A peer's answer to a `BlockQuery`."""
+
+    length: int = 0
+    """It has the blocks of this prefix."""
+    pending: bool = False
+    """Whether it is still computing the sequence. If so, it offers only full-attention blocks."""
+
+
 @dataclass(frozen=True, slots=True)
 class Logprob:
     """The model's own log-probability of one token, before penalties and filters."""
@@ -247,6 +290,23 @@ class Progress:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class SourceLoad:
+    """A worker's traffic with one tier, or with its peers. For peers, to save is to serve."""
+
+    source: BlockSource
+    loaded_tokens_total: int = 0
+    loaded_bytes_total: int = 0
+    load_seconds_total: float = 0.0
+    saved_bytes_total: int = 0
+    save_seconds_total: float = 0.0
+    declined_tokens_total: int = 0
+    """Tokens that it had, and that were computed because that was expected to be quicker."""
+    failures_total: tuple[tuple[BlockFailure, int], ...] = ()
+    used_bytes: int = 0
+    capacity_bytes: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Load:
     """A worker's live state. The totals count from that worker's start."""
 
@@ -278,6 +338,20 @@ class Load:
     """By position in the chain."""
     accepted_drafts_total: tuple[int, ...] = ()
     drafter_failures_total: int = 0
+    loading: int = 0
+    """How many of the waiting jobs wait for pages from a tier or a peer."""
+    sources: tuple[SourceLoad, ...] = ()
+    prefill_tokens_per_second: float = 0.0
+    """Measured over recent steps. Zero until there has been one with a prompt."""
+
+
+@dataclass(frozen=True, slots=True)
+class TierEvents:
+    """KV events of one tier: the prefix hashes that it has gained and lost."""
+
+    tier: Tier
+    listed: tuple[int, ...] = ()
+    unlisted: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -298,6 +372,8 @@ class Report:
     """Whether this is the one router whose metrics show the worker's load."""
     counted_before: Load | None = None
     """Set when `counted` passes to this router: the totals that others have counted."""
+    tiers: tuple[TierEvents, ...] = ()
+    """As `listed` and `unlisted`, for each tier that has changed."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -319,3 +395,7 @@ class WorkerInfo:
     """The most memory that a CPU rank takes beside its pages: weights and recurrent state."""
     cache_bytes: int = 0
     """One rank's pages, once all have been used."""
+    block_scope: str = ""
+    """Equal for workers that can use one another's KV blocks."""
+    block_token_bytes: int = 0
+    """What a token takes in the blocks that travel."""
