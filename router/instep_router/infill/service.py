@@ -36,6 +36,8 @@ class Infill:
         check_count("files", len(gap.files), MAX_FILES)
         max_context = self.max_context()
         wanted = DEFAULT_INFILL_TOKENS if options.max_tokens is None else options.max_tokens
+        if wanted == -1:
+            wanted = max_context
         reserved = min(max(wanted, 0), _MAX_RESERVED_TOKENS, max_context // 4)
         window = min(self._router.config.infill_window or max_context, max_context - reserved)
         size = gap.characters + _SIZE_PER_FILE * len(gap.files)

@@ -10,6 +10,7 @@ import numpy as np
 from instep_core.errors import EngineError, PositionError
 from instep_core.logprobs import PackedLogprobs
 from instep_core.messages import FinishReason, Job, Logprob, Progress, Started
+from instep_core.tokenization.reasoning import ReasoningCounter, ReasoningState
 from instep_router.outputs.processor import OutputProcessor
 from instep_router.types.deltas import OutputDelta, OutputFinish, join_calls, join_deltas
 from instep_router.types.events import Delta, Echo
@@ -31,6 +32,7 @@ class ChoiceState:
         processor: OutputProcessor,
         echo_text: str | None,
         rule: StopRule | None = None,
+        reasoning: ReasoningCounter | None = None,
     ) -> None:
         self.index = index
         self.job = job
@@ -43,6 +45,8 @@ class ChoiceState:
         self.resumed = False
         """Another router began it, and has counted its prompt."""
         self._processor = processor
+        self._counter = reasoning
+        self._reasoning = reasoning.start if reasoning else ReasoningState("over")
         self._echo_text = echo_text
         self._logprobs = PackedLogprobs()
         self._unread: list[OutputDelta] = []
@@ -56,13 +60,18 @@ class ChoiceState:
         return self._processor.stop_string
 
     @property
+    def reasoning_tokens(self) -> int:
+        return self._reasoning.total
+
+    @property
     def unread_logprobs(self) -> int:
         """How many it holds, alternatives included."""
-        alternatives = self.job.sampling.logprobs
-        if alternatives is None:
-            return 0
-        echoed = len(self._unread_echo.logprobs) if self._unread_echo else 0
-        return (echoed + len(self._logprobs)) * (1 + alternatives)
+        sampling, held = self.job.sampling, 0
+        if sampling.logprobs is not None:
+            held += len(self._logprobs) * (1 + sampling.logprobs)
+        if self._unread_echo:
+            held += len(self._unread_echo.logprobs) * (1 + sampling.prompt_alternatives)
+        return held
 
     def remaining_job(self) -> Job:
         if self.started is None:
@@ -133,7 +142,10 @@ class ChoiceState:
         for token in tokens:
             self.tokens.append(token)
             if token in self.job.sampling.stop_token_ids:
+                self._processor.push_stop_token(token)
                 return True
+            if self._counter:
+                self._reasoning = self._counter.after(self._reasoning, token)
             self._processor.push(token)
             self._take_output()
             if self._processor.stopped or self._rule_finish():
@@ -165,7 +177,9 @@ class ChoiceState:
         self.started = replace(started, prompt_scores=()) if started.prompt_scores else started
         if self._echo_text is not None:
             scores = _all_finite(started.prompt_scores)
-            self._unread_echo = Echo(self._echo_text, self.job.prompt, scores)
+            sampling = self.job.sampling
+            alternatives = sampling.prompt_alternatives if sampling.score_prompt else None
+            self._unread_echo = Echo(self._echo_text, self.job.prompt, scores, alternatives)
 
 
 def _merged(pieces: Sequence[OutputDelta]) -> OutputDelta:

@@ -52,7 +52,8 @@ class Generation:
         self._arrived = arrived
         self._metrics = metrics
         self._on_exit = on_exit
-        scored = choices[0].job.sampling.logprobs is not None
+        sampling = choices[0].job.sampling
+        scored = sampling.logprobs is not None or sampling.score_prompt
         self._unread_logprobs = unread_logprobs if scored else None
         self._unfinished = sum(not choice.finish for choice in choices)
         self._last_token_times: dict[int, float] = {}
@@ -86,6 +87,7 @@ class Generation:
             cached_tokens=cached,
             accepted_drafts=sum(choice.accepted_drafts for choice in self.choices),
             rejected_drafts=sum(choice.rejected_drafts for choice in self.choices),
+            reasoning_tokens=sum(choice.reasoning_tokens for choice in self.choices),
         )
 
     def __enter__(self) -> Self:

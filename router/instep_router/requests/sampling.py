@@ -1,14 +1,16 @@
 """Resolves a request's options into `Sampling`: checks ranges, fills in defaults and a seed."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from instep_core.errors import ConfigError, ContextLengthError, InvalidRequestError
 from instep_core.messages import SAMPLING_OPTIONS, Sampling
+from instep_core.tokenization.tokenizer import Tokenizer
 from instep_router import config
 from instep_router.limits.validation import check_count, check_range, check_text, check_token_ids
+from instep_router.prompts.continuation import encode_continuation
 from instep_router.requests.defaults import model_biases, refuse_unsupported
 from instep_router.types.request import RequestOptions
 
@@ -40,10 +42,13 @@ def model_defaults(generation_config: Mapping[str, Any], end_tokens: frozenset[i
 
 def resolve_sampling(options: RequestOptions, defaults: Sampling, vocab_size: int) -> Sampling:
     """Leaves `max_tokens` to `answer_length`, since it depends on each prompt."""
-    check_range(options.field_name("max_tokens"), options.max_tokens, 0, _INT32_MAX)
+    check_range(options.field_name("max_tokens"), options.max_tokens, -1, _INT32_MAX)
+    check_range("min_tokens", options.min_tokens, 0, _INT32_MAX)
+    check_range(options.field_name("thinking_budget"), options.thinking_budget, -1, _INT32_MAX)
     check_range(options.field_name("n"), options.n, 1, config.MAX_CHOICES)
     check_range("seed", options.seed, -(2**63), 2**64 - 1)
     check_range(options.field_name("logprobs"), options.logprobs, 0, config.MAX_LOGPROBS)
+    check_range("prompt_logprobs", options.prompt_logprobs, 0, config.MAX_LOGPROBS)
     _check_stop_strings(options.stop)
     check_count("stop_token_ids", len(options.stop_token_ids), config.MAX_STOP_TOKENS)
     check_token_ids("stop_token_ids", options.stop_token_ids, vocab_size)
@@ -55,6 +60,7 @@ def resolve_sampling(options: RequestOptions, defaults: Sampling, vocab_size: in
     biases = {token: bias for token, bias in defaults.logit_bias if 0 <= token < vocab_size}
     for token, bias in options.logit_bias.items():
         biases[token] = biases.get(token, 0) + bias
+    echo_scored = options.echo and options.logprobs is not None
     end_tokens = frozenset() if options.ignore_eos else defaults.stop_token_ids
     return replace(
         _override(defaults, options),
@@ -63,8 +69,25 @@ def resolve_sampling(options: RequestOptions, defaults: Sampling, vocab_size: in
         logit_bias=tuple(sorted(biases.items())),
         stop_token_ids=end_tokens.union(options.stop_token_ids),
         logprobs=options.logprobs,
-        score_prompt=options.echo and options.logprobs is not None,
+        score_prompt=echo_scored or options.prompt_logprobs is not None,
+        prompt_logprobs=options.prompt_logprobs,
+        min_tokens=options.min_tokens,
     )
+
+
+def bad_word_tokens(words: Sequence[str], tokenizer: Tokenizer) -> tuple[tuple[int, ...], ...]:
+    """The usual tokens of each word, with and without a space before it."""
+    check_count("bad_words", len(words), config.MAX_BAD_WORDS, "words")
+    runs = set()
+    for word in words:
+        check_count("bad_words", len(word), config.MAX_BAD_WORD_CHARACTERS, "characters in a word")
+        check_text("bad_words", word)
+        if not word:
+            raise InvalidRequestError("bad_words has an empty string. Remove it.", "bad_words")
+        bare = word.lstrip()
+        for text in (bare, f" {bare}") if bare else (word,):
+            runs.add(tuple(encode_continuation(tokenizer, text, parse_special=True)))
+    return tuple(sorted(runs - {()}))
 
 
 def answer_length(
@@ -74,20 +97,28 @@ def answer_length(
     asked, asked_as = options.max_tokens, options.field_name("max_tokens")
     field = "messages" if chat else "prompt"
     room = max_context - prompt_length
-    if room < 0 or (room == 0 and asked is None):
+    if room < 0 or (room == 0 and asked in (None, -1)):
         raise ContextLengthError(
             f"The {field} came to {prompt_length} tokens, but the context holds {max_context} "
             f"tokens for the prompt and its answer together. Shorten the {field}.",
             field,
         )
     if asked is None:
-        return room if chat else min(room, DEFAULT_COMPLETION_TOKENS)
+        asked = room if chat else min(room, max(DEFAULT_COMPLETION_TOKENS, options.min_tokens))
+    elif asked == -1:
+        asked = room
     if asked > room:
         raise ContextLengthError(
             f"{asked_as} is {asked} and the prompt has {prompt_length} tokens, which makes "
             f"{prompt_length + asked}, but the context holds {max_context}. "
             f"Ask for at most {room} tokens, or shorten the {field}.",
             asked_as,
+        )
+    if options.min_tokens > asked:
+        raise InvalidRequestError(
+            f"min_tokens is {options.min_tokens}, but {asked_as} and the context leave room for "
+            f"{asked} tokens. Lower it.",
+            "min_tokens",
         )
     return asked
 

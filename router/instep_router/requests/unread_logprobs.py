@@ -35,7 +35,7 @@ class UnreadLogprobs(Generic[Holder]):
     def check(self, jobs: Iterable[Job]) -> None:
         """A prompt's logprobs are certain to come, so it is refused before they are computed."""
         coming = sum(
-            len(job.prompt) * (1 + (job.sampling.logprobs or 0))
+            len(job.prompt) * (1 + job.sampling.prompt_alternatives)
             for job in jobs
             if job.sampling.score_prompt
         )

@@ -32,12 +32,15 @@ class Delta:
 
 @dataclass(frozen=True, slots=True)
 class Echo:
-    """The prompt, as a request with `echo` gets it back."""
+    """The prompt, as a request with `echo` or `prompt_logprobs` gets it back."""
 
     text: str
+    """Empty without `echo`."""
     tokens: tuple[int, ...]
     logprobs: Sequence[Logprob]
     """One for each token but the first, if the request asked for them."""
+    alternatives: int | None = None
+    """How many each of `logprobs` has. None if the prompt was not scored."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +53,7 @@ class Usage:
     accepted_drafts: int = 0
     rejected_drafts: int = 0
     reasoning_tokens: int = 0
-    """Those of `completion_tokens` that are reasoning, with the markers around it."""
+    """Those of `completion_tokens` that are reasoning, without the markers around it."""
 
     @property
     def total_tokens(self) -> int:

@@ -44,9 +44,9 @@ async def pack(
             choice += await _pack_logprobs(pb.Choice, scored, alternatives)
         if echo := delta.echo:
             prompt = [pb.EchoedPrompt(text=echo.text, token_ids=echo.tokens).SerializeToString()]
-            if alternatives is not None:
+            if echo.alternatives is not None:
                 scored = to_proto.echo_logprobs(echo, tokenizer)
-                prompt += await _pack_logprobs(pb.EchoedPrompt, scored, alternatives)
+                prompt += await _pack_logprobs(pb.EchoedPrompt, scored, echo.alternatives)
             choice += _as_field(pb.Choice.PROMPT_FIELD_NUMBER, prompt)
         pieces += _as_field(number, choice)
         await between_pieces()

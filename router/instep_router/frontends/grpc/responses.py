@@ -97,6 +97,10 @@ class ResponseBuilder:
         call.add_done_callback(self.sent)
 
     def _size(self, delta: Delta) -> int:
-        tokens = len(delta.tokens) + (len(delta.echo.tokens) if delta.echo else 0)
-        scores = 0 if self._alternatives is None else 1 + self._alternatives
-        return tokens * (_BYTES_PER_TOKEN + scores * _BYTES_PER_LOGPROB)
+        echoed = _bytes(len(delta.echo.tokens), delta.echo.alternatives) if delta.echo else 0
+        return echoed + _bytes(len(delta.tokens), self._alternatives)
+
+
+def _bytes(tokens: int, alternatives: int | None) -> int:
+    scores = 0 if alternatives is None else 1 + alternatives
+    return tokens * (_BYTES_PER_TOKEN + scores * _BYTES_PER_LOGPROB)

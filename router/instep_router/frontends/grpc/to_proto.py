@@ -23,7 +23,7 @@ def choice(delta: Delta, tokenizer: Tokenizer, *, scored: bool) -> pb.Choice:
         token_ids=delta.tokens,
         logprobs=logprobs(delta.tokens, delta.logprobs, tokenizer) if scored else (),
         finish_reason=_FINISH_REASONS[delta.finish],
-        prompt=_echo(delta.echo, tokenizer, scored) if delta.echo else None,
+        prompt=_echo(delta.echo, tokenizer) if delta.echo else None,
         reasoning_content=delta.reasoning,
         tool_calls=[
             pb.ToolCall(
@@ -79,8 +79,8 @@ def echo_logprobs(echo: Echo, tokenizer: Tokenizer) -> Iterator[pb.TokenLogprob]
     yield from logprobs(echo.tokens[1:], echo.logprobs, tokenizer)
 
 
-def _echo(echo: Echo, tokenizer: Tokenizer, scored: bool) -> pb.EchoedPrompt:
-    scores = echo_logprobs(echo, tokenizer) if scored else ()
+def _echo(echo: Echo, tokenizer: Tokenizer) -> pb.EchoedPrompt:
+    scores = () if echo.alternatives is None else echo_logprobs(echo, tokenizer)
     return pb.EchoedPrompt(text=echo.text, token_ids=echo.tokens, logprobs=scores)
 
 
