@@ -59,7 +59,7 @@ class Router:
         self.codec = PromptCodec(self.tokenizer, template, images)
         self._planner = OutputPlanner(template, self.tokenizer)
         defaults = model_defaults(files.generation_config, self.tokenizer.end_token_ids)
-        self._builder = ChoiceBuilder(self.codec, self._planner, defaults)
+        self._builder = ChoiceBuilder(self.codec, self._planner, self.tokenizer, defaults)
         self._fingerprints = Fingerprints(self.tokenizer, template, defaults, config.infill_window)
         self._unread_logprobs = UnreadLogprobs[Generation]()
         self.metrics.registry.register(Gauges(self.pool, self._admission, lambda: self.serving))
