@@ -132,6 +132,7 @@ class ChoiceState:
             output.reasoning,
             output.calls,
             self.stop_string if self.finish else None,
+            malformed=output.malformed,
         )
         self._read_tokens = len(self.tokens)
         self._unread_echo = None

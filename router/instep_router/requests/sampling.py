@@ -97,6 +97,8 @@ def answer_length(
     asked, asked_as = options.max_tokens, options.field_name("max_tokens")
     field = "messages" if chat else "prompt"
     room = max_context - prompt_length
+    if options.fit_max_tokens and asked is not None and asked > room:
+        asked = None
     if room < 0 or (room == 0 and asked in (None, -1)):
         raise ContextLengthError(
             f"The {field} came to {prompt_length} tokens, but the context holds {max_context} "

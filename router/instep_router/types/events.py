@@ -28,6 +28,8 @@ class Delta:
     """Like `reasoning`, only in a chat, where neither is part of `text`."""
     stop_string: str | None = None
     """With `finish`, the stop string that ended the choice, if one did."""
+    malformed: frozenset[int] = frozenset()
+    """Calls of a stream that had begun and then broke their format. Their text went to `text`."""
 
 
 @dataclass(frozen=True, slots=True)

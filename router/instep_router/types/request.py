@@ -60,6 +60,8 @@ class RequestOptions:
     """No end token or stop string ends an answer before it has this many tokens."""
     thinking_budget: int | None = None
     """The most tokens of reasoning, after which it is closed by force. -1 sets no limit."""
+    fit_max_tokens: bool = False
+    """A `max_tokens` that the context has no room for is lowered, rather than refused."""
     sampling: Mapping[str, float] = field(default_factory=dict)
     """Those of `SAMPLING_OPTIONS` that the caller set."""
     logit_bias: Mapping[int, float] = field(default_factory=dict)
