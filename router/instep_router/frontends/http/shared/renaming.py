@@ -1,23 +1,21 @@
-"""Makes the router's errors name fields as an API that was translated to a chat names them."""
+"""Makes the router's errors name fields as an API that is translated to a chat spells them."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 from instep_core.errors import InvalidRequestError
 
 
 @contextlib.contextmanager
-def renaming(names: Mapping[str, str]) -> Iterator[None]:
-    """`names` maps the router's paths, such as `messages[3]`, to the caller's.
-
-    A path stands for all that lies under it, and the longest that fits is used.
-    """
+def renamed_fields(rename: Callable[[str], str]) -> Iterator[None]:
+    """`rename` turns a field of the chat, such as `messages[2].content`, into the caller's."""
     try:
         yield
     except InvalidRequestError as error:
-        field = error.field or ""
-        fitting = (p for p in names if field == p or field.startswith((f"{p}.", f"{p}[")))
-        if not (path := max(fitting, key=len, default="")):
+        if not error.field:
             raise
-        renamed = names[path] + field.removeprefix(path)
-        raise type(error)(str(error).replace(field, renamed, 1), renamed) from None
+        field, message = rename(error.field), str(error)
+        # A bare name further in may be an ordinary word.
+        if message.startswith(error.field) or "[" in error.field:
+            message = message.replace(error.field, field, 1)
+        raise type(error)(message, field) from None
