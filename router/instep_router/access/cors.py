@@ -21,7 +21,7 @@ class Cors:
             # OpenAI's client sends a dozen headers of its own.
             allow_headers=["*"],
             allow_private_network=True,
-            expose_headers=[REQUEST_ID_HEADER, "retry-after"],
+            expose_headers=[REQUEST_ID_HEADER, "request-id", "retry-after"],
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -10,12 +10,13 @@ from instep_core.errors import InvalidRequestError, quote
 from instep_router.access.cors import Cors
 from instep_router.contexts.service import Contexts
 from instep_router.frontends.error_table import describe
+from instep_router.frontends.http.anthropic.routes import anthropic_routes
 from instep_router.frontends.http.cluster import cluster_routes
 from instep_router.frontends.http.completions.routes import completion_routes
 from instep_router.frontends.http.contexts.routes import context_routes
 from instep_router.frontends.http.llama.routes import infill_routes
 from instep_router.frontends.http.middleware import RequestMiddleware
-from instep_router.frontends.http.shared.errors import error_object
+from instep_router.frontends.http.refusals import refusal_object
 from instep_router.frontends.http.shared.sending import (
     json_response,
 )
@@ -46,6 +47,7 @@ def create_app(
         return Response(encode(router.metrics.registry), media_type=content_type)
 
     for routes in (
+        anthropic_routes(router),
         completion_routes(router, infill),
         cluster_routes(router),
         context_routes(router, contexts),
@@ -66,7 +68,9 @@ def create_app(
             paths = (getattr(route, "path", "") for route in app.routes)
             message = f"There is no route {quote(path)}.{suggest(path, paths)}"
         failure = replace(describe(InvalidRequestError(message)), code=code)
-        return json_response(error_object(failure), error.status_code, error.headers)
+        return json_response(
+            refusal_object(request.scope, failure), error.status_code, error.headers
+        )
 
     # Inside Starlette's own handler of errors, which would log their text.
     app.add_middleware(RequestMiddleware, config=router.config, access_log=access_log)

@@ -8,7 +8,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from instep_core.runtime.timers import Countdown
 from instep_router.frontends.error_table import describe
-from instep_router.frontends.http.shared.errors import error_object
+from instep_router.frontends.http.refusals import refusal_object
 from instep_router.frontends.stalls import SLOWEST_BYTES_PER_SECOND, upload_stalled
 
 
@@ -82,7 +82,8 @@ class TimeoutProtocol(HttpToolsProtocol):
             self._expect_request()
             return
         if self._begun and not (cycle and cycle.scope is self.scope and cycle.response_started):
-            body = orjson.dumps(error_object(describe(upload_stalled(self._timeout))))
+            failure = describe(upload_stalled(self._timeout))
+            body = orjson.dumps(refusal_object(dict(self.scope), failure))
             self.transport.write(
                 b"HTTP/1.1 408 Request Timeout\r\ncontent-type: application/json\r\n"
                 b"connection: close\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)

@@ -1,16 +1,19 @@
 """What every HTTP request passes through: an id, access checks, and the access log."""
 
+import contextlib
 import math
 
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from instep_core.errors import AuthenticationError
 from instep_router.access.gate import check_host, check_origin, identify, is_local
 from instep_router.access.request_context import REQUEST_ID_HEADER, Caller, RequestContext, serving
 from instep_router.access.sites import own_names
 from instep_router.config import RouterConfig
 from instep_router.frontends.error_table import describe
-from instep_router.frontends.http.shared.errors import error_object
+from instep_router.frontends.http.anthropic.errors import speaks_anthropic
+from instep_router.frontends.http.refusals import refusal_object
 from instep_router.frontends.http.shared.sending import json_response
 from instep_router.observability.access_log import AccessLog
 
@@ -38,6 +41,8 @@ class RequestMiddleware:
                 started = True
                 named = (REQUEST_ID_HEADER.encode(), request_context.request_id.encode())
                 message["headers"] = [*message["headers"], named]
+                if speaks_anthropic(scope["path"], headers):
+                    message["headers"].append((b"request-id", named[1]))
             elif not message.get("more_body"):
                 answered = True
             await send(message)
@@ -52,7 +57,7 @@ class RequestMiddleware:
                     request_context.caller = self._identify(scope, headers)
                 await self._app(scope, receive, pass_on)
             except Exception as error:
-                response = _refusal(error)
+                response = _refusal(scope, error)
                 if not started:
                     await response(scope, receive, pass_on)
             finally:
@@ -64,17 +69,24 @@ class RequestMiddleware:
     def _identify(self, scope: Scope, headers: dict[str, str]) -> Caller:
         peer, _ = scope.get("client") or ("", 0)
         local = is_local(self._access, peer, headers.get("host", ""), headers)
-        return identify(self._access, headers.get("authorization"), local=local)
+        authorization = headers.get("authorization")
+        if (key := headers.get("x-api-key")) is None:
+            return identify(self._access, authorization, local=local)
+        # Anthropic's clients may send both, one of them with a key that is not meant for us.
+        if authorization is not None:
+            with contextlib.suppress(AuthenticationError):
+                return identify(self._access, authorization, local=local)
+        return identify(self._access, f"Bearer {key}", local=local)
 
 
-def _refusal(error: Exception) -> Response:
+def _refusal(scope: Scope, error: Exception) -> Response:
     failure = describe(error)
     headers = {}
     if failure.retry_after is not None:
         headers["Retry-After"] = str(math.ceil(failure.retry_after))
     if failure.http_status == 401:
         headers["WWW-Authenticate"] = "Bearer"
-    return json_response(error_object(failure), failure.http_status, headers)
+    return json_response(refusal_object(scope, failure), failure.http_status, headers)
 
 
 def _route(scope: Scope) -> str:

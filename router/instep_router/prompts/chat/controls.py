@@ -8,6 +8,11 @@ from instep_router.types.messages import Message
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
+def thinking_switches(on: bool) -> dict[str, object]:
+    """The template variables that turn thinking on or off."""
+    return dict.fromkeys(("enable_thinking", "thinking"), on)
+
+
 def effort_variables(effort: str | None) -> dict[str, object]:
     """The template variables that stand for an effort. A template ignores those that it lacks."""
     if effort is None:
@@ -17,7 +22,7 @@ def effort_variables(effort: str | None) -> dict[str, object]:
             f"reasoning_effort is {quote(effort)}; expected one of {', '.join(EFFORTS)}.",
             "reasoning_effort",
         )
-    switches: dict[str, object] = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
+    switches = thinking_switches(effort != "none")
     # Templates that take a level do not know `none`: they would print it, or refuse it.
     return switches if effort == "none" else switches | {"reasoning_effort": effort}
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from typing import Any, TypeVar
 
 from fastapi import Request
@@ -22,6 +23,8 @@ CLAIM = "instep.body_claim"
 
 _LONGEST_FIELD = 120
 _MAX_DATA_URLS = 1024
+# Up to the opening quote of a data URL, or of the `data` in which Anthropic's API sends base64.
+_IMAGE_START = re.compile(rb'"data(?::|(?P<member>"\s{0,8}:\s{0,8}"))')
 _EXPECTED = {
     "bool_type": "true or false",
     "dict_type": "an object",
@@ -81,7 +84,7 @@ async def _read(request: Request, max_bytes: int, claim: BodyClaim | None) -> by
 
 
 def _without_images(body: bytearray) -> bytearray:
-    """The body with its data URLs emptied, which is what the limits on size and structure count.
+    """The body with its images emptied, which is what the limits on size and structure count.
 
     They are checked before parsing, since 32 MiB of short values would take 0.5 GiB and stall
     every stream.
@@ -90,11 +93,17 @@ def _without_images(body: bytearray) -> bytearray:
         return body
     kept, done = bytearray(), 0
     for _ in range(_MAX_DATA_URLS):
-        if (start := body.find(b'"data:', done)) < 0 or (end := body.find(b'"', start + 1)) < 0:
+        if not (found := _IMAGE_START.search(body, done)):
+            break
+        start = found.end() - 1 if found["member"] else found.start()
+        if (end := body.find(b'"', start + 1)) < 0:
             break
         kept += body[done:start]
-        is_url = kept[-128:].rstrip(b": \t\r\n").endswith(b'url"') and body[end - 1] != ord("\\")
-        kept += b'"' if is_url else body[start:end]
+        if found["member"]:  # A text document has `data` too.
+            is_image = body.find(b" ", start, end) < 0
+        else:
+            is_image = kept[-128:].rstrip(b": \t\r\n").endswith(b'url"')
+        kept += b'"' if is_image and body[end - 1] != ord("\\") else body[start:end]
         done = end
     if (size := len(kept) + len(body) - done) > MAX_BYTES_BESIDE_IMAGES:
         raise too_much_beside_images(size)
