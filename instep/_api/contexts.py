@@ -40,6 +40,7 @@ class AsyncContext:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool | None = None,
+        reasoning_effort: str | None = None,
         parse_special: bool = True,
         expected_length: int | None = None,
     ) -> int:
@@ -57,6 +58,7 @@ class AsyncContext:
             messages=None if messages is None else read_messages(messages),
             images=[read_image(*entry) for entry in entries("images", images)],
             add_generation_prompt=add_generation_prompt,
+            reasoning_effort=reasoning_effort,
             parse_special=parse_special,
             **template_fields({"tools": tools, "chat_template_kwargs": chat_template_kwargs}),
         )

@@ -41,8 +41,15 @@ def read_tool_choice(choice: object) -> pb.ToolChoice:
             return pb.ToolChoice(mode=_TOOL_MODES[choice])
         case {"type": "function", "function": {"name": name}} if name is not None:
             return build(pb.ToolChoice, "tool_choice.function.", name=name)
+        case {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "auto" | "required" as mode, "tools": tools},
+        }:
+            listed = entries("tool_choice.allowed_tools.tools", tools)
+            allowed = pb.Texts(values=[_tool(*entry).name for entry in listed])
+            return pb.ToolChoice(mode=_TOOL_MODES[mode], allowed=allowed)
     named = '{"type": "function", "function": {"name": ...}}'
-    raise wrong("tool_choice", choice, f"'auto', 'none', 'required' or {named}")
+    raise wrong("tool_choice", choice, f"'auto', 'none', 'required', {named} or allowed_tools")
 
 
 def read_image(field: str, image: object) -> bytes:

@@ -11,7 +11,13 @@ class UnseededOptions(TypedDict, total=False):
     """Every `Options` but `seed`, of which a batch may have one for each request."""
 
     max_tokens: int | None
-    """By default the rest of the context in a chat, 128 in an infill, and otherwise 16."""
+    """By default the rest of the context in a chat, 128 in an infill, and otherwise 16.
+
+    -1 is the rest of the context."""
+    min_tokens: int | None
+    """No end token or stop ends the answer before it has this many tokens."""
+    thinking_budget: int | None
+    """The most tokens of reasoning. It is then closed by force, and the answer follows."""
     temperature: float | None
     """Zero always takes the likeliest token."""
     top_k: int | None
@@ -25,11 +31,20 @@ class UnseededOptions(TypedDict, total=False):
     """How many choices to give."""
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
+    include_stop_str_in_output: bool | None
     ignore_eos: bool | None
+    bad_words: Sequence[str] | None
+    """Words whose usual tokens the answer may not have."""
+    add_special_tokens: bool | None
+    """Whether the tokenizer adds tokens such as BOS. By default it does to text, not to chats."""
+    skip_special_tokens: bool | None
+    """Whether the answer's text leaves special tokens out. True by default."""
     logprobs: int | None
     """Scores each token, and this many alternatives."""
     echo: bool | None
     """Gives the prompt back in `Choice.prompt`, scored if `logprobs` is set."""
+    prompt_logprobs: int | None
+    """Scores the prompt's tokens in `Choice.prompt`, with this many alternatives."""
     cache_salt: str | None
     """Requests share cached prefixes only if their salts are equal."""
     priority: int | None
@@ -60,11 +75,17 @@ class TemplateOptions(TypedDict, total=False):
     tools: Sequence[Mapping[str, Any]] | None
     """As in OpenAI's API: `{"type": "function", "function": {"name": ..., "parameters": ...}}`."""
     tool_choice: str | Mapping[str, Any] | None
-    """`auto`, `none`, `required`, or `{"type": "function", "function": {"name": ...}}`."""
+    """`auto`, `none`, `required`, or `{"type": "function", "function": {"name": ...}}`.
+
+    OpenAI's `{"type": "allowed_tools", "allowed_tools": {"mode": ..., "tools": [...]}}` too."""
     parallel_tool_calls: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
     add_generation_prompt: bool | None
     """Whether the assistant's turn is opened after the last message. True by default."""
+    continue_final_message: bool | None
+    """The answer goes on from the last message, and opens no new turn."""
+    reasoning_effort: str | None
+    """`none`, `minimal`, `low`, `medium`, `high`, `xhigh` or `max`."""
 
 
 class ChatOptions(Options, TemplateOptions, total=False):

@@ -75,4 +75,5 @@ def _usage(usage: pb.Usage) -> Usage:
         cached_tokens=usage.cached_tokens,
         accepted_prediction_tokens=usage.accepted_prediction_tokens,
         rejected_prediction_tokens=usage.rejected_prediction_tokens,
+        reasoning_tokens=usage.reasoning_tokens,
     )

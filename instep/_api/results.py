@@ -35,6 +35,7 @@ class EchoedPrompt:
     """The prompt as the model read it."""
 
     text: str
+    """Empty without the option `echo`."""
     token_ids: tuple[int, ...]
     logprobs: tuple[TokenLogprob, ...]
 
@@ -54,7 +55,7 @@ class Choice:
     reasoning_content: str
     tool_calls: tuple[ToolCall, ...]
     prompt: EchoedPrompt | None
-    """Set if the option `echo` is."""
+    """Set if the option `echo` or `prompt_logprobs` is."""
 
     @property
     def message(self) -> dict[str, Any]:
@@ -85,6 +86,8 @@ class Usage:
     accepted_prediction_tokens: int
     """Drafted tokens that the model agreed with."""
     rejected_prediction_tokens: int
+    reasoning_tokens: int
+    """How many of `completion_tokens` are reasoning."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

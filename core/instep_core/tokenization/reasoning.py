@@ -44,10 +44,8 @@ class ReasoningCounter:
 
     def _outside(self, tokens: int, held: tuple[bytes, ...]) -> ReasoningState:
         text = b"".join(held)
-        if self._reopens:
-            start = _marker_start(text, self._open)
-        else:
-            start = len(text) - len(text.lstrip())
+        indent = len(text) - len(text.lstrip())
+        start = _marker_start(text, self._open) if self._reopens else indent
         if text.startswith(self._open, start):
             return ReasoningState("inside", tokens)
         if not self._open.startswith(rest := text[start:]):

@@ -30,6 +30,7 @@ class Contents:
     template_kwargs: Mapping[str, object] = field(default_factory=dict)
     add_generation_prompt: bool | None = None
     """None opens the assistant's turn after a message from the user or a tool."""
+    reasoning_effort: str | None = None
 
     @property
     def kinds(self) -> list[str]:
@@ -39,9 +40,14 @@ class Contents:
 async def append_contents(
     router: Router, context: StoredContext, contents: Contents
 ) -> StoredContext:
-    if (contents.tools or contents.template_kwargs) and not contents.messages:
-        name = "tools" if contents.tools else "chat_template_kwargs"
-        raise InvalidRequestError(f"{name} needs messages. Send them together.", name)
+    for_template = {
+        "tools": contents.tools,
+        "chat_template_kwargs": contents.template_kwargs,
+        "reasoning_effort": contents.reasoning_effort,
+    }
+    for name, value in for_template.items():
+        if value and not contents.messages:
+            raise InvalidRequestError(f"{name} needs messages. Send them together.", name)
     if not (kinds := contents.kinds):
         raise InvalidRequestError(
             "The append is empty; expected one of text, tokens, messages and images."
@@ -58,7 +64,13 @@ async def append_contents(
         opens = contents.add_generation_prompt
         if opens is None:
             opens = contents.messages[-1].role in ("user", "tool")
-        chat = Chat(contents.messages, opens, ToolUse(contents.tools), contents.template_kwargs)
+        chat = Chat(
+            contents.messages,
+            opens,
+            ToolUse(contents.tools),
+            contents.template_kwargs,
+            reasoning_effort=contents.reasoning_effort,
+        )
         await router.codec.refuse_overlong(chat, limit)
         longer = await append_messages(router, context, chat)
     elif contents.images:

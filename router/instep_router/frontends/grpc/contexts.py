@@ -132,6 +132,7 @@ def _contents(contents: pb.ContextContents) -> Contents:
         images=tuple(contents.images),
         parse_special=true_unless_set(contents, "parse_special"),
         add_generation_prompt=optional_field(contents, "add_generation_prompt"),
+        reasoning_effort=optional_field(contents, "reasoning_effort"),
     )
 
 

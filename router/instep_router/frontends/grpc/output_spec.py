@@ -38,7 +38,9 @@ def read_tool_use(request: AnyChat) -> ToolUse:
             "tool_choice.mode",
         )
     parallel = request.parallel_tool_calls or not request.HasField("parallel_tool_calls")
-    return ToolUse(tools, mode, name, parallel)
+    check_count("tool_choice.allowed", len(choice.allowed.values), MAX_TOOLS)
+    allowed = tuple(choice.allowed.values) if choice.HasField("allowed") else None
+    return ToolUse(tools, mode, name, parallel, allowed)
 
 
 def read_template_kwargs(request: AnyChat) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from instep_core.messages import SAMPLING_OPTIONS
 from instep_proto.v1 import generation_pb2
 from instep_proto.v1 import inference_pb2 as pb
 from instep_router.access.request_context import current_request
-from instep_router.config import MAX_CHOICES, MAX_JSON_CONTAINERS, MAX_MESSAGES
+from instep_router.config import MAX_BAD_WORDS, MAX_CHOICES, MAX_JSON_CONTAINERS, MAX_MESSAGES
 from instep_router.frontends.grpc.output_spec import (
     AnyChat,
     read_structure,
@@ -18,6 +18,7 @@ from instep_router.frontends.grpc.output_spec import (
     read_tool_use,
 )
 from instep_router.limits.validation import check_count
+from instep_router.prompts.chat.controls import opens_turn
 from instep_router.types.messages import ImagePart, Message, Part, ToolCall
 from instep_router.types.request import Chat, Prompt, Request, RequestOptions, Resume
 
@@ -67,9 +68,13 @@ def _require_prompt_or(other: str, request: Protobuf) -> None:
 def _chat(request: AnyChat) -> Chat:
     return Chat(
         read_messages(request.messages),
-        true_unless_set(request, "add_generation_prompt"),
+        opens_turn(
+            optional_field(request, "add_generation_prompt"), request.continue_final_message
+        ),
         read_tool_use(request),
         read_template_kwargs(request),
+        request.continue_final_message,
+        optional_field(request, "reasoning_effort"),
     )
 
 
@@ -108,7 +113,10 @@ def _part(part: generation_pb2.ContentPart, field: str) -> Part:
 def read_options(options: generation_pb2.Options) -> RequestOptions:
     """The two types name their fields alike, and only the fields that were set are listed."""
     given: dict[str, Any] = {field.name: value for field, value in options.ListFields()}
-    given |= {"stop": tuple(options.stop), "stop_token_ids": tuple(options.stop_token_ids)}
+    check_count("bad_words", len(options.bad_words), MAX_BAD_WORDS, "words")
+    given |= {
+        name: tuple(getattr(options, name)) for name in ("stop", "stop_token_ids", "bad_words")
+    }
     given["sampling"] = {name: given.pop(name) for name in SAMPLING_OPTIONS if name in given}
     if "structure" in given:
         given["structure"] = read_structure(options.structure)

@@ -42,6 +42,7 @@ def usage(counts: Usage) -> pb.Usage:
         cached_tokens=counts.cached_tokens,
         accepted_prediction_tokens=counts.accepted_drafts,
         rejected_prediction_tokens=counts.rejected_drafts,
+        reasoning_tokens=counts.reasoning_tokens,
     )
 
 

@@ -27,6 +27,13 @@ def effort_variables(effort: str | None) -> dict[str, object]:
     return switches if effort == "none" else switches | {"reasoning_effort": effort}
 
 
+def opens_turn(add_generation_prompt: bool | None, continue_final_message: bool) -> bool:
+    """Whether the template opens a new turn. None is for a caller who did not say."""
+    if add_generation_prompt and continue_final_message:
+        raise _cannot_continue("so is add_generation_prompt, which opens a new message")
+    return add_generation_prompt is not False and not continue_final_message
+
+
 def with_end_flag(message: Message, flag: str) -> Message:
     """The message with `flag` where it is to go on: in its reasoning, if it has no text yet."""
     if message.tool_calls:
