@@ -395,6 +395,8 @@ class WorkerInfo:
     """The most memory that a CPU rank takes beside its pages: weights and recurrent state."""
     cache_bytes: int = 0
     """One rank's pages, once all have been used."""
+    prefill_only: bool = False
+    """Whether routers send it only prompts to read for other workers."""
     block_scope: str = ""
     """Equal for workers that can use one another's KV blocks."""
     block_token_bytes: int = 0

@@ -42,6 +42,8 @@ MAX_IMAGE_SIDE = 32_768
 MAX_IMAGE_REDIRECTS = 3
 MAX_BYTES_BESIDE_IMAGES = 4 * 1024 * 1024
 """In one body or message. Parsing text and numbers costs far more than parsing an image's data."""
+HAND_OVER_SECONDS = 10.0
+"""How long a worker stays after its drain, while others fetch its pages."""
 MAX_JSON_DEPTH = 32
 MAX_JSON_CONTAINERS = 65536
 """Arrays and objects in one body. Building a million would stall every stream for a second."""
@@ -106,6 +108,13 @@ class RouterConfig:
     """Admitted tokens, as a multiple of what the workers' caches hold."""
     routing: Routing = setting(
         CLUSTER, OneOf(Routing), "cache-aware", "How a request's worker is chosen."
+    )
+    prefill_threshold: int = setting(
+        CLUSTER,
+        Integer(1, metavar="TOKENS"),
+        1024,
+        "A prompt with more uncached tokens than this goes to a "
+        "[prefill worker](kv-cache.md#prefill-workers), if there is one.",
     )
     stall_timeout: float = setting(
         CLUSTER,

@@ -73,6 +73,11 @@ class Metrics:
         self.isolated = self._counter(
             "isolated_requests_total", "Choices that ran alone, after losing two workers."
         )
+        self.prefills = self._counter(
+            "prefills_total", "Long prompts, by what came of a prefill worker's part.", "outcome"
+        )
+        for outcome in ("completed", "cancelled", "failed", "declined"):
+            self.prefills.labels(outcome)
         self.restarts = self._counter("worker_restarts_total", "Workers replaced.", "reason")
         """Only one router counts them, so that sums over routers are right."""
         for reason in ("crash", "stall"):
