@@ -1,0 +1,34 @@
+"""Opens the tiers that a worker's settings ask for."""
+
+from instep_core.config import EngineConfig
+from instep_core.errors import ConfigError
+from instep_workers.hardware import host
+from instep_workers.kv_stores.disk import DiskStore
+from instep_workers.kv_stores.disk_folder import DiskFolder
+from instep_workers.kv_stores.host import HostStore
+from instep_workers.kv_stores.store import BlockStore
+
+_MIB = 2**20
+
+
+def open_stores(config: EngineConfig, scope: str) -> list[BlockStore]:
+    """Fastest first. `scope` names the engine and the layout whose blocks this worker can use."""
+    stores: list[BlockStore] = []
+    if config.kv_host_memory:
+        stores.append(HostStore(config.kv_host_memory))
+    if config.kv_disk:
+        stores.append(DiskStore(config.kv_disk, config.kv_disk_size, scope))
+    return stores
+
+
+def check_stores(config: EngineConfig, workers: int = 1) -> None:
+    """Refuses tiers that this machine cannot give `workers` workers, before a model is loaded."""
+    if config.kv_disk:
+        DiskFolder(config.kv_disk)
+    needed = workers * (config.kv_host_memory or 0)
+    if needed and needed > (free := host.free_memory()):
+        copies = f" for {workers} workers" if workers > 1 else ""
+        raise ConfigError(
+            f"--kv-host-memory needs {needed // _MIB} MiB{copies}, but {free // _MIB} MiB of "
+            "memory are free. Lower it."
+        )
