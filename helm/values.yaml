@@ -62,7 +62,7 @@ extraVolumeMounts: []
 
 head:
   resources:
-    # It also holds contexts, up to --context-memory.
+    # It also holds contexts and stored responses, up to --context-memory and --response-memory.
     requests: {cpu: 250m, memory: 2Gi}
   nodeSelector: {}
   tolerations: []

@@ -141,7 +141,8 @@ class RouterConfig:
         CLUSTER,
         Text("URL"),
         None,
-        "A `redis://` URL to keep [contexts](contexts.md) at. Redis must not evict. "
+        "A `redis://` URL to keep [contexts](contexts.md) and stored responses at. "
+        "Redis must not evict. "
         "If it holds a password, use `INSTEP_CONTEXT_STORE`, since `ps` shows flags.",
         unset="in Ray's head",
         in_chart=False,
@@ -155,6 +156,16 @@ class RouterConfig:
     )
     context_idle_timeout: float = setting(
         CONTEXTS, Seconds(1), 3600.0, "How long an unused context is kept."
+    )
+    response_memory: int = setting(
+        FRONTENDS,
+        Size(),
+        256 * 2**20,
+        "Memory for [stored responses](responses.md#stored-responses), beside that of contexts. "
+        "The oldest make room for new ones, and 0 stores none.",
+    )
+    response_idle_timeout: float = setting(
+        FRONTENDS, Seconds(1), 86400.0, "How long an unused stored response is kept."
     )
     infill_window: int | None = setting(
         PROMPTS,

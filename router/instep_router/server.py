@@ -28,10 +28,15 @@ class RouterServer:
 
     router: Router
 
-    def __init__(self, config: RouterConfig, shared_table: TableCall | None = None) -> None:
-        """`shared_table` keeps the contexts of all routers, unless the config names a Redis."""
+    def __init__(
+        self,
+        config: RouterConfig,
+        shared_table: TableCall | None = None,
+        shared_responses: TableCall | None = None,
+    ) -> None:
+        """The tables keep all routers' contexts and responses, unless the config names a Redis."""
         self._config = config
-        self._shared_table = shared_table
+        self._shared_tables = (shared_table, shared_responses)
         self._running = AsyncExitStack()
 
     async def start(self) -> Addresses:
@@ -44,8 +49,10 @@ class RouterServer:
                 resolve_model, config.model, mmproj=config.mmproj, weights=False
             )
             self.router = await asyncio.to_thread(Router, config, files)
-            services = await open_services(self.router, started, self._shared_table)
-            grpc = GrpcFrontend(self.router, *services, tls)
+            services = await open_services(self.router, started, *self._shared_tables)
+            grpc = GrpcFrontend(
+                self.router, services.contexts, services.infill, services.access_log, tls
+            )
             app = create_app(self.router, *services)
             http = HttpFrontend(app, listener, config.client_timeout, tls)
             started.push_async_callback(grpc.stop)

@@ -4,11 +4,17 @@ import asyncio
 from contextlib import AsyncExitStack
 from typing import NamedTuple
 
+from instep_router.contexts.redis_backend import RedisBackend
+from instep_router.contexts.redis_link import RedisLink
 from instep_router.contexts.service import Contexts, open_contexts
-from instep_router.contexts.table_backend import TableCall
+from instep_router.contexts.store import StoreBackend
+from instep_router.contexts.table_backend import TableBackend, TableCall, own_table
 from instep_router.infill.service import Infill
 from instep_router.observability.access_log import AccessLog
 from instep_router.observability.traces import open_tracer
+from instep_router.responses.redis_table import RedisResponseTable
+from instep_router.responses.store import ResponseStore
+from instep_router.responses.table import ResponseTable
 from instep_router.router import Router
 
 
@@ -16,14 +22,32 @@ class Services(NamedTuple):
     contexts: Contexts
     infill: Infill
     access_log: AccessLog
+    responses: ResponseStore
 
 
 async def open_services(
-    router: Router, cleanup: AsyncExitStack, shared_table: TableCall | None = None
+    router: Router,
+    cleanup: AsyncExitStack,
+    shared_table: TableCall | None = None,
+    shared_responses: TableCall | None = None,
 ) -> Services:
-    """Close `cleanup` after both frontends have stopped."""
-    contexts = await open_contexts(router, cleanup, shared_table)
+    """Close `cleanup` after both frontends have stopped.
+
+    Contexts and responses are kept in Redis if the config names one, else in the shared tables,
+    else in this process.
+    """
+    config = router.config
+    backend: StoreBackend | None = TableBackend(shared_table, config) if shared_table else None
+    responses = shared_responses or own_table(ResponseTable())
+    if config.context_store is not None:
+        redis = RedisLink(config.context_store)
+        cleanup.push_async_callback(redis.close)
+        await redis.start()
+        responses = in_redis = RedisResponseTable(redis)
+        backend = RedisBackend(redis, config, in_redis.make_room)
+    contexts = await open_contexts(router, cleanup, backend)
     infill = await asyncio.to_thread(Infill, router)
     if tracer := await asyncio.to_thread(open_tracer):
         cleanup.push_async_callback(asyncio.to_thread, tracer.close)
-    return Services(contexts, infill, AccessLog(router.metrics.registry, tracer))
+    access_log = AccessLog(router.metrics.registry, tracer)
+    return Services(contexts, infill, access_log, ResponseStore(responses, config))

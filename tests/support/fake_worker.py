@@ -187,13 +187,13 @@ class Served:
 
 
 @contextlib.contextmanager
-def serve(*workers, shared_table=None, **config):
+def serve(*workers, shared_table=None, shared_responses=None, **config):
     """A real server on free ports and its own thread, with workers named w0, w1 and so on."""
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
     defaults = {"model": MODEL, "http_port": 0, "grpc_port": 0}
-    server = RouterServer(RouterConfig(**defaults | config), shared_table)
+    server = RouterServer(RouterConfig(**defaults | config), shared_table, shared_responses)
     try:
         ports = asyncio.run_coroutine_threadsafe(server.start(), loop).result(120)
         served = Served(

@@ -1,6 +1,6 @@
-"""The Ray actor that keeps one model's contexts for all of its routers.
+"""The Ray actors that keep one model's contexts and stored responses for all of its routers.
 
-Like the table, this code is sent to the head, and may import nothing else of instep.
+Like the tables, this code is sent to the head, and may import nothing else of instep.
 """
 
 import threading
@@ -11,6 +11,7 @@ from typing import Any
 import ray
 
 from instep_router.contexts.table import ContextTable
+from instep_router.responses.table import ResponseTable
 
 SWEEP_SECONDS = 2.0
 
@@ -21,13 +22,12 @@ def data_size(value: object) -> int:
     return len(value) if isinstance(value, bytes) else 0
 
 
-class ContextActor:
-    """A detached actor around a `ContextTable`. It ends itself once it is empty and unused."""
+class TableActor:
+    """A detached actor around a table. It ends itself once it is empty and unused."""
 
-    def __init__(self, linger: float) -> None:
+    def __init__(self, table: ContextTable | ResponseTable, linger: float) -> None:
         runtime = ray.get_runtime_context()
-        with warnings.catch_warnings(action="ignore"):  # Ray warns of its own use of an old API.
-            self._table = ContextTable(restarted=runtime.was_current_actor_reconstructed)
+        self._table = table
         self._lock = threading.Lock()
         self._needed_until = time.monotonic() + linger
         threading.Thread(target=self._sweep, args=[runtime.current_actor], daemon=True).start()
@@ -50,3 +50,15 @@ class ContextActor:
                     ray.kill(actor)
                     # The lock is kept, so that no write is accepted and then lost.
                     threading.Event().wait()
+
+
+class ContextActor(TableActor):
+    def __init__(self, linger: float) -> None:
+        with warnings.catch_warnings(action="ignore"):  # Ray warns of its own use of an old API.
+            restarted = ray.get_runtime_context().was_current_actor_reconstructed
+        super().__init__(ContextTable(restarted=restarted), linger)
+
+
+class ResponseActor(TableActor):
+    def __init__(self, linger: float) -> None:
+        super().__init__(ResponseTable(), linger)

@@ -1,4 +1,4 @@
-"""A router's client of the actor that keeps the contexts."""
+"""A router's clients of the actors that keep contexts and stored responses."""
 
 import asyncio
 import math
@@ -17,6 +17,7 @@ from instep_core.runtime.timers import awake_timeout
 from instep_router.config import RouterConfig
 from instep_router.contexts import table
 from instep_router.contexts.store import LARGE_BYTES
+from instep_router.responses import table as response_table
 
 # The routers' Ray namespace would not do: it changes with instep's version and the model's.
 NAMESPACE = "instep-contexts"
@@ -27,15 +28,16 @@ RETRY_SECONDS = 0.2
 MIN_LINGER_SECONDS = 10.0
 
 
-class ContextLink:
-    """A `TableCall` to the context actor. The first call starts the actor, and Ray restarts it.
+class TableLink:
+    """A `TableCall` to a table's actor. The first call starts the actor, and Ray restarts it.
 
-    A silent actor is never ended: that would lose the contexts, and waiting does not.
+    A silent actor is never ended: that would lose what it keeps, and waiting does not.
     """
 
-    def __init__(self, config: RouterConfig) -> None:
+    def __init__(self, actor_class: type, kind: str, config: RouterConfig) -> None:
+        self._actor_class = actor_class
         # The served name, since the path to the files differs between machines and revisions.
-        self._name = f"contexts/{table.CALLS_VERSION}/{config.model_name!a}"
+        self._name = f"{kind}/{config.model_name!a}"
         # An empty actor stays this long, to report a restart until the lost contexts would expire.
         self._linger = max(config.context_idle_timeout, MIN_LINGER_SECONDS)
         # Even a small call can block in Ray. One thread keeps a release behind its cancelled take.
@@ -86,9 +88,9 @@ class ContextLink:
 
     def _find(self) -> Any:
         # An upgrade leaves the head running, with an older instep that may lack these modules.
-        for module in (context_actor, table):
+        for module in (context_actor, table, response_table):
             cloudpickle.register_pickle_by_value(module)  # type: ignore[no-untyped-call]
-        actor: Any = ray.remote(context_actor.ContextActor).options(
+        actor: Any = ray.remote(self._actor_class).options(
             name=self._name,
             namespace=NAMESPACE,
             get_if_exists=True,
@@ -98,3 +100,11 @@ class ContextLink:
             resources={HEAD: 0.001},
         )
         return actor.remote(self._linger)
+
+
+def table_links(config: RouterConfig) -> tuple[TableLink, TableLink]:
+    """To the contexts and to the responses. Apart, neither waits for the other's calls."""
+    return (
+        TableLink(context_actor.ContextActor, f"contexts/{table.CALLS_VERSION}", config),
+        TableLink(context_actor.ResponseActor, f"responses/{response_table.CALLS_VERSION}", config),
+    )

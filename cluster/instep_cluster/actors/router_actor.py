@@ -49,10 +49,10 @@ class RouterActor:
     async def start(self, config: RouterConfig) -> tuple[int, int]:
         """Returns the HTTP and gRPC ports."""
         with importing():
-            from instep_cluster.actors.context_link import ContextLink
+            from instep_cluster.actors.context_link import table_links
             from instep_router.server import RouterServer
 
-        self._server = RouterServer(config, ContextLink(config))
+        self._server = RouterServer(config, *table_links(config))
         addresses = await self._server.start()
         settle()
         self._server.router.control = self

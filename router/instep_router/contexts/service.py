@@ -23,9 +23,9 @@ from instep_router.contexts.contents import Contents, append_contents
 from instep_router.contexts.context import StoredContext
 from instep_router.contexts.generation import ContextGeneration
 from instep_router.contexts.locks import Locks
-from instep_router.contexts.redis_backend import RedisBackend
 from instep_router.contexts.store import BusyError, LeaseLostError, Store, StoreBackend, stored_name
-from instep_router.contexts.table_backend import TableBackend, TableCall, own_table
+from instep_router.contexts.table import ContextTable
+from instep_router.contexts.table_backend import TableBackend, own_table
 from instep_router.contexts.warming import Warmer
 from instep_router.requests.sampling import check_salt
 from instep_router.router import Router
@@ -242,18 +242,11 @@ class Contexts:
 
 
 async def open_contexts(
-    router: Router, cleanup: AsyncExitStack, shared_table: TableCall | None = None
+    router: Router, cleanup: AsyncExitStack, backend: StoreBackend | None = None
 ) -> Contexts:
-    """They are kept in Redis if the config names one, else in `shared_table`, else here."""
+    """Without a `backend`, they are kept in this process."""
     config = router.config
-    backend: StoreBackend
-    if config.context_store is None:
-        backend = TableBackend(shared_table or own_table(), config)
-    else:
-        backend = RedisBackend(config.context_store, config)
-        cleanup.push_async_callback(backend.close)
-        await backend.start()
-    store = Store(backend, config)
+    store = Store(backend or TableBackend(own_table(ContextTable()), config), config)
     cleanup.push_async_callback(store.close)
     contexts = Contexts(router, store)
     cleanup.push_async_callback(contexts.close)

@@ -4,7 +4,7 @@ from typing import Any, Protocol, cast
 
 from instep_router.config import RouterConfig
 from instep_router.contexts.store import Loss
-from instep_router.contexts.table import ContextTable, WriteOutcome
+from instep_router.contexts.table import WriteOutcome
 
 
 class TableCall(Protocol):
@@ -12,9 +12,7 @@ class TableCall(Protocol):
         """Calls that method of a table, or raises `UnavailableError`."""
 
 
-def own_table() -> TableCall:
-    table = ContextTable()
-
+def own_table(table: object) -> TableCall:
     async def call(method: str, *arguments: object) -> Any:
         return getattr(table, method)(*arguments)
 

@@ -17,17 +17,23 @@ from instep_router.frontends.http.contexts.routes import context_routes
 from instep_router.frontends.http.llama.routes import infill_routes
 from instep_router.frontends.http.middleware import RequestMiddleware
 from instep_router.frontends.http.refusals import refusal_object
+from instep_router.frontends.http.responses.routes import response_routes
 from instep_router.frontends.http.shared.sending import (
     json_response,
 )
 from instep_router.infill.service import Infill
 from instep_router.limits.validation import suggest
 from instep_router.observability.access_log import AccessLog
+from instep_router.responses.store import ResponseStore
 from instep_router.router import Router
 
 
 def create_app(
-    router: Router, contexts: Contexts, infill: Infill, access_log: AccessLog
+    router: Router,
+    contexts: Contexts,
+    infill: Infill,
+    access_log: AccessLog,
+    responses: ResponseStore,
 ) -> FastAPI:
     # Bodies are read by hand, within limits, so a generated schema would describe nothing.
     app = FastAPI(openapi_url=None)
@@ -49,6 +55,7 @@ def create_app(
     for routes in (
         anthropic_routes(router),
         completion_routes(router, infill),
+        response_routes(router, responses),
         cluster_routes(router),
         context_routes(router, contexts),
         infill_routes(router, infill),
