@@ -75,9 +75,8 @@ def create_app(
             paths = (getattr(route, "path", "") for route in app.routes)
             message = f"There is no route {quote(path)}.{suggest(path, paths)}"
         failure = replace(describe(InvalidRequestError(message)), code=code)
-        return json_response(
-            refusal_object(request.scope, failure), error.status_code, error.headers
-        )
+        refusal = refusal_object(request.scope, failure)
+        return json_response(refusal, error.status_code, error.headers)
 
     # Inside Starlette's own handler of errors, which would log their text.
     app.add_middleware(RequestMiddleware, config=router.config, access_log=access_log)
