@@ -20,7 +20,7 @@ spec:
       http:
         paths:
           {{- /* Not /metrics, which asks for no key. */}}
-          {{- range list "/v1" "/health" "/infill" "/completion" "/tokenize" "/detokenize" }}
+          {{- range list "/v1" "/health" "/infill" "/completion" "/tokenize" "/detokenize" "/tokenizer_info" "/version" }}
           - path: {{ . }}
             pathType: Prefix
             backend:

@@ -92,7 +92,7 @@ def test_a_declared_option_reaches_the_proto_the_python_api_and_the_kernels(name
 @pytest.mark.parametrize("name", SAMPLING_OPTIONS)
 def test_a_declared_option_is_read_over_http_and_refused_as_the_caller_spelled_it(name):
     too_high = SAMPLING_OPTIONS[name][1].high + 1
-    llama_name = LlamaBody.field_names.get(name, name)
+    llama_name = LlamaBody.usual_names.get(name, name)
     for spelling, options in (
         (name, CompletionBody(prompt="Hi", **{name: too_high}).to_request().options),
         (llama_name, LlamaBody(**{llama_name: too_high}).options()),

@@ -59,7 +59,7 @@ def refusal(response, status=400):
         (COMPLETIONS, {"min_p": 1.5}, "min_p", "0 to 1"),
         (COMPLETIONS, {"repetition_penalty": 0}, "repetition_penalty", "0.01 to 10"),
         (COMPLETIONS, {"seed": 2**64}, "seed", str(2**64 - 1)),
-        (COMPLETIONS, {"max_tokens": -1}, "max_tokens", "from 0"),
+        (COMPLETIONS, {"max_tokens": -2}, "max_tokens", "from -1"),
         (COMPLETIONS, {"max_tokens": True}, "max_tokens", "an integer"),
         (COMPLETIONS, {"n": 0}, "n", "1 to 128"),
         (COMPLETIONS, {"logprobs": 21}, "logprobs", "0 to 20"),

@@ -3,10 +3,15 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from instep_core.tokenization.tokenizer import Tokenizer
-from instep_router.frontends.http.completions.logprobs import CompletionLogprobs, chat_logprobs
+from instep_router.frontends.http.completions.logprobs import (
+    CompletionLogprobs,
+    chat_logprobs,
+    prompt_logprobs,
+)
 from instep_router.frontends.http.completions.schemas import GenerationBody
 from instep_router.frontends.http.shared.objects import Json
 from instep_router.frontends.http.shared.pieces import LazyArray
@@ -30,6 +35,7 @@ class ResponseFormatter(ABC):
         self._tokenizer = tokenizer
         self._with_ids = body.return_token_ids
         self._with_logprobs = generation.choices[0].job.sampling.logprobs is not None
+        self._with_prompt_logprobs = body.prompt_logprobs is not None
         self._begun: set[int] = set()
         self._head: Json = {
             "id": f"{self.id_prefix}-{generation.id}",
@@ -82,6 +88,11 @@ class ResponseFormatter(ABC):
     def _prompt_ids(self, index: int) -> Json:
         return {"prompt_token_ids": self._prompt(index)} if self._with_ids else {}
 
+    def _prompt_logprobs(self, delta: Delta) -> Json:
+        if not (self._with_prompt_logprobs and delta.echo):
+            return {}
+        return {"prompt_logprobs": prompt_logprobs(self._tokenizer, delta.echo)}
+
     def _token_ids(self, delta: Delta) -> Json:
         return {"token_ids": delta.tokens} if self._with_ids else {}
 
@@ -105,7 +116,7 @@ class ChatFormatter(ResponseFormatter):
             }
             for choice in choices
         )
-        return self.with_usage(formatted) | self._prompt_ids(0)
+        return self.with_usage(formatted) | self._prompt_ids(0) | self._prompt_logprobs(choices[0])
 
     def _chunks(self, delta: Delta) -> Iterator[Json]:
         def chunk(change: Json, **fields: Any) -> Json:
@@ -118,7 +129,8 @@ class ChatFormatter(ResponseFormatter):
             return self._chunk(choice | fields, opening="role" in change)
 
         if self._begin(delta):
-            yield chunk({"role": "assistant", "content": ""}) | self._prompt_ids(0)
+            prompt = self._prompt_ids(0) | self._prompt_logprobs(delta)
+            yield chunk({"role": "assistant", "content": ""}) | prompt
         if delta.reasoning or delta.calls or self._shows_tokens(delta):
             yield chunk(_change(delta), logprobs=self._logprobs(delta), **self._token_ids(delta))
         if delta.finish:
@@ -134,6 +146,7 @@ class CompletionFormatter(ResponseFormatter):
 
     def __init__(self, generation: Generation, body: GenerationBody, tokenizer: Tokenizer) -> None:
         super().__init__(generation, body, tokenizer)
+        self._with_echo = body.echoes
         self._logprobs: dict[int, CompletionLogprobs] = defaultdict(
             lambda: CompletionLogprobs(tokenizer)
         )
@@ -146,6 +159,9 @@ class CompletionFormatter(ResponseFormatter):
             yield self._chunk(self._choice(delta))
 
     def _choice(self, delta: Delta) -> Json:
+        prompt_scores = self._prompt_logprobs(delta)
+        if delta.echo and not self._with_echo:
+            delta = replace(delta, echo=None)
         return {
             "index": delta.index,
             "text": delta.echo.text + delta.text if delta.echo else delta.text,
@@ -153,6 +169,7 @@ class CompletionFormatter(ResponseFormatter):
             "finish_reason": delta.finish,
             **self._token_ids(delta),
             **(self._prompt_ids(delta.index) if self._begin(delta) else {}),
+            **prompt_scores,
         }
 
 
@@ -165,6 +182,7 @@ def _usage(usage: Usage) -> Json:
         "completion_tokens_details": {
             "accepted_prediction_tokens": usage.accepted_drafts,
             "rejected_prediction_tokens": usage.rejected_drafts,
+            "reasoning_tokens": usage.reasoning_tokens,
         },
     }
 

@@ -1,4 +1,4 @@
-"""OpenAI's two formats for log-probabilities, built lazily as they are written."""
+"""OpenAI's and vLLM's formats for log-probabilities, built lazily as they are written."""
 
 import codecs
 from collections.abc import Iterator
@@ -8,22 +8,45 @@ from typing import Any
 from instep_core.messages import Logprob
 from instep_core.tokenization.tokenizer import Tokenizer
 from instep_router.frontends.http.shared.pieces import LazyArray
-from instep_router.types.events import Delta
+from instep_router.types.events import Delta, Echo
 
 _BATCH_TOKENS = 32
 
 
 def chat_logprobs(tokenizer: Tokenizer, delta: Delta) -> dict[str, Any]:
+    return {"content": scored_tokens(tokenizer, delta), "refusal": None}
+
+
+def scored_tokens(tokenizer: Tokenizer, delta: Delta, *, with_ids: bool = False) -> LazyArray:
     def entry(token: int, logprob: float) -> dict[str, Any]:
         raw = tokenizer.token_bytes(token)
         text = raw.decode(errors="backslashreplace")
-        return {"token": text, "logprob": logprob, "bytes": list(raw)}
+        scored = {"token": text, "logprob": logprob, "bytes": list(raw)}
+        return {"id": token, **scored} if with_ids else scored
 
     content = (
         entry(token, score.logprob) | {"top_logprobs": [entry(*alt) for alt in score.alternatives]}
         for token, score in zip(delta.tokens, delta.logprobs, strict=True)
     )
-    return {"content": LazyArray(content, _BATCH_TOKENS), "refusal": None}
+    return LazyArray(content, _BATCH_TOKENS)
+
+
+def prompt_logprobs(tokenizer: Tokenizer, echo: Echo) -> LazyArray:
+    """As vLLM gives them. A token that is not among the alternatives has no rank."""
+
+    def by_id(token: int, score: Logprob) -> dict[str, Any]:
+        ranked: dict[int, tuple[float, int | None]] = {token: (score.logprob, None)}
+        ranked |= {id_: (p, rank) for rank, (id_, p) in enumerate(score.alternatives, 1)}
+        return {
+            str(id_): {
+                "logprob": logprob,
+                "rank": rank,
+                "decoded_token": tokenizer.token_bytes(id_).decode(errors="replace"),
+            }
+            for id_, (logprob, rank) in ranked.items()
+        }
+
+    return LazyArray(chain([None], map(by_id, echo.tokens[1:], echo.logprobs)), _BATCH_TOKENS)
 
 
 class CompletionLogprobs:

@@ -11,6 +11,7 @@ from instep_router.frontends.http.completions.tools import WithTools
 from instep_router.frontends.http.shared.body import FieldError
 from instep_router.frontends.http.shared.objects import Array, JsonObject
 from instep_router.prompts.chat.client_messages import MessageKeyError, standard_message
+from instep_router.prompts.chat.controls import opens_turn
 from instep_router.types.messages import ImagePart, Message, Part, ToolCall
 from instep_router.types.request import Chat
 
@@ -71,7 +72,9 @@ class ChatMessage(JsonObject):
 
 
 class WithMessages(WithTools):
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     @field_validator("messages", mode="before", check_fields=False)
@@ -84,9 +87,11 @@ class WithMessages(WithTools):
     def _chat(self, messages: list[ChatMessage]) -> Chat:
         return Chat(
             tuple(m.to_message() for m in messages),
-            self.add_generation_prompt,
+            opens_turn(self.add_generation_prompt, self.continue_final_message),
             self.tool_use(),
             self.chat_template_kwargs,
+            self.continue_final_message,
+            self.reasoning_effort,
         )
 
 

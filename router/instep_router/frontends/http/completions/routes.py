@@ -1,6 +1,7 @@
-"""Chats and completions, and the routes that list the models and tokenize."""
+"""Chats and completions, and the routes that describe the server and tokenize."""
 
-from functools import partial
+from functools import cache, partial
+from importlib import metadata
 
 from fastapi import APIRouter, Request, Response
 from starlette.types import Send
@@ -79,6 +80,16 @@ def completion_routes(router: Router, infill: Infill) -> APIRouter:
         )
         return json_response({"prompt": text, "content": text})
 
+    @routes.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        absent = dict.fromkeys(("bos_token", "eos_token", "pad_token"))
+        length = {"model_max_length": router.model("").max_context}
+        return json_response(absent | router.tokenizer.named_tokens | length)
+
+    @routes.get("/version")
+    async def version() -> Response:
+        return json_response({"version": _version()})
+
     return routes
 
 
@@ -105,6 +116,11 @@ async def _send_generation(
             ending.append(error_object(describe(error)))
         last = b"".join([*event_pieces(ending), b"data: [DONE]\n\n"])
         await send({"type": "http.response.body", "body": last})
+
+
+@cache
+def _version() -> str:
+    return metadata.version("instep")
 
 
 def _model(info: ServedModel) -> Json:

@@ -1,4 +1,4 @@
-"""The three spellings of structured output: OpenAI's, vLLM's and llama-server's."""
+"""The spellings of structured output: OpenAI's, vLLM's and llama-server's."""
 
 from collections.abc import Iterator
 from typing import Any, ClassVar, Literal, Self
@@ -8,6 +8,14 @@ from pydantic import Field, model_validator
 from instep_router.frontends.http.shared.body import FieldError
 from instep_router.frontends.http.shared.objects import Array, JsonObject
 from instep_router.types.output_spec import Structure
+
+_PLAIN_FIELDS: dict[str, Literal["json_schema", "regex", "choice", "grammar"]] = {
+    "json_schema": "json_schema",
+    "guided_json": "json_schema",
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+}
 
 
 class NamedSchema(JsonObject):
@@ -20,10 +28,15 @@ class NamedSchema(JsonObject):
 class ResponseFormat(JsonObject):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    schema_: Any = Field(None, alias="schema")
+    """Where llama-server takes it."""
 
     @model_validator(mode="after")
     def _match_type(self) -> Self:
-        if (self.type == "json_schema") != (self.json_schema is not None):
+        if self.schema_ is not None:
+            if self.json_schema or self.type == "text":
+                raise FieldError('cannot be used with json_schema or the type "text".', "schema")
+        elif (self.type == "json_schema") != (self.json_schema is not None):
             raise FieldError('is required if type is "json_schema", and only then.', "json_schema")
         return self
 
@@ -31,11 +44,19 @@ class ResponseFormat(JsonObject):
         if self.json_schema:
             field = "response_format.json_schema.schema"
             yield Structure("json_schema", self.json_schema.schema_, field)
-        elif self.type == "json_object":
+        elif self.schema_:
+            yield Structure("json_schema", self.schema_, "response_format.schema")
+        elif self.type != "text":
             yield Structure("json_object", None, "response_format")
 
 
 class StructuredOutputs(JsonObject):
+    harmless: ClassVar = frozenset({"disable_fallback"})
+    neutral: ClassVar = {
+        "disable_any_whitespace": (True, False),  # JSON is always written in one style.
+        "disable_additional_properties": (False,),
+    }
+
     json_: Any = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
@@ -56,6 +77,11 @@ class WithStructure(JsonObject):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     grammar: str = ""
+    json_schema: Any = None
+    guided_json: Any = None
+    guided_regex: str | None = None
+    guided_choice: Array[str] | None = None
+    guided_grammar: str | None = None
 
     @model_validator(mode="after")
     def _allow_only_one(self) -> Self:
@@ -73,3 +99,6 @@ class WithStructure(JsonObject):
                 yield from spelling.structures()
         if self.grammar:
             yield Structure("grammar", self.grammar, "grammar")
+        for field, kind in _PLAIN_FIELDS.items():
+            if (value := getattr(self, field)) is not None:
+                yield Structure(kind, value, field)

@@ -8,7 +8,7 @@ from instep_core.errors import quote
 from instep_router.frontends.http.shared.body import FieldError
 from instep_router.frontends.http.shared.objects import Array, JsonObject
 from instep_router.types.messages import Tool
-from instep_router.types.output_spec import ToolUse
+from instep_router.types.output_spec import MAX_TOOLS, ToolUse
 
 
 class Function(JsonObject):
@@ -25,6 +25,16 @@ class ChatTool(JsonObject):
     function: Function
 
 
+class AllowedTools(JsonObject):
+    mode: Literal["auto", "required"]
+    tools: Array[ChatTool] = Field(max_length=MAX_TOOLS)
+
+
+class AllowedToolsChoice(JsonObject):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
 class WithTools(JsonObject):
     tools: Array[ChatTool] = Field(default_factory=list)
     tool_choice: Any = "auto"
@@ -36,9 +46,11 @@ class WithTools(JsonObject):
         match choice:
             case "none" | "auto" | "required" | {"type": "function", "function": {"name": str()}}:
                 return choice
+            case {"type": "allowed_tools"}:
+                return AllowedToolsChoice.model_validate(choice).allowed_tools
         raise FieldError(
-            f'is {quote(choice)}; expected "none", "auto", "required" or '
-            '{"type": "function", "function": {"name": "..."}}.'
+            f'is {quote(choice)}; expected "none", "auto", "required", '
+            '{"type": "function", "function": {"name": "..."}} or {"type": "allowed_tools", ...}.'
         )
 
     def tool_use(self) -> ToolUse:
@@ -46,4 +58,7 @@ class WithTools(JsonObject):
         tools = tuple(Tool(f.name, f.description, f.parameters, f.strict) for f in functions)
         if isinstance(self.tool_choice, dict):
             return ToolUse(tools, "required", self.tool_choice["function"]["name"])
+        if isinstance(choice := self.tool_choice, AllowedTools):
+            names = tuple(tool.function.name for tool in choice.tools)
+            return ToolUse(tools, choice.mode, parallel=self.parallel_tool_calls, allowed=names)
         return ToolUse(tools, self.tool_choice, parallel=self.parallel_tool_calls)

@@ -7,7 +7,7 @@ from pydantic import Field, field_validator
 from instep_router.config import MAX_IMAGES, MAX_MESSAGES
 from instep_router.contexts.contents import Contents
 from instep_router.frontends.http.completions.messages import ChatMessage
-from instep_router.frontends.http.completions.schemas import GenerationBody
+from instep_router.frontends.http.completions.schemas import TextBody
 from instep_router.frontends.http.completions.tools import ChatTool
 from instep_router.frontends.http.shared.body import FieldError
 from instep_router.frontends.http.shared.objects import Array, JsonObject
@@ -28,6 +28,7 @@ class _WithContents(JsonObject):
     tools: Array[ChatTool] = Field(default_factory=list)
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     add_generation_prompt: bool | None = None
+    reasoning_effort: str | None = None
 
     @field_validator("images", mode="before")
     @classmethod
@@ -49,6 +50,7 @@ class _WithContents(JsonObject):
             tools=tuple(Tool(f.name, f.description, f.parameters) for f in functions),
             template_kwargs=self.chat_template_kwargs,
             add_generation_prompt=self.add_generation_prompt,
+            reasoning_effort=self.reasoning_effort,
         )
 
 
@@ -74,10 +76,8 @@ class ForkBody(ChangeBody):
     id: str | None = None
 
 
-class GenerateBody(GenerationBody):
+class GenerateBody(TextBody):
     expected_length: int | None = None
-    logprobs: int | None = None
-    echo: bool = False
 
     def to_request(self) -> Request:
-        return self.request_for((), self.max_tokens, self.logprobs, self.echo)
+        return self.request_for((), self.logprobs)

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from instep_core.tokenization.tokenizer import Tokenizer
+from instep_router.frontends.http.completions.logprobs import scored_tokens
 from instep_router.frontends.http.llama.schemas import LlamaBody
 from instep_router.frontends.http.shared.objects import Json
 from instep_router.infill.lines import LineRule
@@ -22,12 +24,16 @@ def piece(choice: ChoiceState, delta: Delta) -> Json:
     }
 
 
+def probabilities(tokenizer: Tokenizer, delta: Delta) -> Json:
+    return {"completion_probabilities": scored_tokens(tokenizer, delta, with_ids=True)}
+
+
 def ending(generation: Generation, choice: ChoiceState, arrived: float, truncated: bool) -> Json:
     """All but `content` and `tokens`, for a choice that has finished."""
     rule, sampling = choice.rule, choice.job.sampling
     assert isinstance(rule, LineRule)
     assert rule.ended is not None
-    names = LlamaBody.field_names
+    names = LlamaBody.usual_names
     began = rule.began or rule.ended
     cached = choice.started.cached_tokens if choice.started else 0
     stop_type = "limit" if choice.finish == "length" else "word" if choice.stop_string else "eos"

@@ -1,6 +1,6 @@
 """The JSON that callers send to /v1/responses."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
 
@@ -13,7 +13,7 @@ from instep_router.frontends.http.responses.tools import AnyTool, shown_tools
 from instep_router.frontends.http.shared.body import FieldError
 from instep_router.frontends.http.shared.objects import Array, Json, JsonObject
 from instep_router.types.output_spec import Structure
-from instep_router.types.request import Chat, Request
+from instep_router.types.request import Chat, Request, RequestOptions
 
 MAX_ITEMS = 4 * MAX_MESSAGES
 """In one conversation. Reasoning, text and each call are items of one message."""
@@ -58,6 +58,7 @@ class ResponseBody(GenerationBody):
         "background": (False,),
         "context_management": ([],),
     }
+    usual_names: ClassVar = {"max_tokens": "max_output_tokens"}
 
     input: Array[AnyItem] = Field(default_factory=list)
     instructions: str | None = None
@@ -86,12 +87,13 @@ class ResponseBody(GenerationBody):
     def _check_agreement(self) -> Self:
         if not (self.input or self.instructions or self.previous_response_id):
             raise FieldError("is required.", "input")
-        if self.n not in (None, 1):
+        if self._value("n") not in (None, 1):
             raise FieldError("must be 1, since a response has one answer.", "n")
-        if self.max_tokens is not None:
-            raise FieldError("is called max_output_tokens here.", "max_tokens")
-        if self.return_token_ids:
-            raise FieldError("is not supported here. Use a chat completion.", "return_token_ids")
+        for name in self._spellings_used("max_tokens"):
+            raise FieldError("is called max_output_tokens here.", name)
+        for name in ("return_token_ids", "prompt_logprobs", "n_probs"):
+            if getattr(self, name) != GenerationBody.model_fields[name].default:
+                raise FieldError("is not supported here. Use a chat completion.", name)
         return self
 
     @property
@@ -105,7 +107,10 @@ class ResponseBody(GenerationBody):
 
     def to_request(self, plain: Chat) -> Request:
         logprobs = self.top_logprobs if self.with_logprobs else None
-        return self.request_for((self.chat(plain),), self.max_output_tokens, logprobs, echo=False)
+        return self.request_for((self.chat(plain),), logprobs, "top_logprobs")
+
+    def options(self) -> RequestOptions:
+        return replace(super().options(), max_tokens=self.max_output_tokens)
 
     def repeated(self) -> Json:
         """The fields that a response repeats."""
@@ -131,6 +136,3 @@ class ResponseBody(GenerationBody):
         elif form.type == "json_object":
             yield Structure("json_object", None, "text.format")
         yield from super()._structures()
-
-    def _field_names(self) -> Mapping[str, str]:
-        return {"max_tokens": "max_output_tokens", "logprobs": "top_logprobs"}

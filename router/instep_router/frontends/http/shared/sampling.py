@@ -1,7 +1,6 @@
 """Gives a request body the sampling options that `Sampling` declares."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 from pydantic import create_model
 
@@ -12,13 +11,9 @@ from instep_router.frontends.http.shared.objects import JsonObject
 class WithSampling(JsonObject):
     """The base of a body that is decorated with `add_sampling_fields`."""
 
-    field_names: ClassVar[Mapping[str, str]] = {}
-    """The options that this body spells differently from the router."""
-
     def sampling(self) -> dict[str, float]:
-        """The options that the caller set, under the router's names."""
-        names = self.field_names
-        values = ((name, getattr(self, names.get(name, name))) for name in SAMPLING_OPTIONS)
+        """The options that the caller set."""
+        values = ((name, getattr(self, name)) for name in SAMPLING_OPTIONS)
         return {name: value for name, value in values if value is not None}
 
 
@@ -27,7 +22,6 @@ Body = TypeVar("Body", bound=WithSampling)
 
 def add_sampling_fields(body: type[Body]) -> type[Body]:
     fields: dict[str, Any] = {
-        body.field_names.get(name, name): (kind | None, None)
-        for name, (kind, _) in SAMPLING_OPTIONS.items()
+        name: (kind | None, None) for name, (kind, _) in SAMPLING_OPTIONS.items()
     }
     return create_model(body.__name__, __base__=body, __module__=body.__module__, **fields)
