@@ -121,7 +121,7 @@ def _check_leaks(cluster):
         assert router.idle, "A request was never let go."
         assert len(router.pool.statuses()) == len(router.pool.ready()) == len(cluster.workers)
         for handle in router.pool.admitting():
-            assert not (handle.tickets or handle.prefill)
+            assert not (handle.tickets or handle.prefill or handle.prefills or handle.borrowers)
             assert not (handle.queries or handle.other_jobs or handle.other_charge)
 
 
@@ -129,10 +129,11 @@ def _check_listings(cluster, calls):
     """Each router knows just what the workers list, and they list what they can serve."""
     listed = {worker.id: worker.board.listed for worker in cluster.workers}
     for router in cluster.routers:
-        policy = router.pool.dispatcher.policy
-        known = {(r.id, name) for name, holders in policy.holders.items() for r in holders}
+        places = router.pool.dispatcher.policy.directory.holders
+        assert not (places["computing"] or places["awaited"]), "A claim outlived its job."
+        known = {(r.id, name) for name, holders in places["device"].items() for r in holders}
         wanted = {(id_, name) for id_, names in listed.items() for name in names}
-        assert known == (wanted if policy.cache_aware else set()), "A router lost track."
+        assert known == wanted, "A router lost track."
     if cluster.layout.recurrent:
         return  # Its snapshots fall between the prefix hashes.
     for worker in cluster.workers:

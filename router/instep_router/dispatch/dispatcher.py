@@ -11,6 +11,7 @@ from instep_core.prefixes import prefix_hashes
 from instep_core.runtime.timers import Countdown
 from instep_router.config import MAX_CHOICES, RouterConfig
 from instep_router.dispatch.admission import Admission
+from instep_router.dispatch.handoff import Handoffs
 from instep_router.dispatch.isolation import CrashIsolation
 from instep_router.dispatch.policy import RoutingPolicy
 from instep_router.dispatch.worker_handle import MoveReason, PrefixHashes, Ticket, WorkerHandle
@@ -50,6 +51,7 @@ class Dispatcher:
         self._isolation = CrashIsolation(metrics)
         self._tickets: dict[Generation, list[Ticket]] = {}
         self.policy = RoutingPolicy(config.routing)
+        self._handoffs = Handoffs(config, metrics, self.policy, workers)
         self.stranded: dict[str, Ticket] = {}
         """The jobs that wait for a worker, by id."""
 
@@ -59,10 +61,11 @@ class Dispatcher:
 
     def choose_engine(self, job: Job) -> WorkerInfo:
         """Any ready worker with the engine id that the job should get. `submit` routes it."""
-        ready = [worker for worker in self._workers.values() if not worker.draining]
+        ready = [worker for worker in self._workers.values() if worker.admitting]
         if len({worker.info.engine_id for worker in ready}) == 1:
             return ready[0].info
-        return self.policy.best(ready, len(job.prompt), self._prefix_hashes(job)).info
+        match = self.policy.directory.match(self._prefix_hashes(job))
+        return self.policy.best(ready, len(job.prompt), match).info
 
     def submit(self, generation: Generation, engine_id: str) -> None:
         """The choices of one prompt go to one worker, where they can share its pages."""
@@ -93,18 +96,23 @@ class Dispatcher:
         """Passes a worker's report on to the generations that it concerns."""
         now = asyncio.get_running_loop().time()
         if report.listed or report.unlisted:
-            self.policy.update(worker, report.listed, report.unlisted)
+            self.policy.directory.update(worker, "device", report.listed, report.unlisted)
+        for events in report.tiers:
+            self.policy.directory.update(worker, events.tier, events.listed, events.unlisted)
         if report.replies:
             for granted in self._isolation.grant(worker, (ack.id for ack in report.replies)):
-                worker.send([_job_of(granted)])
+                worker.send([granted.remaining_job()])
         for progress in report.progress:
             # A job may have been cancelled or moved while the report was on its way.
             if ticket := worker.tickets.get(progress.id):
                 self._advance(worker, ticket, progress, now)
+            elif prefill := worker.prefills.get(progress.id):
+                self._handoffs.advance(prefill, progress)
 
     def evacuate(self, worker: WorkerHandle, reason: MoveReason, *, blame: bool) -> None:
         """Moves every job off a lost worker. `blame` says that one may have been the cause."""
-        self.policy.update(worker, (), worker.cached_prefixes)
+        self.policy.directory.forget(worker)
+        self._handoffs.lose(worker, blame=blame)
         tickets = list(worker.tickets.values())
         culprits = self._isolation.blame(worker) if blame else []
         for ticket in tickets:
@@ -122,11 +130,30 @@ class Dispatcher:
 
     def move_unstarted(self, worker: WorkerHandle) -> None:
         """Takes from a draining worker the jobs that it has not begun and another could run."""
-        tickets = [t for t in worker.tickets.values() if t.prefill is not None and self._able(t)]
+        tickets = [t for t in worker.tickets.values() if t.claim and self._able(t)]
         self._withdraw(tickets)
         for ticket in tickets:
             ticket.moved = "drain"
         self._place_each(tickets)
+
+    def suspend(self, worker: WorkerHandle) -> bool:
+        """Stops a draining worker's jobs, if another could go on from their pages.
+
+        They stay on its books, so that the tokens that are on their way still count.
+        """
+        tickets = worker.tickets.values()
+        if not any(other.can_fetch_from(worker) for t in tickets for other in self._able(t)):
+            return False
+        worker.send([self._cancellation(ticket) for ticket in tickets])
+        return True
+
+    def hand_over(self, worker: WorkerHandle) -> None:
+        """Moves the jobs that `suspend` stopped, once their last tokens have arrived."""
+        for ticket in list(worker.tickets.values()):
+            left = None if ticket.claim else worker
+            self._unplace(ticket)
+            ticket.moved = "drain"
+            self._place([ticket], left)
 
     def place_stranded(self) -> None:
         self._place_each(list(self.stranded.values()))
@@ -135,8 +162,8 @@ class Dispatcher:
         self, worker: WorkerHandle, ticket: Ticket, progress: Progress, now: float
     ) -> None:
         generation, choice = ticket.generation, ticket.choice
-        if ticket.prefill is not None:
-            self.policy.end_prefill(worker, ticket)
+        if ticket.claim:
+            self._handoffs.end(ticket)
             if ticket.moved and choice.started:
                 self._metrics.failover_pause_seconds.observe(now - ticket.last_progress)
             ticket.moved = None
@@ -158,7 +185,7 @@ class Dispatcher:
             self._place_each([ticket])
 
     def _prefix_hashes(self, job: Job) -> PrefixHashes:
-        if not self.policy.cache_aware or len(self._workers) == 1:
+        if len(self._workers) == 1:
             return ()
         return prefix_hashes(job.prompt, job.images, job.cache_salt)
 
@@ -166,7 +193,9 @@ class Dispatcher:
         """The workers that would give the same bits, and have room."""
         max_jobs = _MAX_OVERCOMMIT * max(self._config.max_jobs_per_worker, MAX_CHOICES)
         able = [
-            w for w in self._workers.values() if w.can_run(ticket) and len(w.tickets) < max_jobs
+            w
+            for w in self._workers.values()
+            if w.admitting and w.can_run(ticket) and len(w.tickets) < max_jobs
         ]
         # A cache that is sized from free memory limits the context, and a little differently each
         # time. Few answers get that far, so a shorter context is better than a wait.
@@ -177,24 +206,29 @@ class Dispatcher:
             if not ticket.generation.ended:
                 self._place([ticket])
 
-    def _place(self, tickets: Sequence[Ticket]) -> None:
-        """Routes the new choices of one prompt, or one job that moves, to one worker."""
+    def _place(self, tickets: Sequence[Ticket], left: WorkerHandle | None = None) -> None:
+        """Routes the new choices of one prompt, or one job that moves, to one worker.
+
+        `left` is a draining worker that has all of the job's pages.
+        """
         first = tickets[0]
         if not (candidates := self._isolation.preferred(first, self._able(first))):
             for ticket in tickets:
                 self._strand(ticket)
             return
-        worker = self.policy.best(candidates, first.length, first.prefix_hashes)
-        commands: list[Command] = []
         for ticket in tickets:
             self._unplace(ticket)
+        match = self.policy.directory.match(first.prefix_hashes)
+        worker = self.policy.best(candidates, first.length, match)
+        self._handoffs.begin(tickets, worker, match, left)
+        commands: list[Command] = []
+        for ticket in tickets:
             ticket.worker = worker
             worker.tickets[ticket.choice.job.id] = ticket
-            self.policy.begin_prefill(worker, ticket)
             ticket.generation.placed(ticket.choice, worker.id)
             if ticket.moved:
                 self._metrics.failovers.labels(ticket.moved).inc()
-            commands.append(self._isolation.begin(ticket) or _job_of(ticket))
+            commands.append(self._isolation.begin(ticket) or ticket.remaining_job())
         worker.send(commands)
 
     def _withdraw(self, tickets: Iterable[Ticket]) -> None:
@@ -202,19 +236,21 @@ class Dispatcher:
         commands: defaultdict[WorkerHandle, list[Command]] = defaultdict(list)
         for ticket in tickets:
             if worker := ticket.worker:
-                commands[worker].append(self._isolation.end(ticket) or Cancel(ticket.choice.job.id))
+                commands[worker].append(self._cancellation(ticket))
             self._unplace(ticket)
         for worker, batch in commands.items():
             worker.send(batch)
+
+    def _cancellation(self, ticket: Ticket) -> Command:
+        return self._isolation.end(ticket) or Cancel(ticket.choice.job.id)
 
     def _unplace(self, ticket: Ticket) -> None:
         """Takes the job off its worker's books, or out of `stranded`."""
         job_id = ticket.choice.job.id
         if worker := ticket.worker:
-            self.policy.end_prefill(worker, ticket)
+            self._handoffs.end(ticket)
             del worker.tickets[job_id]
-            if not worker.tickets:
-                worker.emptied.set()
+            worker.freed.set()
         elif ticket.deadline:
             ticket.deadline.cancel()
             del self.stranded[job_id]
@@ -235,10 +271,3 @@ class Dispatcher:
             f"context could take this request within {waits * seconds:g} seconds. Try again."
         )
         self.fail(ticket.generation, error)
-
-
-def _job_of(ticket: Ticket) -> Job:
-    job = ticket.choice.remaining_job()
-    if not ticket.moved:
-        return job
-    return replace(job, age=asyncio.get_running_loop().time() - ticket.admitted)

@@ -12,7 +12,6 @@ from instep_router.dispatch.pool import WorkerPool
 from instep_router.types.events import WorkerState
 
 _LOAD_SUMS = {
-    "requests_running": ("running", "Choices being computed."),
     "kv_pages_in_use": ("pages_in_use", "Pages held by live requests."),
     "kv_pages_cached": ("pages_cached", "Pages held by the prefix cache alone."),
     "kv_pages_capacity": ("pages_total", "Pages in all caches."),
@@ -35,12 +34,16 @@ class Gauges(Collector):
         ready = [worker.load for worker in pool.admitting()]
         pages = sum(load.pages_total for load in ready)
         workers = [status for status in pool.statuses() if status.counted]
+        # A prefill worker's jobs are parts of choices that other workers hold.
+        answering = [w for w in workers if not (w.info and w.info.prefill_only)]
+        running = sum(worker.load.running for worker in answering)
+        yield _gauge("requests_running", "Choices being computed.", running)
         for name, (field, meaning) in _LOAD_SUMS.items():
             yield _gauge(name, meaning, sum(getattr(worker.load, field) for worker in workers))
         yield _gauge(
             "requests_waiting",
             "Choices in a worker's queue, or waiting for a lost worker's replacement.",
-            sum(worker.load.waiting for worker in workers) + len(pool.dispatcher.stranded),
+            sum(worker.load.waiting for worker in answering) + len(pool.dispatcher.stranded),
         )
         yield _gauge(
             "queue_oldest_wait_seconds",
@@ -62,7 +65,18 @@ class Gauges(Collector):
         yield _gauge("router_memory_bytes", "Resident in this router's process.", resident)
 
         states = {state: sum(w.state == state for w in workers) for state in get_args(WorkerState)}
-        yield _gauge("workers_ready", "Workers that take requests.", states["ready"])
+        admitting = sum(worker.state == "ready" for worker in answering)
+        yield _gauge("workers_ready", "Workers that take requests.", admitting)
+        yield _gauge(
+            "prefill_workers_ready",
+            "Prefill workers that take prompts.",
+            states["ready"] - admitting,
+        )
+        yield _gauge(
+            "directory_entries",
+            "Prefixes that this router knows of, once for each worker and tier that has them.",
+            pool.dispatcher.policy.directory.entries,
+        )
         yield _labelled("workers", "Workers in each state.", "state", states)
         loads = {w.id: w.load for w in workers if w.state in ("ready", "draining")}
         yield _labelled(

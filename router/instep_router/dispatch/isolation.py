@@ -52,13 +52,13 @@ class CrashIsolation:
         """Steers ordinary jobs around isolations, and confines those to half of the workers."""
         taken = {other.worker for other in self.granted}
         free = [w for w in workers if not (w in taken or w.load.isolations)]
-        if _is_suspect(ticket) and 2 * (len(free) - 1) < len(workers):
+        if is_suspect(ticket) and 2 * (len(free) - 1) < len(workers):
             return [w for w in workers if w not in free] or workers
         return free or workers
 
     def begin(self, ticket: Ticket) -> Isolate | None:
         """The command to send in place of the job, if it must run alone."""
-        if not _is_suspect(ticket):
+        if not is_suspect(ticket):
             return None
         self.granted[ticket] = False
         return Isolate(ticket.choice.job.id)
@@ -75,5 +75,5 @@ class CrashIsolation:
         return None if self.granted.pop(ticket, None) is None else Release(ticket.choice.job.id)
 
 
-def _is_suspect(ticket: Ticket) -> bool:
+def is_suspect(ticket: Ticket) -> bool:
     return len(ticket.lost_on) >= _CRASHES_BEFORE_ISOLATION

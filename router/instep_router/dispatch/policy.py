@@ -1,94 +1,105 @@
 """Chooses the worker on which a prompt would get its first token soonest. Costs are in tokens."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import count
 
+from instep_core.messages import BlockSource
 from instep_router.config import Routing
-from instep_router.dispatch.worker_handle import PrefixHashes, Ticket, WorkerHandle
+from instep_router.dispatch.directory import Directory, Match
+from instep_router.dispatch.worker_handle import Claim, WorkerHandle
 
 # One more running stream is taken to cost as much as computing this many prompt tokens. So a short
 # shared prefix never piles requests onto one worker, and a long one is worth a short queue.
 _TOKENS_PER_JOB = 128
 # A token that is computed delays its own request, and then those that queue behind it.
 _COMPUTING = 2
-# In a full cache it also pushes out a token that someone else may want.
+# In a full cache it also pushes out a token that someone else may want, as does one that is loaded.
 _EVICTING = 1
+# The time to load a token as a share of the time to compute it, until a worker has measured both.
+_ASSUMED_LOAD_SHARES: dict[BlockSource, float] = {"host": 0.02, "disk": 0.05, "peer": 0.1}
+# A fetch first waits for the end of the other worker's step.
+_TOKENS_PER_FETCH = 32
+# Sparing the running streams is worth a first token that takes up to this many times as long.
+_PREFILL_PATIENCE = 4
 
 
 class RoutingPolicy:
-    """Cache-aware or round-robin routing, over an index of the prefixes that workers have."""
+    """Cache-aware or round-robin routing, over the directory of the workers' prefixes."""
 
     def __init__(self, routing: Routing) -> None:
-        self.cache_aware = routing == "cache-aware"
-        self.holders: dict[int, dict[WorkerHandle, int]] = {}
-        """For each prefix hash, a count by worker: 1 if cached there, and 1 for each prefill."""
+        self.directory = Directory()
+        self._cache_aware = routing == "cache-aware"
         self._turns = count(1)
 
-    def best(
-        self, workers: Sequence[WorkerHandle], length: int, prefix_hashes: PrefixHashes
-    ) -> WorkerHandle:
+    def best(self, workers: Sequence[WorkerHandle], length: int, match: Match) -> WorkerHandle:
         if len(workers) == 1:
             return workers[0]
-        if not self.cache_aware:
+        if not self._cache_aware:
             return min(workers, key=lambda worker: worker.last_chosen)
-        cached = self._cached_lengths(prefix_hashes)
-        return min(workers, key=lambda w: (_cost(w, length - cached.get(w, 0)), w.last_chosen))
+        return min(workers, key=lambda w: (_cost(w, length, match), w.last_chosen))
 
-    def begin_prefill(self, worker: WorkerHandle, ticket: Ticket) -> None:
-        cached = next(
-            (end for end, hash_ in reversed(ticket.prefix_hashes) if self._holds(worker, hash_)), 0
-        )
-        ticket.prefill = ticket.length - cached
-        worker.prefill += ticket.prefill
-        worker.last_chosen = next(self._turns)
-        self._add(worker, (hash_ for _, hash_ in ticket.prefix_hashes))
+    def begin_prefill(self, claim: Claim) -> Claim:
+        claim.worker.prefill += claim.tokens
+        claim.worker.last_chosen = next(self._turns)
+        self.directory.add_claim(claim)
+        return claim
 
-    def end_prefill(self, worker: WorkerHandle, ticket: Ticket) -> None:
-        if ticket.prefill is not None:
-            worker.prefill -= ticket.prefill
-            ticket.prefill = None
-            self._remove(worker, (hash_ for _, hash_ in ticket.prefix_hashes))
-
-    def update(self, worker: WorkerHandle, stored: Iterable[int], removed: Iterable[int]) -> None:
-        """Applies a worker's KV events: the prefix hashes that its cache gained and lost."""
-        if self.cache_aware:
-            gained = set(stored) - worker.cached_prefixes
-            lost = worker.cached_prefixes.intersection(removed)
-            worker.cached_prefixes |= gained
-            worker.cached_prefixes -= lost
-            self._add(worker, gained)
-            self._remove(worker, lost)
-
-    def _holds(self, worker: WorkerHandle, hash_: int) -> bool:
-        return worker in self.holders.get(hash_, ())
-
-    def _cached_lengths(self, prefix_hashes: PrefixHashes) -> dict[WorkerHandle, int]:
-        # A recurrent or sliding cache may serve a prefix and none of the shorter ones.
-        lengths: dict[WorkerHandle, int] = {}
-        for end, hash_ in prefix_hashes:
-            if holders := self.holders.get(hash_):
-                lengths.update(dict.fromkeys(holders, end))
-        return lengths
-
-    def _add(self, worker: WorkerHandle, hashes: Iterable[int]) -> None:
-        for hash_ in hashes:
-            holders = self.holders.setdefault(hash_, {})
-            holders[worker] = holders.get(worker, 0) + 1
-
-    def _remove(self, worker: WorkerHandle, hashes: Iterable[int]) -> None:
-        for hash_ in hashes:
-            holders = self.holders[hash_]
-            if left := holders.pop(worker) - 1:
-                holders[worker] = left
-            elif not holders:
-                del self.holders[hash_]
+    def end_prefill(self, claim: Claim) -> None:
+        claim.worker.prefill -= claim.tokens
+        self.directory.remove_claim(claim)
 
 
-def _cost(worker: WorkerHandle, uncached: int) -> float:
-    """The routing score, in tokens: the worker's queue, and what it must compute of the prompt."""
+def is_backed_up(prefiller: WorkerHandle, decoder: WorkerHandle, length: int, match: Match) -> bool:
+    """Whether the prefill worker's queue is so long that the other had better read the prompt."""
+    if not _queued(prefiller):
+        return False
+    workers = prefiller, decoder
+    rates = [worker.load.prefill_tokens_per_second for worker in workers]
+    there, here = (
+        (_queued(worker) + _work(worker, length, match)) / (rate if all(rates) else 1)
+        for worker, rate in zip(workers, rates, strict=True)
+    )
+    return there > _PREFILL_PATIENCE * here
+
+
+def _cost(worker: WorkerHandle, length: int, match: Match) -> float:
+    """The routing score: the worker's queue, and what it must load and compute of the prompt."""
+    load = worker.load
+    fullness = (load.pages_in_use + load.pages_cached) / (load.pages_total or 1)
+    absent = length - match.length(worker, "device", "computing", "awaited")
+    work = _work(worker, length, match)
+    return _queued(worker) + work * _COMPUTING + absent * _EVICTING * fullness
+
+
+def _queued(worker: WorkerHandle) -> float:
     load, others = worker.load, worker.other_jobs
-    queued: float = worker.prefill + (len(worker.tickets) + others) * _TOKENS_PER_JOB
+    jobs = len(worker.tickets) + len(worker.prefills) + others
+    queued: float = worker.prefill + jobs * _TOKENS_PER_JOB
     if others:
         queued += load.uncomputed_tokens * others / max(load.running + load.waiting, others)
-    fullness = (load.pages_in_use + load.pages_cached) / (load.pages_total or 1)
-    return queued + uncached * (_COMPUTING + _EVICTING * fullness)
+    return queued
+
+
+def _work(worker: WorkerHandle, length: int, match: Match) -> float:
+    """The time until the worker has the whole prompt, as the tokens it could compute meanwhile."""
+    reached = match.length(worker, "device", "computing", "awaited")
+    _, remote = match.source_for(worker) or (None, 0)
+    stages: tuple[tuple[BlockSource, int, int], ...] = (
+        ("host", match.length(worker, "host"), 0),
+        ("disk", match.length(worker, "disk"), 0),
+        ("peer", remote, _TOKENS_PER_FETCH),
+    )
+    work = 0.0
+    for source, end, overhead in stages:
+        if (gain := end - reached) > 0:
+            work += min(overhead + gain * _load_share(worker, source), gain)
+            reached = end
+    return work + length - reached
+
+
+def _load_share(worker: WorkerHandle, source: BlockSource) -> float:
+    rate = worker.load.prefill_tokens_per_second
+    for traffic in worker.load.sources:
+        if traffic.source == source and traffic.loaded_tokens_total and rate:
+            return rate * traffic.load_seconds_total / traffic.loaded_tokens_total
+    return _ASSUMED_LOAD_SHARES[source]

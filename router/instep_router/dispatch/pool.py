@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import logging
 import math
+import uuid
 from collections.abc import Callable
 from typing import Literal
 
 from instep_core.errors import OverloadedError, UnavailableError
 from instep_core.messages import Ack, Load, Probe, Report, ResetCache, WorkerInfo
 from instep_core.runtime.timers import awake_timeout
-from instep_router.config import RouterConfig
+from instep_router.config import HAND_OVER_SECONDS, RouterConfig
 from instep_router.dispatch.admission import Admission
 from instep_router.dispatch.dispatcher import Dispatcher
 from instep_router.dispatch.link import WorkerLink, WorkerLostError
@@ -47,10 +48,10 @@ class WorkerPool:
         """Told of each worker that the pool itself has given up."""
 
     def admitting(self) -> list[WorkerHandle]:
-        return [worker for worker in self.workers.values() if not worker.draining]
+        return [worker for worker in self.workers.values() if worker.admitting]
 
     def ready(self) -> list[WorkerInfo]:
-        return [worker.info for worker in self.workers.values() if not worker.draining]
+        return [worker.info for worker in self.workers.values() if worker.admitting]
 
     def statuses(self) -> list[WorkerStatus]:
         linked = (
@@ -80,51 +81,57 @@ class WorkerPool:
             self._drop(worker, "crash" if crashed else "drain", blame=crashed)
 
     async def drain(self, worker_id: str, timeout: float) -> None:  # noqa: ASYNC109
-        """Sends the worker nothing more, and detaches it once it is idle or `timeout` is over."""
+        """Sends the worker nothing more, and detaches it once it is idle or `timeout` is over.
+
+        Before that, other workers get `HAND_OVER_SECONDS` to fetch the pages of the jobs that move.
+        """
         if (worker := self.workers.get(worker_id)) is None:
             return
         worker.draining = True
         self._announce()
         self.dispatcher.move_unstarted(worker)
-        if worker.tickets:
-            worker.emptied.clear()
+        if worker.tickets or worker.prefills:
             with contextlib.suppress(TimeoutError):
                 async with awake_timeout(timeout):
-                    await worker.emptied.wait()
+                    await _while(worker, lambda: worker.tickets or worker.prefills)
+        worker.closing = True
+        if (worker.tickets or worker.borrowers) and not worker.overdue:
+            with contextlib.suppress(TimeoutError):
+                async with awake_timeout(HAND_OVER_SECONDS):
+                    await self._hand_over(worker)
         if self.workers.get(worker_id) is worker:
             self.detach(worker_id, crashed=False)
 
     async def query_all(self, query: ResetCache | Probe) -> list[Ack]:
-        """The acks of the ready workers, leaving out any that is lost meanwhile."""
-        workers = self.admitting()
+        """The acks of the workers that may serve pages, leaving out any that is lost meanwhile."""
+        workers = [worker for worker in self.workers.values() if not worker.closing]
         limit = self._config.max_jobs_per_worker
         if any(len(worker.queries) >= limit for worker in workers):
             raise OverloadedError(
                 f"{limit} calls about the cache await a worker, which is the limit. "
                 "Try again shortly."
             )
-        waiting = []
-        for worker in workers:
-            worker.queries[query.id] = asyncio.get_running_loop().create_future()
-            waiting.append(worker.queries[query.id])
-            worker.send([query])
         try:
             async with awake_timeout(self._config.command_timeout):
-                return [ack for ack in await asyncio.gather(*waiting) if ack]
+                return await _ask(workers, query)
         except TimeoutError:
             raise UnavailableError(
                 f"A worker did not answer within {self._config.command_timeout:g} seconds. "
                 "Try again."
             ) from None
-        finally:
-            for worker in workers:
-                worker.queries.pop(query.id, None)
 
     async def close(self) -> None:
         readers = list(self._readers.values())
         for worker_id in list(self.workers):
             self.detach(worker_id, crashed=False)
         await asyncio.gather(*readers, return_exceptions=True)
+
+    async def _hand_over(self, worker: WorkerHandle) -> None:
+        if self.dispatcher.suspend(worker):
+            # Its answer comes after their last tokens. Recurrent state serves no earlier point.
+            await _ask([worker], Probe(id=uuid.uuid4().hex, prompt=()))
+            self.dispatcher.hand_over(worker)
+        await _while(worker, lambda: worker.borrowers)
 
     def _any_starting(self) -> bool:
         return any(status.state == "starting" for status in self._unlinked.values())
@@ -196,7 +203,7 @@ class WorkerPool:
             worker.resolve_query(query_id, None)
         with contextlib.suppress(WorkerLostError):
             worker.link.disconnect()
-        self.dispatcher.evacuate(worker, reason, blame=blame)
+        self.dispatcher.evacuate(worker, reason, blame=blame and not worker.closing)
         if self._next_tick and not self.workers:
             self._next_tick.cancel()
             self._next_tick = None
@@ -205,3 +212,22 @@ class WorkerPool:
     def _announce(self) -> None:
         self._changed.set()
         self._changed.clear()
+
+
+async def _ask(workers: list[WorkerHandle], query: ResetCache | Probe) -> list[Ack]:
+    waiting = []
+    for worker in workers:
+        worker.queries[query.id] = asyncio.get_running_loop().create_future()
+        waiting.append(worker.queries[query.id])
+        worker.send([query])
+    try:
+        return [ack for ack in await asyncio.gather(*waiting) if ack]
+    finally:
+        for worker in workers:
+            worker.queries.pop(query.id, None)
+
+
+async def _while(worker: WorkerHandle, needed: Callable[[], object]) -> None:
+    while needed():
+        worker.freed.clear()
+        await worker.freed.wait()

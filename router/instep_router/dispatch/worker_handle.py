@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from instep_core.messages import Ack, Command, Load, WorkerInfo
+from instep_core.messages import Ack, Command, Job, Load, Peer, WorkerInfo
 from instep_core.runtime.timers import Countdown
 from instep_router.dispatch.link import WorkerLink, WorkerLostError
 from instep_router.requests.choice import ChoiceState
@@ -15,6 +15,28 @@ from instep_router.requests.generation import Generation
 MoveReason = Literal["crash", "stall", "drain"]
 PrefixHashes = Sequence[tuple[int, int]]
 """The length and the hash of some prefixes of a prompt, shortest first."""
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    """A prompt that a worker has been sent and has not finished, as routing counts it."""
+
+    worker: "WorkerHandle"
+    tokens: int
+    """Those that the worker must compute."""
+    prefix_hashes: PrefixHashes
+    fetching: bool
+    """Whether pages come from a peer."""
+
+
+@dataclass(slots=True, eq=False)
+class Prefill:
+    """A prefill worker's job: to compute the pages of a prompt whose choices run elsewhere."""
+
+    id: str
+    claim: Claim
+    tickets: set["Ticket"]
+    """The choices that wait for it."""
 
 
 @dataclass(slots=True, eq=False)
@@ -33,8 +55,13 @@ class Ticket:
     """The workers that died or stalled with it, for `CrashIsolation`."""
     moved: MoveReason | None = None
     """Why it left its last worker, until it makes progress on another."""
-    prefill: int | None = None
-    """The uncached tokens that its worker must compute first. None once it has made progress."""
+    claim: Claim | None = None
+    """Set from when it is sent to a worker until it makes progress there, like the next three."""
+    peer: Peer | None = None
+    prefill: Prefill | None = None
+    sources: tuple["WorkerHandle", ...] = ()
+    """The workers that it, or its prefill, takes pages from."""
+    lost_a_prefiller: bool = False
     deadline: Countdown | None = None
     """Set while it has no worker."""
 
@@ -46,6 +73,12 @@ class Ticket:
     @property
     def max_length(self) -> int:
         return len(self.choice.job.prompt) + self.choice.job.sampling.max_tokens
+
+    def remaining_job(self) -> Job:
+        job = self.choice.remaining_job()
+        if self.moved:
+            job = replace(job, age=asyncio.get_running_loop().time() - self.admitted)
+        return replace(job, peer=self.peer) if self.peer else job
 
 
 class WorkerHandle:
@@ -62,18 +95,39 @@ class WorkerHandle:
         self.counted = False
         """Whether this router's metrics show it."""
         self.draining = False
+        self.closing = False
+        """Its drain is over, and it stays only while others fetch its pages."""
         self.silent_ticks = 0
         self.overdue = False
         """It is halfway to being given up, so a job sent now might be blamed for its loss."""
         self.tickets: dict[str, Ticket] = {}
-        self.emptied = asyncio.Event()
-        """Set whenever its last ticket has gone."""
+        self.prefills: dict[str, Prefill] = {}
+        self.borrowers: set[Ticket] = set()
+        """The jobs on other workers that are taking pages from it."""
+        self.freed = asyncio.Event()
+        """Set whenever one of those three has lost a member."""
         self.queries: dict[str, asyncio.Future[Ack | None]] = {}
-        self.cached_prefixes: set[int] = set()
-        """The prefix hashes that its KV events have announced."""
         self.prefill = 0
-        """The sum of its tickets' `prefill`."""
+        """The sum of its claims' tokens."""
         self.last_chosen = 0
+
+    @property
+    def admitting(self) -> bool:
+        """Whether new requests may be answered by it."""
+        return not (self.draining or self.info.prefill_only)
+
+    @property
+    def lends(self) -> bool:
+        """Whether new jobs may be told to fetch from it."""
+        return not (self.closing or self.overdue)
+
+    def can_fetch_from(self, other: "WorkerHandle") -> bool:
+        return (
+            other is not self
+            and other.info.engine_id == self.info.engine_id
+            and other.info.block_scope == self.info.block_scope
+            and any(traffic.source == "peer" for traffic in self.load.sources)
+        )
 
     def can_run(self, ticket: Ticket) -> bool:
         """Whether it takes jobs, would give the same bits, and has room for one more token."""
