@@ -228,6 +228,7 @@ class Worker(_message.Message):
     PAGES_IN_USE_FIELD_NUMBER: _builtins.int
     PAGES_CACHED_FIELD_NUMBER: _builtins.int
     PAGES_TOTAL_FIELD_NUMBER: _builtins.int
+    PREFILL_ONLY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Its name in logs and metrics."""
     state: Global___WorkerState.ValueType
@@ -254,6 +255,8 @@ class Worker(_message.Message):
     """Cache pages that only the prefix cache holds."""
     pages_total: _builtins.int
     """All its cache pages."""
+    prefill_only: _builtins.bool
+    """Whether it only reads long prompts for other workers."""
     def __init__(
         self,
         *,
@@ -270,10 +273,11 @@ class Worker(_message.Message):
         pages_in_use: _builtins.int = ...,
         pages_cached: _builtins.int = ...,
         pages_total: _builtins.int = ...,
+        prefill_only: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_cache_tokens", b"_cache_tokens", "_kernels", b"_kernels", "_max_context", b"_max_context", "_pid", b"_pid", "_system_fingerprint", b"_system_fingerprint", "_threads", b"_threads", "cache_tokens", b"cache_tokens", "kernels", b"kernels", "max_context", b"max_context", "pid", b"pid", "system_fingerprint", b"system_fingerprint", "threads", b"threads"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cache_tokens", b"_cache_tokens", "_kernels", b"_kernels", "_max_context", b"_max_context", "_pid", b"_pid", "_prefill_only", b"_prefill_only", "_system_fingerprint", b"_system_fingerprint", "_threads", b"_threads", "cache_tokens", b"cache_tokens", "kernels", b"kernels", "max_context", b"max_context", "pid", b"pid", "prefill_only", b"prefill_only", "system_fingerprint", b"system_fingerprint", "threads", b"threads"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache_tokens", b"_cache_tokens", "_kernels", b"_kernels", "_max_context", b"_max_context", "_pid", b"_pid", "_system_fingerprint", b"_system_fingerprint", "_threads", b"_threads", "cache_tokens", b"cache_tokens", "id", b"id", "kernels", b"kernels", "max_context", b"max_context", "pages_cached", b"pages_cached", "pages_in_use", b"pages_in_use", "pages_total", b"pages_total", "pid", b"pid", "running", b"running", "state", b"state", "system_fingerprint", b"system_fingerprint", "threads", b"threads", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache_tokens", b"_cache_tokens", "_kernels", b"_kernels", "_max_context", b"_max_context", "_pid", b"_pid", "_prefill_only", b"_prefill_only", "_system_fingerprint", b"_system_fingerprint", "_threads", b"_threads", "cache_tokens", b"cache_tokens", "id", b"id", "kernels", b"kernels", "max_context", b"max_context", "pages_cached", b"pages_cached", "pages_in_use", b"pages_in_use", "pages_total", b"pages_total", "pid", b"pid", "prefill_only", b"prefill_only", "running", b"running", "state", b"state", "system_fingerprint", b"system_fingerprint", "threads", b"threads", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cache_tokens: _TypeAlias = _typing.Literal["cache_tokens"]  # noqa: Y015
     _WhichOneofArgType__cache_tokens: _TypeAlias = _typing.Literal["_cache_tokens", b"_cache_tokens"]  # noqa: Y015
@@ -283,6 +287,8 @@ class Worker(_message.Message):
     _WhichOneofArgType__max_context: _TypeAlias = _typing.Literal["_max_context", b"_max_context"]  # noqa: Y015
     _WhichOneofReturnType__pid: _TypeAlias = _typing.Literal["pid"]  # noqa: Y015
     _WhichOneofArgType__pid: _TypeAlias = _typing.Literal["_pid", b"_pid"]  # noqa: Y015
+    _WhichOneofReturnType__prefill_only: _TypeAlias = _typing.Literal["prefill_only"]  # noqa: Y015
+    _WhichOneofArgType__prefill_only: _TypeAlias = _typing.Literal["_prefill_only", b"_prefill_only"]  # noqa: Y015
     _WhichOneofReturnType__system_fingerprint: _TypeAlias = _typing.Literal["system_fingerprint"]  # noqa: Y015
     _WhichOneofArgType__system_fingerprint: _TypeAlias = _typing.Literal["_system_fingerprint", b"_system_fingerprint"]  # noqa: Y015
     _WhichOneofReturnType__threads: _TypeAlias = _typing.Literal["threads"]  # noqa: Y015
@@ -295,6 +301,8 @@ class Worker(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_context) -> _WhichOneofReturnType__max_context | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__pid) -> _WhichOneofReturnType__pid | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prefill_only) -> _WhichOneofReturnType__prefill_only | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__system_fingerprint) -> _WhichOneofReturnType__system_fingerprint | None: ...
     @_typing.overload

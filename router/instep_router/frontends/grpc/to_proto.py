@@ -63,6 +63,7 @@ def worker(status: WorkerStatus) -> cluster_pb2.Worker:
         message.threads = info.threads
         message.max_context = info.max_context
         message.cache_tokens = info.cache_tokens
+        message.prefill_only = info.prefill_only
     return message
 
 
