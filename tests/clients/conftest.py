@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,24 @@ for name in list(os.environ):
     if name.startswith(("ANTHROPIC_", "OPENAI_", "CODEX_")) or name.lower().endswith("_proxy"):
         del os.environ[name]
 os.environ |= OFFLINE
+_OTHER_HOSTS = []
+
+
+def _keep_to_loopback(event, arguments):
+    if event == "socket.getaddrinfo" and arguments[0] not in ("127.0.0.1", b"127.0.0.1", None):
+        _OTHER_HOSTS.append(arguments[0])
+        raise OSError(f"A client looked up {arguments[0]!r}.")
+
+
+sys.addaudithook(_keep_to_loopback)
+
+
+@pytest.fixture(autouse=True)
+def no_other_host():
+    """Libraries hide a failed report or download, so the test is failed here."""
+    yield
+    hosts, _OTHER_HOSTS[:] = list(_OTHER_HOSTS), []
+    assert not hosts
 
 
 class Server:

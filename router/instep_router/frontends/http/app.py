@@ -74,9 +74,11 @@ def create_app(
             code = "unknown_route"
             paths = (getattr(route, "path", "") for route in app.routes)
             message = f"There is no route {quote(path)}.{suggest(path, paths)}"
-        failure = replace(describe(InvalidRequestError(message)), code=code)
+        failure = replace(
+            describe(InvalidRequestError(message)), code=code, http_status=error.status_code
+        )
         refusal = refusal_object(request.scope, failure)
-        return json_response(refusal, error.status_code, error.headers)
+        return json_response(refusal, failure.http_status, error.headers)
 
     # Inside Starlette's own handler of errors, which would log their text.
     app.add_middleware(RequestMiddleware, config=router.config, access_log=access_log)
