@@ -44,6 +44,8 @@ class ChoiceState:
         self.rule = rule
         self.resumed = False
         """Another router began it, and has counted its prompt."""
+        self.reasoning_end = 0
+        """How many of `tokens` there are up to the end of the marker that closes the reasoning."""
         self._processor = processor
         self._counter = reasoning
         self._reasoning = reasoning.start if reasoning else ReasoningState("over")
@@ -146,6 +148,8 @@ class ChoiceState:
                 self._processor.push_stop_token(token)
                 return True
             if self._counter:
+                if self._reasoning.phase == "inside":
+                    self.reasoning_end = len(self.tokens)
                 self._reasoning = self._counter.after(self._reasoning, token)
             self._processor.push(token)
             self._take_output()

@@ -13,7 +13,7 @@ class TextLogprobs:
     """The scores of a generation's tokens, handed out in order from the reasoning's end on."""
 
     def __init__(self, generation: Generation, tokenizer: Tokenizer) -> None:
-        self._generation = generation
+        self._choice = generation.choices[0]
         self._tokenizer = tokenizer
         self._scores = PackedLogprobs()
         self._taken = 0
@@ -23,12 +23,12 @@ class TextLogprobs:
 
     def take(self) -> range:
         """The places of the tokens since the last call."""
-        start = max(self._taken, self._generation.usage.reasoning_tokens)
+        start = max(self._taken, self._choice.reasoning_end)
         self._taken = len(self._scores)
         return range(min(start, self._taken), self._taken)
 
     def shown(self, places: range) -> LazyArray:
-        tokens = tuple(self._generation.choices[0].tokens[places.start : places.stop])
+        tokens = tuple(self._choice.tokens[places.start : places.stop])
         scores = self._scores.part(places.start, places.stop, MAX_LOGPROBS)
         content: LazyArray = chat_logprobs(self._tokenizer, Delta(0, "", tokens, scores))["content"]
         return content
