@@ -4,14 +4,11 @@ import base64
 import contextlib
 import hashlib
 import json
-import socket
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-import redis
 
 from instep_core.errors import ConfigError
 from instep_router.access.config import read_access
@@ -21,37 +18,11 @@ from instep_router.contexts.redis_backend import RedisBackend
 from tests.support.contexts import CONTEXTS, ContextClient, ok, refusal
 from tests.support.fake_worker import FakeWorker, serve, wait_until
 from tests.support.infill import save_infill_model
+from tests.support.redis_server import PASSWORD, Server
 from tests.support.router_client import HELLO
 from tests.support.vision import save_vision_model
 
 pytestmark = pytest.mark.redis
-
-PASSWORD = "open-sesame"
-
-
-class Server:
-    def __init__(self, folder):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
-        self.folder = folder
-        self.url = f"redis://:{PASSWORD}@127.0.0.1:{self.port}/0"
-        self.client = redis.Redis.from_url(self.url, retry=None)
-
-    def start(self, *more):
-        settings = ["--bind", "127.0.0.1", "--port", str(self.port), "--requirepass", PASSWORD]
-        self.process = subprocess.Popen(
-            ["redis-server", *settings, *more], cwd=self.folder, stdout=subprocess.DEVNULL
-        )
-        wait_until(self._answers)
-
-    def stop(self):
-        self.process.terminate()
-        self.process.wait()
-
-    def _answers(self):
-        with contextlib.suppress(redis.ConnectionError):
-            return self.client.ping()
-        return False
 
 
 @pytest.fixture
