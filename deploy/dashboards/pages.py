@@ -6,7 +6,7 @@ from grafana_foundation_sdk.builders.dashboard import Dashboard
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 
 from deploy.dashboards.queries import in_range, largest, percentiles, rate, recent, series, total
-from deploy.dashboards.widgets import graph, number, page
+from deploy.dashboards.widgets import Panel, graph, number, page
 
 _GENERATED = rate("generated_tokens_total")
 _HIT_RATE = f"{rate('cached_prompt_tokens_total')} / {rate('prompt_tokens_total')}"
@@ -136,7 +136,63 @@ def cache() -> Dashboard:
             "short",
             {"violations": recent("position_violations_total")},
         ),
+        *_tiers(),
     )
+
+
+def _tiers() -> list[Panel]:
+    def each_source(name: str) -> str:
+        return rate(f"kv_{name}_total", by="source")
+
+    fullness = f"{series('kv_tier_used_bytes')} / {series('kv_tier_capacity_bytes')}"
+    return [
+        graph(
+            "Tokens loaded",
+            "Tokens a second from host memory, disk and peers. Declined ones were quicker to "
+            "compute.",
+            "short",
+            {
+                "{{source}}": each_source("loaded_tokens"),
+                "declined: {{source}}": each_source("declined_tokens"),
+            },
+        ),
+        graph(
+            "Bytes moved",
+            "Saved to a peer means sent to it.",
+            "Bps",
+            {
+                "loaded from {{source}}": each_source("loaded_bytes"),
+                "saved to {{source}}": each_source("saved_bytes"),
+            },
+        ),
+        graph(
+            "Time spent moving blocks",
+            "Seconds in each second, summed over workers. Steps go on meanwhile.",
+            "short",
+            {
+                "loading from {{source}}": each_source("load_seconds"),
+                "saving to {{source}}": each_source("save_seconds"),
+            },
+        ),
+        graph(
+            "Blocks that failed",
+            "Each costs a cache hit, and nothing else. unsaved points to a full or slow disk.",
+            "ops",
+            {"{{source}}: {{reason}}": rate("kv_block_failures_total", by="source, reason")},
+        ),
+        graph(
+            "Tiers in use",
+            "On the fullest worker. A tier evicts as it must, so a full one is healthy.",
+            "percentunit",
+            {"{{tier}}": f"max by (tier) ({fullness})"},
+        ),
+        graph(
+            "Choices waiting for pages",
+            "From a tier, a peer or a prefill worker.",
+            "short",
+            {"waiting": total("requests_loading")},
+        ),
+    ]
 
 
 def speculation() -> Dashboard:

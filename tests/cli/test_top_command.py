@@ -40,6 +40,8 @@ def test_rates_come_from_what_changed_between_two_readings():
         "requests_finished_total:failed": 1,
         "prompt_tokens_total": 400,
         "cached_prompt_tokens_total": 300,
+        "kv_loaded_tokens_total:host": 0,
+        "kv_loaded_tokens_total:disk": 128,
         "time_to_first_token_seconds_sum": 1.5,
         "time_to_first_token_seconds_count": 6,
     }
@@ -49,6 +51,7 @@ def test_rates_come_from_what_changed_between_two_readings():
     lines = drawn(before, now)
     assert "A second: 3.0 requests, 0.5 failed, 0.0 rejected, 100.0 tokens out" in lines
     assert "Means: first token 250 ms, later ones -, cache hits 75%" in lines
+    assert "Tokens loaded a second: 64.0 from disk" in lines
     assert "w0 ready 3 0 300 40% 0 ###++++++... 25%" in lines
 
 

@@ -34,6 +34,7 @@ def test_the_committed_dashboards_are_what_the_generator_writes():
 def test_every_query_has_data_after_a_load_and_a_crash(tmp_path):
     """One test, since each would need a cluster of its own when tests run side by side."""
     flags = ("--workers=2", "--threads=1", "--cache-tokens=8192", "--draft=ngram")
+    flags += ("--kv-host-memory=8MiB",)
     with (
         serve(save_random_model(tmp_path / "model"), *flags, "--draft-tokens=3") as server,
         prometheus(server.url, tmp_path) as api,
@@ -81,6 +82,8 @@ def check_that_labels_are_bounded(exposed):
         "le",
         "outcome",
         "reason",
+        "source",
+        "tier",
         "state",
         "front",
         "code",

@@ -1,11 +1,14 @@
 """Renders the screen of `instep top` from two successive polls."""
 
+from typing import get_args
+
 from rich.console import Group
 from rich.table import Column, Table
 from rich.text import Text
 
 from instep._cli.client.top_stats import ServerStats, WorkerStats
 from instep._cli.terminal import printable
+from instep_core.messages import BlockSource
 
 _BAR_CELLS = 12
 _COLOURS = {"ready": "green", "starting": "yellow", "draining": "yellow"}
@@ -53,12 +56,18 @@ def _traffic(before: ServerStats, now: ServerStats) -> list[str]:
         return _ratio(1000 * increase(f"{name}_sum"), increase(f"{name}_count"), "{:,.0f} ms")
 
     hits = _ratio(increase("cached_prompt_tokens_total"), increase("prompt_tokens_total"), "{:.0%}")
+    loaded = [
+        f"{rate(name)} from {source}"
+        for source in get_args(BlockSource)
+        if now.metrics.get(name := f"kv_loaded_tokens_total:{source}")
+    ]
     return [
         f"A second: {rate('requests_finished_total')} requests, "
         f"{rate('requests_finished_total:failed')} failed, "
         f"{rate('requests_rejected_total')} rejected, {rate('generated_tokens_total')} tokens out",
         f"Means: first token {mean('time_to_first_token_seconds')}, "
         f"later ones {mean('time_between_tokens_seconds')}, cache hits {hits}",
+        *([f"Tokens loaded a second: {', '.join(loaded)}"] if loaded else []),
         f"Since the router started: {now.metrics.get('worker_restarts_total', 0):,.0f} restarts, "
         f"{now.metrics.get('failovers_total', 0):,.0f} failovers",
     ]

@@ -7,16 +7,22 @@ import psutil
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from instep_core.messages import Load
 from instep_router.dispatch.admission import Admission
 from instep_router.dispatch.pool import WorkerPool
 from instep_router.types.events import WorkerState
 
 _LOAD_SUMS = {
+    "requests_loading": ("loading", "Waiting choices whose pages come from a tier or a peer."),
     "kv_pages_in_use": ("pages_in_use", "Pages held by live requests."),
     "kv_pages_cached": ("pages_cached", "Pages held by the prefix cache alone."),
     "kv_pages_capacity": ("pages_total", "Pages in all caches."),
     "snapshot_bytes": ("snapshot_bytes", "Saved recurrent state."),
     "encoder_cache_bytes": ("encoder_cache_bytes", "Embeddings of images seen before."),
+}
+_TIER_SIZES = {
+    "used_bytes": "Blocks in a worker's host memory, or on its disk.",
+    "capacity_bytes": "The most that a tier holds.",
 }
 
 
@@ -91,6 +97,18 @@ class Gauges(Collector):
             "worker",
             {id_: load.running + load.waiting for id_, load in loads.items()},
         )
+        yield from _tier_gauges(loads)
+
+
+def _tier_gauges(loads: dict[str, Load]) -> Iterator[GaugeMetricFamily]:
+    """By worker, since those that share a disk each report all of it."""
+    for field, meaning in _TIER_SIZES.items():
+        family = GaugeMetricFamily(f"instep_kv_tier_{field}", meaning, labels=["tier", "worker"])
+        for id_, load in loads.items():
+            for tier in load.sources:
+                if tier.capacity_bytes:
+                    family.add_metric([tier.source, id_], getattr(tier, field))
+        yield family
 
 
 def _gauge(name: str, meaning: str, value: float) -> GaugeMetricFamily:

@@ -10,6 +10,7 @@ from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from instep_core.messages import Load, MissReason, Started
+from instep_router.observability.tier_metrics import TierMetrics
 
 _WAIT_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
 _TOKEN_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10)
@@ -86,7 +87,7 @@ class Metrics:
         self.failovers.labels("drain")
         self._prompt_tokens = self._counter("prompt_tokens_total", "Prompt tokens of each choice.")
         self._cached_tokens = self._counter(
-            "cached_prompt_tokens_total", "Prompt tokens that the prefix cache supplied."
+            "cached_prompt_tokens_total", "Prompt tokens from the prefix cache, a tier or a peer."
         )
         self._computed_tokens = self._counter(
             "computed_tokens_total", "Tokens that went through the model."
@@ -103,6 +104,7 @@ class Metrics:
         )
         for reason in get_args(MissReason):
             self._missed_tokens.labels(reason)
+        self._tiers = TierMetrics(self._counter)
         self._images = self._counter(
             "images_encoded_total", "Images, or tiles of one, that went through the encoder."
         )
@@ -138,6 +140,8 @@ class Metrics:
         ):
             if gain > 0:
                 counter.inc(gain)
+        if now.sources:
+            self._tiers.observe(before.sources, now.sources)
         missed_before = dict(before.missed_tokens_total)
         for reason, total in now.missed_tokens_total:
             if (gain := total - missed_before.get(reason, 0)) > 0:

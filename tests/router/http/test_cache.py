@@ -4,7 +4,7 @@ import grpc
 import pytest
 
 from instep_core.errors import UnavailableError
-from instep_core.messages import Probe, ResetCache
+from instep_core.messages import Probe, ResetCache, SourceLoad
 from instep_proto.v1.cluster_pb2 import ResetCacheRequest
 from instep_proto.v1.cluster_pb2_grpc import ClusterServiceStub
 from instep_router.types.request import Encoded
@@ -85,3 +85,31 @@ def test_counters_of_caches_and_drafts_outlive_their_worker(own_server):
     assert client.metric("draft_tokens_accepted_total", position="1") == 4
     assert client.metric("drafter_failures_total") == 4
     assert client.get("/v1/cluster").json()["workers"][0]["missed_tokens_total"] == {"evicted": 20}
+
+
+def test_counters_of_tiers_outlive_their_worker(own_server):
+    served, client = own_server()
+    for _ in range(2):
+        served.attach("w0", worker := FakeWorker())
+        for factor in (1, 2):
+            disk = SourceLoad(
+                source="disk",
+                loaded_tokens_total=64 * factor,
+                save_seconds_total=0.25 * factor,
+                failures_total=(("damaged", factor),),
+                used_bytes=100 * factor,
+                capacity_bytes=1000,
+            )
+            peers = SourceLoad(source="peer", loaded_tokens_total=factor)
+            worker.totals = {"sources": (disk, peers), "loading": 3}
+            client.complete(max_tokens=1)
+
+    loaded = [client.metric("kv_loaded_tokens_total", source=s) for s in ("host", "disk", "peer")]
+    assert loaded == [0, 256, 4]
+    assert client.metric("kv_save_seconds_total", source="disk") == 1
+    assert client.metric("kv_block_failures_total", source="disk", reason="damaged") == 4
+    assert client.metric("kv_tier_used_bytes", tier="disk", worker="w0") == 200
+    assert client.metric("kv_tier_capacity_bytes", tier="disk", worker="w0") == 1000
+    assert client.metric("requests_loading") == 3
+    sources = client.get("/v1/cluster").json()["workers"][0]["sources"]
+    assert sources["disk"]["failures_total"] == {"damaged": 2}

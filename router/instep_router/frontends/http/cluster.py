@@ -58,4 +58,8 @@ def _worker(status: WorkerStatus) -> Json:
     info = asdict(status.info) if status.info else {"pid": None}
     info = {name: value for name, value in info.items() if name not in _FOR_THE_SUPERVISOR}
     load = asdict(status.load) | {"missed_tokens_total": dict(status.load.missed_tokens_total)}
+    load["sources"] = {
+        each.pop("source"): each | {"failures_total": dict(each["failures_total"])}
+        for each in load["sources"]
+    }
     return {"id": status.id, "state": status.state, **info, **load}
