@@ -28,6 +28,17 @@ draft:
 # `persistentVolumeClaim: {claimName: models}`. If empty, each pod downloads into an emptyDir.
 modelCache: {}
 
+# Where worker and prefill pods keep the pages that their KV caches evict.
+kvCache:
+  # For each pod, such as 32Gi. Add it to the pod's memory request.
+  hostMemory: ""
+  disk:
+    # The volume at /kv-cache, such as `persistentVolumeClaim: {claimName: kv-cache}`. If empty,
+    # nothing is written. Prompts can be recovered from its files.
+    volume: {}
+    # The most that the volume holds, for all the pods that share it.
+    size: 16Gi
+
 # Secrets that exist in the release's namespace. One with no name is not used.
 secrets:
   hubToken: {name: "", key: token}
@@ -103,6 +114,21 @@ worker:
   affinity: {}
   podAnnotations: {}
 
+# Pods that read long prompts and hand the pages to the workers. They are worker pods in all but
+# what is set here: each key that is not empty replaces the whole of worker's.
+prefill:
+  replicas: 0
+  # A prompt goes to them if more of its tokens than this are not cached. 1024 if empty.
+  threshold: null
+  tensorParallel: null
+  pipelineParallel: null
+  sharedMemory: null
+  resources: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  podAnnotations: {}
+
 # Needs the KubeRay operator, which then runs the head and the workers.
 kuberay:
   enabled: false
@@ -130,7 +156,7 @@ service:
   annotations: {}
 
 disruptionBudget:
-  # Evictions take one router and one worker at a time.
+  # Evictions take one pod of each role at a time.
   enabled: true
 
 networkPolicy:

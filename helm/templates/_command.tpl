@@ -33,16 +33,37 @@
 ) }}
 {{- end }}
 
+{{/* Takes (list $ role). */}}
 {{- define "instep.workerFlags" -}}
-- --device={{ .Values.worker.gpu.enabled | ternary "cuda" "cpu" }}
+{{- $values := (first .).Values }}
+{{- $pool := include "instep.roleValues" . | fromJson -}}
+- --device={{ $pool.gpu.enabled | ternary "cuda" "cpu" }}
 {{- include "instep.flags" (dict
-  "dtype" .Values.model.dtype
-  "quantize" .Values.model.quantize
-  "draft" .Values.draft.source
-  "draft-tokens" .Values.draft.tokens
-  "tensor-parallel" .Values.worker.tensorParallel
-  "pipeline-parallel" .Values.worker.pipelineParallel
+  "dtype" $values.model.dtype
+  "quantize" $values.model.quantize
+  "draft" $values.draft.source
+  "draft-tokens" $values.draft.tokens
+  "tensor-parallel" $pool.tensorParallel
+  "pipeline-parallel" $pool.pipelineParallel
+  "kv-host-memory" ($values.kvCache).hostMemory
 ) }}
+{{- if (($values.kvCache).disk).volume }}
+- --kv-disk=/kv-cache
+{{- include "instep.flags" (dict "kv-disk-size" $values.kvCache.disk.size) }}
+{{- end }}
+{{- end }}
+
+{{/* For routers. With KubeRay, the router pod also starts the prefill workers. */}}
+{{- define "instep.prefillFlags" -}}
+{{- $prefill := .Values.prefill | default dict }}
+{{- include "instep.flags" (dict "prefill-threshold" $prefill.threshold) }}
+{{- if and .Values.kuberay.enabled $prefill.replicas }}
+{{- include "instep.flags" (dict
+  "prefill-workers" $prefill.replicas
+  "prefill-tensor-parallel" $prefill.tensorParallel
+  "prefill-pipeline-parallel" $prefill.pipelineParallel
+) }}
+{{- end }}
 {{- end }}
 
 {{/* API keys already stop DNS rebinding, so with them host names are checked only on request. */}}

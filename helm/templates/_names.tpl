@@ -38,7 +38,3 @@ labels:
 {{- define "instep.scheme" -}}
 {{ if .Values.secrets.tls.name }}https{{ else }}http{{ end }}
 {{- end }}
-
-{{- define "instep.ranks" -}}
-{{ mul .Values.worker.tensorParallel .Values.worker.pipelineParallel }}
-{{- end }}

@@ -14,14 +14,14 @@ imagePullSecrets:
 {{/* Takes (list $ role). */}}
 {{- define "instep.podMetadata" -}}
 labels: {{- include "instep.roleSelector" . | nindent 2 }}
-{{- with (get (first .).Values (last .)).podAnnotations }}
+{{- with (include "instep.roleValues" . | fromJson).podAnnotations }}
 annotations: {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- end }}
 
 {{/* Takes (list $ role). */}}
 {{- define "instep.placement" -}}
-{{- $role := get (first .).Values (last .) -}}
+{{- $role := include "instep.roleValues" . | fromJson -}}
 nodeSelector: {{- toYaml ($role.nodeSelector | default dict) | nindent 2 }}
 tolerations: {{- toYaml ($role.tolerations | default list) | nindent 2 }}
 affinity: {{- toYaml ($role.affinity | default dict) | nindent 2 }}
@@ -76,15 +76,6 @@ capabilities: {drop: [ALL]}
 {{- with .Values.extraVolumeMounts }}
 {{ toYaml . }}
 {{- end }}
-{{- end }}
-
-{{- define "instep.workerResources" -}}
-{{- $resources := deepCopy (.Values.worker.resources | default dict) }}
-{{- if .Values.worker.gpu.enabled }}
-{{- $gpus := dict .Values.worker.gpu.resource (include "instep.ranks" . | int) }}
-{{- $resources = mergeOverwrite $resources (dict "limits" $gpus) }}
-{{- end }}
-{{- toYaml $resources }}
 {{- end }}
 
 {{/* Takes the path that start-up waits for, and for how many seconds. */}}

@@ -1,5 +1,6 @@
 {{/* What values.schema.json cannot say: values that are needed, or that exclude each other. */}}
 {{- $worker := .Values.worker }}
+{{- $prefill := .Values.prefill | default dict }}
 
 {{- if not .Values.image.repository }}
 {{- fail "image.repository is empty; expected the name of an image that you built from the project's Dockerfile." }}
@@ -17,14 +18,19 @@
 {{- fail "draft.tokens is set, but there is no drafter. Set draft.source too." }}
 {{- end }}
 
+{{- range $role, $pool := dict "worker" $worker "prefill" $prefill }}
 {{- range $kind := list "requests" "limits" }}
-{{- if hasKey (get ($worker.resources | default dict) $kind | default dict) $worker.gpu.resource }}
-{{- fail (printf "worker.resources.%s names %s. Leave it out: a pod gets worker.tensorParallel x worker.pipelineParallel GPUs if worker.gpu.enabled is true." $kind $worker.gpu.resource) }}
+{{- if hasKey (get ($pool.resources | default dict) $kind | default dict) $worker.gpu.resource }}
+{{- fail (printf "%s.resources.%s names %s. Leave it out: a pod gets %s.tensorParallel x %s.pipelineParallel GPUs if worker.gpu.enabled is true." $role $kind $worker.gpu.resource $role $role) }}
+{{- end }}
+{{- end }}
+{{- if and $pool.sharedMemory (lt (include "instep.amount" $pool.sharedMemory | float64) (include "instep.amount" "256Mi" | float64)) }}
+{{- fail (printf "%s.sharedMemory is %v; expected at least 256Mi, for Ray's object store." $role $pool.sharedMemory) }}
 {{- end }}
 {{- end }}
 
-{{- range $role := list "head" "router" "worker" }}
-{{- $resources := (get $.Values $role).resources | default dict }}
+{{- range $role := list "head" "router" "worker" "prefill" }}
+{{- $resources := (get $.Values $role | default dict).resources | default dict }}
 {{- range $kind, $amounts := $resources }}
 {{- $bytes := include "instep.amount" ($amounts.memory | default 0) | float64 }}
 {{- if and (gt $bytes 0.0) (lt $bytes 1e6) }}
@@ -39,8 +45,26 @@
 {{- end }}
 {{- end }}
 
-{{- if lt (include "instep.amount" $worker.sharedMemory | float64) (include "instep.amount" "256Mi" | float64) }}
-{{- fail (printf "worker.sharedMemory is %v; expected at least 256Mi, for Ray's object store." $worker.sharedMemory) }}
+{{- $hostMemory := (.Values.kvCache).hostMemory }}
+{{- $disk := (.Values.kvCache).disk | default dict }}
+{{- range $key, $size := dict "hostMemory" $hostMemory "disk.size" $disk.size }}
+{{- if and $size (lt (include "instep.amount" $size | float64) 1e6) }}
+{{- fail (printf "kvCache.%s is %v, less than a megabyte. Write it with Mi or Gi." $key $size) }}
+{{- end }}
+{{- end }}
+
+{{- range $role, $pool := dict "worker" $worker "prefill" $prefill }}
+{{- $limit := (($pool.resources).limits).memory }}
+{{- if and $hostMemory $limit (ge (include "instep.amount" $hostMemory | float64) (include "instep.amount" $limit | float64)) }}
+{{- fail (printf "kvCache.hostMemory is %v, which leaves nothing of %s.resources.limits.memory, %v. Lower the one or raise the other." $hostMemory $role $limit) }}
+{{- end }}
+{{- end }}
+
+{{- $claim := ((($disk.volume).ephemeral).volumeClaimTemplate).spec }}
+{{- range $key, $room := dict "emptyDir.sizeLimit" (($disk.volume).emptyDir).sizeLimit "ephemeral.volumeClaimTemplate.spec.resources.requests.storage" ((($claim).resources).requests).storage }}
+{{- if and $room $disk.size (ge (include "instep.amount" $disk.size | float64) (include "instep.amount" $room | float64)) }}
+{{- fail (printf "kvCache.disk.size is %v; expected less than kvCache.disk.volume.%s, which is %v." $disk.size $key $room) }}
+{{- end }}
 {{- end }}
 
 {{- if not (or $worker.rollingUpdate.maxSurge $worker.rollingUpdate.maxUnavailable) }}
@@ -50,6 +74,17 @@
 {{- if .Values.kuberay.enabled }}
 {{- if or (lt (int $worker.replicas) 1) (gt (int $worker.replicas) (int .Values.kuberay.maxWorkers)) }}
 {{- fail (printf "worker.replicas is %v; expected 1 to kuberay.maxWorkers, which is %v." $worker.replicas .Values.kuberay.maxWorkers) }}
+{{- end }}
+{{- if $prefill.replicas }}
+{{- $ranks := include "instep.ranks" (list . "worker") }}
+{{- if ne (include "instep.ranks" (list . "prefill")) $ranks }}
+{{- fail (printf "prefill.tensorParallel x prefill.pipelineParallel must be %s, as for worker: with kuberay.enabled, both run in pods of one size." $ranks) }}
+{{- end }}
+{{- range $key, $value := omit $prefill "replicas" "threshold" "tensorParallel" "pipelineParallel" }}
+{{- if $value }}
+{{- fail (printf "prefill.%s is set, but with kuberay.enabled prefill workers run in worker pods. Set worker.%s instead." $key $key) }}
+{{- end }}
+{{- end }}
 {{- end }}
 {{- if .Values.secrets.headRedis.name }}
 {{- fail "secrets.headRedis is set, but KubeRay runs the head. Set kuberay.gcsFaultToleranceOptions instead." }}
@@ -100,12 +135,13 @@
 
 {{- $volumes := list }}
 {{- range .Values.extraVolumes }}
-{{- if has .name (concat $volumes (list "tmp" "shm" "models" "api-keys" "tls")) }}
+{{- if has .name (concat $volumes (list "tmp" "shm" "models" "kv-cache" "api-keys" "tls")) }}
 {{- fail (printf "extraVolumes has a volume named %s, and so has the pod already. Rename it." .name) }}
 {{- end }}
 {{- $volumes = append $volumes .name }}
 {{- end }}
 {{- $paths := list "/tmp" "/dev/shm" "/models" }}
+{{- if $disk.volume }}{{ $paths = append $paths "/kv-cache" }}{{ end }}
 {{- range .Values.extraVolumeMounts }}
 {{- if has (clean .mountPath) $paths }}
 {{- fail (printf "extraVolumeMounts has %s, where the pod has a volume already. For /models, use modelCache." .mountPath) }}

@@ -1,5 +1,5 @@
 {{- if .Values.disruptionBudget.enabled }}
-{{- range $role := list "router" "worker" }}
+{{- range $role := prepend (include "instep.pools" . | splitList " ") "router" }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -7,7 +7,7 @@ metadata: {{- include "instep.metadata" (list $ (printf "-%s" $role)) | nindent 
 spec:
   {{- if and $.Values.kuberay.enabled (eq $role "worker") }}
   {{- /* Kubernetes cannot read a RayCluster's size, which maxUnavailable needs. */}}
-  minAvailable: {{ sub $.Values.worker.replicas 1 }}
+  minAvailable: {{ sub (add $.Values.worker.replicas (include "instep.prefillReplicas" $)) 1 }}
   {{- else }}
   maxUnavailable: 1
   {{- end }}

@@ -2,7 +2,7 @@
 {{- define "instep.rayPods" -}}
 matchLabels: {{- include "instep.selector" . | nindent 2 }}
 matchExpressions:
-  - {key: app.kubernetes.io/component, operator: In, values: [head, router, worker]}
+  - {key: app.kubernetes.io/component, operator: In, values: [head, router, worker, prefill]}
 {{- end }}
 
 {{- if .Values.networkPolicy.enabled }}

@@ -11,14 +11,16 @@ livenessProbe:
   failureThreshold: 6
 {{- end }}
 
-{{/* Ray would reserve 30% of the pod's memory, more than /dev/shm holds. */}}
+{{/* Takes the size of /dev/shm. Ray would reserve 30% of the pod's memory, more than that holds. */}}
 {{- define "instep.rayStartParams" -}}
-object-store-memory: "134217728"
+{{- $quarter := div (include "instep.amount" . | float64 | int64) 4 -}}
+object-store-memory: {{ max 134217728 $quarter | min 1073741824 | quote }}
 node-manager-port: "6380"
 {{- end }}
 
 {{- if .Values.kuberay.enabled }}
-{{- $ranks := include "instep.ranks" . }}
+{{- $ranks := include "instep.ranks" (list . "worker") }}
+{{- $prefill := include "instep.prefillReplicas" . }}
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata: {{- include "instep.metadata" (list . "") | nindent 2 }}
@@ -39,7 +41,7 @@ spec:
   {{- end }}
   headGroupSpec:
     rayStartParams:
-      {{- include "instep.rayStartParams" . | nindent 6 }}
+      {{- include "instep.rayStartParams" "256Mi" | nindent 6 }}
       include-dashboard: "false"
       num-cpus: "0"
       num-gpus: "0"
@@ -62,11 +64,11 @@ spec:
         volumes: {{- include "instep.scratchVolumes" "256Mi" | nindent 10 }}
   workerGroupSpecs:
     - groupName: worker
-      minReplicas: {{ int .Values.worker.replicas }}
+      minReplicas: {{ add .Values.worker.replicas $prefill }}
       {{- /* Twice over: in an upgrade, the new router pod starts its workers beside the old. */}}
-      maxReplicas: {{ mul .Values.kuberay.maxWorkers 2 }}
+      maxReplicas: {{ mul (add .Values.kuberay.maxWorkers $prefill) 2 }}
       rayStartParams:
-        {{- include "instep.rayStartParams" . | nindent 8 }}
+        {{- include "instep.rayStartParams" .Values.worker.sharedMemory | nindent 8 }}
         {{- /* A rank takes one of each, so a pod holds exactly one copy of the model. */}}
         num-cpus: {{ quote $ranks }}
         num-gpus: {{ .Values.worker.gpu.enabled | ternary $ranks "0" | quote }}
@@ -84,19 +86,17 @@ spec:
                 {{- include "instep.raySettings" . | nindent 16 }}
                 {{- include "instep.modelEnv" . | nindent 16 }}
               {{- include "instep.rayProbes" 6380 | nindent 14 }}
-              resources: {{- include "instep.workerResources" . | nindent 16 }}
-              volumeMounts:
-                {{- include "instep.scratchMounts" . | nindent 16 }}
-                {{- include "instep.modelMounts" . | nindent 16 }}
-          volumes:
-            {{- include "instep.scratchVolumes" .Values.worker.sharedMemory | nindent 12 }}
-            {{- include "instep.modelVolumes" . | nindent 12 }}
+              resources: {{- include "instep.workerResources" (list . "worker") | nindent 16 }}
+              volumeMounts: {{- include "instep.workerMounts" . | nindent 16 }}
+          volumes: {{- include "instep.workerVolumes" (list . "worker") | nindent 12 }}
 {{- end }}
 
 {{/* As on instep's own nodes: workers run at full priority, and may fill memory with cache. */}}
 {{- define "instep.raySettings" -}}
 - {name: RAY_worker_niceness, value: "0"}
 - {name: RAY_memory_monitor_refresh_ms, value: "0"}
+{{- /* Pages on their way between workers must not be written to disk. */}}
+- {name: RAY_automatic_object_spilling_enabled, value: "0"}
 {{- /* Or Ray would drop the calls of a process that is only paused. */}}
 - {name: RAY_grpc_keepalive_timeout_ms, value: "2147483647"}
 {{- end }}

@@ -37,7 +37,7 @@ spec:
             - --min-workers={{ int .Values.worker.replicas }}
             - --max-workers={{ int .Values.kuberay.maxWorkers }}
             - --placement-timeout={{ int .Values.worker.startupTimeout }}
-            {{- include "instep.workerFlags" . | nindent 12 }}
+            {{- include "instep.workerFlags" (list . "worker") | nindent 12 }}
             {{- else }}
             - --role=router
             {{- end }}
@@ -45,6 +45,7 @@ spec:
             - --host=0.0.0.0
             - --http-port=8000
             - --grpc-port=50051
+            {{- include "instep.prefillFlags" . | indent 12 }}
             {{- include "instep.siteFlags" . | indent 12 }}
             {{- if $secrets.apiKeys.name }}
             - --api-key-file=/secrets/api-keys

@@ -25,6 +25,7 @@ class Settings(TypedDict, total=False):
     kv_host_memory: int | None
     kv_disk: str | os.PathLike[str] | None
     kv_disk_size: int | None
+    kv_load: Literal["auto", "always"] | None
     encoder_cache_memory: int | None
     device: Literal["auto", "cpu", "cuda"] | None
     gpu_memory_fraction: float | None

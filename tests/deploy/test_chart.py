@@ -86,6 +86,59 @@ def test_values_reach_their_flags(everything):
     assert (scaling["tensor_parallel"], scaling["draft"]) == (2, "ngram")
 
 
+def test_prefill_pods_are_worker_pods_but_for_their_own_values():
+    own = {"pipelineParallel": 2, "threshold": 512, "nodeSelector": {"pool": "prefill"}}
+    release = Release(EXAMPLES["disaggregated"], {"prefill": own})
+    worker, prefill = parsed(release, "worker"), parsed(release, "prefill")
+    different = {name: value for name, value in prefill.items() if worker[name] != value}
+    assert different == {"role": "prefill", "tensor_parallel": 4, "pipeline_parallel": 2}
+    assert parsed(release, "router")["prefill_threshold"] == 512
+    assert release.one("Deployment", "-prefill")["spec"]["replicas"] == 1
+    assert release.container("prefill")["resources"] == {
+        "requests": {"cpu": 16, "memory": "192Gi"},
+        "limits": {"nvidia.com/gpu": 8},
+    }
+    pod, other = release.pods["prefill"], release.pods["worker"]["spec"]
+    assert (pod["spec"]["nodeSelector"], other["nodeSelector"]) == ({"pool": "prefill"}, {})
+    assert pod["spec"]["tolerations"] == other["tolerations"] != []
+    labels, ray = pod["metadata"]["labels"], release.one("NetworkPolicy", "-ray")["spec"]
+    assert selects(ray["podSelector"], labels)
+    assert selects(ray["ingress"][0]["from"][0]["podSelector"], labels)
+    assert selects(release.one("PodDisruptionBudget", "-prefill")["spec"]["selector"], labels)
+    assert not selects(release.one("Deployment", "-worker")["spec"]["selector"], labels)
+
+
+def test_with_kuberay_the_router_starts_prefill_workers_in_worker_pods():
+    prefill = {"replicas": 2, "tensorParallel": 3, "pipelineParallel": 2}
+    release = Release(EVERYTHING, KUBERAY, {"prefill": prefill})
+    flags = parsed(release, "router")
+    assert (flags["prefill_workers"], flags["prefill_tensor_parallel"]) == (2, 3)
+    (group,) = release.one("RayCluster")["spec"]["workerGroupSpecs"]
+    assert (group["minReplicas"], group["maxReplicas"]) == (3, 12)
+    assert group["rayStartParams"]["object-store-memory"] == str(512 * 2**20)
+    assert "prefill" not in release.pods
+
+
+@pytest.mark.parametrize("mode", [{}, KUBERAY], ids=["plain", "kuberay"])
+def test_workers_get_the_tiers_and_only_they_mount_the_disk(mode):
+    volume = {"persistentVolumeClaim": {"claimName": "kv"}}
+    release = Release(mode, {"kvCache": {"hostMemory": 2**33, "disk": {"volume": volume}}})
+    flags = parsed(release, "router" if mode else "worker")
+    assert (flags["kv_host_memory"], flags["kv_disk_size"]) == (str(2**33), "16Gi")
+    mount = {"name": "kv-cache", "mountPath": flags["kv_disk"]}
+    assert mount in release.container("worker")["volumeMounts"]
+    assert {"name": "kv-cache", **volume} in release.pods["worker"]["spec"]["volumes"]
+    assert mount not in release.container("router")["volumeMounts"]
+
+
+def test_tiers_and_prefill_are_off_by_default_and_for_values_that_lack_their_tables():
+    release = Release({"secrets": {"rayToken": {"name": "ray"}}})
+    assert "prefill" not in release.pods
+    assert parsed(release, "worker")["kv_disk"] is None
+    older = {"secrets": {"rayToken": {"name": "ray"}}, "kvCache": None, "prefill": None}
+    assert Release(older).objects == release.objects
+
+
 def answers_to(release, host):
     flags = parsed(release, "router")
     key = "key" if flags["api_key_file"] else None

@@ -48,6 +48,10 @@ def test_each_value_outside_the_schema_is_named():
         "worker.gpu.enabled=yes",
         "worker.resources.limits.memory=lots",
         "router.replicas=1.5",
+        "prefill.replicas=-1",
+        "prefill.tensorParallel=0",
+        "kvCache.hostMemory=lots",
+        "kvCache.disk.size=2GB",
         "model.dtype=float8",
         "model.maxContext=1",
         "model.servedName=a\nb",
@@ -105,6 +109,40 @@ def test_each_value_outside_the_schema_is_named():
 )
 def test_an_impossible_value_is_named(settings, key):
     assert key in refusal(f"--set={settings}")
+
+
+@pytest.mark.parametrize(
+    ("settings", "keys"),
+    [
+        ("kvCache.hostMemory=512m", ["kvCache.hostMemory"]),
+        (
+            "kvCache.hostMemory=32Gi,prefill.resources.limits.memory=32Gi",
+            ["kvCache.hostMemory", "prefill.resources.limits.memory"],
+        ),
+        (
+            "kvCache.disk.volume.emptyDir.sizeLimit=10Gi",
+            ["kvCache.disk.size", "kvCache.disk.volume.emptyDir.sizeLimit"],
+        ),
+        (
+            "kvCache.disk.volume.ephemeral.volumeClaimTemplate.spec.resources.requests.storage=1Gi",
+            ["kvCache.disk.size", "requests.storage"],
+        ),
+        (
+            "kuberay.enabled=true,prefill.replicas=1,prefill.tensorParallel=2",
+            ["prefill.tensorParallel", "kuberay.enabled"],
+        ),
+        (
+            "kuberay.enabled=true,prefill.replicas=1,prefill.nodeSelector.a=b",
+            ["prefill.nodeSelector", "kuberay.enabled"],
+        ),
+        (r"prefill.resources.limits.nvidia\.com/gpu=2", ["prefill.resources.limits"]),
+        ("prefill.sharedMemory=64Mi", ["prefill.sharedMemory"]),
+        ("extraArgs={--kv-disk=/tmp}", ["extraArgs"]),
+    ],
+)
+def test_tiers_and_prefill_pods_that_cannot_work_name_their_keys(settings, keys):
+    error = refusal(f"--set={settings}")
+    assert [key for key in keys if key not in error] == []
 
 
 def test_the_manual_names_every_value():
