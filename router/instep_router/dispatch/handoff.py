@@ -47,6 +47,7 @@ class Handoffs:
         `left` is the draining worker that has just run them.
         """
         first = tickets[0]
+        peer: Peer | None
         if left and worker.can_fetch_from(left):
             peer, uncached = self._borrow(tickets, left), 1
         else:
@@ -54,7 +55,7 @@ class Handoffs:
             if prefiller := self._choose_prefiller(first, worker, uncached, match):
                 peer, uncached = self._start_prefill(tickets, prefiller, match), 1
             else:
-                peer = source and self._borrow(tickets, source)
+                peer = self._borrow(tickets, source) if source else None
         for ticket in tickets:
             # The other choices share the first one's pages.
             tokens = uncached if ticket is first else 0
@@ -127,7 +128,7 @@ class Handoffs:
         source, uncached = _nearest(prefiller, first.length, match)
         job = replace(
             _prompt_only(first.remaining_job(), next(self._numbers)),
-            peer=source and self._borrow(tickets, source),
+            peer=self._borrow(tickets, source) if source else None,
         )
         claim = Claim(prefiller, uncached, first.prefix_hashes, fetching=source is not None)
         prefill = Prefill(job.id, self._policy.begin_prefill(claim), set(tickets))

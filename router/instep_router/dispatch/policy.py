@@ -53,12 +53,14 @@ def is_backed_up(prefiller: WorkerHandle, decoder: WorkerHandle, length: int, ma
     """Whether the prefill worker's queue is so long that the other had better read the prompt."""
     if not _queued(prefiller):
         return False
-    workers = prefiller, decoder
-    rates = [worker.load.prefill_tokens_per_second for worker in workers]
+    # On its own, the other would have to compute what its jobs only await.
     there, here = (
-        (_queued(worker) + _work(worker, length, match)) / (rate if all(rates) else 1)
-        for worker, rate in zip(workers, rates, strict=True)
+        _queued(w) + _work(w, length, match.length(w, "device", "computing"), match)
+        for w in (prefiller, decoder)
     )
+    rates = prefiller.load.prefill_tokens_per_second, decoder.load.prefill_tokens_per_second
+    if all(rates):
+        there, here = there / rates[0], here / rates[1]
     return there > _PREFILL_PATIENCE * here
 
 
@@ -66,9 +68,9 @@ def _cost(worker: WorkerHandle, length: int, match: Match) -> float:
     """The routing score: the worker's queue, and what it must load and compute of the prompt."""
     load = worker.load
     fullness = (load.pages_in_use + load.pages_cached) / (load.pages_total or 1)
-    absent = length - match.length(worker, "device", "computing", "awaited")
-    work = _work(worker, length, match)
-    return _queued(worker) + work * _COMPUTING + absent * _EVICTING * fullness
+    cached = match.length(worker, "device", "computing", "awaited")
+    work = _work(worker, length, cached, match)
+    return _queued(worker) + work * _COMPUTING + (length - cached) * _EVICTING * fullness
 
 
 def _queued(worker: WorkerHandle) -> float:
@@ -80,16 +82,15 @@ def _queued(worker: WorkerHandle) -> float:
     return queued
 
 
-def _work(worker: WorkerHandle, length: int, match: Match) -> float:
+def _work(worker: WorkerHandle, length: int, cached: int, match: Match) -> float:
     """The time until the worker has the whole prompt, as the tokens it could compute meanwhile."""
-    reached = match.length(worker, "device", "computing", "awaited")
     _, remote = match.source_for(worker) or (None, 0)
     stages: tuple[tuple[BlockSource, int, int], ...] = (
         ("host", match.length(worker, "host"), 0),
         ("disk", match.length(worker, "disk"), 0),
         ("peer", remote, _TOKENS_PER_FETCH),
     )
-    work = 0.0
+    work, reached = 0.0, cached
     for source, end, overhead in stages:
         if (gain := end - reached) > 0:
             work += min(overhead + gain * _load_share(worker, source), gain)
