@@ -52,3 +52,7 @@ def test_a_cache_size_that_was_asked_for_is_kept():
 
 def test_every_rank_counts():
     assert new_cache(1, [EMPTY], 16000, tensor_parallel=2) == new_cache(1, [EMPTY], 8000)
+
+
+def test_each_workers_host_tier_is_spoken_for():
+    assert new_cache(1, [FULL], 5000, kv_host_memory=500 * MIB) == new_cache(1, [FULL], 4000)

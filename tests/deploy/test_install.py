@@ -25,6 +25,7 @@ CASES = {**EXAMPLES, "everything": EVERYTHING}
 PODS = {
     "cpu-trial": {"head": 1, "router": 1, "worker": 1},
     "8-gpus": {"head": 1, "router": 2, "worker": 4},
+    "disaggregated": {"head": 1, "router": 2, "worker": 2, "prefill": 1},
     "kuberay": {"router": 1},
     "everything": {"head": 1, "router": 2, "worker": 1},
 }
@@ -83,7 +84,7 @@ def test_install_upgrade_and_uninstall(namespace, case):
     others = [yaml.safe_load(succeeded(namespace.helm("get", "hooks", "llm")))]
     for cluster in namespace.list("rayclusters", "ray.io/v1"):
         others += ray_pods(cluster)
-    assert {*map(role, old + others)} == {"head", "router", "worker", "test"}
+    assert {*map(role, old + others)} == {"head", "router", "worker", "test", *PODS[case]}
     for pod in others:
         response = namespace.offer(pod)
         assert response.status_code == 201, response.text

@@ -18,7 +18,7 @@ from instep_workers.kv_stores import disk, index
 from instep_workers.kv_stores.disk import DiskStore
 from instep_workers.kv_stores.disk_folder import DiskFolder
 from instep_workers.kv_stores.host import HostStore
-from instep_workers.kv_stores.opening import check_stores, open_stores
+from instep_workers.kv_stores.opening import check_stores, memory_beside_stores, open_stores
 from tests.support.server import eventually
 
 ROOM = 8192
@@ -298,6 +298,12 @@ def test_host_memory_must_be_free_for_every_worker(monkeypatch):
     check_stores(config)
     with pytest.raises(ConfigError, match="--kv-host-memory needs 4096 MiB for 2 workers"):
         check_stores(config, workers=2)
+    assert memory_beside_stores(EngineConfig(model="m", kv_host_memory=2**30)) == 2 * 2**30
+
+
+def test_a_size_without_its_unit_is_refused(tmp_path):
+    with pytest.raises(ConfigError, match="--kv-disk-size is 100 bytes"):
+        check_stores(EngineConfig(model="m", kv_disk=str(tmp_path), kv_disk_size=100))
 
 
 def test_tiers_are_off_by_default_and_the_fastest_comes_first(tmp_path):

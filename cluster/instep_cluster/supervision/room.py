@@ -33,10 +33,11 @@ def cache_for_new_workers(
     A cache takes its memory only as it fills, so some of what is free now is spoken for.
     """
     token_bytes = first.cache_bytes / first.cache_tokens
+    host_tier = config.kv_host_memory or 0
 
     def most_bytes(cache_tokens: int | None) -> float:
         cache_bytes = (cache_tokens or first.cache_tokens) * token_bytes
-        return config.ranks * (first.fixed_bytes + cache_bytes)
+        return config.ranks * (first.fixed_bytes + cache_bytes) + host_tier
 
     def still_to_take(worker: LocalWorker) -> float:
         resident = config.ranks * worker.load.memory_bytes if worker.load else 0
@@ -57,6 +58,6 @@ def cache_for_new_workers(
         )
     if not token_bytes:
         return None
-    spare = room / count / config.ranks - first.fixed_bytes
+    spare = (room / count - host_tier) / config.ranks - first.fixed_bytes
     tokens = max(int(spare * _CACHE_SHARE / token_bytes), fewest)
     return tokens if tokens < first.cache_tokens else None

@@ -9,6 +9,7 @@ from instep_workers.kv_stores.host import HostStore
 from instep_workers.kv_stores.store import BlockStore
 
 _MIB = 2**20
+_SMALLEST_BYTES = 4096
 
 
 def open_stores(config: EngineConfig, scope: str) -> list[BlockStore]:
@@ -23,6 +24,11 @@ def open_stores(config: EngineConfig, scope: str) -> list[BlockStore]:
 
 def check_stores(config: EngineConfig, workers: int = 1) -> None:
     """Refuses tiers that this machine cannot give `workers` workers, before a model is loaded."""
+    sizes = {"--kv-host-memory": config.kv_host_memory, "--kv-disk-size": config.kv_disk_size}
+    for flag, size in sizes.items():
+        # Such a bound would also empty a disk that other workers have filled.
+        if size and size < _SMALLEST_BYTES:
+            raise ConfigError(f"{flag} is {size} bytes, which hold no page. Write it as in 16GiB.")
     if config.kv_disk:
         DiskFolder(config.kv_disk)
     needed = workers * (config.kv_host_memory or 0)
@@ -32,3 +38,10 @@ def check_stores(config: EngineConfig, workers: int = 1) -> None:
             f"--kv-host-memory needs {needed // _MIB} MiB{copies}, but {free // _MIB} MiB of "
             "memory are free. Lower it."
         )
+
+
+def memory_beside_stores(config: EngineConfig) -> int:
+    """The free memory that this machine's host tiers will leave, once they have filled."""
+    free = host.free_memory()
+    # They may be partly full already, and then have less left to take than their size.
+    return free - min(config.host_workers * (config.kv_host_memory or 0), free // 2)

@@ -9,12 +9,13 @@ from itertools import chain
 from instep_core.config import EngineConfig
 from instep_kernels.cache_layers import KvLayer
 from instep_kernels.ops import Backend, Compile
-from instep_workers.hardware import devices, host
+from instep_workers.hardware import devices
 from instep_workers.kv_cache.layout import CacheLayout, kv_dtype_for, plan_layout, spread_layout
 from instep_workers.kv_cache.profile_run import ProfileRun, profiled_outputs
 from instep_workers.kv_cache.reserve import reserve_cache
 from instep_workers.kv_cache.sizing import CacheSize, common_size, size_cache
 from instep_workers.kv_cache.storage import Storage
+from instep_workers.kv_stores.opening import memory_beside_stores
 from instep_workers.loading.load import LoadedModel
 from instep_workers.parallel.group import GroupMember
 from instep_workers.parallel.lockstep import GpuLockstep
@@ -66,7 +67,7 @@ def prepare(
         if isinstance(ranks, GroupMember) and ranks.communicator:
             lockstep = GpuLockstep(backend, ranks.communicator, ranks.shard)
         room = cache_room(backend, config, profile_runs, vision, lockstep)
-    free_bytes = host.free_memory() // ranks.on_host if room is None else room
+    free_bytes = memory_beside_stores(config) // ranks.on_host if room is None else room
     drafter_bytes = draft.own_token_bytes if draft else 0
     own_bytes = free_bytes * layout.token_bytes // (layout.token_bytes + drafter_bytes)
     dedicated = room is not None
