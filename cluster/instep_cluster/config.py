@@ -1,9 +1,9 @@
 """The settings of a cluster, and of each Ray node in it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from instep_core.config import EngineConfig
+from instep_core.config import MAX_RANKS, EngineConfig
 from instep_core.errors import InvalidRequestError
 from instep_core.runtime.logs import LogFormat
 from instep_core.settings import (
@@ -20,7 +20,7 @@ from instep_core.settings import (
 )
 from instep_router.config import RouterConfig
 
-Role = Literal["all", "router", "worker"]
+Role = Literal["all", "router", "worker", "prefill"]
 
 MAX_WORKERS = 256
 MAX_ROUTERS = 32
@@ -126,6 +126,32 @@ class ClusterConfig(ProcessConfig):
         None,
         "[Scales with load](cluster.md#scaling-with-load), up to this many workers.",
     )
+    prefill_workers: int = setting(
+        CLUSTER,
+        Integer(0, MAX_WORKERS),
+        0,
+        "More copies of the model, which only [read long prompts](kv-cache.md#prefill-workers) "
+        "and hand the pages on.",
+        in_chart=False,
+    )
+    prefill_tensor_parallel: int | None = setting(
+        CLUSTER,
+        Integer(1, MAX_RANKS),
+        None,
+        "Ranks that shard each layer of a prefill worker.",
+        unset="`--tensor-parallel`",
+        needs="prefill_workers",
+        in_chart=False,
+    )
+    prefill_pipeline_parallel: int | None = setting(
+        CLUSTER,
+        Integer(1, MAX_RANKS),
+        None,
+        "Stages that split the layers of a prefill worker.",
+        unset="`--pipeline-parallel`",
+        needs="prefill_workers",
+        in_chart=False,
+    )
     routers: int = setting(
         CLUSTER,
         Integer(1, MAX_ROUTERS),
@@ -137,7 +163,7 @@ class ClusterConfig(ProcessConfig):
         CLUSTER,
         OneOf(Role),
         "all",
-        "`router` or `worker` runs "
+        "`router`, `worker` or `prefill` runs "
         "[only that part](cluster.md#routers-and-workers-as-separate-processes).",
     )
     drain_timeout: float = setting(
@@ -152,6 +178,22 @@ class ClusterConfig(ProcessConfig):
     namespace: str = "instep"
     """Routers serve the workers of their own Ray namespace."""
     local_gpus: int = 0
+    prefill_only: bool = False
+    """Whether `workers` and `engine` describe prefill workers."""
+
+    @property
+    def runs_routers(self) -> bool:
+        return self.role in ("all", "router")
+
+    @property
+    def prefill_pool(self) -> "ClusterConfig":
+        """The same settings, as they hold for the workers of `--prefill-workers`."""
+        engine = replace(
+            self.engine,
+            tensor_parallel=self.prefill_tensor_parallel or self.engine.tensor_parallel,
+            pipeline_parallel=self.prefill_pipeline_parallel or self.engine.pipeline_parallel,
+        )
+        return replace(self, engine=engine, prefill_only=True)
 
     @property
     def autoscale(self) -> tuple[int, int] | None:
@@ -161,7 +203,7 @@ class ClusterConfig(ProcessConfig):
     @property
     def workers_are_local(self) -> bool:
         """Whether workers run on this machine, or wherever the cluster has room."""
-        return self.role == "worker" or self.ray_address is None
+        return not self.runs_routers or self.ray_address is None
 
     @property
     def worker_limit(self) -> int:
@@ -169,9 +211,13 @@ class ClusterConfig(ProcessConfig):
 
     def check_gpus(self, workers: int) -> None:
         """Refuses local workers that need more GPUs than this machine has: waiting cannot help."""
-        needed = workers * self.engine.ranks
+        pools = [(workers, self.engine.ranks)]
+        if self.prefill_workers:
+            pools.append((self.prefill_workers, self.prefill_pool.engine.ranks))
+        needed = sum(count * ranks for count, ranks in pools)
         if self.workers_are_local and self.engine.device == "cuda" and needed > self.local_gpus:
+            sizes = " + ".join(f"{count} x {ranks}" for count, ranks in pools)
             raise NoRoomError(
-                f"The workers need {needed} GPUs ({workers} x {self.engine.ranks} ranks), and this "
+                f"The workers need {needed} GPUs ({sizes} ranks), and this "
                 f"machine has {self.local_gpus}. Ask for fewer workers or ranks."
             )

@@ -389,6 +389,18 @@ def test_weights_must_fit_once_for_each_worker(run, model, monkeypatch):
 JOIN = ("--ray-address", "127.0.0.1:1")
 
 
+def test_prefill_workers_have_a_layout_of_their_own_and_a_share_of_the_machine(run, model):
+    flags = ("--pipeline-parallel", 2, "--prefill-workers", 2, "--prefill-tensor-parallel", 2)
+    run("serve", model, *FREE_PORTS, *flags)
+    run("serve", model, *JOIN, "--role", "prefill")
+
+    mixed, prefill = run.started
+    assert (mixed.engine.ranks, mixed.prefill_pool.engine.ranks) == (2, 4)
+    assert mixed.engine.host_workers == mixed.prefill_pool.engine.host_workers == 3
+    assert [c.prefill_only for c in (mixed, mixed.prefill_pool, prefill)] == [False, True, True]
+    assert prefill.workers_are_local and prefill.namespace == mixed.namespace
+
+
 @pytest.mark.parametrize(
     ("flags", "word"),
     [
@@ -397,6 +409,9 @@ JOIN = ("--ray-address", "127.0.0.1:1")
         (("--workers", 1, "--min-workers", 2, "--max-workers", 3), "--workers: 1 is less than"),
         (("--role", "router", "--workers", 2, *JOIN), "--workers"),
         (("--role", "worker", "--routers", 2, *JOIN), "--routers"),
+        (("--role", "router", "--prefill-workers", 1, *JOIN), "--role router runs none"),
+        (("--role", "prefill", "--prefill-workers", 1, *JOIN), "--workers gives their number"),
+        (("--prefill-tensor-parallel", 2), "it needs --prefill-workers"),
         (("--http-port", 65535, "--routers", 2), "--routers"),
         (("--node-ip", "192.0.2.1", *JOIN), "--node-ip"),
     ],

@@ -136,6 +136,28 @@ def test_a_lost_worker_is_replaced_however_often_the_next_fails(world):
     play(world, 1, scenario)
 
 
+def test_prefill_workers_share_their_node_are_replaced_in_kind_and_never_scale(world):
+    def layouts():
+        engines = {id_: replica.engine for id_, replica in world.replicas.items()}
+        return {id_: (e.tensor_parallel, e.host_workers) for id_, e in engines.items()}
+
+    async def scenario(workers):
+        assert layouts() == {"w-0": (1, 2), "prefill-w-0": (2, 2)}
+        assert len(workers.loads()) == 1
+        world.replicas["prefill-w-0"].end.set_exception(StallError("stalled"))
+        await until(lambda: workers.ready() == ["w-0", "prefill-w-1"])
+        world.replicas["prefill-w-1"].drain()
+        await until(lambda: list(world.replicas) == workers.ready() == ["w-0", "prefill-w-2"])
+        assert world.replicas["prefill-w-2"].engine.tensor_parallel == 2
+        await workers.scale(2)
+        await until(lambda: len(workers.ready()) == 3)
+        world.replicas["w-0"].load = Load(running=1)
+        await workers.scale(1)
+        await until(lambda: list(world.replicas) == ["w-0", "prefill-w-2"])
+
+    play(world, 1, scenario, prefill_workers=1, prefill_tensor_parallel=2)
+
+
 def test_scaling_down_takes_the_idlest(world):
     async def scenario(workers):
         world.replicas["w-1"].load = Load(running=2)

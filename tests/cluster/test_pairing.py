@@ -17,6 +17,7 @@ from instep_core.errors import ConfigError
 from instep_core.messages import Load
 from instep_core.protocol import PROTOCOL_ID
 from instep_router.config import RouterConfig
+from tests.cluster.test_fleet import INFO
 from tests.simulator.clock import run
 
 CONFIG = ClusterConfig(router=RouterConfig(model="m"), engine=EngineConfig(model="m"))
@@ -24,7 +25,7 @@ CONFIG = ClusterConfig(router=RouterConfig(model="m"), engine=EngineConfig(model
 
 class ModelFreeActor(worker_actor.WorkerActor):
     def build_worker(self, config):
-        return SimpleNamespace(load=Load, connect=lambda: 0, info="info")
+        return SimpleNamespace(load=Load, connect=lambda: 0, info=INFO)
 
 
 class Handle:

@@ -7,10 +7,10 @@ import asyncio
 import contextlib
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, TypeVar
 
 import ray
 
@@ -20,8 +20,9 @@ from instep_cluster.process.machine import full_disks
 from instep_cluster.process.progress import BarAsLines, LinesAsLog
 from instep_cluster.process.threads import off_loop
 from instep_core.config import EngineConfig
-from instep_core.errors import DeviceFaultError
-from instep_core.messages import Command, Load, Report, WorkerInfo
+from instep_core.errors import DeviceFaultError, OverloadedError
+from instep_core.messages import BlockOffer, BlockQuery, Command, Load, Report, WorkerInfo
+from instep_core.peers import BlockData
 from instep_core.protocol import check_protocol
 from instep_core.runtime.logs import LogFormat, set_up_logging
 from instep_core.runtime.timers import AwakeClock
@@ -34,6 +35,10 @@ if TYPE_CHECKING:
 MAX_LINKS = 2 * MAX_ROUTERS
 # A call that waits returns this often, so that a router that has died leaves no call open.
 WAIT_SECONDS = 5.0
+# Ray runs 1,000 of an actor's calls at once, and those of peers must leave room for the routers'.
+MAX_PEER_CALLS = 256
+
+T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
 
@@ -59,17 +64,25 @@ class WorkerActor:
     _worker: "Worker"
 
     def __init__(
-        self, name: str, log_format: LogFormat, stall_timeout: float, drain_timeout: float
+        self,
+        name: str,
+        log_format: LogFormat,
+        stall_timeout: float,
+        drain_timeout: float,
+        prefill_only: bool = False,
     ) -> None:
         set_up_logging(log_format, name)
         # Ray sets this to 1, which would load the model on one thread.
         os.environ.pop("OMP_NUM_THREADS", None)
         self._stall_timeout = stall_timeout
         self._drain_timeout = drain_timeout
+        self._prefill_only = prefill_only
         # Heartbeats and polls read it at least this often.
         self._clock = AwakeClock(stall_timeout / 4)
         # It starts a thread only when none is idle, so there is about one for each router.
         self._threads = ThreadPoolExecutor(MAX_LINKS, "instep-poll")
+        self._peer_threads = ThreadPoolExecutor(MAX_PEER_CALLS, "instep-peer")
+        self._peer_calls = 0
         self._rendezvous: Rendezvous | None = None
         self._loaded = asyncio.Event()
         self._draining = asyncio.Event()
@@ -146,7 +159,7 @@ class WorkerActor:
                 len(self._last_poll),
                 MAX_LINKS,
             )
-        return link, self._worker.info
+        return link, replace(self._worker.info, prefill_only=self._prefill_only)
 
     async def send(self, link: int, commands: Sequence[Command]) -> None:
         self._worker.send(link, commands)
@@ -160,6 +173,25 @@ class WorkerActor:
     async def disconnect(self, link: int) -> None:
         self._last_poll.pop(link, None)
         self._worker.disconnect(link)
+
+    async def offer_blocks(self, query: BlockQuery) -> BlockOffer:
+        return await self._serve_peer(lambda: self._worker.offer_blocks(query))
+
+    async def read_blocks(self, keys: Sequence[bytes]) -> Sequence[BlockData | None]:
+        return await self._serve_peer(lambda: self._worker.read_blocks(keys))
+
+    async def close(self) -> None:
+        """Stops the engine, which first writes what it has cached to its disk tier."""
+        await off_loop(self._worker.close)
+
+    async def _serve_peer(self, call: Callable[[], T]) -> T:
+        if self._peer_calls >= MAX_PEER_CALLS:
+            raise OverloadedError(f"{MAX_PEER_CALLS} calls for pages are open, which is the limit.")
+        self._peer_calls += 1
+        try:
+            return await asyncio.wrap_future(self._peer_threads.submit(call))
+        finally:
+            self._peer_calls -= 1
 
 
 async def _is_set_within(event: asyncio.Event, seconds: float) -> bool:

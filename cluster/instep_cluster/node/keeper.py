@@ -25,11 +25,10 @@ import psutil
 
 from instep_cluster.config import LOOPBACK, NEVER_MS, NodeConfig
 from instep_cluster.node.addresses import RedisUrl, wait_for_head
+from instep_cluster.process.machine import object_store_bytes
 from instep_cluster.process.threads import in_background
 from instep_core.errors import ConfigError, InstepError
 
-# Messages travel inside calls. Only those past 100 kB pass through the store, and briefly.
-OBJECT_STORE_BYTES = 128 * 2**20
 HOME_SLOTS = 100_000
 WATCH_SECONDS = 1.0
 PR_SET_CHILD_SUBREAPER = 36
@@ -43,6 +42,8 @@ SYSTEM_CONFIG: dict[str, Any] = {
     "enable_metrics_collection": False,
     "task_events_report_interval_ms": 0,
     "event_stats": False,
+    # The store holds prompts and their pages, which must not be left in files.
+    "automatic_object_spilling_enabled": False,
     # There are no tasks, so an idle Python process would never be used.
     "num_workers_soft_limit": 0,
     # Streams need no head, so its absence should not end them within Ray's default minute.
@@ -83,7 +84,7 @@ def start_node(folder: str, config: NodeConfig) -> Any:
         num_cpus=config.cpus,
         num_gpus=config.gpus,
         resources=resources,
-        object_store_memory=OBJECT_STORE_BYTES,
+        object_store_memory=object_store_bytes(),
         temp_dir=folder,
         # By default these lie below the session's name, which another head may have made long.
         plasma_store_socket_name=f"{folder}/plasma",

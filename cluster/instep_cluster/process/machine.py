@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import shutil
 import socket
 import tempfile
 from collections import deque
@@ -17,6 +18,8 @@ VMSTAT = Path("/proc/vmstat")
 # A write that fails often leaves a few blocks free.
 FULL_BYTES = 2**20
 WATCH_SECONDS = 5.0
+SMALLEST_OBJECT_STORE = 128 * 2**20
+LARGEST_OBJECT_STORE = 2**30
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +31,16 @@ def temp_root() -> str:
     except FileNotFoundError:  # No candidate could be written to.
         return os.environ.get("TMPDIR", "/tmp")
     return root if len(os.fsencode(root)) <= LONGEST_TEMP_ROOT else "/tmp"
+
+
+def object_store_bytes() -> int:
+    """The size of Ray's store, through which pages and large messages pass, each briefly."""
+    try:
+        shared = shutil.disk_usage(SHARED_MEMORY).free
+    except OSError:
+        shared = 0
+    # Ranks talk through the rest.
+    return min(max(shared // 4, SMALLEST_OBJECT_STORE), LARGEST_OBJECT_STORE)
 
 
 def full_disks() -> str:

@@ -28,6 +28,8 @@ logger = logging.getLogger(__name__)
 class _Slot:
     """One unit of the worker count. It replaces its replica after each death, until `leaving`."""
 
+    config: ClusterConfig
+    """The fleet's, or that of its prefill pool."""
     optional: bool
     """Whether it is given up if its first worker finds no room."""
     cache_tokens: int | None = None
@@ -48,17 +50,23 @@ class _Slot:
 
 
 class Fleet:
-    """The set of worker replicas that this process runs, one in each slot."""
+    """The set of worker replicas that this process runs, one in each slot.
+
+    Those of `--prefill-workers` are placed, replaced and drained like the rest, and never scaled.
+    """
 
     def __init__(self, config: ClusterConfig, home: str, membership: Membership, name: str) -> None:
         self._config = config
         self._home = home
         self._membership = membership
         # A replacement gets a new id, so nothing of a dead worker's can pass for its own.
-        self._ids = (f"{name}-{number}" for number in itertools.count())
+        self._ids = {
+            prefill_only: map(f"{prefix}-{{}}".format, itertools.count())
+            for prefill_only, prefix in ((False, name), (True, _prefill_name(name)))
+        }
         self._slots: list[_Slot] = []
-        self._engines: dict[str, EngineConfig] = {}
-        """For later workers on each node, once one has loaded there."""
+        self._engines: dict[tuple[str, bool], EngineConfig] = {}
+        """For later workers on each node and of each kind, once one has loaded there."""
         self._first: WorkerInfo | None = None
         self._placed = asyncio.Event()
         self._started = asyncio.Event()
@@ -69,13 +77,17 @@ class Fleet:
         return [slot.replica.id for slot in self._staying() if slot.replica and slot.loaded]
 
     def loads(self) -> list[Load | None]:
-        """None for each worker that is starting."""
-        return [slot.load for slot in self._staying()]
+        """Of the workers that scale. None for each that is starting."""
+        return [slot.load for slot in self._scaled()]
 
     async def run(self) -> None:
         """Raises InstepError if the first workers cannot start. Cancelling it removes all."""
         try:
-            await self._add(self._config.workers)
+            config = self._config
+            config.check_gpus(config.workers)
+            await self._add(
+                [config] * config.workers + [config.prefill_pool] * config.prefill_workers
+            )
             self._placed.set()
             await self._failure
         finally:
@@ -98,13 +110,14 @@ class Fleet:
             )
         if self._stopping or not self._started.is_set():
             raise UnavailableError("The server is starting or stopping, and cannot scale now.")
-        slots = self._staying()
+        slots = self._scaled()
         cache_tokens = self._find_memory(workers - len(slots))
         logger.info("Scaling from %d to %d workers.", len(slots), workers)
         # Of equally idle ones the newest leaves, whose cache holds the least.
         for slot in sorted(slots, key=_keep_priority, reverse=True)[workers:]:
             slot.leaving.set()
-        await self._add(workers - len(slots), cache_tokens)
+        self._config.check_gpus(workers)
+        await self._add([self._config] * (workers - len(slots)), cache_tokens)
 
     async def stop(self) -> None:
         self._stopping = True
@@ -115,18 +128,28 @@ class Fleet:
     def _staying(self) -> list[_Slot]:
         return [slot for slot in list(self._slots) if not slot.leaving.is_set()]
 
+    def _scaled(self) -> list[_Slot]:
+        return [slot for slot in self._staying() if slot.config is self._config]
+
     def _find_memory(self, count: int) -> int | None:
         """Returns the size of the new workers' caches, if it must be smaller than the first's."""
         engine = self._config.engine
         if count <= 0 or not (self._config.workers_are_local and engine.device == "cpu"):
             return None
         assert self._first is not None
-        existing = [LocalWorker(slot.cache_tokens, slot.load) for slot in self._staying()]
-        return cache_for_new_workers(count, self._first, existing, engine, host.free_memory())
+        scaled = self._scaled()
+        existing = [LocalWorker(slot.cache_tokens, slot.load) for slot in scaled]
+        free = host.free_memory()
+        for slot in self._staying():
+            if slot not in scaled:
+                info = (slot.replica and slot.replica.info) or self._first
+                most = info.fixed_bytes + info.cache_bytes
+                resident = slot.load.memory_bytes if slot.load else 0
+                free -= slot.config.engine.ranks * max(most - resident, 0)
+        return cache_for_new_workers(count, self._first, existing, engine, free)
 
-    async def _add(self, count: int, cache_tokens: int | None = None) -> None:
-        self._config.check_gpus(len(self._staying()) + count)
-        slots = [self._open(cache_tokens, optional=True) for _ in range(count)]
+    async def _add(self, configs: list[ClusterConfig], cache_tokens: int | None = None) -> None:
+        slots = [self._open(config, cache_tokens, optional=True) for config in configs]
         for slot in slots:
             await slot.tried.wait()
         if refusal := next((slot.refusal for slot in slots if slot.refusal), None):
@@ -135,14 +158,14 @@ class Fleet:
                 slot.leaving.set()
             raise refusal
 
-    def _open(self, cache_tokens: int | None, *, optional: bool) -> _Slot:
+    def _open(self, config: ClusterConfig, cache_tokens: int | None, *, optional: bool) -> _Slot:
         def close(task: asyncio.Task[None]) -> None:
             self._slots.remove(slot)
             slot.tried.set()
             if not task.cancelled() and (error := task.exception()) and not self._failure.done():
                 self._failure.set_exception(error)
 
-        slot = _Slot(optional, cache_tokens)
+        slot = _Slot(config, optional, cache_tokens)
         self._slots.append(slot)
         slot.task = asyncio.create_task(self._keep_running(slot))
         slot.task.add_done_callback(close)
@@ -170,7 +193,8 @@ class Fleet:
                 await first_of(slot.leaving.wait(), asyncio.sleep(delay))
 
     async def _run_once(self, slot: _Slot) -> None:
-        replica = slot.replica = Replica(next(self._ids), self._config, self._home)
+        worker_id = next(self._ids[slot.config.prefill_only])
+        replica = slot.replica = Replica(worker_id, slot.config, self._home)
         fault: Fault | None = None
         try:
             await first_of(self._serve(slot, replica), self._leave(slot, replica))
@@ -191,15 +215,17 @@ class Fleet:
         # The first workers share each machine's cores and memory, so all must know who is where.
         await self._placed.wait()
         node = replica.placement.node
-        later = self._started.is_set() and node in self._engines
-        engine = self._engines[node] if later else self._first_engine(node)
+        kind = node, slot.config.prefill_only
+        later = self._started.is_set() and kind in self._engines
+        engine = self._engines[kind] if later else self._first_engine(slot.config.engine, node)
         if slot.cache_tokens:
             engine = replace(engine, cache_tokens=slot.cache_tokens)
 
         def on_loaded() -> None:
             assert replica.info is not None
-            self._first = self._first or replica.info
-            self._engines.setdefault(node, replacement_config(engine, replica.info))
+            if slot.config is self._config:
+                self._first = self._first or replica.info
+            self._engines.setdefault(kind, replacement_config(engine, replica.info))
             if self._started.is_set():
                 logger.info("%s is ready.", replica.id)
             elif all(other.loaded for other in self._staying()):
@@ -210,7 +236,7 @@ class Fleet:
             if not slot.leaving.is_set():
                 # An administrator drained it, which leaves the number of workers as it is.
                 slot.leaving.set()
-                self._open(slot.cache_tokens, optional=False)
+                self._open(slot.config, slot.cache_tokens, optional=False)
 
         self._membership.add(replica.id, await replica.spawn())
         await replica.run(engine, on_loaded, on_draining)
@@ -221,12 +247,12 @@ class Fleet:
             replica.drain()
             await asyncio.Event().wait()
 
-    def _first_engine(self, node: str) -> EngineConfig:
+    def _first_engine(self, engine: EngineConfig, node: str) -> EngineConfig:
         if self._config.workers_are_local:
-            return self._config.engine
+            return engine
         placements = (slot.replica.placement for slot in self._slots if slot.replica)
         sharing = sum(placement.node == node for placement in placements)
-        return replace(self._config.engine, host_workers=sharing)
+        return replace(engine, host_workers=sharing)
 
 
 def replacement_config(config: EngineConfig, first: WorkerInfo) -> EngineConfig:
@@ -236,6 +262,10 @@ def replacement_config(config: EngineConfig, first: WorkerInfo) -> EngineConfig:
     # A model with only sliding layers may serve more than its cache, which a fixed size would end.
     cache_tokens = first.cache_tokens if first.max_context <= first.cache_tokens else None
     return replace(config, host_workers=1, threads=first.threads, cache_tokens=cache_tokens)
+
+
+def _prefill_name(name: str) -> str:
+    return "prefill" if name == "worker" else f"prefill-{name.removeprefix('worker-')}"
 
 
 def _keep_priority(slot: _Slot) -> tuple[bool, int]:

@@ -1,6 +1,7 @@
 """One worker's life: its placement and the actors of its ranks, which start and end together."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -20,13 +21,18 @@ from instep_core.config import EngineConfig
 from instep_core.errors import InstepError
 from instep_core.messages import Load, WorkerInfo
 from instep_core.protocol import PROTOCOL_ID
-from instep_core.runtime.timers import AwakeClock, awake_sleep
+from instep_core.runtime.timers import AwakeClock, awake_sleep, awake_timeout
+from instep_router.config import HAND_OVER_SECONDS
 
 HEARTBEAT_SECONDS = 1.0
 # A process that is starting, or importing a large library, answers nothing for a while.
 LOADING_TIMEOUT = 120.0
-# What the routers get, after the drain, to move the requests that are left.
-HAND_OVER_SECONDS = 5.0
+# What another process gets, beyond its own limits, to do its part.
+GRACE_SECONDS = 5.0
+# A worker that stops spends up to 20 s on writing its cache to disk, after its last step.
+CLOSE_SECONDS = 25.0
+
+logger = logging.getLogger(__name__)
 
 
 class Replica:
@@ -63,6 +69,8 @@ class Replica:
             await self._call_with_timeout(rank, "greet", PROTOCOL_ID)
         followers = map(self._watch_follower, range(1, len(self._ranks)))
         await first_of(self._load_and_run(engine, on_loaded), self._watch(on_draining), *followers)
+        if engine.kv_disk and self.info:
+            await self._close()
 
     def drain(self) -> None:
         self._ranks[0].drain.remote()
@@ -85,8 +93,21 @@ class Replica:
             ),
         )
         return actor.remote(  # type: ignore[no-any-return]
-            self._name(rank), config.log_format, config.router.stall_timeout, config.drain_timeout
+            self._name(rank),
+            config.log_format,
+            config.router.stall_timeout,
+            config.drain_timeout,
+            config.prefill_only,
         )
+
+    async def _close(self) -> None:
+        try:
+            async with awake_timeout(CLOSE_SECONDS):
+                await self._call(0, "close")
+        except TimeoutError:
+            logger.warning(
+                "%s had not written all of its cache to disk after %g s.", self.id, CLOSE_SECONDS
+            )
 
     def _name(self, rank: int) -> str:
         return f"{self.id}/rank-{rank}" if rank else self.id
@@ -129,7 +150,7 @@ class Replica:
                 await self._call(rank, "follow", engine, rank, address)
             except InstepError:
                 # Rank 0 reports why a start failed, whichever rank it failed on.
-                await first_of(self._loaded.wait(), awake_sleep(HAND_OVER_SECONDS))
+                await first_of(self._loaded.wait(), awake_sleep(GRACE_SECONDS))
                 raise
 
         address = await self._call(0, "open_rendezvous") if len(self._ranks) > 1 else None
@@ -148,7 +169,8 @@ class Replica:
                 )
             if heartbeat.draining:
                 if give_up is None:
-                    give_up = clock() + self._config.drain_timeout + HAND_OVER_SECONDS
+                    seconds = self._config.drain_timeout + HAND_OVER_SECONDS + GRACE_SECONDS
+                    give_up = clock() + seconds
                     on_draining()
                 if not heartbeat.routers or clock() > give_up:
                     return

@@ -39,7 +39,7 @@ class Supervisor:
         self._fleet = self._routers = None
         if config.role != "router":
             self._fleet = Fleet(config, home, self._membership, _fleet_name(config, home))
-        if config.role != "worker":
+        if config.runs_routers:
             scale = self._fleet.scale if self._fleet else _refuse_to_scale
             self._routers = Routers(config, home, self._membership, scale)
         self._announced = self._stopping = False
@@ -118,4 +118,4 @@ def _fleet_name(config: ClusterConfig, home: str) -> str:
     """On a shared cluster, ids must differ from those of every other process, past or present."""
     if config.ray_address is None:
         return "worker"
-    return f"{socket.gethostname() if config.role == 'worker' else 'worker'}-{home[-6:]}"
+    return f"{'worker' if config.runs_routers else socket.gethostname()}-{home[-6:]}"

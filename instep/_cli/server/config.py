@@ -27,6 +27,7 @@ def cluster_config(model: str, given: Mapping[str, Any]) -> ClusterConfig:
         engine=engine,
         workers=given.get("workers", given.get("min_workers", 1)),
         namespace=f"instep-{digest[:16]}",
+        prefill_only=given.get("role") == "prefill",
     )
     _check_combination(config, given)
     access = {
@@ -36,7 +37,7 @@ def cluster_config(model: str, given: Mapping[str, Any]) -> ClusterConfig:
     return replace(
         config,
         router=replace(router, chat_template=template, access=read_access(**access)),
-        engine=replace(engine, host_workers=config.worker_limit),
+        engine=replace(engine, host_workers=config.worker_limit + config.prefill_workers),
     )
 
 
@@ -53,8 +54,12 @@ def _check_combination(config: ClusterConfig, given: Mapping[str, Any]) -> None:
         raise _bad(
             "--workers" if "workers" in given else "--max-workers", "--role router runs none"
         )
-    if config.role == "worker" and config.routers > 1:
-        raise _bad("--routers", "--role worker runs none")
+    if config.prefill_workers and config.role == "router":
+        raise _bad("--prefill-workers", "--role router runs none")
+    if config.prefill_workers and config.role == "prefill":
+        raise _bad("--prefill-workers", "with --role prefill, --workers gives their number")
+    if not config.runs_routers and config.routers > 1:
+        raise _bad("--routers", f"--role {config.role} runs none")
     if config.max_workers and config.workers > config.max_workers:
         flag = "--workers" if "workers" in given else "--min-workers"
         raise _bad(flag, f"{config.workers} is more than --max-workers {config.max_workers}")
@@ -96,6 +101,8 @@ def with_files(config: ClusterConfig) -> ClusterConfig:
 
     if local:
         check_before_download(engine, engine.ranks, engine.host_workers)
+        if config.prefill_workers and (prefill := config.prefill_pool.engine) != engine:
+            check_before_download(prefill, prefill.ranks, prefill.host_workers)
     files = resolve_model(
         engine.model, engine.revision, check_supported, engine.mmproj, weights=local
     )

@@ -26,7 +26,7 @@ def serve(model: ModelArgument, **given: Any) -> None:
     config = cluster_config(model, given)
     router = config.router
     with server_process(config, "supervisor") as health:
-        if config.role != "worker":
+        if config.runs_routers:
             firsts = {"--http-port": router.http_port, "--grpc-port": router.grpc_port}
             ports = [
                 (flag, first and first + index)
