@@ -55,6 +55,12 @@ def test_kept_scores_serve_fewer_alternatives_and_not_more(llama):
         assert outcome(answer) == cold(llama, SHOTS, sampling)
 
 
+def test_the_prompts_alternatives_count_and_not_the_answers(llama):
+    driver = fresh_engine(llama)
+    driver.generate(SHOTS, replace(SCORING, logprobs=5, prompt_logprobs=1))
+    assert outcome(driver.generate(SHOTS, SCORING)) == cold(llama, SHOTS)
+
+
 @pytest.mark.parametrize("length", [2, 16, 17, 18, 40])
 def test_a_shorter_prompt_and_a_longer_one_match_to_the_token(llama, length):
     driver = fresh_engine(llama)

@@ -113,7 +113,7 @@ def is_being_scored(sequence: Sequence, running: Iterable[Sequence]) -> bool:
 
 
 def _alternatives(sequence: Sequence) -> int:
-    return sequence.job.sampling.logprobs or 0
+    return sequence.job.sampling.prompt_alternatives
 
 
 def _root_key(sequence: Sequence, alternatives: int) -> Key:
