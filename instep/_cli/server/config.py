@@ -88,6 +88,7 @@ def with_files(config: ClusterConfig) -> ClusterConfig:
     from instep_core.checkpoint.model_hub import commit_of
     from instep_router.prompts.chat.jinja import read_template_file
     from instep_router.prompts.images.urls import parse_hosts
+    from instep_workers.kv_stores.opening import check_stores
     from instep_workers.models.registry import check_supported
     from instep_workers.planning.preflight import check_before_download
 
@@ -100,6 +101,9 @@ def with_files(config: ClusterConfig) -> ClusterConfig:
         router.access.tls.load()
 
     if local:
+        check_stores(engine, engine.host_workers)
+        if engine.kv_disk:
+            engine = replace(engine, kv_disk=str(Path(engine.kv_disk).expanduser().absolute()))
         check_before_download(engine, engine.ranks, engine.host_workers)
         if config.prefill_workers and (prefill := config.prefill_pool.engine) != engine:
             check_before_download(prefill, prefill.ranks, prefill.host_workers)
