@@ -162,7 +162,7 @@ def test_only_the_two_frontends_leave_loopback_and_rays_api_server_never_runs(ti
         frontends = {server.http.base_url.port, int(server.grpc_target.split(":")[1])}
 
         assert {found.port for found in listening(server) if not is_loopback(found.ip)} == frontends
-        logs = {log.name for log in server.temp.glob("instep-*/session/logs/*")}
+        logs = {log.name for log in server.temp.glob("instep-*/ray/session/logs/*")}
         assert "raylet.out" in logs
         assert "dashboard.log" not in logs
 

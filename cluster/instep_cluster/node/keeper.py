@@ -25,7 +25,7 @@ import psutil
 
 from instep_cluster.config import LOOPBACK, NEVER_MS, NodeConfig
 from instep_cluster.node.addresses import RedisUrl, wait_for_head
-from instep_cluster.process.machine import object_store_bytes
+from instep_cluster.process.machine import object_store_bytes, ray_folder
 from instep_cluster.process.threads import in_background
 from instep_core.errors import ConfigError, InstepError
 
@@ -187,7 +187,7 @@ def main(folder: str) -> NoReturn:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         threading.Thread(target=exit_with_parent, args=[threading.get_ident()], daemon=True).start()
         try:
-            node = start_node(folder, config)
+            node = start_node(ray_folder(folder), config)
             print(json.dumps({"address": node.address, "ip": node.node_ip_address}), file=answers)
             # On a thread, since a call to an absent head would hold up the signal's handler.
             in_background(partial(watch, node)).result()

@@ -15,7 +15,7 @@ from types import TracebackType
 from typing import NoReturn, Self
 
 from instep_cluster.config import NEVER_MS, NodeConfig
-from instep_cluster.process.machine import full_disks, temp_root
+from instep_cluster.process.machine import full_disks, ray_folder, temp_root
 from instep_cluster.process.threads import in_background, off_loop
 from instep_core.errors import ConfigError, InstepError
 
@@ -90,7 +90,7 @@ class RayNode:
                     logging_level=logging.ERROR,
                     # These pick our own node among any on this machine.
                     _node_ip_address=self.ip,
-                    _temp_dir=self._folder,
+                    _temp_dir=ray_folder(self._folder),
                 )
             except ConnectionError as error:
                 raise InstepError(f"Ray's head at {self.address} stopped answering.") from error

@@ -33,6 +33,11 @@ def temp_root() -> str:
     return root if len(os.fsencode(root)) <= LONGEST_TEMP_ROOT else "/tmp"
 
 
+def ray_folder(private_folder: str) -> str:
+    """Ray opens its folder to every user, with the socket of its object store. So it is nested."""
+    return f"{private_folder}/ray"
+
+
 def object_store_bytes() -> int:
     """The size of Ray's store, through which pages and large messages pass, each briefly."""
     try:
