@@ -45,7 +45,9 @@ def test_every_route_but_the_probes_needs_a_key(guarded, who):
             response = guarded.http(who, method, path)
             assert response.status_code == 401, path
             assert response.headers["www-authenticate"] == "Bearer"
-            assert response.json()["error"]["code"] == "unauthenticated"
+            error = response.json()["error"]
+            assert error["type"] == "authentication_error"
+            assert path.startswith("/v1/messages") or error["code"] == "unauthenticated"
     assert [guarded.http(who, "GET", path).status_code for path in OPEN] == [200] * 3
 
 

@@ -94,7 +94,43 @@ class MessagesAgent:
         return reply["usage"]["cache_read_input_tokens"]
 
 
-AGENTS = [ChatAgent, MessagesAgent]
+class ResponsesAgent:
+    """As Codex does, it stores nothing and sends every item again."""
+
+    store = False
+
+    def __init__(self, client):
+        self.client = client
+        self.history = []
+        self.last = {"id": None}
+
+    def turn(self, text, result):
+        items = [{"role": "user", "content": text}]
+        if not text:
+            items = [
+                {"type": "function_call_output", "call_id": item["call_id"], "output": result}
+                for item in self.last["output"]
+                if item["type"] == "function_call"
+            ]
+        body = {
+            "instructions": SYSTEM,
+            "input": items if self.store else self.history + items,
+            "previous_response_id": self.last["id"] if self.store else None,
+            "tools": [{"type": "function", "name": "read", "parameters": SCHEMA}],
+            "store": self.store,
+        }
+        self.last = self.client.post("/v1/responses", json=body).raise_for_status().json()
+        self.history += items + self.last["output"]
+        return self.last["usage"]["input_tokens_details"]["cached_tokens"]
+
+
+class StoredResponsesAgent(ResponsesAgent):
+    """It sends only what is new, with the last response's id."""
+
+    store = True
+
+
+AGENTS = [ChatAgent, MessagesAgent, ResponsesAgent, StoredResponsesAgent]
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from instep_router.frontends.http.responses.grammars import grammar_pattern
+from tests.support.answers import call
 
 EDIT = r"""
 start: "*** Begin" LF change+ "*** End" LF?  // As coding agents write edits.
@@ -69,6 +70,7 @@ def test_only_a_grammar_with_a_pattern_constrains_the_job(script, client):
         form = {"type": "grammar", "syntax": "lark", "definition": definition}
         client.respond(tools=[{"type": "custom", "name": "edit", "format": form}])
     held, free = script.jobs
-    assert "Begin" in held.sampling.grammar
+    verdicts = {text: allows(held.sampling.grammar, call("edit", input=text)) for text in TEXTS}
+    assert verdicts == TEXTS
     assert not free.sampling.grammar
     assert "lark grammar" in script.prompts[1]

@@ -150,7 +150,7 @@ AnyItem = Annotated[SerializeAsAny[Item], PlainValidator(read_item)]
 
 def listed(item: Item) -> Json:
     """As the API lists an input item. It is also how one is stored."""
-    shown = item.model_dump(exclude_none=True) | {"status": "completed"}
+    shown: Json = item.model_dump(exclude_none=True) | {"status": "completed"}
     for part in shown.get("content") or shown.get("output") or ():
         match part.setdefault("type", "reasoning_text"):
             case "output_text":

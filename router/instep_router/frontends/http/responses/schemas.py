@@ -24,7 +24,7 @@ class TextFormat(JsonObject):
     name: str | None = None
     description: str | None = None
     strict: bool | None = None
-    schema_: Json | None = Field(None, alias="schema")
+    schema_: Json | None = Field(default=None, alias="schema")
 
     @model_validator(mode="after")
     def _match_type(self) -> Self:
