@@ -44,6 +44,12 @@ class Ops(MixerOps, Protocol):
     def linear(self, x: Act, weight: Matrix) -> Act:
         return self.project(x, weight)[0]
 
+    def project_heads(self, x: Act, weights: Sequence[Matrix]) -> Act:
+        """A block-diagonal matmul: `x` has a head for each weight, which are of one shape and kind.
+
+        If a head is wider than a weight's inputs, the rest of it follows the product unchanged.
+        """
+
     def columns(self, x: Act, first: int, count: int) -> Act:
         """A view of some columns."""
 
@@ -83,15 +89,29 @@ class Ops(MixerOps, Protocol):
         With several axes, heads and angles are cut into that many parts, each turned by itself.
         """
 
+    def rotate_pairs(self, x: Act, angles: Act, head_size: int) -> Act:
+        """With n frequencies, turns the last 2n columns of each head in adjacent pairs."""
+
     def store_kv(self, keys: Act, values: Act, layer: KvLayer) -> None: ...
 
+    def store_latent(self, rows: Act, layer: KvLayer) -> None:
+        """Stores a latent layer's keys, whose first columns are also its values."""
+
     def attend(
-        self, queries: Act, layer: KvLayer, scale: float, *, bidirectional: bool = False
+        self,
+        queries: Act,
+        layer: KvLayer,
+        scale: float,
+        *,
+        bidirectional: bool = False,
+        sinks: Vector | None = None,
     ) -> Act:
         """Attention over what the layer stores, this step's keys included.
 
         It is causal, but if `bidirectional` it reaches as far as `Batch.visible_ends`. A window
-        always counts back from the query.
+        always counts back from the query. `sinks` has a score for each query head, which is not
+        scaled, and joins the softmax as a key with no value. Each head of the result is
+        `layer.value_size` wide.
         """
 
     def store_rows(self, x: Act, layer: RowLayer) -> None: ...

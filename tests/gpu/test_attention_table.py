@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from instep_core.errors import ConfigError
+from instep_kernels.cache_layers import Q8_0
 from instep_kernels.gpu.attention import library, xformers
 from instep_kernels.gpu.attention.library import AttentionSpec
 from instep_kernels.gpu.attention.table import ANY_ENCODER, AttentionTable
@@ -50,6 +51,9 @@ def choices(table, spec):
         ({}, replace(PLAIN, first_key=1), (OURS, OURS)),
         ({}, replace(PLAIN, sees_own=False), (OURS, OURS)),
         ({}, replace(PLAIN, dtype=torch.float32), (OURS, OURS)),
+        ({}, replace(PLAIN, dtype=Q8_0), (OURS, OURS)),
+        ({}, replace(PLAIN, sinks=True), (OURS, OURS)),
+        ({}, replace(PLAIN, heads=1, latent=64), (OURS, OURS)),
         ({}, ANY_ENCODER, (WHOLE, WHOLE)),
         ({}, replace(ANY_ENCODER, head_size=18), (OURS, OURS)),
         ({"gpu": A100}, PLAIN, (OURS, SPLIT)),

@@ -1,14 +1,22 @@
 """Paged attention. Every cache starts full of NaN, with its pages in a random order."""
 
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
 
+import gguf
 import numpy as np
 import pytest
 import torch
 
 from instep_kernels.batch import NO_SLOT, Batch
-from instep_kernels.cache_layers import PAGE_TOKENS, CacheMemory, KvLayer, KvPlace, first_visible
+from instep_kernels.cache_layers import (
+    PAGE_TOKENS,
+    Q8_0,
+    CacheMemory,
+    KvLayer,
+    KvPlace,
+    first_visible,
+)
 from instep_kernels.cpu.backend import CpuBackend, supported_isas
 from instep_kernels.reference.backend import ReferenceBackend
 
@@ -28,13 +36,29 @@ SHAPES = {
     "long-window": (KvLayer(1, 256, window=131), 1),
     "window-of-one": (KvLayer(1, 16, window=1), 2),
 }
+VARIANTS = {
+    "sinks": (KvLayer(2, 24, window=37), 3),
+    "latent": (KvLayer(1, 72, latent=64), 3),
+    "latent-window": (KvLayer(1, 104, window=37, latent=96), 2),
+}
 LONG_SHAPES = {
     "full": (KvLayer(2, 20), 2),
     "window-over-runs": (KvLayer(1, 16, window=RUN + 9), 2),
+    "full-sinks": (KvLayer(1, 16), 2),
+    "full-latent": (KvLayer(1, 40, latent=32), 2),
 }
-each_shape = pytest.mark.parametrize("shape", SHAPES)
-each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-each_direction = pytest.mark.parametrize("bidirectional", [False, True], ids=["causal", "images"])
+each_kind = pytest.mark.parametrize(
+    ("shape", "dtype", "bidirectional"),
+    [
+        *product(SHAPES, [torch.float32, torch.float16], [False, True]),
+        *product(["grouped", "ragged-head", "one-key-head", *VARIANTS], [Q8_0], [False]),
+        ("short-window", Q8_0, True),
+        ("sinks", torch.float16, True),
+        ("latent", torch.float16, False),
+        ("latent-window", torch.float32, True),
+    ],
+    ids=str,
+)
 
 
 def ints(values):
@@ -49,7 +73,7 @@ class Bench:
     """A step is a list of spans, each a sequence, a start and an end."""
 
     def __init__(self, backend, shape="grouped", dtype=torch.float32, bidirectional=False):
-        self.layer, sharing = (SHAPES | LONG_SHAPES)[shape]
+        self.layer, sharing = (SHAPES | VARIANTS | LONG_SHAPES)[shape]
         length = LONG if shape in LONG_SHAPES else LENGTH
         layer, random = self.layer, np.random.default_rng(0)
         widths = [layer.heads * layer.head_size * times for times in (sharing, 1, 1)]
@@ -65,12 +89,17 @@ class Bench:
             state_offsets={},
         )
 
+        scores = torch.linspace(-2, 9, layer.heads * sharing)
+        sinks = backend.vector(scores) if "sinks" in shape else None
+
         def forward(ops):
             queries, keys, values = (ops.input(i, width) for i, width in enumerate(widths))
-            ops.store_kv(keys, values, layer)
-            return [
-                ops.attend(queries, layer, 2 / layer.head_size**0.5, bidirectional=bidirectional)
-            ]
+            if layer.latent:
+                ops.store_latent(keys, layer)
+            else:
+                ops.store_kv(keys, values, layer)
+            scale = 2 / layer.head_size**0.5
+            return [ops.attend(queries, layer, scale, bidirectional=bidirectional, sinks=sinks)]
 
         self.program, self._with_images = backend.compile(forward, memory), bidirectional
 
@@ -102,9 +131,7 @@ class Bench:
         return rows
 
 
-@each_shape
-@each_dtype
-@each_direction
+@each_kind
 def test_matches_the_reference(shape, dtype, bidirectional):
     ours, expected = (
         Bench(backend, shape, dtype, bidirectional).run()
@@ -113,9 +140,7 @@ def test_matches_the_reference(shape, dtype, bidirectional):
     np.testing.assert_allclose(ours, expected, rtol=0, atol=2e-5)
 
 
-@each_shape
-@each_dtype
-@each_direction
+@each_kind
 def test_bits_depend_on_the_sequence_alone(shape, dtype, bidirectional):
     def bits(steps=WHOLE, threads=1, isa=None):
         return Bench(CpuBackend(threads, isa), shape, dtype, bidirectional).run(steps).tobytes()
@@ -152,8 +177,16 @@ def test_sequences_that_share_pages_get_the_bits_of_lone_ones(shape, isa, shared
     assert torch.equal(together, torch.cat([alone[s][start:end] for s, start, end in spans]))
 
 
-@pytest.mark.parametrize("shape", LONG_SHAPES)
-@each_direction
+@pytest.mark.parametrize("shape", ["grouped", "latent"])
+def test_sequences_share_q8_0_pages_too(shape):
+    isa = supported_isas()[0]
+    test_sequences_that_share_pages_get_the_bits_of_lone_ones(shape, isa, (272, 128), 1, Q8_0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "bidirectional"),
+    [*product(LONG_SHAPES, [False]), ("full", True), ("window-over-runs", True)],
+)
 def test_threads_that_share_a_long_context_give_the_bits_of_one(shape, bidirectional):
     whole = [[(0, 0, LONG)]]
     expected = Bench(CpuBackend(1), shape, bidirectional=bidirectional).run(whole)
@@ -214,6 +247,45 @@ def test_float16_saturates():
         bench.inputs[1][0, 5, 0], bench.inputs[2][0, 0, 0] = 1e6, -1e6
         results.append(bench.run())
     assert results[0][0, 0] == results[1][0, 0] == -65504
+
+
+def stored_values(backend, values):
+    """What a q8_0 cache gives back for some values, each of which only its own query sees."""
+    bench = Bench(backend, "window-of-one", Q8_0)
+    bench.inputs[2][0, : len(values)] = values
+    return bench.program(bench.batch([(0, 0, len(values))]))[0].numpy()[:, :16]
+
+
+def test_q8_0_is_as_close_as_gguf_rounds_and_every_back_end_agrees():
+    sizes = np.geomspace(1e-3, 1e4, 60)[:, None]
+    values = (np.random.default_rng(1).standard_normal((60, 16)) * sizes).astype(np.float32)
+    kind = gguf.GGMLQuantizationType.Q8_0
+    theirs = gguf.dequantize(gguf.quantize(np.pad(values, ((0, 0), (0, 16))), kind), kind)[:, :16]
+    ours = stored_values(ReferenceBackend(), values)
+    assert (ours == theirs).mean() > 0.95
+    assert (np.abs(ours - values) <= np.abs(theirs - values) + 1e-6 * sizes).all()
+    for isa in supported_isas():
+        assert np.array_equal(stored_values(CpuBackend(1, isa), values), ours), isa
+
+
+@pytest.mark.parametrize("isa", supported_isas())
+def test_q8_0_saturates_keeps_zeros_and_does_not_hide_nan(isa):
+    values = np.zeros((5, 16), np.float32)
+    values[1:, 3] = 1e-12, -np.inf, 1e6, np.nan
+    found = stored_values(CpuBackend(1, isa), values)
+    assert found[:4, 3].tolist() == [0, 0, -65024, 65024] and np.count_nonzero(found[:4]) == 2
+    assert np.isnan(found[4]).all()
+
+
+def test_each_head_of_a_q8_0_page_has_bytes_of_its_own():
+    """So pages can be cut by head, for another number of ranks."""
+    for backend in (CpuBackend, ReferenceBackend):
+        same, changed = (Bench(backend(), "ragged-head", Q8_0) for _ in range(2))
+        for values in changed.inputs[1:]:
+            values[..., 20:40] *= -3
+        same.run(), changed.run()
+        differing = (same.pages != changed.pages).any(0).nonzero() - 64
+        assert (differing // same.layer.head_bytes(Q8_0)).unique().tolist() == [1]
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@
 
 #include "ops/attention.h"
 #include "ops/experts.h"
+#include "ops/headwise.h"
 #include "ops/linear.h"
 #include "ops/recurrent.h"
 #include "ops/rowwise.h"
@@ -32,7 +33,8 @@ class RandomModel {
     const Weight table = matrix(kVocab, kWidth);
     Tensor x = embed(program, table);
     for (auto layer : {&RandomModel::attention, &RandomModel::mamba, &RandomModel::delta,
-                       &RandomModel::mixture, &RandomModel::attention, &RandomModel::mlp}) {
+                       &RandomModel::mixture, &RandomModel::attention, &RandomModel::attention,
+                       &RandomModel::latent, &RandomModel::mlp}) {
       const Tensor normed = rms_norm(program, x, floats(kWidth, 1), kWidth, 1e-6f);
       x = pairwise(program, x, (this->*layer)(normed), Pairing::add);
     }
@@ -95,16 +97,34 @@ class RandomModel {
 
   Decay decay(int heads) { return {floats(heads, -0.6f), floats(heads)}; }
 
-  Tensor attention(Tensor x) {
-    const bool first = attention_layers_++ == 0;
-    KvLayer layer{nullptr, 0, kPages, 0, 2, kHead, first ? 0 : 37, first};
+  KvLayer kv_layer(int heads, int size, int window, KvFormat format, int latent = 0) {
+    KvLayer layer{nullptr, 0, kPages, 0, heads, size, window, format, 0, true, latent};
     layer.page_stride = layer.bytes();
     layer.data = memory_.emplace_back().reserve<uint8_t>(kPages * layer.bytes());
+    return layer;
+  }
+
+  // Each layer has another format of cache. The second has a window and sinks.
+  Tensor attention(Tensor x) {
+    const bool second = attention_layers_ == 1;
+    const KvLayer layer = kv_layer(2, kHead, second ? 37 : 0, KvFormat(attention_layers_++));
     const Tensor angles = rotary_angles(program, floats(kHead / 2, 0.5f), 1);
     const Tensor keys = rotate(program, linear(x, 2 * kHead), angles, kHead, 1);
     store_kv(program, keys, linear(x, 2 * kHead), layer);
     const Tensor queries = rotate(program, linear(x, 6 * kHead), angles, kHead, 1);
-    return widen(attend(program, queries, layer, 0.3f, false));
+    return widen(attend(program, queries, layer, 0.3f, false, floats(second ? 6 : 0)));
+  }
+
+  // Two heads. The cache's format changes with that of the weights.
+  Tensor latent(Tensor x) {
+    const int size = kWidth + 8;
+    const KvLayer layer = kv_layer(1, size, 0, KvFormat(int(source_.format) % 3), kWidth);
+    const Tensor angles = rotary_angles(program, floats(4, 0.5f), 1);
+    store_latent(program, rotate_pairs(program, linear(x, size), angles, size), layer);
+    Tensor heads = rotate_pairs(program, linear(x, 2 * size), angles, size);
+    heads = project_heads(program, heads, {matrix(kWidth, kWidth), matrix(kWidth, kWidth)});
+    heads = attend(program, heads, layer, 0.1f, false);
+    return widen(project_heads(program, heads, {matrix(kHead, kWidth), matrix(kHead, kWidth)}));
   }
 
   Tensor mamba(Tensor x) {

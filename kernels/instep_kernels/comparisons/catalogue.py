@@ -4,8 +4,8 @@ from typing import get_args
 
 import torch
 
-from instep_kernels.cache_layers import KvLayer
-from instep_kernels.comparisons import dense, mixers
+from instep_kernels.cache_layers import Q8_0, KvLayer
+from instep_kernels.comparisons import attention, dense, mixers
 from instep_kernels.comparisons.case import FLOATS, ROUNDED
 from instep_kernels.handles import Activation
 from instep_kernels.mixer_ops import Routing
@@ -21,6 +21,8 @@ CASES = {
     "matmul/ragged-blocks": dense.matmul("Q5_0", (33,), 160, 21),
     "matmul/quantised-here": dense.matmul(ROUNDED, (33,), 72, 21, bias=True),
     "matmul/segments": dense.matmul("bfloat16", (48, 16), 1024, 140, bias=True),
+    "matmul/heads": dense.head_matmul("bfloat16", 3, 40, 24, 6, 21),
+    "matmul/heads-Q8_0": dense.head_matmul("Q8_0", 2, 33, 64, 0, 21),
     "matmul/gated": dense.gated_matmul("bfloat16", 70, 1024, 21, bias=True),
     **{f"embedding/{kind}": dense.embedding(kind, 72) for kind in (*FLOATS, ROUNDED)},
     **{f"embedding/{kind}": dense.embedding(kind, 512) for kind in SCHEMES},
@@ -32,12 +34,17 @@ CASES = {
     "norms": dense.norms(60, 20),
     "rotation/whole": dense.rotation(3, 20, 10),
     "rotation/axes": dense.rotation(2, 24, 5, axes=2),
-    "attention/grouped": dense.attention(KvLayer(2, 32), 3, 75),
-    "attention/float32": dense.attention(KvLayer(1, 20), 1, 40, torch.float32),
-    "attention/window": dense.attention(KvLayer(1, 24, window=37), 2, 140),
-    "attention/image": dense.attention(KvLayer(1, 16, window=21), 2, 100, image=range(40, 75)),
-    "attention/head-of-256": dense.attention(KvLayer(1, 256), 1, 36),
-    "attention/head-of-512": dense.attention(KvLayer(1, 512), 2, 36),
+    "attention/grouped": attention.grouped(KvLayer(2, 32), 3, 75),
+    "attention/float32": attention.grouped(KvLayer(1, 20), 1, 40, torch.float32),
+    "attention/window": attention.grouped(KvLayer(1, 24, window=37), 2, 140),
+    "attention/image": attention.grouped(KvLayer(1, 16, window=21), 2, 100, image=range(40, 75)),
+    "attention/head-of-256": attention.grouped(KvLayer(1, 256), 1, 36),
+    "attention/head-of-512": attention.grouped(KvLayer(1, 512), 2, 36),
+    "attention/q8_0": attention.grouped(KvLayer(2, 64), 2, 40, Q8_0),
+    "attention/q8_0-ragged": attention.grouped(KvLayer(2, 72, window=21), 1, 50, Q8_0),
+    "attention/sinks": attention.grouped(KvLayer(2, 16, window=21), 2, 40, sinks=True),
+    "attention/latent": attention.latent(KvLayer(1, 104, latent=96), 3, 40),
+    "attention/latent-q8_0": attention.latent(KvLayer(1, 104, latent=64), 2, 24, Q8_0),
     "stored-rows/float32": dense.stored_rows(37, torch.float32),
     "stored-rows/bfloat16": dense.stored_rows(37, torch.float16),
     "convolution/silu": mixers.convolution(70, 4),
@@ -54,6 +61,7 @@ CASES = {
 """Small and awkward in shape. Triton's interpreter runs each in a few seconds."""
 
 _LONG = 600
+_LATENT = KvLayer(1, 576, latent=512)
 
 LARGE_CASES = {
     "llama-8b/qkv": dense.matmul("bfloat16", (4096, 1024, 1024), 4096, _LONG),
@@ -64,14 +72,23 @@ LARGE_CASES = {
     "llama-8b/norms": dense.norms(4096, 128),
     "llama-8b/rotation": dense.rotation(32, 128, 64),
     "llama-8b/activation": dense.activation("silu", 14336),
-    "llama-8b/attention": dense.attention(KvLayer(8, 128), 4, _LONG),
+    "llama-8b/attention": attention.grouped(KvLayer(8, 128), 4, _LONG),
     "llama-8b/stored-rows": dense.stored_rows(4096, torch.float16),
     "gpt2/qkv": dense.matmul("float32", (2304,), 768, _LONG, bias=True),
-    "gpt2/attention": dense.attention(KvLayer(12, 64), 1, _LONG, torch.float32),
-    "siglip/attention": dense.attention(KvLayer(16, 72), 1, _LONG, image=range(1, _LONG - 1)),
-    "gemma4/sliding": dense.attention(KvLayer(4, 256, window=512), 2, _LONG, image=range(300, 556)),
-    "gemma4/full": dense.attention(KvLayer(2, 512), 8, _LONG),
-    "gemma4/full-float32": dense.attention(KvLayer(1, 512), 8, _LONG, torch.float32),
+    "gpt2/attention": attention.grouped(KvLayer(12, 64), 1, _LONG, torch.float32),
+    "siglip/attention": attention.grouped(KvLayer(16, 72), 1, _LONG, image=range(1, _LONG - 1)),
+    "gemma4/sliding": attention.grouped(
+        KvLayer(4, 256, window=512), 2, _LONG, image=range(300, 556)
+    ),
+    "gemma4/full": attention.grouped(KvLayer(2, 512), 8, _LONG),
+    "gemma4/full-float32": attention.grouped(KvLayer(1, 512), 8, _LONG, torch.float32),
+    "llama-8b/attention-q8_0": attention.grouped(KvLayer(8, 128), 4, _LONG, Q8_0),
+    "gemma4/full-q8_0": attention.grouped(KvLayer(2, 512), 8, _LONG, Q8_0),
+    "gpt-oss/attention": attention.grouped(KvLayer(8, 64, window=128), 8, _LONG, sinks=True),
+    "deepseek-v3/attention": attention.latent(_LATENT, 16, _LONG),
+    "deepseek-v3/attention-q8_0": attention.latent(_LATENT, 16, _LONG, Q8_0),
+    "deepseek-v3/into-latent": dense.head_matmul("bfloat16", 16, 512, 128, 64, _LONG),
+    "deepseek-v3/out-of-latent": dense.head_matmul("Q4_K", 16, 128, 512, 0, _LONG),
     "qwen3.5/rearrangement": dense.rearrangement(8192, 256),
     "qwen3.5/convolution": mixers.convolution(8192, 4),
     "qwen3.5/gated-delta": mixers.gated_delta(32, 128, 16, 128),
@@ -85,7 +102,8 @@ LARGE_CASES = {
 """At real models' widths, where the pieces and the whole take different tiles. For a GPU."""
 
 FAR_CASES = {
-    "attention": dense.attention(KvLayer(2, 128), 4, 32_768),
+    "attention": attention.grouped(KvLayer(2, 128), 4, 32_768),
+    "attention-q8_0": LARGE_CASES["llama-8b/attention-q8_0"],
     "stored-rows": LARGE_CASES["llama-8b/stored-rows"],
     "convolution": LARGE_CASES["qwen3.5/convolution"],
     "gated-delta": LARGE_CASES["qwen3.5/gated-delta"],

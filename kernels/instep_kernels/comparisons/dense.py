@@ -1,10 +1,11 @@
-"""Cases for matmuls, attention and the ops between them."""
+"""Cases for matmuls and the ops between them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
-from instep_kernels.cache_layers import KvLayer, RowLayer
+from instep_kernels.cache_layers import RowLayer
 from instep_kernels.comparisons.case import FLOATS, VOCABULARY, Case, Compute, Weights
 from instep_kernels.handles import Act, Activation
 from instep_kernels.ops import Ops
@@ -12,7 +13,6 @@ from instep_kernels.ops import Ops
 # Tensor cores cut off what they shift out of a sum, where the host rounds.
 _SUMMED = 1e-4
 _TO_BFLOAT16 = 6e-3
-_TO_FLOAT16 = 3e-3
 
 
 def matmul(
@@ -40,6 +40,16 @@ def gated_matmul(kind: str, outputs: int, inputs: int, length: int, *, bias: boo
 
     tolerance = 2 * (_SUMMED if kind in FLOATS else _TO_BFLOAT16)
     return Case(build=build, widths=(inputs,), length=length, tolerance=tolerance, coarse=True)
+
+
+def head_matmul(kind: str, heads: int, outputs: int, inputs: int, rest: int, length: int) -> Case:
+    """Each head has `rest` columns that pass by its weight."""
+
+    def build(weights: Weights) -> Compute:
+        matrices = [weights.matrix(kind, outputs, inputs) for _ in range(heads)]
+        return lambda ops, x: [ops.project_heads(x, matrices)]
+
+    return replace(matmul(kind, (), inputs, length), build=build, widths=(heads * (inputs + rest),))
 
 
 def embedding(kind: str, width: int, first: int | None = None, count: int = VOCABULARY) -> Case:
@@ -108,43 +118,11 @@ def rotation(heads: int, size: int, pairs: int, axes: int = 1) -> Case:
 
         def compute(ops: Ops, x: Act) -> Sequence[Act]:
             angles = ops.concat(*(ops.rotary_angles(each, 1.2) for each in frequencies))
-            return [angles, ops.rotate(x, angles, size, axes)]
+            return [angles, ops.rotate(x, angles, size, axes), ops.rotate_pairs(x, angles, size)]
 
         return compute
 
     return Case(build=build, widths=(heads * size,))
-
-
-def attention(
-    layer: KvLayer,
-    sharing: int,
-    length: int,
-    dtype: torch.dtype = torch.float16,
-    image: range = range(0),
-) -> Case:
-    size = layer.head_size
-
-    def build(weights: Weights) -> Compute:
-        frequencies = weights.vector(size // 4, 0, 1)
-
-        def compute(ops: Ops, queries: Act, keys: Act, values: Act) -> Sequence[Act]:
-            angles = ops.rotary_angles(frequencies, 1.0)
-            queries = ops.rotate(queries, angles, size)
-            ops.store_kv(ops.rotate(keys, angles, size), values, layer)
-            return [ops.attend(queries, layer, 2 / size**0.5, bidirectional=bool(image))]
-
-        return compute
-
-    width = layer.heads * size
-    return Case(
-        build=build,
-        widths=(sharing * width, width, width),
-        layers=(layer,),
-        kv_dtype=dtype,
-        length=length,
-        tolerance=_SUMMED if dtype == torch.float32 else _TO_FLOAT16,
-        image=image,
-    )
 
 
 def stored_rows(width: int, dtype: torch.dtype) -> Case:

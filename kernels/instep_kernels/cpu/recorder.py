@@ -6,12 +6,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from instep_kernels.cache_layers import CacheMemory, KvLayer, RowLayer
+from instep_kernels.cache_layers import Q8_0, CacheMemory, KvLayer, RowLayer
 from instep_kernels.cpu import _native
 from instep_kernels.cpu._native import Pairing, Tensor, Vector, Weight
 from instep_kernels.cpu.mixers import MixerRecorder
 from instep_kernels.handles import Activation
 from instep_kernels.ops import Collective
+
+_KV_FORMATS = {torch.float32: "float32", torch.float16: "float16", Q8_0: "q8_0"}
 
 
 class Recorder(MixerRecorder):
@@ -29,6 +31,9 @@ class Recorder(MixerRecorder):
 
     def project(self, x: Tensor, *weights: Weight) -> Sequence[Tensor]:
         return self._program.project(x, weights)
+
+    def project_heads(self, x: Tensor, weights: Sequence[Weight]) -> Tensor:
+        return self._program.project_heads(x, weights)
 
     def columns(self, x: Tensor, first: int, count: int) -> Tensor:
         return x.columns(first, count)
@@ -71,13 +76,25 @@ class Recorder(MixerRecorder):
     def rotate(self, x: Tensor, angles: Tensor, head_size: int, axes: int = 1) -> Tensor:
         return self._program.rotate(x, angles, head_size, axes)
 
+    def rotate_pairs(self, x: Tensor, angles: Tensor, head_size: int) -> Tensor:
+        return self._program.rotate_pairs(x, angles, head_size)
+
     def store_kv(self, keys: Tensor, values: Tensor, layer: KvLayer) -> None:
         self._program.store_kv(keys, values, self._placed(layer))
 
+    def store_latent(self, rows: Tensor, layer: KvLayer) -> None:
+        self._program.store_latent(rows, self._placed(layer))
+
     def attend(
-        self, queries: Tensor, layer: KvLayer, scale: float, *, bidirectional: bool = False
+        self,
+        queries: Tensor,
+        layer: KvLayer,
+        scale: float,
+        *,
+        bidirectional: bool = False,
+        sinks: Vector | None = None,
     ) -> Tensor:
-        return self._program.attend(queries, self._placed(layer), scale, bidirectional)
+        return self._program.attend(queries, self._placed(layer), scale, bidirectional, sinks)
 
     def store_rows(self, x: Tensor, layer: RowLayer) -> None:
         self._program.store_rows(x, self._placed_rows(layer))
@@ -104,9 +121,10 @@ class Recorder(MixerRecorder):
             heads=layer.heads,
             head_size=layer.head_size,
             window=layer.window or 0,
-            half=self._cache.kv_dtype == torch.float16,
+            format=_native.KvFormat[_KV_FORMATS[self._cache.kv_dtype]],
             first_position=layer.first_key,
             sees_own=layer.sees_own,
+            latent=layer.latent,
         )
 
     def _placed_rows(self, layer: RowLayer) -> _native.RowLayer:
@@ -117,5 +135,5 @@ class Recorder(MixerRecorder):
             offset=place.offset,
             group=place.group,
             width=layer.width,
-            bfloat=self._cache.kv_dtype != torch.float32,
+            bfloat=layer.element(self._cache.kv_dtype) == torch.bfloat16,
         )

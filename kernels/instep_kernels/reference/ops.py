@@ -18,6 +18,7 @@ from instep_kernels.cache_layers import (
 from instep_kernels.handles import Activation
 from instep_kernels.ops import Collective, Ops
 from instep_kernels.reference.activations import ACTIVATIONS
+from instep_kernels.reference.kv_pages import read_kv, write_kv
 from instep_kernels.reference.mixers import ReferenceMixers
 from instep_kernels.reference.weights import ReferenceMatrix
 
@@ -40,6 +41,12 @@ class ReferenceOps(ReferenceMixers, Ops):
 
     def project(self, x: Tensor, *weights: ReferenceMatrix) -> Sequence[Tensor]:
         return [weight.multiply(x) for weight in weights]
+
+    def project_heads(self, x: Tensor, weights: Sequence[ReferenceMatrix]) -> Tensor:
+        inputs, pieces = weights[0].weight.shape[1], []
+        for head, weight in zip(x.unflatten(1, (len(weights), -1)).unbind(1), weights, strict=True):
+            pieces += [weight.multiply(head[:, :inputs]), head[:, inputs:]]
+        return torch.cat(pieces, 1)
 
     def columns(self, x: Tensor, first: int, count: int) -> Tensor:
         return x[:, first : first + count]
@@ -93,16 +100,27 @@ class ReferenceOps(ReferenceMixers, Ops):
         a, b, rest = parts.tensor_split([pairs, 2 * pairs], -1)
         return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1).flatten(1)
 
+    def rotate_pairs(self, x: Tensor, angles: Tensor, head_size: int) -> Tensor:
+        cos, sin = angles[:, None].chunk(2, -1)
+        kept, last = x.unflatten(1, (-1, head_size)).tensor_split([-angles.shape[1]], -1)
+        a, b = last[..., 0::2], last[..., 1::2]
+        turned = torch.stack([a * cos - b * sin, b * cos + a * sin], -1).flatten(2)
+        return torch.cat([kept, turned], -1).flatten(1)
+
     def store_kv(self, keys: Tensor, values: Tensor, layer: KvLayer) -> None:
-        stored = self._stored(layer)
-        pairs = torch.stack([keys, values], 1).unflatten(2, (layer.heads, layer.head_size))
-        largest = torch.finfo(stored.dtype).max
-        for span, rows in enumerate(self.batch.spans):
-            places = self._places(span, layer, self._positions[rows])
-            stored[places] = pairs[rows].clamp(-largest, largest).to(stored.dtype)
+        self._store(torch.stack([keys, values], 1), layer)
+
+    def store_latent(self, rows: Tensor, layer: KvLayer) -> None:
+        self._store(rows[:, None], layer)
 
     def attend(
-        self, queries: Tensor, layer: KvLayer, scale: float, *, bidirectional: bool = False
+        self,
+        queries: Tensor,
+        layer: KvLayer,
+        scale: float,
+        *,
+        bidirectional: bool = False,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         ends = self._positions + layer.sees_own
         if bidirectional and len(self.batch.visible_ends):
@@ -113,11 +131,15 @@ class ReferenceOps(ReferenceMixers, Ops):
             at = self._positions[rows]
             first = max(first_visible(int(at[0]), layer.window), layer.first_key)
             seen = torch.arange(first, int(ends[rows[-1]]))
-            keys, values = self._stored(layer)[self._places(span, layer, seen)].float().unbind(1)
+            keys, values = self._stored(span, layer, seen)
             distance = at[:, None] - seen
             hidden = (seen >= ends[rows][:, None]) | (distance >= (layer.window or torch.inf))
             scores = torch.einsum("qhgd,khd->hgqk", grouped[rows], keys) * scale
-            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+            scores = scores.masked_fill(hidden, -torch.inf)
+            if sinks is not None:
+                extra = sinks.view(layer.heads, -1, 1, 1).expand(-1, -1, len(at), 1)
+                scores = torch.cat([scores, extra], -1)
+            weights = scores.softmax(-1)[..., : len(seen)]
             results.append(torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1))
         return torch.cat(results)
 
@@ -140,17 +162,23 @@ class ReferenceOps(ReferenceMixers, Ops):
     def communicate(self, x: Tensor, width: int, collective: Collective) -> Tensor:
         return collective(x)
 
-    def _stored(self, layer: KvLayer) -> Tensor:
-        """[page, token, key or value, head, dimension]"""
+    def _store(self, sides: Tensor, layer: KvLayer) -> None:
         assert self.cache is not None, "a model with attention is compiled with a cache"
-        offset, dtype = self.cache.kv_places[layer].offset, self.cache.kv_dtype
-        share = self.cache.pages[:, offset : offset + layer.page_bytes(dtype)].view(dtype)
-        return torch.unflatten(share, 1, (PAGE_TOKENS, 2, layer.heads, -1))[..., : layer.head_size]
+        heads = sides.view(len(sides), layer.sides, layer.heads, layer.head_size)
+        for span, rows in enumerate(self.batch.spans):
+            places = self._places(span, layer, self._positions[rows])
+            write_kv(self.cache, layer, places, heads[rows])
+
+    def _stored(self, span: int, layer: KvLayer, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The keys and the values, each [position, head, dimension]."""
+        assert self.cache is not None, "a model with attention is compiled with a cache"
+        sides = read_kv(self.cache, layer, self._places(span, layer, positions))
+        return sides[:, 0], sides[:, -1, :, : layer.value_size]
 
     def _stored_rows(self, layer: RowLayer) -> Tensor:
         """[page, token, column]"""
         assert self.cache is not None, "a model that stores rows is compiled with a cache"
-        dtype = torch.float32 if self.cache.kv_dtype == torch.float32 else torch.bfloat16
+        dtype = layer.element(self.cache.kv_dtype)
         share = self.cache.pages[:, self.cache.kv_places[layer].offset :].view(dtype)
         return share[:, : PAGE_TOKENS * layer.width].view(-1, PAGE_TOKENS, layer.width)
 

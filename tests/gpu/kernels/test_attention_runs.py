@@ -8,7 +8,17 @@ import pytest
 import torch
 
 from instep_kernels.batch import NO_SLOT, Batch
-from instep_kernels.cache_layers import PAGE_TOKENS, CacheMemory, KvLayer, KvPlace, first_visible
+from instep_kernels.cache_layers import (
+    PAGE_TOKENS,
+    Q8_0,
+    CacheMemory,
+    KvLayer,
+    KvPlace,
+    first_visible,
+)
+from instep_kernels.comparisons import attention as cases
+from instep_kernels.comparisons import compare
+from instep_kernels.gpu.backend import GpuBackend
 from instep_kernels.gpu.kernels import attention, attention_work
 from instep_kernels.gpu.kernels.attention import PagedAttention
 from instep_kernels.gpu.kernels.cache import kv_views
@@ -136,6 +146,27 @@ def test_a_program_for_each_run_gives_the_bits_of_one(device, short_runs, layer,
     assert torch.equal(found, in_registers(sequence, span))
 
 
+@pytest.mark.parametrize("name", ["q8_0", "sinks", "latent"])
+def test_every_kind_of_attention_keeps_its_bits_when_runs_are_split(device, short_runs, name):
+    """The last row comes alone, with a program for each run, and again in a long prompt."""
+    case = {
+        "q8_0": cases.grouped(KvLayer(1, 40), 1, 2 * RUN + 2, Q8_0),
+        "sinks": cases.grouped(KvLayer(1, 16), 2, RUN + 2, sinks=True),
+        "latent": cases.latent(KvLayer(1, 40, latent=32), 2, RUN + 2),
+    }[name]
+    parts = []
+
+    def note(launch):
+        launch.start()
+        if launch.kernel is attention_work.divide_work:
+            parts.append(int(launch.arguments[0][1:].view(4, -1)[1, 0]))
+
+    with redirected(note):
+        outcome = compare(case, GpuBackend(device, attention="triton"))
+    assert outcome.passed, outcome
+    assert parts[0] == 1 < parts[-1]
+
+
 def test_the_length_of_runs_decides_the_bits(device, short_runs, monkeypatch):
     """So the tests above would notice a fold that did not follow the runs."""
     sequence, span = Sequence(device, KvLayer(1, 16), 3 * RUN), range(3 * RUN - 4, 3 * RUN)
@@ -149,8 +180,7 @@ def test_a_span_that_finds_the_scratch_full_keeps_its_bits(device, short_runs, m
     sequence = Sequence(device, KvLayer(1, 16), 3 * RUN)
     spans = range(130, 134), range(70, 71), range(5, 6), range(140, 142), range(80, 81)
     alone = torch.cat([in_registers(sequence, span) for span in spans])
-    for module in (attention, attention_work):
-        monkeypatch.setattr(module, "SCRATCH_SLOTS", 9)
+    monkeypatch.setattr(attention_work, "SCRATCH_SLOTS", 9)
     found, parts = sequence.attend(sequence.step(*spans, padding=True), layers=2)
     assert parts == [1, 2, 1, 3, 1]
     assert torch.equal(found, alone)

@@ -83,13 +83,10 @@ def test_segments_give_the_same_bits_in_one_program_as_in_several(device, monkey
 )
 def test_a_comparison_notices_one_key_too_many_or_too_few(name, change):
     class Wrong(ReferenceOps):
-        def _stored(self, layer):
-            return super()._stored(CASES[name].layers[0])
+        def _stored(self, span, layer, positions):
+            return super()._stored(span, CASES[name].layers[0], positions)
 
-        def _places(self, span, layer, positions):
-            return super()._places(span, CASES[name].layers[0], positions)
-
-        def attend(self, queries, layer, scale, *, bidirectional=False):
+        def attend(self, queries, layer, scale, **options):
             return super().attend(queries, replace(layer, **change), scale).nan_to_num()
 
     backend = ReferenceBackend()

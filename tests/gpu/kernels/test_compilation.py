@@ -15,7 +15,7 @@ from instep_kernels import gpu
 SHARED_MEMORY = {80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 # Every GPU gets every kernel. These cases get every variant too; all on all would take too long.
 WHOLE_CASES = {
-    80: "8b/(qkv|Q4_K|attention)|gemma4|gpt2",
+    80: "8b/(qkv|Q4_K|attention)|gemma4|gpt2|v3/attention",
     89: "8b/F8",
     90: "",
     100: "8b/(qkv|Q4_K|attention)",
@@ -23,7 +23,13 @@ WHOLE_CASES = {
 }
 SPILLED_BYTES = 1024
 HOPPER_ONLY = {"multiply_described"}
-PRODUCTS = ("multiply_rows", "multiply_described", "multiply_visits", "attend_pages")
+PRODUCTS = (
+    "multiply_rows",
+    "multiply_heads",
+    "multiply_described",
+    "multiply_visits",
+    "attend_pages",
+)
 
 
 def compile_for_all(folder):

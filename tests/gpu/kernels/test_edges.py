@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from instep_kernels.batch import NO_SLOT, Batch
-from instep_kernels.cache_layers import CacheMemory, KvLayer, KvPlace, StateLayer
+from instep_kernels.cache_layers import Q8_0, CacheMemory, KvLayer, KvPlace, StateLayer
 from instep_kernels.comparisons import CASES
 from instep_kernels.comparisons.case import Weights, random_blocks
 from instep_kernels.gpu.backend import GpuBackend
@@ -64,7 +64,10 @@ def cache_for(layers, pages, dtype=torch.float32):
 
 def attend(backend, layer, *inputs, dtype=torch.float32):
     def compute(ops, queries, keys, values):
-        ops.store_kv(keys, values, layer)
+        if layer.latent:
+            ops.store_latent(keys, layer)
+        else:
+            ops.store_kv(keys, values, layer)
         return [ops.attend(queries, layer, 0.5)]
 
     cache = cache_for([layer], backend.reserve(3, layer.page_bytes(dtype)).fill_(255), dtype)
@@ -164,6 +167,39 @@ def test_a_broken_row_reaches_only_the_queries_that_see_it(backend, spoiled, val
     others = [row for row in range(20) if not 9 <= row < 13]
     assert torch.equal(found[others], clean[others])
     assert not torch.equal(found[9], clean[9])
+
+
+@pytest.mark.parametrize(
+    ("latent", "dtype", "spoiled", "column"),
+    [(0, Q8_0, 1, 3), (0, Q8_0, 2, 35), (32, Q8_0, 1, 3), (32, torch.float16, 1, 3)],
+    ids=str,
+)
+def test_neither_codes_nor_a_latent_hide_a_nan_or_spread_it(
+    backend, latent, dtype, spoiled, column
+):
+    layer, inputs = KvLayer(1, 40, window=4, latent=latent), noise(3, 20, 40)
+    clean = attend(backend, layer, *inputs, dtype=dtype)
+    inputs[spoiled, 9, column] = torch.nan
+    found = attend(backend, layer, *inputs, dtype=dtype)
+    others = [row for row in range(20) if not 9 <= row < 13]
+    assert torch.equal(found[others], clean[others])
+    assert found[9:13].isnan().all()
+
+
+def test_a_q8_0_page_has_the_bytes_of_the_references(backend):
+    layer, inputs, pages = KvLayer(2, 72), noise(2, 20, 144), []
+    inputs *= torch.logspace(-9, 6, 20)[:, None]
+    inputs[0, 7, :32] = 0
+
+    def compute(ops, keys, values):
+        ops.store_kv(keys, values, layer)
+        return [keys]
+
+    for each in (backend, ReferenceBackend()):
+        cache = cache_for([layer], each.reserve(3, layer.page_bytes(Q8_0)).fill_(255), Q8_0)
+        run(each, compute, *inputs, cache=cache, pages=ints(2, 1), page_starts=ints(0, 2))
+        pages.append(cache.pages.cpu())
+    assert torch.equal(*pages) and (pages[0][1:] != 255).any()
 
 
 def test_a_float16_cache_saturates(backend):

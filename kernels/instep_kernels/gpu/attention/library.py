@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from instep_kernels.cache_layers import KvLayer
+from instep_kernels.cache_layers import Q8_0, KvLayer
 from instep_kernels.gpu.attention.pages import Pages
 
 
@@ -27,12 +27,20 @@ class AttentionSpec:
     sees_own: bool = True
     bidirectional: bool = False
     encoder: bool = False
+    latent: int = 0
+    sinks: bool = False
     even_strides: bool = True
     """Whether pages lie a whole number of the layer's shares apart."""
 
     def layer(self) -> KvLayer:
         return KvLayer(
-            self.heads, self.head_size, self.window, self.first_key, self.sees_own, self.encoder
+            self.heads,
+            self.head_size,
+            self.window,
+            self.first_key,
+            self.sees_own,
+            self.encoder,
+            self.latent,
         )
 
     def __str__(self) -> str:
@@ -75,7 +83,11 @@ def summary(error: Exception) -> str:
 def causal_objection(spec: AttentionSpec) -> str | None:
     """What no package's paged attention can do."""
     if spec.dtype != torch.float16:
-        return "it cannot read a float32 cache"
+        return f"it cannot read a {'q8_0' if spec.dtype == Q8_0 else 'float32'} cache"
+    if spec.latent:
+        return "it cannot read a latent cache"
+    if spec.sinks:
+        return "attention sinks are not passed to it"
     if spec.bidirectional:
         return "it has no mask for image tokens that see one another"
     if spec.first_key or not spec.sees_own:

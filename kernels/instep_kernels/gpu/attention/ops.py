@@ -8,10 +8,11 @@ from instep_kernels.gpu.attention.pages import Pages
 from instep_kernels.gpu.attention.table import AttentionTable
 from instep_kernels.gpu.kernels.deferred import tensor
 from instep_kernels.gpu.kernels.fast import FastTritonOps
+from instep_kernels.gpu.kernels.kv_format import operand_type
 from instep_kernels.gpu.kernels.ops import TritonOps
 from instep_kernels.gpu.kernels.step import DeviceStep
 from instep_kernels.gpu.padding import StepShape
-from instep_kernels.handles import Act
+from instep_kernels.handles import Act, Vector
 
 
 class ExactOps(TritonOps):
@@ -28,10 +29,16 @@ class ExactOps(TritonOps):
         return Pages(self.step, self._shape, self.cache)
 
     def attend(
-        self, queries: Act, layer: KvLayer, scale: float, *, bidirectional: bool = False
+        self,
+        queries: Act,
+        layer: KvLayer,
+        scale: float,
+        *,
+        bidirectional: bool = False,
+        sinks: Vector | None = None,
     ) -> Act:
         pages, cache = self._pages, self.cache
-        queries = tensor(queries, cache.kv_dtype)
+        queries = tensor(queries, operand_type(cache))
         spec = AttentionSpec(
             query_heads=queries.shape[1] // layer.head_size,
             heads=layer.heads,
@@ -42,11 +49,13 @@ class ExactOps(TritonOps):
             sees_own=layer.sees_own,
             bidirectional=bidirectional,
             encoder=layer.encoder,
+            latent=layer.latent,
+            sinks=sinks is not None,
             even_strides=cache.pages.stride(0) % layer.page_bytes(cache.kv_dtype) == 0,
         )
         library = self._table.library_for(layer, spec, decoding=pages.shape.longest_span == 1)
         if library is None:
-            return super().attend(queries, layer, scale, bidirectional=bidirectional)
+            return super().attend(queries, layer, scale, bidirectional=bidirectional, sinks=sinks)
         heads = queries.contiguous().unflatten(1, (-1, layer.head_size))
         return library.attend(heads, layer, scale, pages).flatten(1).float()
 

@@ -5,6 +5,8 @@ run starts from the empty partial, and runs are folded from the first to the las
 elementwise, so it gives the same bits in any program and any layout.
 """
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -15,6 +17,7 @@ RUN_KEYS = 512
 
 _LOWEST = tl.constexpr(-1e30)
 """Finite, so that a query that has seen nothing yet subtracts no infinity from another."""
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _LOADED_TOGETHER = tl.constexpr(8)
 
 
@@ -60,8 +63,14 @@ def fold_stored(scratch, places, real, runs, apart, PAIRS: tl.constexpr, COLUMNS
 
 
 @triton.jit
-def store_result(out, results, real, mass, sums, HEAD: tl.constexpr, COLUMNS: tl.constexpr):
-    """A query that sees no key gets zeros."""
+def store_result(
+    out, results, real, peak, mass, sums, sinks,
+    QUERY_HEADS: tl.constexpr, HEAD: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """A query that sees no key gets zeros. Its sink is folded in last, as a run with no values."""
+    if sinks is not None:
+        sink = tl.load(sinks + results % QUERY_HEADS, real, 0.0) * _LOG2_E
+        peak, mass, sums = fold(peak, mass, sums, sink, 1.0, tl.full(sums.shape, 0, tl.float32))
     within = tl.arange(0, COLUMNS)[None, :]
     # Adding zero clears the sign of a zero, which an empty partial may or may not have cleared.
     result = sums / tl.where(mass == 0, 1.0, mass)[:, None] + 0.0

@@ -102,6 +102,11 @@ class Work:
     """
 
 
+def scratch_slots(layer: KvLayer) -> int:
+    """A latent layer's partials are four times as wide as those of a usual head."""
+    return SCRATCH_SLOTS // 4 if layer.latent else SCRATCH_SLOTS
+
+
 def divide(step: DeviceStep, layer: KvLayer, sharing: int, pairs: int, run: int) -> Work:
     tiles = step.rows * sharing // pairs + step.spans
     work = Work(
@@ -117,6 +122,6 @@ def divide(step: DeviceStep, layer: KvLayer, sharing: int, pairs: int, run: int)
         SHARING=sharing,
         PAIRS=pairs,
         RUN=run,
-        SLOTS=SCRATCH_SLOTS,
+        SLOTS=scratch_slots(layer),
     )
     return work

@@ -8,32 +8,31 @@ import triton.language as tl
 from torch import Tensor
 
 from instep_kernels.cache_layers import (
-    PAGE_TOKENS,
     CacheMemory,
     KvLayer,
     PagedLayer,
     RowLayer,
     StateLayer,
+    kv_scales,
+    kv_share,
 )
 from instep_kernels.gpu.kernels.arithmetic import narrow, widen
 from instep_kernels.gpu.kernels.deferred import Deferred, tensor
+from instep_kernels.gpu.kernels.kv_format import (
+    PAGE,
+    kv_format,
+    narrowest_tile,
+    operand_type,
+    store_side,
+)
 from instep_kernels.gpu.kernels.launch import kernel, launch, power_of_two, rows_beside, tiles
 from instep_kernels.gpu.kernels.pointwise import launch_over, own_tile, stride_of
 from instep_kernels.gpu.kernels.rotary import Rotated, rotated
 from instep_kernels.gpu.kernels.step import DeviceStep
 
-PAGE = tl.constexpr(PAGE_TOKENS)
-
-
-def kv_share(cache: CacheMemory, layer: KvLayer) -> Tensor:
-    """[page, token, key or value, head, dimension]"""
-    offset, dtype = cache.kv_places[layer].offset, cache.kv_dtype
-    share = cache.pages[:, offset : offset + layer.page_bytes(dtype)].view(dtype)
-    return torch.unflatten(share, 1, (PAGE_TOKENS, 2, layer.heads, -1))
-
 
 def kv_views(cache: CacheMemory, layer: KvLayer) -> tuple[Tensor, Tensor]:
-    """The keys and the values, each [page, token, head, dimension]."""
+    """The keys and the values of a cache of floats, each [page, token, head, dimension]."""
     keys, values = kv_share(cache, layer)[..., : layer.head_size].unbind(2)
     return keys, values
 
@@ -73,16 +72,22 @@ def _turn_queries(
     tl.store(out + row * (HEADS * HEAD) + column, narrow(query, out.dtype.element_ty), real)
 
 
+@triton.jit
+def _not_finite(x):
+    return (x != x) | (tl.abs(x) == float("inf"))
+
+
 @kernel
 def write_kv(
-    cache, page_stride, keys, key_stride, values, value_stride, angles, angle_stride,
+    cache, scales, page_stride, keys, key_stride, values, value_stride, angles, angle_stride,
     turned, queries, query_stride, positions, row_spans, pages, page_starts, groups, group, rows,
-    QUERY_HEADS: tl.constexpr, HEADS: tl.constexpr, HEAD: tl.constexpr, SLOT: tl.constexpr,
+    QUERY_HEADS: tl.constexpr, HEADS: tl.constexpr, HEAD: tl.constexpr, KV: tl.constexpr,
     AXES: tl.constexpr, PAIRS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """A tile's rows are heads. With `angles`, the keys are rotated on their way.
 
-    With `queries`, programs after those of the keys rotate them into `turned`.
+    With `queries`, programs after those of the keys rotate them into `turned`. A latent layer
+    has no `values`.
     """
     at = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
     within = tl.arange(0, COLUMNS)[None, :]
@@ -104,14 +109,22 @@ def write_kv(
         key = tl.load(key_row + column, real, 0.0)
     else:
         key = rotated(key_row, angles + row * angle_stride, column, real, HEAD, AXES, PAIRS)
-    value = tl.load(values + row * value_stride + column, real, 0.0)
     # Earlier queries of a tile weigh this value by zero, which would not keep a NaN from them.
     # In the key it reaches only those that see it.
-    broken = (value != value) | (tl.abs(value) == float("inf"))
-    key, value = tl.where(broken, float("nan"), key), tl.where(broken, 0.0, value)
-    place = cache + page * page_stride + (position % PAGE * 2 * HEADS + head) * SLOT + within
-    tl.store(place, narrow(key, cache.dtype.element_ty), real)
-    tl.store(place + HEADS * SLOT, narrow(value, cache.dtype.element_ty), real)
+    if values is None:
+        broken, key_only = _not_finite(key), within >= KV.value_size
+        any_broken = tl.max(broken.to(tl.int32), 1, keep_dims=True) > 0
+        key = tl.where(any_broken, tl.where(key_only, float("nan"), 0.0), key)
+    else:
+        value = tl.load(values + row * value_stride + column, real, 0.0)
+        broken = _not_finite(value)
+        key, value = tl.where(broken, float("nan"), key), tl.where(broken, 0.0, value)
+        store_side(
+            cache, scales, page_stride, page, position, head, span >= 0, value, 1, KV, ROWS, COLUMNS
+        )
+    store_side(
+        cache, scales, page_stride, page, position, head, span >= 0, key, 0, KV, ROWS, COLUMNS
+    )
 
 
 def store_kv(
@@ -119,32 +132,36 @@ def store_kv(
     cache: CacheMemory,
     layer: KvLayer,
     keys: Tensor | Deferred,
-    values: Tensor,
+    values: Tensor | None,
     rotation: Rotated | None,
 ) -> None:
     """If `rotation` turns like the keys, it is taken for the queries and computed here too."""
+    if (values is None) != bool(layer.latent):
+        raise ValueError("A latent layer stores keys alone, and any other stores values too.")
     angles, axes, pairs = None, 0, 0
     turned, queries, query_heads = None, None, 0
     if isinstance(keys, Rotated) and keys.head_size == layer.head_size:
         if rotation is not None and not rotation.results and rotation.turns_like(keys):
             queries, query_heads = rotation.x, rotation.shape[1] // layer.head_size
-            turned = queries.new_empty(queries.shape, dtype=cache.kv_dtype)
-            rotation.results[cache.kv_dtype] = turned
+            turned = queries.new_empty(queries.shape, dtype=operand_type(cache))
+            rotation.results[turned.dtype] = turned
         angles, axes, pairs, keys = keys.angles, keys.axes, keys.pairs, keys.x
     keys = tensor(keys)
-    _check_shapes(step, layer.heads * layer.head_size, keys, values)
-    share, columns = kv_share(cache, layer), power_of_two(layer.head_size)
+    _check_shapes(step, layer.heads * layer.head_size, keys, keys if values is None else values)
+    share = kv_share(cache, layer)
+    columns = max(power_of_two(layer.head_size), narrowest_tile(cache))
     height = rows_beside(columns)
     launch(
         write_kv,
         (tiles(step.rows * layer.heads, height) + tiles(step.rows * query_heads, height),),
-        *(share, share.stride(0), keys, keys.stride(0), values, values.stride(0)),
+        *(share, kv_scales(cache, layer), share.stride(0)),
+        *(keys, keys.stride(0), values, stride_of(values)),
         *(angles, stride_of(angles), turned, queries, stride_of(queries)),
         *(step.positions, step.row_spans, *page_tables(step, cache, layer), step.rows),
         QUERY_HEADS=query_heads,
         HEADS=layer.heads,
         HEAD=layer.head_size,
-        SLOT=share.shape[-1],
+        KV=kv_format(cache, layer),
         AXES=axes,
         PAIRS=pairs,
         ROWS=height,
@@ -176,7 +193,7 @@ def access_rows(
 ) -> None:
     _check_shapes(step, layer.width, x)
     offset = cache.kv_places[layer].offset
-    dtype = torch.float32 if cache.kv_dtype == torch.float32 else torch.bfloat16
+    dtype = layer.element(cache.kv_dtype)
     share = cache.pages[:, offset : offset + layer.page_bytes(dtype)].view(dtype)
     launch_over(
         move_rows,

@@ -16,6 +16,8 @@ from instep_kernels.gpu.kernels.convolution import convolve
 from instep_kernels.gpu.kernels.deferred import Lazy, Pointwise, Sum, tensor
 from instep_kernels.gpu.kernels.experts import mix_experts
 from instep_kernels.gpu.kernels.gather import all_gather
+from instep_kernels.gpu.kernels.headwise import project_heads, rotate_pairs
+from instep_kernels.gpu.kernels.kv_format import operand_type
 from instep_kernels.gpu.kernels.matmul import gated, project
 from instep_kernels.gpu.kernels.norms import Normed
 from instep_kernels.gpu.kernels.pointwise import copy
@@ -52,6 +54,9 @@ class TritonOps(Ops):
 
     def project(self, x: Act, *weights: PackedWeight) -> Sequence[Act]:
         return project(x, weights)
+
+    def project_heads(self, x: Act, weights: Sequence[PackedWeight]) -> Act:
+        return project_heads(x, weights)
 
     def columns(self, x: Act, first: int, count: int) -> Act:
         return tensor(x).narrow(1, first, count)
@@ -104,17 +109,29 @@ class TritonOps(Ops):
         self._rotations.append(Rotated(tensor(x), tensor(angles), head_size, axes))
         return self._rotations[-1]
 
+    def rotate_pairs(self, x: Act, angles: Act, head_size: int) -> Act:
+        return rotate_pairs(tensor(x), tensor(angles), head_size)
+
     def store_kv(self, keys: Act, values: Act, layer: KvLayer) -> None:
         queries = next((each for each in self._rotations if each is not keys), None)
         self._rotations.clear()
         store_kv(self.step, self.cache, layer, keys, tensor(values), queries)
 
+    def store_latent(self, rows: Act, layer: KvLayer) -> None:
+        store_kv(self.step, self.cache, layer, rows, None, None)
+
     def attend(
-        self, queries: Act, layer: KvLayer, scale: float, *, bidirectional: bool = False
+        self,
+        queries: Act,
+        layer: KvLayer,
+        scale: float,
+        *,
+        bidirectional: bool = False,
+        sinks: Tensor | None = None,
     ) -> Act:
-        queries = tensor(queries, self.cache.kv_dtype)
-        attend = partial(self._attention.attend, self.cache, layer, queries, scale)
-        rows, width = queries.shape
+        queries = tensor(queries, operand_type(self.cache))
+        attend = partial(self._attention.attend, self.cache, layer, queries, scale, sinks=sinks)
+        rows, width = len(queries), queries.shape[1] // layer.head_size * layer.value_size
         return Lazy(rows, width, lambda dtype: attend(bidirectional=bidirectional, dtype=dtype))
 
     def store_rows(self, x: Act, layer: RowLayer) -> None:

@@ -1,5 +1,6 @@
 #include "bindings/bindings.h"
 #include "ops/attention.h"
+#include "ops/headwise.h"
 #include "ops/linear.h"
 #include "ops/rowwise.h"
 #include "ops/stored_rows.h"
@@ -10,7 +11,7 @@ namespace {
 using namespace nb::literals;
 
 void place_kv_layer(KvLayer* self, Bytes pages, size_t offset, int group, int heads, int head_size,
-                    int window, bool half, int first_position, bool sees_own) {
+                    int window, KvFormat format, int first_position, bool sees_own, int latent) {
   const KvLayer layer{pages.data() + offset,
                       pages.shape(1),
                       int(pages.shape(0)),
@@ -18,11 +19,15 @@ void place_kv_layer(KvLayer* self, Bytes pages, size_t offset, int group, int he
                       heads,
                       head_size,
                       window,
-                      half,
+                      format,
                       first_position,
-                      sees_own};
+                      sees_own,
+                      latent};
   require(group >= 0 && heads > 0 && head_size > 0 && window >= 0 && first_position >= 0,
           "a cache layer has no size");
+  require(
+      latent == 0 || (heads == 1 && latent > 0 && latent < head_size && latent % kScaleBlock == 0),
+      "a latent does not fit its cache layer");
   require(offset + layer.bytes() <= layer.page_stride, "a cache layer does not fit its page");
   new (self) KvLayer(layer);
 }
@@ -40,9 +45,14 @@ void place_row_layer(RowLayer* self, Bytes pages, size_t offset, int group, int 
 }  // namespace
 
 void bind_dense_ops(nb::module_& module, nb::class_<Program>& program) {
+  nb::enum_<KvFormat>(module, "KvFormat")
+      .value("float32", KvFormat::float32)
+      .value("float16", KvFormat::float16)
+      .value("q8_0", KvFormat::q8_0);
   nb::class_<KvLayer>(module, "KvLayer")
       .def("__init__", &place_kv_layer, "pages"_a.noconvert(), "offset"_a, "group"_a, "heads"_a,
-           "head_size"_a, "window"_a, "half"_a, "first_position"_a = 0, "sees_own"_a = true);
+           "head_size"_a, "window"_a, "format"_a, "first_position"_a = 0, "sees_own"_a = true,
+           "latent"_a = 0);
   nb::class_<RowLayer>(module, "RowLayer")
       .def("__init__", &place_row_layer, "pages"_a.noconvert(), "offset"_a, "group"_a, "width"_a,
            "bfloat"_a);
@@ -59,6 +69,7 @@ void bind_dense_ops(nb::module_& module, nb::class_<Program>& program) {
   program.def("input", &input)
       .def("embed", &embed, "table"_a, "first"_a.none() = nb::none())
       .def("project", &project)
+      .def("project_heads", &project_heads)
       .def(
           "rms_norm",
           [](Program& self, Tensor x, std::optional<Vector> weight, float epsilon,
@@ -84,8 +95,17 @@ void bind_dense_ops(nb::module_& module, nb::class_<Program>& program) {
              return rotary_angles(self, frequencies.values, scale);
            })
       .def("rotate", &rotate)
+      .def("rotate_pairs", &rotate_pairs)
       .def("store_kv", &store_kv)
-      .def("attend", &attend)
+      .def("store_latent", &store_latent)
+      .def(
+          "attend",
+          [](Program& self, Tensor queries, const KvLayer& layer, float scale, bool bidirectional,
+             std::optional<Vector> sinks) {
+            return attend(self, queries, layer, scale, bidirectional,
+                          sinks.value_or(Vector{}).values);
+          },
+          "queries"_a, "layer"_a, "scale"_a, "bidirectional"_a, "sinks"_a.none() = nb::none())
       .def("store_rows", &store_rows)
       .def("previous_rows", &previous_rows)
       .def("select_outputs", &select_outputs);

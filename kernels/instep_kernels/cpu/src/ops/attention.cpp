@@ -1,5 +1,7 @@
 #include "ops/attention.h"
 
+#include <algorithm>
+
 namespace instep {
 namespace {
 
@@ -29,9 +31,7 @@ void append_page_check(Program& program, const KvLayer& layer) {
   });
 }
 
-}  // namespace
-
-void store_kv(Program& program, Tensor keys, Tensor values, const KvLayer& layer) {
+void append_store(Program& program, Tensor keys, Tensor values, const KvLayer& layer) {
   for (Tensor tensor : {keys, values}) {
     require(tensor.width == layer.heads * layer.head_size && tensor.rows == RowSet::tokens,
             "keys or values do not fit the cache layer");
@@ -41,13 +41,38 @@ void store_kv(Program& program, Tensor keys, Tensor values, const KvLayer& layer
   program.note_effect();
 }
 
+// Threads divide attention by key heads, and a latent layer has one. So it poses as several that
+// lie in one place, each with query heads enough to pay for reading it.
+int latent_heads(int query_heads) {
+  constexpr int kFewestSharing = 16;
+  int heads = std::max(query_heads / kFewestSharing, 1);
+  while (query_heads % heads) --heads;
+  return heads;
+}
+
+}  // namespace
+
+void store_kv(Program& program, Tensor keys, Tensor values, const KvLayer& layer) {
+  require(!layer.latent, "a latent layer stores no values");
+  append_store(program, keys, values, layer);
+}
+
+void store_latent(Program& program, Tensor rows, const KvLayer& layer) {
+  require(layer.latent, "the cache layer is not a latent one");
+  append_store(program, rows, rows, layer);
+}
+
 Tensor attend(Program& program, Tensor queries, const KvLayer& layer, float scale,
-              bool bidirectional) {
+              bool bidirectional, std::span<const float> sinks) {
   require(queries.width % (layer.heads * layer.head_size) == 0 && queries.rows == RowSet::tokens,
           "queries do not fit the cache layer");
+  const int query_heads = queries.width / layer.head_size;
+  require(sinks.empty() || int(sinks.size()) == query_heads, "each query head needs one sink");
   append_page_check(program, layer);
-  const Tensor out = program.new_like(queries);
-  program.append({queries, out}, Attend{queries, out, layer, scale, bidirectional});
+  const Tensor out = program.new_tensor(query_heads * layer.value_size(), RowSet::tokens);
+  Attend op{queries, out, layer, scale, bidirectional, sinks};
+  if (layer.latent) op.layer.heads = latent_heads(query_heads);
+  program.append({queries, out}, op);
   return out;
 }
 
