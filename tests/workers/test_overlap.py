@@ -8,18 +8,23 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+from tokenizers import Tokenizer as Pipeline
+from tokenizers.models import WordLevel
 
 from instep_core.config import EngineConfig
 from instep_core.errors import DeviceFaultError, DeviceFullError, InvalidRequestError
+from instep_core.messages import ReasoningMarkers, ThinkingBudget
+from instep_core.tokenization.tokenizer import Tokenizer
 from instep_kernels.cpu.backend import CpuBackend
 from instep_workers.check.models.pairs import PAIRS
 from instep_workers.engine.engine import Engine
+from instep_workers.engine.masks import TokenRules
 from instep_workers.loading.load import load_model
 from instep_workers.speculation.drafter import Drafter, DraftToken
 from instep_workers.speculation.sources import load_draft_source
 from instep_workers.speculation.speculator import Speculator
 from instep_workers.startup.build import build_engine
-from tests.support.engines import GREEDY, SAMPLED, Driver, fresh_engine, random_prompt
+from tests.support.engines import GREEDY, SAMPLED, SMALL_VOCAB, Driver, fresh_engine, random_prompt
 from tests.support.traffic import CONTEXT, outcome, run_traffic
 
 
@@ -155,6 +160,27 @@ def test_penalties_and_grammars_hold_up_no_step(llama, grammar):
     assert ours.bits == theirs.bits
     assert not grammar or all((a - b) % 3 for a, b in pairwise(ours.tokens))
     assert backend.seen == {"steps": 24, "ahead": 23, "fed": 23}
+
+
+def test_forced_and_forbidden_tokens_hold_up_no_step(llama):
+    words = WordLevel({f"w{index};": index for index in range(SMALL_VOCAB)}, "w0;")
+    tokenizer = Tokenizer(Pipeline(words), {})
+    markers = ReasoningMarkers(open="w6;", close="w7;w8;", opened=True)
+    sampling = replace(
+        SAMPLED,
+        logit_bias=((2, 90.0), (4, 60.0), (5, 30.0)),
+        stop_token_ids=frozenset({2}),
+        min_tokens=7,
+        bad_words=((4, 4),),
+        thinking_budget=ThinkingBudget(tokens=3, markers=markers, closing=(7, 8)),
+    )
+    (driver, backend), lone = late_engine(llama), fresh_engine(llama)
+    ours, theirs = (
+        d.generate((9,), sampling, constraint=TokenRules(sampling, None, tokenizer, SMALL_VOCAB))
+        for d in (driver, lone)
+    )
+    assert ours.bits == theirs.bits and ours.tokens == [4, 5, 4, 7, 8, 4, 5, 2]
+    assert backend.seen["fed"] >= 7
 
 
 @pytest.mark.parametrize("stages", [None, 2])

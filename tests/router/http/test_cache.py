@@ -58,6 +58,7 @@ def test_a_probe_gives_the_best_workers_count(served, worker):
 def test_usage_adds_up_the_drafts_of_every_choice(client, worker):
     worker.drafts_per_report = (2, 1)
     expected = {"accepted_prediction_tokens": 12, "rejected_prediction_tokens": 6}
+    expected["reasoning_tokens"] = 0
     whole = client.chat(max_tokens=3, n=2).json()
     streamed = client.chat(max_tokens=3, n=2, stream=True, stream_options={"include_usage": True})
     for reply in (whole, events(streamed)[-1]):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from instep_router.outputs.stops import StopMatcher
 from instep_router.types.deltas import join_deltas
 from instep_router.types.output_spec import ToolUse
 
@@ -50,3 +51,15 @@ def test_a_special_token_matches_whole_and_stays_out_of_the_text(
     families, text, stop, content, found
 ):
     assert stopped_reply(families["llama"], text, stop)[1:3] == (content, found)
+
+
+@pytest.mark.parametrize(
+    ("stop", "before", "after", "text"),
+    [(["ab"], "xab", "yabz", "xaby"), (["ab"], "xa", "bz", "x"), (["abc", "b"], "ab", "xb", "abx")],
+)
+def test_a_stop_string_counts_only_if_it_ends_once_armed(stop, before, after, text):
+    matcher = StopMatcher(stop)
+    matcher.armed = False
+    sent = matcher.push(before)
+    matcher.armed = True
+    assert sent + matcher.push(after) == text and matcher.found
