@@ -3,7 +3,7 @@
 A model declares layers and hands them to ops. Only the back end learns where they were placed.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -16,6 +16,32 @@ Q8_0 = torch.int8
 Q8_BLOCK = 32
 Q8_LARGEST = 127 * 512.0
 """Larger values saturate, so that a code times its scale is always a finite float16."""
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """Which of a layer's `count` heads or channels one tensor-parallel rank holds."""
+
+    count: int
+    own: Sequence[range]
+
+    @classmethod
+    def all(cls, count: int) -> "Share":
+        return cls(count, [range(count)])
+
+    @property
+    def held(self) -> int:
+        return sum(map(len, self.own))
+
+
+@dataclass(frozen=True, slots=True)
+class CacheArray:
+    """Cached bytes as [row, head or channel, byte], of which a rank holds its share's columns."""
+
+    offset: int
+    rows: int
+    unit_bytes: int
+    share: Share
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -34,6 +60,8 @@ class KvLayer:
     """Whether it is an image encoder's scratch: one sequence, whose rows all see one another."""
     latent: int = 0
     """In a latent (MLA) cache, how many of a key's first dimensions are also its value."""
+    share: Share | None = None
+    """Of the whole model's heads. None if every rank holds them all."""
 
     def __post_init__(self) -> None:
         fits = self.heads == 1 and 0 < self.latent < self.head_size
@@ -91,6 +119,10 @@ class StateLayer:
     size: int
     spare: int = 0
     """Room for more values after those, where a small layer's open chunk needs it on a GPU."""
+    arrays: Sequence[CacheArray] = ()
+    """How the values divide among ranks. Empty if every rank holds them all."""
+    chunked_arrays: Sequence[CacheArray] = ()
+    """The same for a GPU, where it arranges them otherwise."""
 
     @property
     def slot_bytes(self) -> int:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-from instep_kernels.cache_layers import StateLayer
+from instep_kernels.cache_layers import CacheArray, Share, StateLayer
 
 CHUNK_TOKENS = 16
 
@@ -44,6 +44,20 @@ class ScanShape:
         # Each part starts on a whole vector.
         return SlotOffsets(*accumulate(4 * -(-part // 16) for part in parts))
 
-    def state_layer(self) -> StateLayer:
-        size = self.heads * self.size * self.depth
-        return StateLayer(size, spare=max(self.offsets.end - size, 0))
+    def state_layer(self, heads: Share | None = None, key_heads: Share | None = None) -> StateLayer:
+        """The shares say which of the whole model's heads these are."""
+        heads, key_heads = heads or Share.all(self.heads), key_heads or Share.all(self.key_heads)
+        matrix, offsets, rows = self.size * self.depth, self.offsets, CHUNK_TOKENS - 1
+        return StateLayer(
+            self.heads * matrix,
+            spare=max(offsets.end - self.heads * matrix, 0),
+            arrays=[CacheArray(0, 1, 4 * matrix, heads)],
+            chunked_arrays=[
+                CacheArray(0, 1, 2 * matrix, heads),
+                CacheArray(4 * offsets.low_bytes, 1, matrix, heads),
+                CacheArray(4 * offsets.keys, rows, 4 * self.depth, key_heads),
+                CacheArray(4 * offsets.values, rows, 4 * self.size, heads),
+                CacheArray(4 * offsets.dt, rows, 4, heads),
+                CacheArray(4 * offsets.beta, rows, 4, heads),
+            ],
+        )

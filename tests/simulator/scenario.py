@@ -127,7 +127,10 @@ def _check_leaks(cluster):
 
 def _check_listings(cluster, calls):
     """Each router knows just what the workers list, and they list what they can serve."""
-    listed = {worker.id: worker.board.listed for worker in cluster.workers}
+    listed = {
+        worker.id: {name for tier, name in worker.board.listed if tier is None}
+        for worker in cluster.workers
+    }
     for router in cluster.routers:
         places = router.pool.dispatcher.policy.directory.holders
         assert not (places["computing"] or places["awaited"]), "A claim outlived its job."

@@ -10,6 +10,7 @@ from instep_workers.check.driver import Driver as Driver
 from instep_workers.check.driver import score_bits as score_bits
 from instep_workers.check.models.text import SMALL_VOCAB as SMALL_VOCAB
 from instep_workers.check.models.text import random_prompt as random_prompt
+from instep_workers.kv_transfer.exchange import Exchange, block_scope
 from instep_workers.loading.load import load_model
 from instep_workers.speculation.sources import load_draft_source
 from instep_workers.startup.build import build_engine
@@ -30,13 +31,31 @@ def _draft_source(draft, draft_layers, *target):
     return load_draft_source(config, *_loaded(*target))
 
 
-def fresh_engine(model, *, isa=None, threads=1, cache_tokens=4096, draft=None, **settings):
-    """An engine with an empty cache. Weights are loaded once for each set-up."""
+def fresh_engine(
+    model,
+    *,
+    isa=None,
+    threads=1,
+    cache_tokens=4096,
+    draft=None,
+    stores=None,
+    peers=None,
+    **settings,
+):
+    """An engine with an empty cache. Weights are loaded once for each set-up.
+
+    With `stores`, even none, or with `peers`, its pages travel.
+    """
     draft = draft and str(draft)
     config = EngineConfig(model=str(model), cache_tokens=cache_tokens, draft=draft, **settings)
     target = config.model, config.dtype, config.quantize, threads, isa
     source = _draft_source(draft, config.draft_layers, *target)
-    return Driver(build_engine(*_loaded(*target), config, source)[0])
+    engine, _, blocks = build_engine(*_loaded(*target), config, source)
+    if stores is not None or peers:
+        scope = block_scope(repr((target[:3], config.kv_dtype)), blocks)
+        always = settings.get("kv_load") != "auto"
+        engine.attach(Exchange(engine, blocks, scope, stores or (), peers, always_load=always))
+    return Driver(engine)
 
 
 def forget_models():

@@ -48,14 +48,16 @@ class Groups:
     def follow(self, config, rank, address, host="127.0.0.1", backend=CpuBackend):
         self._process.submit(_start_rank, config, rank, address, host, backend).result()
 
-    def engine(self, model, *, isa=None, draft=None, host="127.0.0.1", backend=None, **settings):
+    def engine(
+        self, model, *, isa=None, draft=None, host="127.0.0.1", backend=None, peers=None, **settings
+    ):
         """Like `fresh_engine`. `backend` makes one for each rank."""
         settings = {"threads": 1, "cache_tokens": 4096, "draft": draft and str(draft), **settings}
         config, rendezvous = EngineConfig(model=str(model), **settings), Rendezvous(host)
         backend = backend or partial(CpuBackend, config.threads, isa)
         for rank in range(1, config.ranks):
             self.follow(config, rank, rendezvous.address, host, backend)
-        engine, self.info = start_engine(config, backend(), rendezvous=rendezvous)
+        engine, self.info = start_engine(config, backend(), rendezvous=rendezvous, peers=peers)
         self._engines.append(engine)
         return Driver(engine)
 

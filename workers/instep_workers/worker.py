@@ -1,6 +1,7 @@
 """A worker: one model replica, which routers send commands to and fetch reports from."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Sequence
@@ -10,7 +11,8 @@ from typing import TYPE_CHECKING
 from instep_core.checkpoint.model_files import resolve_model
 from instep_core.config import EngineConfig
 from instep_core.errors import EngineError
-from instep_core.messages import Command, Load, Report, Sampling
+from instep_core.messages import BlockOffer, BlockQuery, Command, Load, Report, Sampling
+from instep_core.peers import BlockData, Peers
 from instep_core.runtime.deep_thread import deep_thread
 from instep_core.runtime.timers import AwakeClock
 from instep_core.tokenization.tokenizer import load_tokenizer
@@ -18,6 +20,7 @@ from instep_workers.engine.grammar import GrammarCompiler
 from instep_workers.engine.masks import TokenRules
 from instep_workers.engine.sequence import Constraint
 from instep_workers.hardware.host import resident_memory
+from instep_workers.kv_transfer.exchange import Exchange
 from instep_workers.service.command_queue import CommandQueue
 from instep_workers.service.router_links import RouterLinks
 from instep_workers.startup.build import start_engine
@@ -28,6 +31,8 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 _MEMORY_SECONDS = 1.0
+# An idle worker looks this often for what others have saved to a shared disk, or removed.
+_TIER_SECONDS = 1.0
 
 
 class Worker:
@@ -44,6 +49,7 @@ class Worker:
         config: EngineConfig,
         rendezvous: "Rendezvous | None" = None,
         lease_seconds: float = 30.0,
+        peers: Peers | None = None,
     ) -> None:
         lock = threading.RLock()
         self._has_commands = threading.Condition(lock)
@@ -51,7 +57,13 @@ class Worker:
         self._closed = False
         self._failure: EngineError | None = None
         self._memory = time.monotonic(), 0
-        self._engine, self.info = start_engine(config, rendezvous=rendezvous, on_lost=self._fail)
+        self._engine, self.info = start_engine(
+            config, rendezvous=rendezvous, on_lost=self._fail, peers=peers
+        )
+        transfer = self._engine.transfer
+        self._exchange = transfer if isinstance(transfer, Exchange) else None
+        if self._exchange:
+            self._exchange.wake = self._wake
         self._tokenizer = load_tokenizer(resolve_model(config.model, config.revision))
         self._grammars = GrammarCompiler(self._tokenizer, self.info.vocab_size)
         self._grammar_thread = deep_thread("instep-grammar")
@@ -102,8 +114,20 @@ class Worker:
                 raise self._failure
             return self._links.load(self._memory_bytes())
 
+    def offer_blocks(self, query: BlockQuery) -> BlockOffer:
+        """Tells a peer which of a sequence's KV blocks are here. It waits for the running step."""
+        if self._failure:
+            raise self._failure
+        return self._exchange.offer_blocks(query) if self._exchange else BlockOffer()
+
+    def read_blocks(self, keys: Sequence[bytes]) -> list[BlockData | None]:
+        """Blocks that `offer_blocks` has offered, or None for each that is gone."""
+        if self._failure:
+            raise self._failure
+        return self._exchange.read_blocks(keys) if self._exchange else [None] * len(keys)
+
     def close(self) -> None:
-        """Stops after the step that is running."""
+        """Stops after the step that is running, and saves the cache to its tiers."""
         with self._has_commands:
             self._closed = True
             self._has_commands.notify()
@@ -113,6 +137,7 @@ class Worker:
 
     def _serve(self) -> None:
         try:
+            self._publish()  # What the disk holds from before.
             while (commands := self._next_commands()) is not None:
                 if commands:
                     self._queue.apply(commands)
@@ -148,16 +173,25 @@ class Worker:
             return grammar
         return TokenRules(sampling, grammar, self._tokenizer, self.info.vocab_size)
 
-    def _wake(self, _: object) -> None:
+    def _wake(self, _: object = None) -> None:
         with self._has_commands:
             self._has_commands.notify()
 
     def _next_commands(self) -> list[Command] | None:
         with self._has_commands:
             self._has_commands.wait_for(
-                lambda: self._links.has_commands or self._queue.busy or self._closed
+                lambda: self._links.has_commands or self._queue.busy or self._closed,
+                self._longest_sleep(),
             )
             return None if self._closed else self._links.take_commands()
+
+    def _longest_sleep(self) -> float | None:
+        if self._exchange is None:
+            return None
+        seconds = self._exchange.deadline - time.monotonic()
+        if self._exchange.holdings.stores:
+            seconds = min(seconds, _TIER_SECONDS)
+        return None if seconds == math.inf else seconds
 
     def _publish(self) -> None:
         output = self._queue.take_output()

@@ -1,12 +1,14 @@
 """Everything that the back end asks of CUDA itself: copies, graphs, memory and errors.
 
-All work goes to the default stream, which every thread shares, so it runs in the order it was
-started. A host's CPU can stand in for the GPU, with kernels under Triton's interpreter.
+Steps go to the default stream, which every thread shares, so they run in the order they were
+started. Pages travel on a stream of their own. A host's CPU can stand in for the GPU, with kernels
+under Triton's interpreter.
 """
 
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cached_property
 from typing import Any
 from weakref import WeakSet
 
@@ -73,6 +75,27 @@ class Gpu:
         copied = values.clone()
         return lambda: copied.numpy()
 
+    def wait_for_started(self) -> None:
+        """Waits for the steps that any thread has started, and for no later ones."""
+
+    def read_rows(self, memory: Tensor, rows: Sequence[int]) -> Array:
+        """Copies rows of bytes to the host. It neither waits for steps nor delays them."""
+        with self.working(), self._beside_steps():
+            staged = self._staging(len(rows) * memory.shape[1]).view(len(rows), -1)
+            for on_host, row in zip(staged, rows, strict=True):
+                on_host.copy_(memory[row], non_blocking=True)
+        return staged.numpy()
+
+    def write_rows(
+        self, memory: Tensor, rows: Sequence[int], fill: Callable[[Array], None]
+    ) -> None:
+        """The reverse of `read_rows`, of what `fill` writes. Any later step sees them."""
+        with self.working(), self._beside_steps():
+            staged = self._staging(len(rows) * memory.shape[1]).view(len(rows), -1)
+            fill(staged.numpy())
+            for on_host, row in zip(staged, rows, strict=True):
+                memory[row].copy_(on_host, non_blocking=True)
+
     def recorder(self) -> GraphRecorder:
         """Its recordings share memory, so none may leave a result in memory that it allocated."""
         return lambda work: work
@@ -109,6 +132,10 @@ class Gpu:
     def _selected(self) -> AbstractContextManager[object]:
         return nullcontext()
 
+    def _beside_steps(self) -> AbstractContextManager[object]:
+        """Surrounds copies, and ends once they have."""
+        return nullcontext()
+
     def _staging(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8)
 
@@ -138,6 +165,13 @@ class CudaGpu(Gpu):
             return copied.numpy()
 
         return wait
+
+    def wait_for_started(self) -> None:
+        with self.working():
+            # A blocking event sleeps where another would spin.
+            done = torch.cuda.Event(blocking=True)
+            done.record(torch.cuda.default_stream(self.device))
+            done.synchronize()
 
     def recorder(self) -> GraphRecorder:
         # A pool cannot be used again once its graphs are gone, and cuBLAS keeps a workspace for
@@ -189,6 +223,23 @@ class CudaGpu(Gpu):
     def _selected(self) -> AbstractContextManager[object]:
         # Each thread has its own current device, and the engine's is not the one that loaded.
         return torch.cuda.device(self.device)
+
+    @cached_property
+    def _copy_stream(self) -> torch.cuda.Stream:
+        # Torch hands out streams in turn from a pool for each priority. Graphs are captured on
+        # those of the default priority, so this one is never being captured.
+        return torch.cuda.Stream(self.device, priority=-1)
+
+    @contextmanager
+    def _beside_steps(self) -> Iterator[None]:
+        stream = self._copy_stream
+        with torch.cuda.stream(stream):
+            try:
+                yield
+            finally:
+                done = torch.cuda.Event(blocking=True)
+                done.record(stream)
+                done.synchronize()
 
     def _staging(self, size: int) -> Tensor:
         # Torch's allocator hands pinned memory out again only when the copies from it have ended.

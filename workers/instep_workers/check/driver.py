@@ -1,6 +1,7 @@
 """Drives an engine step by step and gathers each job's answer."""
 
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,8 +9,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from instep_core.errors import InstepError
-from instep_core.messages import FinishReason, Job, Logprob, Sampling, Started
+from instep_core.messages import (
+    BlockOffer,
+    BlockQuery,
+    BlockSource,
+    FinishReason,
+    Job,
+    Logprob,
+    Sampling,
+    Started,
+)
+from instep_core.peers import BlockData
 from instep_workers.engine.engine import Engine
+from instep_workers.kv_transfer.exchange import Exchange
 
 GREEDY = Sampling(seed=0, max_tokens=24, temperature=0, logprobs=3)
 SAMPLED = Sampling(
@@ -55,6 +67,29 @@ def score_bits(scores: Iterable[Logprob]) -> list[object]:
     ]
 
 
+class DriverPeers:
+    """`Peers` over drivers by name. A question steps its engine until it is answered."""
+
+    def __init__(self, **drivers: "Driver") -> None:
+        self._drivers, self._lock = drivers, threading.Lock()
+
+    def offer_blocks(self, address: str, query: BlockQuery, timeout: float) -> BlockOffer:
+        driver = self._drivers[address]
+        offers: list[BlockOffer] = []
+        with self._lock:
+            driver.exchange.offers.ask(query, offers.append)
+            while not offers:
+                if not driver.engine.busy:
+                    driver.exchange.wait(timeout)
+                driver.step()
+        return offers[0]
+
+    def read_blocks(
+        self, address: str, keys: Sequence[bytes], timeout: float
+    ) -> Sequence[BlockData | None]:
+        return self._drivers[address].exchange.read_blocks(keys)
+
+
 class Driver:
     """A synchronous caller of an engine, with no router, for checks and tests."""
 
@@ -62,6 +97,16 @@ class Driver:
         self.engine = engine
         self.answers: dict[str, JobOutput] = {}
         self._next_position: dict[str, int] = {}
+
+    @property
+    def exchange(self) -> Exchange:
+        assert isinstance(self.engine.transfer, Exchange), "the engine has no tiers or peers"
+        return self.engine.transfer
+
+    def loaded_tokens(self) -> dict[BlockSource, int]:
+        """From each source that has given any."""
+        totals = {each.source: each.loaded_tokens_total for each in self.engine.load().sources}
+        return {source: tokens for source, tokens in totals.items() if tokens}
 
     def submit(
         self,
@@ -92,7 +137,10 @@ class Driver:
 
     def finish(self, most_steps: int = 20_000) -> None:
         for _ in range(most_steps):
-            if not self.engine.busy:
+            transfer = self.engine.transfer
+            if isinstance(transfer, Exchange) and transfer.copying and not self.engine.busy:
+                transfer.wait(1.0)
+            elif not self.engine.busy:
                 assert self.engine.load().pages_in_use == 0, "an idle engine holds pages"
                 return
             self.step()

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from instep_core.config import EngineConfig
-from instep_core.messages import Sampling
+from instep_core.messages import Peer, Sampling
+from instep_core.peers import Peers
 from instep_kernels.ops import Backend
 from instep_kernels.reference.backend import ReferenceBackend
 from instep_workers.check.case import require
-from instep_workers.check.driver import GREEDY, Driver, JobOutput
+from instep_workers.check.driver import GREEDY, Driver, DriverPeers, JobOutput
 from instep_workers.check.models.families import Settings
 from instep_workers.check.models.llama_8b import LLAMA_8B, RandomWeights
 from instep_workers.check.models.pairs import PAIRS
@@ -23,11 +24,15 @@ from instep_workers.check.models.vision import (
     image_prompt,
     save_vision_weights,
 )
+from instep_workers.kv_stores.host import HostStore
+from instep_workers.kv_stores.store import BlockStore
+from instep_workers.kv_transfer.exchange import Exchange
 from instep_workers.loading.load import load_model
 from instep_workers.speculation.sources import load_draft_source
 from instep_workers.startup.build import build_engine
 
 _CONTEXT = 208
+_HOST_BYTES = 2**28
 # The first is longer than any small model's window, and than a tile of keys.
 _PROMPT_LENGTHS = (150, 18, 21, 24, 27)
 # A bias towards a few tokens gives a random drafter, which sees it too, a fair chance.
@@ -56,12 +61,21 @@ class _Engines:
         self._loaded = load_model(self._config, backend)
         self._source = load_draft_source(self._config, self._loaded, backend)
 
-    def start(self, *, drafting: bool = True, **settings: Any) -> Driver:
+    def start(
+        self,
+        *,
+        drafting: bool = True,
+        stores: Sequence[BlockStore] = (),
+        peers: Peers | None = None,
+        **settings: Any,
+    ) -> Driver:
         config = replace(self._config, **settings)
         if not drafting:
             config = replace(config, draft=None, draft_tokens=None)
         source = self._source if drafting else None
-        return Driver(build_engine(self._loaded, self._backend, config, source)[0])
+        engine, _, blocks = build_engine(self._loaded, self._backend, config, source)
+        engine.attach(Exchange(engine, blocks, "check", stores, peers, always_load=True))
+        return Driver(engine)
 
 
 def check_family(backend: Backend, family: str, folder: Path, **precision: Any) -> str:
@@ -133,19 +147,25 @@ def _check_model(backend: Backend, config: EngineConfig, requests: Sequence[Requ
 def _run_every_way(
     engines: _Engines, requests: Sequence[Request], expected: Sequence[JobOutput]
 ) -> list[JobOutput]:
-    roomy, small = engines.start(), engines.start(cache_tokens=_CONTEXT)
+    host = HostStore(_HOST_BYTES)
+    roomy, small = engines.start(stores=[host]), engines.start(cache_tokens=_CONTEXT)
+    tiered, fetching = engines.start(stores=[host]), engines.start(peers=DriverPeers(roomy=roomy))
     batched = engines.start(step_tokens=13)
     runs = {
         "alone": _one_by_one(roomy, requests),
         "from the cache": _one_by_one(roomy, requests),
+        # Together, so that pages arrive while steps run.
+        "from host memory": _together(tiered, requests),
+        "from a peer": _together(fetching, requests, peer=Peer("roomy")),
         "in a batch": _together(batched, requests),
         "preempted": _together(small, [*reversed(requests), *requests])[len(requests) :],
     }
     for way, answers in runs.items():
         for index, (answer, wanted) in enumerate(zip(answers, expected, strict=True)):
             require(answer.bits == wanted.bits, f"answer {index} had other bits {way}")
-    for answer, ((prompt, _), _) in zip(runs["from the cache"], requests, strict=True):
-        require(answer.cached == len(prompt) - 1, "a repeated prompt missed the cache")
+    for way in ("from the cache", "from host memory", "from a peer"):
+        for answer, ((prompt, _), _) in zip(runs[way], requests, strict=True):
+            require(answer.cached == len(prompt) - 1, f"a repeated prompt did not come {way}")
     require(small.engine.load().preemptions_total, "a small cache preempted nothing")
     for load in (driver.engine.load() for driver in (roomy, small, batched)):
         require(not load.drafter_failures_total, "the drafter failed")
@@ -162,8 +182,11 @@ def _requests(vision_family: str | None) -> list[Request]:
     return list(zip(prompts, _SAMPLINGS, strict=True))
 
 
-def _together(driver: Driver, requests: Sequence[Request]) -> list[JobOutput]:
-    ids = [driver.submit(tokens, options, images=images) for (tokens, images), options in requests]
+def _together(driver: Driver, requests: Sequence[Request], **fields: Any) -> list[JobOutput]:
+    ids = [
+        driver.submit(tokens, options, images=images, **fields)
+        for (tokens, images), options in requests
+    ]
     driver.finish()
     return [driver.answers[job_id] for job_id in ids]
 

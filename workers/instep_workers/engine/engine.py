@@ -4,6 +4,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from itertools import chain
 from typing import Protocol
 
@@ -14,7 +15,7 @@ from instep_core.errors import (
     InstepError,
     InvalidRequestError,
 )
-from instep_core.messages import Job, Load, Probe, Progress
+from instep_core.messages import Job, Load, Probe, Progress, Tier
 from instep_core.prefixes import make_items
 from instep_workers.engine.admission import Limits, check_job
 from instep_workers.engine.in_flight import InFlightStep, StepSamples
@@ -23,6 +24,7 @@ from instep_workers.engine.plan import StepPlan, check_plan
 from instep_workers.engine.sampling import advance, verify_drafts
 from instep_workers.engine.scheduler import Scheduler
 from instep_workers.engine.sequence import Constraint, Sequence
+from instep_workers.engine.transfer_hooks import TransferHooks
 from instep_workers.kv_cache.items import positions_of
 from instep_workers.kv_cache.storage import Storage
 from instep_workers.kv_cache.table import PositionTable
@@ -74,7 +76,10 @@ class Engine:
         self.scheduler = Scheduler(storage, limits.step_tokens, limits.max_running, clock)
         self.in_flight: deque[InFlightStep] = deque()
         """Steps that are launched and not committed, oldest first."""
+        self.transfer: TransferHooks | None = None
         self._clock = clock
+        self._blocked = False
+        """Whether every job waits for a load, or for the room that loads take."""
         self._progress: list[Progress] = []
         """What the next return from `step` reports."""
         self._aborted = False
@@ -84,9 +89,18 @@ class Engine:
         self._violations = 0
 
     @property
-    def busy(self) -> bool:
+    def has_jobs(self) -> bool:
         scheduler = self.scheduler
         return bool(scheduler.running or scheduler.waiting or self._progress or self.in_flight)
+
+    @property
+    def busy(self) -> bool:
+        """Whether a step would get anything done."""
+        return (self.has_jobs and not self._blocked) or bool(self.transfer and self.transfer.due)
+
+    def attach(self, transfer: TransferHooks) -> None:
+        """Gives it tiers and peers, before its first job."""
+        self.transfer, self.scheduler.loader = transfer, transfer.loader
 
     def ops_run(self) -> int:
         """A count of kernel ops, which shows progress inside a long step. Safe from any thread."""
@@ -106,28 +120,48 @@ class Engine:
 
     def cancel(self, job_id: str) -> None:
         self._progress = [progress for progress in self._progress if progress.id != job_id]
+        self._blocked = False
         self._remove(job_id)
 
     def cached_tokens(self, probe: Probe) -> int:
-        return self.scheduler.cache.match(self._new_table(probe), len(probe.prompt)).prefix.length
+        table = self._new_table(probe)
+        cached = self.scheduler.cache.match(table, len(table)).prefix.length
+        return self.transfer.stored_tokens(table, cached) if self.transfer else cached
 
     def reset_cache(self) -> None:
         self.scheduler.cache.clear()
         self.scheduler.scores.clear()
+        if self.transfer:
+            self.transfer.clear()
 
     def cache_changes(self) -> dict[int, bool]:
         """Whether each prefix hash is cached now, for those that changed since the last call."""
         return self.scheduler.cache.events.take()
 
+    def tier_changes(self) -> dict[tuple[Tier, int], bool]:
+        return self.transfer.tier_changes() if self.transfer else {}
+
     def close(self) -> None:
-        self.runner.close()
+        """Saves to the tiers what the cache and the unfinished jobs have, if the device works."""
+        try:
+            with suppress(DeviceFaultError):
+                if self.transfer and self.scheduler.cache.observer:
+                    self._abort()
+                    for job_id in [*self.scheduler.waiting, *self.scheduler.running]:
+                        self._remove(job_id)
+                    self.transfer.close()
+        finally:
+            self.runner.close()
 
     def step(self) -> list[Progress]:
         """Schedules, runs and commits one step. Raises only DeviceFaultError.
 
         A runner that overlaps steps gets up to `depth` of them, and only the oldest is awaited.
         """
+        if self.transfer:
+            self.transfer.collect()
         began, computed = self._clock(), self._computed_tokens
+        was_running = bool(self.scheduler.running or self.in_flight)
         # A pipeline divides the sequences among its steps, and drafts need them all in one.
         alone = self._aborted or (self.speculator and not self.runner.feeds_sampled)
         depth = 1 if alone else self.runner.steps_in_flight
@@ -144,17 +178,22 @@ class Engine:
         if self.speculator:
             self.speculator.finish_steps(len(self.in_flight))
         self.scheduler.step_size.record(self._computed_tokens - computed, self._clock() - began)
+        if self.transfer:
+            self.transfer.dispatch()
+            ran = was_running or self.scheduler.running or self._computed_tokens > computed
+            self._blocked = not (ran or self._progress) and self.transfer.loader.loads > 0
         progress, self._progress = self._progress, []
         return progress
 
     def load(self) -> Load:
         scheduler, storage = self.scheduler, self.storage
         encoder, speculator = self.runner.encoder, self.speculator
-        sequences = chain(scheduler.running.values(), scheduler.waiting.values())
+        ready = [sequence for sequence in scheduler.waiting.values() if not sequence.loading]
+        sequences = chain(scheduler.running.values(), ready)
         now = self._clock()
         never_admitted = (
             sequence.queued_at
-            for sequence in scheduler.waiting.values()
+            for sequence in ready
             if sequence.admitted_at is None and not sequence.job.generated
         )
         return Load(
@@ -176,6 +215,9 @@ class Engine:
             proposed_drafts_total=tuple(speculator.proposed) if speculator else (),
             accepted_drafts_total=tuple(speculator.accepted) if speculator else (),
             drafter_failures_total=speculator.failures if speculator else 0,
+            loading=len(scheduler.waiting) - len(ready),
+            sources=self.transfer.sources() if self.transfer else (),
+            prefill_tokens_per_second=scheduler.step_size.prefill_rate,
         )
 
     def _new_table(self, source: Job | Probe, generated: Iterable[int] = ()) -> PositionTable:

@@ -16,6 +16,7 @@ from instep_workers.engine.plan import Span, StepPlan, scheduled_span
 from instep_workers.engine.score_cache import ScoreCache, is_being_scored
 from instep_workers.engine.sequence import Sequence
 from instep_workers.engine.step_size import StepSize
+from instep_workers.engine.transfer_hooks import PageLoader
 from instep_workers.kv_cache.prefix_cache import PrefixCache
 from instep_workers.kv_cache.storage import (
     SNAPSHOTS_PER_STEP,
@@ -64,6 +65,7 @@ class Scheduler:
         self._short_of_room = False
         """Whether planning ahead ran out of room, and must wait until it may preempt."""
         self.step_size = StepSize(step_tokens)
+        self.loader: PageLoader | None = None
         self.preemptions = 0
         self.missed_tokens: Counter[MissReason] = Counter()
 
@@ -77,6 +79,8 @@ class Scheduler:
         """Frees a sequence's pages, however it ended. `keep` leaves them in the prefix cache."""
         sequence = self.running.pop(job_id, None) or self.waiting.pop(job_id, None)
         if sequence:
+            if self.loader and sequence.loading:
+                self.loader.forget(sequence)
             sequence.table.abort()
             if keep:
                 self.cache.keep_all(sequence.table)
@@ -139,6 +143,7 @@ class Scheduler:
             self.cache.keep_all(table)
 
     def _queue(self, sequence: Sequence) -> None:
+        sequence.lookup_due = self.loader is not None and self.loader.has_sources(sequence)
         last = next(reversed(self.waiting.values()), sequence)
         self.waiting[sequence.job.id] = sequence
         if sequence.order < last.order:
@@ -155,6 +160,8 @@ class Scheduler:
             other.table.unscheduled for other in younger if not _is_long(other.table, half)
         )
         for other in self.waiting.values():
+            if other.loading:
+                continue
             cached = self.cache.match(other.table, other.reusable).prefix.length
             if wanted >= half or len(other.table) - cached > half:
                 break
@@ -218,8 +225,15 @@ class Scheduler:
     def _admit(self, budget: _Budget) -> list[Span]:
         spans = []
         promised = sum(self._pages_to_come(sequence) for sequence in self.running.values())
+        loader = self.loader
+        promised += loader.pages_to_come if loader else 0
         for sequence in list(self.waiting.values()):
-            if budget.tokens <= 0 or len(self.running) >= self._max_running:
+            if sequence.loading:
+                continue
+            if len(self.running) + (loader.loads if loader else 0) >= self._max_running:
+                break
+            # A load takes nothing from the step, so it starts even when that is full.
+            if budget.tokens <= 0 and not sequence.lookup_due:
                 break
             table, running = sequence.table, self.running.values()
             self.scores.recall(sequence, running)
@@ -229,7 +243,15 @@ class Scheduler:
             if self._is_being_computed(sequence, match.prefix.length):
                 break
             table.start_from(match.prefix)
-            if promised + self._pages_to_come(sequence) > self._storage.pages.available:
+            pages, available = self._pages_to_come(sequence), self._storage.pages.available
+            fits = promised + pages <= available
+            if fits and loader and sequence.lookup_due:
+                sequence.lookup_due = False
+                if loader.begin(sequence, table.committed, pages):
+                    table.release()
+                    promised += max(pages - (available - self._storage.pages.available), 0)
+                    continue
+            if not fits or budget.tokens <= 0:
                 table.release()
                 break
             self.running[sequence.job.id] = self.waiting.pop(sequence.job.id)

@@ -40,6 +40,10 @@ class Sequence:
     prompt_scores: PackedLogprobs = field(default_factory=PackedLogprobs)
     started: bool = False
     """Whether its first progress has been reported."""
+    lookup_due: bool = False
+    """Whether the tiers or a peer are to be asked for its pages before it is admitted."""
+    loading: bool = False
+    """Whether it waits for them."""
     final_length: int = field(init=False)
 
     def __post_init__(self) -> None:

@@ -11,6 +11,8 @@ _LONGEST_SECONDS = 5.0
 _EFFICIENT_ROWS = 32
 # Budget regained for each row computed. Small, since a step that runs out of memory is wasted.
 _REGAINED_TOKENS = 1 / 16
+# The weight that earlier steps keep in the prefill rate after each new one.
+_RATE_MEMORY = 0.9
 
 
 class StepSize:
@@ -21,6 +23,12 @@ class StepSize:
         self._fitting: float = max_tokens
         """Less than `max_tokens` for a while, after a step ran out of device memory."""
         self._rows_per_second = math.inf
+        self._recent_rows = self._recent_seconds = 0.0
+
+    @property
+    def prefill_rate(self) -> float:
+        """Tokens a second in recent large steps. Zero before the first."""
+        return self._recent_rows / self._recent_seconds if self._recent_seconds else 0.0
 
     def tokens(self, streaming: Iterable[bool]) -> int:
         """`streaming` says of each running sequence whether its caller is reading tokens."""
@@ -33,6 +41,9 @@ class StepSize:
     def record(self, rows: int, seconds: float) -> None:
         """Follows each step. Only the last counts, since rows cost more as a prompt grows."""
         self._fitting = min(self._fitting + min(rows * _REGAINED_TOKENS, 1), self._max_tokens)
+        if rows >= _EFFICIENT_ROWS:
+            self._recent_rows = self._recent_rows * _RATE_MEMORY + rows
+            self._recent_seconds = self._recent_seconds * _RATE_MEMORY + seconds
         if rows * _SMOOTH_SECONDS >= self._max_tokens * seconds:
             self._rows_per_second = math.inf
         elif rows >= _EFFICIENT_ROWS:

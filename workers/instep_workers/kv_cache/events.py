@@ -34,13 +34,13 @@ class KvEvents:
 
     def add(self, node: Node) -> None:
         """Adds a reference to the longest reported prefix up to `node`."""
-        if (name := _reported_hash(node)) is not None:
+        if (name := reported_hash(node)) is not None:
             self._references[name] += 1
             if self._references[name] == 1:
                 self._note(name, listed=True)
 
     def remove(self, node: Node) -> None:
-        if (name := _reported_hash(node)) is not None and name in self._references:
+        if (name := reported_hash(node)) is not None and name in self._references:
             self._references[name] -= 1
             if not self._references[name]:
                 del self._references[name]
@@ -69,7 +69,8 @@ class KvEvents:
             self._changes[name] = listed
 
 
-def _reported_hash(node: Node) -> int | None:
+def reported_hash(node: Node) -> int | None:
+    """That of the longest reported prefix up to `node`."""
     while node.depth > 0 and node.parent and not is_reported_length(node.depth):
         node = node.parent
     return node.name if node.depth > 0 else None

@@ -1,7 +1,7 @@
 """Reference-counted pages, or recurrent slots, by number."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 
 class Pool:
@@ -75,6 +75,12 @@ class Pool:
     def keep(self, entry: int, on_evict: Callable[[], None]) -> None:
         """Keeps a held entry after its release, until `forget` or an eviction."""
         self._on_evict[entry] = on_evict
+
+    def watch(self, entries: Iterable[int]) -> Callable[[], bool]:
+        """A test, safe from any thread, of whether these kept entries have been kept ever since."""
+        keepers = [(entry, self._on_evict[entry]) for entry in entries]
+        # Each `keep` brings a callback of its own.
+        return lambda: all(self._on_evict.get(entry) is keeper for entry, keeper in keepers)
 
     def forget(self, entry: int) -> None:
         del self._on_evict[entry]

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 from instep_core.messages import MissReason
 from instep_core.prefixes import salt_hash
@@ -27,6 +28,15 @@ class Match:
     """Why the prefix is shorter than what was seen, in items."""
 
 
+class CacheObserver(Protocol):
+    """Is told what the prefix cache has gained."""
+
+    def kept_pages(self, table: PositionTable, length: int, *, last: bool) -> None:
+        """`last` says that a prompt or a sequence ends there."""
+
+    def kept_snapshot(self, table: PositionTable, length: int) -> None: ...
+
+
 class PrefixCache:
     """A radix tree of cached pages and recurrent snapshots. The pools choose what to evict."""
 
@@ -36,14 +46,20 @@ class PrefixCache:
         self.tree = Node(None, (), len(storage.windows))
         self._clears = 0
         self.events = KvEvents()
+        self.observer: CacheObserver | None = None
 
     def namespace(self, cache_salt: str) -> Key:
         """Tables from before a `clear` stay in their old namespace, where no later one looks."""
         return self._clears, salt_hash(cache_salt)
 
+    def is_current(self, table: PositionTable) -> bool:
+        """Whether the table was made since the last `clear`."""
+        return table.namespace[0] == self._clears
+
     def match(self, table: PositionTable, limit: int) -> Match:
         """Looks for the table's first `limit` items, to the token."""
-        path, seen = self._walk(table, limit)
+        root = self.tree.children.get(table.namespace)
+        path, seen = root.walk(table.items, limit) if root else ([], 0)
         length, state = seen, NO_SLOT
         lost: Counter[MissReason] = Counter()
         while True:
@@ -69,9 +85,11 @@ class PrefixCache:
     def commit(self, table: PositionTable, snapshots: Sequence[int] = ()) -> None:
         """Commits the table's step, and keeps its whole pages and its state at `snapshots`."""
         # Before the commit, which gives back pages behind a window and slots that were passed.
-        self._keep_pages(table, table.step_end - table.step_end % PAGE_TOKENS)
+        self._keep_pages(table, whole := table.step_end - table.step_end % PAGE_TOKENS)
         for length in snapshots:
             self.keep_snapshot(table, length, table.state_writes[length])
+        if self.observer:
+            self.observer.kept_pages(table, whole, last=False)
         table.commit()
 
     def keep_all(self, table: PositionTable) -> None:
@@ -79,6 +97,8 @@ class PrefixCache:
         self._keep_pages(table, table.committed)
         if table.state != NO_SLOT:
             self.keep_snapshot(table, table.committed, table.state)
+        if self.observer and table.committed:
+            self.observer.kept_pages(table, table.committed, last=True)
 
     def clear(self) -> None:
         self._clears += 1
@@ -90,25 +110,9 @@ class PrefixCache:
     def _root(self, table: PositionTable) -> Node:
         if (root := self.tree.children.get(table.namespace)) is None:
             root = self.tree.add_child(table.namespace)
-            if table.namespace[0] == self._clears:
+            if self.is_current(table):
                 root.name = table.namespace[-1]
         return root
-
-    def _walk(self, table: PositionTable, limit: int) -> tuple[list[Node], int]:
-        items = table.items
-        path: list[Node] = []
-        if (node := self.tree.children.get(table.namespace)) is None:
-            return path, 0
-        for start in range(0, limit, PAGE_TOKENS):
-            key = tuple(items[start : min(start + PAGE_TOKENS, limit)])
-            if len(key) == PAGE_TOKENS and key in node.children:
-                node = node.children[key]
-                path.append(node)
-            elif closest := node.closest_child(key):
-                return [*path, closest[0]], start + closest[1]
-            else:
-                return path, start
-        return path, limit
 
     def _stored_length(self, path: list[Node], length: int) -> int:
         """`length` if every group has the pages to go on from there, or else the next to try."""
@@ -197,6 +201,8 @@ class PrefixCache:
             slots.keep(slot, partial(self._lose_snapshot, node, key))
             if slots.kept > self._storage.max_snapshots:
                 slots.evict()
+            if self.observer:
+                self.observer.kept_snapshot(table, length)
 
     def _lose_page(self, node: Node, group: int) -> None:
         node.pages[group] = NO_SLOT

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from instep_core.prefixes import extend_hash
 from instep_kernels.batch import NO_SLOT
+from instep_kernels.cache_layers import PAGE_TOKENS
 
 Key = tuple[int, ...]
 
@@ -46,6 +47,20 @@ class Node:
         neighbours = self._sorted_keys[max(at - 1, 0) : at + 1]
         shared, best = max(((common_length(key, k), k) for k in neighbours), default=(0, ()))
         return (self.children[best], shared) if shared else None
+
+    def walk(self, items: Sequence[int], limit: int) -> "tuple[list[Node], int]":
+        """The nodes below this one that have the first of `limit` items, and how many they have."""
+        node, path = self, []
+        for start in range(0, limit, PAGE_TOKENS):
+            key = tuple(items[start : min(start + PAGE_TOKENS, limit)])
+            if len(key) == PAGE_TOKENS and key in node.children:
+                node = node.children[key]
+                path.append(node)
+            elif closest := node.closest_child(key):
+                return [*path, closest[0]], start + closest[1]
+            else:
+                return path, start
+        return path, limit
 
     def add_child(self, key: Key) -> "Node":
         child = self.children[key] = Node(self, key, len(self.pages))

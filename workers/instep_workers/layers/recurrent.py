@@ -5,6 +5,7 @@ from decimal import Decimal
 import torch
 
 from instep_core.errors import ConfigError
+from instep_kernels.cache_layers import CacheArray, Share, StateLayer
 from instep_kernels.mixer_ops import Convolution, Decay
 from instep_workers.layers.weight_loader import WeightLoader, cut_floats
 from instep_workers.sharding.shard import Ranges
@@ -17,11 +18,13 @@ def load_convolution(
         raise ConfigError(
             f"The activation {activation!r} cannot follow a convolution; expected silu."
         )
+    share = Share(channels, own)
+    state = StateLayer((taps - 1) * share.held, arrays=[CacheArray(0, taps - 1, 4, share)])
     return Convolution(
         taps=loader.as_vector(cut_floats(loader.tensor("weight", channels, 1, taps)[:, 0].T, own)),
         bias=loader.vector("bias", channels, own) if "bias" in loader else None,
         silu=activation is not None,
-        state=loader.state_layer((taps - 1) * sum(map(len, own))),
+        state=loader.state_layer(state),
     )
 
 

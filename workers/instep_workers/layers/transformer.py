@@ -96,7 +96,7 @@ class Attention:
         gather = loader.shard.gather_attention(heads, kv_heads, size)
         self._output = GatheredLinear(loader, output_name, hidden, heads * size, gather)
         self._on_queries, self._on_keys = on_queries, on_keys
-        self._cache = loader.kv_layer(len(own_kv), size, window)
+        self._cache = loader.kv_layer(kv_heads, own_kv, size, window)
         self._scale = 1 / math.sqrt(size)
 
     def __call__(self, ctx: ForwardContext, x: Act) -> Act:

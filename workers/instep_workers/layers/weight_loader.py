@@ -12,10 +12,9 @@ import torch
 
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
-from instep_kernels.cache_layers import KvLayer, StateLayer
+from instep_kernels.cache_layers import KvLayer, Share, StateLayer
 from instep_kernels.handles import Matrix, Vector
 from instep_kernels.ops import Backend
-from instep_kernels.scan_layout import ScanShape
 from instep_workers.checkpoint.quantized import (
     FALLBACK_KIND,
     Quantized,
@@ -156,14 +155,17 @@ class WeightLoader:
     def as_vector(self, values: torch.Tensor) -> Vector:
         return self.backend.vector(values) if self.backend else None
 
-    def kv_layer(self, heads: int, head_size: int, window: int | None = None) -> KvLayer:
-        layer = KvLayer(heads, head_size, window, self._state.first_key)
+    def kv_layer(
+        self, heads: int, own: range, head_size: int, window: int | None = None
+    ) -> KvLayer:
+        """The cache of this rank's `own` key heads, of the layer's `heads`."""
+        share = Share(heads, [own])
+        layer = KvLayer(len(own), head_size, window, self._state.first_key, share=share)
         if self._held:
             self._state.cache_layers.append(layer)
         return layer
 
-    def state_layer(self, size: int | ScanShape) -> StateLayer:
-        layer = StateLayer(size) if isinstance(size, int) else size.state_layer()
+    def state_layer(self, layer: StateLayer) -> StateLayer:
         if self._held:
             self._state.cache_layers.append(layer)
         return layer

@@ -42,7 +42,8 @@ class Gemma4Attention:
             for name in ("k_proj", "v_proj", "k_norm"):
                 loader[name].ignore()
             return
-        self.cache = loader.kv_layer(len(own_kv), size, config.sliding_window if sliding else None)
+        window = config.sliding_window if sliding else None
+        self.cache = loader.kv_layer(kv_heads, own_kv, size, window)
         self._key_norm = RmsNorm.load(loader["k_norm"], size, self._epsilon)
         self._projections.append(loader.matrix("k_proj", kv_heads * size, hidden, rows=keys))
         if sliding or not config.attention_k_eq_v:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from instep_kernels.cache_layers import Share
 from instep_kernels.handles import Act
 from instep_kernels.mixer_ops import Mamba2, Routing
 from instep_kernels.scan_layout import ScanShape
@@ -55,7 +56,9 @@ class Mamba2Mixer:
             step_limits=(least, most),
             skip=loader.vector("D", heads, [own_heads]),
             groups=len(own),
-            state=loader.state_layer(shape),
+            state=loader.state_layer(
+                shape.state_layer(Share(heads, [own_heads]), Share(groups, [own]))
+            ),
         )
         self._norm = loader.vector("norm.weight", inner, [own_inner])
         self._epsilon = config.layer_norm_epsilon

@@ -2,6 +2,7 @@
 
 import math
 
+from instep_kernels.cache_layers import Share
 from instep_kernels.handles import Act
 from instep_kernels.mixer_ops import GatedDelta
 from instep_kernels.scan_layout import ScanShape
@@ -43,7 +44,7 @@ class GatedAttention:
         self._query_norm = load_norm(config, loader["q_norm"], size)
         self._key_norm = load_norm(config, loader["k_norm"], size)
         self._rotary = rotary
-        self._cache = loader.kv_layer(len(own_kv), size)
+        self._cache = loader.kv_layer(kv_heads, own_kv, size)
         gather = loader.shard.gather_attention(heads, kv_heads, size)
         self._output = GatheredLinear(loader, "o_proj", hidden, heads * size, gather)
 
@@ -107,7 +108,9 @@ class GatedDeltaMixer:
             decay=load_decay(loader, heads, own_heads),
             key_heads=len(own),
             tiled=tiled,
-            state=loader.state_layer(shape),
+            state=loader.state_layer(
+                shape.state_layer(Share(heads, own_heads), Share(key_heads, [own]))
+            ),
         )
         # Unlike the model's other norms, this one is saved as it is used.
         self._norm = RmsNorm.load(loader["norm"], config.linear_value_head_dim, config.rms_norm_eps)

@@ -41,6 +41,12 @@ class _Progress:
     """Since the last one."""
 
 
+class Aside:
+    """A message that is handled as it arrives, and does not wait its turn among the steps."""
+
+    __slots__ = ()
+
+
 class ClosedError(DeviceFaultError):
     """Rank 0 has closed the worker."""
 
@@ -58,6 +64,8 @@ class GroupMember(Ranks):
         self._handshake = f"{build}/{config.tensor_parallel}x{config.pipeline_parallel}"
         self._channels: dict[int, Channel] = {}
         self._inboxes: dict[int, SimpleQueue[object]] = {}
+        self.on_aside: dict[int, Callable[[Aside], None]] = {}
+        """The handler of each other rank's asides. It must not wait."""
         self._error: InstepError | None = None
         self._ending = threading.Lock()
         self._ended = threading.Event()
@@ -126,6 +134,8 @@ class GroupMember(Ranks):
                 self._end(message.error)
             elif isinstance(message, _Progress):
                 self.others_ops_run += message.ops_run
+            elif isinstance(message, Aside):
+                self.on_aside[rank](message)
             else:
                 inbox.put(message)
 

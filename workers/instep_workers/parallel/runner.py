@@ -1,5 +1,6 @@
 """Executes a step plan on all of a worker's ranks, from rank 0."""
 
+import threading
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
@@ -33,6 +34,8 @@ class GroupRunner(Runner):
     ) -> None:
         self.backend, self.leader, self._stage = backend, leader, stage
         self._commands: deque[RunStep | CopyPage] = deque()
+        self._unfinished: deque[threading.Event] = deque()
+        """One for each of those, and for the one that is being executed."""
         self.encoder = encoder
         self.feeds_sampled = bool(stage.lockstep) and leader.shard.stages == 1
         self.steps_in_flight = 2 if self.feeds_sampled else leader.shard.stages
@@ -43,6 +46,14 @@ class GroupRunner(Runner):
     def queued_commands(self) -> int:
         """How many commands the other ranks have been sent, and rank 0 has yet to execute."""
         return len(self._commands)
+
+    def caught_up(self) -> threading.Event:
+        """Is set once rank 0 has executed the commands so far. Safe from any thread."""
+        try:
+            return self._unfinished[-1]
+        except IndexError:
+            (done := threading.Event()).set()
+            return done
 
     def run(self, plan: StepPlan, requests: list[SampleRequest]) -> list[SampledToken]:
         return self.start(plan)(requests)()
@@ -57,7 +68,7 @@ class GroupRunner(Runner):
             embeds = rank >= len(leader.hosts) - leader.shard.tp_size
             leader.send(rank, RunStep(batch if embeds else bare))
         # An image decides whether a step is padded and replayed, so a stage's ranks get it alike.
-        self._commands.append(RunStep(batch if leader.shard.first else bare))
+        self._enqueue(RunStep(batch if leader.shard.first else bare))
         self._started += 1
         if self.feeds_sampled:
             return partial(self._start_sampling, self._started, self._run_next())
@@ -67,7 +78,7 @@ class GroupRunner(Runner):
         command = CopyPage(source, destination)
         for rank in range(1, len(self.leader.hosts)):
             self.leader.send(rank, command)
-        self._commands.append(command)
+        self._enqueue(command)
         self._make_copies()
 
     def compile_head(self, compile_own: Compile, forward: Forward, memory: CacheMemory) -> Program:
@@ -99,7 +110,7 @@ class GroupRunner(Runner):
     def _run_next(self) -> torch.Tensor:
         """Rank 0's part of the oldest queued step. Returns its logits."""
         try:
-            return self._execute(self._commands.popleft())[0]
+            return self._execute_next()[0]
         finally:
             self._make_copies()
 
@@ -131,7 +142,17 @@ class GroupRunner(Runner):
     def _make_copies(self) -> None:
         """Runs the queued page copies that no unfinished step comes before."""
         while self._commands and isinstance(self._commands[0], CopyPage):
-            self._execute(self._commands.popleft())
+            self._execute_next()
+
+    def _enqueue(self, command: RunStep | CopyPage) -> None:
+        self._commands.append(command)
+        self._unfinished.append(threading.Event())
+
+    def _execute_next(self) -> Sequence[torch.Tensor]:
+        try:
+            return self._execute(self._commands.popleft())
+        finally:
+            self._unfinished.popleft().set()
 
     def _execute(self, command: RunStep | CopyPage) -> Sequence[torch.Tensor]:
         assert self.leader.communicator is not None

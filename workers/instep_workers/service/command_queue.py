@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from instep_core.errors import EngineError, InstepError, OverloadedError
 from instep_core.messages import (
@@ -19,6 +19,7 @@ from instep_core.messages import (
     Release,
     ResetCache,
     Sampling,
+    Tier,
 )
 from instep_workers.engine.engine import Engine
 from instep_workers.engine.sequence import Constraint
@@ -38,6 +39,7 @@ class StepOutput:
     load: Load
     cache_changes: dict[int, bool]
     busy: bool
+    tier_changes: dict[tuple[Tier, int], bool] = field(default_factory=dict)
 
 
 class CommandQueue:
@@ -64,6 +66,8 @@ class CommandQueue:
         self._compiling: dict[str, tuple[Job, Future[Constraint]]] = {}
         self._progress: list[Progress] = []
         self._replies: list[Ack] = []
+        self._resets: list[Ack] = []
+        """Held back until the tiers are empty."""
 
     @property
     def busy(self) -> bool:
@@ -90,7 +94,8 @@ class CommandQueue:
                     self._forget(command.id)
                 case ResetCache():
                     self._engine.reset_cache()
-                    self._replies.append(Ack(command.id))
+                    self._resets.append(Ack(command.id))
+                    self._ack_resets()
                 case Probe():
                     self._replies.append(Ack(command.id, self._engine.cached_tokens(command)))
         self._advance_held()
@@ -99,6 +104,7 @@ class CommandQueue:
         self._submit_compiled()
         for progress in self._engine.step():
             self._report(progress)
+        self._ack_resets()
         self._advance_held()
 
     def take_output(self) -> StepOutput:
@@ -114,10 +120,21 @@ class CommandQueue:
                 isolations=isolating + bool(self.isolated_job),
             )
         output = StepOutput(
-            self._progress, self._replies, load, self._engine.cache_changes(), self.busy
+            self._progress,
+            self._replies,
+            load,
+            self._engine.cache_changes(),
+            self.busy,
+            self._engine.tier_changes(),
         )
         self._progress, self._replies = [], []
         return output
+
+    def _ack_resets(self) -> None:
+        transfer = self._engine.transfer
+        if self._resets and not (transfer and transfer.clearing):
+            self._replies += self._resets
+            self._resets = []
 
     def _accept(self, command: Job | Isolate) -> None:
         if len(self._live) >= MAX_JOBS:
@@ -137,7 +154,7 @@ class CommandQueue:
             waiter, arrived = next(iter(self._held.values()))
             if isinstance(waiter, Job):
                 self._submit(replace(waiter, age=waiter.age + self._clock() - arrived))
-            elif self._engine.busy or self._compiling:
+            elif self._engine.has_jobs or self._compiling:
                 return
             else:
                 self.isolated_job = waiter.id

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from itertools import chain
 
-from instep_core.messages import Ack, Progress
+from instep_core.messages import Ack, Progress, Tier
 
 # A report costs Ray and the router about 2 ms of the cores that the kernels need, so tokens of
 # short steps travel together. First tokens and endings never wait.
@@ -12,11 +12,14 @@ JOIN_SECONDS = 0.05
 LOAD_SECONDS = 0.25
 """Between reports to a router that has no tokens coming."""
 
+Listing = tuple[Tier | None, int]
+"""A prefix hash, and the tier that has it. None is the device."""
+
 
 class ReportBuffer:
     """One link's unsent progress, acks and KV events, and when they are due."""
 
-    def __init__(self, now: float, listed: Iterable[int]) -> None:
+    def __init__(self, now: float, listed: Iterable[Listing]) -> None:
         self.due = now
         """When the next report should leave."""
         self.last_taken = now
@@ -41,7 +44,7 @@ class ReportBuffer:
         self.unread += 1
         self.due_within(0.0)
 
-    def add_changes(self, changes: Mapping[int, bool]) -> None:
+    def add_changes(self, changes: Mapping[Listing, bool]) -> None:
         # Opposite changes cancel, so there are never more than two caches' worth.
         for name, listed in changes.items():
             if self._changes.pop(name, None) is None:
@@ -51,7 +54,7 @@ class ReportBuffer:
         """The next report leaves at most this long after the last."""
         self.due = min(self.due, self.last_taken + seconds)
 
-    def take(self, now: float) -> tuple[tuple[Progress, ...], tuple[Ack, ...], dict[int, bool]]:
+    def take(self, now: float) -> tuple[tuple[Progress, ...], tuple[Ack, ...], dict[Listing, bool]]:
         progress = tuple(chain.from_iterable(map(_joined, self._progress.values())))
         taken = progress, tuple(self._replies), self._changes
         self._progress, self._replies, self._changes = {}, [], {}

@@ -15,9 +15,11 @@ from instep_core.messages import (
     Load,
     Release,
     Report,
+    Tier,
+    TierEvents,
 )
 from instep_workers.service.command_queue import StepOutput
-from instep_workers.service.report_buffer import LOAD_SECONDS, ReportBuffer
+from instep_workers.service.report_buffer import LOAD_SECONDS, Listing, ReportBuffer
 
 _log = logging.getLogger(__name__)
 
@@ -58,8 +60,8 @@ class RouterLinks:
         """The link that awaits the `Ack` of each `Probe` or `ResetCache`."""
         self._has_orphans = False
         """Whether a closed link has left jobs that are not cancelled yet."""
-        self.listed: set[int] = set()
-        """The prefix hashes in the cache, all of which go into a new link's first report."""
+        self.listed: set[Listing] = set()
+        """The prefix hashes in the cache and the tiers. A new link's first report has them all."""
         self._metrics_link: int | None = None
         self._counted = Load()
         """The last load that went into a router's metrics."""
@@ -122,12 +124,15 @@ class RouterLinks:
             progress,
             load,
             replies,
-            listed=tuple(name for name, listed in changes.items() if listed),
-            unlisted=tuple(name for name, listed in changes.items() if not listed),
+            *_events(changes, None),
             other_jobs=len(self._owners) - buffer.jobs,
             other_charge=self._charge - buffer.charge,
             counted=self._metrics_link == link,
             counted_before=counted_before,
+            tiers=tuple(
+                TierEvents(tier, *_events(changes, tier))
+                for tier in sorted({tier for tier, _ in changes if tier})
+            ),
         )
 
     def take_commands(self) -> list[Command]:
@@ -165,10 +170,12 @@ class RouterLinks:
             link = owner[0] if owner else self._awaiting_ack.pop(reply.id, -1)
             if buffer := self.buffers.get(link):
                 buffer.add_reply(reply)
-        for name, listed in output.cache_changes.items():
+        changes: dict[Listing, bool] = {(None, n): on for n, on in output.cache_changes.items()}
+        changes.update(output.tier_changes.items())
+        for name, listed in changes.items():
             (self.listed.add if listed else self.listed.discard)(name)
         for link, buffer in list(self.buffers.items()):
-            buffer.add_changes(output.cache_changes)
+            buffer.add_changes(changes)
             buffer.due_within(LOAD_SECONDS if output.busy else 0.0)
             if buffer.unread > MAX_UNREAD:
                 self._close(link, "it has left too much unread")
@@ -218,3 +225,11 @@ class RouterLinks:
     def _close(self, link: int, reason: str) -> None:
         _log.warning("Closed a router's link, because %s", reason)
         self.disconnect(link)
+
+
+def _events(
+    changes: dict[Listing, bool], tier: Tier | None
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The hashes that one tier has listed, and those that it has unlisted."""
+    own = [(name, listed) for (where, name), listed in changes.items() if where == tier]
+    return tuple(n for n, listed in own if listed), tuple(n for n, listed in own if not listed)

@@ -1,9 +1,10 @@
 """The interfaces that every kind of drafter implements, and their sampler."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from collections.abc import Sequence as Several
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -71,6 +72,8 @@ class DraftSource(Protocol):
 
     cache_layers: Several[CacheLayer] = ()
     """Layers that live in the target's pages, and so are always in step with them."""
+    checksums: Mapping[str, str] = MappingProxyType({})
+    """Of the weights that fill those layers, as far as this rank has worked them out."""
     own_token_bytes: int = 0
     """What a token takes in a cache of the drafter's own."""
     taps: Collection[int] = ()

@@ -11,6 +11,7 @@ from typing import cast
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError, DeviceFaultError, DeviceFullError
 from instep_core.messages import WorkerInfo
+from instep_core.peers import Peers
 from instep_kernels.cache_layers import CacheMemory
 from instep_kernels.gpu.device import Gpu
 from instep_kernels.ops import Backend, Forward, Program
@@ -23,9 +24,13 @@ from instep_workers.hardware import devices
 from instep_workers.hardware import host as machine
 from instep_workers.kv_cache.layout import kv_dtype_for
 from instep_workers.kv_cache.sizing import CacheSize
+from instep_workers.kv_stores.opening import check_stores, open_stores
+from instep_workers.kv_transfer.exchange import Exchange, block_scope
+from instep_workers.kv_transfer.memory import BlockMemory
 from instep_workers.loading.load import LoadedModel, check_workers_fit, find_model, load_model
 from instep_workers.parallel.group import ClosedError, Follower, Leader
 from instep_workers.parallel.rendezvous import LOOPBACK, Rendezvous
+from instep_workers.parallel.rows import RowServer, Settle
 from instep_workers.parallel.runner import GroupRunner
 from instep_workers.parallel.stage import CopyPage, RunStep, StepStarted
 from instep_workers.planning.preflight import check_before_download
@@ -46,15 +51,17 @@ def start_engine(
     *,
     rendezvous: Rendezvous | None = None,
     on_lost: Callable[[DeviceFaultError], None] | None = None,
+    peers: Peers | None = None,
 ) -> tuple[Engine, WorkerInfo]:
     """As rank 0. Without a rendezvous, it starts any other ranks itself.
 
     `on_lost` is called from another thread when a rank is lost, even between steps.
     """
+    check_stores(config)
     if config.ranks == 1:
         if rendezvous:
             rendezvous.close()
-        return _start(config, backend or _open_backend(config, ALONE), ALONE)
+        return _start(config, backend or _open_backend(config, ALONE), ALONE, peers)
     spawn = rendezvous is None
     if spawn:
         config = _for_this_machine(config)
@@ -64,7 +71,7 @@ def start_engine(
             leader.gather(rendezvous, spawn=_RANK_MAIN if spawn else None)
         backend = backend or _open_backend(config, leader)
         leader.connect(_gpu_of(backend), rendezvous.step_timeout)
-        return _start(config, backend, leader)
+        return _start(config, backend, leader, peers)
     except BaseException as error:
         leader.close(error)
         raise
@@ -100,8 +107,8 @@ def build_engine(
     config: EngineConfig,
     draft: DraftSource | None = None,
     ranks: Ranks = ALONE,
-) -> tuple[Engine, CacheSize]:
-    """An engine with an empty cache of its own. Several can share one model."""
+) -> tuple[Engine, CacheSize, BlockMemory]:
+    """An engine with an empty cache of its own and no tiers. Several can share one model."""
     model, ready = loaded.model, prepare(loaded, backend, config, draft, ranks)
     size, storage = ready.size, ready.storage
     if size.max_context < (config.max_context or model.max_context):
@@ -131,7 +138,7 @@ def build_engine(
         step_tokens=config.largest_step,
         max_running=size.max_running,
     )
-    return Engine(runner, storage, limits, speculator), size
+    return Engine(runner, storage, limits, speculator), size, ready.travel.block_memory(runner)
 
 
 def _for_this_machine(config: EngineConfig) -> EngineConfig:
@@ -163,18 +170,24 @@ def _gpu_of(backend: Backend) -> Gpu:
     return backend.gpu if devices.on_gpu(backend) else Gpu()
 
 
-def _start(config: EngineConfig, backend: Backend, ranks: Ranks) -> tuple[Engine, WorkerInfo]:
+def _start(
+    config: EngineConfig, backend: Backend, ranks: Ranks, peers: Peers | None
+) -> tuple[Engine, WorkerInfo]:
     config = _for_device(config, backend)
     check_before_download(config, ranks.on_host)
     loaded = load_model(config, backend, ranks)
     draft = load_draft_source(config, loaded, backend)
-    engine, size = build_engine(loaded, backend, config, draft, ranks)
+    engine, size, blocks = build_engine(loaded, backend, config, draft, ranks)
     # Neither the drafter nor the layout of ranks can change an answer.
     settings = {
         "model": loaded.identity,
         "cache": kv_dtype_for(config),
         "devices": _devices(backend, loaded, ranks),
     }
+    scope = block_scope(engine_id(settings), blocks)
+    stores = open_stores(config, scope)
+    always = config.kv_load == "always"
+    engine.attach(Exchange(engine, blocks, scope, stores, peers, always_load=always))
     info = WorkerInfo(
         pid=os.getpid(),
         engine_id=engine_id(settings),
@@ -185,6 +198,8 @@ def _start(config: EngineConfig, backend: Backend, ranks: Ranks) -> tuple[Engine
         kernels=backend.name,
         fixed_bytes=machine.resident_memory() + size.state_bytes,
         cache_bytes=size.cache_bytes,
+        block_scope=scope,
+        block_token_bytes=blocks.format.token_bytes,
     )
     return engine, info
 
@@ -220,10 +235,14 @@ def _serve(config: EngineConfig, backend: Backend, follower: Follower) -> None:
 
     if draft:
         draft.start(replace(ready.target_cache, compile=compile_head))
+    rows = RowServer(follower, ready.travel.memory)
     _devices(backend, loaded, follower)
     follower.report_progress(backend.ops_run)
     while True:
-        command = cast(RunStep | CopyPage, follower.receive())
+        command = cast(RunStep | CopyPage | Settle, follower.receive())
+        if isinstance(command, Settle):
+            rows.serve(command)
+            continue
         with follower.in_lockstep():
             results = stage.execute(command, communicator)
         # A head's failure only spoils drafts, which the model verifies anyway.

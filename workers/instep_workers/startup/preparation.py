@@ -7,7 +7,7 @@ from functools import partial
 from itertools import chain
 
 from instep_core.config import EngineConfig
-from instep_kernels.cache_layers import KvLayer
+from instep_kernels.cache_layers import CacheLayer, KvLayer
 from instep_kernels.ops import Backend, Compile
 from instep_workers.hardware import devices
 from instep_workers.kv_cache.layout import CacheLayout, kv_dtype_for, plan_layout, spread_layout
@@ -22,6 +22,7 @@ from instep_workers.parallel.lockstep import GpuLockstep
 from instep_workers.parallel.stage import Stage
 from instep_workers.sharding.ranks import Ranks
 from instep_workers.speculation.drafter import DraftSource, TargetCache
+from instep_workers.startup.travel import TravelPlan, plan_travel
 
 # How much padding may enlarge a page for the sake of an attention library.
 _MAX_PAGE_GROWTH = 1.1
@@ -35,6 +36,7 @@ class PreparedRank:
     storage: Storage
     size: CacheSize
     target_cache: TargetCache
+    travel: TravelPlan
 
 
 def prepare(
@@ -97,7 +99,9 @@ def prepare(
         compile=compile_program,
         compile_own=_compiler(backend, profile_runs, size.max_context),
     )
-    return PreparedRank(stage, replace(storage, slot_bytes=max(slot_bytes)), size, target_cache)
+    travel = plan_travel(_own_layers(loaded, draft), layout, memory, backend, draft, ranks)
+    storage = replace(storage, slot_bytes=max(slot_bytes))
+    return PreparedRank(stage, storage, size, target_cache, travel)
 
 
 def _compiler(
@@ -114,11 +118,15 @@ def _compiler(
     return partial(graphs.compile_with_graphs, backend, profile_runs, max_context, lockstep)
 
 
+def _own_layers(loaded: LoadedModel, draft: DraftSource | None) -> list[CacheLayer]:
+    return [*loaded.cache_layers, *(draft.cache_layers if draft else ())]
+
+
 def _plan_layout(
     loaded: LoadedModel, config: EngineConfig, draft: DraftSource | None, ranks: Ranks
 ) -> CacheLayout:
     """One page table serves all ranks, so their groups are those of the whole model."""
-    own = [*loaded.cache_layers, *(draft.cache_layers if draft else ())]
+    own = _own_layers(loaded, draft)
     stages = ranks.all_gather_object(own if ranks.shard.tp_rank == 0 else [])
     whole = plan_layout(list(chain.from_iterable(stages)), kv_dtype_for(config))
     return whole if len(stages) == 1 else spread_layout(own, whole.kv_dtype, whole.windows)

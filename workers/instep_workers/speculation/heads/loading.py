@@ -84,6 +84,7 @@ def assemble(
         raise bad_config(name, error) from error
     refuse_unused(state)
     head.cache_layers = [*state.cache_layers, head.features]
+    head.checksums = state.checksums
     return head
 
 
