@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import ray
 
+from instep_cluster.actors.peers import RayPeers
 from instep_cluster.config import MAX_ROUTERS, NEVER_MS
 from instep_cluster.process.gc_freeze import importing, settle
 from instep_cluster.process.machine import full_disks
@@ -110,7 +111,9 @@ class WorkerActor:
             from instep_workers.worker import Worker
 
         with contextlib.redirect_stderr(BarAsLines(LinesAsLog(logger))):
-            worker = Worker(config, self._rendezvous, lease_seconds=self._stall_timeout)
+            worker = Worker(
+                config, self._rendezvous, lease_seconds=self._stall_timeout, peers=RayPeers()
+            )
         settle()
         return worker
 
