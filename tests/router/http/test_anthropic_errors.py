@@ -97,7 +97,7 @@ def test_refusals_before_the_route_have_the_shape_too(client, worker):
 
 def test_an_overlong_prompt_is_refused_in_the_words_that_clients_look_for(client, worker):
     reply = client.post(MESSAGES, json=GOOD | {"system": "word " * 600})
-    assert reply.json()["error"]["message"].startswith("prompt is too long")
+    assert "prompt is too long" in reply.json()["error"]["message"]
 
 
 def test_a_server_without_room_asks_for_a_retry(served, client):

@@ -4,6 +4,7 @@ from collections.abc import Container
 
 from instep_router.access.request_context import current_request
 from instep_router.frontends.error_table import Failure
+from instep_router.frontends.http.shared.errors import error_message
 from instep_router.frontends.http.shared.objects import Json
 
 VERSION_HEADER = "anthropic-version"
@@ -31,13 +32,9 @@ def speaks_anthropic(path: str, header_names: Container[str]) -> bool:
 
 def anthropic_error(failure: Failure) -> Json:
     """It is also the event that ends a broken stream."""
-    message = failure.message
-    if failure.code == "context_length_exceeded":
-        # Anthropic's errors have no code, so clients know this one by its first words.
-        message = f"prompt is too long. {message}"
     kind = _TYPES.get(failure.http_status, "api_error")
-    return {
-        "type": "error",
-        "error": {"type": kind, "message": message, "param": failure.field},
-        "request_id": current_request().request_id or None,
-    }
+    error: Json = {"type": kind, "message": error_message(failure), "param": failure.field}
+    if failure.field == "thread":
+        # On this code the SDK's tool runner goes on without a thread, sending the whole history.
+        error["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": error, "request_id": current_request().request_id or None}

@@ -83,6 +83,13 @@ class CountBody(WithTools, WithSampling):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     _conversation: Conversation = PrivateAttr()
 
+    @classmethod
+    def reshape(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """A thread is refused before any other fault, since the SDK can recover from that."""
+        if given.get("thread") is not None:
+            raise FieldError("is not supported. Send the whole history in messages.", "thread")
+        return given
+
     @model_validator(mode="after")
     def _translate(self) -> Self:
         """Done here, since a large body is validated off the event loop."""
