@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.contexts import CONTEXTS, ContextClient, ok, refusal
 from tests.support.models import save_random_model
+from tests.support.responses import RESPONSES
 from tests.support.server import eventually
 from tests.support.shared_ray import shared_ray
 
@@ -57,12 +58,21 @@ def test_routers_share_contexts_which_outlive_them_all_and_a_loss_is_named(tmp_p
         assert "--context-memory" in refusal(clients[1].call(large, "fork"), 429)
         ok(clients[0].delete(f"{CONTEXTS}/{large}"))
 
+        # Stored responses have an actor of their own, and none of the contexts' room.
+        wide = {"type": "reasoning", "encrypted_content": "x" * 500_000}
+        asked = {"input": [wide, {"role": "user", "content": "Hello"}], "max_output_tokens": 2}
+        first = ok(clients[0].post(RESPONSES, json=asked))
+        asked = {"input": "And?", "previous_response_id": first["id"], "max_output_tokens": 2}
+        second = ok(clients[1].post(RESPONSES, json=asked))
+        assert second["usage"]["input_tokens"] > first["usage"]["input_tokens"]
+
         for router in routers:
             for process in router.processes():
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(process.pid, signal.SIGKILL)
         (router,), (client,) = start_routers(1, "--context-idle-timeout", 20)
         assert client.tokens(name) == tokens
+        assert ok(client.get(f"{RESPONSES}/{second['id']}")) == second
 
         (keeper,) = keepers(ray)
         keeper.kill()
