@@ -1,5 +1,6 @@
 """`instep run`."""
 
+import fcntl
 import io
 import json
 import math
@@ -14,7 +15,8 @@ import typer
 
 from instep._cli import app, main
 from instep._cli.batch import batch_answers
-from instep._cli.batch.batch_file import CHAT, COMPLETION, read_lines
+from instep._cli.batch.batch_file import CHAT, COMPLETION, dump, read_lines
+from instep._cli.batch.resume import Earlier, skip_answered
 from instep._local.settings import Settings
 from instep_core.errors import InstepError
 from instep_core.settings import flag_of
@@ -113,6 +115,68 @@ def test_ctrl_c_keeps_the_results_so_far(model, tmp_path):
         process.kill()
     assert (process.returncode, "Traceback" in stderr) == (130, False), stderr
     assert json.loads(target.read_bytes())["line"] == 1
+
+
+def test_a_cut_off_output_is_resumed_with_each_request_answered_once(run, tmp_path):
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    lines = [json.dumps({"custom_id": f"é{n}", "prompt": "a", "seed": n}) for n in range(4)]
+    source.write_text("\n".join([lines[0], "", "bad", *lines[1:]]))
+    arguments = ("--input", source, "--output", target, "--resume")
+
+    def answers():
+        results = map(json.loads, target.read_bytes().splitlines())
+        return [(r["line"], r["custom_id"], r["response"]["body"].get("choices")) for r in results]
+
+    run(*arguments)  # The output does not exist yet.
+    whole, written = answers(), target.read_bytes().splitlines(keepends=True)
+    kept = b"".join(written[:3])
+    target.write_bytes(kept + written[3][:40])
+    status, _, stderr = run(*arguments)
+
+    assert [line for line, _, _ in whole] == [1, 3, 4, 5, 6]
+    assert answers() == whole
+    assert target.read_bytes().startswith(kept)  # An answer made again would have another id.
+    assert (status, stderr.endswith("4 answered, 1 failed.\n")) == (1, True)
+
+
+def result_line(number, custom_id=None, status=200):
+    result = {"line": number, "custom_id": custom_id, "response": {"status_code": status}}
+    return dump(result).decode() + "\n"
+
+
+def test_an_output_may_end_at_any_byte_or_in_server_errors(tmp_path):
+    first, second = result_line(1), result_line(2)
+    cuts = [second[:length] for length in range(len(second))]
+    for tail in [*cuts, "\0" * 9, result_line(2, status=503)]:
+        (tmp_path / "out").write_text(first + tail)
+        lines = iter(read(CLEAN.encode()))
+        assert skip_answered(tmp_path / "out", lines) == Earlier(1, 0, len(first))
+        assert [line.number for line in lines] == [2]
+
+
+@pytest.mark.parametrize(
+    ("older", "words"),
+    [
+        ("my notes", "its line 1 is not a result"),
+        ('{"line":1,"cus\n', "its line 1 is not a result"),
+        (result_line(1, "x"), "answers line 1 with custom_id 'x'"),
+        ("".join(map(result_line, (1, 2, 3))), "more results"),
+    ],
+    ids=["text", "damaged", "other ids", "longer"],
+)
+def test_another_file_is_not_resumed_and_stays_as_it_is(run, tmp_path, older, words):
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text(CLEAN, "utf-8")
+    target.write_text(older)
+    status, _, stderr = run("--input", source, "--output", target, "--resume")
+    assert (status, words in stderr, target.read_text()) == (1, True, older)
+
+
+def test_resuming_needs_a_file_that_no_other_run_writes(run, tmp_path):
+    assert "--resume needs --output" in run("--input", EXAMPLE, "--resume")[2]
+    with (tmp_path / "out").open("w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert "Another run" in run("--input", EXAMPLE, "--output", held.name, "--resume")[2]
 
 
 @pytest.mark.parametrize("link", [Path.symlink_to, Path.hardlink_to])

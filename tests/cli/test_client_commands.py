@@ -51,6 +51,16 @@ def test_each_piped_line_is_a_turn_of_one_conversation(router, worker, tokenizer
     )
 
 
+def test_reset_starts_anew_and_help_asks_nothing(router, worker, tokenizer):
+    piped = b"France?\n/help\n /reset \r\n/etc is what?\n"
+    status, stdout, stderr = instep("chat", "--url", router.url, "--system", "Hm.", piped=piped)
+
+    assert (status, stdout, "/reset" in stderr) == (0, "Paris.\nParis.\n", True)
+    assert (
+        tokenizer.decode(worker.jobs[1].prompt) == "system\nHm.\nuser\n/etc is what?\nassistant\n"
+    )
+
+
 def test_an_answer_cannot_drive_the_terminal(router, worker, tokenizer):
     text = "[red]a[/red] [/b] :smile: \x1b]0;title\x07 \x9b2J one\rtwo\u2028three\n\tend"
     worker.script = [*tokenizer.encode(text), END_TOKEN]

@@ -1,6 +1,7 @@
 """`instep run`."""
 
 import contextlib
+import fcntl
 import io
 import os
 import stat
@@ -12,6 +13,7 @@ from typing import Annotated, Any, BinaryIO
 import typer
 
 from instep._cli.batch.batch_file import dump, read_lines
+from instep._cli.batch.resume import Earlier, skip_answered
 from instep._cli.flags import ModelArgument, with_settings
 from instep._cli.terminal import printable
 from instep_core.errors import InstepError
@@ -30,6 +32,9 @@ def run(
         Path | None,
         typer.Option("--output", metavar="FILE", help="Where results go. By default, stdout."),
     ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Keep the results in --output, and answer the rest.")
+    ] = False,
     **given: Any,
 ) -> None:
     """Answer a file of chat or completion requests with MODEL, without a server.
@@ -46,19 +51,28 @@ def run(
         # Opened now to learn that it can be, but emptied only when the model has loaded.
         target = stack.enter_context(_open_output(output_file)) if output_file else None
         _refuse_same_file(source, target or sys.stdout.buffer)
+        regular = target is not None and _stat_if_regular(target) is not None
+        if resume and not regular:
+            raise InstepError("--resume needs --output to name a regular file.")
+        if target and regular:
+            _lock(target)
         total = _count(source, config.max_body_bytes)
         if total == 0:
             raise InstepError(f"--input {str(input_file)!r} is empty; expected one request a line.")
+        lines = read_lines(source, config.max_body_bytes)
+        earlier = skip_answered(output_file, lines) if resume and output_file else Earlier()
+        if resume:
+            print(f"Keeping {earlier.answered + earlier.failed} results.", file=sys.stderr)
 
         from instep._cli.batch.batch_answers import answer_lines
         from instep._local.transport import start_router
 
         loop = stack.enter_context(contextlib.closing(Loop()))
         router = start_router(loop, engine, config)
-        if target and _stat_if_regular(target):
-            target.truncate(0)
-        results = answer_lines(loop, router, read_lines(source, config.max_body_bytes))
-        answered, failed = _write(results, total, target or sys.stdout.buffer)
+        if target and regular:
+            target.truncate(earlier.size)
+        results = answer_lines(loop, router, lines)
+        answered, failed = _write(results, earlier, total, target or sys.stdout.buffer)
     print(f"{answered} answered, {failed} failed.", file=sys.stderr)
     if failed:
         raise typer.Exit(1)
@@ -78,6 +92,16 @@ def _open_output(path: Path) -> BinaryIO:
         return path.open("ab")
     except OSError as error:
         raise InstepError(f"Cannot write --output {str(path)!r}: {error.strerror}.") from None
+
+
+def _lock(target: BinaryIO) -> None:
+    """A run that is thought dead may still be writing, and two would answer requests twice."""
+    try:
+        fcntl.flock(target, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise InstepError("Another run is writing to --output. Wait for it, or end it.") from None
+    except OSError:
+        pass  # The file system has no locks.
 
 
 def _stat_if_regular(file: BinaryIO) -> os.stat_result | None:
@@ -103,13 +127,16 @@ def _count(source: io.BufferedReader, limit: int) -> int | None:
     return total
 
 
-def _write(results: Iterable[Any], total: int | None, target: BinaryIO) -> tuple[int, int]:
-    """Returns how many were answered and how many failed."""
+def _write(
+    results: Iterable[Any], earlier: Earlier, total: int | None, target: BinaryIO
+) -> tuple[int, int]:
+    """Returns how many were answered and how many failed, the earlier ones included."""
     from tqdm import tqdm
 
-    answered = failed = 0
+    answered, failed = earlier.answered, earlier.failed
     pause = 0.1 if sys.stderr.isatty() else _SECONDS_BETWEEN_LOGGED_UPDATES
-    for result in tqdm(results, total=total, unit="request", mininterval=pause):
+    kept = answered + failed
+    for result in tqdm(results, total=total, initial=kept, unit="request", mininterval=pause):
         try:
             with tqdm.external_write_mode() if target.isatty() else contextlib.nullcontext():
                 target.write(dump(result) + b"\n")

@@ -15,6 +15,11 @@ from instep._cli.terminal import print_error, printable
 if TYPE_CHECKING:
     import httpx
 
+_HELP = """\
+/reset  Start a new conversation. The system message stays.
+/help   Show this.
+Ctrl-C stops an answer, and Ctrl-D leaves. Any other line goes to the model."""
+
 
 def chat(
     url: Url = None,
@@ -29,19 +34,27 @@ def chat(
     api_key: ApiKey = None,
     tls_ca: TlsCa = None,
 ) -> None:
-    """Talk to a running server. Each line of input is one turn."""
+    """Talk to a running server. Each line of input is one turn; /help lists commands."""
     given = {"temperature": temperature, "seed": seed, "max_tokens": max_tokens}
     options = {name: value for name, value in given.items() if value is not None}
-    messages = [{"role": "system", "content": system}] if system else []
+    messages = opening = [{"role": "system", "content": system}] if system else []
     interactive = sys.stdin.isatty()
     _tolerate_any_encoding()
 
     with connect(url, api_key, tls_ca) as client:
         model = raise_for_error(client.get("/v1/models")).json()["data"][0]["id"]
         if interactive:
-            print(f"{printable(model)}. Ctrl-C stops an answer; Ctrl-D leaves.", file=sys.stderr)
+            print(f"{printable(model)}. /help lists commands; Ctrl-D leaves.", file=sys.stderr)
         for line in _typed_lines() if interactive else sys.stdin:
             if not line.strip():
+                continue
+            if line.strip() == "/help":
+                print(_HELP, file=sys.stderr)
+                continue
+            if line.strip() == "/reset":
+                messages = opening
+                if interactive:
+                    print("A new conversation.", file=sys.stderr)
                 continue
             asked = [*messages, {"role": "user", "content": line.rstrip("\r\n")}]
             try:
