@@ -1,4 +1,4 @@
-"""Lets the model call a function, and gives it the result. Its template must support tools."""
+"""Lets the model call a function, and gives it the result."""
 
 import json
 import sys

@@ -16,11 +16,6 @@ from tests.support.tool_templates import marker_tokenizer
 pytestmark = pytest.mark.peers
 
 GEMMA, FIRST_GEMMA = "google-gemma-4-31B-it", "google-gemma-4-31B-it-interleaved"
-KNOWN_FAULTS = {
-    "fireworks-ai-llama-3-firefunction-v2": "needs variables of its own",
-    "CohereForAI-c4ai-command-r-plus-tool_use": "needs a description of every parameter",
-    "llama-cpp-deepseek-r1": "drops a call that has text beside it",
-}
 
 
 def models():
@@ -51,14 +46,13 @@ def test_no_history_is_refused_or_loses_a_text(tokenizer):
                 try:
                     text = tokenizer.decode(template.render(messages, tools=tools).tokens)
                 except InvalidRequestError as error:
-                    if error.field != "tools":
-                        faults[name] = history, str(error)
+                    faults[name] = history, str(error)
                     continue
                 if lost := {
                     mark for mark in re.findall(r"@\d", repr(messages)) if mark not in text
                 }:
                     faults[name] = history, lost
-    assert {name: faults[name] for name in faults.keys() - KNOWN_FAULTS.keys()} == {}
+    assert faults == {}
 
 
 def test_gemma_goes_on_in_a_model_turn_after_text_beside_a_call(tokenizer):

@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 
+from instep_router.prompts.chat.formats.description import KEY
 from instep_workers.engine.grammar import GrammarCompiler
 from tests.support.tool_templates import parse_tokens
 
@@ -29,11 +30,20 @@ def accepts(plan, text):
     return all(token in allowed(constraint, tokens[:at]) for at, token in enumerate(tokens))
 
 
+def _closings(layout):
+    if layout.reasoning:
+        yield layout.reasoning.close
+    if layout.calls and (tags := layout.calls.tags):
+        yield tags.after_value.partition(KEY)[0]
+        yield from (tags.quotes[1] + tags.after_value,) if tags.quotes else ()
+
+
 def walks(plan, count=8, start="", give_up_after=None):
     """Random replies. Free text is ended by the likeliest way out, so that they finish."""
     tokenizer, constraint = plan.tokenizer, constraint_for(plan)
     exits = [tokenizer.encode(text) for text in ("</think>", "<channel|>", '<|"|>', '"', "'")]
     exits += [tokenizer.encode("\n</parameter>"), [min(tokenizer.end_token_ids)]]
+    exits += [tokenizer.encode(text) for text in _closings(plan.output_format)]
     for seed in range(count):
         rng, answer = random.Random(seed), tokenizer.encode(start)
         while not answer or answer[-1] not in tokenizer.end_token_ids:

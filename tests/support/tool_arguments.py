@@ -111,7 +111,7 @@ def check_round_trips(layout, write, seeds, most=2):
             returned += _same(reply.objects, calls)
         else:
             # Without escapes, a string that spells the notation's own delimiters has two readings.
-            delimiters = {"xml": "parameter", "gemma": '<|\\"|>', "raw_python": "'"}
+            delimiters = {"tags": "parameter", "gemma": '<|\\"|>', "raw_python": "'"}
             assert delimiters.get(syntax, "\0") in json.dumps(calls), (seed, text)
             assert reply.content, (seed, text)
     assert returned > 0.8 * len(seeds)

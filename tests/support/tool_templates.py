@@ -4,8 +4,10 @@ import json
 from dataclasses import dataclass
 
 from tokenizers import Tokenizer as Pipeline
+from tokenizers import models
 
 from instep_core.tokenization.tokenizer import Tokenizer, load_tokenizer
+from instep_router.prompts.chat.chat import ChatTemplate
 from instep_router.types.deltas import join_deltas
 from instep_router.types.messages import Tool
 from tests.support.tokenizer_styles import save_tokenizer
@@ -43,6 +45,14 @@ def marker_tokenizer(folder, style="qwen3"):
     pipeline.add_special_tokens(SPECIAL_MARKERS)
     pipeline.add_tokens(PLAIN_MARKERS)
     return Tokenizer(pipeline, plain.named_tokens)
+
+
+def format_of(source):
+    """What the server works out from a template, with a tokenizer that has only end tokens."""
+    pipeline = Pipeline(models.BPE())
+    pipeline.add_special_tokens(["<|im_end|>", "<|eot_id|>", "<SPECIAL_12>", "<|tool_response>"])
+    named = {"bos_token": "", "eos_token": "<|im_end|>"}
+    return ChatTemplate(source, Tokenizer(pipeline, named, range(4))).reply_format
 
 
 def _template(calls, head="", opening=""):

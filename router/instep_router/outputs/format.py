@@ -1,8 +1,12 @@
 """The format of one choice's output."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from instep_router.outputs.dialects import CallFormat, ReasoningFormat
+from instep_router.prompts.chat.formats.description import (
+    CallFormat,
+    ContentFormat,
+    ReasoningFormat,
+)
 from instep_router.types.messages import Tool
 
 
@@ -16,6 +20,12 @@ class OutputFormat:
     reasoning: ReasoningFormat | None = None
     reasoning_open: bool = False
     """The prompt ends inside the reasoning block."""
+    continued: bool = False
+    """The prompt ends inside a message, so white space at the output's start is part of that."""
+    content: ContentFormat = field(default_factory=ContentFormat)
+    content_open: bool = False
+    """The prompt ends inside the answer's text."""
+    harmony: bool = False
     calls: CallFormat | None = None
     tools: tuple[Tool, ...] = ()
     one_call: bool = False

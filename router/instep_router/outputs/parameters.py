@@ -128,14 +128,22 @@ def branches(schema: object, root: Schema) -> list[Branch]:
 class Parameters:
     """What a parser needs to know of a tool's schema. One that is too involved allows anything."""
 
-    def __init__(self, schema: Schema | None) -> None:
+    def __init__(self, schema: Schema | None, within: list[Branch] | None = None) -> None:
+        """`within` is the part of the schema that is meant, if not the whole."""
         self._root = schema or {}
-        self._objects = self._branches(self._root)
+        self._objects = within or self._branches(self._root)
         self.names = {key for branch in self._objects for key in branch.properties}
 
     def branches(self, key: str) -> list[Branch]:
         listing = [branch for branch in self._objects if key in branch.properties]
         return self._branches({"anyOf": [one.member(key) for one in listing or self._objects]})
+
+    def inside(self, options: list[Branch]) -> "Parameters":
+        """The members of a value that has these alternatives."""
+        return Parameters(self._root, options)
+
+    def items(self) -> list[Branch]:
+        return self._branches({"anyOf": [{"allOf": one.values("items")} for one in self._objects]})
 
     def _branches(self, schema: Schema) -> list[Branch]:
         try:

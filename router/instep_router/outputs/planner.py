@@ -1,20 +1,12 @@
 """Decides, for one prompt, which grammar the output follows and how it is parsed."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass, replace
 
 from instep_core.errors import InvalidRequestError, RequestTooLargeError
 from instep_core.tokenization.tokenizer import Tokenizer
 from instep_router.outputs.detokenizer import Detokenizer, named_specials
-from instep_router.outputs.dialects import (
-    GEMMA_QUOTE,
-    LLAMA,
-    LLAMA_CALL_TAG,
-    NAME_CHARACTERS,
-    call_format,
-    reasoning_format,
-)
 from instep_router.outputs.format import OutputFormat
 from instep_router.outputs.grammar.compiler import CompilerPool
 from instep_router.outputs.grammar.spec import GrammarSpec
@@ -22,11 +14,18 @@ from instep_router.outputs.parsing.parser import OutputParser
 from instep_router.outputs.processor import OutputProcessor
 from instep_router.prompts.chat.chat import ChatTemplate
 from instep_router.prompts.chat.controls import last_reasoning_marker
+from instep_router.prompts.chat.formats.description import (
+    GEMMA_QUOTE,
+    NAME_CHARACTERS,
+    CallFormat,
+    ReplyFormat,
+)
+from instep_router.prompts.chat.formats.known import LLAMA_CALL_TAG, Harmony
 from instep_router.types.messages import Message
 from instep_router.types.output_spec import MAX_TOOLS, Structure, ToolUse
 
 _NAME = re.compile(f"{NAME_CHARACTERS}{{1,128}}")
-_TAIL_TOKENS = 24  # Enough for a marker that is spelled byte by byte.
+_TAIL_TOKENS = 48  # Enough for a marker that is spelled byte by byte.
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,8 +66,9 @@ class OutputPlanner:
 
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._reasoning = reasoning_format(template.source)
-        self._calls = call_format(template.source)
+        self._reply = reply = template.reply_format
+        self._text_markers = _special_markers(tokenizer, replace(reply, calls=None))
+        self._all_markers = _special_markers(tokenizer, reply)
         self._compiler = CompilerPool()
 
     async def plan(
@@ -84,22 +84,21 @@ class OutputPlanner:
         `continued` is the message inside which the prompt ends, if it does.
         """
         tail = self._tokenizer.decode(prompt[-_TAIL_TOKENS:], skip_special=False).rstrip()
-        if continued and (form := self._reasoning):
+        if continued and (form := self._reply.reasoning):
             tail = last_reasoning_marker(continued, form.open, form.close) or tail
         if tool_use:
             _check_tools(tool_use)
             tool_use = tool_use.narrowed()
-        output_format = (
-            OutputFormat() if tool_use is None else self._format(tail, tool_use, structure)
-        )
-        markers = self._markers(output_format)
+        output_format, markers = OutputFormat(), {}
+        if tool_use:
+            output_format = self._format(tail, tool_use, structure, continued)
+            markers = self._all_markers if output_format.calls else self._text_markers
         shown = frozenset(token for text, token in markers.items() if text != LLAMA_CALL_TAG)
         plan = OutputPlan(self._tokenizer, output_format, shown)
-        if structure is None and not (tool_use and (tool_use.forced or tool_use.strict)):
+        held = output_format.calls and output_format.calls.always_held
+        if not (structure or held or (tool_use and (tool_use.forced or tool_use.strict))):
             return plan
-        thinks = output_format.reasoning is not None and not tail.endswith(
-            output_format.reasoning.close
-        )
+        thinks = _may_think(output_format, tail)
         # Tools that are not offered have not been checked, and may nest too deep to be sent.
         use = replace(tool_use, tools=tool_use.offered) if tool_use else ToolUse()
         spec = GrammarSpec(output_format, markers, thinks, use, structure)
@@ -108,31 +107,63 @@ class OutputPlanner:
     def close(self) -> None:
         self._compiler.close()
 
-    def _format(self, tail: str, use: ToolUse, structure: Structure | None) -> OutputFormat:
-        if use.offered and self._calls is None:
+    def _format(
+        self, tail: str, use: ToolUse, structure: Structure | None, continued: Message | None
+    ) -> OutputFormat:
+        reply = self._reply
+        if use.offered and reply.calls is None:
             raise InvalidRequestError(
                 "The model's chat template writes tool calls in a format that this server cannot "
-                "read; it knows those of Qwen, Hermes, Llama 3, LFM2, Nemotron and Gemma 4. "
-                "Leave out tools, or start the server with another --chat-template.",
+                "read. Leave out tools, or start the server with another --chat-template.",
                 "tools",
             )
+        reasoning_open = reply.reasoning is not None and tail.endswith(reply.reasoning.open)
+        opening = reply.content.open.rstrip()
+        in_text = bool(continued and continued.text) or (bool(opening) and tail.endswith(opening))
         return OutputFormat(
-            reasoning=self._reasoning,
-            reasoning_open=self._reasoning is not None and tail.endswith(self._reasoning.open),
-            calls=self._calls if use.offered else None,
+            reasoning=reply.reasoning,
+            reasoning_open=reasoning_open,
+            continued=continued is not None,
+            content=reply.content,
+            content_open=in_text and not reasoning_open and bool(opening or reply.harmony),
+            harmony=reply.harmony,
+            calls=reply.calls if use.offered else None,
             tools=use.offered,
             one_call=use.name is not None or not use.parallel,
             structured=structure is not None,
         )
 
-    def _markers(self, output_format: OutputFormat) -> dict[str, int]:
-        texts = [GEMMA_QUOTE] if output_format.calls else []
-        for form in (output_format.reasoning, output_format.calls):
-            texts += re.findall("<[^>]+>", form.open + form.close) if form else ()
-        if output_format.calls == LLAMA:  # The parser skips it, but a grammar has to allow it.
-            texts.append(LLAMA_CALL_TAG)
-        special = self._tokenizer.special_tokens
-        return {text: special[text] for text in texts if text in special}
+
+def _may_think(output_format: OutputFormat, tail: str) -> bool:
+    """Not if the prompt has closed the reasoning."""
+    if (form := output_format.reasoning) is None:
+        return False
+    # Where the reasoning is a message of its own, every message may end as it does.
+    in_messages = output_format.content.open and not output_format.content_open
+    return not tail.endswith(form.open + form.close if in_messages else form.close)
+
+
+def _special_markers(tokenizer: Tokenizer, reply: ReplyFormat) -> dict[str, int]:
+    """The special tokens that replies in this format are made of."""
+    texts = list(_strings(astuple(reply)))
+    texts += Harmony.MARKERS if reply.harmony else ()
+    texts += _unwritten_markers(reply.calls) if reply.calls else ()
+    joined = "\0".join(texts)
+    return {text: token for text, token in tokenizer.special_tokens.items() if text in joined}
+
+
+def _unwritten_markers(form: CallFormat) -> Iterator[str]:
+    if form.syntax == "gemma":
+        yield GEMMA_QUOTE
+    if not form.open:  # The parser skips it, but a grammar has to allow it.
+        yield LLAMA_CALL_TAG
+
+
+def _strings(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, tuple):
+        yield from (text for item in value for text in _strings(item))
 
 
 def _check_tools(use: ToolUse) -> None:

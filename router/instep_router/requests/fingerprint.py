@@ -10,7 +10,7 @@ from instep_core.messages import Sampling, WorkerInfo
 from instep_core.tokenization.tokenizer import Tokenizer
 from instep_router.prompts.chat.chat import ChatTemplate
 
-PROMPT_VERSION = 1
+PROMPT_VERSION = 2
 """Raise it when a request that was served before now makes another prompt or grammar."""
 
 

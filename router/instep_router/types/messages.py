@@ -1,6 +1,5 @@
 """What a chat is made of. Nothing in it has been checked yet."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -78,17 +77,3 @@ def template_tool(tool: Tool) -> dict[str, Any]:
     parameters = tool.parameters or {"type": "object", "properties": {}}
     function = {"name": tool.name, "description": tool.description or "", "parameters": parameters}
     return {"type": "function", "function": function}
-
-
-def python_calls(calls: list[dict[str, Any]]) -> str:
-    """Calls in the shape that templates expect, written as LFM2 writes them."""
-
-    def written(function: dict[str, Any]) -> str:
-        arguments = (
-            f"{key}={json.dumps(value, ensure_ascii=False) if isinstance(value, str) else value}"
-            for key, value in function["arguments"].items()
-        )
-        return f"{function['name']}({', '.join(arguments)})"
-
-    listed = ", ".join(written(call["function"]) for call in calls)
-    return f"<|tool_call_start|>[{listed}]<|tool_call_end|>"

@@ -160,7 +160,6 @@ def test_calls_are_written_out_for_lfm2_templates_that_ignore_them(tokenizer, te
 @pytest.mark.parametrize(
     ("source", "messages", "options", "field"),
     [
-        (CHATML, tool_round()[:1], {"tools": TOOLS}, "tools"),
         (CHATML, tool_round()[:1], {"kwargs": {"messages": []}}, "chat_template_kwargs"),
         (
             TEMPLATES["xml"],
@@ -175,7 +174,7 @@ def test_calls_are_written_out_for_lfm2_templates_that_ignore_them(tokenizer, te
             "chat_template_kwargs",
         ),
     ],
-    ids=["tools", "own variable", "arguments", "nesting"],
+    ids=["own variable", "arguments", "nesting"],
 )
 def test_what_a_template_cannot_take_is_refused_by_name(text, source, messages, options, field):
     with pytest.raises(InvalidRequestError) as caught:

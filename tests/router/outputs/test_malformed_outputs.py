@@ -4,12 +4,17 @@ from dataclasses import replace
 
 import pytest
 
-from instep_router.outputs.dialects import CHANNEL, GEMMA, HERMES, LFM2, LFM2_RAW, THINK, XML
 from instep_router.outputs.format import OutputFormat
+from instep_router.prompts.chat.formats.description import ReasoningFormat
+from instep_router.prompts.chat.formats.known import CHANNEL
 from instep_router.types.messages import Tool
 from tests.support.tool_arguments import parse_pieces
-from tests.support.tool_templates import TOOLS, Parsed
+from tests.support.tool_templates import TEMPLATES, TOOLS, Parsed, format_of
 
+GEMMA, HERMES, LFM2, LFM2_RAW, XML = (
+    format_of(TEMPLATES[name]).calls for name in ("gemma", "hermes", "lfm2", "lfm2_raw", "xml")
+)
+THINK = ReasoningFormat("<think>", "</think>")
 XML_CALL = "<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
 JSON_CALL = '{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 GEMMA_CALL = 'call:weather{city:<|"|>Oslo<|"|>}<tool_call|>'

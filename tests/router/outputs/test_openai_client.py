@@ -131,11 +131,13 @@ def test_every_instruction_reaches_a_template_that_allows_one_system_message(scr
     assert re.findall(r"\((\d)\)", words.decode(worker.jobs[-1].prompt)) == list("01234")
 
 
-def test_a_template_without_tools_refuses_them():
-    with serve(FakeWorker()) as served, RouterClient(served) as client:
-        with pytest.raises(openai.BadRequestError, match="does not support tools") as caught:
-            client.openai.chat.completions.create(model=MODEL, messages=HELLO, tools=OFFERED)
-        assert caught.value.param == "tools"
+def test_a_template_without_tools_gets_them_in_its_prompt_and_a_grammar(words):
+    worker = FakeWorker(max_context=4096)
+    with serve(worker) as served, RouterClient(served) as client:
+        create = client.openai.chat.completions.create
+        create(model=MODEL, messages=HELLO, tools=OFFERED, max_tokens=1)
+    assert "The forecast for a city." in words.decode(worker.jobs[-1].prompt)
+    assert "weather" in worker.jobs[-1].sampling.grammar
 
 
 def test_a_forced_call_is_valid_and_a_cut_one_finishes_with_length(real):

@@ -46,7 +46,7 @@ def test_the_grammar_allows_what_the_model_was_trained_to_write(family):
     arguments = {"city": "red tea", "days": 2, "unit": "C", "hours": [7]}
     call = ToolCall("a", "weather", json.dumps(arguments))
     assert accepts(plan, family.written([call]))
-    assert accepts(plan, family.written([call, call])) == bool(plan.output_format.calls.open)
+    assert accepts(plan, family.written([call, call]))
     assert not accepts(plan, family.written([ToolCall("a", "weather", '{"city": "tea"}')]))
     assert not accepts(plan, "Hello")
 
@@ -156,7 +156,12 @@ def test_bad_tools_are_refused(family, use, field):
 
 
 def test_an_unknown_format_of_calls_is_refused(tokenizer):
-    planner = OutputPlanner(ChatTemplate("[TOOLS]{{ tools }}", tokenizer), tokenizer)
+    source = (
+        "{{ tools }}{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}"
+        "{{ c.function.name }} {{ c.function.arguments.values() | join(' ') }}"
+        "{% endfor %}{% endfor %}"
+    )
+    planner = OutputPlanner(ChatTemplate(source, tokenizer), tokenizer)
     with pytest.raises(InvalidRequestError, match="format that this server cannot read"):
         asyncio.run(planner.plan((1,), tool_use=ToolUse(TOOLS)))
     planner.close()

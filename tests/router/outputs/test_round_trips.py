@@ -2,12 +2,11 @@
 
 import pytest
 
-from instep_router.outputs.dialects import call_format, reasoning_format
 from instep_router.outputs.format import OutputFormat
 from instep_router.prompts.chat.jinja import compile_template
 from tests.support import llama_cpp
 from tests.support.tool_arguments import check_round_trips, check_slips
-from tests.support.tool_templates import TEMPLATES
+from tests.support.tool_templates import TEMPLATES, format_of
 
 PUBLISHED = {
     "Qwen-Qwen2.5-7B-Instruct": "json",
@@ -16,9 +15,9 @@ PUBLISHED = {
     "NVIDIA-Nemotron-Nano-v2": "json",
     "meta-llama-Llama-3.1-8B-Instruct": "json",
     "meta-llama-Llama-3.2-3B-Instruct": "json",
-    "Qwen3-Coder": "xml",
-    "Qwen3.5-4B": "xml",
-    "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "xml",
+    "Qwen3-Coder": "tags",
+    "Qwen3.5-4B": "tags",
+    "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "tags",
     "LFM2.5-8B-A1B": "raw_python",
     "google-gemma-4-31B-it": "gemma",
     "google-gemma-4-31B-it-interleaved": "gemma",
@@ -27,7 +26,8 @@ PUBLISHED = {
 
 def writer(source):
     """The layout of a template's replies, and a function that writes calls as it does."""
-    form, render = call_format(source), compile_template(source)[0]
+    reply, render = format_of(source), compile_template(source)[0]
+    form = reply.calls
 
     def write(tools, calls):
         made = [
@@ -43,7 +43,7 @@ def writer(source):
         close = form.close or "}"
         return text[: text.rindex(close) + len(close)]
 
-    return OutputFormat(reasoning=reasoning_format(source), calls=form), write
+    return OutputFormat(reasoning=reply.reasoning, calls=form), write
 
 
 @pytest.mark.parametrize("name", TEMPLATES)

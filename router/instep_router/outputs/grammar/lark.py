@@ -23,21 +23,29 @@ def either(options: Iterable[str]) -> str:
     return f"({' | '.join(options)})"
 
 
-def without(*tags: str) -> str:
-    """A terminal for any text that holds none of `tags`, which have a `<` first and no other.
+def without(*markers: str) -> str:
+    """A terminal for any text that holds none of `markers`, nor the first tag of one.
 
     It uses no negation: beside a bound on the length, that exhausts the lexer.
     """
-    return regex(f"[^<]*(?:<{_not_starting_with([tag[1:] for tag in tags])})*")
+    rests: dict[str, list[str]] = {}
+    for marker in markers:
+        opener = "<" if "<" in marker else marker[0]
+        rests.setdefault(opener, []).append(marker.split(opener)[1].partition("\n")[0])
+    terms = [
+        regex(f"[^{re.escape(c)}]*(?:{re.escape(c)}{_not_starting_with(texts, re.escape(c))})*")
+        for c, texts in rests.items()
+    ]
+    return f"({' & '.join(terms)})" if terms[1:] else terms[0]
 
 
-def _not_starting_with(texts: list[str]) -> str:
-    firsts = sorted({text[0] for text in texts})
-    options = [f"[^<{re.escape(''.join(firsts))}][^<]*"]
+def _not_starting_with(texts: list[str], opener: str) -> str:
+    firsts = sorted({text[0] for text in texts if text})
+    options = [f"[^{opener}{re.escape(''.join(firsts))}][^{opener}]*"]
     for first in firsts:
-        rests = [text[1:] for text in texts if text[0] == first]
+        rests = [text[1:] for text in texts if text[:1] == first]
         if all(rests):
-            options.append(re.escape(first) + _not_starting_with(rests))
+            options.append(re.escape(first) + _not_starting_with(rests, opener))
     return f"(?:{'|'.join(options)})?"
 
 
@@ -91,17 +99,30 @@ class Rules:
             self._known[text] = f"@{name}"
         return self._known[text]
 
+    def split_at_special(self, text: str) -> tuple[str, str, str]:
+        """Like `partition`, at the first special token that it spells."""
+        found = [(text.find(one), -len(one), one) for one in self.special if one in text]
+        return text.partition(min(found)[2]) if found else (text, "", "")
+
     def marker(self, text: str) -> str:
-        """The text, with the special tokens that it spells as tokens."""
-        for spelling, token in self.special.items():
-            if spelling in text:
-                before, _, after = text.partition(spelling)
-                return f"{self.marker(before)} <[{token}]> {self.marker(after)}"
-        return literal(text) if text else ""
+        """The text, with the special tokens that it spells as tokens.
+
+        Leading white space stands apart: the lexer would not go back from a text that ran
+        through it into another marker.
+        """
+        before, special, after = self.split_at_special(text)
+        body = before.lstrip()
+        pieces = [literal(piece) for piece in (*before.removesuffix(body), body) if piece]
+        if special:
+            pieces += [f"<[{self.special[special]}]>", self.marker(after)]
+        return " ".join(pieces)
+
+    def optional(self, text: str) -> str:
+        return f"({self.marker(text)})?" if text else ""
 
     def text_then(self, text: str, end: str) -> str:
         """`text` is a terminal's expression that cannot hold `end`."""
-        if end in self.special:
-            return f"{self.terminal(text)} {self.marker(end)}"
+        before, special, after = self.split_at_special(end)
         # One terminal, since the lexer would not go back from a text that ran into its end.
-        return self.terminal(f"{text} {literal(end)}")
+        spelled = self.terminal(f"{text} {literal(before)}" if before else text)
+        return f"{spelled} {self.marker(special + after)}"

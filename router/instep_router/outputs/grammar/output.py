@@ -2,94 +2,99 @@
 
 from collections.abc import Mapping, Sequence
 
-from instep_router.outputs.dialects import CallFormat
 from instep_router.outputs.format import OutputFormat
 from instep_router.outputs.grammar.arguments import arguments_grammar
+from instep_router.outputs.grammar.calls import CallRules
 from instep_router.outputs.grammar.lark import ANY, Rules, either, regex, without
 from instep_router.outputs.grammar.structures import Grammar, literal
 from instep_router.outputs.parsing.calls import name_member
-from instep_router.outputs.parsing.xml_arguments import FUNCTION_END
+from instep_router.prompts.chat.formats.description import NAME, CallFormat
+from instep_router.prompts.chat.formats.known import LLAMA_CALL_TAG
 from instep_router.types.messages import Tool
 
 
 class OutputGrammar:
-    """Writes the llguidance grammar of one choice's output.
+    """Writes the llguidance grammar of one choice's output. Strict tools are held to their schemas.
 
     Each private method returns an expression in Lark, and adds the rules that it needs.
     """
 
-    def __init__(self, output_format: OutputFormat, special_markers: Mapping[str, int]) -> None:
+    def __init__(
+        self, output_format: OutputFormat, markers: Mapping[str, int], thinks: bool
+    ) -> None:
+        """`markers` are special tokens. Unless the model `thinks`, the prompt has ended that."""
         self._format = output_format
-        self._rules = Rules(special_markers)
+        self._rules = Rules(markers)
+        self._thinks = thinks
 
-    def write(self, content: Grammar | None, tools: Sequence[Tool], thinks: bool) -> list[Grammar]:
-        """The output is `content` or calls to `tools`, after reasoning if it `thinks`."""
-        if content and not tools and not thinks:
+    def write(self, content: Grammar | None, tools: Sequence[Tool]) -> list[Grammar]:
+        """The output is `content` or calls to `tools`, after any reasoning."""
+        rules, opening = self._rules, self._content_opening()
+        if content and not (tools or self._thinks or opening):
             return [content]
-        bodies = [self._rules.embed(content)] if content else []
-        if tools and self._format.calls:
-            bodies.append(self._calls(self._format.calls, tools))
-        return self._rules.grammars(f"{self._reasoning() if thinks else ''} {either(bodies)}")
+        bodies = [f"{opening} {rules.embed(content)}"] if content else []
+        if tools and (form := self._format.calls):
+            closings = () if self._format.structured else self._format.content.closings
+            calls = CallRules(rules, form, tools, self._format.one_call).all_calls()
+            bodies.append(f"{calls} {rules.optional(''.join(closings[-1:]))}")
+        return rules.grammars(f"{self._reasoning()} {either(bodies)}")
 
     def write_free(self, tools: Sequence[Tool]) -> list[Grammar]:
-        """The output is any text, but a call that it opens is whole, and valid if it is strict."""
+        """The output is any text, but a call that it opens is whole."""
         rules, form = self._rules, self._format.calls
         assert form is not None
-        text = rules.terminal("/(?s:.+)/")
-
-        def after(trigger: str) -> str:
-            return rules.rule(f"{ANY} {trigger}", "[lazy]")
-
-        pieces = [
-            f"{text}? {rules.marker(marker)}" for marker in rules.special if marker != form.open
-        ]
+        reasoning, content = self._format.reasoning, self._format.content
+        start, markers = "", [*content.closings, LLAMA_CALL_TAG]
         if form.open:
-            call = rules.rule(either(self._call(form, tool, tool.strict) for tool in tools))
-            rest = self._after_opening(form, call)
-            pieces.append(f"{after(literal(form.open))} {rest}")
-            if form.open in rules.special:
-                pieces.append(f"{text}? {rules.marker(form.open)} {rest}")
+            calls = CallRules(rules, form, tools, self._format.one_call)
+            rest = rules.rule(calls.after_opening())
+            pieces = [f"{self._through(form.open)} {rest}"]
             if form.head in form.openings:
-                pieces.append(f"{after(literal(form.head))} {call}")
+                pieces.append(f"{self._through(form.head)} {calls.after_head}")
+            if form.implied and not self._format.content_open:
+                text = self._content_opening()
+                start = f"{self._reasoning()} {either([rest, text])}"
         else:
-            key = literal(f', "{form.arguments_key}": ')
-            for tool in (tool for tool in tools if tool.strict):
-                arguments = arguments_grammar(rules, form, tool, held=True)
-                pieces.append(f'{after(regex(name_member(tool.name)))} {key} {arguments} "}}"')
-        return rules.grammars(f"{either(pieces)}* {text}?")
+            pieces = [self._unmarked_call(form, tool) for tool in tools if tool.strict]
+        if not start:
+            markers.append(content.open)
+            markers += (reasoning.open, reasoning.close, reasoning.channel) if reasoning else ()
+        pieces += filter(None, map(self._through_special, markers))
+        repeated = f"{either(pieces)}*" if pieces else ""
+        return rules.grammars(f"{start} {repeated} {self._text()}?")
+
+    def _text(self) -> str:
+        return self._rules.terminal("/(?s:.+)/")
+
+    def _through(self, marker: str) -> str:
+        """Any text up to the first `marker`, whether that is spelled out or has special tokens."""
+        spelled = self._rules.rule(f"{ANY} {literal(marker)}", "[lazy]")
+        return either(filter(None, (spelled, self._through_special(marker))))
+
+    def _through_special(self, marker: str) -> str:
+        _, special, rest = self._rules.split_at_special(marker)
+        return special and f"{self._text()}? {self._rules.marker(special + rest)}"
+
+    def _unmarked_call(self, form: CallFormat, tool: Tool) -> str:
+        """With no marker to wait for, a call is held from its name on."""
+        rules, start = self._rules, form.start.replace(NAME, tool.name)
+        trigger, after_name = literal(start.strip()), start[len(start.rstrip()) :]
+        if form.keys:
+            trigger = regex(name_member(form.keys, tool.name))
+            after_name = form.start.partition(f'{NAME}"')[2]
+        arguments = arguments_grammar(rules, form, tool, held=True)
+        through_name = rules.rule(f"{ANY} {trigger}", "[lazy]")
+        return f"{through_name} {rules.marker(after_name)} {arguments} {rules.marker(form.end)}"
+
+    def _content_opening(self) -> str:
+        opening = "" if self._format.content_open else self._format.content.open
+        return opening and f'" "? {self._rules.marker(opening)}'
 
     def _reasoning(self) -> str:
-        form = self._format.reasoning
-        assert form is not None
-        rest = rf"{self._rules.text_then(without(form.close), form.close)} /\n{{1,2}}/?"
+        rules, form = self._rules, self._format.reasoning
+        if form is None or not self._thinks:
+            return ""
+        rest = rf"{rules.text_then(without(form.close), form.close)} /\n{{1,2}}/?"
         if self._format.reasoning_open:
             return rest
-        return f"({self._rules.marker(form.open)} {rest})?"
-
-    def _calls(self, form: CallFormat, tools: Sequence[Tool]) -> str:
-        rules = self._rules
-        call = rules.rule(either(self._call(form, tool, True) for tool in tools))
-        block = rules.rule(f"{rules.marker(form.open)} {self._after_opening(form, call)}")
-        if self._format.one_call or form.listed or not form.open:
-            return block
-        return f"{block} ({rules.marker(form.padding)} {block})*"
-
-    def _after_opening(self, form: CallFormat, call: str) -> str:
-        marker = self._rules.marker
-        if form.listed:
-            more = "" if self._format.one_call else f'(", " {call})*'
-            return f'"[" {call} {more} "]" {marker(form.close)}'
-        opening = form.padding + (form.head if form.syntax == "xml" else "")
-        return f"{marker(opening)} {call} {marker(form.padding + form.close)}"
-
-    def _call(self, form: CallFormat, tool: Tool, held: bool) -> str:
-        """In XML, from the tool's name on."""
-        head, tail = {
-            "json": (f'{{"name": "{tool.name}", "{form.arguments_key}": ', "}"),
-            "xml": (f"{tool.name}>\n", FUNCTION_END),
-            "python": (f"{tool.name}(", ")"),
-            "raw_python": (f"{tool.name}(", ")"),
-            "gemma": (f"{form.head}{tool.name}{{", "}"),
-        }[form.syntax]
-        arguments = arguments_grammar(self._rules, form, tool, held=held)
-        return f"{literal(head)} {arguments} {literal(tail)}"
+        return f"({rules.optional(form.before)} {rules.marker(form.open)} {rest})?"

@@ -42,8 +42,9 @@ def structure_grammar(structure: Structure) -> Grammar:
             return {"lark_grammar": _lark(field, _text(field, value))}
 
 
-def schema_grammar(schema: Mapping[str, Any]) -> Grammar:
-    return {"json_schema": {**schema, "x-guidance": _JSON_STYLE}}
+def schema_grammar(schema: Mapping[str, Any], *, free_spacing: bool = False) -> Grammar:
+    style = {"whitespace_flexible": True} if free_spacing else _JSON_STYLE
+    return {"json_schema": {**schema, "x-guidance": style}}
 
 
 def literal(text: str) -> str:

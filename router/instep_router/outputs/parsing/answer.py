@@ -9,11 +9,11 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import replace
 
-from instep_router.outputs.dialects import CallFormat
 from instep_router.outputs.format import OutputFormat
-from instep_router.outputs.parsing.calls import READ_CALL
+from instep_router.outputs.parsing.calls import read_call
 from instep_router.outputs.parsing.reader import MalformedError, Reading, TextReader
 from instep_router.outputs.parsing.trimmed import TrimmedText
+from instep_router.prompts.chat.formats.description import CallFormat, split_slots
 from instep_router.types.deltas import CallDelta, OutputDelta, join_calls
 from instep_router.types.messages import Tool
 
@@ -99,6 +99,8 @@ class AnswerParser:
         if form := self._format.calls:
             anywhere = bool(form.open) and not self._format.structured
             find = self._find_anywhere if anywhere else self._find_at_start
+            if anywhere:
+                yield from self._restore_opening(form)
             while (yield from find(form)):
                 good = yield from self._read_calls(form)
                 if self.done:
@@ -110,12 +112,24 @@ class AnswerParser:
 
     def _find_at_start(self, form: CallFormat) -> Reading[bool]:
         self._content.write((yield from self._reader.space()))
-        return (yield from self._reader.ahead(form.open or "{"))
+        yield from self._restore_opening(form)
+        return (yield from self._reader.ahead(form.open or form.head))
+
+    def _restore_opening(self, form: CallFormat) -> Reading[None]:
+        """Puts in the marker that the prompt's end stands for, if a call follows."""
+        reader = self._reader
+        if form.implied and not self._format.content_open:
+            space = yield from reader.space()
+            before, _, after = split_slots(form.start.lstrip())[:3]
+            starts = (before + name + after for name in self._calls.tools)
+            reader.put_back(form.open + space if (yield from reader.ahead(*starts)) else space)
 
     def _find_anywhere(self, form: CallFormat) -> Reading[bool]:
         """Reads the content up to the next calls."""
         reader = self._reader
-        while marker := (yield from reader.copy_until((form.open, form.head), self._content.write)):
+        # Only a closing marker can confirm a call that lacks its opening one.
+        markers = (form.open, form.head) if form.head and form.close else (form.open,)
+        while marker := (yield from reader.copy_until(markers, self._content.write)):
             reader.put_back(marker)
             reader.taken()
             if marker == form.open or (yield from self._try_unmarked(form)):
@@ -161,6 +175,7 @@ class AnswerParser:
                 yield from self._read_closing(form)
         except MalformedError as error:
             calls.in_arguments = False
+            attempted |= isinstance(error, _UnknownToolError)
             begun = range(first, calls.begun)
             if begun and self._cut and reader.starved:
                 self._all_whole = False
@@ -183,28 +198,39 @@ class AnswerParser:
         while form.listed and (yield from reader.accept("[")):
             yield from reader.space()
         while True:
-            yield from READ_CALL[form.syntax](reader, calls)
+            yield from read_call(reader, calls, form)
             calls.in_arguments = False
             if one_call and form.syntax == "json":
                 self.done = True
-            if self.done or not form.listed:
+            if self.done or not form.shared:
                 return
-            yield from reader.space()
-            more = yield from reader.accept(",")
-            yield from reader.space()
-            if not more or (yield from reader.ahead("]")):
+            if not (yield from self._another_call(form)):
                 break
             if one_call:
                 self.done = True
                 return
-        while (yield from reader.accept("]")):
+        while form.listed and (yield from reader.accept("]")):
             yield from reader.space()
+
+    def _another_call(self, form: CallFormat) -> Reading[bool]:
+        """Whether one follows within the same markers. Reads the separator."""
+        reader = self._reader
+        yield from reader.space()
+        if separator := (form.separator or "").strip():
+            more = yield from reader.accept(separator)
+            yield from reader.space()
+            return bool(more) and not (form.listed and (yield from reader.ahead("]")))
+        if (yield from reader.ahead("{" if form.keys else form.call_head)):
+            return True
+        if reader.starved:
+            reader.drop_rest()
+        return False
 
     def _read_closing(self, form: CallFormat) -> Reading[None]:
         reader = self._reader
         yield from reader.space()
         if not form.close:
-            yield from reader.accept(";")
+            yield from reader.accept(";", (form.separator or "").strip())
             yield from reader.space()
             return
         end = reader.mark()
@@ -223,6 +249,8 @@ class AnswerParser:
         yield from reader.space()
         while (yield from reader.accept(form.close)):
             yield from reader.space()
+        if not form.shared:
+            yield from reader.accept_words(form.separator or "")
         if not (yield from reader.ahead(form.head)):
             yield from self._check_tail(form)
 

@@ -1,19 +1,24 @@
 """Reads one tool call in each syntax."""
 
 import re
-from collections.abc import Callable
-from functools import partial
 from typing import Protocol
 
-from instep_router.outputs.dialects import GEMMA, NAME_CHARACTERS, XML
 from instep_router.outputs.parameters import Parameters
 from instep_router.outputs.parsing.raw_strings import copy_raw_string
 from instep_router.outputs.parsing.reader import MalformedError, Reading, TextReader, Write
+from instep_router.outputs.parsing.tag_arguments import TagReader
 from instep_router.outputs.parsing.values import copy_members, copy_value, read_key, read_string
-from instep_router.outputs.parsing.xml_arguments import FUNCTION_END, copy_arguments
+from instep_router.prompts.chat.formats.description import (
+    NAME,
+    NAME_CHARACTERS,
+    CallFormat,
+    CallKeys,
+    split_slots,
+)
 from instep_router.types.messages import Tool
 
 _NAME = re.compile(f"{NAME_CHARACTERS}*")
+_ID = re.compile(r"[\w-]*")
 
 
 class CallSink(Protocol):
@@ -23,16 +28,67 @@ class CallSink(Protocol):
     def add_arguments(self, text: str) -> None: ...
 
 
-def name_member(name: str) -> str:
+def name_member(keys: CallKeys, name: str) -> str:
     """A pattern for the name in a JSON call, from which on a grammar holds a strict tool's call."""
-    return rf'"name"[ \n]*:[ \n]*"{name.replace(".", "[.]")}"'
+    return rf'"{keys.name}"[ \n]*:[ \n]*"{name.replace(".", "[.]")}"'
 
 
-def _json_call(reader: TextReader, sink: CallSink) -> Reading[None]:
+def read_call(reader: TextReader, sink: CallSink, form: CallFormat) -> Reading[None]:
+    if form.keys:
+        yield from _json_call(reader, sink, form.keys)
+        return
+    name = yield from _read_start(reader, form.start)
+    match form.syntax:
+        case "json":
+            yield from reader.space()
+            if not (yield from reader.ahead("{", '"')):
+                raise MalformedError
+            sink.begin_call(name)
+            yield from _json_arguments(reader, sink.add_arguments)
+        case "tags":
+            yield from _tag_arguments(reader, sink, form, name)
+        case "gemma":
+            yield from reader.expect("{")
+            sink.begin_call(name)
+            yield from copy_members(reader, sink.add_arguments)
+        case "python" | "raw_python":
+            yield from _python_arguments(reader, sink, name, raw=form.syntax == "raw_python")
+    # The arguments are whole, so an end that is missing or doubled leaves one reading.
+    while end := form.end.strip():
+        if not (yield from reader.accept_words(end)):
+            if reader.starved and form.syntax == "json":
+                reader.drop_rest()
+            return
+
+
+def _read_start(reader: TextReader, start: str) -> Reading[str]:
+    """Returns the tool's name."""
+    names = set()
+    text, *rest = split_slots(start)
+    matches = yield from reader.accept_words(text)
+    for slot, text in zip(rest[::2], rest[1::2], strict=True):
+        if not matches:
+            break
+        yield from reader.space()
+        before = reader.mark()
+        found = yield from reader.run(_NAME if slot == NAME else _ID)
+        if text and text[0] in found:  # As the colon in Kimi's `functions.NAME:0`.
+            reader.rewind(before)
+            found = yield from reader.accept(found.rpartition(text[0])[0])
+        if slot == NAME:
+            names.add(found)
+        matches = yield from reader.accept_words(text)
+    if not matches or len(names) != 1:
+        raise MalformedError
+    return names.pop()
+
+
+def _json_call(reader: TextReader, sink: CallSink, keys: CallKeys) -> Reading[None]:
     start = reader.mark()
 
     def begin(name: str) -> None:
-        if sink.begin_call(name).strict and not re.search(name_member(name), reader.since(start)):
+        strict = sink.begin_call(name).strict
+        if strict and not re.search(name_member(keys, name), reader.since(start)):
             raise MalformedError
 
     yield from reader.expect("{")
@@ -43,15 +99,17 @@ def _json_call(reader: TextReader, sink: CallSink) -> Reading[None]:
     while more:
         key = yield from read_key(reader)
         yield from reader.expect(":")
-        if key == "name" and name is None:
+        if key == keys.name and name is None:
             name = yield from read_string(reader)
-        elif key in ("arguments", "parameters") and not seen_arguments:
+        elif key in (keys.arguments, "arguments", "parameters") and not seen_arguments:
             seen_arguments = True
             if name is None:
                 yield from _json_arguments(reader, early.append)
             else:
                 begin(name)
                 yield from _json_arguments(reader, sink.add_arguments)
+        elif key in keys.others:
+            yield from copy_value(reader, lambda _: None)
         elif key != "type" or (yield from read_string(reader)) != "function":
             raise MalformedError
         more = (yield from reader.expect(",", "}")) == ","
@@ -73,9 +131,7 @@ def _json_arguments(reader: TextReader, write: Write) -> Reading[None]:
     write(text)
 
 
-def _python_call(reader: TextReader, sink: CallSink, *, raw: bool = False) -> Reading[None]:
-    yield from reader.space()
-    name = yield from reader.run(_NAME)
+def _python_arguments(reader: TextReader, sink: CallSink, name: str, *, raw: bool) -> Reading[None]:
     yield from reader.expect("(")
     tool = sink.begin_call(name)
 
@@ -89,28 +145,20 @@ def _python_call(reader: TextReader, sink: CallSink, *, raw: bool = False) -> Re
     yield from copy_members(reader, sink.add_arguments, equals="=", close=")", copy=copy)
 
 
-def _gemma_call(reader: TextReader, sink: CallSink) -> Reading[None]:
-    yield from reader.expect(GEMMA.head)
-    name = yield from reader.run(_NAME)
-    yield from reader.expect("{")
-    sink.begin_call(name)
-    yield from copy_members(reader, sink.add_arguments)
-
-
-def _xml_call(reader: TextReader, sink: CallSink) -> Reading[None]:
-    yield from reader.expect(XML.head)
-    name = yield from reader.run(_NAME)
-    yield from reader.expect(">")
+def _tag_arguments(
+    reader: TextReader, sink: CallSink, form: CallFormat, name: str
+) -> Reading[None]:
+    tags = TagReader(reader, form)
+    if form.start.rstrip().endswith(NAME):  # Then only what follows shows that this is a call.
+        yield from reader.space()
+        if not (yield from reader.ahead(*tags.after_value)):
+            raise MalformedError
     tool = sink.begin_call(name)
     yield from reader.space()
-    if not (yield from reader.accept(f"{XML.head}{name}>")) and reader.starved:
+    doubled = form.start.strip().replace(NAME, name) if form.head in form.openings else ""
+    if not (yield from reader.accept(doubled)) and reader.starved:
         raise MalformedError
-    yield from copy_arguments(reader, sink.add_arguments, Parameters(tool.parameters))
-    end = reader.mark()
-    while (yield from reader.accept(FUNCTION_END)):
-        end = reader.mark()
-        yield from reader.space()
-    reader.rewind(end)
+    yield from tags.copy_arguments(sink.add_arguments, Parameters(tool.parameters))
 
 
 def _as_json(text: str) -> str | None:
@@ -124,12 +172,3 @@ def _as_json(text: str) -> str | None:
     except MalformedError:
         return None
     return "".join(pieces) if reader.taken() == text.strip() else None
-
-
-READ_CALL: dict[str, Callable[[TextReader, CallSink], Reading[None]]] = {
-    "json": _json_call,
-    "xml": _xml_call,
-    "python": _python_call,
-    "raw_python": partial(_python_call, raw=True),
-    "gemma": _gemma_call,
-}

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from instep_router.outputs.dialects import ReasoningFormat
 from instep_router.outputs.format import OutputFormat
 from instep_router.outputs.parsing.answer import AnswerParser, is_only_calls
+from instep_router.outputs.parsing.harmony import BODY_ENDS, Header, read_header
 from instep_router.outputs.parsing.reader import Reading, TextReader
 from instep_router.outputs.parsing.trimmed import TrimmedText
 from instep_router.outputs.stops import StopMatcher
+from instep_router.prompts.chat.formats.description import NAME, ReasoningFormat
+from instep_router.prompts.chat.formats.known import Harmony
 from instep_router.types.deltas import OutputDelta
 
 
@@ -27,12 +29,14 @@ class OutputParser:
         self._cut = False
         self._only_answer = False
         """No reasoning can come any more, so text passes the reader by."""
-        self._steps = self._output()
+        self._returned = False
+        """The output has spelled its own end."""
+        self._steps = self._messages() if output_format.harmony else self._output()
 
     @property
     def done(self) -> bool:
         """A stop string came, or the only call that was allowed. Further text is ignored."""
-        return self._answer.done or self.stop_string is not None
+        return self._answer.done or self._returned or self.stop_string is not None
 
     @property
     def stop_string(self) -> str | None:
@@ -71,16 +75,54 @@ class OutputParser:
         reader, output_format = self._reader, self._format
         if form := output_format.reasoning:
             space = yield from reader.space()
+            if output_format.reasoning_open and output_format.continued:
+                self._reasoning.write(space)
             if (yield from reader.accept(form.open)) or output_format.reasoning_open:
                 yield from self._read_block(form)
             else:
                 reader.put_back(space)
             if not output_format.structured:
                 yield from self._skip_stray_closings(form)
-                if form.channel:
-                    yield from self._read_channels(form)
+        yield from self._skip_content_markers()
+        if not output_format.structured:
+            yield from self._read_later_markers(form)
         self._write_answer(reader.rest())
         self._only_answer = True
+
+    def _messages(self) -> Reading[None]:
+        """Harmony. A call reaches the answer's parser with its header spelled in one way."""
+        reader, calls = self._reader, self._format.calls
+        usual = Header("analysis" if self._format.reasoning_open else "final")
+        in_body = self._format.reasoning_open or self._format.content_open
+        while (yield from reader.peek()):
+            header = usual if in_body else (yield from read_header(reader)) or Header("final")
+            in_body = False
+            write = self._write_answer
+            if header.tool and calls:
+                write(calls.open + calls.start.replace(NAME, header.tool))
+            elif header.channel == "analysis":
+                self._reasoning.interrupt()
+                write = self._reasoning.write
+            while (end := (yield from reader.copy_until(BODY_ENDS, write))) and (
+                self._answer.in_arguments
+            ):
+                write(end)
+            if end in Harmony.STOPS:
+                self._returned = True
+                return
+            if end != Harmony.END:
+                reader.put_back(end)
+
+    def _skip_content_markers(self) -> Reading[None]:
+        reader, content = self._reader, self._format.content
+        opening = "" if self._format.content_open else content.open
+        while opening or content.closings:
+            space = yield from reader.space()
+            if not (yield from reader.accept(opening, *content.closings)):
+                reader.put_back(space)
+                return
+            if opening and not content.closings:
+                return
 
     def _skip_stray_closings(self, form: ReasoningFormat) -> Reading[None]:
         space = yield from self._reader.space()
@@ -88,15 +130,21 @@ class OutputParser:
             space = (yield from self._reader.space()).lstrip("\n")
         self._reader.put_back(space)
 
-    def _read_channels(self, form: ReasoningFormat) -> Reading[None]:
-        """Gemma 4 may think again in the middle of its answer, or write a marker by itself."""
-        reader, markers = self._reader, (form.channel, form.close)
-        while (marker := (yield from reader.copy_until(markers, self._write_answer))) != "":
+    def _read_later_markers(self, form: ReasoningFormat | None) -> Reading[None]:
+        """Drops those that close the text. Gemma 4 may also think again, or write a stray one."""
+        reader, markers = self._reader, self._format.content.closings
+        if form and form.channel:
+            markers += (form.channel, form.close)
+        while markers and (marker := (yield from reader.copy_until(markers, self._write_answer))):
             if self.done:
                 return
             if self._answer.in_arguments:
                 self._write_answer(marker)
-            elif marker == form.channel and (yield from reader.accept(form.open[len(marker) :])):
+            elif (
+                form
+                and marker == form.channel
+                and (yield from reader.accept(form.open[len(marker) :]))
+            ):
                 self._reasoning.interrupt()
                 yield from self._read_block(form)
 

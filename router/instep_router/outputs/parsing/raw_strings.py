@@ -2,9 +2,9 @@
 
 import re
 
-from instep_router.outputs.dialects import NAME_CHARACTERS
 from instep_router.outputs.parsing.reader import MalformedError, Reading, TextReader, Write
 from instep_router.outputs.parsing.values import escaped
+from instep_router.prompts.chat.formats.description import NAME_CHARACTERS
 
 _WORD = re.compile(f"{NAME_CHARACTERS}*")
 

@@ -15,6 +15,10 @@ Write = Callable[[str], None]
 _SPACE = re.compile(r"\s*")
 
 
+def _earliest_and_longest(found: tuple[int, str]) -> tuple[int, int]:
+    return found[0], -len(found[1])
+
+
 class MalformedError(Exception):
     """The text does not follow the format."""
 
@@ -73,7 +77,7 @@ class TextReader:
     def accept(self, *literals: str) -> Reading[str]:
         """Reads the first of `literals` that comes next, if any does."""
         cut_short = False
-        for literal in literals:
+        for literal in filter(None, literals):
             while len(self._unread) < len(literal) and literal.startswith(self._unread):
                 if self.ended:
                     cut_short = True
@@ -98,6 +102,16 @@ class TextReader:
         if not (found := (yield from self.accept(*literals))):
             raise MalformedError
         return found
+
+    def accept_words(self, text: str) -> Reading[bool]:
+        """Reads `text` if it comes next, with any white space before each of its words."""
+        start = self.mark()
+        for word in text.split():
+            yield from self.space()
+            if not (yield from self.accept(word)):
+                self.rewind(start)
+                return False
+        return True
 
     def space(self) -> Reading[str]:
         return (yield from self.run(_SPACE))
@@ -126,7 +140,7 @@ class TextReader:
         """Like `copy_until`, but one of the markers must come."""
         while True:
             found = [(at, text) for text in markers if (at := self._unread.find(text)) >= 0]
-            at, marker = min(found, default=(len(self._unread), ""))
+            at, marker = min(found, key=_earliest_and_longest, default=(len(self._unread), ""))
             undecided = self._first_unfinished(markers)
             if marker and (at < undecided or self.ended):
                 write(self._take(at))

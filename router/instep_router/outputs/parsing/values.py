@@ -5,8 +5,8 @@ import re
 import sys
 from collections.abc import Callable
 
-from instep_router.outputs.dialects import GEMMA_QUOTE
 from instep_router.outputs.parsing.reader import MalformedError, Reading, TextReader, Write
+from instep_router.prompts.chat.formats.description import GEMMA_QUOTE
 from instep_router.prompts.chat.json_data import MAX_NESTING
 
 _QUOTES = ('"', "'", GEMMA_QUOTE)

@@ -1,20 +1,26 @@
 """Detects what a chat template accepts by rendering a few small chats with it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-from instep_core.errors import InvalidRequestError
+from instep_router.prompts.chat.probe import (
+    CALL_ID,
+    OTHER_CALL_ID,
+    TOOL,
+    A,
+    B,
+    C,
+    D,
+    Fields,
+    Probe,
+    Run,
+    reads_parts,
+    text_part,
+    with_reasoning,
+)
 from instep_router.types.messages import Tool, template_tool
 
-Fields = dict[str, Any]  # a message, as a template sees it
-
-_A, _B, _C, _D, _TOOL = "Aq1zx", "Bq2zx", "Cq3zx", "Dq4zx", "Tq5zx"
-_CALL_ID = "call00001"
-_NULLABLE_TOOL = Tool(
-    _TOOL, "", {"type": "object", "properties": {_A: {"type": ["string", "null"]}}}
-)
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
+IdRule = Literal["any", "short", "count_in_chat", "count_in_reply"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -26,6 +32,8 @@ class TemplateCapabilities:
     shows_tools: bool
     null_types: bool
     """It can show a tool whose schema has the type `null`."""
+    needs_full_schemas: bool
+    """It fails on a parameter that lacks `description` or, as an object, `additionalProperties`."""
     needs_parts: bool
     """Content that is one string is lost or refused."""
     roles_with_parts: frozenset[str]
@@ -46,8 +54,14 @@ class TemplateCapabilities:
     arguments: Literal["object", "text"] | None
     """How it takes the arguments of earlier tool calls. None if it leaves the calls out."""
     parallel_calls: bool
-    short_ids: bool
-    """A call's id must be nine letters and digits."""
+    null_beside_calls: bool
+    """It writes calls only if their message's content is null."""
+    text_beside_calls: bool
+    """It writes the calls of a message that also has text."""
+    reasoning_beside_text: bool
+    """A message with calls may have both."""
+    ids: IdRule
+    """A call's id: nine letters and digits if short, and `functions.NAME:COUNT` if counted."""
     results: Literal["role", "field"] | None
     """As messages of the role `tool`, or in the `tool_responses` of the message with the calls."""
     lone_results: bool
@@ -55,16 +69,15 @@ class TemplateCapabilities:
     user_after_result: bool
 
 
-def detect_capabilities(run: Callable[[Fields], str], *, with_tools: bool) -> TemplateCapabilities:
-    """`run` renders the variables, and raises InvalidRequestError if the template fails."""
-    probe = _Probe(run, with_tools)
+def detect_capabilities(run: Run, *, with_tools: bool) -> TemplateCapabilities:
+    probe = Probe(run, with_tools)
     say, shows, render = probe.say, probe.shows, probe.render
-    question = say("user", _D)
+    question = say("user", D)
 
-    with_parts = probe.with_content([_part(_B), _part(_A)])
-    roles = {role for role, text in with_parts.items() if _reads_parts(text)}
-    pictured = probe.with_content([_part(_A), {"type": "image"}, _part(_B)])
-    images = {role: pictured[role].partition(_A)[2].partition(_B)[0] for role in roles}
+    with_parts = probe.with_content([text_part(B), text_part(A)])
+    roles = {role for role, text in with_parts.items() if reads_parts(text)}
+    pictured = probe.with_content([text_part(A), {"type": "image"}, text_part(B)])
+    images = {role: pictured[role].partition(A)[2].partition(B)[0] for role in roles}
     image_text = images.get("user", "")
 
     system: Literal["anywhere", "first", "nowhere"] = "nowhere"
@@ -73,113 +86,68 @@ def detect_capabilities(run: Callable[[Fields], str], *, with_tools: bool) -> Te
     elif shows("system", "user"):
         system = "first"
 
-    replied = render(say("system", _A), question, say("assistant", _B))
-    greeted = render(say("assistant", _A), question)
-    call, result = probe.calls(_CALL_ID), probe.result(_CALL_ID)
+    replied = render(say("system", A), question, say("assistant", B))
+    greeted = render(say("assistant", A), question)
+    call, result = probe.calls(CALL_ID), probe.result(CALL_ID)
     answered = render(question, call, result)
-    embedded = render(question, call | {"tool_responses": [{"name": _TOOL, "response": _A}]})
-    results: Literal["role", "field"] | None = "role" if _A in answered else None
-    if _A in embedded and embedded != answered:
+    embedded = render(question, call | {"tool_responses": [{"name": TOOL, "response": A}]})
+    results: Literal["role", "field"] | None = "role" if A in answered else None
+    if A in embedded and embedded != answered:
         results = "field"
-    nameless = say("tool", _A) | {"tool_call_id": "call00002"}
-    callless = ([question], [question, say("assistant", _B)])
-    long_id = f"call_{_CALL_ID}"
+    nameless = say("tool", A) | {"tool_call_id": OTHER_CALL_ID}
+    callless = ([question], [question, say("assistant", B)])
     two_calls = render(
-        question, probe.calls(_CALL_ID, "call00002"), result, probe.result("call00002")
+        question, probe.calls(CALL_ID, OTHER_CALL_ID), result, probe.result(OTHER_CALL_ID)
     )
-    thinking = probe.calls(_CALL_ID, saying="Wait.")
-    reasoning_keys = (
-        key
-        for key in _REASONING_KEYS
-        if _B * 2 in render(question, thinking | {key: _B * 2}, result)
-    )
+    reasoning_key, talking = probe.reasoning_key(), probe.calls(CALL_ID, saying="Wait.")
+    with_text = render(question, talking, result)
+
+    def shows_parameter(**schema: object) -> bool:
+        tool = Tool(TOOL, "", {"type": "object", "properties": {A: schema}})
+        return bool(render(question, tools=[template_tool(tool)]))
+
     return TemplateCapabilities(
         no_tools=None if with_tools else probe.tools,
-        shows_tools=_TOOL in render(question),
-        null_types=bool(render(question, tools=[template_tool(_NULLABLE_TOOL)])),
+        shows_tools=TOOL in render(question),
+        null_types=shows_parameter(type=["string", "null"], description=""),
+        needs_full_schemas=not shows_parameter(type="string")
+        and shows_parameter(type="string", description=""),
         needs_parts=probe.needs_parts,
         roles_with_parts=frozenset(roles),
         image_text=image_text,
         roles_with_images=frozenset(r for r, text in images.items() if text and text == image_text),
         system=system,
-        system_needs_user_last=system == "first" and _D in replied and _A not in replied,
+        system_needs_user_last=system == "first" and D in replied and A not in replied,
         alternates=not shows("user", "user") or not shows("user", "assistant", "assistant", "user"),
-        needs_user=not shows("system") or not render(say("assistant", _A)),
+        needs_user=not shows("system") or not render(say("assistant", A)),
         # With tools, Llama 3 takes the first message for the user's, whatever its role.
-        user_first=_A not in greeted or greeted == render(say("user", _A), question),
+        user_first=A not in greeted or greeted == render(say("user", A), question),
         silence="" if render(question, say("assistant", ""), question) else " ",
-        reasoning_key=next(reasoning_keys, _REASONING_KEYS[0]),
+        reasoning_key=reasoning_key,
         arguments=probe.arguments,
-        parallel_calls=two_calls.count(_C) >= 2 * answered.count(_C),
-        short_ids=bool(answered)
-        and not render(question, probe.calls(long_id), probe.result(long_id)),
+        parallel_calls=two_calls.count(C) >= 2 * answered.count(C),
+        null_beside_calls=probe.null_beside_calls,
+        text_beside_calls=C in with_text or C not in answered,
+        reasoning_beside_text=not with_text
+        or bool(render(question, with_reasoning(talking, reasoning_key, B), result)),
+        ids=_id_rule(probe),
         results=results,
-        lone_results=results == "role" and all(_A in render(*chat, nameless) for chat in callless),
+        lone_results=results == "role" and all(A in render(*chat, nameless) for chat in callless),
         user_after_result=not answered or bool(render(question, call, result, question)),
     )
 
 
-class _Probe:
-    """Writes small chats in the basic forms that the template takes, which it finds first."""
+def _id_rule(probe: Probe) -> IdRule:
+    question = probe.say("user", D)
 
-    def __init__(self, run: Callable[[Fields], str], with_tools: bool) -> None:
-        self._run = run
-        self.tools = [template_tool(Tool(_TOOL, "A tool."))] if with_tools else None
-        plain = {"role": "user", "content": _A}
-        if not with_tools and not self.render(plain):
-            self.tools = []
-            if not self.render(plain):
-                self.tools = None
-        self.needs_parts = _A not in self.render(plain) and _reads_parts(
-            self.render({"role": "user", "content": [_part(_A)]})
-        )
-        self.arguments: Literal["object", "text"] | None
-        for self.arguments in ("object", "text", None):
-            text = self.render(self.say("user", _D), self.calls(_CALL_ID), self.result(_CALL_ID))
-            if _C in text and f"{{'{_B}'" not in text:
-                break
+    def rounds(*ids: str) -> str:
+        messages = (turn for id_ in ids for turn in (probe.calls(id_), probe.result(id_)))
+        return probe.render(question, *messages).rpartition(D)[2]
 
-    def render(self, *messages: Fields, **variables: object) -> str:
-        """Empty if the template refuses them."""
-        usual = {"add_generation_prompt": True, "tools": self.tools, "messages": list(messages)}
-        try:
-            return self._run(usual | variables)
-        except InvalidRequestError:
-            return ""
-
-    def shows(self, *roles: str) -> bool:
-        """Whether messages of these roles all appear, in order."""
-        texts = (_A, _B, _C, _D)[: len(roles)]
-        places = list(map(self.render(*map(self.say, roles, texts)).find, texts))
-        return places[0] >= 0 and places == sorted(places)
-
-    def with_content(self, content: list[Fields]) -> dict[str, str]:
-        """For each role, a rendered chat in which a message of that role has `content`."""
-        question, given = self.say("user", _D), {"content": content}
-        return {
-            "system": self.render({"role": "system"} | given, question),
-            "user": self.render(question | given),
-            "assistant": self.render(question, {"role": "assistant"} | given, question),
-            "tool": self.render(question, self.calls(_CALL_ID), self.result(_CALL_ID) | given),
-        }
-
-    def say(self, role: str, text: str) -> Fields:
-        return {"role": role, "content": [_part(text)] if self.needs_parts else text}
-
-    def calls(self, *ids: str, saying: str = "") -> Fields:
-        arguments = f'{{"{_B}": "{_C}"}}' if self.arguments == "text" else {_B: _C}
-        function = {"name": _TOOL, "arguments": arguments}
-        calls = [{"id": id_, "type": "function", "function": function} for id_ in ids]
-        return self.say("assistant", saying) | {"tool_calls": calls}
-
-    def result(self, id_: str) -> Fields:
-        return self.say("tool", _A) | {"tool_call_id": id_, "name": _TOOL}
-
-
-def _part(text: str) -> Fields:
-    return {"type": "text", "text": text}
-
-
-def _reads_parts(rendered: str) -> bool:
-    # A template that does not know lists prints them as Python or as JSON.
-    return _A in rendered and f"'{_A}'" not in rendered and f'"{_A}"' not in rendered
+    text = rounds(CALL_ID, OTHER_CALL_ID)
+    if text.count(f"functions.{TOOL}:0") > 1 and f"functions.{TOOL}:1" not in text:
+        return "count_in_reply"
+    call = text.partition(C)[0]
+    if C in text and CALL_ID in call and TOOL not in call:
+        return "count_in_chat"
+    return "short" if rounds(CALL_ID) and not rounds(f"call_{CALL_ID}") else "any"

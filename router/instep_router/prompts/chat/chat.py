@@ -5,7 +5,7 @@ import json
 import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from os.path import commonprefix
 from pathlib import Path
@@ -16,11 +16,14 @@ from instep_core.checkpoint.model_files import ModelFiles
 from instep_core.checkpoint.model_folder import one_line
 from instep_core.errors import ConfigError, InvalidRequestError
 from instep_core.tokenization.tokenizer import TextSpan, Tokenizer
-from instep_router.prompts.chat.capabilities import Fields, TemplateCapabilities
+from instep_router.prompts.chat.capabilities import TemplateCapabilities
 from instep_router.prompts.chat.controls import before_end_flag, with_end_flag
+from instep_router.prompts.chat.formats.known import GENERIC
+from instep_router.prompts.chat.formats.writing import example_call, tool_instructions
 from instep_router.prompts.chat.jinja import read_template_file, read_templates
 from instep_router.prompts.chat.json_data import check_nesting, map_strings
 from instep_router.prompts.chat.normalize import normalize
+from instep_router.prompts.chat.probe import Fields
 from instep_router.prompts.chat.spellings import fresh_mark
 from instep_router.prompts.chat.template import CompiledTemplate
 from instep_router.prompts.chat.turns import TemplateMessage, write_tools, write_turns
@@ -32,7 +35,7 @@ _OWN_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 # Templates branch on these, so they must stay readable even if a special token contains one.
 _KEYWORDS = frozenset(
     """role content name tool_calls tool_call_id reasoning_content id function arguments
-    reasoning thinking thought tool_responses response
+    reasoning thinking thought tool_plan tool_responses response
     system user assistant tool text image type description parameters properties required items
     enum default nullable object array string number integer boolean null""".split()  # noqa: SIM905
 )
@@ -57,7 +60,6 @@ class ChatTemplate:
         named = dict(source) if isinstance(source, Mapping) else {"default": source or ""}
         self._sources = named
         self.source = "\n".join(named.values())
-        """The text of all the templates, in which to look for the model's markers."""
         self._tokenizer = tokenizer
         self._default = CompiledTemplate(
             named.get("default") or named.get("tool_use", ""), tokenizer
@@ -65,6 +67,9 @@ class ChatTemplate:
         self._tool_use = self._default
         if "tool_use" in named:
             self._tool_use = CompiledTemplate(named["tool_use"], tokenizer)
+        plain, with_tools = self._default.reply_format, self._tool_use.reply_format
+        self.reply_format = replace(with_tools, reasoning=with_tools.reasoning or plain.reasoning)
+        """How the model marks its reasoning, its text and its calls."""
 
     @classmethod
     def load(
@@ -106,8 +111,10 @@ class ChatTemplate:
         capabilities = template.capabilities_with_tools if tools else template.capabilities
         spellings = template.spellings
         image_markers = spellings.find(capabilities.image_text)
-        self._check(messages, tools, kwargs or {}, capabilities, bool(image_markers))
-        turns = write_turns(normalize(messages, capabilities), capabilities, template.names)
+        self._check(messages, tools, kwargs or {}, bool(image_markers))
+        instructions, example_slot = self._instructions(messages, tools, capabilities)
+        entries = normalize(messages, capabilities, instructions)
+        turns = write_turns(entries, capabilities, template.names)
         given: Fields = {
             **(kwargs or {}),
             "messages": [turn.fields for turn in turns],
@@ -116,6 +123,8 @@ class ChatTemplate:
         }
         mark = fresh_mark([repr(given)])
         masked = self._masked(template, capabilities, given, mark)
+        if instructions:
+            given, masked = (self._with_example(one, example_slot) for one in (given, masked))
         try:
             text, spans = spellings.unmask(template.run(masked), mark)
         except InvalidRequestError as error:  # It may quote a message.
@@ -142,12 +151,29 @@ class ChatTemplate:
         counts = [self._tokens_through(end, text, tokens, starts) for end in ends]
         return RenderedChat(tuple(tokens), tuple(counts))
 
+    def _instructions(
+        self, messages: Sequence[Message], tools: Sequence[Tool], capabilities: TemplateCapabilities
+    ) -> tuple[str, str]:
+        """What the template leaves unsaid about tools, and the slot in that for an example."""
+        form = self.reply_format.calls
+        if not tools or form is None or (capabilities.shows_tools and form != GENERIC):
+            return "", ""
+        slot = fresh_mark([repr(messages), repr(tools)])
+        return tool_instructions(() if capabilities.shows_tools else tools, slot), slot
+
+    def _with_example(self, variables: Fields, slot: str) -> Fields:
+        """It is put in after masking, since its markers are ours."""
+        assert self.reply_format.calls is not None
+        example = example_call(self.reply_format.calls)
+        first, *others = variables["messages"]
+        first = map_strings(first, lambda text: text.replace(slot, example))
+        return variables | {"messages": [first, *others]}
+
     def _check(
         self,
         messages: Sequence[Message],
         tools: Sequence[Tool],
         kwargs: Mapping[str, object],
-        capabilities: TemplateCapabilities,
         shows_images: bool,
     ) -> None:
         if not messages:
@@ -158,18 +184,12 @@ class ChatTemplate:
                 "or serve a model tuned for chat.",
                 "messages",
             )
-        advice = "or start the server with a --chat-template that does."
-        if tools and not capabilities.shows_tools:
-            raise InvalidRequestError(
-                f"The model's chat template does not support tools. Leave them out, {advice}",
-                "tools",
-            )
         for index, message in enumerate(messages):
             if message.images and not shows_images:
                 field = f"messages[{index}].content"
                 raise InvalidRequestError(
                     f"The model's chat template does not support images. Send only text in "
-                    f"{field}, {advice}",
+                    f"{field}, or start the server with a --chat-template that does.",
                     field,
                 )
         for index, tool in enumerate(tools):

@@ -1,7 +1,7 @@
 """Finds a model's chat template, and compiles it in a sandbox with what transformers offers."""
 
 import json
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Iterator, Sized
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -11,6 +11,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
 
 from instep_core.checkpoint.model_files import ModelFiles
 from instep_core.checkpoint.model_folder import read_optional_json, read_text
@@ -93,13 +94,32 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     # Jinja's own filter escapes for HTML, which no model was trained on.
+    value = list(value) if isinstance(value, Iterator) else value  # As the `map` filter gives.
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
 
 
+class _OwnList(list[Any]):
+    """A list that the template made itself. Kimi K2's keeps a queue of ids in one."""
+
+
+class _MarkOwnLists(NodeTransformer):
+    def visit_List(self, node: nodes.List) -> nodes.Node:
+        made = nodes.Call(
+            nodes.Name("_own_list", "load"), [self.generic_visit(node)], [], None, None
+        )
+        return made.set_lineno(node.lineno)
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
+    """A template may change its own lists, but nothing that it is given."""
+
     intercepted_binops = frozenset({"*"})
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        own = isinstance(obj, _OwnList) and attr in ("append", "pop")
+        return own or super().is_safe_attribute(obj, attr, value)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         for repeated, times in ((left, right), (right, left)):
@@ -117,6 +137,14 @@ def _check_length(characters: int) -> None:
         )
 
 
+# Variables that a few templates read in place of the usual ones, each made from `tools`.
+_STAND_INS: dict[str, Callable[[Any], object]] = {
+    "xml_tools": lambda tools: tools,  # SmolLM3
+    "functions": lambda tools: _to_json(tools or [], indent=2),  # FireFunction
+    "datetime": lambda _: _strftime_now("%b %d %Y"),  # FireFunction
+}
+
+
 def compile_template(source: str) -> tuple[Callable[[dict[str, Any]], str], set[str], set[str]]:
     """A function from variables to text, and the strings and attributes that the code mentions."""
     environment = _Sandbox(
@@ -127,11 +155,17 @@ def compile_template(source: str) -> tuple[Callable[[dict[str, Any]], str], set[
     tree = environment.parse(source)
     strings = {node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)}
     attributes = {node.attr for node in tree.find_all(nodes.Getattr)}
-    template = environment.from_string(source, globals=functions)
+    names = {node.name for node in tree.find_all(nodes.Name)}
+    if "append" in attributes:
+        functions["_own_list"] = _OwnList
+        tree = _MarkOwnLists().visit(tree).set_environment(environment)
+    template = environment.from_string(tree, globals=functions)
+    stand_ins = {name: make for name, make in _STAND_INS.items() if name in names}
 
     def render(variables: dict[str, Any]) -> str:
         pieces, length = [], 0
-        for piece in template.generate(variables):
+        made = {name: make(variables.get("tools")) for name, make in stand_ins.items()}
+        for piece in template.generate(made | variables):
             length += len(piece)
             _check_length(length)
             pieces.append(piece)

@@ -21,15 +21,21 @@ _LONGEST_TEXT_SHOWN = 40
 
 
 def normalize(
-    messages: Sequence[Message], capabilities: TemplateCapabilities
+    messages: Sequence[Message], capabilities: TemplateCapabilities, instructions: str = ""
 ) -> list[IndexedMessage]:
-    """Images keep their order, and so do texts, except among the results of one reply's calls."""
+    """Images keep their order, and so do texts, except among the results of one reply's calls.
+
+    `instructions` of the server's own join the system message.
+    """
     entries = [
         IndexedMessage(_checked(message, index), index) for index, message in enumerate(messages)
     ]
+    if instructions:
+        given = entries[:1] if entries[0].message.role == "system" else []
+        entries[: len(given)] = [joined([*given, IndexedMessage(Message("system", instructions))])]
     entries = _place_instructions(arrange_rounds(entries, capabilities), capabilities)
     if capabilities.alternates:
-        entries = _join_repeated_roles(entries)
+        entries = _join_repeated_roles(entries, capabilities)
     return list(_with_missing_turns(entries, capabilities))
 
 
@@ -75,7 +81,9 @@ def _place_instructions(
     return list(map(joined, groups))
 
 
-def _join_repeated_roles(entries: list[IndexedMessage]) -> list[IndexedMessage]:
+def _join_repeated_roles(
+    entries: list[IndexedMessage], capabilities: TemplateCapabilities
+) -> list[IndexedMessage]:
     groups: list[list[IndexedMessage]] = []
     for entry in entries:
         role = entry.message.role
@@ -84,7 +92,7 @@ def _join_repeated_roles(entries: list[IndexedMessage]) -> list[IndexedMessage]:
             before
             and before.role == role
             and role in ("user", "assistant")
-            and not before.tool_calls
+            and not (before.tool_calls and capabilities.results)
         ):
             groups[-1].append(entry)
         else:

@@ -1,7 +1,6 @@
 """Reshapes earlier tool calls and their results into what one template accepts."""
 
 import hashlib
-import json
 import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
@@ -10,7 +9,6 @@ from itertools import groupby
 
 from instep_router.prompts.chat.capabilities import TemplateCapabilities
 from instep_router.prompts.chat.history import IndexedMessage, joined
-from instep_router.prompts.chat.json_data import read_arguments
 from instep_router.types.messages import Message, Part, ToolCall
 
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
@@ -23,10 +21,12 @@ def arrange_rounds(
     arranged: list[IndexedMessage] = []
     calls: IndexedMessage | None = None
     names: dict[str | None, str] = {}
+    made = 0
     for kind, group in groupby(entries, _kind):
         run = list(group)
         if calls:
-            arranged += _round(calls, run if kind == "results" else [], capabilities)
+            arranged += _round(calls, run if kind == "results" else [], capabilities, made)
+            made += len(calls.message.tool_calls)
         elif kind == "results":
             opens = all(entry.message.role == "system" for entry in arranged)
             arranged += _lone_results(run, names, capabilities, opens)
@@ -35,7 +35,7 @@ def arrange_rounds(
         # Some clients keep each of a reply's calls in a message of its own.
         calls = joined(run) if kind == "calls" else None
         names |= {call.id: call.name for entry in run for call in entry.message.tool_calls}
-    return arranged + (_round(calls, [], capabilities) if calls else [])
+    return arranged + (_round(calls, [], capabilities, made) if calls else [])
 
 
 def result_as_text(result: Message) -> Message:
@@ -71,7 +71,10 @@ def _lone_results(
 
 
 def _round(
-    asking: IndexedMessage, results: list[IndexedMessage], capabilities: TemplateCapabilities
+    asking: IndexedMessage,
+    results: list[IndexedMessage],
+    capabilities: TemplateCapabilities,
+    earlier_calls: int,
 ) -> list[IndexedMessage]:
     calls = asking.message.tool_calls
     answers = _match(calls, [result.message for result in results])
@@ -88,13 +91,14 @@ def _round(
     calls = _with_distinct_ids(
         [calls[i] for i in answered] + [c for i, c in enumerate(calls) if i not in answers],
         capabilities,
+        earlier_calls,
     )
     message = replace(asking.message, tool_calls=calls)
     if not (capabilities.arguments and capabilities.results):
         asked = IndexedMessage(message, asking.last)
         results, after = _without_images(results, order == sorted(order))
         reported = [_reported([results[place] for place in order])] if results else []
-        return [asked if capabilities.arguments else _calls_as_text(asked), *reported, *after]
+        return [asked, *reported, *after]
 
     spare = len(results) > len(answers) and not capabilities.lone_results
     in_place = capabilities.results == "role" and "tool" in capabilities.roles_with_images
@@ -132,11 +136,14 @@ def _match(calls: Sequence[ToolCall], results: Sequence[Message]) -> dict[int, i
 
 
 def _with_distinct_ids(
-    calls: Sequence[ToolCall], capabilities: TemplateCapabilities
+    calls: Sequence[ToolCall], capabilities: TemplateCapabilities, earlier_calls: int
 ) -> tuple[ToolCall, ...]:
     """Templates find a result's call by its id, which some clients leave empty or repeat."""
     ids = [call.id for call in calls]
-    if len(set(ids) - {""}) < len(ids):
+    if capabilities.ids in ("count_in_chat", "count_in_reply"):
+        first = earlier_calls if capabilities.ids == "count_in_chat" else 0
+        ids = [f"functions.{call.name}:{count}" for count, call in enumerate(calls, first)]
+    elif len(set(ids) - {""}) < len(ids):
         ids = [f"call{index:05}" for index in range(len(ids))]
     return tuple(
         replace(c, id=_fitted(id_, capabilities)) for c, id_ in zip(calls, ids, strict=True)
@@ -146,7 +153,7 @@ def _with_distinct_ids(
 def _with_id(
     result: IndexedMessage, id_: str | None, capabilities: TemplateCapabilities
 ) -> IndexedMessage:
-    if id_ is None and not capabilities.short_ids:
+    if id_ is None and capabilities.ids != "short":
         return result
     return IndexedMessage(
         replace(result.message, tool_call_id=_fitted(id_ or "", capabilities)), result.last
@@ -154,7 +161,7 @@ def _with_id(
 
 
 def _fitted(id_: str, capabilities: TemplateCapabilities) -> str:
-    if not capabilities.short_ids or _SHORT_ID.fullmatch(id_):
+    if capabilities.ids != "short" or _SHORT_ID.fullmatch(id_):
         return id_
     return hashlib.sha256(id_.encode(errors="surrogatepass")).hexdigest()[:9]
 
@@ -189,13 +196,3 @@ def _without_images(
 
 def _reported(results: Sequence[IndexedMessage]) -> IndexedMessage:
     return joined([IndexedMessage(result_as_text(message), last) for message, last in results])
-
-
-def _calls_as_text(asking: IndexedMessage) -> IndexedMessage:
-    calls = (
-        {"name": call.name, "arguments": read_arguments(call.arguments, "tool_calls")}
-        for call in asking.message.tool_calls
-    )
-    written = "\n".join(json.dumps(call, ensure_ascii=False) for call in calls)
-    said = IndexedMessage(replace(asking.message, tool_calls=()), asking.last)
-    return joined([said, IndexedMessage(Message("assistant", written))])

@@ -1,0 +1,1 @@
+"""How a model marks its reasoning, its answer and its tool calls, worked out from its template."""

@@ -1,0 +1,36 @@
+"""Calls and reasoning, as the published chat templates that llama.cpp collects write them."""
+
+import pytest
+
+from instep_core.tokenization.tokenizer import load_tokenizer
+from tests.support import format_checks, llama_cpp
+from tests.support.tokenizer_styles import save_tokenizer
+from tests.support.written_replies import CALLS, InProcessCompiler, Model
+
+pytestmark = pytest.mark.peers
+
+# docs/tools.md lists these.
+KNOWN_FAULTS = {
+    # It leaves out the closing marker after a single call, though not after two.
+    format_checks.the_grammars_accept_what_is_written: {"deepseek-ai-DeepSeek-R1-Distill-Llama-8B"},
+}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    base = load_tokenizer(save_tokenizer(tmp_path_factory.mktemp("tokenizer"), "qwen3"))
+    paths = sorted((llama_cpp.folder("LLAMA_CPP_SOURCE") / "models/templates").glob("*.jinja"))
+    return {path.stem: Model(path.read_text(), base, InProcessCompiler()) for path in paths}
+
+
+@pytest.mark.parametrize("check", format_checks.CHECKS)
+def test_every_template_that_can_write_a_call(models, check):
+    writing = {name for name, model in models.items() if model.writer.calls(CALLS[:1])}
+    assert len(writing) > 0.8 * len(models) > 40
+    faults = {}
+    for name in models if check in format_checks.CHECKS_WITHOUT_CALLS else writing:
+        try:
+            check(models[name])
+        except AssertionError as error:
+            faults[name] = error
+    assert faults.keys() == KNOWN_FAULTS.get(check, set()), faults
