@@ -153,8 +153,9 @@ def test_a_stream_that_would_differ_is_refused(pair, resume, seed, code, message
         ("stream_chat", [HELLO], {"regex": "[a-zé]{2}( [0-9日]){8}", "n": 2, **PENALISED}),
         ("stream_chat", [HELLO], {"tools": [{"function": TOOL}], "tool_choice": "required"}),
         ("stream_infill", ["def f(", "):"], {"max_tokens": 30}),
+        ("stream_generate", ["<think>"], {"thinking_budget": 12, "min_tokens": 30}),
     ],
-    ids=["penalties", "grammar", "tool", "infill"],
+    ids=["penalties", "grammar", "tool", "infill", "budget"],
 )
 def test_a_real_model_gives_the_same_bits_over_a_line_that_keeps_breaking(
     served, client, method, prompt, options

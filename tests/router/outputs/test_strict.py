@@ -69,3 +69,12 @@ def test_gemma_may_think_first(families):
 def test_the_python_api_passes_strict_on(strict):
     tool = _tool("tools[0]", {"function": {"name": "clock", "strict": strict}})
     assert read_tool_use(pb.ChatRequest(tools=[tool])).strict == bool(strict)
+
+
+def test_a_tool_that_is_not_allowed_cannot_be_called(family):
+    plan = family.plan(ToolUse((WEATHER, LOOSE), allowed=("weather",)))
+    allowed, other = written(family, "weather", days=2), written(family, "loose")
+    assert accepts(plan, "Rain.") and accepts(plan, allowed)
+    # A format without an opening marker cannot tell a call from text until it has the name.
+    assert not accepts(plan, other) or not plan.output_format.calls.open
+    assert not parse_tokens(plan, family.tokens(other)).calls
