@@ -101,8 +101,17 @@ def test_output_comes_back_as_the_model_wrote_it_with_nothing_stored(script, cli
     assert client.get(f"{RESPONSES}/{first['id']}").status_code == 404
 
 
+def test_tools_in_the_input_join_the_others_and_are_stored(script, client):
+    added = {"type": "additional_tools", "role": "developer", "tools": [WEATHER, CLOCK]}
+    first = client.respond([added, ASKED], tools=[CLOCK | {"description": "Replaced."}])
+    client.respond(tools=[WEATHER, CLOCK])
+    client.respond(previous_response_id=first["id"])
+    assert script.prompts[0] == script.prompts[1]
+    assert script.prompts[2].startswith(script.prompts[0])
+
+
 def test_truncation_drops_the_oldest_turns_and_keeps_instructions(script, client):
-    long = {"role": "user", "content": "word " * 70_000}
+    long = {"role": "user", "content": "word " * 66_000}
     items = [long, {"role": "assistant", "content": "Noted."}, ASKED]
     reply = client.ask(items, instructions="Be brief.")
     refused(reply, 400, "input")

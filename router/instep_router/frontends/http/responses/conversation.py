@@ -13,9 +13,13 @@ from instep_router.frontends.http.responses.items import (
     Part,
     ReasoningItem,
     ResultItem,
+    ToolsItem,
 )
+from instep_router.frontends.http.responses.schemas import ResponseBody
 from instep_router.frontends.http.responses.tools import Toolbox, custom_arguments, flat_name
+from instep_router.limits.validation import check_count
 from instep_router.types.messages import ImagePart, Message, ToolCall
+from instep_router.types.output_spec import MAX_TOOLS
 from instep_router.types.request import Chat
 
 _FIELD = re.compile(r"(messages|tools)\[(\d+)\](?:\.(\w+))?(.*)")
@@ -54,19 +58,15 @@ class _Turn:
 class Conversation:
     """The chat that a request amounts to, and where each of its fields stands in the request."""
 
-    def __init__(
-        self,
-        instructions: str | None,
-        stored: Sequence[Item],
-        given: Sequence[Item],
-        toolbox: Toolbox,
-    ) -> None:
-        self.toolbox = toolbox
+    def __init__(self, body: ResponseBody, stored: Sequence[Item], given: Sequence[Item]) -> None:
+        instructions = body.instructions
+        self._tools = [("tools", body.tools)]
         self._turns = [_Turn("system", "instructions", [instructions])] if instructions else []
         for item in stored:
             self._add(item, "previous_response_id")
         for index, item in enumerate(given):
             self._add(item, f"input[{index}]")
+        self.toolbox = Toolbox(self._tools, body.tool_choice, parallel=body.parallel_tool_calls)
 
     def chat(self) -> Chat:
         return Chat(tuple(turn.message() for turn in self._turns), tool_use=self.toolbox.use)
@@ -115,6 +115,9 @@ class Conversation:
                 self._add_call(item, item.arguments, path)
             case CustomCallItem():
                 self._add_call(item, custom_arguments(item.input), path)
+            case ToolsItem():
+                check_count("input", len(self._tools), MAX_TOOLS, "lists of tools")
+                self._tools.append((f"{path}.tools", item.tools))
             case ResultItem():
                 self._turns.append(
                     _Turn("tool", path, [*_parts(item.output)], call_id=item.call_id)

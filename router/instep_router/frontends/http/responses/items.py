@@ -11,8 +11,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PlainValidator, SerializeAsAny, field_validator, model_validator
 
 from instep_core.errors import quote
+from instep_router.frontends.http.responses.tools import AnyTool, shown_tools
 from instep_router.frontends.http.shared.body import FieldError
-from instep_router.frontends.http.shared.objects import Array, Json, JsonObject
+from instep_router.frontends.http.shared.objects import Array, Json, OpenObject
 
 _PACKED_PREFIX = "instep."
 _HOSTED_ITEMS = frozenset(
@@ -21,14 +22,6 @@ _HOSTED_ITEMS = frozenset(
         *("mcp_call", "mcp_list_tools", "tool_search_call", "tool_search_output"),
     }
 )
-
-
-class OpenObject(JsonObject):
-    """An object whose unknown keys are ignored."""
-
-    @classmethod
-    def reshape(cls, given: Json) -> Json:
-        return {name: value for name, value in given.items() if name in cls._names()}
 
 
 class Part(OpenObject):
@@ -118,6 +111,13 @@ class ResultItem(Item):
         return [{"type": "input_text", "text": output}] if isinstance(output, str) else output
 
 
+class ToolsItem(Item):
+    """Tools that the model is offered beside those of `tools`."""
+
+    role: str = "developer"
+    tools: Array[AnyTool]
+
+
 class ItemReference(Item):
     """Stands for an output item of a stored response."""
 
@@ -132,6 +132,7 @@ _KINDS: dict[str, type[Item]] = {
     "function_call_output": ResultItem,
     "custom_tool_call": CustomCallItem,
     "custom_tool_call_output": ResultItem,
+    "additional_tools": ToolsItem,
     "item_reference": ItemReference,
 }
 
@@ -150,7 +151,9 @@ AnyItem = Annotated[SerializeAsAny[Item], PlainValidator(read_item)]
 
 def listed(item: Item) -> Json:
     """As the API lists an input item. It is also how one is stored."""
-    shown: Json = item.model_dump(exclude_none=True) | {"status": "completed"}
+    shown: Json = item.model_dump(exclude={"tools"}, exclude_none=True) | {"status": "completed"}
+    if isinstance(item, ToolsItem):
+        shown["tools"] = shown_tools(item.tools)
     for part in shown.get("content") or shown.get("output") or ():
         match part.setdefault("type", "reasoning_text"):
             case "output_text":

@@ -13,7 +13,6 @@ from instep_router.frontends.http.responses.conversation import Conversation
 from instep_router.frontends.http.responses.history import History, serialized
 from instep_router.frontends.http.responses.items import Item
 from instep_router.frontends.http.responses.schemas import ResponseBody
-from instep_router.frontends.http.responses.tools import Toolbox
 from instep_router.frontends.http.shared.body import read_body
 from instep_router.frontends.http.shared.objects import Json
 from instep_router.frontends.http.shared.renaming import renamed_fields
@@ -33,10 +32,9 @@ def response_routes(router: Router, store: ResponseStore) -> APIRouter:
     async def gather(body: ResponseBody, claim: BodyClaim) -> tuple[Conversation, list[Item]]:
         """The whole conversation, and the input with its references resolved."""
         history = History(store, claim, max_bytes)
-        toolbox = Toolbox(body.tools, body.tool_choice, parallel=body.parallel_tool_calls)
         stored = await history.before(body.previous_response_id)
         given = await history.resolved(body.input)
-        return Conversation(body.instructions, stored, given, toolbox), given
+        return Conversation(body, stored, given), given
 
     async def respond(body: ResponseBody, send: Send) -> None:
         with BodyClaim() as claim:

@@ -2,16 +2,15 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, PlainValidator, SerializeAsAny
 
 from instep_core.errors import InvalidRequestError, quote
 from instep_router.frontends.http.responses.grammars import grammar_pattern
-from instep_router.frontends.http.responses.items import OpenObject
 from instep_router.frontends.http.shared.body import FieldError
-from instep_router.frontends.http.shared.objects import Array, Json
+from instep_router.frontends.http.shared.objects import Array, Json, OpenObject
 from instep_router.limits.validation import check_count
 from instep_router.types.messages import Tool
 from instep_router.types.output_spec import MAX_TOOLS, ToolUse
@@ -87,16 +86,27 @@ class Offered(NamedTuple):
     path: str = "tools"
     """Its place in the request."""
 
+    @property
+    def flat(self) -> str:
+        return flat_name(self.name, self.namespace)
+
 
 class Toolbox:
     """A request's tools and `tool_choice`, with the way back from the names that the model sees."""
 
-    def __init__(self, entries: Sequence[ToolEntry], choice: Any, *, parallel: bool) -> None:
-        found = list(_leaves(entries, "tools", None))
-        check_count("tools", len(found), MAX_TOOLS, "functions")
+    def __init__(
+        self, lists: Iterable[tuple[str, Sequence[ToolEntry]]], choice: Any, *, parallel: bool
+    ) -> None:
+        """Each list comes with its path. A tool of a later list replaces one of the same name."""
+        found: list[tuple[Offered, _Named, str]] = []
+        for path, entries in lists:
+            added = list(_leaves(entries, path, None))
+            names = {offered.flat for offered, _, _ in added}
+            found = [leaf for leaf in found if leaf[0].flat not in names] + added
+            check_count("tools", len(found), MAX_TOOLS, "functions")
         self.offered = [offered for offered, _, _ in found]
         tools = tuple(_function(*leaf) for leaf in found)
-        self._by_name = {tool.name: one for tool, one in zip(tools, self.offered, strict=True)}
+        self._by_name = {one.flat: one for one in self.offered}
         match choice:
             case "none" | "auto" | "required":
                 self.use = ToolUse(tools, choice, parallel=parallel)
@@ -172,7 +182,7 @@ def _leaves(
 
 
 def _function(offered: Offered, entry: _Named, preface: str) -> Tool:
-    name = flat_name(offered.name, offered.namespace)
+    name = offered.flat
     description = "\n\n".join(filter(None, (preface, entry.description))) or None
     if isinstance(entry, _Function):
         return Tool(name, description, entry.parameters, entry.strict, wrapped=False)

@@ -64,6 +64,14 @@ class JsonObject(BaseModel):
         return frozenset(name for name, field in fields if field.annotation in (int, int | None))
 
 
+class OpenObject(JsonObject):
+    """An object whose unknown keys are ignored."""
+
+    @classmethod
+    def reshape(cls, given: Json) -> Json:
+        return {name: value for name, value in given.items() if name in cls._names()}
+
+
 def is_token_ids(value: object) -> bool:
     return isinstance(value, list) and all(type(item) is int for item in value)
 
