@@ -76,6 +76,10 @@ def _ranks(gpu: bool) -> Cases:
     for layout in ("tensor_parallel", "pipeline_parallel"):
         run = partial(_in_folder, partial(ranks.check_layout, layout=layout))
         yield layout.replace("_", "-"), CheckCase(run, Needs(2 * GIB))
+    if gpu:
+        # A GPU arranges recurrent state in a way of its own, which must divide among ranks too.
+        hybrid = partial(ranks.check_layout, layout="tensor_parallel", family="qwen3_5")
+        yield "tensor-parallel/hybrid", CheckCase(partial(_in_folder, hybrid), Needs(2 * GIB))
 
 
 def _speed(gpu: bool) -> Cases:

@@ -71,10 +71,10 @@ class DriverPeers:
     """`Peers` over drivers by name. A question steps its engine until it is answered."""
 
     def __init__(self, **drivers: "Driver") -> None:
-        self._drivers, self._lock = drivers, threading.Lock()
+        self.drivers, self._lock = drivers, threading.Lock()
 
     def offer_blocks(self, address: str, query: BlockQuery, timeout: float) -> BlockOffer:
-        driver = self._drivers[address]
+        driver = self.drivers[address]
         offers: list[BlockOffer] = []
         with self._lock:
             driver.exchange.offers.ask(query, offers.append)
@@ -87,7 +87,7 @@ class DriverPeers:
     def read_blocks(
         self, address: str, keys: Sequence[bytes], timeout: float
     ) -> Sequence[BlockData | None]:
-        return self._drivers[address].exchange.read_blocks(keys)
+        return self.drivers[address].exchange.read_blocks(keys)
 
 
 class Driver:

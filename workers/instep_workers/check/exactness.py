@@ -154,11 +154,11 @@ def _run_every_way(
     runs = {
         "alone": _one_by_one(roomy, requests),
         "from the cache": _one_by_one(roomy, requests),
+        "in a batch": _together(batched, requests),
+        "preempted": _together(small, [*reversed(requests), *requests])[len(requests) :],
         # Together, so that pages arrive while steps run.
         "from host memory": _together(tiered, requests),
         "from a peer": _together(fetching, requests, peer=Peer("roomy")),
-        "in a batch": _together(batched, requests),
-        "preempted": _together(small, [*reversed(requests), *requests])[len(requests) :],
     }
     for way, answers in runs.items():
         for index, (answer, wanted) in enumerate(zip(answers, expected, strict=True)):

@@ -8,11 +8,12 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 from instep_core.config import Device, EngineConfig
+from instep_core.messages import Peer
 from instep_kernels.ops import Backend
 from instep_workers.check.case import SkipError, require
 from instep_workers.check.child import Child
 from instep_workers.check.collectives import try_collectives
-from instep_workers.check.driver import SAMPLED, Driver
+from instep_workers.check.driver import SAMPLED, Driver, DriverPeers
 from instep_workers.check.models.text import random_prompt, save_model
 from instep_workers.hardware import devices
 from instep_workers.parallel.communicator import serve_store
@@ -48,12 +49,12 @@ def check_collectives(backend: Backend) -> str:
     return f"{size} ranks gathered in order, captured, replayed, handed on, and aborted a wait"
 
 
-def check_layout(backend: Backend, layout: str, folder: Path) -> str:
+def check_layout(backend: Backend, layout: str, folder: Path, family: str = "llama") -> str:
     device: Device = "cuda" if devices.on_gpu(backend) else "cpu"
     if device == "cuda" and devices.gpu_count() < 2:
         raise SkipError("it needs two GPUs")
     config = EngineConfig(
-        model=str(save_model(folder, "llama")),
+        model=str(save_model(folder, family)),
         device=device,
         dtype="bfloat16",
         threads=1,
@@ -61,12 +62,20 @@ def check_layout(backend: Backend, layout: str, folder: Path) -> str:
         max_context=64,
         step_tokens=16,
         max_running=2,
+        kv_load="always",
     )
     prompts = [random_prompt(length, length) for length in (21, 3)]
-    found = []
-    for settings in (config, replace(config, **{layout: 2})):  # type: ignore[arg-type]
-        with closing(start_engine(settings, backend)[0]) as engine:
-            answers = Driver(engine).generate_all(prompts, replace(SAMPLED, max_tokens=8))
-            found.append([answer.bits for answer in answers])
-    require(found[0] == found[1], "two ranks gave other bits than one")
-    return "two ranks give the bits of one"
+    sampling, peers = replace(SAMPLED, max_tokens=8), DriverPeers()
+    with ExitStack() as stack:
+        for name, settings in (("one", config), ("two", replace(config, **{layout: 2}))):  # type: ignore[arg-type]
+            engine = stack.enter_context(closing(start_engine(settings, backend, peers=peers)[0]))
+            peers.drivers[name] = Driver(engine)
+        one, two = peers.drivers.values()
+        found = [[a.bits for a in driver.generate_all(prompts, sampling)] for driver in (one, two)]
+        require(found[0] == found[1], "two ranks gave other bits than one")
+        for name, taker in (("one", two), ("two", one)):
+            peers.drivers[name].generate(prompts[0], sampling, cache_salt=name)
+            answer = taker.generate(prompts[0], sampling, cache_salt=name, peer=Peer(name))
+            require(answer.cached == len(prompts[0]) - 1, f"no pages came from {name} rank(s)")
+            require(answer.bits == found[0][0], f"pages from {name} rank(s) gave other bits")
+    return "two ranks give the bits of one, and each takes the other's pages"

@@ -118,6 +118,9 @@ class ThreadedCopier(Copier):
                     data = self._gather(key, origin)
                 elif origin:
                     data = self._stores[origin].load(key)
+                    if data is not None and envelope.payload_of(data, key) is None:
+                        data = None
+                        self._stores[origin].discard(key)
             yield data
 
     def _settle(self, stamp: int) -> None:

@@ -110,6 +110,7 @@ class Loader:
             names = holdings.names(sequence.table)
             wait = _Wait(sequence, names, Landing(holdings), self._clock(), cached, pages, peer)
             if not self._start_next(wait):
+                wait.landing.release()
                 return False
             self._waits[sequence] = wait
         sequence.loading = True
