@@ -165,6 +165,13 @@ class WeightLoader:
             self._state.cache_layers.append(layer)
         return layer
 
+    def latent_layer(self, latent: int, rotary: int, window: int | None = None) -> KvLayer:
+        """A latent (MLA) cache, which every tensor-parallel rank holds whole."""
+        layer = KvLayer(1, latent + rotary, window, self._state.first_key, latent=latent)
+        if self._held:
+            self._state.cache_layers.append(layer)
+        return layer
+
     def state_layer(self, layer: StateLayer) -> StateLayer:
         if self._held:
             self._state.cache_layers.append(layer)
