@@ -7,7 +7,7 @@ from functools import partial
 from itertools import chain
 
 from instep_core.config import EngineConfig
-from instep_kernels.cache_layers import CacheLayer, KvLayer
+from instep_kernels.cache_layers import Q8_0, CacheLayer, KvLayer
 from instep_kernels.ops import Backend, Compile
 from instep_workers.hardware import devices
 from instep_workers.kv_cache.layout import CacheLayout, kv_dtype_for, plan_layout, spread_layout
@@ -135,6 +135,8 @@ def _plan_layout(
 def _fit_layout(backend: Backend, layout: CacheLayout) -> CacheLayout:
     """Makes pages a whole number of each layer's shares, if some attention needs that."""
     if not (devices.on_gpu(backend) and backend.attention.needs_even_strides):
+        return layout
+    if layout.kv_dtype == Q8_0:  # Only our own kernel reads it.
         return layout
     shares = {layer: layer.page_bytes(layout.kv_dtype) for layer in layout.kv_places}
     used = max((layout.kv_places[layer].offset + shares[layer] for layer in shares), default=1)
