@@ -6,9 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from instep_core.messages import Peer
 from instep_kernels.gpu.backend import GpuBackend
 from instep_kernels.gpu.device import Gpu
-from instep_workers.check.driver import GREEDY
+from instep_workers.check.driver import GREEDY, DriverPeers
 from instep_workers.check.models.text import random_prompt, save_model
 from tests.support.ranks import PIPELINE, TENSOR, Groups
 
@@ -63,3 +64,16 @@ def test_two_ranks_give_the_bits_of_one(groups, tmp_path, family, shape, setting
     expected = outcome({})
     for layout in layouts:
         assert outcome(layout) == expected
+
+
+def test_pages_and_an_open_chunk_travel_from_one_rank_to_two(groups, tmp_path):
+    model = save_model(tmp_path, "nemotron_h", hybrid_override_pattern="M*")
+    settings = _SMALL | {"max_context": 32, "step_tokens": 20, "kv_load": "always"}
+    # A whole chunk, so that the state has its matrices, and three rows of the next.
+    prompt, sampling = random_prompt(20), replace(GREEDY, max_tokens=1)
+    one = groups.engine(model, backend=backend, **settings)
+    expected = one.generate(prompt, sampling).bits
+    two = groups.engine(model, backend=backend, peers=DriverPeers(one=one), **settings, **TENSOR)
+    answer = two.generate(prompt, sampling, peer=Peer("one"))
+    assert (answer.cached, answer.bits) == (19, expected)
+    assert groups.close_engines() == []
