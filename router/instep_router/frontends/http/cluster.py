@@ -57,7 +57,8 @@ def cluster_routes(router: Router) -> APIRouter:
 def _worker(status: WorkerStatus) -> Json:
     info = asdict(status.info) if status.info else {"pid": None}
     info = {name: value for name, value in info.items() if name not in _FOR_THE_SUPERVISOR}
-    load = asdict(status.load) | {"missed_tokens_total": dict(status.load.missed_tokens_total)}
+    load = asdict(status.load)
+    load["missed_tokens_total"] = dict(load["missed_tokens_total"])
     load["sources"] = {
         each.pop("source"): each | {"failures_total": dict(each["failures_total"])}
         for each in load["sources"]
