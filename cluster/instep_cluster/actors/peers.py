@@ -43,8 +43,9 @@ class RayPeers:
     def _call(self, address: str, method: str, argument: object, timeout: float) -> Any:
         deadline = time.monotonic() + timeout
         actor = self._find(address).result(min(timeout, LOOKUP_SECONDS))
-        answer = getattr(actor, method).remote(argument)
-        return ray.get(answer, timeout=max(deadline - time.monotonic(), 0))
+        # In an async actor `ray.get` logs a warning, on whichever thread it is called.
+        answer = getattr(actor, method).remote(argument).future()
+        return answer.result(max(deadline - time.monotonic(), 0))
 
     def _find(self, address: str) -> Future[ActorHandle[Any]]:
         with self._lock:
