@@ -28,6 +28,13 @@ def test_json_has_the_fullest_ranks_counts_at_the_top(tmp_path):
     assert found["smallest"]["tensor_parallel"] == 1
 
 
+def test_a_q8_0_cache_holds_nearly_twice_the_tokens(tmp_path):
+    model = config_folder(tmp_path, SHALLOW), "--gpu", "l4", "--step-tokens", "64", "--json"
+    plain, small = (json.loads(plan(*model, "--kv-dtype", kind)) for kind in ("auto", "q8_0"))
+    assert 1.75 < small["cache_tokens"] / plain["cache_tokens"] < 2
+    assert small["decode_launches"] == plain["decode_launches"]
+
+
 def test_a_layout_that_does_not_fit_comes_with_one_that_does(tmp_path):
     config_folder(tmp_path, SHALLOW | {"intermediate_size": 32 * 14336})
     text = plan(str(tmp_path / "config.json"), "--gpu", "rtx-4090", "--step-tokens", "64")

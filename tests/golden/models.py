@@ -163,6 +163,9 @@ CASES = {
     "long-context": partial(_text, "llama", length=2043, cache_tokens=8192),
     "llama/q8_0": partial(_text, "llama", shape=WIDE, quantize="q8_0"),
     "llama/fp8": _fp8,
+    "llama/kv-q8_0": partial(_text, "llama", shape=WIDE, kv_dtype="q8_0"),
+    "gemma4/kv-q8_0": partial(_text, "gemma4", kv_dtype="q8_0"),
+    "long-context/kv-q8_0": partial(_text, "llama", length=1019, kv_dtype="q8_0"),
     **{f"llama/gguf-{kind}": partial(_gguf, kind) for kind in BLOCK_KINDS},
 }
 
