@@ -17,6 +17,7 @@ from instep_workers.hardware import devices
 Cases = Iterator[tuple[str, CheckCase]]
 
 _ALONE = Needs(alone=True)
+_Q8_CACHE = {"dtype": "bfloat16", "kv_dtype": "q8_0"}
 _WEIGHTS = {"bfloat16": "BF16", "Q4_K": "Q4_K"}
 
 
@@ -57,6 +58,10 @@ def _exactness(gpu: bool) -> Cases:
         "llama/float32": partial(exactness.check_family, family="llama", dtype="float32"),
         "llama/float16": partial(exactness.check_family, family="llama", dtype="float16"),
         "llama/q8_0": partial(exactness.check_family, family="llama", quantize="q8_0"),
+        **{
+            f"{family}/kv-q8_0": partial(exactness.check_family, family=family, **_Q8_CACHE)
+            for family in ("llama", "gemma4")
+        },
         **{
             f"images/{name}": partial(exactness.check_vision, family=name)
             for name in VISION_FAMILIES
