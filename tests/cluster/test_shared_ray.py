@@ -172,7 +172,7 @@ def test_a_lost_rank_replaces_the_whole_worker(ray, dense_model):
 
 def test_routers_find_workers_that_come_and_go_by_themselves(ray, dense_model):
     router_probe, old_probe = free_port(), free_port()
-    worker = ("--role", "worker", *SMALL, "--drain-timeout", 1)
+    worker = ("--role", "worker", *SMALL, "--drain-timeout", 1, "--kv-load", "always")
     with contextlib.ExitStack() as stack:
         router, old = (
             stack.enter_context(ray.launch(dense_model, *flags, "--probe-port", port))
@@ -190,6 +190,7 @@ def test_routers_find_workers_that_come_and_go_by_themselves(ray, dense_model):
             old.process.terminate()
             assert old.wait_for_exit() == 0
             router.settled(1, without=[first["id"]])
+            eventually(lambda: router.metrics()["instep_kv_loaded_tokens_total{source=peer}"])
             streams.assert_undisturbed_so_far()
         assert router.metrics()["instep_failovers_total{reason=drain}"] > 0
         assert router.metrics().get("instep_worker_restarts_total", 0) == 0
