@@ -13,8 +13,8 @@ from instep_core.checkpoint.gguf.header import read_header
 from instep_core.checkpoint.model_files import resolve_model
 from instep_core.config import EngineConfig
 from instep_kernels.cpu.backend import CpuBackend
-from instep_workers.checkpoint.gguf_entries import gguf_entries
 from instep_workers.checkpoint.reader import FileCheckpoint
+from instep_workers.loading.gguf_entries import gguf_entries
 from instep_workers.loading.load import load_model
 from instep_workers.startup.build import build_engine
 from tests.support import llama_cpp

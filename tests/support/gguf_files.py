@@ -1,7 +1,5 @@
 """Writes small GGUF files with the `gguf` package, laid out as llama.cpp's converter does."""
 
-import re
-from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 import gguf
@@ -11,6 +9,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoConfig
 
 from tests.support.engines import GREEDY, fresh_engine, random_prompt
+from tests.support.gguf_layouts import layout_of
 
 CONTROL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<pre>"]
 CONTROL += ["<image>", "<|image>", "<|image|>", "<image|>"]
@@ -30,12 +29,6 @@ _VOCABULARY = {
     "tokenizer.ggml.bos_token_id": 1,
     "tokenizer.ggml.eos_token_id": 2,
     "tokenizer.chat_template": TEMPLATE,
-}
-_ARCHITECTURES = {
-    "mistral": "llama",
-    "qwen3_moe": "qwen3moe",
-    "qwen3_5_text": "qwen35",
-    "gemma4_text": "gemma4",
 }
 
 
@@ -108,20 +101,9 @@ def stub_projector(**settings):
 
 def convert(folder):
     """From a model that transformers saved with a vocabulary of len(TOKENS)."""
-    config = AutoConfig.from_pretrained(folder)
-    architecture = _ARCHITECTURES.get(config.model_type, config.model_type)
-    if architecture == "nemotron_h" and "moe" in config.layer_types:
-        architecture = "nemotron_h_moe"
-    number = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names = gguf.get_tensor_name_map(number, config.num_hidden_layers)
-    tensors = {}
-    for name, tensor in _stack_experts(load_file(folder / "model.safetensors")).items():
-        name = name.replace("language_model.", "")
-        tensors[_rename(name, names)] = _change(config, architecture, name, tensor)
-    if architecture == "gemma4":
-        pairs = config.per_layer_config["full_attention"].head_dim // 2
-        tensors["rope_freqs.weight"] = np.where(np.arange(pairs) < pairs // 4, 1, 1e30)
-    return Contents(architecture, _VOCABULARY | _settings(config, architecture), tensors)
+    layout = layout_of(AutoConfig.from_pretrained(folder))
+    tensors = layout.tensors(load_file(folder / "model.safetensors"))
+    return Contents(layout.architecture, _VOCABULARY | layout.settings(), tensors)
 
 
 def fused(contents):
@@ -146,116 +128,3 @@ def logprobs(model, **settings):
 
 def answer_bits(model, **settings):
     return fresh_engine(model, **settings).generate(random_prompt(20), GREEDY).bits
-
-
-def _stack_experts(saved):
-    tensors, experts = {}, defaultdict(dict)
-    for name, tensor in saved.items():
-        if found := re.search(r"layers\.(\d+)\.\w+\.experts\.(\d+)\.(.*)", name):
-            experts[f"model.layers.{found[1]}.mlp.experts.{found[3]}"][int(found[2])] = tensor
-        else:
-            tensors[name] = tensor
-    return tensors | {n: np.stack([e[i] for i in sorted(e)]) for n, e in experts.items()}
-
-
-def _rename(name, names):
-    if found := re.search(r"(\d+)\.router\.(per_expert_)?scale", name):
-        return f"blk.{found[1]}.{'ffn_down_exps' if found[2] else 'ffn_gate_inp'}.scale"
-    name = re.sub(r"(layer_scalar|_proj)$", r"\1.weight", name)
-    name = name.replace("dt_bias", "dt_proj.bias").replace("correction_bias", "correction.bias")
-    renamed = names.get_name(name, try_suffixes=(".weight", ".bias"))
-    assert renamed, name
-    return renamed
-
-
-def _change(config, architecture, name, tensor):
-    if architecture == "llama" and re.search(r"\.[qk]_proj", name):
-        halves = tensor.reshape(-1, 2, config.head_dim // 2, *tensor.shape[1:])
-        return halves.swapaxes(1, 2).reshape(tensor.shape)
-    if tensor.ndim == 3 and "conv" in name:
-        tensor = tensor[:, 0]
-    if name.endswith("A_log"):
-        tensor = -np.exp(tensor)
-    if architecture.startswith("nemotron"):
-        if name.endswith(("A_log", ".D")):
-            return tensor[:, None]
-        if name.endswith("mixer.norm.weight"):
-            return tensor.reshape(config.n_groups, -1)
-    if architecture == "qwen35":
-        if "linear_attn" in name:
-            return _tile_value_heads(config, name, tensor)
-        if name.endswith("norm.weight"):
-            return tensor + 1
-    return tensor
-
-
-def _tile_value_heads(config, name, tensor):
-    if ".norm." in name:
-        return tensor
-    heads, key_heads = config.linear_num_value_heads, config.linear_num_key_heads
-    axis = 1 if "out_proj" in name else 0
-    order = np.arange(tensor.shape[axis])
-    values = order[-heads * config.linear_value_head_dim :]
-    values[:] = values.reshape(key_heads, heads // key_heads, -1).swapaxes(0, 1).flatten()
-    return tensor.take(order, axis)
-
-
-def _settings(config, architecture):
-    saved = config.to_dict()
-    rope = saved.get("rope_parameters") or {}
-    settings = {key: saved.get(name) for key, name in _SAME.items()} | {
-        ".block_count": config.num_hidden_layers,
-        ".rope.freq_base": rope.get("full_attention", rope).get("rope_theta"),
-        ".attention.layer_norm_rms_epsilon": next(saved[k] for k in _EPSILONS if k in saved),
-        ".expert_count": next((saved[k] for k in _EXPERT_COUNTS if k in saved), None),
-    }
-    if architecture == "qwen35":
-        settings |= {
-            ".ssm.conv_kernel": config.linear_conv_kernel_dim,
-            ".ssm.state_size": config.linear_key_head_dim,
-            ".ssm.group_count": config.linear_num_key_heads,
-            ".ssm.time_step_rank": config.linear_num_value_heads,
-            ".ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
-            ".rope.dimension_count": config.head_dim // 4,
-        }
-    elif architecture.startswith("nemotron"):
-        settings[".ssm.inner_size"] = config.mamba_num_heads * config.mamba_head_dim
-    elif architecture == "gemma4":
-        layers = [config.per_layer_config[i] for i in range(config.num_hidden_layers)]
-        wide = config.num_kv_shared_layers * config.use_double_wide_mlp
-        widths = [1] * (len(layers) - wide) + [2] * wide
-        settings |= {
-            ".attention.key_length": layers[-1].head_dim,
-            ".attention.key_length_swa": layers[0].head_dim,
-            ".attention.head_count_kv": [layer.num_key_value_heads for layer in layers],
-            ".attention.sliding_window_pattern": ["sliding" in t for t in config.layer_types],
-            ".feed_forward_length": [config.intermediate_size * width for width in widths],
-            ".expert_used_count": config.top_k_experts,
-        }
-    return settings
-
-
-_EPSILONS = ("rms_norm_eps", "norm_eps", "layer_norm_epsilon")
-_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
-_SAME = {
-    ".context_length": "max_position_embeddings",
-    ".embedding_length": "hidden_size",
-    ".embedding_length_per_layer_input": "hidden_size_per_layer_input",
-    ".feed_forward_length": "intermediate_size",
-    ".final_logit_softcapping": "final_logit_softcapping",
-    ".attention.head_count": "num_attention_heads",
-    ".attention.head_count_kv": "num_key_value_heads",
-    ".attention.key_length": "head_dim",
-    ".attention.sliding_window": "sliding_window",
-    ".attention.shared_kv_layers": "num_kv_shared_layers",
-    ".expert_used_count": "num_experts_per_tok",
-    ".expert_feed_forward_length": "moe_intermediate_size",
-    ".expert_shared_feed_forward_length": "moe_shared_expert_intermediate_size",
-    ".expert_weights_norm": "norm_topk_prob",
-    ".expert_weights_scale": "routed_scaling_factor",
-    ".shortconv.l_cache": "conv_L_cache",
-    ".ssm.conv_kernel": "conv_kernel",
-    ".ssm.state_size": "ssm_state_size",
-    ".ssm.group_count": "n_groups",
-    ".ssm.time_step_rank": "mamba_num_heads",
-}

@@ -18,9 +18,9 @@ from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
 from instep_kernels.cpu.backend import CpuBackend
 from instep_kernels.quantization.blocks import Blocks
-from instep_workers.checkpoint.gguf_entries import gguf_entries
 from instep_workers.checkpoint.reader import FileCheckpoint
 from instep_workers.hardware import host
+from instep_workers.loading.gguf_entries import gguf_entries
 from instep_workers.loading.load import load_model
 from tests.support.gguf_files import (
     TOKENS,

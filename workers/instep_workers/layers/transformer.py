@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from instep_core.errors import ConfigError
-from instep_kernels.handles import Act, Activation, Vector
+from instep_kernels.handles import Act, Activation, Matrix, Vector
 from instep_workers.layers.decoder import ForwardContext, Layer, ModelConfig
 from instep_workers.layers.parallel_linear import GatheredLinear
 from instep_workers.layers.weight_loader import WeightLoader
-from instep_workers.sharding.shard import widened
+from instep_workers.sharding.shard import moved, widened
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -70,6 +70,21 @@ def head_size_of(config: ModelConfig) -> int:
     return size
 
 
+def _load_projections(
+    loader: WeightLoader,
+    names: Sequence[str],
+    outputs: Sequence[int],
+    own: Sequence[range],
+    inputs: int,
+) -> list[Matrix]:
+    """The rows `own` of several matrices. Under one name, they lie one after another."""
+    if len(set(names)) > 1:
+        parts = zip(names, outputs, own, strict=True)
+        return [loader.matrix(name, size, inputs, rows=[rows]) for name, size, rows in parts]
+    places = [moved(rows, sum(outputs[:index])) for index, rows in enumerate(own)]
+    return [loader.matrix(names[0], sum(outputs), inputs, rows=[rows]) for rows in places]
+
+
 class Attention:
     """Causal grouped-query attention over the paged KV cache, sharded by head."""
 
@@ -83,21 +98,27 @@ class Attention:
         window: int | None = None,
         output_name: str = "o_proj",
         inputs: int | None = None,
+        fused_name: str | None = None,
+        scale: float | None = None,
+        bidirectional: bool = False,
     ) -> None:
+        """`fused_name` is one matrix of queries, keys and values. `bidirectional` is for images."""
         hidden, size = config.hidden_size, head_size_of(config)
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
         own, own_kv = loader.shard.attention(heads, kv_heads)
-        queries, keys = [widened(own, size)], [widened(own_kv, size)]
-        self._projections = (
-            loader.matrix("q_proj", heads * size, inputs or hidden, rows=queries),
-            loader.matrix("k_proj", kv_heads * size, inputs or hidden, rows=keys),
-            loader.matrix("v_proj", kv_heads * size, inputs or hidden, rows=keys),
+        self._projections = _load_projections(
+            loader,
+            [fused_name] * 3 if fused_name else ["q_proj", "k_proj", "v_proj"],
+            [heads * size, kv_heads * size, kv_heads * size],
+            [widened(own, size), widened(own_kv, size), widened(own_kv, size)],
+            inputs or hidden,
         )
         gather = loader.shard.gather_attention(heads, kv_heads, size)
         self._output = GatheredLinear(loader, output_name, hidden, heads * size, gather)
         self._on_queries, self._on_keys = on_queries, on_keys
         self._cache = loader.kv_layer(kv_heads, own_kv, size, window)
-        self._scale = 1 / math.sqrt(size)
+        self._scale = 1 / math.sqrt(size) if scale is None else scale
+        self._bidirectional = bidirectional
 
     def __call__(self, ctx: ForwardContext, x: Act) -> Act:
         ops = ctx.ops
@@ -105,7 +126,8 @@ class Attention:
         # Queries first, so that a GPU can rotate them as it stores the keys.
         queries = apply_all(ctx, self._on_queries, queries)
         self._store(ctx, keys, values)
-        return self._output(ops, ops.attend(queries, self._cache, self._scale))
+        attended = ops.attend(queries, self._cache, self._scale, bidirectional=self._bidirectional)
+        return self._output(ops, attended)
 
     def store_kv(self, ctx: ForwardContext, x: Act) -> None:
         """Stores the keys and values, and does not attend."""
@@ -126,10 +148,10 @@ class GatedMlp:
         names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
         activation: Activation = "silu",
     ) -> None:
+        """If the first two `names` are equal, that matrix is gate and up, in that order."""
         own = loader.shard.split(inner)
         self._activation = activation
-        self._gate = loader.matrix(names[0], inner, hidden, rows=[own])
-        self._up = loader.matrix(names[1], inner, hidden, rows=[own])
+        self._gate, self._up = _load_projections(loader, names[:2], [inner] * 2, [own] * 2, hidden)
         self._down = GatheredLinear(loader, names[2], hidden, inner, loader.shard.gather(inner))
 
     def __call__(self, ctx: ForwardContext, x: Act) -> Act:

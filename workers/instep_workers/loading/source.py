@@ -16,11 +16,11 @@ from instep_core.checkpoint.model_folder import text_config
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
 from instep_kernels.ops import Backend
-from instep_workers.checkpoint.gguf_entries import gguf_entries
 from instep_workers.checkpoint.reader import FileCheckpoint, TensorEntry, safetensors_entries
 from instep_workers.layers.decoder import Decoder, ModelConfig
 from instep_workers.layers.weight_loader import LoadState, WeightLoader
 from instep_workers.loading.footprint import count_weights
+from instep_workers.loading.gguf_entries import gguf_entries
 from instep_workers.loading.hf_compat import reconcile, with_usual_names
 from instep_workers.models.registry import builder_for, check_supported
 from instep_workers.sharding.shard import Shard

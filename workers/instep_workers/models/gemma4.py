@@ -23,6 +23,7 @@ from instep_workers.layers.rotary import Rotary
 from instep_workers.layers.transformer import Block, GatedMlp, RmsNorm, activation_named, apply_all
 from instep_workers.layers.weight_loader import WeightLoader
 from instep_workers.models.gemma4_attention import Gemma4Attention
+from instep_workers.models.gemma4_gguf import GGUF_NAMES as GGUF_NAMES
 from instep_workers.models.gemma4_vision import Gemma4ImageEncoder
 
 _LAYER_INPUTS = object()

@@ -3,6 +3,11 @@
 import math
 
 from instep_kernels.handles import Act
+from instep_workers.checkpoint.gguf_names import (
+    TensorNames,
+    attention_names,
+    depthwise,
+)
 from instep_workers.layers.decoder import (
     Decoder,
     ForwardContext,
@@ -84,3 +89,22 @@ def _mlp_width(config: ModelConfig) -> int:
             width = int(width * config.block_ffn_dim_multiplier)
             width += -width % config.block_multiple_of
     return width
+
+
+GGUF_NAMES = TensorNames(
+    outer={"token_embd": "embed_tokens", "token_embd_norm": "embedding_norm"},
+    inner={
+        **attention_names("self_attn", "out_proj"),
+        "attn_q_norm": "self_attn.q_layernorm",
+        "attn_k_norm": "self_attn.k_layernorm",
+        "attn_norm": "operator_norm",
+        "ffn_norm": "ffn_norm",
+        "ffn_gate": "feed_forward.w1",
+        "ffn_down": "feed_forward.w2",
+        "ffn_up": "feed_forward.w3",
+        "shortconv.conv.weight": ("conv.conv.weight", depthwise),
+        "shortconv.conv.bias": "conv.conv.bias",
+        "shortconv.in_proj": "conv.in_proj",
+        "shortconv.out_proj": "conv.out_proj",
+    },
+)

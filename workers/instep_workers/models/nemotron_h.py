@@ -6,6 +6,14 @@ from instep_kernels.cache_layers import Share
 from instep_kernels.handles import Act
 from instep_kernels.mixer_ops import Mamba2, Routing
 from instep_kernels.scan_layout import ScanShape
+from instep_workers.checkpoint.gguf_names import (
+    TensorNames,
+    attention_names,
+    depthwise,
+    flat,
+    log_of_negated,
+    mlp_names,
+)
 from instep_workers.layers.decoder import (
     Decoder,
     ForwardContext,
@@ -146,3 +154,29 @@ def build(config: ModelConfig, loader: WeightLoader) -> Decoder:
     layers = list(map(block, loader.stack(f"{root}.layers", len(kinds)), kinds))
     last_norm = norm(loader[f"{root}.norm_f"])
     return standard_decoder(config, loader, f"{root}.embeddings", layers, last_norm)
+
+
+# Queries and keys are reordered alike, which changes nothing where neither is rotated.
+GGUF_NAMES = TensorNames(
+    root="backbone.",
+    outer={"token_embd": "embeddings", "output_norm": "norm_f"},
+    inner={
+        **attention_names("mixer"),
+        **mlp_names("mixer"),
+        **mlp_names("mixer.experts.{}", "_exps"),
+        **mlp_names("mixer.shared_experts", "_shexp"),
+        "attn_norm": "norm",
+        "ffn_gate_inp": "mixer.gate",
+        "exp_probs_b.bias": "mixer.gate.e_score_correction_bias",
+        "ffn_latent_down": "mixer.fc1_latent_proj",
+        "ffn_latent_up": "mixer.fc2_latent_proj",
+        "ssm_in": "mixer.in_proj",
+        "ssm_conv1d.weight": ("mixer.conv1d.weight", depthwise),
+        "ssm_conv1d.bias": "mixer.conv1d.bias",
+        "ssm_dt.bias": "mixer.dt_bias",
+        "ssm_a": ("mixer.A_log", log_of_negated),
+        "ssm_d": ("mixer.D", flat),
+        "ssm_norm": ("mixer.norm", flat),
+        "ssm_out": "mixer.out_proj",
+    },
+)

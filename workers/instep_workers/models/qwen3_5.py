@@ -6,6 +6,15 @@ from instep_kernels.cache_layers import Share
 from instep_kernels.handles import Act
 from instep_kernels.mixer_ops import GatedDelta
 from instep_kernels.scan_layout import ScanShape
+from instep_workers.checkpoint.gguf_names import (
+    HEAD_NORM_NAMES,
+    TensorNames,
+    attention_names,
+    depthwise,
+    log_of_negated,
+    minus_one,
+    mlp_names,
+)
 from instep_workers.layers.decoder import (
     Decoder,
     ForwardContext,
@@ -156,3 +165,30 @@ def build(config: ModelConfig, loader: WeightLoader) -> Decoder:
     layers = [load_layer(text, layer, kind, rotary) for layer, kind in stack]
     last_norm = load_norm(text, loader[f"{root}.norm"], text.hidden_size)
     return standard_decoder(text, loader, f"{root}.embed_tokens", layers, last_norm)
+
+
+GGUF_NAMES = TensorNames(
+    outer={"token_embd": "embed_tokens", "output_norm": ("norm", minus_one)},
+    inner={
+        **attention_names("self_attn"),
+        **mlp_names("mlp"),
+        **{name: (target, minus_one) for name, target in HEAD_NORM_NAMES.items()},
+        "attn_norm": ("input_layernorm", minus_one),
+        "post_attention_norm": ("post_attention_layernorm", minus_one),
+        "attn_qkv": "linear_attn.in_proj_qkv",
+        "attn_gate": "linear_attn.in_proj_z",
+        "ssm_alpha": "linear_attn.in_proj_a",
+        "ssm_beta": "linear_attn.in_proj_b",
+        "ssm_conv1d.weight": ("linear_attn.conv1d.weight", depthwise),
+        "ssm_a": ("linear_attn.A_log", log_of_negated),
+        "ssm_dt.bias": "linear_attn.dt_bias",
+        "ssm_norm": "linear_attn.norm",
+        "ssm_out": "linear_attn.out_proj",
+    },
+    predictor={
+        "nextn.eh_proj": "fc",
+        "nextn.enorm": ("pre_fc_norm_embedding", minus_one),
+        "nextn.hnorm": ("pre_fc_norm_hidden", minus_one),
+        "nextn.shared_head_norm": ("norm", minus_one),
+    },
+)

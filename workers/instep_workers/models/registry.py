@@ -9,16 +9,18 @@ from instep_core.errors import ConfigError
 from instep_workers.checkpoint.quantization_config import check_quantization
 
 if TYPE_CHECKING:
+    from instep_workers.checkpoint.gguf_names import TensorNames
     from instep_workers.layers.decoder import Decoder, ModelConfig
     from instep_workers.layers.weight_loader import WeightLoader
 
-# From a configuration's `model_type` to the function that builds it.
+# From a configuration's `model_type` to the function that builds it. The module also
+# has the family's `GGUF_NAMES`.
 _BUILDERS = {
     "llama": "llama:build",
     "mistral": "llama:build_mistral",
-    "qwen2": "llama:build_qwen",
-    "qwen3": "llama:build_qwen",
-    "qwen3_moe": "qwen3_moe:build",
+    "qwen2": "qwen:Qwen2.build",
+    "qwen3": "qwen:Qwen3.build",
+    "qwen3_moe": "qwen3_moe:Qwen3Moe.build",
     "qwen3_5": "qwen3_5:build",
     "qwen3_5_text": "qwen3_5:build",
     "lfm2": "lfm2:build",
@@ -27,6 +29,12 @@ _BUILDERS = {
     "gemma4_text": "gemma4:build",
     "idefics3": "idefics3:build",
     "smolvlm": "idefics3:build",
+}
+# The tensor names of drafters' files, by their GGUF architecture or else their `model_type`.
+_DRAFTER_NAMES = {
+    "eagle3": "llama:EAGLE3_NAMES",
+    "gemma4-assistant": "gemma4_gguf:ASSISTANT_NAMES",
+    "qwen3_5_mtp": "qwen3_5:GGUF_NAMES",
 }
 
 
@@ -54,3 +62,9 @@ def builder_for(config: Mapping[str, Any]) -> "Callable[[ModelConfig, WeightLoad
     check_supported(config)
     builder = resolve_name(f"{__package__}.{_BUILDERS[config['model_type']]}")
     return cast("Callable[[ModelConfig, WeightLoader], Decoder]", builder)
+
+
+def gguf_names_for(architecture: str, model_type: str) -> "TensorNames":
+    place = _DRAFTER_NAMES.get(architecture) or _DRAFTER_NAMES.get(model_type)
+    place = place or f"{_BUILDERS[model_type].partition(':')[0]}:GGUF_NAMES"
+    return cast("TensorNames", resolve_name(f"{__package__}.{place}"))

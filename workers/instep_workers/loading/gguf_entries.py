@@ -6,17 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from instep_core.checkpoint.gguf.file import GgufFile, StoredTensor
-from instep_core.checkpoint.gguf.projector import mlp_is_swapped
-from instep_workers.checkpoint.gguf_names import (
-    QWEN35_PREDICTOR,
-    TENSOR_NAMES,
-    VISION_TENSOR_NAMES,
-    Target,
-    TensorNames,
-    halves_apart,
-)
+from instep_workers.checkpoint.gguf_names import Target, TensorNames, halves_apart
 from instep_workers.checkpoint.quantized import Weight, scaled
 from instep_workers.checkpoint.reader import TensorEntry
+from instep_workers.models.registry import gguf_names_for
 
 _IN_LAYER = re.compile(r"(?:v\.)?blk\.(\d{1,6})\.(.+)")
 _MAX_EXPERTS = 4096
@@ -28,19 +21,19 @@ def gguf_entries(
     config: Mapping[str, Any], model: GgufFile, projector: GgufFile | None
 ) -> dict[str, TensorEntry]:
     """A tensor that no table knows keeps its name, so that it is reported as unused."""
-    names = TENSOR_NAMES[model.architecture]
-    if model.architecture in ("llama", "eagle3"):
+    names = gguf_names_for(model.architecture, config["model_type"])
+    if names.paired_rows:
         restore = halves_apart(config.get("text_config", config)["head_dim"])
         rotated = {f"attn_{x}": (f"self_attn.{x}_proj", restore) for x in "qk"}
         names = replace(names, inner={**names.inner, **rotated})
     if projector is None:
         return dict(_entries(model, names, model.layer_count))
 
-    root, vision = VISION_TENSOR_NAMES[config["model_type"]]
-    if config["model_type"] == "idefics3" and mlp_is_swapped(projector):
-        vision = replace(vision, inner={**vision.inner, "ffn_up": "mlp.fc2", "ffn_down": "mlp.fc1"})
-    entries = dict(_entries(model, replace(names, root=root), model.layer_count))
-    return entries | dict(_entries(projector, vision, None))
+    assert names.projector, "a projector is accepted only for a family that has one"
+    entries = dict(
+        _entries(model, replace(names, root=names.root_with_projector), model.layer_count)
+    )
+    return entries | dict(_entries(projector, names.projector(projector), None))
 
 
 def _entries(
@@ -58,9 +51,9 @@ def _entries(
             tables = [(f"{names.root}{names.layers}{layer}.", names.inner)]
             if layer in predictors:
                 tables, fallback = [], f"mtp.{name}"
-                if file.architecture == "qwen35":
+                if names.predictor:
                     prefix = f"mtp.layers.{layer - predictors.start}."
-                    tables = [("mtp.", QWEN35_PREDICTOR), (prefix, names.inner)]
+                    tables = [("mtp.", names.predictor), (prefix, names.inner)]
         if (found := _look_up(tables, local_name, stored)) is None:
             if not _is_scale_of_a_weight(file, name):
                 yield fallback, TensorEntry(stored)

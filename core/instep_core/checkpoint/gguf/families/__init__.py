@@ -1,0 +1,1 @@
+"""Each family's GGUF settings, as the config.json of transformers."""
