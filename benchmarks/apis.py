@@ -27,6 +27,7 @@ _STREAMS = (1, 8)
 _CALLS = 4
 _SYSTEM, _TASK = "You mend programs.", "Find the fault, and explain it."
 _SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}}
+_CACHED = re.compile(rb'"(?:cached_tokens|cache_read_input_tokens)":(\d+)')
 _WRITTEN = re.compile(rb'"(?:completion|output)_tokens":(\d+)')
 
 
@@ -93,13 +94,23 @@ async def _seconds(endpoint: Endpoint, route: str, body: Json, streams: int, tok
     return taken
 
 
+async def _warm_up(endpoint: Endpoint, requests: Requests) -> None:
+    """With the prompt cached, an API's own cost weighs most. Equal hits show equal prompts."""
+    await endpoint.send(*requests[_CHAT])
+    hits = {
+        name: _CACHED.findall((await endpoint.send(*request)).body)[-1]
+        for name, request in requests.items()
+    }
+    if len(set(hits.values())) > 1:
+        raise BenchmarkError(f"The APIs made different prompts. Their cached tokens: {hits}")
+
+
 async def compare(endpoint: Endpoint, streams: int, tokens: int, seconds: float) -> list[list[str]]:
     """Each round sends every request once, and begins with another, so drift falls on all alike."""
     requests = equal_requests(tokens)
     order = list(requests)
     times: dict[str, list[float]] = defaultdict(list)
-    for request in requests.values():  # Fills the prefix cache, which leaves the APIs most to show.
-        await _seconds(endpoint, *request, streams, tokens)
+    await _warm_up(endpoint, requests)
     deadline = time.monotonic() + seconds
     while len(times[_CHAT]) < 2 or time.monotonic() < deadline:
         for name in order:
