@@ -17,7 +17,6 @@ from instep_workers.hardware import devices
 Cases = Iterator[tuple[str, CheckCase]]
 
 _ALONE = Needs(alone=True)
-_Q8_CACHE = {"dtype": "bfloat16", "kv_dtype": "q8_0"}
 _WEIGHTS = {"bfloat16": "BF16", "Q4_K": "Q4_K"}
 
 
@@ -59,7 +58,9 @@ def _exactness(gpu: bool) -> Cases:
         "llama/float16": partial(exactness.check_family, family="llama", dtype="float16"),
         "llama/q8_0": partial(exactness.check_family, family="llama", quantize="q8_0"),
         **{
-            f"{family}/kv-q8_0": partial(exactness.check_family, family=family, **_Q8_CACHE)
+            f"{family}/kv-q8_0": partial(
+                exactness.check_family, family=family, dtype="bfloat16", kv_dtype="q8_0"
+            )
             for family in ("llama", "gemma4")
         },
         **{
