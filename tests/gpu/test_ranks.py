@@ -67,13 +67,15 @@ def test_two_ranks_give_the_bits_of_one(groups, tmp_path, family, shape, setting
 
 
 def test_pages_and_an_open_chunk_travel_from_one_rank_to_two(groups, tmp_path):
-    model = save_model(tmp_path, "nemotron_h", hybrid_override_pattern="M*")
-    settings = _SMALL | {"max_context": 32, "step_tokens": 20, "kv_load": "always"}
-    # A whole chunk, so that the state has its matrices, and three rows of the next.
-    prompt, sampling = random_prompt(20), replace(GREEDY, max_tokens=1)
+    tiny = {"hidden_size": 16, "num_attention_heads": 2, "vocab_size": 16, "conv_kernel": 2}
+    scan = {"mamba_num_heads": 2, "mamba_head_dim": 8, "ssm_state_size": 8}
+    model = save_model(tmp_path, "nemotron_h", hybrid_override_pattern="M*", **tiny, **scan)
+    settings = _SMALL | {"max_context": 32, "step_tokens": 18, "kv_load": "always"}
+    # A whole chunk, so that the state has its matrices, and a row of the next.
+    prompt, sampling = random_prompt(18, vocab=16), replace(GREEDY, max_tokens=1)
     one = groups.engine(model, backend=backend, **settings)
     expected = one.generate(prompt, sampling).bits
     two = groups.engine(model, backend=backend, peers=DriverPeers(one=one), **settings, **TENSOR)
     answer = two.generate(prompt, sampling, peer=Peer("one"))
-    assert (answer.cached, answer.bits) == (19, expected)
+    assert (answer.cached, answer.bits) == (17, expected)
     assert groups.close_engines() == []
