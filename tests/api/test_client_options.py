@@ -90,7 +90,7 @@ def test_bad_words_are_banned_with_and_without_a_space(ask, favour):
 
 def test_stops_and_special_tokens_stay_in_the_text_if_asked(ask, favour):
     kept = {"include_stop_str_in_output": True}
-    assert ask(HELLO, logit_bias=favour(" tea"), stop="a t", **kept).text.strip() == "tea t"
+    assert ask(HELLO, logit_bias=favour(" tea"), stop="a t", **kept).text == " tea t"
     assert ask("Hi", logit_bias=favour("<|im_end|>"), **kept).text == ""
     shown = {"skip_special_tokens": False, "max_tokens": 2}
     assert ask("Hi", logit_bias=favour("<|im_end|>"), **kept, **shown).text == "<|im_end|>"
@@ -103,7 +103,7 @@ def test_a_budget_closes_the_reasoning_and_the_answer_follows(ask, favour):
     free = ask(THINKING, **options)
     assert (free.text, free.reasoning_tokens) == ("", 8)
     cut = ask(THINKING, thinking_budget=3, **options)
-    assert (cut.reasoning.strip(), cut.text, cut.reasoning_tokens) == ("tea tea tea", " tea tea", 3)
+    assert (cut.reasoning, cut.text, cut.reasoning_tokens) == (" tea tea tea", " tea tea", 3)
     plain = ask("Hi<think>", thinking_budget=1, logit_bias=favour(" tea"), max_tokens=5)
     assert (plain.text, plain.reasoning_tokens) == (" tea</think> tea", 1)
 

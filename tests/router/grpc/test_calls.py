@@ -42,7 +42,7 @@ def take_jobs(worker):
 
 def test_the_protocol_has_every_option_of_the_router():
     names = {field.name for field in dataclasses.fields(RequestOptions)}
-    names = names - {"sampling", "field_names"} | set(SAMPLING_OPTIONS)
+    names = names - {"sampling", "field_names", "fit_max_tokens"} | set(SAMPLING_OPTIONS)
     assert set(generation_pb2.Options.DESCRIPTOR.fields_by_name) == names
     # HTTP spells a structure in other ways, and a fingerprint depends on the worker.
     assert names == {*EVERY_OPTION, "structure", "system_fingerprint"}
