@@ -30,6 +30,13 @@ EVERY_OPTION = {
     "ignore_eos": True,
     "logprobs": 3,
     "echo": True,
+    "prompt_logprobs": 1,
+    "min_tokens": 2,
+    "thinking_budget": 4,
+    "bad_words": ["never said"],
+    "add_special_tokens": False,
+    "skip_special_tokens": False,
+    "include_stop_str_in_output": True,
 }
 ZEROS = {"max_tokens": 0, "temperature": 0, "top_k": 0, "seed": 0, "logprobs": 0, "echo": True}
 
