@@ -24,8 +24,9 @@ REQUESTS = [
     (random_prompt(2, seed=3), replace(GREEDY, max_tokens=2)),
 ]
 MODELS = {
-    "dense": ("llama", {"num_hidden_layers": 1}),
-    "hybrid": ("nemotron_h", {"hybrid_override_pattern": "M*E"}),
+    "dense": ("llama", {"num_hidden_layers": 1}, "auto"),
+    "q8_0-cache": ("llama", {"num_hidden_layers": 1}, "q8_0"),
+    "hybrid": ("nemotron_h", {"hybrid_override_pattern": "M*E"}, "auto"),
 }
 
 
@@ -43,9 +44,11 @@ def answer_together(driver):
 
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_model_answers_as_on_the_cpu_whatever_the_padding(tmp_path, monkeypatch, device, kind):
-    family, smaller = MODELS[kind]
+    family, smaller, kv_dtype = MODELS[kind]
     model = save_model(tmp_path, family, **smaller)
-    config = EngineConfig(model=str(model), cache_tokens=256, max_context=64, snapshot_memory=0)
+    config = EngineConfig(
+        model=str(model), cache_tokens=256, max_context=64, snapshot_memory=0, kv_dtype=kv_dtype
+    )
     backend = PoisonedBackend(torch.device(device))
     loaded = load_model(config, backend)
     # The warm-up alone would take the interpreter longer than this test.
@@ -53,7 +56,8 @@ def test_a_model_answers_as_on_the_cpu_whatever_the_padding(tmp_path, monkeypatc
     monkeypatch.setattr(program, "common_shapes", lambda **_: [])
 
     answers = answer_together(Driver(build_engine(loaded, backend, config)[0]))
-    for ours, theirs in zip(answers, answer_together(fresh_engine(model)), strict=True):
+    on_cpu = answer_together(fresh_engine(model, kv_dtype=kv_dtype))
+    for ours, theirs in zip(answers, on_cpu, strict=True):
         assert (ours.error, ours.tokens) == (None, theirs.tokens)
         found, wanted = ([score.logprob for score in a.scores] for a in (ours, theirs))
         assert found == pytest.approx(wanted, abs=0.01)
