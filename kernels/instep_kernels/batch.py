@@ -10,6 +10,8 @@ Ints = NDArray[np.int32]
 
 NO_SLOT = -1
 """In a page table, a page that was given back. For recurrent state, no slot."""
+ROTARY_AXES = 3
+"""Time, row and column: the axes of multimodal rotary positions (M-RoPE)."""
 
 
 def _no_ints() -> Ints:
@@ -46,6 +48,9 @@ class Batch:
     visible_ends: Ints = field(default_factory=_no_ints)
     """For each row, the position after the last key that bidirectional attention lets it see. It
     never falls within a span, nor passes the span's end. Empty if every row is causal."""
+    rotary_shifts: Ints = field(default_factory=_no_ints)
+    """For each row in turn, how far its three multimodal rotary positions (time, row, column) are
+    from its own position. Empty if all are zero."""
     inputs: tuple[Any, ...] = ()
     """What `Ops.input` reads: float32 arrays, or tensors on a GPU, with a row for each token."""
     fed_rows: Ints = field(default_factory=_no_ints)

@@ -9,4 +9,4 @@ Matrix: TypeAlias = Any
 Vector: TypeAlias = Any
 """Float32 weights, from `Backend.vector`."""
 
-Activation: TypeAlias = Literal["silu", "gelu_tanh", "relu2", "sigmoid", "tanh"]
+Activation: TypeAlias = Literal["silu", "gelu_tanh", "relu2", "sigmoid", "tanh", "gelu"]

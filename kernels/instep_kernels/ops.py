@@ -83,6 +83,15 @@ class Ops(MixerOps, Protocol):
     def rotary_angles(self, frequencies: Vector, scale: float) -> Act:
         """The cosines, then the sines, of each token's position times each frequency."""
 
+    def multimodal_angles(
+        self, frequencies: Vector, scale: float, row_pairs: int, column_pairs: int
+    ) -> Act:
+        """`rotary_angles` at positions that `Batch.rotary_shifts` has moved: interleaved M-RoPE.
+
+        Frequencies take the axes of time, row and column in turn. Once the rows or the columns
+        have had so many pairs, their turns go to time.
+        """
+
     def rotate(self, x: Act, angles: Act, head_size: int, axes: int = 1) -> Act:
         """With n frequencies, turns column i of each head with column i + n, for i < n.
 

@@ -79,6 +79,8 @@ class Program:
 
     def rotary_angles(self, arg0: Vector, arg1: float, /) -> Tensor: ...
 
+    def multimodal_angles(self, arg0: Vector, arg1: float, arg2: int, arg3: int, /) -> Tensor: ...
+
     def rotate(self, arg0: Tensor, arg1: Tensor, arg2: int, arg3: int, /) -> Tensor: ...
 
     def rotate_pairs(self, arg0: Tensor, arg1: Tensor, arg2: int, /) -> Tensor: ...
@@ -170,6 +172,8 @@ class Activation(enum.Enum):
     sigmoid = 3
 
     tanh = 4
+
+    gelu = 5
 
 class StateLayer:
     def __init__(self, slots: Annotated[NDArray[numpy.uint8], dict(shape=(None, None), order='C', device='cpu')], offset: int, size: int) -> None: ...

@@ -73,6 +73,11 @@ class Recorder(MixerRecorder):
     def rotary_angles(self, frequencies: Vector, scale: float) -> Tensor:
         return self._program.rotary_angles(frequencies, scale)
 
+    def multimodal_angles(
+        self, frequencies: Vector, scale: float, row_pairs: int, column_pairs: int
+    ) -> Tensor:
+        return self._program.multimodal_angles(frequencies, scale, row_pairs, column_pairs)
+
     def rotate(self, x: Tensor, angles: Tensor, head_size: int, axes: int = 1) -> Tensor:
         return self._program.rotate(x, angles, head_size, axes)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from instep_kernels.batch import NO_SLOT, Batch, Ints
+from instep_kernels.batch import NO_SLOT, ROTARY_AXES, Batch, Ints
 from instep_kernels.gpu.kernels.step import NO_SPAN
 
 GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
@@ -100,6 +100,8 @@ def padded(batch: Batch, shape: StepShape) -> dict[str, Ints]:
     return {
         "tokens": _pad(batch.tokens, shape.rows, 0),
         "positions": _pad(batch.positions, shape.rows, 0),
+        # Sent even if all are zero, so that one graph serves steps before and after an image.
+        "rotary_shifts": _pad(batch.rotary_shifts, ROTARY_AXES * shape.rows, 0),
         "row_spans": _pad(row_spans, shape.rows, NO_SPAN),
         "span_starts": _pad(batch.span_starts, shape.spans + 1, len(batch.tokens)),
         "outputs": _pad(batch.outputs, shape.outputs, 0),

@@ -13,4 +13,5 @@ ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     "relu2": lambda x: x.relu().square(),
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
+    "gelu": gelu,
 }

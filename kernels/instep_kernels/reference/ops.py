@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm
 
-from instep_kernels.batch import Batch
+from instep_kernels.batch import ROTARY_AXES, Batch
 from instep_kernels.cache_layers import (
     PAGE_TOKENS,
     CacheMemory,
@@ -21,6 +21,10 @@ from instep_kernels.reference.activations import ACTIVATIONS
 from instep_kernels.reference.kv_pages import read_kv, write_kv
 from instep_kernels.reference.mixers import ReferenceMixers
 from instep_kernels.reference.weights import ReferenceMatrix
+
+
+def _cosines_and_sines(angles: Tensor) -> Tensor:
+    return torch.cat([angles.cos(), angles.sin()], 1)
 
 
 class ReferenceOps(ReferenceMixers, Ops):
@@ -90,8 +94,19 @@ class ReferenceOps(ReferenceMixers, Ops):
         return ACTIVATIONS[kind](gate) * x
 
     def rotary_angles(self, frequencies: Tensor, scale: float) -> Tensor:
-        angles = self._positions.float()[:, None] * frequencies
-        return torch.cat([angles.cos(), angles.sin()], 1) * scale
+        return _cosines_and_sines(self._positions[:, None] * frequencies) * scale
+
+    def multimodal_angles(
+        self, frequencies: Tensor, scale: float, row_pairs: int, column_pairs: int
+    ) -> Tensor:
+        positions = self._positions[:, None]
+        if len(self.batch.rotary_shifts):
+            axes = torch.zeros(len(frequencies), dtype=torch.long)
+            for axis, pairs in ((1, row_pairs), (2, column_pairs)):
+                axes[axis : ROTARY_AXES * pairs : ROTARY_AXES] = axis
+            shifts = torch.from_numpy(self.batch.rotary_shifts).view(-1, ROTARY_AXES)
+            positions = positions + shifts[:, axes]
+        return _cosines_and_sines(positions * frequencies) * scale
 
     def rotate(self, x: Tensor, angles: Tensor, head_size: int, axes: int = 1) -> Tensor:
         cos, sin = angles.unflatten(1, (1, axes, -1)).chunk(2, -1)

@@ -38,6 +38,9 @@ void check(const Step& step) {
     require(row >= 0 && row < step.rows(), "an output row is out of range");
   for (int row : step.image_rows)
     require(row >= 0 && row < step.rows(), "an image row is out of range");
+  require(
+      step.rotary_shifts.empty() || step.rotary_shifts.size() == kRotaryAxes * step.tokens.size(),
+      "a step needs three rotary shifts for each token, or none");
   check_visible_ends(step);
   const auto& tables = step.page_starts;
   require(!tables.empty() && (tables.size() - 1) % step.spans() == 0 && tables.front() == 0 &&

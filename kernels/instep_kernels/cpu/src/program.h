@@ -17,10 +17,12 @@ namespace instep {
 // Throws std::invalid_argument unless `holds`.
 void require(bool holds, const char* what);
 
+constexpr int kRotaryAxes = 3;
+
 // One step's inputs, as instep_kernels.batch.Batch documents them.
 struct Step {
   std::span<const int32_t> tokens, positions, span_starts, outputs, pages, page_starts;
-  std::span<const int32_t> state_reads, state_writes, image_rows, visible_ends;
+  std::span<const int32_t> state_reads, state_writes, image_rows, visible_ends, rotary_shifts;
   std::span<const float> image_embeddings;
   std::vector<std::span<const float>> inputs;
 

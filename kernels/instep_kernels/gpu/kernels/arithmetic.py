@@ -108,6 +108,8 @@ def activated(x, KIND: tl.constexpr):
         result = x * sigmoid(x)
     elif KIND == "gelu_tanh":
         result = x * sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif KIND == "gelu":
+        result = 0.5 * x * (1 + tl.erf(0.7071067811865476 * x))
     elif KIND == "relu2":
         result = tl.where(x < 0, 0.0, x * x)
     elif KIND == "sigmoid":

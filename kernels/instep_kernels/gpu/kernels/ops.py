@@ -105,6 +105,12 @@ class TritonOps(Ops):
     def rotary_angles(self, frequencies: Tensor, scale: float) -> Act:
         return rotary_angles(self.step.positions, frequencies, scale)
 
+    def multimodal_angles(
+        self, frequencies: Tensor, scale: float, row_pairs: int, column_pairs: int
+    ) -> Act:
+        positions, shifts = self.step.positions, self.step.rotary_shifts
+        return rotary_angles(positions, frequencies, scale, shifts, row_pairs, column_pairs)
+
     def rotate(self, x: Act, angles: Act, head_size: int, axes: int = 1) -> Act:
         self._rotations.append(Rotated(tensor(x), tensor(angles), head_size, axes))
         return self._rotations[-1]

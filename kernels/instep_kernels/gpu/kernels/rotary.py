@@ -13,20 +13,33 @@ from instep_kernels.gpu.kernels.pointwise import launch_over, own_tile
 
 @kernel
 def find_angles(
-    out, positions, frequencies, scale, rows,
+    out, positions, shifts, frequencies, scale, rows,
+    ROW_PAIRS: tl.constexpr, COLUMN_PAIRS: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row, column, real = own_tile(rows, WIDTH, ROWS, COLUMNS)
-    position = tl.load(positions + row, row < rows, 0).to(tl.float32)
-    angle = position * tl.load(frequencies + column, column < WIDTH, 0.0)
+    position = tl.load(positions + row, row < rows, 0)
+    if shifts is not None:
+        turn = column % 3
+        axis = tl.where(column // 3 < tl.where(turn == 1, ROW_PAIRS, COLUMN_PAIRS), turn, 0)
+        position = position + tl.load(shifts + row * 3 + axis, real, 0)
+    angle = position.to(tl.float32) * tl.load(frequencies + column, column < WIDTH, 0.0)
     tl.store(out + row * (2 * WIDTH) + column, tl.cos(angle) * scale, real)
     tl.store(out + row * (2 * WIDTH) + WIDTH + column, tl.sin(angle) * scale, real)
 
 
-def rotary_angles(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+def rotary_angles(
+    positions: Tensor,
+    frequencies: Tensor,
+    scale: float,
+    shifts: Tensor | None = None,
+    row_pairs: int = 0,
+    column_pairs: int = 0,
+) -> Tensor:
     rows, width = len(positions), len(frequencies)
     out = frequencies.new_empty(rows, 2 * width)
-    launch_over(find_angles, rows, width, out, positions, frequencies, float(scale))
+    operands = out, positions, shifts, frequencies, float(scale)
+    launch_over(find_angles, rows, width, *operands, ROW_PAIRS=row_pairs, COLUMN_PAIRS=column_pairs)
     return out
 
 

@@ -34,6 +34,8 @@ class DeviceStep:
     state_reads: Tensor
     state_writes: Tensor
     """These two and the page tables are read only for real rows and spans."""
+    rotary_shifts: Tensor | None = None
+    """None is all zeros."""
     visible_ends: Tensor | None = None
     """None, or zero for a row, is causal."""
     image_sources: Tensor | None = None

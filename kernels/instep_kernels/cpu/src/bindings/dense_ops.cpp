@@ -64,7 +64,8 @@ void bind_dense_ops(nb::module_& module, nb::class_<Program>& program) {
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("relu2", Activation::relu2)
       .value("sigmoid", Activation::sigmoid)
-      .value("tanh", Activation::tanh);
+      .value("tanh", Activation::tanh)
+      .value("gelu", Activation::gelu);
 
   program.def("input", &input)
       .def("embed", &embed, "table"_a, "first"_a.none() = nb::none())
@@ -93,6 +94,10 @@ void bind_dense_ops(nb::module_& module, nb::class_<Program>& program) {
       .def("rotary_angles",
            [](Program& self, Vector frequencies, float scale) {
              return rotary_angles(self, frequencies.values, scale);
+           })
+      .def("multimodal_angles",
+           [](Program& self, Vector frequencies, float scale, int row_pairs, int column_pairs) {
+             return multimodal_angles(self, frequencies.values, scale, row_pairs, column_pairs);
            })
       .def("rotate", &rotate)
       .def("rotate_pairs", &rotate_pairs)

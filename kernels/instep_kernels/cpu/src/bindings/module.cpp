@@ -28,6 +28,7 @@ std::vector<Rows> run(nb::pointer_and_handle<Program> program, Device& device, n
   step.state_writes = ints("state_writes");
   step.image_rows = ints("image_rows");
   step.visible_ends = ints("visible_ends");
+  step.rotary_shifts = ints("rotary_shifts");
   step.image_embeddings = view(nb::cast<Floats>(batch.attr("image_embeddings"), false));
   for (nb::handle input : batch.attr("inputs"))
     step.inputs.push_back(view(nb::cast<Floats>(input, false)));

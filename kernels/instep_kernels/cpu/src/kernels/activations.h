@@ -20,6 +20,19 @@ INSTEP_INLINE F32 gelu_tanh(F32 x) {
   return x / (splat(1) + exp(x * fma(x * x, splat(kSlope * 0.044715f), splat(kSlope))));
 }
 
+// x times the normal distribution's CDF. Its tail is formula 7.1.26 of Abramowitz and Stegun, whose
+// error is under 1e-7.
+INSTEP_INLINE F32 gelu(F32 x) {
+  const F32 size = max(x, splat(0) - x);
+  const F32 t = splat(1) / fma(size, splat(0.23164189f), splat(1));
+  F32 series = fma(t, splat(1.061405429f), splat(-1.453152027f));
+  series = fma(t, series, splat(1.421413741f));
+  series = fma(t, series, splat(-0.284496736f));
+  series = fma(t, series, splat(0.254829592f));
+  const F32 twice_tail = t * series * exp(x * x * splat(-0.5f));
+  return fma(size * splat(-0.5f), twice_tail, max(splat(0), x));
+}
+
 INSTEP_INLINE F32 relu2(F32 x) {
   const F32 positive = max(splat(0), x);
   return positive * positive;
@@ -39,6 +52,8 @@ INSTEP_INLINE void with_activation(Activation kind, const Body& body) {
       return body([](F32 x) { return sigmoid(x); });
     case Activation::tanh:
       return body([](F32 x) { return tanh(x); });
+    case Activation::gelu:
+      return body([](F32 x) { return gelu(x); });
   }
 }
 

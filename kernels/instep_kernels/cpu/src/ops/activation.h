@@ -3,6 +3,6 @@
 
 namespace instep {
 
-enum class Activation { silu, gelu_tanh, relu2, sigmoid, tanh };
+enum class Activation { silu, gelu_tanh, relu2, sigmoid, tanh, gelu };
 
 }  // namespace instep

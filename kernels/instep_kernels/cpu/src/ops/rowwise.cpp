@@ -65,7 +65,10 @@ Tensor clamp(Program& program, Tensor x, float low, float high) {
   return out;
 }
 
-Tensor rotary_angles(Program& program, std::span<const float> frequencies, float scale) {
+// `position(step, row, pair)` is what each frequency is multiplied by.
+template <class Position>
+static Tensor angles_at(Program& program, std::span<const float> frequencies, float scale,
+                        Position position) {
   const int pairs = int(frequencies.size());
   const Tensor result = program.new_tensor(2 * pairs, RowSet::tokens);
   program.append_call({result}, [=](const Context& context) {
@@ -73,13 +76,28 @@ Tensor rotary_angles(Program& program, std::span<const float> frequencies, float
     context.device.pool.for_each(out.rows, 16 * pairs, [&](int row) {
       for (int i = 0; i < pairs; ++i) {
         // The angle is a float product, as it was when the model was trained.
-        const SinCos turn = sin_cos(float(context.step->positions[row]) * frequencies[i]);
+        const SinCos turn = sin_cos(float(position(*context.step, row, i)) * frequencies[i]);
         out.row(row)[i] = turn.cos * scale;
         out.row(row)[pairs + i] = turn.sin * scale;
       }
     });
   });
   return result;
+}
+
+Tensor rotary_angles(Program& program, std::span<const float> frequencies, float scale) {
+  return angles_at(program, frequencies, scale,
+                   [](const Step& step, int row, int) { return step.positions[row]; });
+}
+
+Tensor multimodal_angles(Program& program, std::span<const float> frequencies, float scale,
+                         int row_pairs, int column_pairs) {
+  return angles_at(program, frequencies, scale, [=](const Step& step, int row, int pair) {
+    if (step.rotary_shifts.empty()) return step.positions[row];
+    const int turn = pair % kRotaryAxes;
+    const int axis = pair / kRotaryAxes < (turn == 1 ? row_pairs : column_pairs) ? turn : 0;
+    return step.positions[row] + step.rotary_shifts[row * kRotaryAxes + axis];
+  });
 }
 
 Tensor rotate(Program& program, Tensor x, Tensor angles, int head_size, int axes) {

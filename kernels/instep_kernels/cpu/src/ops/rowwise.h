@@ -73,6 +73,8 @@ Tensor gate(Program& program, Tensor gate, Tensor x, Activation kind);
 Tensor scale(Program& program, Tensor x, float factor);
 Tensor clamp(Program& program, Tensor x, float low, float high);
 Tensor rotary_angles(Program& program, std::span<const float> frequencies, float scale);
+Tensor multimodal_angles(Program& program, std::span<const float> frequencies, float scale,
+                         int row_pairs, int column_pairs);
 Tensor rotate(Program& program, Tensor x, Tensor angles, int head_size, int axes);
 Tensor concat(Program& program, const std::vector<Tensor>& pieces);
 Tensor place_images(Program& program, Tensor x);
