@@ -25,6 +25,7 @@ from instep_workers.engine.sampling import advance, verify_drafts
 from instep_workers.engine.scheduler import Scheduler
 from instep_workers.engine.sequence import Constraint, Sequence
 from instep_workers.engine.transfer_hooks import TransferHooks
+from instep_workers.kv_cache.grids import ImageGrid
 from instep_workers.kv_cache.items import positions_of
 from instep_workers.kv_cache.storage import Storage
 from instep_workers.kv_cache.table import PositionTable
@@ -223,10 +224,12 @@ class Engine:
     def _new_table(self, source: Job | Probe, generated: Iterable[int] = ()) -> PositionTable:
         encoder = self.runner.encoder
         whole_images = source.images if encoder and encoder.vision.bidirectional else ()
+        side = encoder.vision.token_side if encoder else None
         return PositionTable(
             self.storage,
             make_items(chain(source.prompt, generated), source.images),
             unbroken=map(positions_of, whole_images),
+            grids=[ImageGrid.of(image, side) for image in source.images] if side else (),
             namespace=self.scheduler.cache.namespace(source.cache_salt),
         )
 

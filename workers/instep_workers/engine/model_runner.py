@@ -13,6 +13,7 @@ from instep_kernels.ops import Backend, Program
 from instep_kernels.sampling import SampledToken, SampleRequest
 from instep_workers.engine.image_encoder import ImageEncoder
 from instep_workers.engine.plan import StepPlan
+from instep_workers.kv_cache.grids import rotary_shifts
 from instep_workers.kv_cache.items import is_token
 
 Wait = Callable[[], list[SampledToken]]
@@ -102,6 +103,9 @@ def build_batch(plan: StepPlan, encoder: ImageEncoder | None = None) -> Batch:
             fed_rows=_ints(starts[index + 1] - 1 for index, _ in fed),
             fed_samples=_ints(sample_index for _, sample_index in fed),
         )
+    if any(span.grids for span in plan):
+        shifts = [rotary_shifts(span.grids, span.start, span.end) for span in plan]
+        batch = replace(batch, rotary_shifts=np.concatenate(shifts).ravel())
     if encoder and any(span.images for span in plan):
         return _with_images(batch, plan, encoder)
     return batch
@@ -116,7 +120,7 @@ def _with_images(batch: Batch, plan: StepPlan, encoder: ImageEncoder) -> Batch:
             start, end = max(image.start, span.start), min(image.start + image.length, span.end)
             own_rows = range(first_row + start - span.start, first_row + end - span.start)
             rows += own_rows
-            embeddings.append(encoder.embeddings(image)[start - image.start : end - image.start])
+            embeddings.append(encoder.embeddings(image, start - image.start, end - image.start))
             if encoder.vision.bidirectional:
                 visible_ends[own_rows] = end
     return replace(

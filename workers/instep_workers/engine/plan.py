@@ -8,6 +8,7 @@ from instep_core.messages import ImageSpan
 from instep_kernels.batch import NO_SLOT
 from instep_kernels.cache_layers import PAGE_TOKENS
 from instep_workers.engine.sequence import Sequence
+from instep_workers.kv_cache.grids import ImageGrid
 from instep_workers.kv_cache.items import is_token, positions_of
 from instep_workers.kv_cache.storage import Storage, pages_for
 
@@ -26,6 +27,8 @@ class Span:
     """The positions whose logits are wanted."""
     images: tuple[ImageSpan, ...] = ()
     """Those that overlap the span."""
+    grids: tuple[ImageGrid, ...] = ()
+    """The table's, from which the span's rotary positions follow."""
     state_read: int = NO_SLOT
     state_writes: tuple[tuple[int, int], ...] = ()
     """A sequence length, and the slot for the recurrent state at that length."""
@@ -48,6 +51,7 @@ def scheduled_span(sequence: Sequence, outputs: range, start: int) -> Span:
     span = Span(job.id, start, tuple(table.items[start:end]), pages, outputs)
     if images := job.images:
         span.images = tuple(i for i in images if start - i.length < i.start < end)
+        span.grids = table.grids
     if writes := table.state_writes:
         span.state_read = writes.get(start, table.state)
         span.state_writes = tuple(write for write in writes.items() if write[0] > start)
@@ -93,6 +97,8 @@ def _find_problem(span: Span, sequence: Sequence, storage: Storage, vocab_size: 
             return f"position {position} holds no token of the vocabulary of {vocab_size}"
     if table.unbroken and (run := table.run_around(start) or table.run_around(end)):
         return f"it would cut the image at [{run.start}, {run.stop})"
+    if span.grids != table.grids:
+        return "its rotary positions are not the sequence's"
     if span.outputs and not start <= span.outputs[0] <= span.outputs[-1] < end:
         return f"it wants logits at [{span.outputs.start}, {span.outputs.stop})"
     if list(map(list, span.pages)) != table.pages:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from instep_kernels.batch import NO_SLOT
 from instep_kernels.cache_layers import PAGE_TOKENS
 from instep_kernels.noise import MASK, items_hash
+from instep_workers.kv_cache.grids import ImageGrid
 from instep_workers.kv_cache.prefix_tree import Key, Node
 from instep_workers.kv_cache.storage import Storage, first_live_page, pages_for
 
@@ -32,12 +33,15 @@ class PositionTable:
         items: Iterable[int] = (),
         *,
         unbroken: Iterable[range] = (),
+        grids: Iterable[ImageGrid] = (),
         namespace: Key = (0,),
     ) -> None:
         self._storage = storage
         self.items = list(items)
         self.unbroken = list(unbroken)
         """Runs with bidirectional attention (images). No step or cached prefix ends inside one."""
+        self.grids = tuple(grids)
+        """The images that move rotary positions, in a model with M-RoPE."""
         self.namespace = namespace
         """Tables share cached prefixes only within one."""
         self.drafted = 0

@@ -44,6 +44,8 @@ class Vision:
     """What `Ops.embed` looks up in an image's rows."""
     bidirectional: bool
     """Whether an image's tokens see one another in some layer, so that it must run whole."""
+    token_side: int | None = None
+    """In a model with M-RoPE, the side in pixels of the square that each token stands for."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,9 @@ import torch
 from numpy.typing import NDArray
 
 from instep_core.errors import ConfigError
+from instep_kernels.batch import ROTARY_AXES
 from instep_kernels.handles import Act
+from instep_kernels.ops import Ops
 from instep_workers.layers.decoder import ForwardContext
 from instep_workers.layers.weight_loader import WeightLoader
 
@@ -28,17 +30,31 @@ class Rotary:
         """`settings` is a configuration's `rope_parameters`.
 
         It may hold `frequency_divisors`, one for each pair, which is how GGUF files scale them.
+        With `mrope_section`, images move the positions: interleaved M-RoPE.
         """
         frequencies, self._scale = rotary_frequencies(settings, head_size)
         if (divisors := settings.get("frequency_divisors")) is not None:
             frequencies = _divide(frequencies, divisors)
         self._frequencies = loader.as_vector(torch.from_numpy(frequencies))
         self._head_size = head_size
+        self._sections = settings.get("mrope_section")
+        if self._sections is not None and not (
+            len(self._sections) == ROTARY_AXES
+            and all(isinstance(pairs, int) and pairs >= 0 for pairs in self._sections)
+        ):
+            raise ConfigError(
+                f"mrope_section is {self._sections!r}; expected the pairs of time, row and column."
+            )
 
     def __call__(self, ctx: ForwardContext, x: Act) -> Act:
         if self not in ctx.shared:
-            ctx.shared[self] = ctx.ops.rotary_angles(self._frequencies, self._scale)
+            ctx.shared[self] = self._angles(ctx.ops)
         return ctx.ops.rotate(x, ctx.shared[self], self._head_size)
+
+    def _angles(self, ops: Ops) -> Act:
+        if self._sections is None:
+            return ops.rotary_angles(self._frequencies, self._scale)
+        return ops.multimodal_angles(self._frequencies, self._scale, *self._sections[1:])
 
 
 def rotary_frequencies(settings: Mapping[str, Any], head_size: int) -> tuple[Floats, float]:
