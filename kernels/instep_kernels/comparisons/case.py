@@ -1,24 +1,34 @@
 """A comparison case: a few ops on random weights."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from instep_kernels.cache_layers import CacheLayer
 from instep_kernels.handles import Act, Matrix, Vector
 from instep_kernels.ops import Backend, Ops
-from instep_kernels.quantization.blocks import FP8_KIND, Blocks
+from instep_kernels.quantization.blocks import FP8_KIND, INTEGER_KINDS, SCALED_KIND, Blocks
 from instep_kernels.quantization.codes import SCHEMES, quantize_q8, read_blocks, to_floats
 
 VOCABULARY = 50
 ROUNDED = "q8_0"
 """Floats that the back end quantises."""
+PERMUTED = "-permuted"
+"""Ends the name of a quantised kind whose columns are stored in another order."""
 FLOATS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 # Where a block keeps its float16 numbers. Its other bytes may hold anything.
-_HALVES = {"Q4_1": (0, 2), "Q5_1": (0, 2), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,)}
+_HALVES = {
+    **dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 2)),
+    "Q2_K": (80, 82),
+    "Q3_K": (108,),
+    "Q6_K": (208,),
+    "MXFP4": (),
+    "NVFP4": (),
+}
 
 
 def random_blocks(kind: str, outputs: int, inputs: int, random: np.random.Generator) -> Blocks:
@@ -28,7 +38,7 @@ def random_blocks(kind: str, outputs: int, inputs: int, random: np.random.Genera
     )
     scales = (
         [(0, np.float32)]
-        if kind == FP8_KIND
+        if kind == FP8_KIND or kind in INTEGER_KINDS
         else [(at, np.float16) for at in _HALVES.get(kind, (0,))]
     )
     for at, dtype in scales:
@@ -37,7 +47,15 @@ def random_blocks(kind: str, outputs: int, inputs: int, random: np.random.Genera
     if kind == FP8_KIND:
         codes = blocks[..., 4:]
         codes[codes & 0x7F == 0x7F] = 0  # NaN
-    return Blocks(kind, inputs, blocks.reshape(outputs, -1))
+    elif kind == "MXFP4":
+        blocks[..., 0] = 116 + blocks[..., 0] % 8
+    elif kind == "NVFP4":
+        blocks[..., :4] &= 0x7F
+    elif kind in INTEGER_KINDS and INTEGER_KINDS[kind].zero_points:
+        zeros = blocks[..., 4:6].view(np.float16)
+        zeros[:] = random.integers(0, 2**scheme.bits + 1, zeros.shape)
+    scale = float(np.float32(random.uniform(1e-4, 3e-4))) if kind == SCALED_KIND else 1.0
+    return Blocks(kind, inputs, blocks.reshape(outputs, -1), scale)
 
 
 class Weights:
@@ -48,13 +66,19 @@ class Weights:
         self._backend, self._unpacks, self._random = backend, unpacks, np.random.default_rng(0)
 
     def matrix(self, kind: str, outputs: int, inputs: int, *, bias: bool = False) -> Matrix:
+        kind, permuted = kind.removesuffix(PERMUTED), kind.endswith(PERMUTED)
         added = self._normal(outputs) if bias else None
         if kind in SCHEMES:
             blocks = random_blocks(kind, outputs, inputs, self._random)
+            if permuted:
+                blocks = replace(blocks, order=self._order(inputs))
             if kind in self._backend.block_kinds and not self._unpacks:
                 return self._backend.matrix(blocks, added)
             parts = read_blocks(SCHEMES[kind], torch.from_numpy(blocks.rows))
-            return self._backend.matrix(to_floats(SCHEMES[kind], parts), added)
+            floats = to_floats(SCHEMES[kind], parts) * blocks.scale
+            if blocks.order is not None:
+                floats = floats[:, np.argsort(blocks.order)].contiguous()
+            return self._backend.matrix(floats, added)
         floats = self._normal(outputs, inputs) / inputs**0.5
         if kind != ROUNDED:
             return self._backend.matrix(floats.to(FLOATS[kind]), added)
@@ -65,6 +89,11 @@ class Weights:
 
     def vector(self, size: int, low: float = -1.0, high: float = 1.0) -> Vector:
         return self._backend.vector(torch.from_numpy(self._random.uniform(low, high, size)))
+
+    def _order(self, inputs: int) -> NDArray[np.int32]:
+        """Shuffles runs of 32, and each within itself, so that coarse inputs stay coarse."""
+        runs = self._random.permutation(np.arange(inputs, dtype=np.int32).reshape(-1, 32))
+        return self._random.permuted(runs, axis=1).reshape(-1)
 
     def _normal(self, *shape: int) -> torch.Tensor:
         return torch.from_numpy(self._random.standard_normal(shape, np.float32))

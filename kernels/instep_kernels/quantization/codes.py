@@ -6,17 +6,29 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from instep_kernels.quantization.blocks import FP8_BLOCK_BYTES, FP8_BLOCK_WEIGHTS, FP8_KIND
+from instep_kernels.quantization.blocks import (
+    FP8_BLOCK_BYTES,
+    FP8_BLOCK_WEIGHTS,
+    FP8_KIND,
+    INTEGER_KINDS,
+    IntegerFormat,
+)
+
+_IQ4_LEVELS = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
+# Doubled, which makes them integers. Their scales are halved.
+_E2M1_LEVELS = 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12
 
 
 @dataclass(frozen=True, slots=True)
 class Codes:
     """A quantised matrix, split into integer codes and their scales.
 
-    A weight is `scale * factor * (code - zero) + base * base_factor`.
+    A weight is `scale * factor * (code - zero) + base * base_factor`, where a scheme with
+    `levels` first replaces the code by its level.
 
     Each part has a row for each output. A block of weights shares a scale and a base, and a group
-    within it shares the factors. Missing factors are one, and missing bases zero.
+    within it shares the factors. Missing factors are one, and missing bases zero. NVFP4 has a
+    scale for each group.
     """
 
     codes: Tensor
@@ -26,6 +38,8 @@ class Codes:
     factors: Tensor | None = None
     base_factors: Tensor | None = None
     """Both int8."""
+    zeros: Tensor | None = None
+    """float16. Each block's own zero, in place of the scheme's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +55,8 @@ class Scheme:
     zero: int = 0
     floating: bool = False
     """Whether a code is a float8_e4m3fn."""
+    levels: tuple[int, ...] = ()
+    """What each code stands for, if the steps between them are uneven."""
 
 
 def _fields(packed: Tensor, bits: int, run: int) -> Tensor:
@@ -88,6 +104,51 @@ def _q6(blocks: Tensor) -> Codes:
     return Codes(codes, _view(blocks[:, 208:]), factors=_view(blocks[:, 192:208], torch.int8))
 
 
+def _q2(blocks: Tensor) -> Codes:
+    both = blocks[:, :16]
+    factors = (both & 15).view(torch.int8), (both >> 4).view(torch.int8)
+    codes = _fields(blocks[:, 16:80], 2, 32)
+    return Codes(codes, _view(blocks[:, 80:82]), -_view(blocks[:, 82:]), *factors)
+
+
+def _q3(blocks: Tensor) -> Codes:
+    codes = _fields(blocks[:, 32:96], 2, 32) | _fields(blocks[:, :32], 1, 32) << 2
+    factors = _fields(blocks[:, 96:104], 4, 8) | _fields(blocks[:, 104:108], 2, 4) << 4
+    return Codes(codes, _view(blocks[:, 108:]), factors=factors.view(torch.int8) - 32)
+
+
+def _iq4_xs(blocks: Tensor) -> Codes:
+    factors = _fields(blocks[:, 4:8], 4, 1) | _fields(blocks[:, 2:4], 2, 1) << 4
+    codes = _fields(blocks[:, 8:], 4, 16)
+    return Codes(codes, _view(blocks[:, :2]), factors=factors.view(torch.int8) - 32)
+
+
+def _mxfp4(blocks: Tensor) -> Codes:
+    # The bits of 2 ** (exponent - 128) as a bfloat16, of which the two smallest are subnormal.
+    exponents = blocks[:, :1].short()
+    bits = torch.where(exponents < 2, (exponents + 1) << 5, (exponents - 1) << 7)
+    return Codes(_fields(blocks[:, 1:], 4, 16), bits.view(torch.bfloat16))
+
+
+def _nvfp4(blocks: Tensor) -> Codes:
+    # Unsigned E4M3, whose fields fit into those of a float16 2**8 times smaller. NaN is zero.
+    scales = blocks[:, :4].short()
+    bits = torch.where(scales == 0x7F, 0, (scales & 0x7F) << 7)
+    return Codes(_fields(blocks[:, 4:], 4, 8), bits.view(torch.float16) * 2**7)
+
+
+def _integers(form: IntegerFormat) -> Scheme:
+    start = 6 if form.zero_points else 4
+
+    def read(blocks: Tensor) -> Codes:
+        codes = _fields(blocks[:, start:], 4, 16) if form.bits == 4 else blocks[:, start:]
+        zeros = _view(blocks[:, 4:6]) if form.zero_points else None
+        return Codes(codes, _view(blocks[:, :4], torch.float32), zeros=zeros)
+
+    size, zero = start + form.block * form.bits // 8, 2 ** (form.bits - 1)
+    return Scheme(read, size, form.block, form.block, form.bits, zero)
+
+
 def _fp8(blocks: Tensor) -> Codes:
     return Codes(blocks[:, 4:], _view(blocks[:, :4], torch.float32))
 
@@ -101,13 +162,20 @@ SCHEMES = {
     "Q4_K": Scheme(_large(fifth_bit=False), 144, 256, 32, 4),
     "Q5_K": Scheme(_large(fifth_bit=True), 176, 256, 32, 5),
     "Q6_K": Scheme(_q6, 210, 256, 16, 6, zero=32),
+    "Q2_K": Scheme(_q2, 84, 256, 16, 2),
+    "Q3_K": Scheme(_q3, 110, 256, 16, 3, zero=4),
+    "IQ4_NL": Scheme(_small(based=False, fifth_bit=False), 18, 32, 32, 4, levels=_IQ4_LEVELS),
+    "IQ4_XS": Scheme(_iq4_xs, 136, 256, 32, 4, levels=_IQ4_LEVELS),
+    "MXFP4": Scheme(_mxfp4, 17, 32, 32, 4, levels=_E2M1_LEVELS),
+    "NVFP4": Scheme(_nvfp4, 36, 64, 16, 4, levels=_E2M1_LEVELS),
+    **{kind: _integers(form) for kind, form in INTEGER_KINDS.items()},
     FP8_KIND: Scheme(_fp8, FP8_BLOCK_BYTES, FP8_BLOCK_WEIGHTS, FP8_BLOCK_WEIGHTS, 8, floating=True),
 }
 
 
 def read_blocks(scheme: Scheme, rows: Tensor) -> Codes:
     found = scheme.read(rows.reshape(-1, scheme.block_bytes))
-    optional = found.bases, found.factors, found.base_factors
+    optional = found.bases, found.factors, found.base_factors, found.zeros
     return Codes(
         found.codes.reshape(len(rows), -1),
         found.scales.reshape(len(rows), -1),
@@ -129,9 +197,12 @@ def quantize_q8(weight: Tensor) -> Codes:
 
 def to_floats(scheme: Scheme, parts: Codes) -> Tensor:
     def spread(values: Tensor, factors: Tensor | None) -> Tensor:
-        each = values.float().repeat_interleave(scheme.block, 1)
+        each = values.float().repeat_interleave(parts.codes.shape[1] // values.shape[1], 1)
         return each if factors is None else each * factors.repeat_interleave(scheme.group, 1)
 
     codes = parts.codes.view(torch.float8_e4m3fn) if scheme.floating else parts.codes
-    weights = spread(parts.scales, parts.factors) * (codes.float() - scheme.zero)
+    if scheme.levels:
+        codes = torch.tensor(scheme.levels, device=codes.device)[codes.int()]
+    zeros = scheme.zero if parts.zeros is None else spread(parts.zeros, None)
+    weights = spread(parts.scales, parts.factors) * (codes.float() - zeros)
     return weights if parts.bases is None else weights + spread(parts.bases, parts.base_factors)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch.nn.functional import linear, pad
 
-from instep_kernels.quantization.blocks import Blocks
+from instep_kernels.quantization.blocks import INTEGER_KINDS, Blocks
+from instep_kernels.quantization.codes import SCHEMES, read_blocks, to_floats
 
 _BLOCK = 32
 
@@ -16,10 +17,14 @@ def _blocks(rows: torch.Tensor) -> torch.Tensor:
 
 
 def dequantize(weight: Blocks) -> torch.Tensor:
+    """With its columns as they are stored."""
+    if weight.kind in INTEGER_KINDS:
+        scheme = SCHEMES[weight.kind]
+        return to_floats(scheme, read_blocks(scheme, torch.tensor(weight.rows)))
     import gguf  # A bare GPU host does not have it.
 
     floats = gguf.dequantize(weight.rows, gguf.GGMLQuantizationType[weight.kind])
-    return torch.from_numpy(floats).reshape(weight.shape)
+    return torch.from_numpy(floats).reshape(weight.shape) * weight.scale
 
 
 def round_weights(weight: torch.Tensor) -> torch.Tensor:
@@ -45,6 +50,9 @@ class ReferenceMatrix:
     weight: torch.Tensor
     bias: torch.Tensor | None
     quantized: bool
+    order: torch.Tensor | None = None
+    """The input that each of the weight's columns multiplies."""
 
     def multiply(self, x: torch.Tensor) -> torch.Tensor:
+        x = x if self.order is None else x[:, self.order]
         return linear(round_activations(x) if self.quantized else x, self.weight, self.bias)

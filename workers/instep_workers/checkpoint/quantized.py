@@ -11,8 +11,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from instep_kernels.quantization.blocks import BLOCK_KINDS, FP8_KIND, Blocks
-from instep_kernels.quantization.codes import SCHEMES
+from instep_kernels.quantization.blocks import (
+    BLOCK_KINDS,
+    FP8_KIND,
+    INTEGER_KINDS,
+    SCALED_KIND,
+    Blocks,
+)
+from instep_kernels.quantization.codes import SCHEMES, read_blocks, to_floats
 from instep_workers.checkpoint import fp8
 from instep_workers.sharding.shard import Ranges
 
@@ -39,9 +45,13 @@ def _block_of(kind: str) -> tuple[int, int]:
     return GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
 
 
-def _expand(rows: NDArray[np.uint8], kind: str) -> NDArray[Any]:
+def _expand(rows: NDArray[np.uint8], kind: str, divisor: float) -> NDArray[Any]:
     if kind == FP8_KIND:
         return fp8.expand_blocks(rows)
+    if kind in INTEGER_KINDS or divisor != 1:
+        parts = read_blocks(SCHEMES[kind], torch.tensor(rows))
+        scales = parts.scales.float() / torch.full_like(parts.scales, divisor, dtype=torch.float32)
+        return to_floats(SCHEMES[kind], replace(parts, scales=scales)).numpy()
     from gguf import GGMLQuantizationType, dequantize
 
     return dequantize(rows, GGMLQuantizationType[kind])
@@ -63,6 +73,10 @@ class Quantized:
     """The last dimension holds one row's blocks."""
     scale: float = 1.0
     """A factor on every weight, which NVFP4 stores apart from its blocks."""
+    divisor: float = 1.0
+    """Divides the blocks' scales, as the global scale of compressed-tensors' NVFP4 does."""
+    order: NDArray[np.int32] | None = None
+    """The input that each stored column multiplies, if they are permuted."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -84,8 +98,10 @@ class Quantized:
 
     def blocks(self, kinds: Collection[str] = BLOCK_KINDS) -> Blocks:
         """In its own kind if that is one of `kinds`, and no scale has to be multiplied in."""
-        if self.kind in kinds and self.scale == 1:
-            return Blocks(self.kind, self.inputs, np.ascontiguousarray(self.data))
+        scale = self.scale / self.divisor
+        if self.kind in kinds and (scale == 1 or self.kind == SCALED_KIND):
+            rows = np.ascontiguousarray(self.data)
+            return Blocks(self.kind, self.inputs, rows, scale, self.order)
         row_bytes = round(self.inputs * bytes_per_weight(FALLBACK_KIND))
         rows = np.empty((len(self.data), row_bytes), np.uint8)
         self._convert(rows, _as_fallback)
@@ -97,7 +113,9 @@ class Quantized:
         step = max(1, _WEIGHTS_AT_ONCE // self.inputs)
         for first in range(0, len(rows), step):
             some = slice(first, first + step)
-            floats = _expand(np.ascontiguousarray(rows[some]), self.kind)
+            floats = _expand(np.ascontiguousarray(rows[some]), self.kind, self.divisor)
+            if self.order is not None:
+                floats = floats.take(np.argsort(self.order), 1)
             if self.scale != 1:
                 floats *= np.float32(self.scale)
             destination[some] = encode(floats)
@@ -121,6 +139,8 @@ def cut_out(weight: Weight, rows: Ranges | None, columns: Ranges | None) -> Weig
     if isinstance(weight, Quantized):
         inputs, (weights, size) = weight.inputs, _block_of(weight.kind)
         if columns is not None:
+            if weight.order is not None and sum(map(len, columns)) < inputs:
+                raise ValueError("the columns of an act-order matrix cannot be divided")
             inputs = sum(map(len, columns))
             columns = [range(c.start // weights * size, c.stop // weights * size) for c in columns]
         data = _take(_take(weight.data, -2, rows), -1, columns)
