@@ -1,10 +1,14 @@
 """Calls and reasoning, as the published chat templates that llama.cpp collects write them."""
 
+import json
+import random
+
 import pytest
 
 from instep_core.tokenization.tokenizer import load_tokenizer
 from tests.support import format_checks, llama_cpp
 from tests.support.tokenizer_styles import save_tokenizer
+from tests.support.tool_arguments import PLAIN, random_calls
 from tests.support.written_replies import CALLS, InProcessCompiler, Model
 
 pytestmark = pytest.mark.peers
@@ -23,7 +27,23 @@ def models(tmp_path_factory):
     return {path.stem: Model(path.read_text(), base, InProcessCompiler()) for path in paths}
 
 
-@pytest.mark.parametrize("check", format_checks.CHECKS)
+def random_arguments_are_never_read_as_others(model):
+    """What a template writes alike, such as "12" and 12, is alike."""
+    returned = 0
+    for seed in range(20):
+        tools, calls = random_calls(random.Random(seed), PLAIN, most=1)
+        reply = model.writer.calls(calls)
+        parsed = model.read(reply, tools)
+        if parsed.finish == "tool_calls":
+            same = json.dumps(parsed.objects, sort_keys=True) == json.dumps(calls, sort_keys=True)
+            assert same or model.writer.calls(parsed.objects) == reply, (calls, parsed, reply.text)
+            returned += same
+    assert returned >= 14
+
+
+@pytest.mark.parametrize(
+    "check", [*format_checks.CHECKS, random_arguments_are_never_read_as_others]
+)
 def test_every_template_that_can_write_a_call(models, check):
     writing = {name for name, model in models.items() if model.writer.calls(CALLS[:1])}
     assert len(writing) > 0.8 * len(models) > 40

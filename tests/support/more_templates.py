@@ -7,6 +7,7 @@ _VALUE = "{{ v if v is string else v | tojson }}"
 _JSON = "{{ c.arguments | tojson }}"
 _END = "{% endfor %}"
 _NL = "{{ '\\n' }}"
+_COMMA = "{{ ', ' if not loop.last }}"
 _TOOLS = "{% if tools %}<|tools|>{{ tools | tojson }}{% endif %}"
 _SHORT_IDS = "{{ raise_exception('An id has nine characters.') if call.id | length != 9 }}"
 _NESTED = (
@@ -39,7 +40,7 @@ _THINK = ("<think>", "</think>")
 MORE_TEMPLATES = {
     "mistral list": _template(
         f'[TOOL_CALLS][{_CALLS}{_SHORT_IDS}{{"name": "{{{{ c.name }}}}", "arguments": {_JSON}, '
-        f'"id": "{{{{ call.id }}}}"}}{{{{ ", " if not loop.last }}}}{_END}]'
+        f'"id": "{{{{ call.id }}}}"}}{_COMMA}{_END}]'
     ),
     "mistral ids": _template(
         f"{_CALLS}[TOOL_CALLS]{{{{ c.name }}}}[CALL_ID]{{{{ call.id }}}}[ARGS]{_JSON}{_END}",
@@ -80,9 +81,13 @@ MORE_TEMPLATES = {
         f"{_CALLS}{{{{ '>>>' if n or m.content }}}}{{{{ c.name }}}}\n{_JSON}{_END}",
         text="all\n{{ m.content }}",
     ),
+    "unmarked python": _template(
+        f"[{_CALLS}{{{{ c.name }}}}({_EACH}{{{{ k }}}}={{{{ v | tojson }}}}{_COMMA}{_END})"
+        f"{_COMMA}{_END}]"
+    ),
     "wrapped text": _template(
         f'<|action|>[{_CALLS}{{"n": "{{{{ n }}}}", "tool": "{{{{ c.name }}}}", "input": {_JSON}}}'
-        f'{{{{ ", " if not loop.last }}}}{_END}]<|action_end|>',
+        f"{_COMMA}{_END}]<|action_end|>",
         thought=("<|thinking|>", "<|thinking_end|>"),
         text="<|text|>{{ m.content }}<|text_end|>",
     ),

@@ -110,7 +110,8 @@ def test_a_template_without_tools_is_told_of_earlier_calls(text):
     assert text(CHATML, HISTORIES["text beside a call"], add_generation_prompt=False).endswith(
         'assistant\nWait.\n<tool_call>\n{"name": "read", "arguments": {"path": "@2"}}\n'
         "</tool_call><|im_end|>\n"
-        "<|im_start|>user\nResult of the tool read:\n@3<|im_end|>\n"
+        "<|im_start|>user\nResult of the tool read:\n@3\n\n"
+        "Now answer my question in words, unless you need another tool.<|im_end|>\n"
     )
 
 

@@ -33,7 +33,7 @@ def test_each_format(model, name, check):
     check(model(name))
 
 
-@pytest.mark.parametrize("name", MORE_TEMPLATES)
+@pytest.mark.parametrize("name", [name for name in MORE_TEMPLATES if name != "unmarked python"])
 def test_text_before_calls_is_content(model, name):
     reply = model(name).writer.calls(CALLS, saying="I will look.")
     parsed = model(name).read(reply)

@@ -32,18 +32,19 @@ def without(*markers: str) -> str:
     for marker in markers:
         opener = "<" if "<" in marker else marker[0]
         rests.setdefault(opener, []).append(marker.split(opener)[1].partition("\n")[0])
-    terms = [
-        regex(f"[^{re.escape(c)}]*(?:{re.escape(c)}{_not_starting_with(texts, re.escape(c))})*")
-        for c, texts in rests.items()
-    ]
+    terms = []
+    for opener, texts in rests.items():
+        sign = re.escape(opener)
+        later = f"(?:{sign}{_not_starting_with(texts, sign)})*" if all(texts) else ""
+        terms.append(regex(f"[^{sign}]*{later}"))
     return f"({' & '.join(terms)})" if terms[1:] else terms[0]
 
 
 def _not_starting_with(texts: list[str], opener: str) -> str:
-    firsts = sorted({text[0] for text in texts if text})
+    firsts = sorted({text[0] for text in texts})
     options = [f"[^{opener}{re.escape(''.join(firsts))}][^{opener}]*"]
     for first in firsts:
-        rests = [text[1:] for text in texts if text[:1] == first]
+        rests = [text[1:] for text in texts if text[0] == first]
         if all(rests):
             options.append(re.escape(first) + _not_starting_with(rests, opener))
     return f"(?:{'|'.join(options)})?"

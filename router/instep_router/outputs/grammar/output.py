@@ -1,5 +1,6 @@
 """Writes the grammar of a whole output: reasoning, then tool calls or structured content."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from instep_router.outputs.format import OutputFormat
@@ -54,8 +55,12 @@ class OutputGrammar:
             if form.implied and not self._format.content_open:
                 text = self._content_opening()
                 start = f"{self._reasoning()} {either([rest, text])}"
-        else:
-            pieces = [self._unmarked_call(form, tool) for tool in tools if tool.strict]
+        elif form.keys:
+            pieces = [self._from_name(form, tool) for tool in tools if tool.strict]
+        else:  # With no marker, whatever starts as a call does is one.
+            only_calls = CallRules(rules, form, tools, self._format.one_call).all_calls()
+            text = regex(rf"[^\s{re.escape(form.head[0])}](?s:.*)")
+            return rules.grammars(f"{self._reasoning()} {either([only_calls, text])}?")
         if not start:
             markers.append(content.open)
             markers += (reasoning.open, reasoning.close, reasoning.channel) if reasoning else ()
@@ -75,13 +80,11 @@ class OutputGrammar:
         _, special, rest = self._rules.split_at_special(marker)
         return special and f"{self._text()}? {self._rules.marker(special + rest)}"
 
-    def _unmarked_call(self, form: CallFormat, tool: Tool) -> str:
-        """With no marker to wait for, a call is held from its name on."""
-        rules, start = self._rules, form.start.replace(NAME, tool.name)
-        trigger, after_name = literal(start.strip()), start[len(start.rstrip()) :]
-        if form.keys:
-            trigger = regex(name_member(form.keys, tool.name))
-            after_name = form.start.partition(f'{NAME}"')[2]
+    def _from_name(self, form: CallFormat, tool: Tool) -> str:
+        """With no marker to wait for, a JSON call is held from its name on."""
+        assert form.keys is not None
+        rules, trigger = self._rules, regex(name_member(form.keys, tool.name))
+        after_name = form.start.partition(f'{NAME}"')[2]
         arguments = arguments_grammar(rules, form, tool, held=True)
         through_name = rules.rule(f"{ANY} {trigger}", "[lazy]")
         return f"{through_name} {rules.marker(after_name)} {arguments} {rules.marker(form.end)}"

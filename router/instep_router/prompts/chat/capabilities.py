@@ -67,6 +67,8 @@ class TemplateCapabilities:
     lone_results: bool
     """It shows a result that follows no call."""
     user_after_result: bool
+    after_results: str = ""
+    """What the user adds to results that stand in the user's message."""
 
 
 def detect_capabilities(run: Run, *, with_tools: bool) -> TemplateCapabilities:

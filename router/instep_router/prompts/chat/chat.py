@@ -159,7 +159,7 @@ class ChatTemplate:
         if not tools or form is None or (capabilities.shows_tools and form != GENERIC):
             return "", ""
         slot = fresh_mark([repr(messages), repr(tools)])
-        return tool_instructions(() if capabilities.shows_tools else tools, slot), slot
+        return tool_instructions(form, () if capabilities.shows_tools else tools, slot), slot
 
     def _with_example(self, variables: Fields, slot: str) -> Fields:
         """It is put in after masking, since its markers are ours."""

@@ -11,7 +11,7 @@ from instep_router.prompts.chat.formats.derive import derive_format
 from instep_router.prompts.chat.formats.description import CallFormat
 from instep_router.prompts.chat.formats.known import GENERIC, asked_calls
 from instep_router.prompts.chat.formats.samples import Samples
-from instep_router.prompts.chat.formats.writing import write_calls
+from instep_router.prompts.chat.formats.writing import AFTER_RESULTS, write_calls
 from instep_router.prompts.chat.jinja import compile_template
 from instep_router.prompts.chat.probe import Fields, Probe, text_part
 from instep_router.prompts.chat.spellings import SpecialSpellings
@@ -49,7 +49,7 @@ class CompiledTemplate:
         if self._written_calls != GENERIC:
             return found
         # Such a template may print the role `tool`, but its model has never seen that.
-        return replace(found, results=None, user_after_result=True)
+        return replace(found, results=None, user_after_result=True, after_results=AFTER_RESULTS)
 
     def run(self, variables: Fields) -> str:
         variables = {"documents": None, **self._named_tokens, **variables}

@@ -98,6 +98,9 @@ def _round(
         asked = IndexedMessage(message, asking.last)
         results, after = _without_images(results, order == sorted(order))
         reported = [_reported([results[place] for place in order])] if results else []
+        if reported and capabilities.after_results:
+            note = IndexedMessage(Message("user", capabilities.after_results))
+            reported = [joined([*reported, note])]
         return [asked, *reported, *after]
 
     spare = len(results) > len(answers) and not capabilities.lone_results

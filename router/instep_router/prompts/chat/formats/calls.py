@@ -34,6 +34,8 @@ def derive_calls(
     pieces = samples.calls(ARGUMENTS, 2).split(notation.written)
     if len(pieces) != 3:
         pieces = samples.calls(ARGUMENTS).split(notation.written)
+        if len(pieces) != 2:
+            return None
     first, *middle, last = pieces
     before, first = _split_preamble(reply_start(samples, reasoning, first), content)
     last = samples.generated(last.removesuffix(common_end(last, turn_ending(samples))))
@@ -61,7 +63,8 @@ def derive_calls(
     )
     form = _with_shared_markers(form) if form.open.strip() else _with_own_markers(form, content)
     form = replace(form, keys=_keys(form))
-    return form if form.keys or NAME in form.start else None
+    recognisable = (form.open or form.head) and (form.keys or NAME in form.start)
+    return form if recognisable else None
 
 
 def _split_preamble(text: str, content: ContentFormat) -> tuple[str, str]:

@@ -15,6 +15,9 @@ from instep_router.prompts.chat.formats.description import (
 from instep_router.prompts.chat.probe import CALL_ID, Fields
 from instep_router.types.messages import Tool, template_tool
 
+AFTER_RESULTS = "Now answer my question in words, unless you need another tool."
+"""For the generic format. Without it, a small model repeats its call."""
+
 _json = partial(json.dumps, ensure_ascii=False)
 
 
@@ -37,13 +40,14 @@ def example_call(form: CallFormat) -> str:
     return write_calls(form, [{"function": function}])
 
 
-def tool_instructions(tools: Sequence[Tool], example: str) -> str:
+def tool_instructions(form: CallFormat, tools: Sequence[Tool], example: str) -> str:
     """For the system message. `tools` is empty if the template lists them itself."""
     listed = "\n".join(_json(template_tool(tool)["function"]) for tool in tools)
-    listing = f"You have these tools:\n{listed}\n\n" if tools else ""
+    listing = f"You can call these functions:\n<tools>\n{listed}\n</tools>\n\n" if tools else ""
+    how = f"start your reply with {form.open}, " if form.always_held else "reply "
     return (
-        f"# Tools\n\n{listing}To use a tool, reply in this form:\n{example}\n\n"
-        "You will then be given the result. If you need no tool, answer in plain text."
+        f"# Tools\n\n{listing}Once you have a result, answer in plain text. "
+        f"To call a function, {how}in this format:\n{example}"
     )
 
 
