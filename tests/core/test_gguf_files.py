@@ -165,7 +165,6 @@ def test_sentencepiece_by_scores_and_by_merges(resolved, kind, expected):
         ({"architecture": "rwkv7"}, "architecture 'rwkv7'"),
         ({"architecture": "clip"}, "is a vision projector"),
         ({"general.type": "adapter"}, "'adapter'"),
-        ({".expert_count": 8}, "Mixtral"),
         ({"tokenizer.ggml.pre": "chameleon"}, "pre-tokenizer 'chameleon'"),
         ({"tokenizer.ggml.model": "t5"}, "tokenizer 't5'"),
         ({"tokenizer.ggml.eos_token_id": 999}, "end token 999"),

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from instep_kernels.quantization.blocks import BLOCK_KINDS
 from instep_workers.check.models.text import SMALL_VOCAB, save_model
-from instep_workers.check.models.vision import save_vision_weights
+from instep_workers.check.models.vision import SIGLIP_FAMILIES, save_vision_weights
 from tests.support.engines import GREEDY, fresh_engine
 from tests.support.gguf_files import TOKENS, convert
 from tests.support.models import FAMILIES
@@ -86,7 +86,7 @@ def _text(family, folder, engine, shape=None, length=150, **settings):
 
 def _vision(family, folder, engine):
     model = fill(save_vision_weights(folder, family))
-    shape, length = ((32, 32), 16) if family == "idefics3" else ((60, 72), 30)
+    shape, length = ((32, 32), 16) if family in SIGLIP_FAMILIES else ((60, 72), 30)
     pixels = named_bytes("image", shape[0] * shape[1] * 3).reshape(*shape, 3)
     prompt = (*_prompt(9), *[SMALL_IMAGE_TOKEN] * length, *_prompt(9))
     return _digest(engine(model), prompt, (image_span(pixels, 9, length),))

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoTokenizer
+from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
 from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
@@ -23,6 +24,11 @@ REAL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _FULL_VOCAB = 49280
 
 _GEMMA_TOKENS = {"boi_token": "<|image>", "image_token": "<|image|>", "eoi_token": "<image|>"}
+_GEMMA3_TOKENS = {
+    "boi_token": "<start_of_image>",
+    "image_token": "<image_soft_token>",
+    "eoi_token": "<end_of_image>",
+}
 _GEMMA_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}{{ '\\n' }}"
     "{% if message.content is string %}{{ message.content }}{% else %}"
@@ -38,6 +44,8 @@ def save_vision_model(folder, family, *, tokenizer=False, seed=0, **overrides):
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     settings = {**VISION_FAMILIES[family], **overrides}
+    if family == "gemma3":
+        return _save_gemma3(folder, settings, tokenizer, seed)
     gemma = settings["model_type"] == "gemma4"
     if tokenizer:
         settings |= _save_gemma_tokenizer(folder) if gemma else _copy_smolvlm_tokenizer(folder)
@@ -52,13 +60,24 @@ def save_vision_model(folder, family, *, tokenizer=False, seed=0, **overrides):
     return folder
 
 
-def _save_gemma_tokenizer(folder):
+def _save_gemma3(folder, settings, tokenizer, seed):
+    if tokenizer:
+        settings |= _save_gemma_tokenizer(folder, _GEMMA3_TOKENS, "<start_of_image>")
+        settings["text_config"] = {"vocab_size": _FULL_VOCAB, **settings["text_config"]}
+    save_vision_weights(folder, "gemma3", seed, **settings)
+    Gemma3ImageProcessorPil(size={"height": 32, "width": 32}, image_seq_length=16).save_pretrained(
+        folder
+    )
+    return folder
+
+
+def _save_gemma_tokenizer(folder, tokens=_GEMMA_TOKENS, written="<|image|>"):
     """SmolLM2's, with Gemma's three image tokens."""
     source = resolve_model(REAL_MODEL).folder
-    tokenizer = AutoTokenizer.from_pretrained(source, extra_special_tokens=_GEMMA_TOKENS)
-    tokenizer.chat_template = _GEMMA_TEMPLATE
+    tokenizer = AutoTokenizer.from_pretrained(source, extra_special_tokens=tokens)
+    tokenizer.chat_template = _GEMMA_TEMPLATE.replace("<|image|>", written)
     tokenizer.save_pretrained(folder)
-    return {f"{key}_id": tokenizer.convert_tokens_to_ids(t) for key, t in _GEMMA_TOKENS.items()}
+    return {f"{key}_id": tokenizer.convert_tokens_to_ids(t) for key, t in tokens.items()}
 
 
 def _copy_smolvlm_tokenizer(folder):
@@ -75,11 +94,13 @@ class VisionOracle:
         self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).eval()
         self._gemma = self.model.config.model_type == "gemma4"
         kind = Gemma4ImageProcessorPil if self._gemma else Idefics3ImageProcessorPil
+        self._gemma3 = self.model.config.model_type == "gemma3"
+        kind = Gemma3ImageProcessorPil if self._gemma3 else kind
         self._processor = kind.from_pretrained(folder)
 
     def _inputs(self, spans):
         images = [Image.frombytes("RGB", (s.width, s.height), s.pixels) for s in spans]
-        whole = {} if self._gemma else {"do_image_splitting": False}
+        whole = {} if self._gemma or self._gemma3 else {"do_image_splitting": False}
         inputs = self._processor(images, do_resize=False, return_tensors="pt", **whole)
         return {key: inputs[key] for key in ("pixel_values", "image_position_ids") if key in inputs}
 
@@ -94,5 +115,7 @@ class VisionOracle:
         ids, inputs = torch.tensor([tokens]), self._inputs(spans)
         if self._gemma:
             inputs["mm_token_type_ids"] = (ids == self.model.config.image_token_id).long()
+        if self._gemma3:
+            inputs["token_type_ids"] = (ids == self.model.config.image_token_id).long()
         logits = self.model(input_ids=ids, use_cache=False, **inputs).logits
         return logits[0].double().log_softmax(-1).numpy()

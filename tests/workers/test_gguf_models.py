@@ -33,9 +33,19 @@ from tests.support.gguf_files import (
 )
 from tests.support.models import FAMILIES, save_random_model
 
-# GGUF has no setting for Qwen2's window.
+# GGUF has no setting for Qwen2's window, SmolLM3's interval or Gemma 3's attention scale.
 CASES = {name: (name, {}) for name in FAMILIES} | {
     "qwen2": ("qwen2", {"use_sliding_window": False}),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4, "no_rope_layer_interval": 4}),
+    "gemma3": ("gemma3", {"query_pre_attn_scalar": 16}),
+    "granite_shared": (
+        "granite_moe",
+        {"model_type": "granitemoeshared", "shared_intermediate_size": 56},
+    ),
+    "granite_hybrid_dense": (
+        "granite_hybrid",
+        {"num_local_experts": 0, "position_embedding_type": "rope"},
+    ),
     "nemotron_h_dense": ("nemotron_h", {"hybrid_override_pattern": "M-*-"}),
 }
 # Rows of whole blocks, even of the types that hold 256 weights.

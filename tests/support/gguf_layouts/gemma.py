@@ -33,3 +33,14 @@ class Gemma4(Layout, model_type="gemma4_text"):
             ".feed_forward_length": [config.intermediate_size * width for width in widths],
             ".expert_used_count": config.top_k_experts,
         }
+
+
+class Gemma3(Layout, model_type="gemma3_text"):
+    architecture = "gemma3"
+
+    def change(self, name, tensor):
+        return tensor + 1 if name.endswith("norm.weight") else tensor
+
+    def settings(self):
+        sliding = ["sliding" in kind for kind in self.config.layer_types]
+        return super().settings() | {".attention.sliding_window_pattern": sliding}

@@ -1,5 +1,7 @@
 """Families with convolutions or Mamba2 layers."""
 
+import re
+
 from tests.support.gguf_layouts.layout import Layout
 
 
@@ -23,3 +25,13 @@ class NemotronH(Layout, model_type="nemotron_h"):
     def settings(self):
         inner = self.config.mamba_num_heads * self.config.mamba_head_dim
         return super().settings() | {".ssm.inner_size": inner}
+
+
+class Lfm2Moe(Layout, model_type="lfm2_moe"):
+    architecture = "lfm2moe"
+
+    def rename(self, name, names):
+        name = name.replace("expert_bias", "expert_bias.bias")
+        return super().rename(
+            re.sub(r"model\.(.*)mlp\.experts", r"\1feed_forward.experts", name), names
+        )

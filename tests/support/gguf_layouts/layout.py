@@ -55,12 +55,21 @@ class Layout:
         """A key that starts with a dot is one of the architecture's. None leaves a key out."""
         saved = self.config.to_dict()
         rope = saved.get("rope_parameters") or {}
-        return {key: saved.get(name) for key, name in _SAME.items()} | {
-            ".block_count": self.config.num_hidden_layers,
-            ".rope.freq_base": rope.get("full_attention", rope).get("rope_theta"),
-            ".attention.layer_norm_rms_epsilon": next(saved[k] for k in _EPSILONS if k in saved),
-            ".expert_count": next((saved[k] for k in _EXPERT_COUNTS if k in saved), None),
-        }
+        rope = rope.get("full_attention", rope)
+        scaling = {".rope.scaling.type": "linear", ".rope.scaling.factor": rope.get("factor")}
+        settings = {key: saved.get(name) for key, name in _SAME.items()}
+        return (
+            settings
+            | (scaling if rope.get("rope_type") == "linear" else {})
+            | {
+                ".block_count": self.config.num_hidden_layers,
+                ".rope.freq_base": rope.get("rope_theta"),
+                ".attention.layer_norm_rms_epsilon": next(
+                    saved[k] for k in _EPSILONS if k in saved
+                ),
+                ".expert_count": next((saved[k] for k in _EXPERT_COUNTS if k in saved), None),
+            }
+        )
 
 
 def _stack_experts(saved):

@@ -104,7 +104,7 @@ def test_each_query_head_is_on_one_rank_beside_its_key_head(heads, kv_heads):
     [
         ("llama", {"tensor_parallel": 7}, "--tensor-parallel is 7, .* 6 attention heads"),
         ("llama", {"pipeline_parallel": 3}, "--pipeline-parallel is 3, .* 2 layers. Use at most 2"),
-        ("nemotron_h", {"tensor_parallel": 3}, "2 groups of Mamba2 heads"),
+        ("nemotron_h", {"tensor_parallel": 5}, "4 Mamba2 heads"),
         ("qwen3_5", {"tensor_parallel": 3}, "2 key heads of the delta rule"),
         ("gemma4_shared", {"pipeline_parallel": 3}, "last 4 share keys .* at most 2"),
     ],

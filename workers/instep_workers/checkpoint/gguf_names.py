@@ -73,6 +73,28 @@ def mlp_names(module: str, ending: str = "") -> dict[str, str]:
     return {f"ffn_{x}{ending}": f"{module}.{x}_proj" for x in ("gate", "up", "down")}
 
 
+def expert_names(module: str, matrices: tuple[str, str, str]) -> dict[str, str]:
+    """A router, and experts that transformers saves apart. `matrices` are gate, up and down."""
+    pairs = zip(("gate", "up", "down"), matrices, strict=True)
+    return {f"ffn_{x}_exps": f"{module}.experts.{{}}.{name}" for x, name in pairs} | {
+        "ffn_gate_up_exps.weight": f"{module}.experts.gate_up_proj",
+        "ffn_gate_inp": f"{module}.gate",
+    }
+
+
+def mamba2_names(module: str) -> dict[str, Target]:
+    return {
+        "ssm_in": f"{module}.in_proj",
+        "ssm_conv1d.weight": (f"{module}.conv1d.weight", depthwise),
+        "ssm_conv1d.bias": f"{module}.conv1d.bias",
+        "ssm_dt.bias": f"{module}.dt_bias",
+        "ssm_a": (f"{module}.A_log", log_of_negated),
+        "ssm_d": (f"{module}.D", flat),
+        "ssm_norm": (f"{module}.norm", flat),
+        "ssm_out": f"{module}.out_proj",
+    }
+
+
 OUTER_NAMES = {"token_embd": "embed_tokens", "output_norm": "norm"}
 HEAD_NORM_NAMES = {"attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"}
 LAYER_NAMES = {

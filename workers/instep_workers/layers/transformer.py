@@ -7,26 +7,19 @@ from dataclasses import dataclass
 from instep_core.errors import ConfigError
 from instep_kernels.handles import Act, Activation, Matrix, Vector
 from instep_workers.layers.decoder import ForwardContext, Layer, ModelConfig
+from instep_workers.layers.kinds import ACTIVATIONS
 from instep_workers.layers.parallel_linear import GatheredLinear
 from instep_workers.layers.weight_loader import WeightLoader
 from instep_workers.sharding.shard import moved, widened
 
-_ACTIVATIONS: dict[str, Activation] = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "gelu_new": "gelu_tanh",
-    "relu2": "relu2",
-}
-
 
 def activation_named(name: str) -> Activation:
     """From a configuration's spelling."""
-    if name not in _ACTIVATIONS:
+    if name not in ACTIVATIONS:
         raise ConfigError(
-            f"The activation {name!r} is not supported; expected one of {', '.join(_ACTIVATIONS)}."
+            f"The activation {name!r} is not supported; expected one of {', '.join(ACTIVATIONS)}."
         )
-    return _ACTIVATIONS[name]
+    return ACTIVATIONS[name]
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +30,11 @@ class RmsNorm:
     @classmethod
     def load(cls, loader: WeightLoader, size: int, epsilon: float) -> "RmsNorm":
         return cls(loader.vector("weight", size), epsilon)
+
+    @classmethod
+    def load_centred(cls, loader: WeightLoader, size: int, epsilon: float) -> "RmsNorm":
+        """For a checkpoint that holds each weight less one."""
+        return cls(loader.as_vector(loader.tensor("weight", size).float() + 1), epsilon)
 
     def __call__(self, ctx: ForwardContext, x: Act) -> Act:
         return ctx.ops.rms_norm(x, self.weight, self.epsilon)
@@ -61,6 +59,16 @@ def apply_all(ctx: ForwardContext, layers: Sequence[Layer], x: Act) -> Act:
     for layer in layers:
         x = layer(ctx, x)
     return x
+
+
+def scaled_by(factor: float) -> Layer:
+    return lambda ctx, x: x if factor == 1 else ctx.ops.scale(x, factor)
+
+
+def soft_capped(ctx: ForwardContext, x: Act, cap: float | None) -> Act:
+    """`cap * tanh(x / cap)`, or `x` if there is no cap."""
+    ops = ctx.ops
+    return ops.scale(ops.activate(ops.scale(x, 1 / cap), "tanh"), cap) if cap else x
 
 
 def head_size_of(config: ModelConfig) -> int:

@@ -42,7 +42,7 @@ def _entries(
     predictors = range(0) if layers is None else range(layers, file.block_count)
     for name, stored in file.tensors.items():
         # Frequencies went into the configuration, and a projector's audio encoder is not served.
-        if name == "rope_freqs.weight" or name.startswith(("a.", "mm.a.")):
+        if name.startswith(("rope_freqs.", "rope_factors_", "a.", "mm.a.")):
             continue
         tables: _Tables = [(names.root, names.outer), ("", names.top)]
         local_name, fallback = name, name

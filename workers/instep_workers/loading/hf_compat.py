@@ -11,12 +11,21 @@ _ROOTS = ("model.", "backbone.")
 _BESIDE_THE_ROOT = ("lm_head.", "mtp.")
 # Some versions of transformers 5 saved this level twice.
 _DOUBLED = re.compile(r"^model\.language_model\.model\.")
+# Gemma 3 is published with its head inside the text model.
+_INNER_HEAD = "language_model.lm_head."
 _TEXT_LAYER = r"model\.(\w+_model\.)?layers\.\d+"
-_PARTLY_ROTARY = ("qwen3_5_text",)
+_PARTLY_ROTARY = (
+    "phi3",
+    "qwen3_5_text",
+)
 
 
 def with_usual_names(entries: Mapping[str, TensorEntry]) -> dict[str, TensorEntry]:
     """A model that was saved without its head, as by `AutoModel`, lacks the prefix `model.`."""
+    entries = {
+        name.removeprefix("language_model.") if name.startswith(_INNER_HEAD) else name: entry
+        for name, entry in entries.items()
+    }
     if not any(name.startswith(_ROOTS) for name in entries):
         entries = {
             name if name.startswith(_BESIDE_THE_ROOT) else f"model.{name}": entry

@@ -20,7 +20,14 @@ from instep_workers.layers.experts import Experts
 from instep_workers.layers.parallel_linear import ColumnParallelEmbedding
 from instep_workers.layers.rope_settings import context_of, rope_of
 from instep_workers.layers.rotary import Rotary
-from instep_workers.layers.transformer import Block, GatedMlp, RmsNorm, activation_named, apply_all
+from instep_workers.layers.transformer import (
+    Block,
+    GatedMlp,
+    RmsNorm,
+    activation_named,
+    apply_all,
+    soft_capped,
+)
 from instep_workers.layers.weight_loader import WeightLoader
 from instep_workers.models.gemma4_attention import Gemma4Attention
 from instep_workers.models.gemma4_gguf import GGUF_NAMES as GGUF_NAMES
@@ -68,9 +75,7 @@ def build(config: ModelConfig, loader: WeightLoader) -> Gemma4:
         return x
 
     def head(ctx: ForwardContext, x: Act) -> Act:
-        ops = ctx.ops
-        logits = output.logits(ops, x)
-        return ops.scale(ops.activate(ops.scale(logits, 1 / cap), "tanh"), cap) if cap else logits
+        return soft_capped(ctx, output.logits(ctx.ops, x), cap)
 
     return Gemma4(
         vocab_size=text.vocab_size,

@@ -1,30 +1,27 @@
-"""LFM2: gated short convolutions, with attention in a few layers."""
+"""LFM2 and LFM2-MoE: gated short convolutions, with attention in a few layers."""
 
 import math
 
 from instep_kernels.handles import Act
+from instep_kernels.mixer_ops import Routing
 from instep_workers.checkpoint.gguf_names import (
     TensorNames,
     attention_names,
     depthwise,
+    expert_names,
 )
-from instep_workers.layers.decoder import (
-    Decoder,
-    ForwardContext,
-    Layer,
-    ModelConfig,
-    split,
-    standard_decoder,
-)
+from instep_workers.layers.decoder import ForwardContext, Layer, ModelConfig, split
+from instep_workers.layers.experts import ExpertNames, RoutedExperts
 from instep_workers.layers.parallel_linear import GatheredLinear
 from instep_workers.layers.recurrent import load_convolution
-from instep_workers.layers.rope_settings import rope_of
-from instep_workers.layers.rotary import Rotary
-from instep_workers.layers.transformer import Attention, Block, GatedMlp, RmsNorm, head_size_of
+from instep_workers.layers.transformer import GatedMlp, RmsNorm
 from instep_workers.layers.weight_loader import WeightLoader
+from instep_workers.models.llama_like import LlamaLike
 from instep_workers.sharding.shard import moved, widened
 
 _CHANNELS_TOGETHER = 32
+_MATRICES = "w1", "w3", "w2"
+_EXPERT_NAMES = ExpertNames(gate="w1", up="w3", down="w2")
 
 
 class ShortConvolution:
@@ -48,37 +45,53 @@ class ShortConvolution:
         return self._output(ops, ops.multiply(after, mixed))
 
 
-def build(config: ModelConfig, loader: WeightLoader) -> Decoder:
-    hidden, head_size = config.hidden_size, head_size_of(config)
-    rotary = Rotary(loader, rope_of(config), head_size)
+class Lfm2(LlamaLike):
+    """Dense LFM2's builder."""
 
-    def norm(weights: WeightLoader, size: int = hidden) -> Layer:
-        return RmsNorm.load(weights, size, config.norm_eps)
+    head_norms = ("q_layernorm", "k_layernorm")
 
-    def attention(heads: WeightLoader) -> Layer:
-        return Attention(
-            config,
-            heads,
-            on_queries=[norm(heads["q_layernorm"], head_size), rotary],
-            on_keys=[norm(heads["k_layernorm"], head_size), rotary],
-            output_name="out_proj",
+    def branches(self, index: int, layer: WeightLoader) -> list[list[Layer]]:
+        return [
+            [self.norm(layer["operator_norm"]), self.mixer(index, layer)],
+            [self.norm(layer["ffn_norm"]), self.feed_forward(index, layer)],
+        ]
+
+    def mixer(self, index: int, layer: WeightLoader) -> Layer:
+        if self.config.layer_types[index] == "conv":
+            return ShortConvolution(self.config, layer["conv"])
+        return self.attention(index, layer["self_attn"], output_name="out_proj")
+
+    def feed_forward(self, index: int, layer: WeightLoader) -> Layer:
+        return self.mlp(layer["feed_forward"], _mlp_width(self.config))
+
+    def mlp(self, loader: WeightLoader, inner: int) -> Layer:
+        return GatedMlp(loader, self.hidden, inner, _MATRICES)
+
+    def norm(self, loader: WeightLoader, size: int | None = None) -> Layer:
+        return RmsNorm.load(loader, size or self.hidden, self.config.norm_eps)
+
+    def last_norm(self) -> Layer:
+        # Its name notwithstanding, this norm comes after the last layer.
+        return self.norm(self.loader["model.embedding_norm"])
+
+
+class Lfm2Moe(Lfm2):
+    """The builder of an LFM2 with experts in all but its first layers."""
+
+    def feed_forward(self, index: int, layer: WeightLoader) -> Layer:
+        config, loader = self.config, layer["feed_forward"]
+        if index < config.num_dense_layers:
+            return self.mlp(loader, config.intermediate_size)
+        count = config.num_experts
+        routing = Routing(
+            chosen=config.num_experts_per_tok,
+            scoring="sigmoid",
+            selection_bias=loader.vector("expert_bias", count) if config.use_expert_bias else None,
+            renormalize=config.norm_topk_prob,
+            scale=config.routed_scaling_factor,
         )
-
-    def block(layer: WeightLoader, kind: str) -> Layer:
-        mixer = (
-            ShortConvolution(config, layer["conv"])
-            if kind == "conv"
-            else attention(layer["self_attn"])
-        )
-        mlp = GatedMlp(layer["feed_forward"], hidden, _mlp_width(config), ("w1", "w3", "w2"))
-        return Block([[norm(layer["operator_norm"]), mixer], [norm(layer["ffn_norm"]), mlp]])
-
-    layers = list(
-        map(block, loader.stack("model.layers", len(config.layer_types)), config.layer_types)
-    )
-    # Its name notwithstanding, this norm comes after the last layer.
-    last_norm = norm(loader["model.embedding_norm"])
-    return standard_decoder(config, loader, "model.embed_tokens", layers, last_norm)
+        shape = count, self.hidden, config.moe_intermediate_size
+        return RoutedExperts(loader, *shape, routing, "silu", names=_EXPERT_NAMES)
 
 
 def _mlp_width(config: ModelConfig) -> int:
@@ -102,6 +115,8 @@ GGUF_NAMES = TensorNames(
         "ffn_gate": "feed_forward.w1",
         "ffn_down": "feed_forward.w2",
         "ffn_up": "feed_forward.w3",
+        **expert_names("feed_forward", _MATRICES),
+        "exp_probs_b.bias": "feed_forward.expert_bias",
         "shortconv.conv.weight": ("conv.conv.weight", depthwise),
         "shortconv.conv.bias": "conv.conv.bias",
         "shortconv.in_proj": "conv.in_proj",

@@ -2,16 +2,12 @@
 
 from collections.abc import Callable
 
-from instep_kernels.cache_layers import Share
 from instep_kernels.handles import Act
-from instep_kernels.mixer_ops import Mamba2, Routing
-from instep_kernels.scan_layout import ScanShape
+from instep_kernels.mixer_ops import Routing
 from instep_workers.checkpoint.gguf_names import (
     TensorNames,
     attention_names,
-    depthwise,
-    flat,
-    log_of_negated,
+    mamba2_names,
     mlp_names,
 )
 from instep_workers.layers.decoder import (
@@ -19,67 +15,29 @@ from instep_workers.layers.decoder import (
     ForwardContext,
     Layer,
     ModelConfig,
-    split,
     standard_decoder,
 )
 from instep_workers.layers.experts import Experts
+from instep_workers.layers.mamba2 import Mamba2Mixer, Mamba2Settings
 from instep_workers.layers.parallel_linear import GatheredLinear
-from instep_workers.layers.recurrent import load_convolution, load_decay
 from instep_workers.layers.transformer import Attention, Block, RmsNorm, activation_named
 from instep_workers.layers.weight_loader import WeightLoader
-from instep_workers.sharding.shard import moved, widened
 
 
-class Mamba2Mixer:
-    """A Mamba2 layer, sharded by groups of heads."""
-
-    def __init__(self, config: ModelConfig, loader: WeightLoader) -> None:
-        hidden, heads, groups = config.hidden_size, config.mamba_num_heads, config.n_groups
-        inner, shared = heads * config.mamba_head_dim, groups * config.ssm_state_size
-        channels = inner + 2 * shared
-        if heads % groups:
-            raise ValueError(f"{heads} Mamba2 heads do not make {groups} equal groups")
-        # The norm spans a group, so ranks take whole ones.
-        own = loader.shard.heads(groups, "groups of Mamba2 heads")
-        own_heads = widened(own, heads // groups)
-        own_inner = widened(own_heads, config.mamba_head_dim)
-        own_shared = widened(own, config.ssm_state_size)
-        own_channels = [own_inner, moved(own_shared, inner), moved(own_shared, inner + shared)]
-        self._widths = len(own_inner), len(own_shared), len(own_heads)
-        rows = [own_inner, *(moved(part, inner) for part in own_channels)]
-        rows.append(moved(own_heads, inner + channels))
-        self._input = loader.matrix("in_proj", inner + channels + heads, hidden, rows=rows)
-        self._convolution = load_convolution(
-            loader["conv1d"], channels, own_channels, config.conv_kernel, config.mamba_hidden_act
-        )
-        least, most = config.time_step_limit
-        shape = ScanShape(
-            heads=len(own_heads),
-            size=config.mamba_head_dim,
-            key_heads=len(own),
-            depth=config.ssm_state_size,
-        )
-        self._recurrence = Mamba2(
-            decay=load_decay(loader, heads, [own_heads]),
-            step_limits=(least, most),
-            skip=loader.vector("D", heads, [own_heads]),
-            groups=len(own),
-            state=loader.state_layer(
-                shape.state_layer(Share(heads, [own_heads]), Share(groups, [own]))
-            ),
-        )
-        self._norm = loader.vector("norm.weight", inner, [own_inner])
-        self._epsilon = config.layer_norm_epsilon
-        gather = loader.shard.gather(groups, inner // groups)
-        self._output = GatheredLinear(loader, "out_proj", hidden, inner, gather)
-
-    def __call__(self, ctx: ForwardContext, x: Act) -> Act:
-        ops, (inner, shared, heads) = ctx.ops, self._widths
-        gate, mixed, dt = split(ctx, ops.linear(x, self._input), inner, inner + 2 * shared, heads)
-        x, b, c = split(ctx, ops.convolve(mixed, self._convolution), inner, shared, shared)
-        gated = ops.gate(gate, ops.mamba2(x, b, c, dt, self._recurrence), "silu")
-        normed = ops.rms_norm(gated, self._norm, self._epsilon, inner // self._recurrence.groups)
-        return self._output(ops, normed)
+def _mamba2(config: ModelConfig, loader: WeightLoader) -> Layer:
+    least, most = config.time_step_limit
+    settings = Mamba2Settings(
+        hidden=config.hidden_size,
+        heads=config.mamba_num_heads,
+        head_size=config.mamba_head_dim,
+        groups=config.n_groups,
+        state_size=config.ssm_state_size,
+        taps=config.conv_kernel,
+        activation=config.mamba_hidden_act,
+        step_limits=(least, most),
+        epsilon=config.layer_norm_epsilon,
+    )
+    return Mamba2Mixer(settings, loader)
 
 
 class Mlp:
@@ -133,7 +91,7 @@ class NemotronMoe:
 
 
 _MIXERS: dict[str, Callable[[ModelConfig, WeightLoader], Layer]] = {
-    "linear_attention": Mamba2Mixer,
+    "linear_attention": _mamba2,
     "full_attention": Attention,
     "mlp": lambda config, loader: Mlp(config, loader, config.intermediate_size),
     "moe": NemotronMoe,
@@ -170,13 +128,6 @@ GGUF_NAMES = TensorNames(
         "exp_probs_b.bias": "mixer.gate.e_score_correction_bias",
         "ffn_latent_down": "mixer.fc1_latent_proj",
         "ffn_latent_up": "mixer.fc2_latent_proj",
-        "ssm_in": "mixer.in_proj",
-        "ssm_conv1d.weight": ("mixer.conv1d.weight", depthwise),
-        "ssm_conv1d.bias": "mixer.conv1d.bias",
-        "ssm_dt.bias": "mixer.dt_bias",
-        "ssm_a": ("mixer.A_log", log_of_negated),
-        "ssm_d": ("mixer.D", flat),
-        "ssm_norm": ("mixer.norm", flat),
-        "ssm_out": "mixer.out_proj",
+        **mamba2_names("mixer"),
     },
 )

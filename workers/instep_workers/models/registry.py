@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, cast
 
-from instep_core.checkpoint.model_folder import text_config
 from instep_core.errors import ConfigError
 from instep_workers.checkpoint.quantization_config import check_quantization
+from instep_workers.models.variants import check_variant
 
 if TYPE_CHECKING:
     from instep_workers.checkpoint.gguf_names import TensorNames
@@ -18,13 +18,23 @@ if TYPE_CHECKING:
 _BUILDERS = {
     "llama": "llama:build",
     "mistral": "llama:build_mistral",
+    "mixtral": "mixtral:Mixtral.build",
+    "smollm3": "smollm3:SmolLm3.build",
+    "phi3": "phi3:Phi3.build",
+    "granite": "granite:Granite.build",
+    "granitemoe": "granite:GraniteMoe.build",
+    "granitemoeshared": "granite:GraniteMoe.build",
+    "granitemoehybrid": "granite:GraniteHybrid.build",
     "qwen2": "qwen:Qwen2.build",
     "qwen3": "qwen:Qwen3.build",
     "qwen3_moe": "qwen3_moe:Qwen3Moe.build",
     "qwen3_5": "qwen3_5:build",
     "qwen3_5_text": "qwen3_5:build",
-    "lfm2": "lfm2:build",
+    "lfm2": "lfm2:Lfm2.build",
+    "lfm2_moe": "lfm2:Lfm2Moe.build",
     "nemotron_h": "nemotron_h:build",
+    "gemma3": "gemma3:build_with_images",
+    "gemma3_text": "gemma3:Gemma3.build",
     "gemma4": "gemma4:build",
     "gemma4_text": "gemma4:build",
     "idefics3": "idefics3:build",
@@ -47,15 +57,7 @@ def check_supported(config: Mapping[str, Any]) -> None:
             f"expected a model_type among {', '.join(_BUILDERS)}."
         )
     check_quantization(config.get("quantization_config"))
-    text = text_config(config)
-    if False in (config.get("is_causal"), text.get("is_causal")):
-        raise ConfigError(
-            "is_causal is false, and such a model cannot generate text; expected true or null."
-        )
-    if text.get("per_layer_config") and not model_type.startswith("gemma4"):
-        raise ConfigError(
-            f"per_layer_config is not supported for {model_type!r}; expected layers of one shape."
-        )
+    check_variant(config)
 
 
 def builder_for(config: Mapping[str, Any]) -> "Callable[[ModelConfig, WeightLoader], Decoder]":

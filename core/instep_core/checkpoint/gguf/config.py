@@ -2,7 +2,16 @@
 
 from collections.abc import Callable
 
-from instep_core.checkpoint.gguf.families import gemma4, lfm2, llama, nemotron_h, qwen
+from instep_core.checkpoint.gguf.families import (
+    gemma3,
+    gemma4,
+    granite,
+    lfm2,
+    llama,
+    nemotron_h,
+    phi3,
+    qwen,
+)
 from instep_core.checkpoint.gguf.file import GgufFile
 from instep_core.checkpoint.gguf.settings import Config, common_config
 from instep_core.checkpoint.gguf.vocabulary import suppressed_token_ids
@@ -11,13 +20,20 @@ from instep_core.errors import ConfigError
 # What each `general.architecture` adds to `common_config`.
 _ARCHITECTURES: dict[str, Callable[[GgufFile], Config]] = {
     "llama": llama.llama,
+    "smollm3": llama.smollm3,
+    "phi3": phi3.phi3,
+    "granite": granite.granite,
+    "granitemoe": granite.granite,
+    "granitehybrid": granite.granite,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
     "qwen3moe": qwen.qwen3_moe,
     "qwen35": qwen.qwen35,
     "lfm2": lfm2.lfm2,
+    "lfm2moe": lfm2.lfm2_moe,
     "nemotron_h": nemotron_h.nemotron_h,
     "nemotron_h_moe": nemotron_h.nemotron_h,
+    "gemma3": gemma3.gemma3,
     "gemma4": gemma4.gemma4,
 }
 _SAMPLING = {

@@ -15,6 +15,7 @@ from instep_core.checkpoint.model_files import ModelFiles
 from instep_core.errors import ConfigError
 from instep_core.messages import ImageSpan
 from instep_core.tokenization.tokenizer import Tokenizer
+from instep_router.prompts.images.margins import Margins
 
 ImageSize = tuple[int, int]
 
@@ -58,6 +59,27 @@ class Gemma4Layout:
         count = across * down
         tokens = (self._open, *[self.image_token] * count, self._close)
         return PreparedImage(tokens, (_span(resized, 1, count),))
+
+
+class Gemma3Layout:
+    """One span of a fixed size, whatever the image's shape, with a blank line on either side."""
+
+    def __init__(
+        self, config: Mapping[str, Any], settings: Mapping[str, Any], tokenizer: Tokenizer
+    ) -> None:
+        # The template writes the opening token, not the placeholder.
+        self.image_token: int = config.get("boi_token_index", 255_999)
+        count: int = config.get("mm_tokens_per_image", 256)
+        placeholders = [config.get("image_token_index", 262_144)] * count
+        self._tokens = (self.image_token, *placeholders, config.get("eoi_token_index", 256_000))
+        size = settings.get("size", {"height": 224, "width": 224})
+        self._size: ImageSize = size["width"], size["height"]
+        self._filter = Image.Resampling(settings.get("resample", Image.Resampling.BILINEAR))
+        self.margins = Margins(tokenizer, self.image_token)
+
+    def prepare(self, image: Image.Image) -> PreparedImage:
+        resized = image.resize(self._size, self._filter)
+        return PreparedImage(self._tokens, (_span(resized, 1, len(self._tokens) - 2),))
 
 
 class Idefics3Layout:
@@ -113,8 +135,9 @@ class Idefics3Layout:
         return max(math.ceil(side / self._tile), 1) * self._tile
 
 
-ImageLayout = Gemma4Layout | Idefics3Layout
+ImageLayout = Gemma3Layout | Gemma4Layout | Idefics3Layout
 _LAYOUTS: dict[str, type[ImageLayout]] = {
+    "gemma3": Gemma3Layout,
     "gemma4": Gemma4Layout,
     "idefics3": Idefics3Layout,
     "smolvlm": Idefics3Layout,

@@ -15,7 +15,7 @@ from instep_router.config import MAX_IMAGES, RouterConfig
 from instep_router.limits.validation import check_count
 from instep_router.prompts.images.decoding import decode
 from instep_router.prompts.images.errors import ImageError
-from instep_router.prompts.images.layouts import ImageLayout, PreparedImage, layout_of
+from instep_router.prompts.images.layouts import Gemma3Layout, ImageLayout, PreparedImage, layout_of
 from instep_router.prompts.images.urls import Fetcher, is_data_url, read_data_url
 from instep_router.types.request import Encoded
 
@@ -58,6 +58,8 @@ class ImageLoader:
     ) -> Encoded:
         """Puts each of the checked images where the chat template wrote its token."""
         assert self._layout is not None
+        if isinstance(self._layout, Gemma3Layout):
+            chat = self._layout.margins.add(chat)
         places = [at for at, token in enumerate(chat.tokens) if token == self._layout.image_token]
         if len(places) != len(sources):
             raise InvalidRequestError(

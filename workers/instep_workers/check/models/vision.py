@@ -54,12 +54,20 @@ VISION_FAMILIES: dict[str, Settings] = {
         "text_config": FAMILIES["gemma4_shared"],
         "vision_config": {**_GEMMA_TOWER, "use_clipped_linears": True},
     },
+    "gemma3": {
+        "model_type": "gemma3",
+        "text_config": FAMILIES["gemma3"],
+        "vision_config": {**_SIGLIP, "vision_use_head": False},
+        "mm_tokens_per_image": 16,
+    },
     "idefics3": {
         "model_type": "idefics3",
         "text_config": FAMILIES["llama"],
         "vision_config": _SIGLIP,
     },
 }
+SIGLIP_FAMILIES = ("gemma3", "idefics3")
+"""Those whose images have one size."""
 
 
 def save_vision_weights(folder: Path, family: str, seed: int = 0, **overrides: Any) -> Path:
@@ -95,9 +103,9 @@ def image_span(pixels: NDArray[np.uint8], start: int, length: int) -> ImageSpan:
 
 
 def random_image(family: str, seed: int = 0, start: int = 0) -> ImageSpan:
-    """A tile has 16 tokens. Gemma's images have 30 for an even seed, which is more than the
+    """A tile has 16 tokens. Gemma 4's images have 30 for an even seed, which is more than the
     window, and 12 for an odd one."""
-    if family == "idefics3":
+    if family in SIGLIP_FAMILIES:
         shape, length = (32, 32), 16
     else:
         shape, length = ((48, 36), 12) if seed % 2 else ((60, 72), 30)

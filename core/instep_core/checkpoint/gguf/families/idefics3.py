@@ -1,31 +1,17 @@
 """The settings of Idefics3's and SmolVLM's projectors."""
 
+from instep_core.checkpoint.gguf.families.siglip import siglip_config
 from instep_core.checkpoint.gguf.file import GgufFile
-from instep_core.checkpoint.gguf.settings import (
-    Config,
-    required_token,
-)
-
-
-def mlp_is_swapped(projector: GgufFile) -> bool:
-    """Early converters named the two matrices of each MLP the wrong way round."""
-    inputs = projector.shape("v.blk.0.ffn_up.weight", 2)[1]
-    return inputs != projector.size("clip.vision.embedding_length")
+from instep_core.checkpoint.gguf.settings import Config, required_token
 
 
 def with_projector(model: GgufFile, projector: GgufFile, vision: Config) -> tuple[Config, Config]:
     tile = projector.size("clip.vision.image_size")
-    first_matrix = "ffn_down" if mlp_is_swapped(projector) else "ffn_up"
     config = {
         "model_type": "idefics3",
         "image_token_id": required_token(model, projector, "<image>"),
         "scale_factor": projector.size("clip.vision.projector.scale_factor"),
-        "vision_config": vision
-        | {
-            "intermediate_size": projector.shape(f"v.blk.0.{first_matrix}.weight", 2)[0],
-            "image_size": tile,
-            "layer_norm_eps": projector.get("clip.vision.attention.layer_norm_epsilon", float),
-        },
+        "vision_config": siglip_config(projector, vision),
     }
     return config, {
         "image_processor_type": "Idefics3ImageProcessor",

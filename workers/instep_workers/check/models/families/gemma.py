@@ -1,6 +1,6 @@
 """Small Gemma models."""
 
-from instep_workers.check.models.families.shapes import FULL, SLIDING, Settings
+from instep_workers.check.models.families.shapes import DENSE, FULL, SLIDING, Settings
 
 _GEMMA_SHAPE = {
     "model_type": "gemma4_text",
@@ -26,7 +26,7 @@ _LARGE_GEMMA = {
 }
 
 
-# Full layers have wider heads than sliding ones, and fewer of them.
+# Gemma 4's full layers have wider heads than sliding ones, and fewer of them.
 FAMILIES: dict[str, Settings] = {
     "gemma4": _LARGE_GEMMA,
     "gemma4_shared": {
@@ -45,5 +45,17 @@ FAMILIES: dict[str, Settings] = {
         "num_experts": 6,
         "top_k_experts": 2,
         "moe_intermediate_size": 40,
+    },
+    "gemma3": {
+        "model_type": "gemma3_text",
+        **DENSE,
+        "head_dim": 16,
+        "layer_types": [SLIDING, FULL],
+        "sliding_window": 12,
+        "query_pre_attn_scalar": 24,
+        "rope_parameters": {
+            SLIDING: {"rope_type": "default", "rope_theta": 1e4},
+            FULL: {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
+        },
     },
 }
