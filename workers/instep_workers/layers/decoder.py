@@ -69,6 +69,8 @@ class Decoder:
     """The layers that this rank runs."""
     carried: Mapping[object, int] = field(default_factory=dict)
     """What `embed` leaves in `ForwardContext.shared` for the layers, and how wide each is."""
+    last_readers: Mapping[object, int] = field(default_factory=dict)
+    """The last layer that reads each of those, unless all do. Later stages are not sent it."""
 
     def forward(
         self,
@@ -89,7 +91,8 @@ class Decoder:
                 hidden[index] = None
         if not self.shard.last:
             states = (hidden[index] for index in _sent_across(self.stage.stop, taps))
-            return [ops.concat(*states, *(ctx.shared[key] for key in self.carried))]
+            carried = self._carried_across(self.stage.stop)
+            return [ops.concat(*states, *(ctx.shared[key] for key in carried))]
         if follow:
             follow(ctx, hidden)
         return [self.head(ctx, self.norm(ctx, ops.select_outputs(hidden[-1])))]
@@ -97,13 +100,19 @@ class Decoder:
     def input_width(self, taps: Collection[int]) -> int:
         """The width of what the previous pipeline stage sends. Zero on the first stage."""
         states = len(_sent_across(self.stage.start, taps))
-        return states * self.hidden_size + sum(self.carried.values()) if self.stage.start else 0
+        carried = sum(self._carried_across(self.stage.start).values())
+        return states * self.hidden_size + carried if self.stage.start else 0
+
+    def _carried_across(self, boundary: int) -> dict[object, int]:
+        last = self.last_readers
+        return {key: n for key, n in self.carried.items() if last.get(key, boundary) >= boundary}
 
     def _from_previous_stage(self, ctx: ForwardContext, taps: Collection[int]) -> list[Act]:
         indices = _sent_across(self.stage.start, taps)
-        widths = [self.hidden_size] * len(indices) + list(self.carried.values())
+        carried = self._carried_across(self.stage.start)
+        widths = [self.hidden_size] * len(indices) + list(carried.values())
         pieces = split(ctx, ctx.ops.input(0, sum(widths)), *widths)
-        ctx.shared.update(zip(self.carried, pieces[len(indices) :], strict=True))
+        ctx.shared.update(zip(carried, pieces[len(indices) :], strict=True))
         states = dict(zip(indices, pieces, strict=False))
         return [states.get(index) for index in range(self.stage.start + 1)]
 

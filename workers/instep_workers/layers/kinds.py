@@ -10,6 +10,7 @@ ACTIVATIONS: dict[str, "Activation"] = {
     "swish": "silu",
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
+    "gelu": "gelu",
     "relu2": "relu2",
 }
 """From a configuration's spelling to the kernels'."""

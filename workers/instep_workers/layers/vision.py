@@ -15,9 +15,10 @@ from instep_core.errors import InvalidRequestError
 from instep_core.messages import ImageSpan
 from instep_kernels.batch import Batch
 from instep_kernels.cache_layers import PAGE_TOKENS, CacheMemory, KvLayer, KvPlace
-from instep_kernels.handles import Act
+from instep_kernels.handles import Act, Activation
 from instep_kernels.ops import Backend
-from instep_workers.layers.decoder import ForwardContext
+from instep_workers.layers.decoder import ForwardContext, Layer
+from instep_workers.layers.weight_loader import WeightLoader
 
 Floats = NDArray[np.float32]
 
@@ -63,6 +64,20 @@ def squares(grid: Floats, side: int) -> Floats:
     down, across = grid.shape[0] // side, grid.shape[1] // side
     cut = grid[: down * side, : across * side].reshape(down, side, across, side, -1)
     return cut.swapaxes(1, 2).reshape(down * across, side, side, -1)
+
+
+def load_layer_norm(loader: WeightLoader, size: int, epsilon: float) -> Layer:
+    weight, bias = (loader.vector(name, size) for name in ("weight", "bias"))
+    return lambda ctx, x: ctx.ops.layer_norm(x, weight, bias, epsilon)
+
+
+def load_plain_mlp(
+    loader: WeightLoader, stem: str, widths: tuple[int, int, int], activation: Activation
+) -> Layer:
+    """The matrices `stem`1 and `stem`2. `widths` are of the input, the middle and the output."""
+    inputs, inner, outputs = widths
+    up, down = loader.matrix(f"{stem}1", inner, inputs), loader.matrix(f"{stem}2", outputs, inner)
+    return lambda ctx, x: ctx.ops.linear(ctx.ops.activate(ctx.ops.linear(x, up), activation), down)
 
 
 def attend_to_all(ctx: ForwardContext, scratch: KvLayer, heads: Sequence[Act], scale: float) -> Act:

@@ -1,9 +1,11 @@
 """Reads a Hugging Face folder's tensor names and settings as transformers does, quirks included."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 
 from instep_core.errors import ConfigError
+from instep_workers.checkpoint.quantized import Quantized, Weight
 from instep_workers.checkpoint.reader import TensorEntry
 from instep_workers.layers.decoder import ModelConfig
 
@@ -13,10 +15,13 @@ _BESIDE_THE_ROOT = ("lm_head.", "mtp.")
 _DOUBLED = re.compile(r"^model\.language_model\.model\.")
 # Gemma 3 is published with its head inside the text model.
 _INNER_HEAD = "language_model.lm_head."
+_FUSED_EXPERTS = re.compile(r"(model\.language_model\.layers\.\d+\.mlp\.experts\.)gate_up_proj")
 _TEXT_LAYER = r"model\.(\w+_model\.)?layers\.\d+"
 _PARTLY_ROTARY = (
     "phi3",
     "qwen3_5_text",
+    "qwen3_5_moe_text",
+    "qwen3_next",
 )
 
 
@@ -31,7 +36,32 @@ def with_usual_names(entries: Mapping[str, TensorEntry]) -> dict[str, TensorEntr
             name if name.startswith(_BESIDE_THE_ROOT) else f"model.{name}": entry
             for name, entry in entries.items()
         }
-    return {_DOUBLED.sub("model.language_model.", name): entry for name, entry in entries.items()}
+    entries = {_DOUBLED.sub("model.language_model.", name): e for name, e in entries.items()}
+    return entries | dict(_transposed_experts(entries))
+
+
+def _transposed_experts(entries: Mapping[str, TensorEntry]) -> Iterator[tuple[str, TensorEntry]]:
+    """Qwen3-VL's experts are published as [expert, input, output].
+
+    One tensor's shape may fit either way, but those of both together do not.
+    """
+    for name, gate_up in entries.items():
+        found = _FUSED_EXPERTS.fullmatch(name)
+        if not found or not (down := entries.get(f"{found[1]}down_proj")):
+            continue
+        match gate_up.stored.shape, down.stored.shape:
+            case (_, hidden, both), (_, inner, outputs) if (hidden, both) == (outputs, 2 * inner):
+                yield name, replace(gate_up, restore=_transposed)
+                yield f"{found[1]}down_proj", replace(down, restore=_transposed)
+
+
+def _transposed(experts: Weight) -> Weight:
+    if isinstance(experts, Quantized):
+        raise ConfigError(
+            f"Transposed experts of type {experts.kind} are not supported; expected floats. "
+            "Use the unquantised checkpoint, or a GGUF file."
+        )
+    return experts.transpose(1, 2).contiguous()
 
 
 def reconcile(model: str, config: ModelConfig, names: Iterable[str]) -> None:

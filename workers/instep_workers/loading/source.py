@@ -25,11 +25,9 @@ from instep_workers.loading.hf_compat import reconcile, with_usual_names
 from instep_workers.models.registry import builder_for, check_supported
 from instep_workers.sharding.shard import Shard
 
-# Tensors that no answer depends on: drafting layers, encoders of sound, Qwen3.5's of images, and
-# buffers that older versions of transformers saved.
-_SPARE = re.compile(
-    r"(model\.)?(mtp|audio_tower|embed_audio|visual)\.|.*\.(inv_freq|position_ids)$"
-)
+# Tensors that no answer depends on: drafting layers, encoders of sound, and buffers that older
+# versions of transformers saved.
+_SPARE = re.compile(r"(model\.)?(mtp|audio_tower|embed_audio)\.|.*\.(inv_freq|position_ids)$")
 _PREDICTOR = "mtp."
 
 

@@ -1,40 +1,44 @@
-"""Qwen3.5's text model: the gated delta rule in most layers, and gated attention in the rest."""
+"""Qwen3.5 and Qwen3-Next: the gated delta rule in most layers, and gated attention in the rest."""
 
 import math
 
-from instep_kernels.cache_layers import Share
+import torch
+
 from instep_kernels.handles import Act
-from instep_kernels.mixer_ops import GatedDelta
-from instep_kernels.scan_layout import ScanShape
+from instep_kernels.mixer_ops import Routing
 from instep_workers.checkpoint.gguf_names import (
     HEAD_NORM_NAMES,
     TensorNames,
     attention_names,
     depthwise,
+    expert_names,
     log_of_negated,
     minus_one,
     mlp_names,
 )
+from instep_workers.checkpoint.quantized import Weight, as_floats
 from instep_workers.layers.decoder import (
     Decoder,
     ForwardContext,
     Layer,
     ModelConfig,
-    split,
     standard_decoder,
 )
+from instep_workers.layers.experts import RoutedExperts
+from instep_workers.layers.gated_delta import GatedDeltaMixer
 from instep_workers.layers.parallel_linear import GatheredLinear
-from instep_workers.layers.recurrent import load_convolution, load_decay
 from instep_workers.layers.rope_settings import rope_of
 from instep_workers.layers.rotary import Rotary
 from instep_workers.layers.transformer import Block, GatedMlp, RmsNorm
 from instep_workers.layers.weight_loader import WeightLoader
-from instep_workers.sharding.shard import moved, widened
+from instep_workers.models.qwen3_vision import projector_names, with_images
+from instep_workers.sharding.shard import widened
+
+_USUAL_SECTIONS = [11, 11, 10]
 
 
 def load_norm(config: ModelConfig, loader: WeightLoader, size: int) -> Layer:
-    """The checkpoint holds each weight less one."""
-    return RmsNorm(loader.as_vector(loader.tensor("weight", size).float() + 1), config.rms_norm_eps)
+    return RmsNorm.load_centred(loader, size, config.rms_norm_eps)
 
 
 class GatedAttention:
@@ -74,76 +78,47 @@ class GatedAttention:
         ctx.ops.store_kv(self._rotary(ctx, self._key_norm(ctx, keys)), values, self._cache)
 
 
-class GatedDeltaMixer:
-    """A Gated DeltaNet layer, sharded by key heads."""
+class SharedExpert:
+    """The MLP that every token takes beside its experts, scaled by a sigmoid of the token's own."""
 
     def __init__(self, config: ModelConfig, loader: WeightLoader) -> None:
-        hidden, heads = config.hidden_size, config.linear_num_value_heads
-        key_heads, key_size = config.linear_num_key_heads, config.linear_key_head_dim
-        keys, values = key_heads * key_size, heads * config.linear_value_head_dim
-        if heads % key_heads:
-            raise ValueError(f"{heads} value heads cannot share {key_heads} key heads evenly")
-        # GGUF files order value heads in this way, and quantised columns cannot be moved back.
-        tiled = getattr(config, "value_heads_tiled", False)
-        own = loader.shard.heads(key_heads, "key heads of the delta rule")
-        own_heads = [widened(own, heads // key_heads)]
-        if tiled:
-            own_heads = [moved(own, first) for first in range(0, heads, key_heads)]
-        own_keys = widened(own, key_size)
-        own_values = [widened(part, config.linear_value_head_dim) for part in own_heads]
-        channels = [
-            own_keys,
-            moved(own_keys, keys),
-            *(moved(part, 2 * keys) for part in own_values),
-        ]
-        self._widths = len(own_keys), len(own_keys), sum(map(len, own_values))
-        self._projections = (
-            loader.matrix("in_proj_qkv", 2 * keys + values, hidden, rows=channels),
-            loader.matrix("in_proj_z", values, hidden, rows=own_values),
-            loader.matrix("in_proj_a", heads, hidden, rows=own_heads),
-            loader.matrix("in_proj_b", heads, hidden, rows=own_heads),
-        )
-        taps = config.linear_conv_kernel_dim
-        self._convolution = load_convolution(
-            loader["conv1d"], 2 * keys + values, channels, taps, config.hidden_act
-        )
-        shape = ScanShape(
-            heads=sum(map(len, own_heads)),
-            size=config.linear_value_head_dim,
-            key_heads=len(own),
-            depth=key_size,
-        )
-        self._recurrence = GatedDelta(
-            decay=load_decay(loader, heads, own_heads),
-            key_heads=len(own),
-            tiled=tiled,
-            state=loader.state_layer(
-                shape.state_layer(Share(heads, own_heads), Share(key_heads, [own]))
-            ),
-        )
-        # Unlike the model's other norms, this one is saved as it is used.
-        self._norm = RmsNorm.load(loader["norm"], config.linear_value_head_dim, config.rms_norm_eps)
-        runs = len(own_values)
-        gather = loader.shard.gather(key_heads, values // key_heads // runs, runs)
-        self._output = GatheredLinear(loader, "out_proj", hidden, values, gather)
+        hidden, inner = config.hidden_size, config.shared_expert_intermediate_size
+        self._mlp = GatedMlp(loader["shared_expert"], hidden, inner)
+        self._gate = loader.matrix("shared_expert_gate", 1, hidden, keep_precision=True)
+        # Pointwise ops do not broadcast, so a column of ones repeats the gate.
+        self._repeat = loader.float_matrix(torch.ones(hidden, 1))
 
     def __call__(self, ctx: ForwardContext, x: Act) -> Act:
-        ops = ctx.ops
-        mixed, gate, dt, beta = ops.project(x, *self._projections)
-        queries, keys, values = split(ctx, ops.convolve(mixed, self._convolution), *self._widths)
-        read = ops.gated_delta(queries, keys, values, dt, beta, self._recurrence)
-        return self._output(ops, ops.gate(gate, self._norm(ctx, read), "silu"))
+        gate = ctx.ops.linear(ctx.ops.linear(x, self._gate), self._repeat)
+        return ctx.ops.gate(gate, self._mlp(ctx, x), "sigmoid")
 
 
-def load_layer(config: ModelConfig, loader: WeightLoader, kind: str, rotary: Rotary) -> Layer:
-    """One whole layer, of the kind `linear_attention` or `full_attention`."""
+def load_mlp(config: ModelConfig, loader: WeightLoader, index: int) -> Layer:
+    """The MLP or the experts of the layer `index`. An MTP layer follows the model's last."""
+    sparse, renormalize = config.model_type == "qwen3_5_moe_text", True
+    if config.model_type == "qwen3_next":
+        sparse = config.num_experts > 0 and (index + 1) % config.decoder_sparse_step == 0
+        sparse, renormalize = sparse and index not in config.mlp_only_layers, config.norm_topk_prob
+    if not sparse:
+        return GatedMlp(loader, config.hidden_size, config.intermediate_size)
+    routing = Routing(chosen=config.num_experts_per_tok, renormalize=renormalize)
+    shape = config.num_experts, config.hidden_size, config.moe_intermediate_size
+    return RoutedExperts(loader, *shape, routing, "silu", shared=SharedExpert(config, loader))
+
+
+def load_rotary(config: ModelConfig, loader: WeightLoader) -> Rotary:
+    """Without images, a token has one position on all of M-RoPE's axes, so they act as one."""
+    return Rotary(loader, {"mrope_section": _USUAL_SECTIONS} | rope_of(config), config.head_dim)
+
+
+def load_layer(config: ModelConfig, loader: WeightLoader, index: int, rotary: Rotary) -> Layer:
     hidden = config.hidden_size
     mixer = (
         GatedDeltaMixer(config, loader["linear_attn"])
-        if kind == "linear_attention"
+        if config.layer_types[index] == "linear_attention"
         else GatedAttention(config, loader["self_attn"], rotary)
     )
-    mlp = GatedMlp(loader["mlp"], hidden, config.intermediate_size)
+    mlp = load_mlp(config, loader["mlp"], index)
     return Block(
         [
             [load_norm(config, loader["input_layernorm"], hidden), mixer],
@@ -157,14 +132,15 @@ def build(config: ModelConfig, loader: WeightLoader) -> Decoder:
     # A multimodal checkpoint may say so at either level.
     text.tie_word_embeddings |= config.tie_word_embeddings
     root = "model.language_model" if "model.language_model.norm.weight" in loader else "model"
-    # A text token has the same position on all three rotary axes, so they act as one.
-    rotary = Rotary(loader, rope_of(text), text.head_dim)
-    stack = zip(
-        loader.stack(f"{root}.layers", len(text.layer_types)), text.layer_types, strict=True
-    )
-    layers = [load_layer(text, layer, kind, rotary) for layer, kind in stack]
+    rotary, stack = load_rotary(text, loader), loader.stack(f"{root}.layers", len(text.layer_types))
+    layers = [load_layer(text, layer, index, rotary) for index, layer in enumerate(stack)]
     last_norm = load_norm(text, loader[f"{root}.norm"], text.hidden_size)
-    return standard_decoder(text, loader, f"{root}.embed_tokens", layers, last_norm)
+    decoder = standard_decoder(text, loader, f"{root}.embed_tokens", layers, last_norm)
+    return with_images(config, loader, decoder)
+
+
+def _one_row(weight: Weight) -> Weight:
+    return as_floats(weight).reshape(1, -1)
 
 
 GGUF_NAMES = TensorNames(
@@ -172,11 +148,16 @@ GGUF_NAMES = TensorNames(
     inner={
         **attention_names("self_attn"),
         **mlp_names("mlp"),
+        **expert_names("mlp", ("gate_proj", "up_proj", "down_proj")),
+        **mlp_names("mlp.shared_expert", "_shexp"),
+        "ffn_gate_inp_shexp": ("mlp.shared_expert_gate", _one_row),
         **{name: (target, minus_one) for name, target in HEAD_NORM_NAMES.items()},
         "attn_norm": ("input_layernorm", minus_one),
         "post_attention_norm": ("post_attention_layernorm", minus_one),
         "attn_qkv": "linear_attn.in_proj_qkv",
         "attn_gate": "linear_attn.in_proj_z",
+        "ssm_in": "linear_attn.in_proj_qkvz",
+        "ssm_ba": "linear_attn.in_proj_ba",
         "ssm_alpha": "linear_attn.in_proj_a",
         "ssm_beta": "linear_attn.in_proj_b",
         "ssm_conv1d.weight": ("linear_attn.conv1d.weight", depthwise),
@@ -185,6 +166,7 @@ GGUF_NAMES = TensorNames(
         "ssm_norm": "linear_attn.norm",
         "ssm_out": "linear_attn.out_proj",
     },
+    projector=projector_names,
     predictor={
         "nextn.eh_proj": "fc",
         "nextn.enorm": ("pre_fc_norm_embedding", minus_one),

@@ -18,6 +18,8 @@ from instep_workers.layers.vision import (
     attend_to_all,
     blank_image,
     check_image,
+    load_layer_norm,
+    load_plain_mlp,
     run_rows,
     squares,
 )
@@ -91,8 +93,7 @@ def with_images(
 
 
 def _layer_norm(config: ModelConfig, loader: WeightLoader) -> Layer:
-    weight, bias = (loader.vector(name, config.hidden_size) for name in ("weight", "bias"))
-    return lambda ctx, x: ctx.ops.layer_norm(x, weight, bias, config.layer_norm_eps)
+    return load_layer_norm(loader, config.hidden_size, config.layer_norm_eps)
 
 
 def _block(config: ModelConfig, loader: WeightLoader, scratch: KvLayer) -> Layer:
@@ -100,15 +101,12 @@ def _block(config: ModelConfig, loader: WeightLoader, scratch: KvLayer) -> Layer
     *projections, output = (
         loader.matrix(f"self_attn.{name}_proj", hidden, hidden) for name in ("q", "k", "v", "out")
     )
-    up, down = loader.matrix("mlp.fc1", inner, hidden), loader.matrix("mlp.fc2", hidden, inner)
     activation, scale = activation_named(config.hidden_act), 1 / math.sqrt(scratch.head_size)
+    mlp = load_plain_mlp(loader["mlp"], "fc", (hidden, inner, hidden), activation)
 
     def attention(ctx: ForwardContext, x: Act) -> Act:
         heads = ctx.ops.project(x, *projections)
         return ctx.ops.linear(attend_to_all(ctx, scratch, heads, scale), output)
-
-    def mlp(ctx: ForwardContext, x: Act) -> Act:
-        return ctx.ops.linear(ctx.ops.activate(ctx.ops.linear(x, up), activation), down)
 
     return Block(
         [

@@ -14,6 +14,15 @@ _OLD_ROTARY_TYPES = {"phi3": ("su",)}
 
 _GEMMA3_TEXT = {"attn_logit_softcapping": (), "use_bidirectional_attention": (False,)}
 _IDEFICS3 = {"text_config.model_type": ("llama",)}
+_QWEN_HYBRID = {"hidden_act": ("silu", "swish")}
+_QWEN_VISION = {
+    "text_config.rope_parameters.mrope_interleaved": (True,),
+    "text_config.rope_scaling.mrope_interleaved": (True,),
+    "vision_config.hidden_act": tuple(ACTIVATIONS),
+    "vision_config.in_channels": (3,),
+    "vision_config.rope_parameters.rope_type": ("axial", "default"),
+}
+_QWEN3_5 = {**_QWEN_VISION, "text_config.hidden_act": _QWEN_HYBRID["hidden_act"]}
 # By `model_type`: settings that must be null or have one of these values. A dot goes down a level.
 _ONLY: dict[str, Mapping[str, tuple[object, ...]]] = {
     "gemma3_text": _GEMMA3_TEXT,
@@ -25,6 +34,9 @@ _ONLY: dict[str, Mapping[str, tuple[object, ...]]] = {
     "granitemoehybrid": {"position_embedding_type": ("rope", "nope")},
     "idefics3": _IDEFICS3,
     "smolvlm": _IDEFICS3,
+    **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), _QWEN_HYBRID),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), _QWEN3_5),
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), _QWEN_VISION),
 }
 
 

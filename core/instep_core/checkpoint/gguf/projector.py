@@ -1,6 +1,6 @@
 """Joins a vision projector's settings to its model's, as transformers would have them."""
 
-from instep_core.checkpoint.gguf.families import gemma3, gemma4, idefics3
+from instep_core.checkpoint.gguf.families import gemma3, gemma4, idefics3, qwen
 from instep_core.checkpoint.gguf.file import GgufFile
 from instep_core.checkpoint.gguf.settings import Config, mismatch
 from instep_core.errors import ConfigError
@@ -10,6 +10,7 @@ _PROJECTORS = {
     "gemma3": (("gemma3",), gemma3.with_projector),
     "gemma4v": (("gemma4",), gemma4.with_projector),
     "idefics3": (("llama",), idefics3.with_projector),
+    "qwen3vl_merger": (qwen.SEEING_ARCHITECTURES, qwen.with_projector),
 }
 
 

@@ -45,7 +45,7 @@ def rope_parameters(file: GgufFile) -> Config:
     head_size = common_config(file)["head_dim"]
     rotated = file.size(".rope.dimension_count", head_size)
     rope: Config = {"rope_type": "default", "rope_theta": file.get(".rope.freq_base", float, 1e4)}
-    if rotated != head_size or file.architecture == "qwen35":
+    if rotated != head_size:
         rope["partial_rotary_factor"] = rotated / head_size
     if "rope_freqs.weight" in file.tensors:
         rope["frequency_divisors"] = file.floats("rope_freqs.weight", rotated // 2)
@@ -74,9 +74,11 @@ def layers_with(file: GgufFile, tensor: str) -> list[bool]:
 
 
 def dense_config(file: GgufFile, model_type: str) -> Config:
+    # A model with experts in every layer may have no other width.
+    inner = file.find(".expert_feed_forward_length", int)
     return {
         "model_type": model_type,
-        "intermediate_size": max(file.per_layer(".feed_forward_length", int)),
+        "intermediate_size": max(file.per_layer(".feed_forward_length", int, inner)),
         "rms_norm_eps": norm_epsilon(file),
         "rope_parameters": rope_parameters(file),
     }

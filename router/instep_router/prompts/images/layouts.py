@@ -15,11 +15,14 @@ from instep_core.checkpoint.model_files import ModelFiles
 from instep_core.errors import ConfigError
 from instep_core.messages import ImageSpan
 from instep_core.tokenization.tokenizer import Tokenizer
+from instep_router.config import MAX_IMAGE_PIXELS
+from instep_router.prompts.images.errors import ImageError
 from instep_router.prompts.images.margins import Margins
 
 ImageSize = tuple[int, int]
 
 _LONGEST_IDEFICS3_SIDE = 4096
+_NARROWEST_QWEN_IMAGE = 200
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,12 +138,62 @@ class Idefics3Layout:
         return max(math.ceil(side / self._tile), 1) * self._tile
 
 
-ImageLayout = Gemma3Layout | Gemma4Layout | Idefics3Layout
+class QwenLayout:
+    """One span: the image at about its own size, in whole tokens and within bounds on its area."""
+
+    def __init__(
+        self, config: Mapping[str, Any], settings: Mapping[str, Any], _: Tokenizer
+    ) -> None:
+        self.image_token: int = config["image_token_id"]
+        self.frame: tuple[int, int] = config["vision_start_token_id"], config["vision_end_token_id"]
+        """The tokens that a chat template writes before and after `image_token`."""
+        self._square: int = settings.get("patch_size", 14) * settings.get("merge_size", 2)
+        size = settings.get("size", {"shortest_edge": 56 * 56, "longest_edge": 28 * 28 * 1280})
+        # Despite their names, the edges are numbers of pixels.
+        self._least: int = settings.get("min_pixels") or size["shortest_edge"]
+        self._most: int = settings.get("max_pixels") or size["longest_edge"]
+        if not (0 < self._least <= self._most <= MAX_IMAGE_PIXELS and self._square > 0):
+            raise ValueError(f"{self._least} to {self._most} pixels, in squares of {self._square}")
+        self._resizes = settings.get("do_resize", True)
+        self._filter = Image.Resampling(settings.get("resample", Image.Resampling.BICUBIC))
+
+    def prepare(self, image: Image.Image) -> PreparedImage:
+        (width, height), square = image.size, self._square
+        if self._resizes:
+            across, down = self._grid(width, height)
+            image = image.resize((across * square, down * square), self._filter)
+        elif width % square or height % square:
+            raise ImageError(
+                f"has {width}x{height} pixels. The model's do_resize is false, so it takes only "
+                f"multiples of {square}."
+            )
+        count = image.width * image.height // square**2
+        return PreparedImage((self.image_token,) * count, (_span(image, 0, count),))
+
+    def _grid(self, width: int, height: int) -> ImageSize:
+        sides, square = (width, height), self._square
+        if max(sides) / min(sides) > _NARROWEST_QWEN_IMAGE:
+            raise ImageError(
+                f"has {width}x{height} pixels; this model takes images at most "
+                f"{_NARROWEST_QWEN_IMAGE} times as long as they are wide. Crop or pad it."
+            )
+        across, down = (round(side / square) for side in sides)
+        if across * down * square**2 > self._most:
+            shrink = math.sqrt(width * height / self._most)
+            across, down = (max(math.floor(side / shrink / square), 1) for side in sides)
+        elif across * down * square**2 < self._least:
+            growth = math.sqrt(self._least / (width * height))
+            across, down = (math.ceil(side * growth / square) for side in sides)
+        return across, down
+
+
+ImageLayout = Gemma3Layout | Gemma4Layout | Idefics3Layout | QwenLayout
 _LAYOUTS: dict[str, type[ImageLayout]] = {
     "gemma3": Gemma3Layout,
     "gemma4": Gemma4Layout,
     "idefics3": Idefics3Layout,
     "smolvlm": Idefics3Layout,
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), QwenLayout),
 }
 
 

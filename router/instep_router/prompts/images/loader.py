@@ -15,7 +15,13 @@ from instep_router.config import MAX_IMAGES, RouterConfig
 from instep_router.limits.validation import check_count
 from instep_router.prompts.images.decoding import decode
 from instep_router.prompts.images.errors import ImageError
-from instep_router.prompts.images.layouts import Gemma3Layout, ImageLayout, PreparedImage, layout_of
+from instep_router.prompts.images.layouts import (
+    Gemma3Layout,
+    ImageLayout,
+    PreparedImage,
+    QwenLayout,
+    layout_of,
+)
 from instep_router.prompts.images.urls import Fetcher, is_data_url, read_data_url
 from instep_router.types.request import Encoded
 
@@ -73,7 +79,10 @@ class ImageLoader:
         """Images outside any message, one after another."""
         self.check(sources)
         assert self._layout is not None
-        return await self.add(Encoded((self._layout.image_token,) * len(sources)), sources, None)
+        written: tuple[int, ...] = (self._layout.image_token,)
+        if isinstance(self._layout, QwenLayout):
+            written = (self._layout.frame[0], *written, self._layout.frame[1])
+        return await self.add(Encoded(written * len(sources)), sources, None)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

@@ -101,6 +101,8 @@ def _read_part(part: Any) -> Part:
             return text
         case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
             return ImagePart(url)
+        case {"type": "video_url" | "video" | "input_video"}:
+            raise FieldError("has a video, which is not supported. Send its frames as images.")
     raise FieldError(
         f"has the part {quote(part)}, which is not supported; expected "
         '{"type": "text", "text": "..."} or {"type": "image_url", "image_url": {"url": "..."}}.'
