@@ -25,3 +25,18 @@ def context_of(config: Any) -> int:
         case "longrope" if rope["long_factor"] != rope["short_factor"]:
             return min(context, int(original))
     return context
+
+
+def needs_long_factors(config: Any, max_context: int | None) -> bool:
+    """Whether `--max-context` asks a LongRoPE model for more than its short factors reach."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    if rope.get("rope_type") != "longrope" or rope["long_factor"] == rope["short_factor"]:
+        return False
+    return bool((max_context or 0) > rope["original_max_position_embeddings"])
+
+
+def choose_factors(config: Any, max_context: int | None) -> None:
+    """Gives LongRoPE one set of factors for all positions, so that cached keys stay valid."""
+    if needs_long_factors(config, max_context):
+        rope = config.get_text_config().rope_parameters
+        rope["short_factor"] = rope["long_factor"]

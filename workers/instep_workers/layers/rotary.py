@@ -80,7 +80,7 @@ def rotary_frequencies(settings: Mapping[str, Any], head_size: int) -> tuple[Flo
         case "yarn":
             fractions = _yarn_fractions(settings, size)
             return _slow_down(plain, settings["factor"], fractions), _yarn_scale(settings)
-        # The context ends where the long factors would take over.
+        # `choose_factors` has put the long ones here, if the context needs them.
         case "longrope":
             return _divide(plain, settings["short_factor"]), _longrope_scale(settings)
     raise ConfigError(

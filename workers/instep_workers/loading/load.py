@@ -61,6 +61,8 @@ def load_model(config: EngineConfig, backend: Backend, ranks: Ranks = ALONE) -> 
         "tensors": [checksums],  # Training folders store a digest of this form.
         "precision": config.quantize or config.dtype,
     }
+    if source.uses_long_factors():
+        identity["rope_factors"] = "long"
     return LoadedModel(model, state.cache_layers, identity, files)
 
 

@@ -18,6 +18,7 @@ from instep_core.errors import ConfigError
 from instep_kernels.ops import Backend
 from instep_workers.checkpoint.reader import FileCheckpoint, TensorEntry, safetensors_entries
 from instep_workers.layers.decoder import Decoder, ModelConfig
+from instep_workers.layers.rope_settings import choose_factors, needs_long_factors
 from instep_workers.layers.weight_loader import LoadState, WeightLoader
 from instep_workers.loading.footprint import count_weights
 from instep_workers.loading.gguf_entries import gguf_entries
@@ -61,11 +62,17 @@ class ModelSource:
             config = read_config(name, self._files.config)
             if not self._files.gguf:
                 reconcile(name, config, self._entries)
+            choose_factors(config, self._config.max_context)
             model = self._build(config, WeightLoader(state))
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
             raise bad_config(name, error) from error
         refuse_unused(state)
         return model, state
+
+    def uses_long_factors(self) -> bool:
+        """Whether LongRoPE's long factors apply, which changes every position's bits."""
+        config = read_config(self._config.model, self._files.config)
+        return needs_long_factors(config, self._config.max_context)
 
     def weights(self, shard: Shard) -> Counter[str]:
         """What a rank keeps of the model and its drafter. Refuses an impossible layout."""

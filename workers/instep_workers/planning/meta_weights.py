@@ -17,6 +17,7 @@ from instep_kernels.quantization.blocks import BLOCK_KINDS, FP8_BLOCK_WEIGHTS, F
 from instep_workers.checkpoint.quantized import FALLBACK_KIND, Quantized, Weight, bytes_per_weight
 from instep_workers.checkpoint.reader import FLOAT_KINDS, FileCheckpoint, is_quantized
 from instep_workers.layers.decoder import Decoder
+from instep_workers.layers.rope_settings import choose_factors
 from instep_workers.layers.weight_loader import LoadState, WeightLoader
 from instep_workers.loading.hf_compat import with_usual_names
 from instep_workers.loading.source import bad_config, list_entries, read_config
@@ -44,6 +45,7 @@ def build_on_meta(
         preprocessor=files.preprocessor_config,
     )
     try:
+        choose_factors(settings, config.max_context)
         return build(settings, _MetaLoader(state)), state
     except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise bad_config(config.model, error) from error
