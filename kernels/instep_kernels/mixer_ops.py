@@ -78,13 +78,25 @@ class Routing:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class ClampedSwiglu:
+    """gpt-oss's gating: `gate * sigmoid(slope * gate) * (up + 1)`.
+
+    The gate is first capped at `limit`, and `up` is held within `limit` of zero.
+    """
+
+    slope: float
+    limit: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ExpertWeights:
     """The MLPs of a mixture-of-experts layer.
 
     Each is `down(activation(gate(x)) * up(x))`, or `down(activation(up(x)))` with no gate.
     """
 
-    activation: Activation
+    activation: Activation | ClampedSwiglu
+    """A `ClampedSwiglu` needs a gate."""
     gate: Sequence[Matrix] = ()
     up: Sequence[Matrix]
     """With twice as many outputs as it gives activations, the first half is the gate."""

@@ -8,7 +8,7 @@ import torch
 
 from instep_kernels.batch import Batch
 from instep_kernels.cpu.backend import CpuBackend, supported_isas
-from instep_kernels.mixer_ops import ExpertWeights, Routing
+from instep_kernels.mixer_ops import ClampedSwiglu, ExpertWeights, Routing
 from instep_kernels.quantization.blocks import BLOCK_KINDS
 from instep_kernels.reference.backend import ReferenceBackend
 from tests.kernels.test_linear import make_blocks
@@ -123,8 +123,12 @@ def rows_and_routes():
     return noise(ROWS, HIDDEN, seed=5), run(router(ReferenceBackend(), renormalize=True), logits)
 
 
+# About a third of the values reach this limit.
+CLAMPED = ClampedSwiglu(slope=1.702, limit=1.0)
 every_form = pytest.mark.parametrize(
-    ("form", "activation"), [("separate", "silu"), ("fused", "gelu_tanh"), ("ungated", "relu2")]
+    ("form", "activation"),
+    [("separate", "silu"), ("fused", "gelu_tanh"), ("ungated", "relu2"), ("separate", CLAMPED)],
+    ids=["separate", "fused", "ungated", "clamped"],
 )
 every_precision = pytest.mark.parametrize(
     "precision", [torch.float32, torch.float16, torch.bfloat16, "q8_0"], ids=str
@@ -150,6 +154,11 @@ def test_experts_are_the_same_alone_and_in_a_crowd(form, activation, precision, 
     expected = torch.cat([run(lone, x[row, None], routes[row, None]) for row in range(ROWS)])
     crowd = mixture(CpuBackend(3, isa), form, activation, precision)
     assert torch.equal(run(crowd, x, routes), expected)
+
+
+def test_a_clamped_swiglu_needs_a_gate():
+    with pytest.raises(ValueError, match="needs a gate"):
+        mixture(CpuBackend(), "ungated", CLAMPED)
 
 
 @every_precision

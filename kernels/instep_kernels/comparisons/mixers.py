@@ -7,7 +7,15 @@ from typing import Literal
 from instep_kernels.cache_layers import StateLayer
 from instep_kernels.comparisons.case import Case, Compute, Weights
 from instep_kernels.handles import Act, Activation, Matrix
-from instep_kernels.mixer_ops import Convolution, Decay, ExpertWeights, GatedDelta, Mamba2, Routing
+from instep_kernels.mixer_ops import (
+    ClampedSwiglu,
+    Convolution,
+    Decay,
+    ExpertWeights,
+    GatedDelta,
+    Mamba2,
+    Routing,
+)
 from instep_kernels.ops import Ops
 from instep_kernels.scan_layout import ScanShape
 
@@ -82,16 +90,18 @@ def routing(experts: int, plain: Routing, *, biased: bool = False, scaled: bool 
 def experts(
     kind: str,
     form: Literal["separate", "fused", "ungated"],
-    activation: Activation,
+    activation: Activation | ClampedSwiglu,
     shape: tuple[int, int, int],
     chosen: int,
     length: int,
+    *,
+    bias: bool = False,
 ) -> Case:
     count, hidden, inner = shape
 
     def build(weights: Weights) -> Compute:
         def matrices(outputs: int, inputs: int) -> list[Matrix]:
-            return [weights.matrix(kind, outputs, inputs) for _ in range(count)]
+            return [weights.matrix(kind, outputs, inputs, bias=bias) for _ in range(count)]
 
         layer = ExpertWeights(
             activation=activation,

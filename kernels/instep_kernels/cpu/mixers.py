@@ -6,7 +6,9 @@ from instep_kernels.cache_layers import CacheMemory, StateLayer
 from instep_kernels.collectives import AllGather
 from instep_kernels.cpu import _native
 from instep_kernels.cpu._native import Tensor
+from instep_kernels.handles import Activation
 from instep_kernels.mixer_ops import (
+    ClampedSwiglu,
     Convolution,
     ExpertWeights,
     GatedDelta,
@@ -66,7 +68,7 @@ class MixerRecorder(Ops):
     def experts(
         self, x: Tensor, routes: Tensor, weights: ExpertWeights, gather: AllGather | None = None
     ) -> Tensor:
-        program, activation = self._program, _native.Activation[weights.activation]
+        program, activation = self._program, _native_activation(weights.activation)
         if gather is None:
             return program.experts(x, routes, weights.gate, weights.up, weights.down, activation)
         own = program.experts_up(x, routes, weights.gate, weights.up, gather.own_width, activation)
@@ -77,3 +79,11 @@ class MixerRecorder(Ops):
         assert self._cache is not None, "a recurrent model is compiled with a cache"
         offset = self._cache.state_offsets[layer]
         return _native.StateLayer(self._cache.states.numpy(), offset, layer.size)
+
+
+def _native_activation(
+    kind: Activation | ClampedSwiglu,
+) -> "_native.Activation | _native.ClampedSwiglu":
+    if isinstance(kind, ClampedSwiglu):
+        return _native.ClampedSwiglu(kind.slope, kind.limit)
+    return _native.Activation[kind]

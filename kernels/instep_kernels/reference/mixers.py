@@ -9,7 +9,9 @@ from torch.nn.functional import silu, softplus
 from instep_kernels.batch import NO_SLOT, Batch
 from instep_kernels.cache_layers import CacheMemory, StateLayer
 from instep_kernels.collectives import AllGather
+from instep_kernels.handles import Activation
 from instep_kernels.mixer_ops import (
+    ClampedSwiglu,
     Convolution,
     ExpertWeights,
     GatedDelta,
@@ -106,18 +108,19 @@ class ReferenceMixers(MixerOps):
         self, x: Tensor, routes: Tensor, weights: ExpertWeights, gather: AllGather | None = None
     ) -> Tensor:
         ids, shares = routes.chunk(2, 1)
-        activate = ACTIVATIONS[weights.activation]
+        kind = weights.activation
         result = x.new_zeros(len(x), len(weights.down[0].weight))
         for expert, (up, down) in enumerate(zip(weights.up, weights.down, strict=True)):
             rows, ranks = (ids == expert).nonzero(as_tuple=True)
             inner = up.multiply(x[rows])
             if weights.gate:
-                inner = activate(weights.gate[expert].multiply(x[rows])) * inner
+                inner = _gated(kind, weights.gate[expert].multiply(x[rows]), inner)
             elif inner.shape[1] > (gather.own_width if gather else down.weight.shape[1]):
-                gate, inner = inner.chunk(2, 1)
-                inner = activate(gate) * inner
+                inner = _gated(kind, *inner.chunk(2, 1))
+            elif isinstance(kind, ClampedSwiglu):
+                raise ValueError("A clamped SwiGLU needs a gate.")
             else:
-                inner = activate(inner)
+                inner = ACTIVATIONS[kind](inner)
             inner = gather.join(inner) if gather else inner
             result.index_add_(0, rows, down.multiply(inner) * shares[rows, ranks, None])
         return result
@@ -135,6 +138,13 @@ class ReferenceMixers(MixerOps):
                 if (write := self.batch.state_writes[row]) != NO_SLOT:
                     slots[write] = state.flatten()
         return torch.stack(outputs)
+
+
+def _gated(kind: Activation | ClampedSwiglu, gate: Tensor, up: Tensor) -> Tensor:
+    if not isinstance(kind, ClampedSwiglu):
+        return ACTIVATIONS[kind](gate) * up
+    gate, up = gate.clamp(max=kind.limit), up.clamp(-kind.limit, kind.limit)
+    return gate * (kind.slope * gate).sigmoid() * (up + 1)
 
 
 def _outer(keys: Tensor, values: Tensor) -> Tensor:

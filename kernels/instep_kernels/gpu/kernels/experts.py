@@ -8,14 +8,16 @@ import triton.language as tl
 from torch import Tensor
 
 from instep_kernels.collectives import AllGather
-from instep_kernels.gpu.kernels.deferred import Deferred, Pointwise
+from instep_kernels.gpu.kernels.arithmetic import clamped, narrow, sigmoid
+from instep_kernels.gpu.kernels.deferred import Deferred, Lazy, Pointwise
 from instep_kernels.gpu.kernels.gather import all_gather
 from instep_kernels.gpu.kernels.launch import kernel, launch, power_of_two, tiles
 from instep_kernels.gpu.kernels.matmul import multiply_tile, operand_for, tile_for
 from instep_kernels.gpu.kernels.pointwise import launch_over, own_tile
 from instep_kernels.gpu.kernels.stacks import kind_of, stack_of
 from instep_kernels.gpu.kernels.weights import PackedWeight
-from instep_kernels.mixer_ops import ExpertWeights
+from instep_kernels.handles import Activation
+from instep_kernels.mixer_ops import ClampedSwiglu, ExpertWeights
 
 _SCANNED = tl.constexpr(1024)
 
@@ -73,6 +75,35 @@ def weigh_visits(
         share = tl.load(routes + row * route_stride + CHOSEN + rank, row < rows)
         total += share * tl.load(results + (row * CHOSEN + rank) * WIDTH + column, real)
     tl.store(out + row * WIDTH + column, total, real)
+
+
+@kernel
+def clamped_swiglu(
+    out, gates, gate_stride, ups, up_stride, slope, limit, rows,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row, column, real = own_tile(rows, WIDTH, ROWS, COLUMNS)
+    gate = tl.load(gates + row * gate_stride + column, real)
+    gate = tl.where(gate > limit, limit, gate)
+    up = clamped(tl.load(ups + row * up_stride + column, real), -limit, limit)
+    values = gate * sigmoid(slope * gate) * (up + 1)
+    tl.store(out + row * WIDTH + column, narrow(values, out.dtype.element_ty), real)
+
+
+def _activated(kind: Activation | ClampedSwiglu, gate: Tensor | None, up: Tensor) -> Deferred:
+    if not isinstance(kind, ClampedSwiglu):
+        return Pointwise(up, kind) if gate is None else Pointwise(gate, kind, times=up)
+    if gate is None:
+        raise ValueError("A clamped SwiGLU needs a gate.")
+    operands = gate, gate.stride(0), up, up.stride(0), float(kind.slope), float(kind.limit)
+    rows, width = up.shape
+
+    def compute(dtype: torch.dtype) -> Tensor:
+        out = up.new_empty(rows, width, dtype=dtype)
+        launch_over(clamped_swiglu, rows, width, out, *operands)
+        return out
+
+    return Lazy(rows, width, compute)
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,10 +169,7 @@ def mix_experts(
         gate, up = visits.multiply(x, weights.gate), visits.multiply(x, weights.up)
     if up.shape[1] == 2 * (gather.own_width if gather else weights.down[0].inputs):
         gate, up = up.chunk(2, 1)
-    kind = weights.activation
-    inner: Tensor | Deferred = (
-        Pointwise(up, kind) if gate is None else Pointwise(gate, kind, times=up)
-    )
+    inner: Tensor | Deferred = _activated(weights.activation, gate, up)
     if gather:
         inner = all_gather(inner, gather, weights.down[0].operand)
     results = visits.multiply(inner, weights.down)
