@@ -10,6 +10,7 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer
 from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
 from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from instep_core.checkpoint.model_files import resolve_model
 from instep_workers.check.models.vision import SMALL_IMAGE_TOKEN as SMALL_IMAGE_TOKEN
@@ -29,6 +30,11 @@ _GEMMA3_TOKENS = {
     "image_token": "<image_soft_token>",
     "eoi_token": "<end_of_image>",
 }
+_QWEN_TOKENS = {
+    "vision_start_token": "<|vision_start|>",
+    "image_token": "<|image_pad|>",
+    "vision_end_token": "<|vision_end|>",
+}
 _GEMMA_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}{{ '\\n' }}"
     "{% if message.content is string %}{{ message.content }}{% else %}"
@@ -46,6 +52,8 @@ def save_vision_model(folder, family, *, tokenizer=False, seed=0, **overrides):
     settings = {**VISION_FAMILIES[family], **overrides}
     if family == "gemma3":
         return _save_gemma3(folder, settings, tokenizer, seed)
+    if family.startswith("qwen"):
+        return _save_qwen(folder, family, settings, tokenizer, seed)
     gemma = settings["model_type"] == "gemma4"
     if tokenizer:
         settings |= _save_gemma_tokenizer(folder) if gemma else _copy_smolvlm_tokenizer(folder)
@@ -68,6 +76,16 @@ def _save_gemma3(folder, settings, tokenizer, seed):
     Gemma3ImageProcessorPil(size={"height": 32, "width": 32}, image_seq_length=16).save_pretrained(
         folder
     )
+    return folder
+
+
+def _save_qwen(folder, family, settings, tokenizer, seed):
+    if tokenizer:
+        settings |= _save_gemma_tokenizer(folder, _QWEN_TOKENS, "".join(_QWEN_TOKENS.values()))
+        settings["text_config"] = {"vocab_size": _FULL_VOCAB, **settings["text_config"]}
+    save_vision_weights(folder, family, seed, **settings)
+    size = {"shortest_edge": 4 * 12**2, "longest_edge": 40 * 12**2}
+    Qwen2VLImageProcessorPil(patch_size=6, size=size).save_pretrained(folder)
     return folder
 
 
@@ -96,24 +114,28 @@ class VisionOracle:
         kind = Gemma4ImageProcessorPil if self._gemma else Idefics3ImageProcessorPil
         self._gemma3 = self.model.config.model_type == "gemma3"
         kind = Gemma3ImageProcessorPil if self._gemma3 else kind
+        self._qwen = self.model.config.model_type.startswith("qwen")
+        kind = Qwen2VLImageProcessorPil if self._qwen else kind
         self._processor = kind.from_pretrained(folder)
 
     def _inputs(self, spans):
         images = [Image.frombytes("RGB", (s.width, s.height), s.pixels) for s in spans]
-        whole = {} if self._gemma or self._gemma3 else {"do_image_splitting": False}
+        whole = {} if self._gemma or self._gemma3 or self._qwen else {"do_image_splitting": False}
         inputs = self._processor(images, do_resize=False, return_tensors="pt", **whole)
-        return {key: inputs[key] for key in ("pixel_values", "image_position_ids") if key in inputs}
+        keys = "pixel_values", "image_position_ids", "image_grid_thw"
+        return {key: inputs[key] for key in keys if key in inputs}
 
     @torch.no_grad()
     def embeddings(self, span):
         features = self.model.get_image_features(**self._inputs([span]), return_dict=True)
-        return features.pooler_output[0].numpy()
+        deepstack = [each[0] for each in getattr(features, "deepstack_features", None) or ()]
+        return torch.cat([features.pooler_output[0], *deepstack], -1).numpy()
 
     @torch.no_grad()
     def table(self, tokens, spans):
         """Every token's log-probability after each prefix."""
         ids, inputs = torch.tensor([tokens]), self._inputs(spans)
-        if self._gemma:
+        if self._gemma or self._qwen:
             inputs["mm_token_type_ids"] = (ids == self.model.config.image_token_id).long()
         if self._gemma3:
             inputs["token_type_ids"] = (ids == self.model.config.image_token_id).long()

@@ -30,6 +30,7 @@ from tests.support.engines import (
 )
 from tests.support.models import FAMILIES, randomize, save_random_model
 from tests.support.oracle import load_oracle, oracle_logprobs
+from tests.support.vision import VISION_FAMILIES
 
 PROMPT = random_prompt(150)
 BOUND = 1e-3
@@ -71,7 +72,7 @@ def test_the_text_part_of_a_multimodal_qwen3_5(tmp_path, tied):
     config = AutoConfig.for_model(
         "qwen3_5",
         text_config={**FAMILIES["qwen3_5"], "vocab_size": SMALL_VOCAB},
-        vision_config={"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2},
+        vision_config=VISION_FAMILIES["qwen3_5_moe"]["vision_config"].copy(),
         tie_word_embeddings=tied,
     )
     model = AutoModelForImageTextToText.from_config(config).eval()

@@ -72,7 +72,7 @@ def test_nemotron_3_nano_30b_a3b():
     assert state_sizes(state) == [3 * 6144, 64 * 64 * 128] * 23
 
 
-def test_the_text_part_of_qwen3_5_27b():
+def test_qwen3_5_27b():
     text = {
         "model_type": "qwen3_5_text",
         "vocab_size": 248320,
@@ -97,11 +97,10 @@ def test_the_text_part_of_qwen3_5_27b():
         },
     }
     state = assert_reads_whole_checkpoint(
-        {"model_type": "qwen3_5", "text_config": text},
+        {"model_type": "qwen3_5", "text_config": text, "vision_config": {"out_hidden_size": 5120}},
         AutoModelForImageTextToText,
-        unused=r"^model\.visual\.",
     )
-    assert billions(state) == 26.9
+    assert billions(state) == 27.36
     assert state.used["model.language_model.layers.3.self_attn.q_proj.weight"] == (12288, 5120)
     assert state_sizes(state) == [3 * 10240, 48 * 128 * 128] * 48
 

@@ -38,7 +38,9 @@ def test_the_cache_knows_images_by_content(seer, family):
     prompt, swapped = image_prompt(family, images=(0, 1)), image_prompt(family, images=(0, 3))
     assert prompt[0] == swapped[0]
     first, again, other = (ask(driver, p) for p in (prompt, prompt, swapped))
-    assert (again.cached, other.cached) == (len(prompt[0]) - 1, swapped[1][1].start)
+    # Recurrent state was not saved where the two part.
+    shared = 0 if family == "qwen3_5_moe" else swapped[1][1].start
+    assert (again.cached, other.cached) == (len(prompt[0]) - 1, shared)
     assert again.bits == first.bits != other.bits
     assert other.bits == ask(fresh_engine(seer), swapped).bits
     assert driver.engine.load().images_encoded_total == 3
@@ -75,6 +77,13 @@ def test_the_encoder_cache_is_bounded_and_spares_work(vision_model):
         encoded.append(driver.engine.load().images_encoded_total)
     assert encoded == [1, 2, 2, 3, 3, 4]
     assert driver.engine.load().encoder_cache_bytes == 2 * tile_bytes
+
+
+def test_an_image_too_large_for_the_encoder_cache_is_encoded_once_for_all_its_chunks(vision_model):
+    driver = fresh_engine(vision_model("qwen3_vl"), encoder_cache_memory=0, step_tokens=7)
+    assert ask(driver, image_prompt("qwen3_vl", images=(0,))).finish == "length"
+    load = driver.engine.load()
+    assert (load.images_encoded_total, load.encoder_cache_bytes) == (1, 0)
 
 
 def test_an_image_of_the_wrong_length_fails_alone(seer, family):

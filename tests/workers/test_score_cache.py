@@ -121,5 +121,6 @@ def test_scores_know_images_by_content(vision_model, family):
     driver = fresh_engine(seer)
     driver.generate(tokens, SCORING, images=tuple(images))
     answer = driver.generate(tokens, SCORING, images=swapped)
-    assert answer.cached == swapped[1].start - 1
+    # Recurrent state was not saved where the two part.
+    assert answer.cached == (0 if family == "qwen3_5_moe" else swapped[1].start - 1)
     assert outcome(answer) == cold(seer, tokens, images=swapped)

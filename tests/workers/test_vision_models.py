@@ -103,7 +103,9 @@ def test_the_bound_catches_missing_clips(saved, tmp_path):
 def test_a_checkpoint_without_its_encoder_is_a_text_model(saved, family, tmp_path):
     folder = shutil.copytree(saved(family), tmp_path / "text")
     tensors = load_file(saved(family) / "model.safetensors")
-    text = {k: v for k, v in tensors.items() if not re.search("vision|connector|projector", k)}
+    text = {
+        k: v for k, v in tensors.items() if not re.search("vision|visual|connector|projector", k)
+    }
     save_file(text, folder / "model.safetensors")
     tokens, _ = image_prompt(family, images=(), text=40)
     assert vision_of(folder) is None

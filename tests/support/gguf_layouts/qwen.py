@@ -17,14 +17,16 @@ class Qwen3Moe(Layout, model_type="qwen3_moe"):
     architecture = "qwen3moe"
 
 
-class Qwen35(Layout, model_type="qwen3_5_text"):
-    architecture = "qwen35"
+class Qwen3Next(Layout, model_type="qwen3_next"):
+    """As the first converters wrote it, with its projections still fused."""
+
+    architecture = "qwen3next"
 
     def change(self, name, tensor):
         tensor = super().change(name, tensor)
-        if "linear_attn" in name:
-            return _tile_value_heads(self.config, name, tensor)
-        return tensor + 1 if name.endswith("norm.weight") else tensor
+        if "shared_expert_gate" in name:
+            return tensor[0]
+        return tensor + 1 if name.endswith("norm.weight") and "linear_attn" not in name else tensor
 
     def settings(self):
         config = self.config
@@ -35,7 +37,22 @@ class Qwen35(Layout, model_type="qwen3_5_text"):
             ".ssm.time_step_rank": config.linear_num_value_heads,
             ".ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
             ".rope.dimension_count": config.head_dim // 4,
+            ".expert_shared_feed_forward_length": getattr(
+                config, "shared_expert_intermediate_size", None
+            ),
         }
+
+
+class Qwen35(Qwen3Next, model_type="qwen3_5_text"):
+    architecture = "qwen35"
+
+    def change(self, name, tensor):
+        tensor = super().change(name, tensor)
+        return _tile_value_heads(self.config, name, tensor) if "linear_attn" in name else tensor
+
+
+class Qwen35Moe(Qwen35, model_type="qwen3_5_moe_text"):
+    architecture = "qwen35moe"
 
 
 def _tile_value_heads(config, name, tensor):

@@ -36,7 +36,10 @@ def test_stages_equal_one_rank(groups, model):
 _FOR_FOUR_RANKS = {
     "llama": {"num_key_value_heads": 3, "attention_bias": True, "mlp_bias": True},
     "nemotron_h": {"mamba_num_heads": 8, "n_groups": 4, "moe_latent_size": 24},
-    "qwen3_5": {"linear_num_key_heads": 4, "linear_num_value_heads": 8},
+    **{
+        family: {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
+        for family in ("qwen3_5", "qwen3_5_moe", "qwen3_next")
+    },
 }
 
 

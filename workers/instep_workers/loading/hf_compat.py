@@ -15,6 +15,7 @@ _BESIDE_THE_ROOT = ("lm_head.", "mtp.")
 _DOUBLED = re.compile(r"^model\.language_model\.model\.")
 # Gemma 3 is published with its head inside the text model.
 _INNER_HEAD = "language_model.lm_head."
+_BARE_TOWER = re.compile(r"^visual\.")
 _FUSED_EXPERTS = re.compile(r"(model\.language_model\.layers\.\d+\.mlp\.experts\.)gate_up_proj")
 _TEXT_LAYER = r"model\.(\w+_model\.)?layers\.\d+"
 _PARTLY_ROTARY = (
@@ -37,6 +38,7 @@ def with_usual_names(entries: Mapping[str, TensorEntry]) -> dict[str, TensorEntr
             for name, entry in entries.items()
         }
     entries = {_DOUBLED.sub("model.language_model.", name): e for name, e in entries.items()}
+    entries = {_BARE_TOWER.sub("model.visual.", name): entry for name, entry in entries.items()}
     return entries | dict(_transposed_experts(entries))
 
 

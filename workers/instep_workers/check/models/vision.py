@@ -1,6 +1,7 @@
 """Vision models, and prompts with images."""
 
 import hashlib
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from instep_core.messages import ImageSpan
-from instep_workers.check.models.families import FAMILIES, Settings
+from instep_workers.check.models.families import FAMILIES, Settings, qwen
 from instep_workers.check.models.text import (
     SMALL_VOCAB,
     TEXT_DEFAULTS,
@@ -65,6 +66,7 @@ VISION_FAMILIES: dict[str, Settings] = {
         "text_config": FAMILIES["llama"],
         "vision_config": _SIGLIP,
     },
+    **qwen.VISION_FAMILIES,
 }
 SIGLIP_FAMILIES = ("gemma3", "idefics3")
 """Those whose images have one size."""
@@ -75,7 +77,7 @@ def save_vision_weights(folder: Path, family: str, seed: int = 0, **overrides: A
     settings = {**VISION_FAMILIES[family], "image_token_id": SMALL_IMAGE_TOKEN, **overrides}
     settings["text_config"] = TEXT_DEFAULTS | settings["text_config"]
     torch.manual_seed(seed)
-    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(**settings))
+    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(**deepcopy(settings)))
     for name, limit in model.named_buffers():
         if name.endswith(("_min", "_max")):
             limit.fill_(-2 if name.endswith("_min") else 2)
@@ -84,10 +86,10 @@ def save_vision_weights(folder: Path, family: str, seed: int = 0, **overrides: A
     return folder
 
 
-def save_vision_target(folder: Path) -> Path:
+def save_vision_target(folder: Path, family: str = "gemma4") -> Path:
     # With tied embeddings, a random Gemma only ever repeats its last token.
-    text = FAMILIES["gemma4"] | {"tie_word_embeddings": False}
-    save_vision_weights(folder, "gemma4", text_config=text, tie_word_embeddings=False)
+    text = VISION_FAMILIES[family]["text_config"] | {"tie_word_embeddings": False}
+    save_vision_weights(folder, family, text_config=text, tie_word_embeddings=False)
     save_small_tokenizer(folder, SMALL_VOCAB)
     return folder
 
@@ -103,7 +105,7 @@ def image_span(pixels: NDArray[np.uint8], start: int, length: int) -> ImageSpan:
 
 
 def random_image(family: str, seed: int = 0, start: int = 0) -> ImageSpan:
-    """A tile has 16 tokens. Gemma 4's images have 30 for an even seed, which is more than the
+    """A tile has 16 tokens. Other images have 30 for an even seed, which is more than the
     window, and 12 for an odd one."""
     if family in SIGLIP_FAMILIES:
         shape, length = (32, 32), 16
