@@ -51,6 +51,8 @@ class LoadState:
     first_key: int = 0
     """The first position that attention sees."""
     stage: range = range(0)
+    together: int = 1
+    """How many of the last layers cannot be parted."""
     cache_layers: list[KvLayer | StateLayer] = field(default_factory=list)
 
 
@@ -78,6 +80,7 @@ class WeightLoader:
     def stack(self, name: str, count: int, together: int = 1) -> list["WeightLoader"]:
         """A loader for each layer. The last `together` stay on one pipeline stage."""
         stage = self._state.stage = self.shard.layers(count, together)
+        self._state.together = together
         return [self[f"{name}.{i}"].only_if(i in stage) for i in range(count)]
 
     @property

@@ -34,6 +34,8 @@ class Shard:
     drafter: DraftKind | None = None
     tp_group: TensorParallelGroup | None = None
     """None if the layers are not divided, or will never run."""
+    gpu_layers: int | None = None
+    """How many layers the last of two stages has, where the first is on the CPU beside it."""
 
     @classmethod
     def of(cls, config: EngineConfig, rank: int) -> "Shard":
@@ -45,6 +47,12 @@ class Shard:
             tp_rank=rank % tp_size,
             tp_size=tp_size,
         )
+
+    @classmethod
+    def sides(cls, gpu_layers: int) -> tuple["Shard", "Shard"]:
+        """The CPU's stage and the GPU's, of a model that one process splits between them."""
+        host = cls(stages=2, gpu_layers=gpu_layers)
+        return host, replace(host, stage=1)
 
     @property
     def first(self) -> bool:
@@ -66,6 +74,15 @@ class Shard:
 
     def layers(self, count: int, together: int = 1) -> range:
         """This stage's layers. The last `together` stay on the last stage."""
+        if self.gpu_layers is not None:
+            if not together <= self.gpu_layers < count:
+                tied = f", of which the last {together} share keys and values" * (together > 1)
+                raise ConfigError(
+                    f"--gpu-layers is {self.gpu_layers}, but the model has {count} layers{tied}. "
+                    f"Use at least {together}, or {count} for the whole model."
+                )
+            boundary = count - self.gpu_layers
+            return range(boundary, count) if self.last else range(boundary)
         if self.stages > (most := count - together + 1):
             tied = f", of which the last {together} share keys and values" if together > 1 else ""
             raise ConfigError(
