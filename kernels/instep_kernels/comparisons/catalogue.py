@@ -33,6 +33,7 @@ CASES = {
     "selection": dense.selection(40),
     "norms": dense.norms(60, 20),
     "rotation/whole": dense.rotation(3, 20, 10),
+    "rotation/multimodal": dense.multimodal_angles(13, 3, 2),
     "rotation/axes": dense.rotation(2, 24, 5, axes=2),
     "attention/grouped": attention.grouped(KvLayer(2, 32), 3, 75),
     "attention/float32": attention.grouped(KvLayer(1, 20), 1, 40, torch.float32),

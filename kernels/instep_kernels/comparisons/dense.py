@@ -125,6 +125,14 @@ def rotation(heads: int, size: int, pairs: int, axes: int = 1) -> Case:
     return Case(build=build, widths=(heads * size,))
 
 
+def multimodal_angles(pairs: int, row_pairs: int, column_pairs: int) -> Case:
+    def build(weights: Weights) -> Compute:
+        frequencies = weights.vector(pairs, 0, 5000)
+        return lambda ops, x: [ops.multimodal_angles(frequencies, 1.2, row_pairs, column_pairs)]
+
+    return Case(build=build, widths=(pairs,))
+
+
 def stored_rows(width: int, dtype: torch.dtype) -> Case:
     layer = RowLayer(width)
 

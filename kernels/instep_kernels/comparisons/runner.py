@@ -239,6 +239,7 @@ class CaseRunner:
             visible_ends=_ints(
                 np.where(pictured, image.stop, positions + 1) if pictured.any() else []
             ),
+            rotary_shifts=_ints((positions[:, None] % [2, 3, 5] - positions[:, None] // 2).ravel()),
             inputs=tuple(values[sources, at] for values in self._inputs),
         )
         return batch, own
