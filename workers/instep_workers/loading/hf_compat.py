@@ -38,8 +38,11 @@ def with_usual_names(entries: Mapping[str, TensorEntry]) -> dict[str, TensorEntr
             for name, entry in entries.items()
         }
     entries = {_DOUBLED.sub("model.language_model.", name): e for name, e in entries.items()}
-    entries = {_BARE_TOWER.sub("model.visual.", name): entry for name, entry in entries.items()}
-    return entries | dict(_transposed_experts(entries))
+    return {_BARE_TOWER.sub("model.visual.", name): entry for name, entry in entries.items()}
+
+
+def with_upright_experts(entries: Mapping[str, TensorEntry]) -> dict[str, TensorEntry]:
+    return {**entries, **dict(_transposed_experts(entries))}
 
 
 def _transposed_experts(entries: Mapping[str, TensorEntry]) -> Iterator[tuple[str, TensorEntry]]:

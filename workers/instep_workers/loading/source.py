@@ -22,7 +22,7 @@ from instep_workers.layers.rope_settings import choose_factors, needs_long_facto
 from instep_workers.layers.weight_loader import LoadState, WeightLoader
 from instep_workers.loading.footprint import count_weights
 from instep_workers.loading.gguf_entries import gguf_entries
-from instep_workers.loading.hf_compat import reconcile, with_usual_names
+from instep_workers.loading.hf_compat import reconcile, with_upright_experts, with_usual_names
 from instep_workers.models.registry import builder_for, check_supported
 from instep_workers.sharding.shard import Shard
 
@@ -39,7 +39,7 @@ class ModelSource:
         self._files, self._config = files, config
         self._build = builder_for(files.config)
         entries = list_entries(files)
-        self._entries = entries if files.gguf else with_usual_names(entries)
+        self._entries = entries if files.gguf else with_upright_experts(with_usual_names(entries))
         self._draft = (
             resolve_draft(config.draft, check_supported, target=files) if config.draft else None
         )
