@@ -1,3 +1,5 @@
+import os
+from collections import Counter, defaultdict
 from functools import cache
 
 import pytest
@@ -5,6 +7,30 @@ import pytest
 from tests.support.engines import SMALL_VOCAB
 from tests.support.models import FAMILIES, save_random_model
 from tests.support.vision import save_vision_model
+
+# One family of each kind of cache: pages alone, pages with windows, and recurrent state.
+IN_BOTH_MODES = ("llama", "gemma4", "nemotron_h")
+
+
+def pytest_collection_modifyitems(config, items):
+    """In the exactness suite, the other families run every case, greedy and sampled by turns.
+
+    The sampler is the same for all families. With INSTEP_EVERY_FAMILY=1, nothing is left out.
+    """
+    if os.environ.get("INSTEP_EVERY_FAMILY"):
+        return
+    modes = defaultdict(list)
+    for item in items:
+        params = dict(item.callspec.params) if hasattr(item, "callspec") else {}
+        by_turns = item.path.name == "test_exact.py" and params.pop("sampling", None)
+        if by_turns and params.get("model") not in (None, *IN_BOTH_MODES):
+            modes[params["model"], item.originalname, repr(params)].append(item)
+    turns, spare = Counter(), set()
+    for (family, *_), runs in modes.items():
+        turns[family] += 1
+        spare |= set(runs) - {runs[turns[family] % len(runs)]}
+    config.hook.pytest_deselected(items=list(spare))
+    items[:] = [item for item in items if item not in spare]
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """The same request and seed give the same bits as a cold, lone run, on every architecture."""
 
 from dataclasses import replace
+from functools import lru_cache
 
 import pytest
 
@@ -13,7 +14,13 @@ both_modes = pytest.mark.parametrize("sampling", [GREEDY, SAMPLED], ids=["greedy
 
 
 def cold(model, sampling, prompt=PROMPT, **settings):
-    answer = fresh_engine(model, **settings).generate(prompt, sampling)
+    # The tests of ranks replace `fresh_engine`, so it is part of what a run is remembered by.
+    return _cold(fresh_engine, model, sampling, prompt, **settings)
+
+
+@lru_cache(64)
+def _cold(start, model, sampling, prompt, **settings):
+    answer = start(model, **settings).generate(prompt, sampling)
     assert answer.cached == 0
     return answer
 
