@@ -6,7 +6,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from instep_core.checkpoint import model_hub
-from instep_core.checkpoint.gguf.config import assistant_config, eagle3_config, predictor_config
+from instep_core.checkpoint.gguf.config import (
+    PREDICTOR_TYPES,
+    assistant_config,
+    eagle3_config,
+    predictor_config,
+)
 from instep_core.checkpoint.gguf.file import GgufFile
 from instep_core.checkpoint.gguf.names import is_gguf
 from instep_core.checkpoint.gguf_source import drafter_in_folder, drafter_on_hub, read_gguf
@@ -35,7 +40,10 @@ PICKLED_WEIGHTS = "pytorch_model.bin"
 _GGUF_HEADS = {"eagle3": eagle3_config, "gemma4-assistant": assistant_config}
 
 DraftKind = Literal["ngram", "mtp", "model", "eagle3", "assistant"]
-_HEAD_TYPES: dict[str, DraftKind] = {"gemma4_assistant": "assistant", "qwen3_5_mtp": "mtp"}
+_HEAD_TYPES: dict[str, DraftKind] = {
+    "gemma4_assistant": "assistant",
+    **dict.fromkeys(PREDICTOR_TYPES.values(), "mtp"),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,12 +131,13 @@ def _companion(
 def _gguf_head(source: str, gguf: GgufFile) -> ModelFiles | None:
     if gguf.architecture in _GGUF_HEADS:
         config = _GGUF_HEADS[gguf.architecture](gguf)
-    elif gguf.is_predictor and gguf.architecture == "qwen35":
+    elif gguf.is_predictor and gguf.architecture in PREDICTOR_TYPES:
         config = predictor_config(gguf)
     elif gguf.is_predictor or gguf.architecture == "dflash":
         raise ConfigError(
             f"{gguf.path} is a drafter of the architecture {gguf.architecture!r}, which is not "
-            "supported; expected Eagle3, a Gemma 4 assistant or Qwen3.5's MTP layer."
+            "supported; expected Eagle3, a Gemma 4 assistant, or the MTP layer of one of "
+            f"{', '.join(PREDICTOR_TYPES)}."
         )
     else:
         return None

@@ -15,7 +15,8 @@ WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
 GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+TIKTOKEN = "tiktoken.model"
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", TIKTOKEN)
 
 _TOKENIZER_SETTINGS = (TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json")
 # A tokenizer's settings may name another file for each version of transformers.

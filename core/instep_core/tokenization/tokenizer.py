@@ -24,6 +24,7 @@ TextSpan = tuple[int, int]  # of characters: start, and one past the end
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _TAG = re.compile(r"<\S+>|\[\S+\]")
+_HARMONY_ENDINGS = ("<|return|>", "<|call|>")
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -250,6 +251,9 @@ def load_tokenizer(files: ModelFiles) -> Tokenizer:
         # config.json may be an ordinary word, so only a special token is taken from there.
         added = pipeline.get_added_tokens_decoder()
         listed += [token for token in others if token in added and added[token].special]
+        if files.config.get("model_type") == "gpt_oss":
+            # Its first release, and models tuned from that, do not list the end of a tool call.
+            listed += [i for i, token in added.items() if token.content in _HARMONY_ENDINGS]
         return Tokenizer(pipeline, named_tokens, listed, summary)
     except ConfigError:
         raise

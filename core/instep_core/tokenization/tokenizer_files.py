@@ -16,14 +16,18 @@ import tokenizers
 from instep_core.checkpoint.model_files import ModelFiles
 from instep_core.checkpoint.model_folder import (
     CONFIG,
+    TIKTOKEN,
+    TOKENIZER_CONFIG,
     VOCABULARIES,
     list_files,
+    one_line,
     read_bytes,
     read_json,
+    read_optional_json,
     tokenizer_names,
 )
 from instep_core.errors import ConfigError
-from instep_core.tokenization import tokenizer_build, tokenizer_cache
+from instep_core.tokenization import tiktoken_file, tokenizer_build, tokenizer_cache
 
 # All that AutoTokenizer takes from config.json. The rest is the worker's to judge.
 _CONFIG_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_version")
@@ -47,7 +51,7 @@ def read_pipeline(
     key = _key(sources)
     # A fresh build is read from its saved form too, so that it cannot differ from a cached one.
     if (built := tokenizer_cache.read(key)) is None:
-        built = _build(files, sources)
+        built = _from_ranks(files, sources) if _has_ranks(sources) else _build(files, sources)
         tokenizer_cache.write(key, built)
     line, _, saved = built.partition(b"\n")
     header = json.loads(line)
@@ -72,9 +76,33 @@ def _read_sources(files: ModelFiles) -> dict[str, bytes]:
 
 def _key(sources: Mapping[str, bytes]) -> str:
     builder = Path(tokenizer_build.__file__).read_bytes()
+    if _has_ranks(sources):
+        builder = Path(tiktoken_file.__file__).read_bytes() + repr(tiktoken_file.SPLITTER).encode()
     hashes = {name: hashlib.sha256(data).hexdigest() for name, data in sources.items()}
     versions = [version("transformers"), tokenizers.__version__]
     return hashlib.sha256(builder + json.dumps([versions, hashes]).encode()).hexdigest()
+
+
+def _has_ranks(sources: Mapping[str, bytes]) -> bool:
+    """Whether a tiktoken file is the only vocabulary."""
+    return sources.keys() & set(VOCABULARIES) == {TIKTOKEN}
+
+
+def _from_ranks(files: ModelFiles, sources: Mapping[str, bytes]) -> bytes:
+    settings = read_optional_json(files.folder / TOKENIZER_CONFIG)
+    try:
+        pipeline, named = tiktoken_file.load(sources[TIKTOKEN], settings)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise _unloadable(files, one_line(error)) from error
+    header = {"named_tokens": named, "size": pipeline.get_vocab_size()}
+    return f"{json.dumps(header)}\n{pipeline.to_str()}".encode()
+
+
+def _unloadable(files: ModelFiles, cause: str) -> ConfigError:
+    return ConfigError(
+        f"The tokenizer of {files.name!r} cannot be loaded: "
+        f"{' '.join(cause.split()).rstrip('.')}. Repair its files, or fetch them again."
+    )
 
 
 def _build(files: ModelFiles, sources: Mapping[str, bytes]) -> bytes:
@@ -98,10 +126,7 @@ def _build(files: ModelFiles, sources: Mapping[str, bytes]) -> bytes:
         for name in sources.keys() - {CONFIG}:
             if name.endswith(".json"):
                 read_json(files.folder / name)
-        raise ConfigError(
-            f"The tokenizer of {files.name!r} cannot be loaded: "
-            f"{' '.join(cause.split()).rstrip('.')}. Repair its files, or fetch them again."
-        )
+        raise _unloadable(files, cause)
     return built
 
 

@@ -1,6 +1,5 @@
 """Heads load from GGUF as from their folders, and one that does not fit is refused."""
 
-import re
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -157,7 +156,7 @@ def test_mtp_from_a_file_of_its_own(llama, tmp_path):
         for pair in ((target, path), (whole, "mtp"))
     )
     assert apart and apart == together
-    refused(llama, path, "needs a Qwen3.5 model")
+    refused(llama, path, "needs a family with an MTP layer")
     head.tensors["token_embd.weight"] = np.ones((len(TOKENS), 64))
     refused(
         target, head.write(tmp_path / "mtp-n.gguf"), "hidden size is 64, but this model's is 72"
@@ -165,8 +164,8 @@ def test_mtp_from_a_file_of_its_own(llama, tmp_path):
 
 
 def test_mtp_needs_one_layer_in_the_checkpoint(llama, small_model, tmp_path):
-    refused(llama, "mtp", "needs a Qwen3.5 model, and .* is a llama")
-    refused(small_model("qwen3_5"), "mtp", re.escape("needs the mtp.* tensors"))
+    refused(llama, "mtp", "needs a family with an MTP layer, and .* is a llama")
+    refused(small_model("qwen3_5"), "mtp", "needs the tensors of an MTP layer")
     refused(add_mtp(save_target(tmp_path, "qwen3_5"), layers=2), "mtp", "has 2 layers; expected 1")
 
 

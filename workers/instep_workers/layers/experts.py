@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from instep_kernels.handles import Act, Activation, Matrix
-from instep_kernels.mixer_ops import ExpertWeights, Routing
+from instep_kernels.mixer_ops import ClampedSwiglu, ExpertWeights, Routing
 from instep_kernels.ops import Ops
 from instep_workers.layers.decoder import ForwardContext, Layer
 from instep_workers.layers.parallel_linear import gathered
@@ -44,10 +44,27 @@ class Experts:
         count: int,
         hidden: int,
         inner: int,
-        activation: Activation,
+        activation: Activation | ClampedSwiglu,
         gated: bool = True,
         names: ExpertNames = _USUAL_NAMES,
     ) -> None:
+        shard = loader.shard
+        weights = self.load(loader, count, hidden, inner, activation, gated, names)
+        self._weights = loader.backend.pool_experts(weights) if loader.backend else weights
+        self._gather_inner, self._gather_outputs = shard.gather(inner), shard.gather(hidden)
+
+    @staticmethod
+    def load(
+        loader: WeightLoader,
+        count: int,
+        hidden: int,
+        inner: int,
+        activation: Activation | ClampedSwiglu,
+        gated: bool,
+        names: ExpertNames,
+    ) -> ExpertWeights:
+        """This rank's outputs of each matrix."""
+
         def matrices(name: str, outputs: int, inputs: int, *rows: range) -> list[Matrix]:
             if name in loader:
                 return loader.stacked(name, count, outputs, inputs, rows=rows)
@@ -55,7 +72,7 @@ class Experts:
 
         shard, fused = loader.shard, gated and names.gate_up in loader
         own = shard.split(inner)
-        weights = ExpertWeights(
+        return ExpertWeights(
             activation=activation,
             gate=matrices(names.gate, inner, hidden, own) if gated and not fused else (),
             up=(
@@ -65,8 +82,6 @@ class Experts:
             ),
             down=matrices(names.down, hidden, inner, shard.split(hidden)),
         )
-        self._weights = loader.backend.pool_experts(weights) if loader.backend else weights
-        self._gather_inner, self._gather_outputs = shard.gather(inner), shard.gather(hidden)
 
     def __call__(self, ops: Ops, x: Act, routes: Act) -> Act:
         own = ops.experts(x, routes, self._weights, self._gather_inner)

@@ -7,6 +7,7 @@ that every machine gets the same bits.
 import math
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -47,11 +48,14 @@ class Rotary:
             )
 
     def __call__(self, ctx: ForwardContext, x: Act) -> Act:
-        if self not in ctx.shared:
-            ctx.shared[self] = self._angles(ctx.ops)
-        return ctx.ops.rotate(x, ctx.shared[self], self._head_size)
+        return ctx.ops.rotate(x, self.angles(ctx), self._head_size)
 
-    def _angles(self, ops: Ops) -> Act:
+    def angles(self, ctx: ForwardContext) -> Act:
+        if self not in ctx.shared:
+            ctx.shared[self] = self._compute_angles(ctx.ops)
+        return ctx.shared[self]
+
+    def _compute_angles(self, ops: Ops) -> Act:
         if self._sections is None:
             return ops.rotary_angles(self._frequencies, self._scale)
         return ops.multimodal_angles(self._frequencies, self._scale, *self._sections[1:])
@@ -127,10 +131,13 @@ def _yarn_fractions(settings: Mapping[str, Any], size: int) -> NDArray[np.floati
     return (np.arange(size // 2, dtype=np.float64) - first) / ((last - first) or 0.001)
 
 
-def _yarn_scale(settings: Mapping[str, Any]) -> float:
-    def growth(rate: float) -> float:
-        return 1 + 0.1 * rate * _log(max(settings["factor"], 1))
+def yarn_growth(factor: float, rate: float) -> float:
+    """YaRN's `mscale`: how much queries and keys grow in a context stretched by `factor`."""
+    return 1 + 0.1 * rate * _log(max(factor, 1))
 
+
+def _yarn_scale(settings: Mapping[str, Any]) -> float:
+    growth = partial(yarn_growth, settings["factor"])
     if (given := settings.get("attention_factor")) is not None:
         return float(given)
     if settings.get("mscale") and settings.get("mscale_all_dim"):

@@ -109,6 +109,7 @@ class Attention:
         fused_name: str | None = None,
         scale: float | None = None,
         bidirectional: bool = False,
+        sinks_name: str | None = None,
     ) -> None:
         """`fused_name` is one matrix of queries, keys and values. `bidirectional` is for images."""
         hidden, size = config.hidden_size, head_size_of(config)
@@ -127,6 +128,7 @@ class Attention:
         self._cache = loader.kv_layer(kv_heads, own_kv, size, window)
         self._scale = 1 / math.sqrt(size) if scale is None else scale
         self._bidirectional = bidirectional
+        self._sinks = loader.vector(sinks_name, heads, [own]) if sinks_name else None
 
     def __call__(self, ctx: ForwardContext, x: Act) -> Act:
         ops = ctx.ops
@@ -134,7 +136,9 @@ class Attention:
         # Queries first, so that a GPU can rotate them as it stores the keys.
         queries = apply_all(ctx, self._on_queries, queries)
         self._store(ctx, keys, values)
-        attended = ops.attend(queries, self._cache, self._scale, bidirectional=self._bidirectional)
+        attended = ops.attend(
+            queries, self._cache, self._scale, bidirectional=self._bidirectional, sinks=self._sinks
+        )
         return self._output(ops, attended)
 
     def store_kv(self, ctx: ForwardContext, x: Act) -> None:

@@ -106,6 +106,10 @@ class WeightLoader:
         """Declares that the tensors under this prefix, if there are any, change no result."""
         self._state.ignored.add(self._prefix)
 
+    def kind(self, name: str) -> str:
+        """The format that a tensor is stored in."""
+        return self._kind(name)
+
     def block_size(self, name: str) -> int:
         """How many neighbours in a row of the tensor are quantised together."""
         if is_quantized(kind := self._kind(name)):
@@ -134,19 +138,52 @@ class WeightLoader:
         bias = None
         if f"{name}.bias" in self:
             bias = cut_floats(self.tensor(f"{name}.bias", outputs), rows)
-        weight = self._weight(f"{name}.weight", (outputs, inputs), rows, columns)
+        weight = self.weight(f"{name}.weight", (outputs, inputs), rows, columns)
         if weight is None:
             return None
         if keep_precision:
             return self.float_matrix(as_floats(weight), bias)
-        return self._as_matrix(weight, bias)
+        return self.as_matrix(weight, bias)
 
     def stacked(
         self, name: str, count: int, outputs: int, inputs: int, *, rows: Ranges | None = None
     ) -> list[Matrix]:
         """The matrices in one tensor of shape [count, outputs, inputs]."""
-        weights = self._weight(name, (count, outputs, inputs), rows, None)
-        return [None if weights is None else self._as_matrix(weights[i]) for i in range(count)]
+        weights = self.weight(name, (count, outputs, inputs), rows, None)
+        return [None if weights is None else self.as_matrix(weights[i]) for i in range(count)]
+
+    def weight(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        rows: Ranges | None = None,
+        columns: Ranges | None = None,
+    ) -> Weight | None:
+        """A tensor as it is stored, for a model that cuts it into matrices itself."""
+        kind = self._use(name, shape)
+        if self._held:
+            cuts = zip(shape[-2:], (rows, columns), strict=True)
+            sizes = (size if cut is None else sum(map(len, cut)) for size, cut in cuts)
+            self._state.kept[kind] += math.prod((*shape[:-2], *sizes))
+        return self._read(name, shape, rows, columns) if self.backend else None
+
+    def as_matrix(self, weight: Weight, bias: torch.Tensor | None = None) -> Matrix:
+        """In the precision that the settings ask for."""
+        config, backend = self._state.config, self.backend
+        assert backend is not None, "only what is to be loaded is read"
+        if config.dtype != "auto" and not config.quantize:
+            dtype = _FLOATS[config.dtype]
+            floats = weight.floats(dtype) if isinstance(weight, Quantized) else weight.to(dtype)
+            return backend.matrix(floats, bias)
+        if isinstance(weight, Quantized):
+            return backend.matrix(weight.blocks(backend.block_kinds), bias)
+        return backend.matrix(weight, bias, config.quantize)
+
+    def as_transposed(self, weight: Weight, bias: torch.Tensor | None = None) -> Matrix:
+        """From [inputs, outputs]. Blocks cannot be transposed, so they become floats."""
+        if isinstance(weight, Quantized):
+            weight = weight.floats(_FLOATS.get(self._state.config.dtype, torch.bfloat16))
+        return self.as_matrix(weight.T.contiguous(), bias)
 
     def float_matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
         """A matrix that keeps the tensor's own precision."""
@@ -198,16 +235,6 @@ class WeightLoader:
             self._state.on_use()
         return kind
 
-    def _weight(
-        self, name: str, shape: tuple[int, ...], rows: Ranges | None, columns: Ranges | None
-    ) -> Weight | None:
-        kind = self._use(name, shape)
-        if self._held:
-            cuts = zip(shape[-2:], (rows, columns), strict=True)
-            sizes = (size if cut is None else sum(map(len, cut)) for size, cut in cuts)
-            self._state.kept[kind] += math.prod((*shape[:-2], *sizes))
-        return self._read(name, shape, rows, columns) if self.backend else None
-
     def _read(
         self,
         name: str,
@@ -228,17 +255,6 @@ class WeightLoader:
         if self.backend and own_turn and full_name not in state.checksums:
             state.checksums[full_name] = _checksum(weight)
         return cut_out(weight, rows, columns)
-
-    def _as_matrix(self, weight: Weight, bias: torch.Tensor | None = None) -> Matrix:
-        config, backend = self._state.config, self.backend
-        assert backend is not None, "only what is to be loaded is read"
-        if config.dtype != "auto" and not config.quantize:
-            dtype = _FLOATS[config.dtype]
-            floats = weight.floats(dtype) if isinstance(weight, Quantized) else weight.to(dtype)
-            return backend.matrix(floats, bias)
-        if isinstance(weight, Quantized):
-            return backend.matrix(weight.blocks(backend.block_kinds), bias)
-        return backend.matrix(weight, bias, config.quantize)
 
 
 def cut_floats(values: torch.Tensor, own: Ranges | None) -> torch.Tensor:

@@ -101,7 +101,8 @@ def _look_up(tables: _Tables, name: str, stored: StoredTensor) -> tuple[str, Ten
 def _each_expert(
     file: GgufFile, name: str, target: str, scale: str | None
 ) -> Iterator[tuple[str, TensorEntry]]:
-    stored, count = file.tensors[name], file.shape(name, 3)[0]
+    """A matrix or a bias for each expert, or for each head of latent attention."""
+    stored, count = file.tensors[name], file.shape(name, 2 if name.endswith(".bias") else 3)[0]
     if count > _MAX_EXPERTS:
         raise file.invalid(f"{name} has {count} experts, and the limit is {_MAX_EXPERTS}")
     scales = file.floats(scale, count) if scale else None

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 from instep_core.errors import ConfigError
 from instep_workers.checkpoint.quantized import Quantized, Weight
@@ -17,8 +18,10 @@ _DOUBLED = re.compile(r"^model\.language_model\.model\.")
 _INNER_HEAD = "language_model.lm_head."
 _BARE_TOWER = re.compile(r"^visual\.")
 _FUSED_EXPERTS = re.compile(r"(model\.language_model\.layers\.\d+\.mlp\.experts\.)gate_up_proj")
+_LAYER = re.compile(r"^model\.layers\.(\d{1,6})\.")
 _TEXT_LAYER = r"model\.(\w+_model\.)?layers\.\d+"
 _PARTLY_ROTARY = (
+    "glm4_moe",
     "phi3",
     "qwen3_5_text",
     "qwen3_5_moe_text",
@@ -67,6 +70,21 @@ def _transposed(experts: Weight) -> Weight:
             "Use the unquantised checkpoint, or a GGUF file."
         )
     return experts.transpose(1, 2).contiguous()
+
+
+def with_predictors_apart(
+    entries: Mapping[str, TensorEntry], config: Mapping[str, Any]
+) -> dict[str, TensorEntry]:
+    """DeepSeek and GLM number their MTP layers on from the model's. They go under `mtp.`."""
+    layers, count = config.get("num_hidden_layers"), config.get("num_nextn_predict_layers")
+    if not (isinstance(layers, int) and isinstance(count, int)):
+        return dict(entries)
+
+    def moved(layer: re.Match[str]) -> str:
+        past = int(layer[1]) - layers
+        return f"mtp.layers.{past}." if 0 <= past < count else layer[0]
+
+    return {_LAYER.sub(moved, name): entry for name, entry in entries.items()}
 
 
 def reconcile(model: str, config: ModelConfig, names: Iterable[str]) -> None:

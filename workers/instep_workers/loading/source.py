@@ -22,14 +22,22 @@ from instep_workers.layers.rope_settings import choose_factors, needs_long_facto
 from instep_workers.layers.weight_loader import LoadState, WeightLoader
 from instep_workers.loading.footprint import count_weights
 from instep_workers.loading.gguf_entries import gguf_entries
-from instep_workers.loading.hf_compat import reconcile, with_upright_experts, with_usual_names
+from instep_workers.loading.hf_compat import (
+    reconcile,
+    with_predictors_apart,
+    with_upright_experts,
+    with_usual_names,
+)
 from instep_workers.models.registry import builder_for, check_supported
 from instep_workers.sharding.shard import Shard
 
 # Tensors that no answer depends on: drafting layers, encoders of sound, and buffers that older
 # versions of transformers saved.
 _SPARE = re.compile(r"(model\.)?(mtp|audio_tower|embed_audio)\.|.*\.(inv_freq|position_ids)$")
-_PREDICTOR = "mtp."
+# An MTP layer may come with copies of the model's embedding and head, which it borrows instead.
+_PREDICTOR = re.compile(r"mtp\.(?!layers\.\d+\.(embed_tokens|shared_head\.head)\.)")
+# Published names that transformers has no class for.
+_SAME_AS = {"kimi_k2": "deepseek_v3"}
 
 
 class ModelSource:
@@ -105,13 +113,13 @@ def is_pickled(files: ModelFiles) -> bool:
 
 
 def predictor_entries(files: ModelFiles) -> dict[str, TensorEntry]:
-    return {n: entry for n, entry in list_entries(files).items() if n.startswith(_PREDICTOR)}
+    return {n: entry for n, entry in list_entries(files).items() if _PREDICTOR.match(n)}
 
 
 def list_entries(files: ModelFiles) -> dict[str, TensorEntry]:
     if files.gguf:
         return gguf_entries(files.config, files.gguf, files.projector)
-    return safetensors_entries(files.weight_files)
+    return with_predictors_apart(safetensors_entries(files.weight_files), files.config)
 
 
 def refuse_unused(state: LoadState) -> None:
@@ -140,6 +148,8 @@ def read_config(model: str, saved: Mapping[str, Any]) -> ModelConfig:
                 f"The configuration of {model} is not valid: {field} is {value}; "
                 "expected 1 or more."
             )
+    if (model_type := saved.get("model_type")) in _SAME_AS:
+        saved = {**saved, "model_type": _SAME_AS[model_type]}
     try:
         return AutoConfig.for_model(**json.loads(json.dumps(saved), object_hook=_special_float))
     except Exception as error:

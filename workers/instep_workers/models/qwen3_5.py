@@ -27,6 +27,7 @@ from instep_workers.layers.decoder import (
 from instep_workers.layers.experts import RoutedExperts
 from instep_workers.layers.gated_delta import GatedDeltaMixer
 from instep_workers.layers.parallel_linear import GatheredLinear
+from instep_workers.layers.predictor import Predictor
 from instep_workers.layers.rope_settings import rope_of
 from instep_workers.layers.rotary import Rotary
 from instep_workers.layers.transformer import Block, GatedMlp, RmsNorm
@@ -137,6 +138,20 @@ def build(config: ModelConfig, loader: WeightLoader) -> Decoder:
     last_norm = load_norm(text, loader[f"{root}.norm"], text.hidden_size)
     decoder = standard_decoder(text, loader, f"{root}.embed_tokens", layers, last_norm)
     return with_images(config, loader, decoder)
+
+
+def predictor(config: ModelConfig, loader: WeightLoader) -> Predictor:
+    hidden, layer = config.hidden_size, loader["layers.0"]
+    return Predictor(
+        token_norm=load_norm(config, loader["pre_fc_norm_embedding"], hidden),
+        feature_norm=load_norm(config, loader["pre_fc_norm_hidden"], hidden),
+        blend=loader.matrix("fc", hidden, 2 * hidden),
+        input_norm=load_norm(config, layer["input_layernorm"], hidden),
+        attention=GatedAttention(config, layer["self_attn"], load_rotary(config, loader)),
+        mlp_norm=load_norm(config, layer["post_attention_layernorm"], hidden),
+        mlp=load_mlp(config, layer["mlp"], config.num_hidden_layers),
+        last_norm=load_norm(config, loader["norm"], hidden),
+    )
 
 
 def _one_row(weight: Weight) -> Weight:

@@ -11,6 +11,7 @@ from instep_workers.models.variants import check_variant
 if TYPE_CHECKING:
     from instep_workers.checkpoint.gguf_names import TensorNames
     from instep_workers.layers.decoder import Decoder, ModelConfig
+    from instep_workers.layers.predictor import Predictor
     from instep_workers.layers.weight_loader import WeightLoader
 
 # From a configuration's `model_type` to the function that builds it. The module also
@@ -40,6 +41,11 @@ _BUILDERS = {
     "lfm2": "lfm2:Lfm2.build",
     "lfm2_moe": "lfm2:Lfm2Moe.build",
     "nemotron_h": "nemotron_h:build",
+    "gpt_oss": "gpt_oss:GptOss.build",
+    "deepseek_v3": "deepseek_v3:DeepseekV3.build",
+    "kimi_k2": "deepseek_v3:DeepseekV3.build",
+    "glm4_moe": "glm4_moe:Glm4Moe.build",
+    "glm4_moe_lite": "glm4_moe:Glm4MoeLite.build",
     "gemma3": "gemma3:build_with_images",
     "gemma3_text": "gemma3:Gemma3.build",
     "gemma4": "gemma4:build",
@@ -47,11 +53,21 @@ _BUILDERS = {
     "idefics3": "idefics3:build",
     "smolvlm": "idefics3:build",
 }
+# From a text model's `model_type` to the function that loads its MTP layer.
+_PREDICTORS = {
+    "qwen3_next": "qwen3_5:predictor",
+    "qwen3_5_text": "qwen3_5:predictor",
+    "qwen3_5_moe_text": "qwen3_5:predictor",
+    "deepseek_v3": "deepseek_v3:DeepseekV3.predictor",
+    "glm4_moe": "glm4_moe:Glm4Moe.predictor",
+    "glm4_moe_lite": "glm4_moe:Glm4MoeLite.predictor",
+}
 # The tensor names of drafters' files, by their GGUF architecture or else their `model_type`.
 _DRAFTER_NAMES = {
     "eagle3": "llama:EAGLE3_NAMES",
     "gemma4-assistant": "gemma4_gguf:ASSISTANT_NAMES",
     "qwen3_5_mtp": "qwen3_5:GGUF_NAMES",
+    "deepseek_v3_mtp": "deepseek_v3:GGUF_NAMES",
 }
 
 
@@ -71,6 +87,12 @@ def builder_for(config: Mapping[str, Any]) -> "Callable[[ModelConfig, WeightLoad
     check_supported(config)
     builder = resolve_name(f"{__package__}.{_BUILDERS[config['model_type']]}")
     return cast("Callable[[ModelConfig, WeightLoader], Decoder]", builder)
+
+
+def predictor_for(model_type: str) -> "Callable[[ModelConfig, WeightLoader], Predictor] | None":
+    """None for a family that has no MTP layer."""
+    place = _PREDICTORS.get(model_type)
+    return resolve_name(f"{__package__}.{place}") if place else None
 
 
 def gguf_names_for(architecture: str, model_type: str) -> "TensorNames":

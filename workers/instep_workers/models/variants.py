@@ -23,8 +23,17 @@ _QWEN_VISION = {
     "vision_config.rope_parameters.rope_type": ("axial", "default"),
 }
 _QWEN3_5 = {**_QWEN_VISION, "text_config.hidden_act": _QWEN_HYBRID["hidden_act"]}
+# DeepSeek-V2 scores and selects experts otherwise, and V3.2's indexer makes attention sparse.
+_DEEPSEEK = {
+    "scoring_func": ("sigmoid",),
+    "topk_method": ("noaux_tc",),
+    "moe_layer_freq": (1,),
+    "index_topk": (),
+    "rope_interleave": (True,),
+}
 # By `model_type`: settings that must be null or have one of these values. A dot goes down a level.
 _ONLY: dict[str, Mapping[str, tuple[object, ...]]] = {
+    **dict.fromkeys(("deepseek_v3", "kimi_k2", "glm4_moe", "glm4_moe_lite"), _DEEPSEEK),
     "gemma3_text": _GEMMA3_TEXT,
     "gemma3": {
         **{f"text_config.{name}": values for name, values in _GEMMA3_TEXT.items()},

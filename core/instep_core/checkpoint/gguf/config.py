@@ -3,8 +3,10 @@
 from collections.abc import Callable
 
 from instep_core.checkpoint.gguf.families import (
+    deepseek,
     gemma3,
     gemma4,
+    gpt_oss,
     granite,
     lfm2,
     llama,
@@ -37,9 +39,17 @@ _ARCHITECTURES: dict[str, Callable[[GgufFile], Config]] = {
     "lfm2moe": lfm2.lfm2_moe,
     "nemotron_h": nemotron_h.nemotron_h,
     "nemotron_h_moe": nemotron_h.nemotron_h,
+    "gpt-oss": gpt_oss.gpt_oss,
+    "deepseek2": deepseek.deepseek2,
+    "glm4moe": deepseek.glm4_moe,
     "gemma3": gemma3.gemma3,
     "gemma4": gemma4.gemma4,
 }
+PREDICTOR_TYPES = {
+    **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), "qwen3_5_mtp"),
+    **dict.fromkeys(("deepseek2", "glm4moe"), "deepseek_v3_mtp"),
+}
+"""The `model_type` of a file that holds an MTP layer alone, by its architecture."""
 _SAMPLING = {
     "temperature": "temp",
     "top_p": "top_p",
@@ -93,7 +103,7 @@ def assistant_config(file: GgufFile) -> Config:
 
 
 def predictor_config(file: GgufFile) -> Config:
-    return common_config(file) | {"model_type": "qwen3_5_mtp"}
+    return common_config(file) | {"model_type": PREDICTOR_TYPES[file.architecture]}
 
 
 def generation_config(file: GgufFile) -> Config:

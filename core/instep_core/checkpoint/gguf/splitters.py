@@ -29,6 +29,18 @@ _WORD = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+"
 _MARKED_WORD = rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+"
 _CASED_WORD = f"{_LEAD}{_CAPITAL}*{_SMALL}+|{_LEAD}{_CAPITAL}+{_SMALL}*"
 _CONTRACTED_WORD = "|".join(f"{word}(?:{_CONTRACTION})?" for word in _CASED_WORD.split("|"))
+# Kimi's words are cased by Unicode's categories, and Chinese characters make words of their own.
+_KIMI_CAPITAL, _KIMI_SMALL = (
+    rf"[{cased}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for cased in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
+)
+_KIMI_WORD = (
+    rf"\p{{Han}}+|{_LEAD}(?:{_KIMI_CAPITAL}*{_KIMI_SMALL}+)(?i:{_CONTRACTION})?"
+    rf"|{_LEAD}(?:{_KIMI_CAPITAL}+{_KIMI_SMALL}*)(?i:{_CONTRACTION})?"
+)
+_DEEPSEEK_WORDS = (
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+    rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|\s*[\r\n]+|{_SPACES}"
+)
 _UNPUNCTUATED = r" ?[^(\s|.,!?…。，、।۔،)]+"
 
 _GROUPS = {
@@ -56,6 +68,9 @@ _GROUPS = {
     "deepseek-coder": Splitter(
         (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}")
     ),
+    "deepseek-v3": Splitter((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK_WORDS)),
+    "kimi-k2": Splitter(_words(_KIMI_WORD, r"\p{N}{1,3}"), whole_words=True),
+    "glm4 glm5": Splitter(_words(_WORD, r"\p{N}{1,3}"), whole_words=True),
     "poro-chat bloom": Splitter((_UNPUNCTUATED,)),
     "viking": Splitter((_UNPUNCTUATED, r"\p{N}")),
 }

@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 
 from instep_core.checkpoint.gguf.endings import ROLE_SPELLINGS, ending_spellings
 from instep_core.checkpoint.gguf.file import GgufFile
-from instep_core.checkpoint.gguf.splitters import SPLITTERS
+from instep_core.checkpoint.gguf.splitters import SPLITTERS, Splitter
 from instep_core.errors import ConfigError
 
 # The format's types of token. Its package is not imported, since a bare GPU host lacks it.
@@ -153,6 +153,12 @@ def _roles(file: GgufFile) -> dict[str, int]:
 def _byte_level(file: GgufFile, vocabulary: dict[str, int]) -> tuple[tokenizers.Tokenizer, bool]:
     rules = SPLITTERS[file.get(f"{_KEY}pre", str)]
     merges = list(_listed_merges(file, vocabulary))
+    return byte_level_pipeline(vocabulary, merges, rules), rules.adds_bos
+
+
+def byte_level_pipeline(
+    vocabulary: dict[str, int], merges: list[tuple[str, str]], rules: Splitter
+) -> tokenizers.Tokenizer:
     pipeline = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=rules.whole_words))
     pipeline.pre_tokenizer = pre_tokenizers.Sequence(
         [
@@ -161,7 +167,7 @@ def _byte_level(file: GgufFile, vocabulary: dict[str, int]) -> tuple[tokenizers.
         ]
     )
     pipeline.decoder = decoders.ByteLevel()
-    return pipeline, rules.adds_bos
+    return pipeline
 
 
 def _sentencepiece(
