@@ -45,10 +45,10 @@ void pack_row(const Weight& weight, const uint8_t* row, Format source, uint8_t* 
     }
   });
   with_strip(source, [&]<class Strip>(std::type_identity<Strip>) {
-    for (int i = 0; i < weight.inputs / (Strip::kBlocks * kBlock); ++i) {
-      GgufBlock<Strip> block;
-      std::memcpy(&block, row + i * sizeof block, sizeof block);
-      block.put(reinterpret_cast<Strip*>(panel)[i], column);
+    const int group = weight.group;
+    for (int i = 0; i < weight.inputs / (strip_blocks<Strip>(group) * kBlock); ++i) {
+      put_source(*reinterpret_cast<Strip*>(panel + i * strip_bytes<Strip>(group)), column,
+                 row + i * source_bytes<Strip>(group), group);
     }
   });
 }
@@ -64,19 +64,28 @@ void unpack_block(const Strip& strip, int block, int column, float (&out)[kBlock
   }
   uint8_t codes[kBlock];
   std::memcpy(codes, quads, sizeof codes);
+  if constexpr (Strip::kHasLevels) {
+    for (uint8_t& code : codes) code = Strip::kLevels.of[code];
+  }
+  int zero = Strip::kZero;
+  if constexpr (Strip::kHasZeroPoints) zero -= int(to_float(strip.offsets[column]));
 
   constexpr int kScales = Strip::kScalesPerBlock, kGroup = kBlock / kScales;
   for (int group = 0; group < kScales; ++group) {
-    float scale = to_float(strip.scales[column]);
-    if constexpr (Strip::kBlocks > 1) scale *= strip.blocks[block].scale_multiples[group][column];
-    for (int k = group * kGroup; k < (group + 1) * kGroup; ++k) {
-      out[k] = scale * (codes[k] - Strip::kZero);
+    float* values = out + group * kGroup;
+    float scale = to_float(Strip::scales_of(strip, block, group)[column]);
+    if constexpr (Strip::kHasMultiples) scale *= Strip::multiples_of(strip, block, group)[column];
+    for (int k = 0; k < kGroup; ++k) values[k] = scale * (codes[group * kGroup + k] - zero);
+    if constexpr (Strip::kMinsPerBlock > 0) {
+      float min = to_float(strip.mins[column]);
+      if constexpr (Strip::kHasMultiples) {
+        int multiple = 0;
+        for (int i = group; i < kScales; ++i)
+          multiple += strip.blocks[block].min_multiples[i][column];
+        min *= multiple;
+      }
+      for (int k = 0; k < kGroup; ++k) values[k] += min;
     }
-  }
-  if constexpr (Strip::kHasMins) {
-    float min = to_float(strip.mins[column]);
-    if constexpr (Strip::kBlocks > 1) min *= strip.blocks[block].min_multiples[column];
-    for (float& value : out) value += min;
   }
 }
 
@@ -88,19 +97,20 @@ size_t Weight::panel_bytes() const {
     bytes = sizeof(Element) * kPanel * inputs;
   });
   with_strip(format, [&]<class Strip>(std::type_identity<Strip>) {
-    bytes = sizeof(Strip) * ceil_div(inputs, Strip::kBlocks * kBlock);
+    bytes = strip_bytes<Strip>(group) * ceil_div(inputs, strip_blocks<Strip>(group) * kBlock);
   });
   return bytes;
 }
 
-size_t source_row_bytes(Format source, int inputs) {
+size_t source_row_bytes(Format source, int inputs, int group) {
   size_t bytes = 0;
   with_element(source, [&]<class Element>(std::type_identity<Element>) {
     bytes = sizeof(Element) * inputs;
   });
   with_strip(source, [&]<class Strip>(std::type_identity<Strip>) {
-    require(inputs % (Strip::kBlocks * kBlock) == 0, "a quantised row must be whole blocks");
-    bytes = sizeof(GgufBlock<Strip>) * (inputs / (Strip::kBlocks * kBlock));
+    const int each = strip_blocks<Strip>(group) * kBlock;
+    require(inputs % each == 0, "a quantised row must be whole blocks");
+    bytes = source_bytes<Strip>(group) * (inputs / each);
   });
   return bytes;
 }
@@ -109,7 +119,7 @@ void pack(const Weight& weight, const void* rows, Format source, ThreadPool& poo
   require(weight.format == source || (weight.format == Format::q8_0 && source < Format::q8_0),
           "the only conversion is from floats to Q8_0");
   const DefaultFloatMode mode;
-  const size_t row_bytes = source_row_bytes(source, weight.inputs);
+  const size_t row_bytes = source_row_bytes(source, weight.inputs, weight.group);
   pool.for_each(weight.panels(), long(kPanel) * weight.inputs, [&](int index) {
     uint8_t* panel = weight.panel(index);
     std::memset(panel, 0, weight.panel_bytes());
@@ -129,10 +139,14 @@ void unpack_row(const Weight& weight, int output, float* out) {
     for (int k = 0; k < weight.inputs; ++k) out[k] = to_float(elements[k * kPanel]);
   });
   with_strip(weight.format, [&]<class Strip>(std::type_identity<Strip>) {
-    const Strip* strips = reinterpret_cast<const Strip*>(panel);
+    const int blocks = strip_blocks<Strip>(weight.group);
     for (int block = 0, first = 0; first < weight.inputs; ++block, first += kBlock) {
       float values[kBlock];
-      unpack_block(strips[block / Strip::kBlocks], block % Strip::kBlocks, column, values);
+      const uint8_t* strip = panel + block / blocks * strip_bytes<Strip>(weight.group);
+      unpack_block(*reinterpret_cast<const Strip*>(strip), block % blocks, column, values);
+      if (weight.scale != 1) {
+        for (float& value : values) value *= weight.scale;
+      }
       std::copy_n(values, std::min(kBlock, weight.inputs - first), out + first);
     }
   });

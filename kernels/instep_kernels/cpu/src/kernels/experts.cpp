@@ -18,33 +18,47 @@ struct Rows {
       for (std::span<const Weight> weights : {some, others}) {
         if (weights.empty()) continue;
         (weights[expert.id].quantized() ? quantized : read_as_floats) = true;
+        permuted |= weights[expert.id].order != nullptr;
       }
     }
-    if (quantized) blocks = context.device.scratch.reserve<QuantizedBlock>(floats.rows * per_row);
+    read_as_floats |= permuted;
+    const size_t count = (permuted ? 2 : 1) * floats.rows * per_row;
+    if (quantized) blocks = context.device.scratch.reserve<QuantizedBlock>(count);
   }
 
   void set(int visit, const float* values) const {
     if (read_as_floats && values != floats.row(visit)) {
       std::memcpy(floats.row(visit), values, floats.width * sizeof(float));
     }
-    if (blocks) quantize_row(values, floats.width, blocks + visit * per_row);
+    if (blocks && !permuted) quantize_row(values, floats.width, blocks + visit * per_row);
   }
 
   void copy(int from, int to) const {
     if (read_as_floats) std::memcpy(floats.row(to), floats.row(from), floats.width * sizeof(float));
-    if (blocks) {
+    if (blocks && !permuted) {
       std::memcpy(blocks + to * per_row, blocks + from * per_row, per_row * sizeof *blocks);
     }
   }
 
-  Activations of(const BusyExpert& expert) const {
+  QuantizedBlock* blocks_of(int visit, int matrix) const {
+    return blocks + (permuted * matrix * floats.rows + visit) * per_row;
+  }
+
+  void permute(const BusyExpert& expert, int matrix, const Weight& weight) const {
+    for (int visit = expert.first_visit; visit < expert.first_visit + expert.visits; ++visit) {
+      quantize_row(floats.row(visit), floats.width, blocks_of(visit, matrix), weight.order);
+    }
+  }
+
+  Activations of(const BusyExpert& expert, int matrix) const {
     return {{floats.row(expert.first_visit), expert.visits, floats.width, floats.stride},
-            blocks ? blocks + expert.first_visit * per_row : nullptr};
+            blocks ? blocks_of(expert.first_visit, matrix) : nullptr};
   }
 
   Matrix floats;
   size_t per_row;
   bool read_as_floats = false;
+  bool permuted = false;  // Then each of an expert's matrices has blocks of its own, in its order.
   QuantizedBlock* blocks = nullptr;
 };
 
@@ -54,12 +68,21 @@ void multiply_all(const Context& context, const Experts& op, const Rows& in,
                   std::span<const Weight> first, std::span<const Weight> last, Matrix out) {
   const int panels = last[0].panels(), outputs = last[0].outputs;
   const int matrices = first.empty() ? 1 : 2;
+  const auto weight_of = [&](const BusyExpert& expert, int matrix) -> const Weight& {
+    return (matrix + 1 < matrices ? first : last)[expert.id];
+  };
+  if (in.permuted) {
+    context.device.pool.for_each(int(op.busy.size()) * matrices, in.floats.width, [&](int task) {
+      const BusyExpert& expert = op.busy[task / matrices];
+      in.permute(expert, task % matrices, weight_of(expert, task % matrices));
+    });
+  }
   context.device.pool.for_ranges(int(op.busy.size()) * matrices * panels, [&](int begin, int end) {
     for (int task = begin; task < end; ++task) {
       const BusyExpert& expert = op.busy[task / panels / matrices];
       const int matrix = task / panels % matrices;
       multiply_panel(
-          in.of(expert), (matrix + 1 < matrices ? first : last)[expert.id], task % panels,
+          in.of(expert, matrix), weight_of(expert, matrix), task % panels,
           {out.row(expert.first_visit) + matrix * outputs, expert.visits, outputs, out.stride},
           context.device.fetching);
     }

@@ -10,7 +10,7 @@ struct FloatTile {
   static constexpr int kMostRows = std::min(kSums, 8), kBestRows = kMostRows;
 
   template <int Rows>
-  __attribute__((noinline)) static void multiply(const Activations& x, int first_row,
+  __attribute__((noinline)) static void multiply(const Activations& x, int first_row, const Weight&,
                                                  const uint8_t* panel, ReadAhead ahead,
                                                  float (*results)[kPanel]) {
     constexpr int kVectors = Rows * kPanelVectors <= kSums ? kPanelVectors : 1;

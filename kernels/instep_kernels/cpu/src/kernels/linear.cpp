@@ -19,7 +19,7 @@ void run(const Linear& op, const Context& context) {
     const size_t per_row = ceil_div(x.floats.width, kBlock);
     auto* blocks = context.device.scratch.reserve<QuantizedBlock>(x.floats.rows * per_row);
     pool.for_each(x.floats.rows, x.floats.width, [&](int row) {
-      quantize_row(x.floats.row(row), x.floats.width, blocks + row * per_row);
+      quantize_row(x.floats.row(row), x.floats.width, blocks + row * per_row, op.order);
     });
     x.blocks = blocks;
   }

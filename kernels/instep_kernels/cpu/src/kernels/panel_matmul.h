@@ -15,11 +15,14 @@ struct alignas(kCacheLine) QuantizedBlock {
   Factors factors;
   float scale;
   float total;  // Of the rounded activations, which a weight's min multiplies.
+  float first_half_total;
   // Where integer sums start, so that they count codes from the middle of their range.
   int32_t start_4_bits, start_5_bits, start_6_bits[2], start_8_bits;
 };
 
-void quantize_row(const float* row, int width, QuantizedBlock* blocks);
+// With an order, of `row[order[0]]`, `row[order[1]]` and so on.
+void quantize_row(const float* row, int width, QuantizedBlock* blocks,
+                  const int32_t* order = nullptr);
 
 struct Activations {
   Matrix floats;

@@ -36,6 +36,7 @@ INSTEP_INLINE void sum_block(QuantizedBlock& block) {
   const int32_t first = sum_half(rounded), second = sum_half(rounded + kBlock / 2);
   const int32_t sum = first + second;
   block.total = block.scale * float(sum);
+  block.first_half_total = block.scale * float(first);
   block.start_4_bits = run_start(8, rounded, kBlock, sum);
   block.start_5_bits = run_start(16, rounded, kBlock, sum);
   block.start_6_bits[0] = run_start(32, rounded, kBlock / 2, first);
@@ -50,9 +51,20 @@ void quantize_blocks(const float* values, int count, QuantizedBlock* blocks) {
   for (int i = 0; i < count; ++i) sum_block(blocks[i]);
 }
 
+void quantize_permuted(const float* row, int width, QuantizedBlock* blocks, const int32_t* order) {
+  constexpr int kAtOnce = 16 * kBlock;
+  for (int first = 0; first < width; first += kAtOnce) {
+    float values[kAtOnce];
+    const int count = std::min(kAtOnce, width - first);
+    for (int k = 0; k < count; ++k) values[k] = row[order[first + k]];
+    quantize_row(values, count, blocks + first / kBlock);
+  }
+}
+
 }  // namespace
 
-void quantize_row(const float* row, int width, QuantizedBlock* blocks) {
+void quantize_row(const float* row, int width, QuantizedBlock* blocks, const int32_t* order) {
+  if (order) return quantize_permuted(row, width, blocks, order);
   const int whole = width / kBlock;
   quantize_blocks(row, whole, blocks);
   if (const int rest = width % kBlock) {

@@ -21,7 +21,7 @@ INSTEP_INLINE Quads load_codes(const Block& block, int column) {
 // belongs to row i / Vectors and vector i % Vectors.
 template <class Strip, int Rows, int Vectors>
 struct BlockMatmul {
-  static constexpr int kBits = Strip::kBits, kSums = Rows * Vectors;
+  static constexpr int kBits = Strip::kDotBits, kSums = Rows * Vectors;
   static constexpr int kGroupQuads = kQuads / Strip::kScalesPerBlock;
   // Five bits fit a run only if they count from their middle, and then the min moves with them.
   static constexpr int kCenter = kBits == 5 ? 16 : Strip::kZero;
@@ -40,6 +40,7 @@ struct BlockMatmul {
     INSTEP_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       codes[v] = load_codes<Quad>(strip.blocks[block], column_of(v));
+      if constexpr (Strip::kHasLevels) codes[v] = look_up(codes[v], Strip::kLevels);
     }
     INSTEP_UNROLL
     for (int i = 0; i < kSums; ++i) {
@@ -66,24 +67,30 @@ struct BlockMatmul {
     for (int i = 0; i < kSums; ++i) dots[i] = {splat_integer(start_of(i, Group))};
     add_quads<Group * kGroupQuads, (Group + 1) * kGroupQuads>(dots);
 
+    constexpr bool kHasMins = Strip::kMinsPerBlock > 0;
     F32 scales[Vectors], mins[Vectors];
     INSTEP_UNROLL
     for (int v = 0; v < Vectors; ++v) {
-      scales[v] = load(strip.scales + column_of(v));
-      if constexpr (Strip::kHasMins) mins[v] = load(strip.mins + column_of(v));
-      if constexpr (Strip::kBlocks > 1) {
-        scales[v] = scales[v] * load(strip.blocks[block].scale_multiples[Group] + column_of(v));
-        if constexpr (Strip::kHasMins) {
-          mins[v] = mins[v] * load(strip.blocks[block].min_multiples + column_of(v));
+      scales[v] = load(Strip::scales_of(strip, block, Group) + column_of(v));
+      if constexpr (kHasMins) mins[v] = load(strip.mins + column_of(v));
+      if constexpr (Strip::kHasMultiples) {
+        scales[v] = scales[v] * load(Strip::multiples_of(strip, block, Group) + column_of(v));
+        if constexpr (kHasMins) {
+          mins[v] = mins[v] * load(strip.blocks[block].min_multiples[Group] + column_of(v));
         }
       }
+      if constexpr (Strip::kHasZeroPoints) mins[v] = scales[v] * load(strip.offsets + column_of(v));
       if constexpr (kCenter != Strip::kZero) mins[v] = fma(scales[v], splat(kCenter), mins[v]);
     }
     INSTEP_UNROLL
     for (int i = 0; i < kSums; ++i) {
       float* place = sums[i / Vectors] + column_of(i);
       F32 sum = load(place);
-      if constexpr (Strip::kHasMins) sum = fma(mins[i % Vectors], splat(row_of(i).total), sum);
+      if constexpr (kHasMins || Strip::kHasZeroPoints) {
+        const float total =
+            Group + 1 < Strip::kMinsPerBlock ? row_of(i).first_half_total : row_of(i).total;
+        sum = fma(mins[i % Vectors], splat(total), sum);
+      }
       store(place, fma(to_floats(dots[i]), scales[i % Vectors] * splat(row_of(i).scale), sum));
     }
     if constexpr (Group + 1 < Strip::kScalesPerBlock) add_to<Group + 1>(sums);
@@ -94,37 +101,41 @@ template <class Strip>
 struct StripTile {
   // A taller tile multiplies more slowly, and pays only if it saves a second pass over the panel.
   static constexpr int kMostRows = kDotRows;
-  static constexpr int kBestRows = Strip::kBits == 8 ? kByteRows : std::min(kDotRows, 6);
-  static constexpr int kMostVectors = Strip::kBits == 8 ? kByteVectors : kDotVectors;
+  static constexpr int kBestRows = Strip::kDotBits == 8 ? kByteRows : std::min(kDotRows, 6);
+  static constexpr int kMostVectors = Strip::kDotBits == 8 ? kByteVectors : kDotVectors;
 
   template <int Rows>
   __attribute__((noinline)) static void multiply(const Activations& x, int first_row,
-                                                 const uint8_t* panel, ReadAhead ahead,
-                                                 float (*results)[kPanel]) {
+                                                 const Weight& weight, const uint8_t* panel,
+                                                 ReadAhead ahead, float (*results)[kPanel]) {
     constexpr int kVectors = Rows * kPanelVectors <= kMostVectors ? kPanelVectors : 1;
     const size_t blocks = ceil_div(x.floats.width, kBlock);
-    const Strip* strip = reinterpret_cast<const Strip*>(panel);
+    const int group = weight.group;
     const QuantizedBlock* rows = x.blocks + first_row * blocks;
     // A tile that spans the panel keeps these in registers. Others leave them in memory.
     alignas(kCacheLine) float sums[Rows][kPanel];
     INSTEP_UNROLL
     for (int i = 0; i < Rows * kPanel; i += kLanes) store(sums[i / kPanel] + i % kPanel, splat(0));
-    for (const QuantizedBlock* end = rows + blocks; rows < end; ++strip) {
+    for (const QuantizedBlock* end = rows + blocks; rows < end;
+         panel += strip_bytes<Strip>(group)) {
+      const Strip& strip = *reinterpret_cast<const Strip*>(panel);
 #pragma GCC unroll 1
-      for (int block = 0; block < Strip::kBlocks; ++block, ++rows) {
+      for (int block = 0; block < strip_blocks<Strip>(group); ++block, ++rows) {
         ahead.advance();
 #pragma GCC unroll 1
         for (int column = 0; column < kPanel; column += kVectors * kLanes) {
           // Or GCC broadcasts all of a block's activations before this loop and spills them,
           // and keeps a second copy of the sums.
           if constexpr (kVectors < kPanelVectors) asm volatile("" ::: "memory");
-          BlockMatmul<Strip, Rows, kVectors>{*strip, block, column, rows, blocks}.add_to(sums);
+          BlockMatmul<Strip, Rows, kVectors>{strip, block, column, rows, blocks}.add_to(sums);
         }
       }
     }
     INSTEP_UNROLL
     for (int i = 0; i < Rows * kPanel; i += kLanes) {
-      store(results[i / kPanel] + i % kPanel, load(sums[i / kPanel] + i % kPanel));
+      F32 sum = load(sums[i / kPanel] + i % kPanel);
+      if constexpr (std::is_same_v<Strip, Nvfp4Strip>) sum = sum * splat(weight.scale);
+      store(results[i / kPanel] + i % kPanel, sum);
     }
   }
 };

@@ -63,8 +63,9 @@ void multiply_tiles(const Activations& x, const Weight& weight, int panel, const
     const int rows = ceil_div(out.rows - row, tiles - tile);
     fetch_places(out, row, rows, panel);
     alignas(kCacheLine) float sums[Tile::kMostRows][kPanel];
-    with_constant<Tile::kMostRows>(
-        rows, [&](auto count) { Tile::template multiply<count>(x, row, weights, ahead, sums); });
+    with_constant<Tile::kMostRows>(rows, [&](auto count) {
+      Tile::template multiply<count>(x, row, weight, weights, ahead, sums);
+    });
     store_tile(sums, rows, weight, panel, out, row);
     row += rows;
     ahead.next += ahead.bytes_per_block * blocks;

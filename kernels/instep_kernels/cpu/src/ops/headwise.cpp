@@ -13,6 +13,7 @@ Tensor project_heads(Program& program, Tensor x, const std::vector<Weight>& weig
     require(weight.format == first.format && weight.inputs == first.inputs &&
                 weight.outputs == first.outputs,
             "the heads' weights differ in shape or in format");
+    require(!weight.order, "a head's columns cannot be permuted");
   }
   const Tensor out = program.new_tensor(x.width + heads * (first.outputs - first.inputs), x.rows);
   program.append({x, out}, HeadLinear{x, out, weights});

@@ -5,20 +5,26 @@
 namespace instep {
 
 std::vector<Tensor> project(Program& program, Tensor x, const std::vector<Weight>& weights) {
-  Linear op{x, {}};
+  std::vector<Linear> ops;  // One for each order of the inputs.
   std::vector<Tensor> outs;
   for (const Weight& weight : weights) {
     require(weight.inputs == x.width, "a weight's inputs differ from the activation's width");
     outs.push_back(program.new_tensor(weight.outputs, x.rows));
-    op.projections.push_back({weight, outs.back()});
+    auto op = std::ranges::find(ops, weight.order, &Linear::order);
+    if (op == ops.end()) op = ops.insert(op, {x, {}, weight.order});
+    op->projections.push_back({weight, outs.back()});
   }
-  std::vector<Tensor> touched = outs;
-  touched.push_back(x);
-  program.append(touched, op);
+  for (const Linear& op : ops) {
+    std::vector<Tensor> touched;
+    for (const Projection& projection : op.projections) touched.push_back(projection.out);
+    touched.push_back(x);
+    program.append(touched, op);
+  }
   return outs;
 }
 
 Tensor embed(Program& program, const Weight& table, std::optional<int> first) {
+  require(!table.order, "an embedding's columns cannot be permuted");
   const Tensor result = program.new_tensor(table.inputs, RowSet::tokens);
   program.append_call({result}, [=](const Context& context) {
     const Matrix out = context[result];

@@ -17,6 +17,7 @@ struct Projection {
 struct Linear {
   Tensor x;
   std::vector<Projection> projections;
+  const int32_t* order;  // That of every weight.
 };
 INSTEP_KERNEL(Linear)
 

@@ -45,6 +45,10 @@ INSTEP_INLINE Quads bit_field(Quads a) {
           _mm256_and_si256(_mm256_srli_epi32(a.hi, Shift), mask)};
 }
 INSTEP_INLINE Quads operator|(Quads a, Quads b) { INSTEP_BOTH(_mm256_or_si256); }
+INSTEP_INLINE Quads look_up(Quads codes, const Levels& levels) {
+  const __m256i table = _mm256_broadcastsi128_si256(load_128(levels.of));
+  return {_mm256_shuffle_epi8(table, codes.lo), _mm256_shuffle_epi8(table, codes.hi)};
+}
 
 // Or GCC regroups the additions of a block, and spills every product.
 INSTEP_INLINE __m256i in_order(__m256i sum) {

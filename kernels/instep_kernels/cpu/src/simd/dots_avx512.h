@@ -26,6 +26,10 @@ INSTEP_INLINE Quads bit_field(Quads a) {
   return {_mm512_and_si512(_mm512_srli_epi32(a.v, Shift), _mm512_set1_epi32(Mask * 0x01010101u))};
 }
 INSTEP_INLINE Quads operator|(Quads a, Quads b) { return {_mm512_or_si512(a.v, b.v)}; }
+INSTEP_INLINE Quads look_up(Quads codes, const Levels& levels) {
+  const __m512i table = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i*)levels.of));
+  return {_mm512_shuffle_epi8(table, codes.v)};
+}
 
 using Run = I32;
 INSTEP_INLINE int32_t run_start(int center, const int8_t*, int, int32_t sum) {

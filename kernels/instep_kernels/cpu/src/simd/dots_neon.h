@@ -30,6 +30,9 @@ INSTEP_INLINE Quads bit_field(Quads a) {
   INSTEP_PARTS(vandq_u8(a.v[i] >> Shift, vdupq_n_u8(Mask)));
 }
 INSTEP_INLINE Quads operator|(Quads a, Quads b) { INSTEP_PARTS(vorrq_u8(a.v[i], b.v[i])); }
+INSTEP_INLINE Quads look_up(Quads codes, const Levels& levels) {
+  INSTEP_PARTS(vqtbl1q_u8(vld1q_u8(levels.of), codes.v[i]));
+}
 
 using Run = I32;
 INSTEP_INLINE int32_t run_start(int center, const int8_t*, int, int32_t sum) {

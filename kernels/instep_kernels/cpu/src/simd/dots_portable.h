@@ -44,6 +44,12 @@ inline Quads operator|(Quads a, Quads b) {
   for (int i = 0; i < kLanes; ++i) a.lane[i] |= b.lane[i];
   return a;
 }
+// The level of every byte, which is below 16.
+__attribute__((noinline)) inline Quads look_up(Quads codes, const Levels& levels) {
+  uint8_t* bytes = reinterpret_cast<uint8_t*>(codes.lane);
+  for (size_t i = 0; i < sizeof codes; ++i) bytes[i] = levels.of[bytes[i]];
+  return codes;
+}
 
 // A run adds up products of codes below 128, less a center. It may work in 16 bits, so a code's
 // largest distance from the center, times the number of quads, must not pass 128.
