@@ -14,7 +14,7 @@ from tests.support.vision import save_vision_model
 def folders(tmp_path_factory):
     return {
         family: save_vision_model(tmp_path_factory.mktemp(family), family, tokenizer=True)
-        for family in ("gemma4", "idefics3")
+        for family in ("gemma4", "idefics3", "qwen3_vl")
     }
 
 

@@ -14,7 +14,7 @@ from tests.support.router_client import RouterClient
 from tests.support.vision import REAL_VISION_MODEL
 
 
-@pytest.mark.parametrize("family", ["gemma4", "idefics3"])
+@pytest.mark.parametrize("family", ["gemma4", "idefics3", "qwen3_vl"])
 def test_cached_images_give_the_bits_of_a_cold_run(folders, family):
     first = [asking(noise(seed=1))]
     follow_up = [*first, {"role": "assistant", "content": "Sand."}, asking(noise(30, 50, 2))]
