@@ -19,7 +19,7 @@ def random_tensors(shapes: Mapping[str, Sequence[int]], seed: int = 1) -> dict[s
     generator = torch.Generator().manual_seed(seed)
     noise = {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
     return {
-        name: x * 1.5 / x.shape[1] ** 0.5 if x.ndim == 2 else 1 + 0.3 * x
+        name: x * 1.5 / x.shape[-1] ** 0.5 if x.ndim > 1 else 1 + 0.3 * x
         for name, x in noise.items()
     }
 
@@ -109,9 +109,10 @@ def save_eagle3(
 
 
 def add_mtp(target: Path, layers: int = 1) -> Path:
-    """Gives a saved Qwen3.5 the tensors that published checkpoints have."""
+    """Gives a saved Qwen3.5 or Qwen3-Next the tensors that published checkpoints have."""
     tensors = load_file(target / "model.safetensors")
-    hidden, full = FAMILIES["qwen3_5"]["hidden_size"], "model.layers.1."
+    root = "model.language_model" if "model.language_model.norm.weight" in tensors else "model"
+    hidden, full = len(tensors[f"{root}.norm.weight"]), f"{root}.layers.1."
     shapes: dict[str, Sequence[int]] = {
         f"mtp.layers.{i}.{name.removeprefix(full)}": tensor.shape
         for i in range(layers)

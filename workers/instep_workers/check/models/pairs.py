@@ -13,6 +13,9 @@ SavePair = Callable[[Path], tuple[Path, Path | str]]
 
 # Ordered embeddings need a vocabulary that divides into clusters.
 CLUSTERED_VOCAB = 224
+MROPE_LAYER = {
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [4, 3, 3]}
+}
 
 
 def _pair(target: Callable[[Path], Path], draft: str | Callable[[Path, Path], Path]) -> SavePair:
@@ -38,6 +41,12 @@ HEAD_PAIRS = {
     "eagle3-hybrid": _pair(_TARGETS["hybrid"], partial(save_eagle3, layout="original", ids=None)),
     "eagle3-vision": _pair(save_vision_target, save_eagle3),
     "mtp-hybrid": _pair(lambda folder: add_mtp(save_target(folder, "qwen3_5")), "mtp"),
+    "mtp-mrope-vision": _pair(
+        lambda folder: add_mtp(save_vision_target(folder, "qwen3_5_moe")), "mtp"
+    ),
+    "eagle3-mrope-vision": _pair(
+        partial(save_vision_target, family="qwen3_vl"), partial(save_eagle3, layer=MROPE_LAYER)
+    ),
     "assistant-sliding": _pair(
         partial(save_model, family="gemma4", vocab_size=CLUSTERED_VOCAB, tie_word_embeddings=False),
         partial(
@@ -49,7 +58,7 @@ HEAD_PAIRS = {
     ),
     "assistant-vision": _pair(save_vision_target, save_assistant),
 }
-# The targets of names that end in "-vision" are Gemma 4 with its tower.
+# The targets of names that end in "-vision" take the images of the small Gemma 4.
 PAIRS = {
     **HEAD_PAIRS,
     **{f"ngram-{kind}": _pair(target, "ngram") for kind, target in _TARGETS.items()},
