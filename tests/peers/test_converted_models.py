@@ -39,6 +39,13 @@ _LLAMA3 = {
     "original_max_position_embeddings": 32,
 }
 _YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0}
+_GEMMA3 = {"num_hidden_layers": 6, "layer_types": None, "query_pre_attn_scalar": 16}
+_NO_MAMBA = {
+    "layer_types": ["full_attention"] * 2,
+    "position_embedding_type": "rope",
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+}
 # The converter drops Mistral's and Qwen2's windows, and wants Mamba2's width a multiple of 64.
 CASES = {name: (name, {}) for name in FAMILIES} | {
     "mistral": ("mistral", {"sliding_window": None}),
@@ -48,6 +55,15 @@ CASES = {name: (name, {}) for name in FAMILIES} | {
         "nemotron_h",
         {"mamba_head_dim": 32, "moe_latent_size": 24, "n_group": 3, "topk_group": 2},
     ),
+    # Nor does it store SmolLM3's interval, or Gemma 3's pattern of layers and attention scale.
+    "smollm3": ("smollm3", {"num_hidden_layers": 4, "no_rope_layer_interval": 4}),
+    "gemma3": ("gemma3", _GEMMA3),
+    "granite_shared": (
+        "granite_moe",
+        {"model_type": "granitemoeshared", "shared_intermediate_size": 56},
+    ),
+    "granite_hybrid_dense": ("granite_hybrid", {"num_local_experts": 0, "num_experts_per_tok": 0}),
+    "granite_hybrid_without_mamba": ("granite_hybrid", _NO_MAMBA),
     "llama3": ("llama", {"rope_parameters": _LLAMA3, "attention_bias": True}),
     "yarn": ("qwen3", {"rope_parameters": _YARN | {"original_max_position_embeddings": 2048}}),
     "wide": ("llama", {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4}),
@@ -142,6 +158,17 @@ def test_nvfp4(tmp_path, family, shape):
     np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-4)
 
 
+def save_as_published(gemma3):
+    """The converter knows only the tower's older names, and keeps the projection in float16."""
+    tensors = {
+        name.replace("vision_tower.", "vision_tower.vision_model."): tensor.clone()
+        for name, tensor in load_file(gemma3 / "model.safetensors").items()
+    }
+    projection = tensors["multi_modal_projector.mm_input_projection_weight"]
+    projection.copy_(projection.half())
+    save_file(tensors, gemma3 / "model.safetensors")
+
+
 @pytest.mark.parametrize("family", VISION_FAMILIES)
 def test_projectors(tmp_path, family):
     llama_cpp.folder("LLAMA_CPP_SOURCE")
@@ -149,8 +176,12 @@ def test_projectors(tmp_path, family):
     change = {"vocab_size": TOKENIZER_SIZE + 3}
     if family == "idefics3":
         change = {"architectures": ["VLlama3ForCausalLM"]}
+    if family == "gemma3":
+        change |= _GEMMA3
     text = VISION_FAMILIES[family]["text_config"] | change
     source = save_vision_model(tmp_path / "source", family, tokenizer=True, text_config=text)
+    if family == "gemma3":
+        save_as_published(source)
     converted, projector = tmp_path / "model.gguf", tmp_path / "mmproj.gguf"
     llama_cpp.convert(in_float32(source, converted), [*in_float32(source, projector), "--mmproj"])
 
@@ -158,7 +189,8 @@ def test_projectors(tmp_path, family):
         config = EngineConfig(model=str(model), mmproj=mmproj, dtype="float32", cache_tokens=512)
         backend = CpuBackend()
         engine = Driver(build_engine(load_model(config, backend), backend, config)[0])
-        image_token = resolve_model(config.model, mmproj=mmproj).config["image_token_id"]
+        saved = resolve_model(config.model, mmproj=mmproj).config
+        image_token = saved.get("image_token_id") or saved["image_token_index"]
         tokens, spans = image_prompt(family)
         tokens = [image_token if token == SMALL_IMAGE_TOKEN else token for token in tokens]
         answer = engine.generate(tokens, replace(GREEDY, score_prompt=True), images=spans)

@@ -14,9 +14,14 @@ if __name__ == "__main__":
     sys.path[:1] = [str(source), str(source / "gguf-py")]
     from conversion.base import TextModel
     from conversion.gemma import Gemma4Model
+    from conversion.granite import GraniteHybridModel
 
     TextModel.get_vocab_base_pre = lambda self, tokenizer: "smollm"
     Gemma4Model.set_vocab = TextModel._set_vocab_gpt2
+    # It looks for the published spelling, "attention", which transformers now rewrites.
+    GraniteHybridModel.get_attn_layers = lambda self: [
+        i for i, kind in enumerate(self.hparams["layer_types"]) if kind == "full_attention"
+    ]
     for arguments in conversions:
         sys.argv = ["convert_hf_to_gguf.py", *arguments]
         runpy.run_path(str(source / "convert_hf_to_gguf.py"), run_name="__main__")

@@ -32,7 +32,7 @@ def granite(file: GgufFile) -> Config:
     )
     experts, hybrid = file.get(".expert_count", int, 0), any(recurrent) or not rotates
     if not experts and not hybrid:
-        return config
+        return config | {"intermediate_size": file.shape("blk.0.ffn_up.weight", 2)[0]}
     shared = f"blk.0.ffn_up{'_shexp' if experts else ''}.weight"
     config |= {
         "model_type": "granitemoeshared" if shared in file.tensors else "granitemoe",
