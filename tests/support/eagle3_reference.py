@@ -19,9 +19,11 @@ class Eagle3Reference:
             for name, tensor in saved.items()
         }
 
-    def logits(self, states, embeddings):
+    def logits(self, states, embeddings, positions=None):
         """`states` has the chosen layers' inputs up to the last computed item, and `embeddings`
-        a row for every item, guesses included. Returns logits by the target's ids."""
+        a row for every item, guesses included. Returns logits by the target's ids.
+
+        With M-RoPE, `positions` has each item's position for each rotary pair."""
         if self.config.get("fc_norm"):
             states = [self._norm(x, f"fc_norm.{i}") for i, x in enumerate(states)]
         joined = torch.cat(states, 1)
@@ -29,7 +31,7 @@ class Eagle3Reference:
             joined = self._norm(joined, "input_norm")
         features = linear(joined, self.tensors["fc"])
         while len(features) < len(embeddings):
-            raw = self._decode(features, embeddings[1 : len(features) + 1])[-1:]
+            raw = self._decode(features, embeddings[1 : len(features) + 1], positions)[-1:]
             out = self._norm(raw, "norm")
             features = torch.cat([features, out if self.config.get("norm_output") else raw])
         return self.widen(linear(out[0], self.tensors["lm_head"]))
@@ -41,7 +43,7 @@ class Eagle3Reference:
     def _norm(self, x, name):
         return rms_norm(x, x.shape[-1:], self.tensors[name], self.layer["rms_norm_eps"])
 
-    def _decode(self, features, embeddings):
+    def _decode(self, features, embeddings, positions):
         weights, size = self.tensors, self.layer["head_dim"]
         normed = self._norm(features, "hidden_norm")
         both = torch.cat([self._norm(embeddings, "input_layernorm"), normed], 1)
@@ -52,7 +54,8 @@ class Eagle3Reference:
         if "self_attn.q_norm" in weights:
             q, k = self._norm(q, "self_attn.q_norm"), self._norm(k, "self_attn.k_norm")
         at = torch.arange(len(both))
-        angles = at[:, None] * self.layer["rope_theta"] ** (-torch.arange(0, size, 2) / size)
+        places = at[:, None] if positions is None else positions[1 : len(at) + 1]
+        angles = places * self.layer["rope_theta"] ** (-torch.arange(0, size, 2) / size)
         turn = torch.polar(torch.ones(()), angles)
         q, k = (
             torch.view_as_real(torch.complex(*x.chunk(2, -1)) * turn).flatten(2) for x in (q, k)

@@ -108,7 +108,8 @@ def _copy_smolvlm_tokenizer(folder):
 
 
 class VisionOracle:
-    def __init__(self, folder):
+    def __init__(self, folder, processor=None):
+        """`processor` has the image settings of a folder that lacks them."""
         self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).eval()
         self._gemma = self.model.config.model_type == "gemma4"
         kind = Gemma4ImageProcessorPil if self._gemma else Idefics3ImageProcessorPil
@@ -116,7 +117,7 @@ class VisionOracle:
         kind = Gemma3ImageProcessorPil if self._gemma3 else kind
         self._qwen = self.model.config.model_type.startswith("qwen")
         kind = Qwen2VLImageProcessorPil if self._qwen else kind
-        self._processor = kind.from_pretrained(folder)
+        self._processor = kind(**processor) if processor else kind.from_pretrained(folder)
 
     def _inputs(self, spans):
         images = [Image.frombytes("RGB", (s.width, s.height), s.pixels) for s in spans]
