@@ -95,9 +95,9 @@ def mamba2_names(module: str) -> dict[str, Target]:
     }
 
 
-OUTER_NAMES = {"token_embd": "embed_tokens", "output_norm": "norm"}
+OUTER_NAMES: Mapping[str, str] = {"token_embd": "embed_tokens", "output_norm": "norm"}
 HEAD_NORM_NAMES = {"attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"}
-LAYER_NAMES = {
+LAYER_NAMES: Mapping[str, str] = {
     **attention_names("self_attn"),
     **HEAD_NORM_NAMES,
     **mlp_names("mlp"),
