@@ -2,7 +2,7 @@
 
 import pytest
 
-from instep_workers.check.models.heads import add_mtp, save_assistant, save_eagle3
+from instep_workers.check.models.heads import add_mtp, add_numbered_mtp, save_assistant, save_eagle3
 from tests.support import llama_cpp
 from tests.support.engines import random_prompt
 from tests.support.models import copy_tokenizer, save_random_model
@@ -40,6 +40,17 @@ def test_mtp(tmp_path):
         tmp_path / "target", "qwen3_5", num_hidden_layers=4, layer_types=kinds
     )
     assert_same_guesses((convert(add_mtp(target)), "mtp"), (target, "mtp"))
+    head = convert(target, "--mtp").rename(tmp_path / "mtp-target.gguf")
+    assert_same_guesses((target, head), (target, "mtp"))
+
+
+@pytest.mark.parametrize(
+    ("family", "model_type"), [("glm4_moe", "glm4_moe"), ("deepseek_v3", "glm4_moe_lite")]
+)
+def test_glms_mtp(tmp_path, family, model_type):
+    """The converter drops DeepSeek's own layer."""
+    target = add_numbered_mtp(save_random_model(tmp_path / "target", family, model_type=model_type))
+    assert_same_guesses((convert(target), "mtp"), (target, "mtp"))
     head = convert(target, "--mtp").rename(tmp_path / "mtp-target.gguf")
     assert_same_guesses((target, head), (target, "mtp"))
 

@@ -21,6 +21,7 @@ from tests.support import llama_cpp
 from tests.support.engines import GREEDY, Driver
 from tests.support.gguf_files import answer_bits, logprobs
 from tests.support.models import FAMILIES, TOKENIZER_SIZE, save_random_model
+from tests.support.mxfp4_models import save_mxfp4_pair
 from tests.support.vision import (
     SMALL_IMAGE_TOKEN,
     VISION_FAMILIES,
@@ -64,6 +65,7 @@ CASES = {name: (name, {}) for name in FAMILIES} | {
     ),
     "granite_hybrid_dense": ("granite_hybrid", {"num_local_experts": 0, "num_experts_per_tok": 0}),
     "granite_hybrid_without_mamba": ("granite_hybrid", _NO_MAMBA),
+    "glm4_moe_lite": ("deepseek_v3", {"model_type": "glm4_moe_lite", "q_lora_rank": None}),
     "llama3": ("llama", {"rope_parameters": _LLAMA3, "attention_bias": True}),
     "yarn": ("qwen3", {"rope_parameters": _YARN | {"original_max_position_embeddings": 2048}}),
     "wide": ("llama", {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4}),
@@ -216,3 +218,11 @@ def test_types_that_only_llama_cpp_can_write(root, kind):
     llama_cpp.run("llama-quantize", "--pure", root / "wide.gguf", path, kind)
     assert resolve_model(str(path)).gguf.tensors["blk.0.attn_q.weight"].kind == kind
     assert np.abs(logprobs(path) - logprobs(path, dtype="float32")).mean() < 0.1
+
+
+def test_gpt_oss_in_mxfp4(tmp_path):
+    llama_cpp.folder("LLAMA_CPP_SOURCE")
+    packed, path = save_mxfp4_pair(tmp_path)[0], tmp_path / "model.gguf"
+    llama_cpp.convert(in_float32(packed, path))
+    assert read_header(path).tensors["blk.0.ffn_gate_exps.weight"].kind == "MXFP4"
+    assert answer_bits(path) == answer_bits(packed)

@@ -1,7 +1,7 @@
 """Usage: python run_converter.py LLAMA_CPP_SOURCE JSON_LIST_OF_ARGUMENT_LISTS
 
 The converter knows only published tokenizers, and every test model has SmolLM2's or one made
-from it. So it is told the pre-tokenizer, and that this Gemma has a byte-level vocabulary.
+from it. So it is told the pre-tokenizer, and that this Gemma and GLM have such a vocabulary.
 """
 
 import json
@@ -18,6 +18,7 @@ if __name__ == "__main__":
 
     TextModel.get_vocab_base_pre = lambda self, tokenizer: "smollm"
     Gemma4Model.set_vocab = TextModel._set_vocab_gpt2
+    TextModel._set_vocab_glm = TextModel._set_vocab_gpt2
     # It looks for the published spelling, "attention", which transformers now rewrites.
     GraniteHybridModel.get_attn_layers = lambda self: [
         i for i, kind in enumerate(self.hparams["layer_types"]) if kind == "full_attention"
