@@ -9,6 +9,7 @@ import math
 
 from instep_core.errors import ConfigError
 from instep_kernels.handles import Act, Matrix
+from instep_workers.checkpoint.quantized import Quantized
 from instep_workers.layers.decoder import ForwardContext, ModelConfig, split
 from instep_workers.layers.parallel_linear import GatheredLinear
 from instep_workers.layers.rope_settings import rope_of
@@ -95,6 +96,9 @@ def _load_folds(
     weight = loader.weight("kv_b_proj.weight", (heads * size, latent), [widened(own, size)])
     if weight is None:
         return [], []
+    if isinstance(weight, Quantized) and weight.order is not None:
+        # A head's inputs cannot be permuted, as act-order would need.
+        weight = weight.floats()
     starts = range(0, len(own) * size, size)
     return (
         [loader.as_transposed(weight[start : start + key]) for start in starts],

@@ -129,6 +129,27 @@ def add_mtp(target: Path, layers: int = 1) -> Path:
     return target
 
 
+def add_numbered_mtp(target: Path) -> Path:
+    """Gives a saved DeepSeek or GLM one more layer, like its last, as the published ones have."""
+    tensors = load_file(target / "model.safetensors")
+    config = json.loads((target / "config.json").read_text())
+    count, hidden = config["num_hidden_layers"], config["hidden_size"]
+    last = f"model.layers.{count - 1}."
+    shapes: dict[str, Sequence[int]] = {
+        name.removeprefix(last): tensor.shape
+        for name, tensor in tensors.items()
+        if name.startswith(last)
+    }
+    shapes |= {f"{norm}.weight": (hidden,) for norm in ("enorm", "hnorm", "shared_head.norm")}
+    added = random_tensors(shapes | {"eh_proj.weight": (hidden, 2 * hidden)})
+    added["embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
+    added["shared_head.head.weight"] = tensors["lm_head.weight"].clone()
+    tensors |= {f"model.layers.{count}.{name}": tensor for name, tensor in added.items()}
+    save_file(tensors, target / "model.safetensors", metadata={"format": "pt"})
+    (target / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1}))
+    return target
+
+
 def save_assistant(
     folder: Path, target: Path, text: Settings | None = None, **settings: Any
 ) -> Path:
