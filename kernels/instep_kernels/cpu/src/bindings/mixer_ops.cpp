@@ -1,3 +1,5 @@
+#include <nanobind/stl/variant.h>
+
 #include "bindings/bindings.h"
 #include "ops/experts.h"
 #include "ops/recurrent.h"
@@ -70,6 +72,8 @@ void bind_expert_ops(nb::module_& module, nb::class_<Program>& program) {
       },
       "logits"_a, "chosen"_a, "scoring"_a, "selection_bias"_a.none(), "groups"_a, "chosen_groups"_a,
       "renormalize"_a, "scale"_a, "expert_scales"_a.none());
+  nb::class_<ClampedSwiglu>(module, "ClampedSwiglu")
+      .def(nb::init<float, float>(), "slope"_a, "limit"_a);
   program.def("experts", &experts);
   program.def("experts_up", &experts_up);
   program.def("experts_down", &experts_down);

@@ -89,8 +89,23 @@ void multiply_all(const Context& context, const Experts& op, const Rows& in,
   });
 }
 
-void activate_row(Activation kind, const float* raised, bool gated, int width, float* out) {
-  with_activation(kind, [&](auto function) {
+// A NaN passes through both limits.
+void clamped_swiglu_row(ClampedSwiglu kind, const float* raised, int width, float* out) {
+  const F32 high = splat(kind.limit), low = splat(-kind.limit);
+  for (int i = 0; i < width; i += kLanes) {
+    const int left = width - i;
+    const F32 gate = min(high, load(raised + i, left));
+    const F32 up = max(low, min(high, load(raised + width + i, left)));
+    store(out + i, gate * sigmoid(gate * splat(kind.slope)) * (up + splat(1)), left);
+  }
+}
+
+void activate_row(const ExpertActivation& kind, const float* raised, bool gated, int width,
+                  float* out) {
+  if (const auto* clamped = std::get_if<ClampedSwiglu>(&kind)) {
+    return clamped_swiglu_row(*clamped, raised, width, out);
+  }
+  with_activation(*std::get_if<Activation>(&kind), [&](auto function) {
     for (int i = 0; i < width; i += kLanes) {
       const int left = width - i;
       const F32 value = function(load(raised + i, left));

@@ -54,6 +54,8 @@ void plan_up(Program& program, Experts& op, const std::vector<Weight>& gates,
   require(
       all_like(gates, inner, op.x.width) && all_like(ups, fused ? 2 * inner : inner, op.x.width),
       "an expert's matrices do not fit its input or one another");
+  require(fused || !gates.empty() || std::holds_alternative<Activation>(op.activation),
+          "a clamped SwiGLU needs a gate");
   op.gathered = for_visits(program, op.routes, op.x.width);
   op.raised = for_visits(program, op.routes, fused || !gates.empty() ? 2 * inner : inner);
   op.activated = for_visits(program, op.routes, inner);
@@ -108,7 +110,7 @@ Tensor route(Program& program, Route op) {
 
 Tensor experts(Program& program, Tensor x, Tensor routes, const std::vector<Weight>& gates,
                const std::vector<Weight>& ups, const std::vector<Weight>& downs,
-               Activation activation) {
+               ExpertActivation activation) {
   require(!downs.empty() && downs.size() == ups.size(), "every expert needs the same matrices");
   Experts op{};
   op.x = x;
@@ -121,7 +123,7 @@ Tensor experts(Program& program, Tensor x, Tensor routes, const std::vector<Weig
 }
 
 Tensor experts_up(Program& program, Tensor x, Tensor routes, const std::vector<Weight>& gates,
-                  const std::vector<Weight>& ups, int inner, Activation activation) {
+                  const std::vector<Weight>& ups, int inner, ExpertActivation activation) {
   Experts op{};
   op.x = x;
   op.routes = routes;

@@ -1,6 +1,8 @@
 // Selects a few experts for each row, and runs each expert once over all of its rows.
 #pragma once
 
+#include <variant>
+
 #include "ops/activation.h"
 #include "program.h"
 #include "weights.h"
@@ -28,6 +30,12 @@ struct BusyExpert {
   int id, first_visit, visits;
 };
 
+// As instep_kernels.mixer_ops.ClampedSwiglu documents it.
+struct ClampedSwiglu {
+  float slope, limit;
+};
+using ExpertActivation = std::variant<Activation, ClampedSwiglu>;
+
 struct Experts {
   Tensor x, routes, out;
   // Working memory, each as long as all visits together.
@@ -35,7 +43,7 @@ struct Experts {
   // With no gates, an `up` twice as wide as `down` holds the gate's outputs and then its own.
   // With no ups the op starts from `activated`, and with no downs it ends there.
   std::span<const Weight> gates, ups, downs;
-  Activation activation;
+  ExpertActivation activation;
   std::span<const BusyExpert> busy;
   std::span<const int> visits;  // For each row, the visit to each of its experts.
 };
@@ -45,12 +53,12 @@ INSTEP_KERNEL(Experts)
 Tensor route(Program& program, Route op);
 Tensor experts(Program& program, Tensor x, Tensor routes, const std::vector<Weight>& gates,
                const std::vector<Weight>& ups, const std::vector<Weight>& downs,
-               Activation activation);
+               ExpertActivation activation);
 
 // The two halves of `experts`, for ranks that gather the activations in between. Those have `inner`
 // columns for each visit, in the order of the visits' numbers.
 Tensor experts_up(Program& program, Tensor x, Tensor routes, const std::vector<Weight>& gates,
-                  const std::vector<Weight>& ups, int inner, Activation activation);
+                  const std::vector<Weight>& ups, int inner, ExpertActivation activation);
 Tensor experts_down(Program& program, Tensor activated, Tensor routes,
                     const std::vector<Weight>& downs);
 
