@@ -239,3 +239,21 @@ async def test_a_reset_reaches_prefill_and_draining_workers(files):
         await worker.report(replies=(Ack(worker.commands[-1].id),))
     assert await resetting == 3
     draining.cancel()
+
+
+@simulated
+async def test_a_reset_reaches_a_worker_that_is_handing_over_its_streams(files):
+    router = make_router(files)
+    old, new = await attach(router, "old", "new")
+    await router.generate(request(LONG))
+    await old.make_token(old.jobs[0])
+    draining = asyncio.create_task(router.pool.drain("old", 0))
+    await asyncio.sleep(1)
+    assert router.pool.workers["old"].closing
+    resetting = asyncio.create_task(router.reset_cache())
+    await asyncio.sleep(0.001)
+    for worker in (old, new):
+        assert isinstance(worker.commands[-1], ResetCache)
+        await worker.report(replies=(Ack(worker.commands[-1].id),))
+    assert await resetting == 2
+    draining.cancel()

@@ -104,7 +104,12 @@ class WorkerPool:
 
     async def query_all(self, query: ResetCache | Probe) -> list[Ack]:
         """The acks of the workers that may serve pages, leaving out any that is lost meanwhile."""
-        workers = [worker for worker in self.workers.values() if not worker.closing]
+        # One that is closing lends no new job its pages, but will yet save them to a shared disk.
+        workers = [
+            worker
+            for worker in self.workers.values()
+            if isinstance(query, ResetCache) or not worker.closing
+        ]
         limit = self._config.max_jobs_per_worker
         if any(len(worker.queries) >= limit for worker in workers):
             raise OverloadedError(
