@@ -1,8 +1,10 @@
 """`python -m tests.simulator SEED` replays one seed; `FIRST COUNT` runs many."""
 
 import argparse
+import gc
 import sys
 import tempfile
+import time
 from collections import Counter
 
 from tests.simulator.model import save_model_files
@@ -17,6 +19,9 @@ def main():
     happened, failures = Counter(), 0
     with tempfile.TemporaryDirectory() as folder:
         files = save_model_files(folder)
+        # A seed's garbage is cheapest to collect at once, and without walking torch's objects.
+        gc.freeze()
+        gc.disable()
         for done, seed in enumerate(range(arguments.first, arguments.first + arguments.count), 1):
             try:
                 happened += run_seed(seed, files)
@@ -25,8 +30,9 @@ def main():
                     raise
                 failures += 1
                 print(error, flush=True)
+            gc.collect(0 if done % 500 else 2)
             if done % 500 == 0:
-                print(f"{done} seeds done", flush=True)
+                print(f"{done} seeds done in {time.process_time():.0f} s of CPU", flush=True)
     print(f"{arguments.count} seeds, {failures} failed.")
     for event, times in sorted(happened.items()):
         print(f"{times:>10} {event}")

@@ -80,7 +80,7 @@ class Call:
             self.error = error
 
 
-def random_request(chance, stems):
+def random_request(chance, stems, size):
     """Prompts branch off a few stems at any token, so that they share parts of pages."""
     stem = chance.choice(stems)
     tokens = list(stem[: chance.choice((len(stem), chance.randint(1, len(stem))))])
@@ -96,13 +96,13 @@ def random_request(chance, stems):
     ends = sorted(chance.sample(range(1, len(tokens) + 1), min(len(tokens), chance.randrange(3))))
     options = RequestOptions(
         seed=chance.randrange(2**32),
-        max_tokens=chance.choice((1, 6, 20, 36)),
+        max_tokens=chance.choice(size.answer_tokens),
         sampling={
             "temperature": chance.choice((0, 1, 1)),
             "frequency_penalty": chance.choice((0, 0, 0.5)),
             "repetition_penalty": chance.choice((1, 1, 1, 1.2)),
         },
-        n=chance.choice((1, 1, 1, 1, 3)),
+        n=chance.choice(size.choices),
         stop=chance.choice(((), (), ("cd", "bbab"))),
         logprobs=0,
         echo=not images and chance.random() < 0.1,

@@ -4,11 +4,15 @@ import asyncio
 
 
 class _Jumps:
-    def __init__(self):
+    def __init__(self, errors):
         self.now = 0.0
+        self._errors = errors
 
     def select(self, timeout):
         assert timeout is not None, "Every task waits, and no timer is set."
+        if timeout and self._errors:  # At once, or its consequences would hide it.
+            errors, self._errors[:] = self._errors[:], ()
+            raise AssertionError(errors)
         self.now += timeout
         return []
 
@@ -18,9 +22,9 @@ class VirtualLoop(asyncio.BaseEventLoop):
 
     def __init__(self):
         super().__init__()
-        self._selector = _Jumps()
-        self._tasks = set()
         self.errors = []
+        self._selector = _Jumps(self.errors)
+        self._tasks = set()
         self.set_exception_handler(lambda _, context: self.errors.append(context))
 
     def time(self):

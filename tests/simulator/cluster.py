@@ -1,22 +1,61 @@
-"""A seed's cluster, the supervisor that mends it, and the faults that befall it."""
+"""A seed's cluster, and the supervisor that mends it."""
 
 import asyncio
 from collections import Counter, defaultdict
+from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
-from instep_core.errors import OverloadedError, UnavailableError
 from instep_workers.kv_cache.storage import peak_pages
-from tests.simulator.machines import STALL_SECONDS, SimLink, SimWorker, make_router, opened
+from tests.simulator.copies import Mishaps
+from tests.simulator.machines import SimLink, SimWorker, make_router, opened, toy_metrics
+from tests.simulator.memory import Ledger
 from tests.simulator.model import Layout, ToyModel
+from tests.simulator.stores import Disk
+from tests.simulator.tiered import TieredWorker
 
 CONTEXT = 160
-LAYOUTS = (Layout(), Layout((20,)), Layout((None, 5, 33)), Layout(recurrent=True))
-FAULTS = ("crash", "freeze", "stall", "partition", "drain", "memory", "reset", "vanish")
+LAYOUTS = (
+    Layout(),
+    Layout((20,)),
+    Layout((None, 5, 33)),
+    Layout((33, None, 33)),
+    Layout(recurrent=True),
+    Layout((None, 20), recurrent=True),
+)
+_REPORT_SECONDS = 0.4
+# For one block, for a prompt or two, and for all.
+_TIER_BYTES = (1800, 6000, 10**6, 10**6)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Size:
+    """How much a seed does. It draws from each tuple."""
+
+    routers: tuple
+    workers: tuple
+    prefill_workers: tuple
+    travel: tuple
+    """Whether workers have tiers and peers."""
+    real_metrics: bool
+    stall_seconds: float
+    """Heartbeats follow it, so a long one makes idle time cheap."""
+    step_tokens: tuple
+    callers: tuple
+    turns: tuple
+    """Each caller's requests, one after another."""
+    stems: int
+    choices: tuple
+    answer_tokens: tuple
+    faults: tuple
+    """Those at random times."""
+    aimed_faults: tuple
+    """Those that wait for a copy or a stream."""
 
 
 class Cluster:
-    def __init__(self, chance, files):
+    def __init__(self, chance, files, size):
         self.chance = chance
         self.layout = chance.choice(LAYOUTS)
         self.workers = []
@@ -28,29 +67,62 @@ class Cluster:
         self._routes = defaultdict(opened)
         self._tasks = []
         self._leaving = set()
+        self._size = size
+        self._leases_broken = False
+        self.travel = chance.choice(size.travel)
+        self.ledger = Ledger(self.breaches)
+        self.mishaps = Mishaps(chance, self.happened, chance.choice((0, 0.05, 0.2)))
+        has_disk = self.travel and chance.random() < 0.6
+        self.disk = Disk(chance.choice(_TIER_BYTES)) if has_disk else None
         config = {
             "routing": chance.choice(("cache-aware", "cache-aware", "round-robin")),
             "max_jobs_per_worker": chance.choice((3, 512, 512)),
+            "stall_timeout": size.stall_seconds,
+            "prefill_threshold": chance.choice((8, 70)),
         }
-        self.routers = [make_router(files, **config) for _ in range(chance.choice((1, 2, 2, 3)))]
+        routers = chance.choice(size.routers)
+        with nullcontext() if size.real_metrics else toy_metrics():
+            self.routers = [make_router(files, **config) for _ in range(routers)]
         self.every_router = list(self.routers)
         for router in self.routers:
             router.pool.on_lost = partial(self._on_lost, router)
-        for _ in range(chance.choice((1, 2, 3))):
-            self._start_worker(weights=chance.choice((0, 0, 0, 0, 7)))
+        prefillers = chance.choice(size.prefill_workers) if self.travel else 0
+        for prefill_only in [False] * chance.choice(size.workers) + [True] * prefillers:
+            self._start_worker(chance.choice((0, 0, 0, 0, 0, 7)), prefill_only)
 
-    def inject(self, fault):
-        if candidates := [w for w in self.workers if not w.dead and w not in self._leaving]:
-            self._spawn(getattr(self, f"_{fault}")(self.chance.choice(candidates)))
+    def find(self, worker_id):
+        return next(worker for worker in self.every_worker if worker.id == worker_id)
+
+    def copy_began(self, worker, task):
+        pass
 
     async def settle(self):
         """Until every fault is over, and every lease that it broke has run out."""
+        was_quiet = False
         while True:
             while self._tasks:
                 await self._tasks.pop()
-            await asyncio.sleep(STALL_SECONDS * 1.5)
-            if not self._tasks:
+                was_quiet = False
+            hung, self._leases_broken = self._leases_broken, False
+            await asyncio.sleep(self._size.stall_seconds * 1.5 if hung else _REPORT_SECONDS)
+            if self._tasks or self._leases_broken:
+                continue
+            if self.travel and not all(worker.quiet for worker in self.workers):
+                was_quiet = False
+            elif was_quiet:
                 return
+            else:
+                was_quiet = True
+
+    def check_tiers(self):
+        for worker in self.workers if self.travel else ():
+            for store, blocks in worker.stores.items():
+                if store.used_bytes > store.capacity_bytes:
+                    self.breaches.append(f"The {store.tier} tier is over its bound.")
+                if any(
+                    self.ledger.owner_of(data) in self.ledger.reset_at for data in blocks.values()
+                ):
+                    self.breaches.append(f"A block in the {store.tier} tier survived a reset.")
 
     async def close(self):
         for router in self.routers:
@@ -61,30 +133,43 @@ class Cluster:
     def _spawn(self, coroutine):
         self._tasks.append(asyncio.create_task(coroutine))
 
-    def _start_worker(self, weights):
+    def _start_worker(self, weights, prefill_only):
         chance, windows = self.chance, self.layout.windows
-        step_tokens, max_running = chance.choice((24, 64)), chance.choice((2, 8, 8))
+        step_tokens, max_running = chance.choice(self._size.step_tokens), chance.choice((2, 8, 8))
         least = peak_pages(windows, CONTEXT, step_tokens) + len(windows)
         model = ToyModel(self.layout, least * chance.choice((1, 1, 1, 2, 6)), weights, max_running)
         style = chance.choice(("plain", "drafts", "overlap", "pipeline"))
         if style in ("overlap", "pipeline"):
             model.steps_in_flight, model.feeds_sampled = 2, style == "overlap"
-        worker = SimWorker(
+        make_worker = SimWorker
+        if self.travel:
+            make_worker = partial(
+                TieredWorker,
+                cluster=self,
+                host_bytes=chance.choice((0, 0, 0, *_TIER_BYTES)),
+                disk=self.disk if chance.random() < 0.9 else None,
+                always_load=chance.random() < 0.3,
+                prefill_only=prefill_only,
+            )
+        worker = make_worker(
             next(self._names),
             model,
             max_context=CONTEXT,
             step_tokens=step_tokens,
             max_running=max_running,
             drafts=3 if style == "drafts" else 0,
-            lease_seconds=STALL_SECONDS * chance.choice((1, 1, 0.5)),
+            lease_seconds=self._size.stall_seconds * chance.choice((1, 1, 0.5)),
+            heartbeat_seconds=self._size.stall_seconds / 4,
         )
-        model.on_plan = partial(self._check_alone, worker)
+        model.on_plan = partial(self._on_plan, worker)
         self.workers.append(worker)
         self.every_worker.append(worker)
         for router in self.routers:
             self._spawn(self._link(router, worker))
 
-    def _check_alone(self, worker, plan):
+    def _on_plan(self, worker, plan):
+        if self.travel:
+            worker.watch(plan)
         if len(plan) > 1:
             links = (link for link in self.links if link.worker is worker)
             alone = {job_id for link in links for job_id in link.alone}
@@ -122,55 +207,4 @@ class Cluster:
             for router in self.routers:
                 router.pool.detach(worker.id)
             await asyncio.sleep(self.chance.choice((0.05, 1)))
-            self._start_worker(worker.model.weights)
-
-    async def _hold(self, event, fault):
-        """For less than the stall timeout, about as long, or longer."""
-        self.happened[fault] += 1
-        event.clear()
-        await asyncio.sleep(STALL_SECONDS * self.chance.choice((0.1, 0.95, 1.3, 2)))
-        event.set()
-
-    async def _crash(self, worker):
-        self.happened["crash"] += 1
-        worker.kill()
-        await asyncio.sleep(self.chance.choice((0, 0.2)))
-        await self._replace(worker)
-
-    async def _freeze(self, worker):
-        await self._hold(worker.thawed, "freeze")
-
-    async def _stall(self, worker):
-        await self._hold(worker.stepping, "stall")
-
-    async def _partition(self, worker):
-        await self._hold(self._routes[self.chance.choice(self.routers), worker], "partition")
-
-    async def _drain(self, worker):
-        self.happened["drain"] += 1
-        self._leaving.add(worker)
-        timeout = self.chance.choice((0, 0.1, 60))
-        await asyncio.gather(*(router.pool.drain(worker.id, timeout) for router in self.routers))
-        await self._replace(worker)
-
-    async def _memory(self, worker):
-        self.happened["memory"] += 1
-        worker.model.short_of_memory = True
-
-    async def _reset(self, _):
-        try:
-            await self.chance.choice(self.routers).reset_cache()
-            self.happened["reset"] += 1
-        except (OverloadedError, UnavailableError):
-            pass
-
-    async def _vanish(self, _):
-        """The router's machine is gone, so no worker hears a last word from it."""
-        if len(self.routers) > 1:
-            self.happened["vanish"] += 1
-            router = self.routers.pop()
-            for link in self.links:
-                if any(link is handle.link for handle in router.pool.workers.values()):
-                    link.send = lambda commands: None
-                    link.disconnect = lambda: None
-            await router.close()
+            self._start_worker(worker.model.weights, worker.info.prefill_only)

@@ -5,13 +5,18 @@ import contextlib
 import math
 from collections import deque
 from concurrent.futures import Future
+from types import SimpleNamespace
 from unittest import mock
 
 from instep_core.errors import DeviceFaultError
 from instep_core.messages import Isolate, Job, LinkClosedError, WorkerInfo
+from instep_core.tokenization.tokenizer import load_tokenizer
+from instep_router import router as router_module
 from instep_router.config import RouterConfig
 from instep_router.dispatch.link import WorkerLostError
+from instep_router.observability import metrics
 from instep_router.outputs import planner
+from instep_router.prompts.chat.chat import ChatTemplate
 from instep_router.router import Router
 from instep_workers.engine.admission import Limits
 from instep_workers.engine.engine import Engine
@@ -22,7 +27,8 @@ from instep_workers.speculation.speculator import Speculator
 from tests.simulator.model import VOCAB_SIZE, NoRepeats
 
 STALL_SECONDS = 4.0
-HEARTBEAT_SECONDS = STALL_SECONDS / 4
+_MAX_EMPTY_STEPS = 100
+_loaded = {}
 
 
 class _ToyGrammars:
@@ -35,9 +41,44 @@ class _ToyGrammars:
         pass
 
 
+class _ToyMetric:
+    """A counter or a histogram as one number. Prometheus's take long to make and to collect."""
+
+    def __init__(self, *arguments, **options):
+        self._total = 0
+
+    def labels(self, *values):
+        return self
+
+    def inc(self, amount=1):
+        self._total += amount
+
+    observe = inc
+
+    def collect(self):
+        return [SimpleNamespace(samples=[SimpleNamespace(value=self._total)])]
+
+
+def toy_metrics():
+    """For the routers that are made inside this context."""
+    return mock.patch.multiple(metrics, Counter=_ToyMetric, Histogram=_ToyMetric)
+
+
 def make_router(files, **config):
     defaults = {"model": "toy", "stall_timeout": STALL_SECONDS, "replacement_timeout": 600}
-    with mock.patch.object(planner, "CompilerPool", _ToyGrammars):
+    # Loading these would take longer than most seeds do.
+    if _loaded.get("files") is not files:
+        tokenizer = load_tokenizer(files)
+        template = ChatTemplate.load(files, tokenizer, None)
+        _loaded.update(files=files, tokenizer=tokenizer, template=template)
+    with (
+        mock.patch.object(planner, "CompilerPool", _ToyGrammars),
+        mock.patch.multiple(
+            router_module,
+            load_tokenizer=lambda _: _loaded["tokenizer"],
+            ChatTemplate=SimpleNamespace(load=lambda *_: _loaded["template"]),
+        ),
+    ):
         return Router(RouterConfig(**defaults | config), files)
 
 
@@ -60,6 +101,7 @@ class SimWorker:
         max_running=8,
         drafts=0,
         lease_seconds=STALL_SECONDS,
+        heartbeat_seconds=STALL_SECONDS / 4,
         step_seconds=lambda tokens: 0.02 + 0.001 * tokens,
     ):
         self.id = id
@@ -68,7 +110,7 @@ class SimWorker:
         self.poisoned = False
         self.thawed, self.stepping = opened(), opened()
         self._loop = asyncio.get_running_loop()
-        self._step_seconds = step_seconds
+        self._step_seconds, self._heartbeat_seconds = step_seconds, heartbeat_seconds
         clock = self._loop.time
         limits = Limits(
             vocab_size=VOCAB_SIZE,
@@ -89,11 +131,12 @@ class SimWorker:
             engine_id=str(model.weights),
             vocab_size=VOCAB_SIZE,
             max_context=max_context,
-            cache_tokens=model.storage.pages.size * 16 // len(model.storage.windows),
+            cache_tokens=model.storage.pages.size * 16 // max(len(model.storage.windows), 1),
             threads=1,
             kernels="toy",
         )
         self.has_commands = asyncio.Event()
+        self._woken = False
         self._readers = []
         self._task = asyncio.create_task(self._serve())
 
@@ -107,13 +150,18 @@ class SimWorker:
         self.thawed.set()
         self.wake_readers()
 
+    def wake(self):
+        """Makes it step and report, even with nothing to compute."""
+        self._woken = True
+        self.has_commands.set()
+
     def wake_readers(self):
         readers, self._readers = self._readers, []
         for reader in readers:
-            _resolve(reader)
+            resolve(reader)
 
     async def receive(self, link):
-        deadline = self._loop.time() + HEARTBEAT_SECONDS
+        deadline = self._loop.time() + self._heartbeat_seconds
         while True:
             await self.thawed.wait()
             if self.dead:
@@ -125,7 +173,7 @@ class SimWorker:
                     self.has_commands.set()
                 return report
             self._readers.append(woken := self._loop.create_future())
-            timer = self._loop.call_at(due, _resolve, woken)
+            timer = self._loop.call_at(due, resolve, woken)
             await woken
             timer.cancel()
 
@@ -139,13 +187,22 @@ class SimWorker:
         self._loop.call_later(0.03, finish)
         return future
 
+    async def _sleep(self):
+        self.has_commands.clear()
+        deadline = self.engine.transfer.deadline if self.engine.transfer else math.inf
+        timer = self._loop.call_at(deadline, self.wake) if deadline < math.inf else None
+        await self.has_commands.wait()
+        if timer:
+            timer.cancel()
+
     async def _serve(self):
-        computed = 0
+        computed = empty_steps = 0
         while True:
-            while not (self.board.has_commands or self.intake.busy):
-                self.has_commands.clear()
-                await self.has_commands.wait()
+            while not (self._woken or self.board.has_commands or self.intake.busy):
+                empty_steps = 0
+                await self._sleep()
             await self.thawed.wait()
+            self._woken = False
             self.intake.apply(self.board.take_commands())
             if self.intake.has_replies and self.board.publish(self.intake.take_output()):
                 self.wake_readers()
@@ -161,6 +218,9 @@ class SimWorker:
             news = self.intake.take_output()
             tokens = news.load.computed_tokens_total - computed
             computed += tokens
+            empty_steps = 0 if tokens else empty_steps + 1
+            if empty_steps == _MAX_EMPTY_STEPS:
+                self._loop.errors.append(f"{self.id} spins, and computes nothing.")
             await asyncio.sleep(self._step_seconds(tokens) if tokens else 0.001)
             await self.stepping.wait()
             await self.thawed.wait()
@@ -168,9 +228,9 @@ class SimWorker:
                 self.wake_readers()
 
 
-def _resolve(future):
+def resolve(future, result=None):
     if not future.done():
-        future.set_result(None)
+        future.set_result(result)
 
 
 class SimLink:

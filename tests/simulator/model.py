@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -66,11 +67,13 @@ class ToyModel(Runner):
         """Makes the next step of several sequences fail, after it has written."""
         self.on_plan = lambda plan: None
         self.encoder = SimpleNamespace(
-            vision=SimpleNamespace(bidirectional=True), cached_bytes=0, images_encoded=0
+            vision=SimpleNamespace(bidirectional=True, token_side=None),
+            cached_bytes=0,
+            images_encoded=0,
         )
         slots = 3 * max_running + max_snapshots + 16 if layout.recurrent else 0
-        self._pages = [[0] * PAGE_TOKENS for _ in range(pages)]
-        self._states = [0] * slots
+        self.pages = [[0] * PAGE_TOKENS for _ in range(pages)]
+        self.states = [0] * slots
         self._last_picks = []
         self.storage = Storage(
             windows=layout.windows,
@@ -82,7 +85,7 @@ class ToyModel(Runner):
         )
 
     def copy_page(self, source, destination):
-        self._pages[destination] = list(self._pages[source])
+        self.pages[destination] = list(self.pages[source])
 
     def run(self, plan, draws):
         return self.start(plan)(draws)()
@@ -110,23 +113,24 @@ class ToyModel(Runner):
         items = list(span.items)
         if span.pending is not None:
             items[-1] = self._last_picks[span.pending].token
-        groups = [[self._pages[page] for page in table] for table in span.pages]
+        groups = [[self.pages[page] for page in table] for table in span.pages]
         for group, pages in enumerate(groups):
             page, offset = divmod(span.start - 1, PAGE_TOKENS)
             value = pages[page][offset] if span.start else 0
+            seed = hash((group, weights))
             for position, item in enumerate(items, span.start):
-                value = hash((value, item, group, weights))
+                value = hash((value, item, seed))
                 pages[position // PAGE_TOKENS][position % PAGE_TOKENS] = value
         states = {}
         if self.storage.slots:
-            state = 0 if span.state_read == NO_SLOT else self._states[span.state_read]
+            state = 0 if span.state_read == NO_SLOT else self.states[span.state_read]
             for position, item in enumerate(items, span.start):
                 state = states[position] = hash((state, item, weights))
             for length, slot in span.state_writes:
-                self._states[slot] = states[length - 1]
+                self.states[slot] = states[length - 1]
         if not span.outputs:
             return []
-        slots = [tuple(slot for page in pages for slot in page) for pages in groups]
+        slots = [tuple(chain.from_iterable(pages)) for pages in groups]
         views = list(zip(slots, self.storage.windows, strict=True))
         return [
             hash((states.get(at, 0), *(row[first_visible(at, w) : at + 1] for row, w in views)))

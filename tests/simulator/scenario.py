@@ -4,15 +4,48 @@ import asyncio
 import logging
 import random
 
-from instep_core.messages import Probe
-from instep_core.prefixes import prefix_hashes
 from tests.simulator import clock
 from tests.simulator.callers import Call, random_request
-from tests.simulator.cluster import CONTEXT, FAULTS, Cluster
-from tests.simulator.machines import SimLink, SimWorker, make_router
-from tests.simulator.model import END_TOKEN, ToyModel
+from tests.simulator.checks import check_all
+from tests.simulator.cluster import Size
+from tests.simulator.faults import DISK_FAULTS, FAULTS, FaultyCluster
+from tests.simulator.machines import STALL_SECONDS
+from tests.simulator.model import END_TOKEN
 
-_CALLS = 9
+LARGE_EVERY = 200
+"""Seeds that this divides are large. The rest cost far less, and have more faults per token."""
+_LARGE = Size(
+    routers=(1, 2, 2, 3),
+    workers=(1, 2, 3),
+    prefill_workers=(0, 0, 1, 2),
+    travel=(False, True),
+    real_metrics=True,
+    stall_seconds=STALL_SECONDS,
+    step_tokens=(24, 64),
+    callers=(9,),
+    turns=(1,),
+    stems=2,
+    choices=(1, 1, 1, 1, 3),
+    answer_tokens=(1, 6, 20, 36),
+    faults=(0, 2, 4, 8),
+    aimed_faults=(0, 0, 2),
+)
+_SMALL = Size(
+    routers=(1, 1, 1, 1, 1, 1, 1, 2),
+    workers=(1, 1, 2, 2),
+    prefill_workers=(0, 0, 1),
+    travel=(True,),
+    real_metrics=False,
+    stall_seconds=30,
+    step_tokens=(40, 64, 128, 128),
+    callers=(1, 1, 2),
+    turns=(1, 2),
+    stems=1,
+    choices=(1, 1, 1, 1, 1, 1, 2),
+    answer_tokens=(1, 1, 1, 7),
+    faults=(0, 0, 1),
+    aimed_faults=(1, 2, 3),
+)
 _TRAFFIC_SECONDS = 1.0
 _LONGEST_RUN_SECONDS = 500
 
@@ -21,7 +54,7 @@ def run_seed(seed, files):
     """Returns a count of what happened. A failure names the command that replays it."""
     logging.disable(logging.CRITICAL)
     try:
-        return clock.run(_run(random.Random(seed), files))
+        return clock.run(_run(random.Random(seed), files, _SMALL if seed % LARGE_EVERY else _LARGE))
     except Exception as error:
         raise AssertionError(
             f"Seed {seed} failed: {error!r}. Replay it with: python -m tests.simulator {seed}"
@@ -30,144 +63,43 @@ def run_seed(seed, files):
         logging.disable(logging.NOTSET)
 
 
-async def _run(chance, files):
-    cluster = Cluster(chance, files)
-    stems = [[chance.randrange(END_TOKEN) for _ in range(100)] for _ in range(2)]
-    loop = asyncio.get_running_loop()
-    for _ in range(chance.choice((0, 2, 4, 8))):
-        loop.call_later(
+async def _run(chance, files, size):
+    cluster = FaultyCluster(chance, files, size)
+    stems = [chance.choices(range(END_TOKEN), k=100) for _ in range(size.stems)]
+    for _ in range(chance.choice(size.faults)):
+        cluster.inject_later(
             chance.random() * _TRAFFIC_SECONDS * chance.choice((1, 1, 6)),
-            cluster.inject,
-            chance.choice(("crash", *FAULTS)),
+            chance.choice(("crash", *FAULTS, *(DISK_FAULTS if cluster.disk else ()))),
         )
     try:
         async with asyncio.timeout(_LONGEST_RUN_SECONDS):
-            calls = await asyncio.gather(*(_call(cluster, stems) for _ in range(_CALLS)))
+            callers = [_caller(cluster, stems, size) for _ in range(chance.choice(size.callers))]
+            calls = [call for turns in await asyncio.gather(*callers) for call in turns]
             await cluster.settle()
-        assert not cluster.breaches, cluster.breaches
-        _check_endings(cluster, calls)
-        await _check_answers(cluster, calls, files)
-        _check_leaks(cluster)
-        _check_listings(cluster, calls)
-        _check_metrics(cluster, calls)
+        await check_all(cluster, calls)
     finally:
         await cluster.close()
     return _tally(cluster, calls)
 
 
-async def _call(cluster, stems):
+async def _caller(cluster, stems, size):
+    return [await _call(cluster, stems, size) for _ in range(cluster.chance.choice(size.turns))]
+
+
+async def _call(cluster, stems, size):
     chance = cluster.chance
     await asyncio.sleep(chance.random() * _TRAFFIC_SECONDS * chance.choice((0.1, 0.1, 1, 1, 5)))
-    call = await Call(random_request(chance, stems)).make(
+    call = await Call(random_request(chance, stems, size)).make(
         lambda: chance.choice(cluster.routers),
         pause=chance.choice((0, 0, 0, 0, 3)),
-        patience=chance.random() if chance.random() < 0.15 else None,
+        patience=chance.random() * chance.choice((0.1, 1)) if chance.random() < 0.15 else None,
     )
+    if cluster.travel and chance.random() < 0.6:
+        cluster.inject("evict")
     prompt = call.request.prompts[0]
     if not (prompt.images or call.poisonous):  # A later turn of this conversation.
         stems.append([*prompt.tokens, *call.answers[0].tokens])
     return call
-
-
-def _check_endings(cluster, calls):
-    """Only a vanished router, poison, or a fault while it ran alone may fail a request."""
-    unlucky = {job for link in cluster.links if not link.lost_to_poison for job in link.alone}
-    for call in calls:
-        if call.poisonous:
-            assert call.error or call.cancelled
-        elif call.error and call.router in cluster.routers:
-            assert "lost its worker 3 times" in str(call.error), call.error
-            assert any(choice.job.id in unlucky for choice in call.generation.choices), call.error
-
-
-async def _check_answers(cluster, calls, files):
-    for weights in {worker.model.weights for worker in cluster.every_worker}:
-        router = make_router(files)
-        model = ToyModel(cluster.layout, 150, weights)
-        worker = SimWorker("lone", model, step_tokens=CONTEXT, step_seconds=lambda _: 0.001)
-        router.pool.attach(worker.id, worker.info, SimLink(worker))
-        fingerprint = router.model("").fingerprint
-        for call in calls:
-            if call.generation.fingerprint == fingerprint and not call.poisonous:
-                worker.engine.reset_cache()
-                _compare(call, await Call(call.request).make(lambda router=router: router))
-        await router.close()
-        worker.kill()
-
-
-def _compare(call, lone):
-    assert lone.error is None, lone.error
-    if call.cancelled or call.error:
-        for answer, whole in zip(call.answers, lone.answers, strict=True):
-            assert answer.begins(whole), (answer, whole)
-        return
-    assert call.answers == lone.answers, (call.answers, lone.answers)
-    usage, lone_usage = call.generation.usage, lone.generation.usage
-    assert usage.prompt_tokens == lone_usage.prompt_tokens
-    assert usage.completion_tokens == sum(len(answer.tokens) for answer in lone.answers)
-
-
-def _check_leaks(cluster):
-    for worker in cluster.workers:
-        load, storage = worker.engine.load(), worker.model.storage
-        assert (load.running, load.waiting) == (0, 0), "A job outlived its request."
-        for pool in filter(None, (storage.pages, storage.slots)):
-            assert (pool.held, pool.leaked()) == (0, 0), "Pages or slots leaked."
-        board, intake = worker.board, worker.intake
-        assert not board.holds_jobs
-        assert not intake.holds_jobs, "A job was never let go."
-        assert len(board.buffers) == len(cluster.routers), "A link was never closed."
-    for router in cluster.routers:
-        assert router.idle, "A request was never let go."
-        assert len(router.pool.statuses()) == len(router.pool.ready()) == len(cluster.workers)
-        for handle in router.pool.admitting():
-            assert not (handle.tickets or handle.prefill or handle.prefills or handle.borrowers)
-            assert not (handle.queries or handle.other_jobs or handle.other_charge)
-
-
-def _check_listings(cluster, calls):
-    """Each router knows just what the workers list, and they list what they can serve."""
-    listed = {
-        worker.id: {name for tier, name in worker.board.listed if tier is None}
-        for worker in cluster.workers
-    }
-    for router in cluster.routers:
-        places = router.pool.dispatcher.policy.directory.holders
-        assert not (places["computing"] or places["awaited"]), "A claim outlived its job."
-        known = {(r.id, name) for name, holders in places["device"].items() for r in holders}
-        wanted = {(id_, name) for id_, names in listed.items() for name in names}
-        assert known == wanted, "A router lost track."
-    if cluster.layout.recurrent:
-        return  # Its snapshots fall between the prefix hashes.
-    for worker in cluster.workers:
-        for job in (call.generation.choices[0].job for call in calls):
-            if job.images:
-                continue
-            for end, name in prefix_hashes(job.prompt, (), job.cache_salt):
-                probe = Probe(id="", prompt=job.prompt[:end], cache_salt=job.cache_salt)
-                served = worker.engine.cached_tokens(probe) == end
-                assert served or name not in listed[worker.id], "A lost prefix stayed listed."
-
-
-def _check_metrics(cluster, calls):
-    def counted(name):
-        registries = (router.metrics.registry for router in cluster.every_router)
-        return sum(registry.get_sample_value(f"instep_{name}_total") for registry in registries)
-
-    tokens = sum(call.generation.usage.completion_tokens for call in calls)
-    assert counted("generated_tokens") == tokens
-    assert counted("position_violations") == 0
-    steps = sum(worker.engine.load().steps_total for worker in cluster.every_worker)
-    undisturbed = (
-        cluster.every_worker == cluster.workers and cluster.every_router == cluster.routers
-    )
-    # A report that is lost takes its counts with it, but nothing is ever counted twice.
-    assert counted("steps") <= steps
-    if undisturbed and len(cluster.links) == len(cluster.workers) * len(cluster.routers):
-        assert counted("steps") == steps
-    for worker in cluster.workers:
-        counters = [r for r in cluster.routers if r.pool.workers[worker.id].counted]
-        assert len(counters) == 1, "A worker is not in the gauges of exactly one router."
 
 
 def _tally(cluster, calls):
@@ -181,5 +113,15 @@ def _tally(cluster, calls):
         happened["cached token"] += call.generation.usage.cached_tokens
         happened["accepted draft"] += call.generation.usage.accepted_drafts
     happened["run alone"] += sum(len(link.alone) for link in cluster.links)
-    happened["preemption"] += sum(w.engine.load().preemptions_total for w in cluster.every_worker)
+    layout = cluster.layout
+    kind = "hybrid" if layout.recurrent else "windows" if any(layout.windows) else "full attention"
+    for worker in cluster.every_worker:
+        happened["preemption"] += worker.engine.scheduler.preemptions
+        for source, meter in worker.transfer.meters.items() if cluster.travel else ():
+            happened[f"token from {source}, {kind}"] += meter.loaded_tokens
+            happened["declined token"] += meter.declined_tokens
+            for failure, count in meter.failures.items():
+                happened[f"{source} block {failure}"] += count
+    for _, entry in cluster.disk.journal if cluster.disk else ():
+        happened["block left the disk"] += entry is None
     return happened
