@@ -72,8 +72,11 @@ CASES = {name: (name, {}) for name in FAMILIES} | {
 }
 
 
+PREDICTING = ["qwen3_5", "qwen3_5_moe", "qwen3_next"]
+
+
 def add_prediction_layer(folder):
-    """Qwen3.5 is published with one, and transformers does not save it."""
+    """Each of those is published with one, and transformers does not save it."""
     tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
     added = {
         f"mtp.layers.0.{name.partition('.layers.1.')[2]}": tensor * 2
@@ -93,7 +96,8 @@ def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("converted")
     for name, (family, overrides) in CASES.items():
         save_random_model(root / name, family, **overrides)
-    add_prediction_layer(root / "qwen3_5")
+    for name in PREDICTING:
+        add_prediction_layer(root / name)
     llama_cpp.convert(*(in_float32(root / name, root / f"{name}.gguf") for name in CASES))
     return root
 
@@ -184,6 +188,8 @@ def test_projectors(tmp_path, family):
     source = save_vision_model(tmp_path / "source", family, tokenizer=True, text_config=text)
     if family == "gemma3":
         save_as_published(source)
+    if family in PREDICTING:
+        add_prediction_layer(source)
     converted, projector = tmp_path / "model.gguf", tmp_path / "mmproj.gguf"
     llama_cpp.convert(in_float32(source, converted), [*in_float32(source, projector), "--mmproj"])
 
@@ -202,10 +208,11 @@ def test_projectors(tmp_path, family):
     np.testing.assert_allclose(ours, scores(source), rtol=0, atol=1e-4)
 
 
-def test_the_prediction_layer_comes_back_whole(root):
-    files = resolve_model(str(root / "qwen3_5.gguf"))
+@pytest.mark.parametrize("family", PREDICTING)
+def test_the_prediction_layer_comes_back_whole(root, family):
+    files = resolve_model(str(root / f"{family}.gguf"))
     checkpoint = FileCheckpoint(gguf_entries(files.config, files.gguf, None))
-    saved = load_file(root / "qwen3_5/model.safetensors")
+    saved = load_file(root / family / "model.safetensors")
     torch.testing.assert_close(
         {name: checkpoint.read(name) for name in checkpoint.names if name.startswith("mtp.")},
         {name: tensor for name, tensor in saved.items() if name.startswith("mtp.")},
