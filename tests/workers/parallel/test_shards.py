@@ -20,7 +20,8 @@ class Counting(CpuBackend):
     weights = 0
 
     def matrix(self, weight, bias=None, quantize=None):
-        self.weights += math.prod(weight.shape)
+        # A lone column is a shared expert's constant ones, and no weight of the checkpoint's.
+        self.weights += math.prod(weight.shape) if weight.shape[1] > 1 else 0
         return super().matrix(weight, bias, quantize)
 
 

@@ -8,7 +8,7 @@ from transformers.modeling_layers import MtpLayer
 from instep_workers.check.models.heads import add_mtp
 from instep_workers.check.models.text import save_target
 from tests.support.eagle3_reference import Eagle3Reference
-from tests.support.proposals import assert_agree
+from tests.support.proposals import assert_agree, drafting_engine, record
 from tests.support.vision import SMALL_IMAGE_TOKEN, VisionOracle, image_prompt
 from tests.workers.speculation.test_head_proposals import load, proposals_of
 
@@ -25,7 +25,7 @@ _MTP_NAMES = {
 def read_with_images(oracle, proposal):
     """Each layer's input, the final hidden state, and the positions [axis, item]."""
     ids = torch.tensor([[i if i >= 0 else SMALL_IMAGE_TOKEN for i in proposal.items]])
-    kinds, pixels = (torch.tensor([proposal.items]) < 0).long(), oracle._inputs(IMAGES)
+    kinds, pixels = ids.new_tensor([[i < 0 for i in proposal.items]]), oracle._inputs(IMAGES)
     model, inputs = oracle.model.model, []
     # transformers' own hidden states lack the deepstack features.
     hooks = [
@@ -86,7 +86,8 @@ def test_mtp_of_qwen3_next(tmp_path):
         last, embeddings = model.model(ids[None]).last_hidden_state, model.model.embed_tokens(ids)
         return mtp_logits(target, model, proposal, embeddings, last, torch.arange(len(ids)))
 
-    assert_agree(proposals_of(target, "mtp")[:6], logits)
+    driver = drafting_engine(target, "mtp", dtype="float32")
+    assert_agree(record(driver, TOKENS[:4])[1][:6], logits)
 
 
 def test_eagle3_after_images(saved_pair):
