@@ -156,6 +156,8 @@ class Backend(Protocol):
     name: str
     block_kinds: Collection[str] = BLOCK_KINDS
     """The kinds of `Blocks` that `matrix` takes."""
+    keeps_values: bool = True
+    """False for a back end that only counts, and so takes no more of a weight than its shape."""
     overlaps: bool = False
     """Whether programs, copies and `start_sampling` return before the device has run them. It runs
     them in order, and its programs honour `Batch.fed_rows`."""

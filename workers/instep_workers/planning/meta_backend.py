@@ -33,6 +33,8 @@ class _MetaGpu(Gpu):
 class MetaBackend(GpuBackend):
     """Adds up the weights that it is given. Its launches must be `redirected`."""
 
+    keeps_values = False
+
     def __init__(self, spec: GpuSpec) -> None:
         super().__init__(META, attention="triton", gpu=_MetaGpu(spec))
         self.weight_bytes = 0
