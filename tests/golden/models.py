@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from instep_kernels.quantization.blocks import BLOCK_KINDS
+from instep_kernels.quantization.blocks import GGUF_KINDS
 from instep_workers.check.models.text import SMALL_VOCAB, save_model
 from instep_workers.check.models.vision import SIGLIP_FAMILIES, save_vision_weights
 from tests.support.engines import GREEDY, fresh_engine
@@ -107,14 +107,18 @@ def _fp8(folder, engine):
 
 
 # Where each block keeps its float16 scales, which must be finite and small.
-_SCALES = {"Q4_1": (0, 2), "Q5_1": (0, 2), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,)}
+_SCALES = {
+    **dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 2)),
+    "Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,), "MXFP4": (), "NVFP4": (),
+}
+_EXPONENTS = {"Q8_0": -14, "Q2_K": -8, "Q3_K": -10, "IQ4_NL": -11}
 
 
 def _gguf(kind, folder, engine):
     contents = convert(fill(save_model(folder / "source", "llama", vocab_size=len(TOKENS), **WIDE)))
     stored = gguf.GGMLQuantizationType[kind]
     weights, size = gguf.GGML_QUANT_SIZES[stored]
-    scale = np.array([2.0 ** (-14 if weights == 256 or kind == "Q8_0" else -8)], "<f2")
+    scale = np.array([2.0 ** _EXPONENTS.get(kind, -14 if weights == 256 else -8)], "<f2")
     writer = gguf.GGUFWriter(folder / "model.gguf", "llama")
     for key, value in contents.settings.items():
         if value is not None:
@@ -127,6 +131,12 @@ def _gguf(kind, folder, engine):
         blocks = named_bytes(name, tensor.size // weights * size).reshape(-1, size)
         for at in _SCALES.get(kind, (0,)):
             blocks[:, at : at + 2] = scale.view(np.uint8)
+        if kind == "MXFP4":
+            blocks[:, 0] = 120 + blocks[:, 0] % 3
+        elif kind == "NVFP4":
+            blocks[:, :4] &= 0x1F
+            if name.startswith("blk."):
+                writer.add_tensor(name.replace(".weight", ".scale"), np.array([0.7], "<f4"))
         writer.add_tensor(name, blocks.reshape(len(tensor), -1), raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -166,7 +176,7 @@ CASES = {
     "llama/kv-q8_0": partial(_text, "llama", shape=WIDE, kv_dtype="q8_0"),
     "gemma4/kv-q8_0": partial(_text, "gemma4", kv_dtype="q8_0"),
     "long-context/kv-q8_0": partial(_text, "llama", length=1019, kv_dtype="q8_0"),
-    **{f"llama/gguf-{kind}": partial(_gguf, kind) for kind in BLOCK_KINDS},
+    **{f"llama/gguf-{kind}": partial(_gguf, kind) for kind in GGUF_KINDS},
 }
 
 

@@ -9,9 +9,8 @@ import torch
 from instep_kernels.batch import Batch
 from instep_kernels.cpu.backend import CpuBackend, supported_isas
 from instep_kernels.mixer_ops import ClampedSwiglu, ExpertWeights, Routing
-from instep_kernels.quantization.blocks import BLOCK_KINDS
 from instep_kernels.reference.backend import ReferenceBackend
-from tests.kernels.test_linear import make_blocks
+from tests.kernels.test_linear import NATIVE_KINDS, make_blocks, permuted
 
 ROWS, HIDDEN, INNER, EXPERTS, CHOSEN = 45, 72, 40, 20, 3
 
@@ -170,13 +169,17 @@ def test_fused_and_separate_gates_give_the_same_bits(precision):
     assert torch.equal(fused, separate)
 
 
-@pytest.mark.parametrize("kind", BLOCK_KINDS)
+@pytest.mark.parametrize("kind", [*NATIVE_KINDS, "act-order"])
 def test_an_expert_in_blocks_gives_the_bits_of_a_dense_mlp(kind):
     """Its gate is in floats, so that its rows are gathered in both forms."""
     backend, width = CpuBackend(2), 256
     gates = [backend.matrix(weight) for weight in noise(2, width, width)]
-    stacked = make_blocks(kind, 4 * width, width)
-    matrices = [backend.matrix(replace(stacked, rows=rows)) for rows in np.split(stacked.rows, 4)]
+    stacked = make_blocks(kind.replace("act-order", "I4Z_64"), 4 * width, width)
+    blocks = [replace(stacked, rows=rows) for rows in np.split(stacked.rows, 4)]
+    if kind == "act-order":
+        gates[1] = backend.matrix(permuted(blocks[0], 9))
+        blocks[:3] = [permuted(each, seed) for seed, each in enumerate(blocks[:3])]
+    matrices = [backend.matrix(each) for each in blocks]
     weights = ExpertWeights(activation="silu", gate=gates, up=matrices[:2], down=matrices[2:])
     x, ids = noise(9, width, seed=1), torch.arange(9.0)[:, None] % 2
 

@@ -1,24 +1,44 @@
 """Matrix products and embedding look-ups, in every weight format."""
 
+from dataclasses import replace
+
 import gguf
 import numpy as np
 import pytest
 import torch
 
 from instep_kernels.batch import Batch
+from instep_kernels.comparisons.case import random_blocks
 from instep_kernels.cpu import _native
 from instep_kernels.cpu.backend import CpuBackend, supported_isas
-from instep_kernels.quantization.blocks import BLOCK_KINDS, Blocks
+from instep_kernels.quantization.blocks import BLOCK_KINDS, GGUF_KINDS, INTEGER_KINDS, Blocks
+from instep_kernels.quantization.codes import SCHEMES, read_blocks, to_floats
 from instep_kernels.reference.backend import ReferenceBackend
-from instep_kernels.reference.weights import round_activations
+from instep_kernels.reference.weights import dequantize, round_activations
 
 FLOAT_KINDS = ("float32", "float16", "bfloat16")
-KINDS = (*FLOAT_KINDS, "rounded", *BLOCK_KINDS)
+# Each native format of integers, and each size of group.
+SOME_INTEGERS = ("I4_32", "I4Z_128", "I8_128", "I8Z_64")
+NATIVE_KINDS = (*GGUF_KINDS, *SOME_INTEGERS)
+KINDS = (*FLOAT_KINDS, "rounded", *NATIVE_KINDS)
 # Where a block keeps its float16 numbers. Any value of its other bytes is valid.
 HALF_OFFSETS = {
-    **dict.fromkeys(["Q8_0", "Q4_0", "Q5_0"], (0,)),
+    **dict.fromkeys(["Q8_0", "Q4_0", "Q5_0", "IQ4_NL", "IQ4_XS"], (0,)),
     **dict.fromkeys(["Q4_1", "Q5_1", "Q4_K", "Q5_K"], (0, 2)),
+    "Q2_K": (80, 82),
+    "Q3_K": (108,),
     "Q6_K": (208,),
+}
+# Where a block keeps its other scales, and bytes that make them all one.
+UNIT_SCALES = {
+    **dict.fromkeys(["Q4_K", "Q5_K"], (4, [1] * 8 + [0x11] * 4)),
+    **dict.fromkeys(INTEGER_KINDS, (0, list(np.float32(1).tobytes()))),
+    "Q2_K": (0, [0x11] * 16),
+    "Q3_K": (96, [0x11] * 8 + [0xAA] * 4),
+    "Q6_K": (192, [1] * 16),
+    "IQ4_XS": (2, [0xAA] * 2 + [0x11] * 4),
+    "MXFP4": (0, [128]),
+    "NVFP4": (0, [0x40] * 4),
 }
 
 every_isa = pytest.mark.parametrize("isa", supported_isas())
@@ -26,23 +46,36 @@ every_isa = pytest.mark.parametrize("isa", supported_isas())
 
 def block_size(kind):
     """In weights, and in bytes."""
+    if kind in INTEGER_KINDS:
+        return SCHEMES[kind].block, SCHEMES[kind].block_bytes
     return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
 
 
-def make_blocks(kind, outputs, inputs, *, fill=None, scale=None):
-    weights, size = block_size(kind)
-    random = np.random.default_rng(outputs)
-    blocks = random.integers(0, 256, (outputs, inputs // weights, size), np.uint8)
-    if fill is not None:
-        blocks[:] = fill
-    for offset in HALF_OFFSETS[kind]:
-        halves = blocks[..., offset : offset + 2].view(np.float16)
-        halves[:] = random.normal(0, 1e-3, halves.shape) if scale is None else scale
-    return Blocks(kind, inputs, blocks.reshape(outputs, -1))
+def make_blocks(kind, outputs, inputs):
+    return random_blocks(kind, outputs, inputs, np.random.default_rng(outputs))
+
+
+def make_unscaled(kind, outputs, fill):
+    """One block a row, with every scale at one, so that no sum needs rounding."""
+    width, size = block_size(kind)
+    rows = np.full((outputs, size), fill, np.uint8)
+    for offset in HALF_OFFSETS.get(kind, ()):
+        rows[:, offset : offset + 2].view(np.float16)[:] = 1
+    offset, ones = UNIT_SCALES.get(kind, (0, []))
+    rows[:, offset : offset + len(ones)] = ones
+    if kind in INTEGER_KINDS and INTEGER_KINDS[kind].zero_points:
+        rows[:, 4:6].view(np.float16)[:] = 3
+    return Blocks(kind, width, rows)
+
+
+def permuted(blocks, seed=0):
+    order = np.random.default_rng(seed).permutation(blocks.inputs)
+    return replace(blocks, order=order.astype(np.int32))
 
 
 def as_floats(blocks):
-    return gguf.dequantize(blocks.rows, gguf.GGMLQuantizationType[blocks.kind])
+    """By the `gguf` library, for the kinds that it knows."""
+    return dequantize(blocks).numpy()
 
 
 def normal(*shape):
@@ -98,7 +131,7 @@ def test_matmul_matches_the_reference(kind, outputs, blocks, with_bias):
     np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
 
 
-@pytest.mark.parametrize("kind", BLOCK_KINDS)
+@pytest.mark.parametrize("kind", NATIVE_KINDS)
 def test_rounding_the_activations_costs_under_a_percent(kind):
     blocks, x = make_blocks(kind, 64, 512), normal(8, 512)
     exact = x.numpy() @ as_floats(blocks).T
@@ -123,18 +156,12 @@ def test_bits_depend_on_neither_rows_nor_threads_nor_instruction_set(kind, isa):
 
 
 @every_isa
-@pytest.mark.parametrize("kind", BLOCK_KINDS)
-@pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
+@pytest.mark.parametrize("kind", NATIVE_KINDS)
+@pytest.mark.parametrize("fill", [0x00, 0x77, 0x7F, 0x80, 0xFF])
 def test_integer_sums_do_not_saturate(kind, fill, isa):
-    width = block_size(kind)[0]
-    blocks = make_blocks(kind, 33, width, fill=fill, scale=1)
-    # With every inner scale at one too, no sum needs rounding.
-    if kind == "Q6_K":
-        blocks.rows[:, 192:208] = 1
-    elif kind.endswith("K"):
-        blocks.rows[:, 4:16] = [1] * 8 + [0x11] * 4
+    blocks = make_unscaled(kind, 33, fill)
     signs = [[1, 1, 1, 1], [-1, -1, -1, -1], [1, -1, 1, -1], [1, 1, -1, -1], [-1, 1, 1, 1]]
-    x = 127.0 * torch.tensor(signs).repeat(1, width // 4)
+    x = 127.0 * torch.tensor(signs).repeat(1, blocks.inputs // 4)
     exact = x.double().numpy() @ as_floats(blocks).T
 
     found = product(CpuBackend(1, isa), (blocks,))(x)
@@ -145,6 +172,7 @@ def test_integer_sums_do_not_saturate(kind, fill, isa):
 @every_isa
 def test_one_op_may_mix_formats(isa):
     matrices = [make_matrix(kind, 20 + 7 * i, 512) for i, kind in enumerate(KINDS)]
+    matrices[1:1] = [(permuted(make_blocks("I4Z_32", 9 + i, 512), i % 2),) for i in range(3)]
     backend, x = CpuBackend(2, isa), normal(7, 512)
 
     apart = np.hstack([product(backend, matrix)(x) for matrix in matrices])
@@ -170,7 +198,7 @@ def test_a_broken_activation_spoils_its_own_row_only(kind, poison, isa):
 
 @every_isa
 @pytest.mark.parametrize(
-    ("kind", "offset"), [(kind, offset) for kind in BLOCK_KINDS for offset in HALF_OFFSETS[kind]]
+    ("kind", "offset"), [(kind, offset) for kind, some in HALF_OFFSETS.items() for offset in some]
 )
 def test_a_nan_scale_spoils_its_own_output_even_against_zeros(kind, offset, isa):
     blocks = make_blocks(kind, 40, 256)
@@ -211,6 +239,43 @@ def test_repacking_loses_no_bit(kind):
     assert embeddings(CpuBackend(3), blocks).tobytes() == as_floats(blocks).tobytes()
 
 
+@pytest.mark.parametrize(("kind", "scales"), [("MXFP4", 1), ("NVFP4", 4)])
+def test_every_scale_of_fp4_unpacks_as_ggufs(kind, scales):
+    blocks = make_blocks(kind, 256, block_size(kind)[0])
+    blocks.rows[:, :scales] = np.arange(256)[:, None]
+    scheme = SCHEMES[kind]
+    with np.errstate(over="ignore"):
+        expected = as_floats(blocks)
+
+    assert embeddings(CpuBackend(), blocks).tobytes() == expected.tobytes()
+    parts = read_blocks(scheme, torch.from_numpy(blocks.rows))
+    np.testing.assert_array_equal(to_floats(scheme, parts) * blocks.scale, expected)
+
+
+@every_isa
+def test_permuted_columns_multiply_the_inputs_that_their_order_names(isa):
+    blocks, x = make_blocks("I4Z_128", 40, 640), normal(9, 640)
+    moved, backend = permuted(blocks), CpuBackend(2, isa)
+
+    found = product(backend, (moved,))(x)
+
+    assert found.tobytes() == product(backend, (blocks,))(x[:, moved.order]).tobytes()
+    expected = product(ReferenceBackend(), (moved,))(x)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
+
+
+def test_an_order_is_refused_where_it_would_be_ignored():
+    backend, blocks = CpuBackend(), make_blocks("I4_32", 4, 64)
+    matrix = backend.matrix(permuted(blocks))
+
+    with pytest.raises(ValueError, match="cannot be permuted"):
+        backend.compile(lambda ops: [ops.embed(matrix)])
+    with pytest.raises(ValueError, match="cannot be permuted"):
+        backend.compile(lambda ops: [ops.project_heads(ops.input(0, 64), [matrix])])
+    with pytest.raises(ValueError, match="no permutation"):
+        replace(blocks, order=np.zeros(64, np.int32))
+
+
 @pytest.mark.parametrize("kind", FLOAT_KINDS)
 def test_float_embeddings_are_the_weights(kind):
     weight, _ = make_matrix(kind, 37, 45)
@@ -238,7 +303,8 @@ def test_packed_weights_are_hardly_larger_than_the_file(kind):
 
     packed = CpuBackend().matrix(blocks, quantize="q8_0")
 
-    assert blocks.rows.nbytes <= packed.bytes <= 1.03 * blocks.rows.nbytes
+    most = {"Q2_K": 1.2, "Q3_K": 1.04, "MXFP4": 1.06, "NVFP4": 1.12}.get(kind, 1.03)
+    assert blocks.rows.nbytes <= packed.bytes <= most * blocks.rows.nbytes
 
 
 def test_blocks_may_be_a_read_only_view_at_an_odd_address():
@@ -259,4 +325,7 @@ def test_blocks_of_the_wrong_size_are_refused(inputs, complaint):
 
 
 def test_every_native_format_is_tested():
-    assert set(_native.Format.__members__) == {k.lower() for k in (*FLOAT_KINDS, *BLOCK_KINDS)}
+    integers = (kind.partition("_")[0] for kind in SOME_INTEGERS)
+    assert set(_native.Format.__members__) == {
+        kind.lower() for kind in (*FLOAT_KINDS, *GGUF_KINDS, *integers)
+    }

@@ -2,6 +2,7 @@
 // its log-probability. It needs no Python, so it can run under an emulator.
 #include <bit>
 #include <cstdio>
+#include <cstring>
 #include <deque>
 #include <numeric>
 #include <random>
@@ -18,7 +19,7 @@ using namespace instep;
 
 constexpr int kVocab = 301, kWidth = 256, kHead = 24, kPrompt = 141, kAnswer = 6, kPages = 10;
 
-// Each format, with where its blocks keep their float16 scales and how large those should be.
+// Each format, with where its blocks keep their scales and how large those should be.
 struct Source {
   const char* name;
   Format format;
@@ -60,15 +61,22 @@ class RandomModel {
 
   Weight matrix(int outputs, int inputs) {
     Weight weight{source_.format, outputs, inputs};
-    std::vector<uint8_t> rows(outputs * source_row_bytes(source_.format, inputs));
+    const bool integers = source_.format >= Format::i4;
+    if (integers) weight.group = source_.block_inputs;
+    if (source_.format == Format::nvfp4) weight.scale = source_.scale;
+    std::vector<uint8_t> rows(outputs * source_row_bytes(source_.format, inputs, weight.group));
     for (uint8_t& byte : rows) byte = uint8_t(random_());
-    const size_t step = source_row_bytes(source_.format, source_.block_inputs);
+    const size_t step = source_row_bytes(source_.format, source_.block_inputs, weight.group);
     for (size_t block = 0; block < rows.size(); block += step) {
       for (int offset : source_.scale_offsets) {
         const float value = uniform() * source_.scale;
         void* at = &rows[block + offset];
-        if (source_.format == Format::float32) {
-          *static_cast<float*>(at) = value;
+        if (source_.format == Format::float32 || (integers && offset == 0)) {
+          std::memcpy(at, &value, sizeof value);
+        } else if (integers) {
+          *static_cast<Half*>(at) = to_half(float(random_() % 16));
+        } else if (source_.format == Format::mxfp4) {
+          rows[block] = 120 + rows[block] % 3;
         } else if (source_.format == Format::bfloat16) {
           *static_cast<uint16_t*>(at) = std::bit_cast<uint32_t>(value) >> 16;
         } else {
@@ -81,8 +89,15 @@ class RandomModel {
     return weight;
   }
 
+  // One format's columns are permuted.
   Tensor linear(Tensor x, int outputs) {
-    return project(program, x, {matrix(outputs, x.width)})[0];
+    Weight weight = matrix(outputs, x.width);
+    if (source_.format == Format::i4z) {
+      int32_t* order = memory_.emplace_back().reserve<int32_t>(x.width);
+      for (int k = 0; k < x.width; ++k) order[k] = k * 37 % x.width;
+      weight.order = order;
+    }
+    return project(program, x, {weight})[0];
   }
 
   // Quantised rows are whole blocks, so a narrow result is repeated to the model's width.
@@ -224,7 +239,12 @@ int main(int count, char** arguments) {
       {"q4_0", Format::q4_0, 32, {0}, 0.02f},       {"q4_1", Format::q4_1, 32, {0, 2}, 0.01f},
       {"q5_0", Format::q5_0, 32, {0}, 0.01f},       {"q5_1", Format::q5_1, 32, {0, 2}, 5e-3f},
       {"q4_k", Format::q4_k, 256, {0, 2}, 3e-4f},   {"q5_k", Format::q5_k, 256, {0, 2}, 1e-4f},
-      {"q6_k", Format::q6_k, 256, {208}, 5e-5f},
+      {"q6_k", Format::q6_k, 256, {208}, 5e-5f},    {"q2_k", Format::q2_k, 256, {80, 82}, 4e-3f},
+      {"q3_k", Format::q3_k, 256, {108}, 2e-3f},    {"iq4_nl", Format::iq4_nl, 32, {0}, 1e-3f},
+      {"iq4_xs", Format::iq4_xs, 256, {0}, 6e-5f},  {"mxfp4", Format::mxfp4, 32, {0}, 0},
+      {"nvfp4", Format::nvfp4, 64, {}, 2e-4f},      {"i4", Format::i4, 32, {0}, 0.02f},
+      {"i4z", Format::i4z, 128, {0, 4}, 0.015f},    {"i8", Format::i8, 128, {0}, 1e-3f},
+      {"i8z", Format::i8z, 64, {0, 4}, 6e-4f},
   };
   for (const Source& source : sources) generate(device, source);
 }

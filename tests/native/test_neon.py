@@ -39,7 +39,7 @@ def expected():
     program = build(platform.machine())
     lines = run(program, run(program)[0])
     tokens = [int(line.split()[1]) for line in lines]
-    assert len(lines) == 11 * 6 and min(tokens) >= 0 and len(set(tokens)) > 20
+    assert len(lines) == 21 * 6 and min(tokens) >= 0 and len(set(tokens)) > 20
     return lines
 
 

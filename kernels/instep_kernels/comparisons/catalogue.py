@@ -6,10 +6,14 @@ import torch
 
 from instep_kernels.cache_layers import Q8_0, KvLayer
 from instep_kernels.comparisons import attention, dense, mixers
-from instep_kernels.comparisons.case import FLOATS, ROUNDED
+from instep_kernels.comparisons.case import FLOATS, PERMUTED, ROUNDED
 from instep_kernels.handles import Activation
 from instep_kernels.mixer_ops import Routing
-from instep_kernels.quantization.codes import SCHEMES
+from instep_kernels.quantization.blocks import FP8_KIND, GGUF_KINDS
+
+# Of the integer kinds, both widths with and without zero points, and each size of group.
+_KINDS = (*GGUF_KINDS, FP8_KIND, "I4_32", "I4Z_128", "I8_128", "I8Z_64")
+_ACT_ORDER = "I4Z_64" + PERMUTED
 
 _GROUPED = Routing(
     chosen=3, scoring="sigmoid", groups=5, chosen_groups=2, renormalize=True, scale=2.5
@@ -17,7 +21,8 @@ _GROUPED = Routing(
 
 CASES = {
     **{f"matmul/{kind}": dense.matmul(kind, (70, 24), 100, 21, bias=True) for kind in FLOATS},
-    **{f"matmul/{kind}": dense.matmul(kind, (40,), 512, 21) for kind in SCHEMES},
+    **{f"matmul/{kind}": dense.matmul(kind, (40,), 512, 21) for kind in _KINDS},
+    "matmul/act-order": dense.matmul(_ACT_ORDER, (40, 24), 192, 21),
     "matmul/ragged-blocks": dense.matmul("Q5_0", (33,), 160, 21),
     "matmul/quantised-here": dense.matmul(ROUNDED, (33,), 72, 21, bias=True),
     "matmul/segments": dense.matmul("bfloat16", (48, 16), 1024, 140, bias=True),
@@ -25,7 +30,7 @@ CASES = {
     "matmul/heads-Q8_0": dense.head_matmul("Q8_0", 2, 33, 64, 0, 21),
     "matmul/gated": dense.gated_matmul("bfloat16", 70, 1024, 21, bias=True),
     **{f"embedding/{kind}": dense.embedding(kind, 72) for kind in (*FLOATS, ROUNDED)},
-    **{f"embedding/{kind}": dense.embedding(kind, 512) for kind in SCHEMES},
+    **{f"embedding/{kind}": dense.embedding(kind, 512) for kind in _KINDS},
     "embedding/shard": dense.embedding("float16", 72, first=20, count=15),
     "arithmetic": dense.arithmetic(70),
     **{f"activation/{kind}": dense.activation(kind, 30) for kind in get_args(Activation)},
@@ -58,6 +63,8 @@ CASES = {
     "experts/separate": mixers.experts("float32", "separate", "silu", (3, 40, 24), 2, 30),
     "experts/fused": mixers.experts("bfloat16", "fused", "gelu_tanh", (5, 72, 40), 2, 9),
     "experts/ungated": mixers.experts("Q4_0", "ungated", "relu2", (3, 64, 32), 2, 9),
+    "experts/NVFP4": mixers.experts("NVFP4", "fused", "silu", (3, 64, 64), 2, 9),
+    "experts/act-order": mixers.experts(_ACT_ORDER, "separate", "silu", (3, 128, 64), 2, 9),
 }
 """Small and awkward in shape. Triton's interpreter runs each in a few seconds."""
 
@@ -68,7 +75,7 @@ LARGE_CASES = {
     "llama-8b/qkv": dense.matmul("bfloat16", (4096, 1024, 1024), 4096, _LONG),
     "llama-8b/up": dense.gated_matmul("bfloat16", 14336, 4096, _LONG),
     "llama-8b/down": dense.matmul("float16", (4096,), 14336, _LONG),
-    **{f"llama-8b/{kind}": dense.matmul(kind, (4096,), 4096, _LONG) for kind in SCHEMES},
+    **{f"llama-8b/{kind}": dense.matmul(kind, (4096,), 4096, _LONG) for kind in _KINDS},
     "llama-8b/embedding": dense.embedding("Q6_K", 4096),
     "llama-8b/norms": dense.norms(4096, 128),
     "llama-8b/rotation": dense.rotation(32, 128, 64),
@@ -98,6 +105,7 @@ LARGE_CASES = {
         512, Routing(chosen=22, scoring="sigmoid", groups=8, chosen_groups=4), biased=True
     ),
     "qwen3-moe/experts": mixers.experts("bfloat16", "separate", "silu", (32, 2048, 768), 8, _LONG),
+    "qwen3-moe/act-order": mixers.experts(_ACT_ORDER, "separate", "silu", (8, 2048, 768), 2, _LONG),
     "qwen3-moe/Q4_K": mixers.experts("Q4_K", "separate", "silu", (32, 2048, 768), 8, _LONG),
 }
 """At real models' widths, where the pieces and the whole take different tiles. For a GPU."""

@@ -136,13 +136,33 @@ class Format(enum.Enum):
 
     q6_k = 10
 
+    q2_k = 11
+
+    q3_k = 12
+
+    iq4_nl = 13
+
+    iq4_xs = 14
+
+    mxfp4 = 15
+
+    nvfp4 = 16
+
+    i4 = 17
+
+    i8 = 18
+
+    i4z = 19
+
+    i8z = 20
+
 class Weight:
-    def __init__(self, format: Format, outputs: int, inputs: int) -> None: ...
+    def __init__(self, format: Format, outputs: int, inputs: int, group: int = 32, scale: float = 1.0) -> None: ...
 
     @property
     def bytes(self) -> int: ...
 
-    def pack(self, device: Device, memory: Annotated[NDArray[numpy.uint8], dict(order='C', device='cpu')], rows: Annotated[NDArray[numpy.uint8], dict(order='C', device='cpu', writable=False)], source: Format, bias: Vector | None) -> None: ...
+    def pack(self, device: Device, memory: Annotated[NDArray[numpy.uint8], dict(order='C', device='cpu')], rows: Annotated[NDArray[numpy.uint8], dict(order='C', device='cpu', writable=False)], source: Format, bias: Vector | None, order: Annotated[NDArray[numpy.int32], dict(order='C', device='cpu', writable=False)] | None = None) -> None: ...
 
 class KvFormat(enum.Enum):
     float32 = 0

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from instep_core.config import Quantization
 from instep_core.errors import ConfigError
@@ -16,7 +17,7 @@ from instep_kernels.cpu.host_memory import Arena, untouched_bytes
 from instep_kernels.cpu.recorder import Recorder
 from instep_kernels.cpu.tuner import PrefetchTuners
 from instep_kernels.ops import Backend, Forward, Program
-from instep_kernels.quantization.blocks import Blocks
+from instep_kernels.quantization.blocks import INTEGER_KINDS, Blocks
 from instep_kernels.sampling import SampledToken, SampleRequest
 
 _FLOAT_FORMATS = {
@@ -24,6 +25,13 @@ _FLOAT_FORMATS = {
     torch.float16: _native.Format.float16,
     torch.bfloat16: _native.Format.bfloat16,
 }
+
+
+def _block_format(kind: str) -> tuple[_native.Format, int]:
+    """With its group. Integer kinds that differ only in that are one native format."""
+    if kind in INTEGER_KINDS:
+        return _native.Format[kind.partition("_")[0].lower()], INTEGER_KINDS[kind].block
+    return _native.Format[kind.lower()], 32
 
 
 def supported_isas() -> list[str]:
@@ -64,6 +72,7 @@ class CpuBackend(Backend):
         self.name = f"cpu/{isa}"
         self._device = _native.Device(isa, threads)
         self._arena = Arena()
+        self._orders: dict[bytes, NDArray[np.int32]] = {}
 
     def matrix(
         self,
@@ -71,22 +80,33 @@ class CpuBackend(Backend):
         bias: torch.Tensor | None = None,
         quantize: Quantization | None = None,
     ) -> _native.Weight:
+        order = None
         if isinstance(weight, Blocks):
-            source = kept = _native.Format[weight.kind.lower()]
+            source, group = _block_format(weight.kind)
+            packed = _native.Weight(source, *weight.shape, group, weight.scale)
             rows = np.ascontiguousarray(weight.rows)
+            if weight.order is not None:
+                order = self._kept_order(weight.order)
         else:
             source = _FLOAT_FORMATS[weight.dtype]
-            kept = _native.Format[quantize] if quantize else source
+            packed = _native.Weight(_native.Format[quantize] if quantize else source, *weight.shape)
             rows = weight.detach().reshape(-1).view(torch.uint8).numpy()
-        packed = _native.Weight(kept, *weight.shape)
         packed.pack(
             self._device,
             self._arena.take(packed.bytes),
             rows,
             source,
             None if bias is None else self.vector(bias),
+            order,
         )
         return packed
+
+    def _kept_order(self, order: NDArray[np.int32]) -> NDArray[np.int32]:
+        """Equal orders have one address, so that their weights share rounded activations."""
+        if (key := order.tobytes()) not in self._orders:
+            self._orders[key] = self._arena.take(4 * len(order)).view(np.int32)
+            self._orders[key][:] = order
+        return self._orders[key]
 
     def vector(self, values: torch.Tensor) -> _native.Vector:
         kept = self._arena.take(4 * values.numel()).view(np.float32)

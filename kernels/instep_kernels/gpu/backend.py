@@ -51,6 +51,7 @@ class GpuBackend(Backend):
         versions = f"torch {torch.__version__}/triton {triton.__version__}"
         self.kind = f"{self.name}/{numerics}/{versions}"
         self._ops = FastOps if numerics == "fast" else ExactOps
+        self._orders: dict[bytes, Tensor] = {}
         self.latest_sampled = torch.empty(1, 0, 2)
         """What `Batch.fed_samples` index. Ranks that do not sample are given rank 0's."""
 
@@ -61,7 +62,8 @@ class GpuBackend(Backend):
         quantize: Quantization | None = None,
     ) -> PackedWeight:
         with self.gpu.working():
-            return pack(weight, bias, quantize, self.device, self.gpu.capability)
+            packed = pack(weight, bias, quantize, self.device, self.gpu.capability)
+            return replace(packed, order=self._order_of(weight))
 
     def pool_experts(self, weights: ExpertWeights) -> ExpertWeights:
         with self.gpu.working():
@@ -96,6 +98,14 @@ class GpuBackend(Backend):
     ) -> Callable[[], list[SampledToken]]:
         self.latest_sampled, wait = self._start(logits, requests)
         return wait
+
+    def _order_of(self, weight: Tensor | Blocks) -> Tensor | None:
+        """Equal orders are one tensor, so that their weights can share a launch."""
+        if isinstance(weight, Tensor) or weight.order is None:
+            return None
+        if (key := weight.order.tobytes()) not in self._orders:
+            self._orders[key] = torch.tensor(weight.order, dtype=torch.int32).to(self.device)
+        return self._orders[key]
 
     def _start(
         self, logits: Tensor, requests: Sequence[SampleRequest]

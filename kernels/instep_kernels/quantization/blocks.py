@@ -34,7 +34,7 @@ GGUF_KINDS = (
     *("Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4"),
 )
 
-BLOCK_KINDS = GGUF_KINDS[:8]
+BLOCK_KINDS = (*GGUF_KINDS, *INTEGER_KINDS)
 """The kinds that every back end keeps quantised."""
 
 SCALED_KIND = "NVFP4"

@@ -7,7 +7,7 @@ import torch
 from instep_core.config import Quantization
 from instep_kernels.cache_layers import CacheMemory
 from instep_kernels.ops import Backend, Forward, Program
-from instep_kernels.quantization.blocks import GGUF_KINDS, INTEGER_KINDS, Blocks
+from instep_kernels.quantization.blocks import Blocks
 from instep_kernels.reference.ops import ReferenceOps
 from instep_kernels.reference.sampling import sample_row
 from instep_kernels.reference.weights import ReferenceMatrix, dequantize, round_weights
@@ -18,7 +18,6 @@ class ReferenceBackend(Backend):
     """The eager, plain-torch back end that tests compare the others with."""
 
     kind = name = "reference"
-    block_kinds = (*GGUF_KINDS, *INTEGER_KINDS)
 
     def matrix(
         self,

@@ -3,7 +3,6 @@
 import mmap
 from dataclasses import replace
 
-import gguf
 import numpy as np
 import pytest
 import torch
@@ -19,7 +18,7 @@ from instep_kernels.mixer_ops import ExpertWeights, Routing
 from instep_kernels.quantization.blocks import BLOCK_KINDS, FP8_KIND, Blocks
 from instep_kernels.quantization.codes import SCHEMES, quantize_q8, read_blocks, to_floats
 from instep_kernels.reference.backend import ReferenceBackend
-from instep_kernels.reference.weights import round_weights
+from instep_kernels.reference.weights import dequantize, round_weights
 
 
 @pytest.fixture
@@ -75,13 +74,14 @@ def attend(backend, layer, *inputs, dtype=torch.float32):
 
 
 @pytest.mark.parametrize("kind", BLOCK_KINDS)
-def test_blocks_unpack_to_the_values_that_gguf_gives(backend, kind, monkeypatch):
-    monkeypatch.setattr(packing, "WEIGHTS_AT_ONCE", 1024)
-    blocks = random_blocks(kind, 5, 512, np.random.default_rng(0))
-    expected = torch.from_numpy(gguf.dequantize(blocks.rows, gguf.GGMLQuantizationType[kind]))
+def test_blocks_unpack_to_the_values_of_their_format(backend, kind, monkeypatch):
+    monkeypatch.setattr(packing, "WEIGHTS_AT_ONCE", 2048)
+    blocks = random_blocks(kind, 5, 1024, np.random.default_rng(0))
+    expected = dequantize(blocks)
     table, scheme = backend.matrix(blocks), SCHEMES[kind]
     assert torch.equal(run(backend, lambda ops: [ops.embed(table)], rows=5)[0], expected)
-    assert torch.equal(to_floats(scheme, read_blocks(scheme, torch.tensor(blocks.rows))), expected)
+    parts = read_blocks(scheme, torch.tensor(blocks.rows))
+    assert torch.equal(to_floats(scheme, parts) * blocks.scale, expected)
     assert table.data.nbytes <= 1.2 * blocks.rows.nbytes
 
 
@@ -114,13 +114,14 @@ def test_a_matmul_rounds_its_rows_to_the_nearest_and_does_not_overflow(backend, 
 def test_weights_give_the_same_bits_together_as_apart(backend):
     weights = Weights(backend)
     kinds = ("bfloat16", 70), ("bfloat16", 9), ("Q4_0", 16), ("float32", 5)
+    kinds += ("NVFP4", 5), ("NVFP4", 7), ("I4Z_32-permuted", 5), ("I4Z_32-permuted", 7)
     matrices = [weights.matrix(kind, outputs, 64) for kind, outputs in kinds]
     found = run(
         backend,
         lambda ops, x: [*ops.project(x, *matrices), *(ops.linear(x, each) for each in matrices)],
         noise(3, 64),
     )
-    assert all(map(torch.equal, found[:4], found[4:]))
+    assert all(map(torch.equal, found[: len(kinds)], found[len(kinds) :]))
 
 
 def test_fusing_saves_launches_and_changes_no_bit(backend):

@@ -21,6 +21,11 @@ LIMITS = [
     ("llama-8b/Q8_0", 1, 6),
     ("llama-8b/Q5_0", 1, 7),
     ("llama-8b/Q6_K", 1, 8),
+    *(
+        (f"llama-8b/{kind}", 1, 8)
+        for kind in ("Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4")
+    ),
+    *((f"llama-8b/{kind}", 1, 6) for kind in ("I4_32", "I4Z_128", "I8_128")),
 ]
 
 

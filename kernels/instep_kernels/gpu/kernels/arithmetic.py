@@ -55,6 +55,21 @@ def upper_half(words):
 
 
 @triton.jit
+def pick_bytes(low, high, picks):
+    """Four of the eight bytes of two words, which the lowest four nibbles of `picks` number."""
+    if _INTERPRETED:
+        result = 0 * picks
+        for place in tl.static_range(4):
+            pick = picks >> 4 * place & 7
+            result |= (tl.where(pick < 4, low, high) >> pick % 4 * 8 & 255) << 8 * place
+    else:
+        result = tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, picks], tl.int32, True, 1
+        )
+    return result
+
+
+@triton.jit
 def dot(a, b, sums):
     """`sums + a @ b`: on tensor cores for 16 bits, and at full precision for float32."""
     if _INTERPRETED:

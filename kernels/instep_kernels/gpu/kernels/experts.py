@@ -13,6 +13,7 @@ from instep_kernels.gpu.kernels.deferred import Deferred, Lazy, Pointwise
 from instep_kernels.gpu.kernels.gather import all_gather
 from instep_kernels.gpu.kernels.launch import kernel, launch, power_of_two, tiles
 from instep_kernels.gpu.kernels.matmul import multiply_tile, operand_for, tile_for
+from instep_kernels.gpu.kernels.permutation import permuted
 from instep_kernels.gpu.kernels.pointwise import launch_over, own_tile
 from instep_kernels.gpu.kernels.stacks import kind_of, stack_of
 from instep_kernels.gpu.kernels.weights import PackedWeight
@@ -110,13 +111,14 @@ def _activated(kind: Activation | ClampedSwiglu, gate: Tensor | None, up: Tensor
 class _Visits:
     lists: Tensor
     counts: Tensor
+    routes: Tensor
     rows: int
     chosen: int
 
     def multiply(self, x: Tensor | Deferred, *layers: Sequence[PackedWeight]) -> Tensor:
         """Each visit's row times its expert's weight in each of the layers, side by side."""
         first, experts, visits = layers[0][0], len(self.counts), self.rows * self.chosen
-        operand = operand_for(x, first)
+        operand = permuted(operand_for(x, first), layers[0], self.routes)
         # Twice the mean, since some experts are busier than others.
         tile = tile_for(first, min(2 * visits // experts, self.rows))
         members = [weight for own in zip(*layers, strict=True) for weight in own]
@@ -156,14 +158,16 @@ def mix_experts(
     if len(weights.down) != experts or len(weights.gate) not in (0, experts):
         raise ValueError("Each expert needs the same weights as the others.")
     lists = routes.new_empty(experts, rows * chosen, dtype=torch.int32)
-    visits = _Visits(lists, lists.new_empty(experts), rows, chosen)
+    visits = _Visits(lists, lists.new_empty(experts), routes, rows, chosen)
     arguments = lists, visits.counts, routes, routes.stride(0), real_rows, rows
     launch(list_visits, (experts,), *arguments, CHOSEN=chosen)
 
     gate: Tensor | None = None
     if not weights.gate:
         up = visits.multiply(x, weights.up)
-    elif kind_of(weights.gate[0]) == kind_of(weights.up[0]):
+    elif kind_of(weights.gate[0]) == kind_of(weights.up[0]) and all(
+        gate.order is up.order for gate, up in zip(weights.gate, weights.up, strict=True)
+    ):
         up = visits.multiply(x, weights.gate, weights.up)
     else:
         gate, up = visits.multiply(x, weights.gate), visits.multiply(x, weights.up)

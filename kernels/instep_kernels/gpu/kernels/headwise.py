@@ -33,6 +33,8 @@ def project_heads(x: Tensor | Deferred, weights: Sequence[PackedWeight]) -> Tens
     size, rest = divmod(width, heads)
     if rest or size < first.inputs:
         raise ValueError(f"Rows of {width} are not {heads} heads of {first.inputs} or more.")
+    if any(weight.order is not None for weight in weights):
+        raise ValueError("A head's columns cannot be permuted.")
     operand, tile = tensor(x, first.operand), tile_for(first, rows)
     stack = stack_of(weights, tile.outputs, heads)
     out = operand.new_empty(rows * heads, first.outputs + size - first.inputs, dtype=torch.float32)

@@ -22,6 +22,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from instep_kernels.gpu.kernels.arithmetic import activated, dot, narrow
 from instep_kernels.gpu.kernels.deferred import Deferred, Lazy, Pointwise, Shards, tensor
 from instep_kernels.gpu.kernels.launch import kernel, launch, tiles
+from instep_kernels.gpu.kernels.permutation import permuted
 from instep_kernels.gpu.kernels.stacks import ARRIVALS, kind_of, stack_of
 from instep_kernels.gpu.kernels.unpacking import restored, unpacked
 from instep_kernels.gpu.kernels.weights import PackedWeight
@@ -202,11 +203,11 @@ def operand_for(x: Tensor | Deferred, weight: PackedWeight) -> Tensor:
 
 def _shards_for(x: Tensor | Deferred, weight: PackedWeight) -> Tensor:
     """[shard, row, column]. Shards stay where they lie if no tile reaches across two."""
-    if isinstance(x, Shards) and x.shape[1] == weight.inputs:
+    if isinstance(x, Shards) and x.shape[1] == weight.inputs and weight.order is None:
         shards = x.shards
         if shards.dtype == weight.operand and shards.shape[2] % weight.format.depth == 0:
             return shards
-    return operand_for(x, weight)[None]
+    return permuted(operand_for(x, weight), [weight])[None]
 
 
 class _Matmul:
@@ -325,7 +326,7 @@ class _Product(Deferred):
 
 def project(x: Tensor | Deferred, weights: Sequence[PackedWeight]) -> list[Tensor | Deferred]:
     results: list[Tensor | Deferred] = []
-    for _, alike in groupby(weights, kind_of):
+    for _, alike in groupby(weights, lambda weight: (kind_of(weight), id(weight.order))):
         matmul = _Matmul(x, list(alike))
         results += (_Product(matmul, i) for i in (0, 1)) if matmul.can_gate else matmul.products
     return results

@@ -9,18 +9,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from instep_core.config import Quantization
 from instep_kernels.gpu.kernels.launch import tiles
-from instep_kernels.quantization.blocks import Blocks
+from instep_kernels.quantization.blocks import SCALED_KIND, Blocks
 from instep_kernels.quantization.codes import SCHEMES, Codes, Scheme, quantize_q8, read_blocks
 
 LANES = 4
 """How many threads share a row of a tensor core's left operand. They take pairs in turn."""
 QUANTISED_DEPTH = 128
 
+_LEVEL_ZERO = 128
 _ALIGNMENT = 16
 _POOL_ALIGNMENT = 256
 WEIGHTS_AT_ONCE = 1 << 24
@@ -43,14 +45,21 @@ class Format:
     zero: int = 0
     floating: bool = False
     based: bool = False
+    levels: tuple[int, ...] | None = None
+    """Four words, with a byte for each code: its level plus `zero`."""
+    scale_type: str = ""
     block: int = 0
+    """How many weights share a scale."""
     group: int = 0
     # Where each plane starts in a row, or zero if there is none.
     high_codes: int = 0
     scales: int = 0
     """Each is followed by its base, if it has one."""
     factors: int = 0
-    """Eight for each tile, of which the last four are of the bases if there are any."""
+    """If there are bases, each four are followed by those of their bases."""
+    zero_points: int = 0
+    matrix_scale: int = 0
+    """Every row repeats it, so that matrices with different scales can share a launch."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -63,6 +72,8 @@ class PackedWeight:
     format: Format
     described: bool = False
     """Whether the device's copy engine (TMA) can load its tiles, through a tensor descriptor."""
+    order: Tensor | None = None
+    """int32. The input that each column multiplies, if they are permuted."""
     stacks: dict[Any, Any] = field(default_factory=dict)
     """The address tables of the matmuls that start with this weight."""
 
@@ -103,6 +114,7 @@ def pack(
             weight.shape,
             bias,
             lambda some: read_blocks(scheme, torch.from_numpy(rows[some].copy()).to(device)),
+            weight.scale if weight.kind == SCALED_KIND else None,
         )
     floats = weight.detach()
     if quantize:
@@ -133,45 +145,64 @@ def pooled(weights: Sequence[PackedWeight]) -> list[PackedWeight]:
 
 
 def _quantised(
-    scheme: Scheme, shape: tuple[int, int], bias: Tensor | None, read: Callable[[slice], Codes]
+    scheme: Scheme,
+    shape: tuple[int, int],
+    bias: Tensor | None,
+    read: Callable[[slice], Codes],
+    matrix_scale: float | None = None,
 ) -> PackedWeight:
     outputs, inputs = shape
-    low_bits = 8 if scheme.bits == 8 else 4
-    high_bits = scheme.bits - low_bits
     sample = read(slice(0, 1))
     starts, stride, padded = {}, 0, tiles(inputs, QUANTISED_DEPTH) * QUANTISED_DEPTH
-    for name, plane in _planes(sample, low_bits, high_bits).items():
+    for name, plane in _planes(scheme, sample).items():
         # Zeros fill the last tile.
         covered = padded if name.endswith("codes") else sample.codes.shape[1]
         starts[name] = stride
         stride += tiles(plane.shape[1] * padded // covered, _ALIGNMENT) * _ALIGNMENT
+    if matrix_scale is not None:
+        starts["matrix_scale"], stride = stride, stride + _ALIGNMENT
     data = sample.codes.new_zeros(outputs, stride)
+    if matrix_scale is not None:
+        data.view(torch.float32)[:, starts["matrix_scale"] // 4] = matrix_scale
     at_once = max(WEIGHTS_AT_ONCE // inputs, 1)
     for first in range(0, outputs, at_once):
         some = slice(first, first + at_once)
-        for name, plane in _planes(read(some), low_bits, high_bits).items():
+        for name, plane in _planes(scheme, read(some)).items():
             data[some, starts[name] : starts[name] + plane.shape[1]] = plane
     del starts["low_codes"]
+    low_bits, high_bits = _plane_bits(scheme)
+    levels = (np.array(scheme.levels) + _LEVEL_ZERO).astype(np.uint8).view("<i4")
     layout = Format(
         inputs=inputs,
         depth=QUANTISED_DEPTH,
         stride=stride,
         low_bits=low_bits,
         high_bits=high_bits,
-        places=_places(scheme.bits),
-        zero=scheme.zero,
+        places=_places(scheme),
+        zero=_LEVEL_ZERO if scheme.levels else scheme.zero,
         floating=scheme.floating,
         based=sample.bases is not None,
-        block=scheme.block,
-        group=scheme.group,
+        levels=tuple(levels.tolist()) or None,
+        scale_type=str(sample.scales.dtype).removeprefix("torch."),
+        block=sample.codes.shape[1] // sample.scales.shape[1],
+        group=scheme.group if scheme.floating else min(scheme.group, 32),
         **starts,
     )
     return PackedWeight(data, bias, layout)
 
 
-def _planes(parts: Codes, low_bits: int, high_bits: int) -> dict[str, Tensor]:
-    codes = _by_lane(parts.codes, _places(low_bits + high_bits))
-    scales, factors = parts.scales, parts.factors
+def _plane_bits(scheme: Scheme) -> tuple[int, int]:
+    """Of a code's low and high planes."""
+    low_bits = max(bits for bits in (2, 4, 8) if bits <= scheme.bits)
+    return low_bits, scheme.bits - low_bits
+
+
+def _planes(scheme: Scheme, parts: Codes) -> dict[str, Tensor]:
+    low_bits, high_bits = _plane_bits(scheme)
+    codes = _by_lane(parts.codes, _places(scheme))
+    scales, factors, zeros = parts.scales, parts.factors, parts.zeros
+    if zeros is not None and scheme.block == QUANTISED_DEPTH:
+        zeros = _in_turns(zeros, torch.zeros_like(zeros), 1)  # A whole word for each tile.
     if parts.bases is not None:
         scales = _in_turns(scales, parts.bases, 1)
     elif factors is not None:
@@ -179,12 +210,14 @@ def _planes(parts: Codes, low_bits: int, high_bits: int) -> dict[str, Tensor]:
         scales = _in_turns(scales, torch.zeros_like(scales), 1)
     if factors is not None and parts.base_factors is not None:
         factors = _in_turns(factors, parts.base_factors, 4)
+    # Codes of other widths are spread out a word at a time, to one in each byte.
+    run = 1 if scheme.bits in (4, 8) else 4
     planes = {
-        # Two planes are put together a word at a time, with a code in each byte.
-        "low_codes": _squeezed(codes & (2**low_bits - 1), low_bits, 4 if high_bits else 1),
+        "low_codes": _squeezed(codes & (2**low_bits - 1), low_bits, run),
         "high_codes": _squeezed(codes >> low_bits, high_bits, 4) if high_bits else None,
         "scales": scales,
         "factors": factors,
+        "zero_points": zeros,
     }
     return {name: plane.view(torch.uint8) for name, plane in planes.items() if plane is not None}
 
@@ -194,8 +227,8 @@ def _in_turns(first: Tensor, second: Tensor, run: int) -> Tensor:
     return torch.stack(runs, 2).flatten(1)
 
 
-def _places(bits: int) -> int:
-    return 4 if bits == 4 else 2
+def _places(scheme: Scheme) -> int:
+    return 4 if scheme.bits == 4 and not scheme.levels else 2
 
 
 def _by_lane(codes: Tensor, places: int) -> Tensor:
