@@ -11,7 +11,6 @@ from instep_core.errors import ConfigError
 from instep_kernels.quantization.blocks import FP8_KIND
 from instep_workers.checkpoint.quantized import cut_out
 from instep_workers.checkpoint.reader import FileCheckpoint, safetensors_entries
-from instep_workers.models.registry import check_supported
 from tests.support.engines import SMALL_VOCAB, fresh_engine, random_prompt
 from tests.support.models import save_random_model
 
@@ -96,21 +95,3 @@ def test_stacked_experts_and_rows_that_are_no_whole_blocks(tmp_path):
 def test_bad_scales_are_refused(tmp_path, scales, complaint):
     with pytest.raises(ConfigError, match=complaint):
         read(tmp_path, {"w": torch.ones(256, 256).to(torch.float8_e4m3fn), **scales})
-
-
-@pytest.mark.parametrize(
-    ("settings", "name"),
-    [
-        ({"quant_method": "awq"}, "'awq'"),
-        ({"quant_method": "fbgemm_fp8"}, "'fbgemm_fp8'"),
-        ({"quant_method": "fp8", "weight_block_size": [1, 32]}, r"blocks of \[1, 32\]"),
-        (compressed(type="int", num_bits=4), "4-bit int weights"),
-        (compressed(num_bits=4), "4-bit float weights"),
-        (compressed(group_size=32), "groups of 32"),
-        (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
-        ("gptq", "'gptq'"),
-    ],
-)
-def test_other_schemes_are_refused_by_name(settings, name):
-    with pytest.raises(ConfigError, match=name):
-        check_supported({"model_type": "llama", "quantization_config": settings})

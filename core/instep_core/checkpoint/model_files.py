@@ -24,6 +24,7 @@ from instep_core.checkpoint.model_folder import (
     read_preprocessor_config,
     refuse_adapter,
     weight_names,
+    with_quantization,
 )
 from instep_core.errors import ConfigError
 
@@ -91,7 +92,7 @@ def _safetensors_files(
     model: str, folder: Path | None, revision: str | None, check: Check, weights: bool
 ) -> ModelFiles:
     def read_config(path: Path) -> dict[str, Any]:
-        config = read_json(path)
+        config = with_quantization(path.parent, read_json(path))
         if "configuration_files" in config:
             raise ConfigError(
                 f"{CONFIG} of {model!r} sets configuration_files, which is not supported. "

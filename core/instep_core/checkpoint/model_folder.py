@@ -15,6 +15,8 @@ WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
 GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
+# Where ModelOpt and AutoGPTQ may have put `quantization_config`, and the method that each implies.
+QUANTIZATION_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq"}
 TIKTOKEN = "tiktoken.model"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", TIKTOKEN)
 
@@ -73,6 +75,15 @@ def read_preprocessor_config(folder: Path) -> dict[str, Any]:
     if isinstance(nested, dict):
         return nested
     return read_optional_json(folder / "preprocessor_config.json")
+
+
+def with_quantization(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
+    """Adds the `quantization_config` that some libraries keep in a file of its own."""
+    for name, method in QUANTIZATION_FILES.items():
+        if not config.get("quantization_config") and (folder / name).is_file():
+            settings = {"quant_method": method, **read_json(folder / name)}
+            return config | {"quantization_config": settings}
+    return config
 
 
 def read_generation_config(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from instep_core.checkpoint.gguf import names
 from instep_core.checkpoint.model_folder import (
     CONFIG,
     GENERATION_CONFIG,
+    QUANTIZATION_FILES,
     TOKENIZER_CONFIG,
     VOCABULARIES,
     WEIGHT_INDEX,
@@ -42,6 +43,7 @@ _SETTINGS = (
     "preprocessor_config.json",
     "processor_config.json",
     WEIGHT_INDEX,
+    *QUANTIZATION_FILES,
 )
 _TEMPLATE_FOLDER = "additional_chat_templates"
 
@@ -170,6 +172,8 @@ def _download(
     commit = folder.name  # A branch may move while we download.
     for name in _small_files(available, named):
         _fetch_missing(repo, commit, folder, name)
+    if not available.isdisjoint(QUANTIZATION_FILES):
+        read_config(folder / CONFIG)  # Now with the quantisation's settings.
     shards = weight_names(repo, folder, available, named)
     if missing := [name for name in shards if name not in available]:
         raise missing_shard(repo, missing[0])

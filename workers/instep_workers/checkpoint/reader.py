@@ -2,7 +2,6 @@
 
 import json
 import math
-import mmap
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -15,17 +14,22 @@ from numpy.typing import NDArray
 
 from instep_core.checkpoint.gguf.file import StoredTensor
 from instep_core.errors import ConfigError
-from instep_kernels.quantization.blocks import FP8_BLOCK_WEIGHTS, FP8_KIND
+from instep_kernels.quantization.blocks import FP8_BLOCK_WEIGHTS, FP8_KIND, INTEGER_KINDS
 from instep_workers.checkpoint import fp8
+from instep_workers.checkpoint.mapping import FLOAT_KINDS as FLOAT_KINDS
+from instep_workers.checkpoint.mapping import map_bytes, map_tensor
+from instep_workers.checkpoint.packed import find_packed
 from instep_workers.checkpoint.quantized import Quantized, Weight
+from instep_workers.checkpoint.schemes import Quantization
 
-FLOAT_KINDS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _STORED_FP8 = "F8_E4M3"
 _SCALE_KINDS = {**FLOAT_KINDS, "F8_E8M0": torch.float8_e8m0fnu}
 # Both are factors, whatever the second one's name suggests.
 _SCALE_SUFFIXES = ("_scale", "_scale_inv")
 # Only weights are quantised here, so activations and the cache need no scales.
-_SPARE_SCALE = re.compile(r".*(\.(input|output|k|v|q|kv|prob)|[._]activation)_scale$")
+_SPARE_SCALE = re.compile(
+    r".*(\.(input|output|k|v|q|kv|prob)|[._]activation)_(scale|global_scale|zero_point)$"
+)
 
 
 class Checkpoint(Protocol):
@@ -50,6 +54,8 @@ class TensorEntry:
     """Undoes what a converter did to the tensor."""
     scales: StoredTensor | None = None
     """Of an FP8 tensor."""
+    unpack: Callable[[], Weight] | None = None
+    """Reads a matrix that is packed into several tensors, for which `stored` stands."""
 
 
 class FileCheckpoint(Checkpoint):
@@ -73,16 +79,19 @@ class FileCheckpoint(Checkpoint):
 
     def read(self, name: str) -> Weight:
         entry = self.entries[name]
-        stored, data = entry.stored, _map(entry.stored)
+        stored = entry.stored
         weight: Weight
-        if (dtype := self._kinds.get(stored.kind)) is not None:
-            weight = _view(data, stored, dtype)
+        if entry.unpack:
+            weight = entry.unpack()
+        elif (dtype := self._kinds.get(stored.kind)) is not None:
+            weight = map_tensor(stored, dtype)
         elif stored.kind == "F64":
-            weight = _view(data, stored, torch.float64).float()
+            weight = map_tensor(stored, torch.float64).float()
         elif stored.kind == _STORED_FP8:
-            weight = _read_fp8(name, entry, data.reshape(stored.shape))
+            weight = _read_fp8(name, entry, map_bytes(stored).reshape(stored.shape))
         elif is_quantized(stored.kind):
-            weight = Quantized(stored.kind, stored.shape[-1], data.reshape(*stored.shape[:-1], -1))
+            rows = map_bytes(stored).reshape(*stored.shape[:-1], -1)
+            weight = Quantized(stored.kind, stored.shape[-1], rows)
         else:
             raise ConfigError(
                 f"The tensor {name} in {stored.path} is of type {stored.kind}; "
@@ -106,13 +115,15 @@ def kind_of(stored: StoredTensor) -> str:
 
 def is_quantized(kind: str) -> bool:
     """Q8_1 and Q8_K are for activations, and `gguf` cannot read Q1_0."""
-    families = "Q", "IQ", "TQ", "MXFP", "NVFP", FP8_KIND
+    families = "Q", "IQ", "TQ", "MXFP", "NVFP", FP8_KIND, *INTEGER_KINDS
     return kind.startswith(families) and kind not in ("Q8_1", "Q8_K", "Q1_0")
 
 
-def safetensors_entries(paths: Iterable[Path]) -> dict[str, TensorEntry]:
+def safetensors_entries(
+    paths: Iterable[Path], quantization: Quantization | None = None
+) -> dict[str, TensorEntry]:
     """For files that `resolve_model` has checked. The library would keep them mapped whole."""
-    entries = {}
+    tensors = {}
     for path in paths:
         with path.open("rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
@@ -121,21 +132,23 @@ def safetensors_entries(paths: Iterable[Path]) -> dict[str, TensorEntry]:
         for name, listed in header.items():
             first, end = listed["data_offsets"]
             shape = tuple(listed["shape"])
-            entries[name] = TensorEntry(
-                StoredTensor(listed["dtype"], shape, path, start + first, end - first)
-            )
-    return _with_scales(entries)
+            tensors[name] = StoredTensor(listed["dtype"], shape, path, start + first, end - first)
+    packed = find_packed(tensors, quantization)
+    parts = {name for matrix in packed.values() for name in matrix.replaces}
+    entries = {name: TensorEntry(stored) for name, stored in tensors.items() if name not in parts}
+    entries |= {name: TensorEntry(each.stored, unpack=each.read) for name, each in packed.items()}
+    if _join_fp8_scales(entries) or quantization:
+        return {name: entry for name, entry in entries.items() if not _SPARE_SCALE.match(name)}
+    return entries
 
 
-def _with_scales(entries: dict[str, TensorEntry]) -> dict[str, TensorEntry]:
-    """Makes the scales of each FP8 tensor a part of its entry."""
+def _join_fp8_scales(entries: dict[str, TensorEntry]) -> bool:
+    """Makes the scales of each FP8 tensor a part of its entry. Returns whether there is any."""
     scaled = [name for name, entry in entries.items() if entry.stored.kind == _STORED_FP8]
     for name in scaled:
         if found := [name + end for end in _SCALE_SUFFIXES if name + end in entries]:
             entries[name] = TensorEntry(entries[name].stored, scales=entries.pop(found[0]).stored)
-    return {
-        name: entry for name, entry in entries.items() if not (scaled and _SPARE_SCALE.match(name))
-    }
+    return bool(scaled)
 
 
 def _read_fp8(name: str, entry: TensorEntry, data: NDArray[np.uint8]) -> Weight:
@@ -146,7 +159,7 @@ def _read_fp8(name: str, entry: TensorEntry, data: NDArray[np.uint8]) -> Weight:
             f"expected floats in {name}_scale or {name}_scale_inv."
         )
     try:
-        scales = fp8.block_scales(_view(_map(given), given, _SCALE_KINDS[given.kind]), stored.shape)
+        scales = fp8.block_scales(map_tensor(given, _SCALE_KINDS[given.kind]), stored.shape)
     except ValueError:
         raise ConfigError(
             f"The FP8 tensor {name} in {stored.path}, of shape {list(stored.shape)}, has scales of "
@@ -156,27 +169,3 @@ def _read_fp8(name: str, entry: TensorEntry, data: NDArray[np.uint8]) -> Weight:
     if kind_of(stored) != FP8_KIND:
         return torch.from_numpy(fp8.to_floats(data, scales)).bfloat16()
     return Quantized(FP8_KIND, stored.shape[-1], fp8.to_blocks(data, scales))
-
-
-def _view(data: NDArray[np.uint8], stored: StoredTensor, dtype: torch.dtype) -> torch.Tensor:
-    aligned = data.copy() if stored.offset % dtype.itemsize else data
-    return torch.from_numpy(aligned).view(dtype).reshape(stored.shape)
-
-
-def _map(stored: StoredTensor) -> NDArray[np.uint8]:
-    lead = stored.offset % mmap.ALLOCATIONGRANULARITY
-    try:
-        with stored.path.open("rb") as file:
-            # A private mapping, since torch takes only memory that it could write to.
-            pages = mmap.mmap(
-                file.fileno(),
-                lead + stored.size,
-                access=mmap.ACCESS_COPY,
-                offset=stored.offset - lead,
-            )
-    except (OSError, ValueError) as error:
-        raise ConfigError(
-            f"Cannot read the weights in {stored.path}: {error}. "
-            "Check that the file is whole and that nothing is writing to it."
-        ) from error
-    return np.frombuffer(pages, np.uint8, stored.size, lead)

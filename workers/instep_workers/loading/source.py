@@ -1,6 +1,7 @@
 """Builds a model, or one rank's shard of it, from its files."""
 
 import json
+import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -16,6 +17,7 @@ from instep_core.checkpoint.model_folder import text_config
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
 from instep_kernels.ops import Backend
+from instep_workers.checkpoint.quantization_config import read_quantization
 from instep_workers.checkpoint.reader import FileCheckpoint, TensorEntry, safetensors_entries
 from instep_workers.layers.decoder import Decoder, ModelConfig
 from instep_workers.layers.rope_settings import choose_factors, needs_long_factors
@@ -30,6 +32,8 @@ from instep_workers.loading.hf_compat import (
 )
 from instep_workers.models.registry import builder_for, check_supported
 from instep_workers.sharding.shard import Shard
+
+_log = logging.getLogger(__name__)
 
 # Tensors that no answer depends on: drafting layers, encoders of sound, and buffers that older
 # versions of transformers saved.
@@ -75,6 +79,10 @@ class ModelSource:
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
             raise bad_config(name, error) from error
         refuse_unused(state)
+        quantization = read_quantization(self._files.config)
+        if backend and shard.leads and quantization and quantization.not_applied:
+            unused = " and ".join(quantization.not_applied)
+            _log.info("Using the quantised weights of %s, but not its scheme for %s", name, unused)
         return model, state
 
     def uses_long_factors(self) -> bool:
@@ -119,7 +127,8 @@ def predictor_entries(files: ModelFiles) -> dict[str, TensorEntry]:
 def list_entries(files: ModelFiles) -> dict[str, TensorEntry]:
     if files.gguf:
         return gguf_entries(files.config, files.gguf, files.projector)
-    return with_predictors_apart(safetensors_entries(files.weight_files), files.config)
+    entries = safetensors_entries(files.weight_files, read_quantization(files.config))
+    return with_predictors_apart(entries, files.config)
 
 
 def refuse_unused(state: LoadState) -> None:

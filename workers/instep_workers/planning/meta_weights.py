@@ -1,9 +1,7 @@
 """Builds a model from weights that have a shape and a type, but no values."""
 
-import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
@@ -14,8 +12,11 @@ from instep_core.checkpoint.model_folder import text_config
 from instep_core.config import EngineConfig
 from instep_kernels.ops import Backend
 from instep_kernels.quantization.blocks import BLOCK_KINDS, FP8_BLOCK_WEIGHTS, FP8_KIND, Blocks
+from instep_workers.checkpoint.mapping import FLOAT_KINDS
+from instep_workers.checkpoint.packed import kind_for
+from instep_workers.checkpoint.quantization_config import read_quantization
 from instep_workers.checkpoint.quantized import FALLBACK_KIND, Quantized, Weight, bytes_per_weight
-from instep_workers.checkpoint.reader import FLOAT_KINDS, FileCheckpoint, is_quantized
+from instep_workers.checkpoint.reader import FileCheckpoint, is_quantized
 from instep_workers.layers.decoder import Decoder
 from instep_workers.layers.rope_settings import choose_factors
 from instep_workers.layers.weight_loader import LoadState, WeightLoader
@@ -25,6 +26,7 @@ from instep_workers.models.registry import builder_for
 from instep_workers.sharding.shard import Ranges, Shard
 
 _KINDS = {"float32": "F32", "float16": "F16"}
+_WHOLE_BLOCKS = 128
 
 
 def build_on_meta(
@@ -59,25 +61,18 @@ class _AssumedCheckpoint(FileCheckpoint):
         both = {**text_config(config), **{k: v for k, v in config.items() if v is not None}}
         self._floats = _KINDS.get(str(both.get("dtype") or both.get("torch_dtype")), "BF16")
         self._tied = tied
-        self._fp8 = config.get("quantization_config") or {}
-        self._skipped = self._fp8.get("modules_to_not_convert") or self._fp8.get("ignore") or ()
+        self._quantization = read_quantization(config)
 
     def has(self, name: str) -> bool:
         """Biases that a model may do without are left out: they are a row for each matrix."""
         return not name.endswith(".bias") and not (self._tied and name == "lm_head.weight")
 
-    def kind(self, name: str) -> str:
-        module = name.removesuffix(".weight")
-        quantized = self._fp8 and ".layers." in name and "vision" not in name
-        if quantized and not any(_matches(module, str(each)) for each in self._skipped):
-            return FP8_KIND
+    def kind(self, name: str, shape: Sequence[int] = ()) -> str:
+        """Until its shape is known, a tensor is taken to have whole blocks."""
+        scheme = self._quantization and self._quantization.scheme_of(name.removesuffix(".weight"))
+        if scheme and len(shape) != 1:
+            return kind_for(scheme, shape[-1] if shape else _WHOLE_BLOCKS)
         return self._floats
-
-
-def _matches(module: str, pattern: str) -> bool:
-    if pattern.startswith("re:"):
-        return bool(re.match(pattern.removeprefix("re:"), module))
-    return fnmatchcase(f".{module}.", f"*.{pattern}.*")
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,8 +105,14 @@ class _MetaLoader(WeightLoader):
 
     def _kind(self, name: str) -> str:
         if isinstance(checkpoint := self._state.checkpoint, _AssumedCheckpoint):
-            return checkpoint.kind(self._prefix + name)
+            whole = self._prefix + name
+            return checkpoint.kind(whole, self._state.used.get(whole, ()))
         return super()._kind(name)
+
+    def _use(self, name: str, shape: tuple[int, ...]) -> str:
+        """An assumed tensor's kind depends on its shape, so that is recorded first."""
+        super()._use(name, shape)
+        return self._kind(name)
 
     def _read(
         self,

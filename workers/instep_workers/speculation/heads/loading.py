@@ -12,7 +12,8 @@ from instep_core.checkpoint.model_folder import refuse_lfs_pointer
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
 from instep_kernels.ops import Backend
-from instep_workers.checkpoint.reader import FLOAT_KINDS, Checkpoint, FileCheckpoint
+from instep_workers.checkpoint.mapping import FLOAT_KINDS
+from instep_workers.checkpoint.reader import Checkpoint, FileCheckpoint
 from instep_workers.layers.weight_loader import LoadState, WeightLoader
 from instep_workers.loading.source import bad_config, is_pickled, list_entries, refuse_unused
 from instep_workers.sharding.shard import Shard
