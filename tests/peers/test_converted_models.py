@@ -89,6 +89,13 @@ def add_prediction_layer(folder):
     save_file(tensors | added, folder / "model.safetensors")
 
 
+def transpose_experts(folder):
+    """As Qwen3-VL is published, and as the converter expects. transformers saves them upright."""
+    tensors = load_file(folder / "model.safetensors")
+    turned = {name: (t.mT if ".experts." in name else t).clone() for name, t in tensors.items()}
+    save_file({name: t.contiguous() for name, t in turned.items()}, folder / "model.safetensors")
+
+
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     """Holds each source as NAME, and its conversion as NAME.gguf."""
@@ -188,6 +195,8 @@ def test_projectors(tmp_path, family):
     source = save_vision_model(tmp_path / "source", family, tokenizer=True, text_config=text)
     if family == "gemma3":
         save_as_published(source)
+    if family == "qwen3_vl_moe":
+        transpose_experts(source)
     if family in PREDICTING:
         add_prediction_layer(source)
     converted, projector = tmp_path / "model.gguf", tmp_path / "mmproj.gguf"
@@ -206,6 +215,9 @@ def test_projectors(tmp_path, family):
 
     ours = scores(converted, str(projector))
     np.testing.assert_allclose(ours, scores(source), rtol=0, atol=1e-4)
+    if family.startswith("qwen3_vl"):
+        # Without its projector, it is a text model of a type that no other test converts.
+        assert answer_bits(converted) == answer_bits(source)
 
 
 @pytest.mark.parametrize("family", PREDICTING)

@@ -25,6 +25,8 @@ CASES = {
     "matmul/act-order": dense.matmul(_ACT_ORDER, (40, 24), 192, 21),
     "matmul/ragged-blocks": dense.matmul("Q5_0", (33,), 160, 21),
     "matmul/quantised-here": dense.matmul(ROUNDED, (33,), 72, 21, bias=True),
+    "matmul/one-output": dense.matmul("bfloat16", (1,), 72, 21),
+    "matmul/one-input": dense.matmul("float32", (72,), 1, 21),
     "matmul/segments": dense.matmul("bfloat16", (48, 16), 1024, 140, bias=True),
     "matmul/heads": dense.head_matmul("bfloat16", 3, 40, 24, 6, 21),
     "matmul/heads-Q8_0": dense.head_matmul("Q8_0", 2, 33, 64, 0, 21),
