@@ -1,4 +1,4 @@
-"""Usage: python -m benchmarks.cluster {pause,affinity,soak} [MODEL]"""
+"""Usage: python -m benchmarks.cluster {pause,affinity,soak,kv} [MODEL]"""
 
 import asyncio
 import sys
@@ -7,8 +7,9 @@ from typing import Annotated
 
 import typer
 
-from benchmarks.cluster import affinity, pause, soak
+from benchmarks.cluster import affinity, kv, pause, soak
 from benchmarks.cluster.fleet import Setup
+from benchmarks.cluster.kv import figures, rows
 from benchmarks.record import save
 from instep._bench.errors import BenchmarkError
 
@@ -63,6 +64,22 @@ def run_soak(
     save(result, json)
     if not result.passed:
         sys.exit("Error: an answer was wrong, or a request failed other than with 429.")
+
+
+@app.command("kv", help=kv.__doc__)
+def run_kv(
+    model: Model = "HuggingFaceTB/SmolLM2-360M-Instruct",
+    flags: Flags = "--quantize q8_0",
+    row: Annotated[list[rows.Row] | None, typer.Option(help="Repeatable. By default, all.")] = None,
+    rounds: Count = 1,
+    moved_tokens: Annotated[int, typer.Option(min=128, help="For disk, peer and drain.")] = 4000,
+    prefix_tokens: Annotated[int, typer.Option(min=128, help="For the other rows.")] = 1024,
+    json: Json = None,
+) -> None:
+    sizes = figures.Sizes(rounds, moved_tokens, prefix_tokens)
+    results = asyncio.run(rows.measure(Setup(model, flags), sizes, row or rows.Row))
+    print(figures.report(results))
+    save(results, json)
 
 
 if __name__ == "__main__":

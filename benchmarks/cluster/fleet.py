@@ -10,9 +10,10 @@ from benchmarks.servers import RunningServer, running
 from benchmarks.workloads import source_text
 from instep._bench.errors import BenchmarkError
 from instep._bench.replies import TimedReply
-from instep._cli.client.top_stats import ClusterStats, WorkerStats
+from instep._cli.client.top_stats import ClusterStats, WorkerStats, sum_metrics
 
 _PATIENCE_SECONDS = 600
+_METRIC_POLLS = 50
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +53,18 @@ class RunningCluster:
                     await asyncio.sleep(0.05)
         except TimeoutError:
             raise BenchmarkError(f"No such workers after {_PATIENCE_SECONDS} s.") from None
+
+    async def metric(self, name: str, at_least: float = 0) -> float:
+        """A name as in `sum_metrics`. A worker's counts may come a moment after its answer."""
+        for _ in range(_METRIC_POLLS):
+            reply = await self.live.client.endpoint.send("/metrics")
+            if (value := sum_metrics(reply.body.decode()).get(name, 0)) >= at_least:
+                return value
+            await asyncio.sleep(0.1)
+        raise BenchmarkError(f"{name} is {value:,.0f}; expected at least {at_least:,.0f}.")
+
+    async def drain(self, worker: WorkerStats) -> None:
+        await self.live.client.endpoint.send("cluster/drain", {"worker": worker.id})
 
     def kill(self, worker: WorkerStats) -> None:
         self.live.kill(worker.pid or 0)

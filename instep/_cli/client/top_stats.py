@@ -42,11 +42,15 @@ class ServerStats:
 
 def fetch_stats(client: httpx.Client) -> ServerStats:
     cluster = ClusterStats.model_validate(raise_for_error(client.get("/v1/cluster")).json())
-    moment, metrics = time.monotonic(), defaultdict[str, float](float)
-    if (reply := client.get("/metrics")).is_success:
-        for family in text_string_to_metric_families(reply.text):
-            for sample in family.samples:
-                name = sample.name.removeprefix("instep_")
-                for key in (name, *(f"{name}:{value}" for value in sample.labels.values())):
-                    metrics[key] += sample.value
-    return ServerStats(moment, cluster, dict(metrics))
+    moment, reply = time.monotonic(), client.get("/metrics")
+    return ServerStats(moment, cluster, sum_metrics(reply.text) if reply.is_success else {})
+
+
+def sum_metrics(text: str) -> dict[str, float]:
+    metrics = defaultdict[str, float](float)
+    for family in text_string_to_metric_families(text):
+        for sample in family.samples:
+            name = sample.name.removeprefix("instep_")
+            for key in (name, *(f"{name}:{value}" for value in sample.labels.values())):
+                metrics[key] += sample.value
+    return dict(metrics)
