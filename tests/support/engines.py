@@ -1,5 +1,6 @@
 """Engines on the CPU, over weights that are loaded once."""
 
+from dataclasses import replace
 from functools import cache
 
 from instep_core.config import EngineConfig
@@ -10,6 +11,7 @@ from instep_workers.check.driver import Driver as Driver
 from instep_workers.check.driver import score_bits as score_bits
 from instep_workers.check.models.text import SMALL_VOCAB as SMALL_VOCAB
 from instep_workers.check.models.text import random_prompt as random_prompt
+from instep_workers.kv_stores.host import HostStore
 from instep_workers.kv_transfer.exchange import Exchange, block_scope
 from instep_workers.loading.load import load_model
 from instep_workers.speculation.sources import load_draft_source
@@ -56,6 +58,18 @@ def fresh_engine(
         always = settings.get("kv_load") != "auto"
         engine.attach(Exchange(engine, blocks, scope, stores or (), peers, always_load=always))
     return Driver(engine)
+
+
+def saved_blocks(model, stale_byte, **settings):
+    """What a prompt leaves in a tier, from pages and slots that were full of `stale_byte`."""
+    host = HostStore(2**28)
+    driver = fresh_engine(model, stores=[host], cache_tokens=256, **settings)
+    [(rank, _)] = driver.exchange._threads._memory._ranks
+    for tensor in rank._tensors:
+        tensor[:64] = stale_byte
+    driver.generate(random_prompt(21, vocab=64), replace(SAMPLED, max_tokens=1))
+    assert host.used_bytes
+    return {key: hash(host.load(key).tobytes()) for key in host._index.oldest_first()}
 
 
 def forget_models():

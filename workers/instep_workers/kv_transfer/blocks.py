@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from instep_kernels.cache_layers import PAGE_TOKENS
@@ -43,6 +43,8 @@ class Part:
     window: int | None
     groups: tuple[int, ...]
     page_bytes: int
+    positions: bytes = field(default=b"", repr=False)
+    """For each byte of a page, the position whose token writes it."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -61,7 +61,8 @@ class Holdings:
         entries = [entry for row in numbers for entry in row]
         if NO_SLOT in entries:
             return None
-        return Cached(Rows(block.part, tuple(numbers)), pool.watch(entries))
+        rows = Rows(block.part, tuple(numbers), unused=-block.end % PAGE_TOKENS)
+        return Cached(rows, pool.watch(entries))
 
 
 class Finder:

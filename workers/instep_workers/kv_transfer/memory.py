@@ -8,6 +8,7 @@ import numpy as np
 from instep_core.peers import BlockData
 from instep_kernels.cache_layers import CacheMemory
 from instep_kernels.gpu.device import Gpu
+from instep_workers.kv_transfer.blanking import Blanker
 from instep_workers.kv_transfer.blocks import STATE, BlockFormat
 from instep_workers.kv_transfer.strips import RankStrips, Strip
 from instep_workers.kv_transfer.tasks import Rows
@@ -66,6 +67,7 @@ class BlockMemory:
         self, block_format: BlockFormat, ranks: Sequence[RankMemory], strips: Sequence[RankStrips]
     ) -> None:
         self.format = block_format
+        self._blankers = [Blanker(part.positions) for part in block_format.parts]
         self._ranks = list(zip(ranks, strips, strict=True))
 
     def record_bytes(self, part: int) -> int:
@@ -87,6 +89,8 @@ class BlockMemory:
         for strips, wait in reads:
             for own, theirs in _pairs(strips, rows, wait(), payload):
                 theirs[...] = own
+        if rows.part != STATE:
+            self._blankers[rows.part].blank(payload, rows.unused)
 
     def scatter(self, rows: Rows, payload: BlockData) -> None:
         def filler(strips: list[Strip]) -> Fill:

@@ -16,6 +16,7 @@ from instep_kernels.cache_layers import (
     StateLayer,
 )
 from instep_workers.kv_cache.layout import CacheLayout
+from instep_workers.kv_transfer.blanking import Positions, layer_positions
 from instep_workers.kv_transfer.blocks import BLOCK_TOKENS, STATE, BlockFormat, Part
 
 LAYOUT_VERSION = 1
@@ -28,6 +29,8 @@ class PlacedArray(NamedTuple):
     group: int | None
     """None in a recurrent slot."""
     array: CacheArray
+    positions: Positions | None = None
+    """In a page, those of any one of its columns, as [row, 1, byte]."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -67,7 +70,9 @@ def placed_arrays(
             head_major = backend_kind == "cpu" or layout.kv_dtype == Q8_0
             rows, share = 1 if head_major else PAGE_TOKENS * layer.sides, layer.share
         array = CacheArray(place.offset, rows, size // rows // share.held, share)
-        placed.append(PlacedArray(place.group, array))
+        positions = layer_positions(layer, layout.kv_dtype, on_cpu=backend_kind == "cpu")
+        column = positions.reshape(rows, share.held, -1)[:, :1].copy()
+        placed.append(PlacedArray(place.group, array, column))
     return placed
 
 
@@ -85,21 +90,27 @@ def plan_blocks(
     groups = [tuple(g for g, window in enumerate(windows) if window == kind) for kind in kinds]
     sizes: dict[int, int] = defaultdict(int)
     shapes = []
+    positions = [bytearray() for _ in kinds]
     strips: list[RankStrips] = [defaultdict(list) for _ in arrays]
     for ranks in stages:
         for pieces in zip(*(arrays[rank] for rank in ranks), strict=True):
-            group, first = pieces[0]
+            group, first, one_column = pieces[0]
             part = STATE if group is None else kinds.index(windows[group])
-            for rank, (group, array) in zip(ranks, pieces, strict=True):
+            for rank, (group, array, _) in zip(ranks, pieces, strict=True):
                 column = 0 if group is None else groups[part].index(group)
                 for strip in _strips(array, column, sizes[part]):
                     _append(strips[rank][part], strip)
             sizes[part] += first.rows * first.share.count * first.unit_bytes
             shapes.append((part, first.rows, first.share.count, first.unit_bytes))
+            if one_column is not None:
+                positions[part] += one_column.repeat(first.share.count, axis=1).tobytes()
     described = repr((LAYOUT_VERSION, BLOCK_TOKENS, kinds, shapes, contents))
     block_format = BlockFormat(
         layout_id=hashlib.sha256(described.encode()).hexdigest()[:16],
-        parts=tuple(Part(kind, groups[part], sizes[part]) for part, kind in enumerate(kinds)),
+        parts=tuple(
+            Part(kind, groups[part], sizes[part], bytes(positions[part]))
+            for part, kind in enumerate(kinds)
+        ),
         state_bytes=sizes[STATE],
     )
     return block_format, [dict(own) for own in strips]

@@ -22,6 +22,8 @@ class Rows:
     part: int
     numbers: tuple[tuple[int, ...], ...]
     """For each of its pages, the page in each of the part's groups. Of a snapshot, its slot."""
+    unused: int = 0
+    """How many positions of its last page lie past its end. They are read as zeros."""
 
 
 @dataclass(frozen=True, slots=True)

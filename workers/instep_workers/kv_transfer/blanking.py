@@ -1,0 +1,65 @@
+"""Zeroes the bytes of a block that none of its items wrote.
+
+They hold whatever their page held before, which may be another tenant's or from before a reset.
+"""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from instep_core.peers import BlockData
+from instep_kernels.cache_layers import PAGE_TOKENS, Q8_0, Q8_BLOCK, KvLayer, PagedLayer, RowLayer
+
+Positions = NDArray[np.uint8]
+"""For each of some bytes, the position in the page whose token writes it, or `_PADDING`."""
+
+_PADDING = 255
+_SCALE_BYTES = 2
+
+
+class Blanker:
+    """Blanks the pages of one part."""
+
+    def __init__(self, positions: bytes) -> None:
+        self._positions = np.frombuffer(positions, np.uint8)
+        self._padding = np.flatnonzero(self._positions == _PADDING)
+
+    def blank(self, payload: BlockData, unused: int) -> None:
+        """`unused` positions end the last page."""
+        pages = payload.reshape(-1, len(self._positions))
+        pages[:, self._padding] = 0
+        if unused:
+            pages[-1] *= self._positions < PAGE_TOKENS - unused
+
+
+def layer_positions(layer: PagedLayer, dtype: torch.dtype, *, on_cpu: bool) -> Positions:
+    """Of a layer's share of a page, as the CPU's kernels arrange it, or as `kv_share` does."""
+    if isinstance(layer, RowLayer):
+        rows = _grid(1, layer.width * layer.element(dtype).itemsize)
+        return np.pad(rows, (0, layer.page_bytes(dtype) - len(rows)), constant_values=_PADDING)
+    head = _cpu_head(layer, dtype) if on_cpu else _gpu_head(layer, dtype)
+    if on_cpu or dtype == Q8_0:
+        return np.tile(head, layer.heads)
+    return np.tile(head.reshape(PAGE_TOKENS * layer.sides, -1), layer.heads).ravel()
+
+
+def _cpu_head(layer: KvLayer, dtype: torch.dtype) -> Positions:
+    keys = _grid(layer.padded_size, dtype.itemsize)
+    values = _grid(layer.sides - 1, layer.padded_size * dtype.itemsize)
+    return np.concatenate([keys, values, _grid(_scales(layer, dtype), _SCALE_BYTES)])
+
+
+def _gpu_head(layer: KvLayer, dtype: torch.dtype) -> Positions:
+    vectors = _grid(1, layer.sides * layer.padded_size * dtype.itemsize)
+    vectors.reshape(PAGE_TOKENS * layer.sides, -1)[:, layer.head_size * dtype.itemsize :] = _PADDING
+    return np.concatenate([vectors, _grid(1, _scales(layer, dtype) * _SCALE_BYTES)])
+
+
+def _scales(layer: KvLayer, dtype: torch.dtype) -> int:
+    """How many one head has for a token."""
+    return layer.sides * -(-layer.head_size // Q8_BLOCK) if dtype == Q8_0 else 0
+
+
+def _grid(rows: int, width: int) -> Positions:
+    """Of bytes that lie as [row][token][`width` bytes]."""
+    return np.tile(np.arange(PAGE_TOKENS, dtype=np.uint8).repeat(width), rows)
