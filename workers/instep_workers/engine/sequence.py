@@ -44,6 +44,8 @@ class Sequence:
     """Whether the tiers or a peer are to be asked for its pages before it is admitted."""
     loading: bool = False
     """Whether it waits for them."""
+    loaded: bool = False
+    """Whether it ever has."""
     final_length: int = field(init=False)
 
     def __post_init__(self) -> None:

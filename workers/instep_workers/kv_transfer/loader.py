@@ -113,7 +113,7 @@ class Loader:
                 wait.landing.release()
                 return False
             self._waits[sequence] = wait
-        sequence.loading = True
+        sequence.loading = sequence.loaded = True
         return True
 
     def forget(self, sequence: Sequence) -> None:

@@ -6,10 +6,11 @@ without the images, with pages and a prefix cache of its own.
 """
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from instep_core.config import EngineConfig
 from instep_core.messages import Job, Sampling
+from instep_kernels.cache_layers import PAGE_TOKENS
 from instep_kernels.ops import Backend, Program
 from instep_workers.engine.model_runner import build_batch
 from instep_workers.engine.plan import Span, scheduled_span
@@ -32,6 +33,8 @@ from instep_workers.speculation.drafter import (
 )
 
 _NO_SAMPLING = Sampling(seed=0, max_tokens=0)
+# The share of a step's tokens that it reads of a loaded prompt in each: 16 on a CPU.
+_PACE = 1 / 16
 
 
 @dataclass(slots=True)
@@ -42,6 +45,10 @@ class _Mirror:
     own: Sequence
     copied: int
     """How many of the target's items it has taken."""
+    backlog: list[int] = field(default_factory=list)
+    """Those of them that its table has yet to be given."""
+    paced_length: int = 0
+    """Up to this length the table grows by only a little in each step."""
 
 
 class ModelDrafter(Drafter):
@@ -59,6 +66,7 @@ class ModelDrafter(Drafter):
         self._program, self._sample, self.storage = program, sample, storage
         self._max_context, self._vocab_size = size.max_context, vocab_size
         self._scheduler = Scheduler(storage, step_tokens, size.max_running, time.monotonic)
+        self._pace = max(int(step_tokens * _PACE), PAGE_TOKENS)
         self._mirrors: dict[str, _Mirror] = {}
         self._in_step: list[_Mirror] = []
 
@@ -110,28 +118,44 @@ class ModelDrafter(Drafter):
         return spans
 
     def _copy_items(self, target: Sequence) -> bool:
-        """Brings the mirror's items up to date. False if they no longer fit its context."""
+        """Gives the mirror the target's new items. False if it lags, or they no longer fit it."""
         job_id, table = target.job.id, target.table
         mirror = self._mirrors.get(job_id)
         items = self._readable(table.items[mirror.copied if mirror else 0 :])
-        if len(items) + (len(mirror.own.table) if mirror else 0) >= self._max_context:
+        earlier = len(mirror.own.table) + len(mirror.backlog) if mirror else 0
+        if earlier + len(items) >= self._max_context:
             self._drop(job_id, keep=True)
             return False
-        if mirror:
-            mirror.own.table.append(items)
-            mirror.copied = len(table)
-        elif items:
-            job = Job(
-                id=job_id,
-                prompt=tuple(items),
-                sampling=_NO_SAMPLING,
-                message_ends=() if target.job.images else target.job.message_ends,
-            )
-            own_table = PositionTable(self.storage, items, namespace=table.namespace)
-            own = Sequence(job, own_table, self._max_context, queued_at=0.0)
-            self._mirrors[job_id] = _Mirror(target, own, len(table))
-            self._scheduler.add(own)
-        return True
+        if mirror is None:
+            return not items or not self._start_mirror(target, items).backlog
+        own, backlog = mirror.own.table, mirror.backlog
+        backlog += items
+        count = self._pace if len(own) + self._pace < mirror.paced_length else len(backlog)
+        own.append(backlog[:count])
+        del backlog[:count]
+        mirror.copied = len(table)
+        return not backlog
+
+    def _start_mirror(self, target: Sequence, items: list[int]) -> _Mirror:
+        """Reading a loaded prompt at once would stall streams, which loading it has just spared."""
+        namespace, count, paced_length = target.table.namespace, len(items), 0
+        if target.loaded:
+            paced_length = len(self._readable(target.table.items[: target.cached_tokens]))
+            whole = PositionTable(self.storage, items, namespace=namespace)
+            first = self._scheduler.cache.match(whole, count - 1).prefix.length + self._pace
+            count = first if first < paced_length else count
+        job = Job(
+            id=target.job.id,
+            prompt=tuple(items[:count]),
+            sampling=_NO_SAMPLING,
+            message_ends=() if target.job.images else target.job.message_ends,
+        )
+        table = PositionTable(self.storage, items[:count], namespace=namespace)
+        own = Sequence(job, table, self._max_context, queued_at=0.0)
+        self._scheduler.add(own)
+        mirror = _Mirror(target, own, len(target.table), items[count:], paced_length)
+        self._mirrors[job.id] = mirror
+        return mirror
 
     def _extend(self, sequences: list[Sequence]) -> list[Span]:
         spans = []
