@@ -236,7 +236,7 @@ def test_the_folder_may_be_deleted_under_a_running_worker(open_disk, folder):
 def test_a_block_in_mid_write_is_hidden_and_only_a_reset_takes_it(
     open_disk, folder, monkeypatch, meanwhile
 ):
-    writer, real = open_disk(), disk.write_all
+    writer, real = open_disk(), disk.write_block
 
     def interrupted(file, data):
         other = open_disk()
@@ -245,7 +245,7 @@ def test_a_block_in_mid_write_is_hidden_and_only_a_reset_takes_it(
             other.clear()
         real(file, data)
 
-    monkeypatch.setattr(disk, "write_all", interrupted)
+    monkeypatch.setattr(disk, "write_block", interrupted)
     save(writer, 0)
     assert held(writer) == ([] if meanwhile == "reset" else [0])
     assert not list(folder.glob("*.part"))
@@ -256,7 +256,7 @@ def test_a_failed_write_leaves_nothing(open_disk, folder, monkeypatch):
         raise OSError(errno.EIO, "Input/output error")
 
     store = open_disk()
-    monkeypatch.setattr(disk, "write_all", broken)
+    monkeypatch.setattr(disk, "write_block", broken)
     with pytest.raises(OSError, match="Input/output"):
         save(store, 0)
     assert store.used_bytes == open_disk().used_bytes == 0

@@ -9,17 +9,15 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from io import FileIO
 
-import numpy as np
-
 from instep_core.messages import Tier
 from instep_core.peers import BlockData
+from instep_workers.kv_stores.direct_io import read_block, write_block
 from instep_workers.kv_stores.disk_folder import (
     FULL,
     SCOPE_BYTES,
     DiskFolder,
     open_private,
     try_lock,
-    write_all,
 )
 from instep_workers.kv_stores.disk_journal import Journal
 from instep_workers.kv_stores.index import BlockIndex, Entry
@@ -76,16 +74,12 @@ class DiskStore:
             return None
         try:
             with open_private(self._folder.file(key, entry), "r") as file:
-                data = np.empty(min(entry.size, os.fstat(file.fileno()).st_size), np.uint8)
-                filled = 0
-                while filled < len(data) and (count := file.readinto(data[filled:].data)):
-                    filled += count
+                return read_block(file, entry.size)
         except OSError as error:
             self.discard(key)
             if isinstance(error, FileNotFoundError):
                 return None
             raise
-        return data[:filled]
 
     def save(self, key: bytes, data: BlockData, prefix_hash: int | None) -> None:
         if not self._index.could_hold(data.nbytes):
@@ -192,7 +186,7 @@ class DiskStore:
         part, complete = self._folder.file(key, entry), entry._replace(complete=True)
         with file:
             try:
-                write_all(file, data.data)
+                write_block(file, data)
                 with self._locked():
                     # An eviction or a reset may have taken it meanwhile.
                     if part.exists() and os.path.samestat(part.stat(), os.fstat(file.fileno())):

@@ -5,9 +5,8 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 
-import numpy as np
-
 from instep_core.peers import BlockData
+from instep_workers.kv_stores.direct_io import block_buffer
 
 _MAGIC = b"instepKV"
 # The magic, the key, the payload's size, the kind of checksum, and the checksum.
@@ -24,7 +23,7 @@ with suppress(ImportError):
 
 def blank(size: int) -> tuple[BlockData, BlockData]:
     """A block to be filled and sealed, and its payload."""
-    data = np.empty(HEADER_BYTES + size, np.uint8)
+    data = block_buffer(HEADER_BYTES + size)
     return data, data[HEADER_BYTES:]
 
 
