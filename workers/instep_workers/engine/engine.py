@@ -3,10 +3,9 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import chain
-from typing import Protocol
 
 from instep_core.errors import (
     DeviceFaultError,
@@ -19,11 +18,13 @@ from instep_core.messages import Job, Load, Probe, Progress, Tier
 from instep_core.prefixes import make_items
 from instep_workers.engine.admission import Limits, check_job
 from instep_workers.engine.in_flight import InFlightStep, StepSamples
+from instep_workers.engine.load import Totals, measure_load
 from instep_workers.engine.model_runner import Runner
 from instep_workers.engine.plan import StepPlan, check_plan
 from instep_workers.engine.sampling import advance, verify_drafts
 from instep_workers.engine.scheduler import Scheduler
 from instep_workers.engine.sequence import Constraint, Sequence
+from instep_workers.engine.speculation_hooks import SpeculationHooks
 from instep_workers.engine.transfer_hooks import TransferHooks
 from instep_workers.kv_cache.grids import ImageGrid
 from instep_workers.kv_cache.items import positions_of
@@ -31,29 +32,6 @@ from instep_workers.kv_cache.storage import Storage
 from instep_workers.kv_cache.table import PositionTable
 
 _log = logging.getLogger(__name__)
-
-
-class SpeculationHooks(Protocol):
-    """What the engine needs of speculative decoding. `speculation.Speculator` implements it."""
-
-    proposed: list[int]
-    """Draft tokens verified so far, by depth. `accepted` counts those that were kept."""
-    accepted: list[int]
-    failures: int
-
-    def add_drafts(self, plan: StepPlan, running: Mapping[str, Sequence]) -> StepPlan:
-        """The plan, with draft tokens appended to the spans that are decoding.
-
-        A step that is planned while another runs gets none.
-        """
-
-    def wants_tokens(self, running: Mapping[str, Sequence]) -> bool:
-        """Whether the next step must wait for the running one, as either of them has drafts."""
-
-    def finish_steps(self, in_flight: int) -> None:
-        """Of the steps given to `add_drafts`, all but the last `in_flight` have ended."""
-
-    def forget(self, job_id: str) -> None: ...
 
 
 class Engine:
@@ -85,9 +63,7 @@ class Engine:
         """What the next return from `step` reports."""
         self._aborted = False
         """Whether the scheduled steps were just aborted, so that the next must run alone."""
-        self._steps = 0
-        self._computed_tokens = 0
-        self._violations = 0
+        self._totals = Totals()
 
     @property
     def has_jobs(self) -> bool:
@@ -161,7 +137,7 @@ class Engine:
         """
         if self.transfer:
             self.transfer.collect()
-        began, computed = self._clock(), self._computed_tokens
+        began, computed = self._clock(), self._totals.computed_tokens
         was_running = bool(self.scheduler.running or self.in_flight)
         # A pipeline divides the sequences among its steps, and drafts need them all in one.
         alone = self._aborted or (self.speculator and not self.runner.feeds_sampled)
@@ -178,47 +154,24 @@ class Engine:
             self._commit(samples)
         if self.speculator:
             self.speculator.finish_steps(len(self.in_flight))
-        self.scheduler.step_size.record(self._computed_tokens - computed, self._clock() - began)
+        rows = self._totals.computed_tokens - computed
+        self.scheduler.step_size.record(rows, self._clock() - began)
         if self.transfer:
             self.transfer.dispatch()
-            ran = was_running or self.scheduler.running or self._computed_tokens > computed
+            ran = was_running or self.scheduler.running or rows
             self._blocked = not (ran or self._progress) and self.transfer.loader.loads > 0
         progress, self._progress = self._progress, []
         return progress
 
     def load(self) -> Load:
-        scheduler, storage = self.scheduler, self.storage
-        encoder, speculator = self.runner.encoder, self.speculator
-        ready = [sequence for sequence in scheduler.waiting.values() if not sequence.loading]
-        sequences = chain(scheduler.running.values(), ready)
-        now = self._clock()
-        never_admitted = (
-            sequence.queued_at
-            for sequence in ready
-            if sequence.admitted_at is None and not sequence.job.generated
-        )
-        return Load(
-            running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
-            uncomputed_tokens=sum(sequence.table.unscheduled for sequence in sequences),
-            queue_seconds=now - min(never_admitted, default=now),
-            pages_in_use=storage.pages.held,
-            pages_cached=storage.pages.idle,
-            pages_total=storage.pages.size,
-            steps_total=self._steps,
-            computed_tokens_total=self._computed_tokens,
-            preemptions_total=scheduler.preemptions,
-            position_violations_total=self._violations,
-            snapshot_bytes=storage.slots.kept * storage.slot_bytes if storage.slots else 0,
-            missed_tokens_total=tuple(scheduler.missed_tokens.items()),
-            encoder_cache_bytes=encoder.cached_bytes if encoder else 0,
-            images_encoded_total=encoder.images_encoded if encoder else 0,
-            proposed_drafts_total=tuple(speculator.proposed) if speculator else (),
-            accepted_drafts_total=tuple(speculator.accepted) if speculator else (),
-            drafter_failures_total=speculator.failures if speculator else 0,
-            loading=len(scheduler.waiting) - len(ready),
-            sources=self.transfer.sources() if self.transfer else (),
-            prefill_tokens_per_second=scheduler.step_size.prefill_rate,
+        return measure_load(
+            self.scheduler,
+            self.storage,
+            self._totals,
+            self._clock(),
+            encoder=self.runner.encoder,
+            speculator=self.speculator,
+            transfer=self.transfer,
         )
 
     def _new_table(self, source: Job | Probe, generated: Iterable[int] = ()) -> PositionTable:
@@ -251,11 +204,11 @@ class Engine:
         if self.speculator:
             plan = self.speculator.add_drafts(plan, running)
         if violations := check_plan(plan, running, self.storage, self.limits.vocab_size):
-            self._violations += len(violations)
+            self._totals.violations += len(violations)
             for job_id, error in violations.items():
                 self._fail(job_id, error)
             plan = tuple(span for span in plan if span.seq not in violations)
-        self._steps += bool(plan)
+        self._totals.steps += bool(plan)
         return plan
 
     def _launch(self, plan: StepPlan) -> None:
@@ -267,7 +220,7 @@ class Engine:
     def _commit(self, step_samples: StepSamples) -> None:
         for sequence, samples in step_samples:
             table = sequence.table
-            self._computed_tokens += table.step_end - table.committed
+            self._totals.computed_tokens += table.step_end - table.committed
             try:
                 verified = verify_drafts(sequence, samples)
             except EngineError as error:

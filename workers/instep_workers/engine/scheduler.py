@@ -4,43 +4,24 @@ There is no prefill phase and no decode phase: a step gives each sequence, in or
 uncomputed items. Chunked prefill, cache hits, preemption and failover are all this one case.
 """
 
-from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import count
 
 from instep_core.messages import MissReason
 from instep_kernels.cache_layers import PAGE_TOKENS
+from instep_workers.engine.chunks import Budget, next_chunk, snapshots_in
 from instep_workers.engine.plan import Span, StepPlan, scheduled_span
 from instep_workers.engine.score_cache import ScoreCache, is_being_scored
 from instep_workers.engine.sequence import Sequence
 from instep_workers.engine.step_size import StepSize
 from instep_workers.engine.transfer_hooks import PageLoader
 from instep_workers.kv_cache.prefix_cache import PrefixCache
-from instep_workers.kv_cache.storage import (
-    SNAPSHOTS_PER_STEP,
-    Storage,
-    first_live_page,
-    pages_for,
-    peak_pages,
-)
+from instep_workers.kv_cache.storage import Storage, first_live_page, pages_for, peak_pages
 from instep_workers.kv_cache.table import PositionTable
 
-# A row of logits takes 600 kB with a large vocabulary.
-_SCORED_ROWS_PER_STEP = 128
 # A priority only moves a job's time of arrival, so every job comes first in the end.
 _SECONDS_PER_PRIORITY = 10.0
-
-
-@dataclass(slots=True)
-class _Budget:
-    """What is left of one step. An image that must run whole can take `tokens` below zero."""
-
-    tokens: int
-    may_preempt: bool
-    scored_rows: int = _SCORED_ROWS_PER_STEP
-    snapshots: int = SNAPSHOTS_PER_STEP
 
 
 class Scheduler:
@@ -100,7 +81,7 @@ class Scheduler:
             self.running, self._admitted = _sorted(self.running), False
         running = list(self.running.values())
         size = self.step_size.tokens(sequence.started for sequence in running)
-        budget = _Budget(size, may_preempt=not ahead)
+        budget = Budget(size, may_preempt=not ahead)
         spans: list[Span] = []
         preemptions = self.preemptions
         for index, sequence in enumerate(running):
@@ -137,7 +118,7 @@ class Scheduler:
     def commit(self, sequence: Sequence) -> None:
         table = sequence.table
         start, end = table.committed, table.step_end
-        self.cache.commit(table, _snapshots_in(sequence, start, end))
+        self.cache.commit(table, snapshots_in(sequence, start, end))
         if start < len(sequence.job.prompt) == end:
             # Other choices, and repeats, can start from the prompt while this one still runs.
             self.cache.keep_all(table)
@@ -168,41 +149,20 @@ class Scheduler:
             wanted += len(other.table) - cached
         return min(wanted, half)
 
-    def _schedule_chunk(
-        self, sequence: Sequence, budget: _Budget, reserved: int = 0
-    ) -> Span | None:
-        """Chunked prefill: as many items as the budget allows, less `reserved` tokens of it."""
-        table = sequence.table
-        start = table.scheduled
-        end = start + min(table.unscheduled, max(budget.tokens - reserved, 0))
-        # After a preemption, positions that are scored already may have to be computed again.
-        first_scored = max(start, sequence.unscored.start)
-        unscored = range(first_scored, sequence.unscored.stop)
-        if len(unscored) > budget.scored_rows:
-            end = min(end, first_scored + budget.scored_rows)
-        elif unscored:
-            # A span's outputs are consecutive, and tokens generated earlier need no logits.
-            end = min(end, len(sequence.job.prompt))
-        if run := table.run_around(end):
-            # An image with bidirectional attention runs whole, even over the budget.
-            end = run.start if run.start > start else run.stop
-        # The state at a span's end is saved anyway, so a snapshot past the budget ends the span.
-        snapshots = _snapshots_in(sequence, start, end - 1)
-        if len(snapshots) > budget.snapshots:
-            end, snapshots = snapshots[budget.snapshots], snapshots[: budget.snapshots]
-        if end == start:
+    def _schedule_chunk(self, sequence: Sequence, budget: Budget, reserved: int = 0) -> Span | None:
+        if (chunk := next_chunk(sequence, budget, reserved)) is None:
             return None
-        scored = range(first_scored, min(end, unscored.stop))
-        outputs = _outputs(scored, end, samples=end == len(table) and sequence.tokens_left > 0)
-        if span := self._schedule(sequence, budget, start, end - start, outputs, tuple(snapshots)):
-            budget.scored_rows = max(0, budget.scored_rows - len(scored))
-            budget.snapshots -= len(snapshots)
+        start = sequence.table.scheduled
+        span = self._schedule(sequence, budget, start, chunk.length, chunk.outputs, chunk.snapshots)
+        if span:
+            budget.scored_rows = max(0, budget.scored_rows - chunk.scored_rows)
+            budget.snapshots -= len(chunk.snapshots)
         return span
 
     def _schedule(
         self,
         sequence: Sequence,
-        budget: _Budget,
+        budget: Budget,
         start: int,
         count: int,
         outputs: range,
@@ -222,7 +182,7 @@ class Scheduler:
         budget.tokens -= count
         return scheduled_span(sequence, outputs, start)
 
-    def _admit(self, budget: _Budget) -> list[Span]:
+    def _admit(self, budget: Budget) -> list[Span]:
         spans = []
         promised = sum(self._pages_to_come(sequence) for sequence in self.running.values())
         loader = self.loader
@@ -306,16 +266,3 @@ def _is_long(table: PositionTable, half_step: int) -> bool:
 
 def _sorted(sequences: dict[str, Sequence]) -> dict[str, Sequence]:
     return dict(sorted(sequences.items(), key=lambda entry: entry[1].order))
-
-
-def _snapshots_in(sequence: Sequence, start: int, end: int) -> list[int]:
-    """The snapshot lengths in (start, end]."""
-    if not (lengths := sequence.snapshot_lengths):
-        return []
-    return lengths[bisect_right(lengths, start) : bisect_left(lengths, end + 1)]
-
-
-def _outputs(scored: range, end: int, *, samples: bool) -> range:
-    if not samples:
-        return scored
-    return range(scored.start if scored else end - 1, end)

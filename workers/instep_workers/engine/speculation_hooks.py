@@ -1,0 +1,30 @@
+"""The engine's side of speculative decoding."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from instep_workers.engine.plan import StepPlan
+from instep_workers.engine.sequence import Sequence
+
+
+class SpeculationHooks(Protocol):
+    """What the engine needs of speculative decoding. `speculation.Speculator` implements it."""
+
+    proposed: list[int]
+    """Draft tokens verified so far, by depth. `accepted` counts those that were kept."""
+    accepted: list[int]
+    failures: int
+
+    def add_drafts(self, plan: StepPlan, running: Mapping[str, Sequence]) -> StepPlan:
+        """The plan, with draft tokens appended to the spans that are decoding.
+
+        A step that is planned while another runs gets none.
+        """
+
+    def wants_tokens(self, running: Mapping[str, Sequence]) -> bool:
+        """Whether the next step must wait for the running one, as either of them has drafts."""
+
+    def finish_steps(self, in_flight: int) -> None:
+        """Of the steps given to `add_drafts`, all but the last `in_flight` have ended."""
+
+    def forget(self, job_id: str) -> None: ...
