@@ -8,6 +8,16 @@ from instep_workers.worker import Worker
 from tests.support.fake_worker import serve
 
 
+class WorkerPeers(dict):
+    """Workers in this process, by their addresses, as one another's `Peers`."""
+
+    def offer_blocks(self, address, query, timeout):
+        return self[address].offer_blocks(query)
+
+    def read_blocks(self, address, keys, timeout):
+        return self[address].read_blocks(keys)
+
+
 @contextlib.contextmanager
 def serve_local(model, *, workers=1, engine=None, **router):
     """Yields a `Served`. `engine` overrides fields of EngineConfig, and the rest RouterConfig's."""

@@ -8,17 +8,10 @@ from instep_core.messages import Job, Peer, ResetCache
 from instep_core.prefixes import prefix_hashes
 from instep_workers.worker import Worker
 from tests.support.engines import SAMPLED, random_prompt
+from tests.support.local import WorkerPeers
 from tests.support.models import save_random_model
 
 JOB = Job(id="job", prompt=random_prompt(150), sampling=SAMPLED)
-
-
-class WorkerPeers(dict):
-    def offer_blocks(self, address, query, timeout):
-        return self[address].offer_blocks(query)
-
-    def read_blocks(self, address, keys, timeout):
-        return self[address].read_blocks(keys)
 
 
 def answer(worker, link):
