@@ -109,7 +109,11 @@ def _fp8(folder, engine):
 # Where each block keeps its float16 scales, which must be finite and small.
 _SCALES = {
     **dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 2)),
-    "Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,), "MXFP4": (), "NVFP4": (),
+    "Q2_K": (80, 82),
+    "Q3_K": (108,),
+    "Q6_K": (208,),
+    "MXFP4": (),
+    "NVFP4": (),
 }
 _EXPONENTS = {"Q8_0": -14, "Q2_K": -8, "Q3_K": -10, "IQ4_NL": -11}
 
@@ -175,6 +179,7 @@ CASES = {
     "llama/fp8": _fp8,
     "llama/kv-q8_0": partial(_text, "llama", shape=WIDE, kv_dtype="q8_0"),
     "gemma4/kv-q8_0": partial(_text, "gemma4", kv_dtype="q8_0"),
+    "deepseek_v3/kv-q8_0": partial(_text, "deepseek_v3", kv_dtype="q8_0"),
     "long-context/kv-q8_0": partial(_text, "llama", length=1019, kv_dtype="q8_0"),
     **{f"llama/gguf-{kind}": partial(_gguf, kind) for kind in GGUF_KINDS},
 }

@@ -40,7 +40,7 @@ def test_preempted(llama):
 
 
 @pytest.mark.parametrize(
-    "pair", ["eagle3-sliding", "mtp-hybrid", "assistant-sliding", "model-dense"]
+    "pair", ["eagle3-sliding", "mtp-hybrid", "mtp-latent", "assistant-sliding", "model-dense"]
 )
 def test_a_drafter_changes_no_bit(pair, tmp_path):
     target, draft = PAIRS[pair](tmp_path)

@@ -8,7 +8,7 @@ from instep_kernels.cache_layers import Q8_0, KvLayer
 from instep_kernels.comparisons import attention, dense, mixers
 from instep_kernels.comparisons.case import FLOATS, PERMUTED, ROUNDED
 from instep_kernels.handles import Activation
-from instep_kernels.mixer_ops import Routing
+from instep_kernels.mixer_ops import ClampedSwiglu, Routing
 from instep_kernels.quantization.blocks import FP8_KIND, GGUF_KINDS
 
 # Of the integer kinds, both widths with and without zero points, and each size of group.
@@ -64,6 +64,9 @@ CASES = {
     "routing/groups": mixers.routing(20, _GROUPED, biased=True),
     "experts/separate": mixers.experts("float32", "separate", "silu", (3, 40, 24), 2, 30),
     "experts/fused": mixers.experts("bfloat16", "fused", "gelu_tanh", (5, 72, 40), 2, 9),
+    "experts/clamped": mixers.experts(
+        "MXFP4", "separate", ClampedSwiglu(slope=1.702, limit=1.0), (3, 64, 32), 2, 9, bias=True
+    ),
     "experts/ungated": mixers.experts("Q4_0", "ungated", "relu2", (3, 64, 32), 2, 9),
     "experts/NVFP4": mixers.experts("NVFP4", "fused", "silu", (3, 64, 64), 2, 9),
     "experts/act-order": mixers.experts(_ACT_ORDER, "separate", "silu", (3, 128, 64), 2, 9),

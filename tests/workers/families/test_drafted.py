@@ -21,6 +21,9 @@ LAYERS = (1, 0, 1)
         "granite_hybrid",
         "lfm2_moe",
         "gemma3",
+        "gpt_oss",
+        "deepseek_v3",
+        "glm4_moe",
     ],
 )
 def test_eagle3(small_model, tmp_path, family):

@@ -51,7 +51,7 @@ def test_an_8_bit_cache(groups, llama):
     relay(groups, llama, [TENSOR], kv_dtype="q8_0")
 
 
-@pytest.mark.parametrize("pair", ["eagle3-sliding", "mtp-hybrid"])
+@pytest.mark.parametrize("pair", ["eagle3-sliding", "mtp-hybrid", "mtp-latent"])
 def test_a_draft_heads_layers(groups, tmp_path, pair):
     target, draft = PAIRS[pair](tmp_path)
     relay(groups, target, [TENSOR, PIPELINE], draft=str(draft), draft_tokens=2)

@@ -20,6 +20,8 @@ _BARE_TOWER = re.compile(r"^visual\.")
 _FUSED_EXPERTS = re.compile(r"(model\.language_model\.layers\.\d+\.mlp\.experts\.)gate_up_proj")
 _LAYER = re.compile(r"^model\.layers\.(\d{1,6})\.")
 _TEXT_LAYER = r"model\.(\w+_model\.)?layers\.\d+"
+# Where a module's other matrices have a bias whatever the configuration says.
+_WITHOUT_BIAS = {("qwen2", "self_attn"): "o_proj", ("gpt_oss", "mlp"): r"(?!router)\w+"}
 _PARTLY_ROTARY = (
     "glm4_moe",
     "phi3",
@@ -98,7 +100,7 @@ def reconcile(model: str, config: ModelConfig, names: Iterable[str]) -> None:
     for setting, module in (("attention_bias", "self_attn"), ("mlp_bias", "mlp")):
         # Only a field of the class counts: Mistral has no biases, whatever config.json says.
         if not (hasattr(type(text), setting) and getattr(text, setting)):
-            matrices = "o_proj" if (text.model_type, module) == ("qwen2", "self_attn") else r"\w+"
+            matrices = _WITHOUT_BIAS.get((text.model_type, module), r"\w+")
             stray.append(rf"{_TEXT_LAYER}\.{module}\.{matrices}\.bias")
     is_stray = re.compile("|".join(stray)).fullmatch
     if found := sorted(filter(is_stray, names)):

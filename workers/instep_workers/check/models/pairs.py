@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from instep_workers.check.models.heads import add_mtp, save_assistant, save_eagle3
+from instep_workers.check.models.heads import add_mtp, add_numbered_mtp, save_assistant, save_eagle3
 from instep_workers.check.models.text import save_blurred_copy, save_model, save_target
 from instep_workers.check.models.vision import save_vision_target
 
@@ -47,6 +47,7 @@ HEAD_PAIRS = {
     "eagle3-mrope-vision": _pair(
         partial(save_vision_target, family="qwen3_vl"), partial(save_eagle3, layer=MROPE_LAYER)
     ),
+    "mtp-latent": _pair(lambda folder: add_numbered_mtp(save_target(folder, "deepseek_v3")), "mtp"),
     "assistant-sliding": _pair(
         partial(save_model, family="gemma4", vocab_size=CLUSTERED_VOCAB, tie_word_embeddings=False),
         partial(
