@@ -303,8 +303,8 @@ def test_packed_weights_are_hardly_larger_than_the_file(kind):
 
     packed = CpuBackend().matrix(blocks, quantize="q8_0")
 
-    most = {"Q2_K": 1.2, "Q3_K": 1.04, "MXFP4": 1.06, "NVFP4": 1.12}.get(kind, 1.03)
-    assert blocks.rows.nbytes <= packed.bytes <= most * blocks.rows.nbytes
+    gained = SCHEMES[kind].widening * 64 * 512 // SCHEMES[kind].block
+    assert packed.bytes == blocks.rows.nbytes + gained <= 1.2 * blocks.rows.nbytes
 
 
 def test_blocks_may_be_a_read_only_view_at_an_odd_address():

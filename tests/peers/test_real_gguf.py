@@ -28,7 +28,9 @@ AWKWARD = (
 CHUNK, CHUNKS = 512, 2
 
 
-@pytest.fixture(params=["135M-Q8_0", "135M-Q4_K_M", "1.7B-Q8_0", "1.7B-Q4_K_M"])
+@pytest.fixture(
+    params=["135M-Q8_0", "135M-Q4_K_M", "135M-IQ4_XS", "135M-Q2_K", "1.7B-Q8_0", "1.7B-Q4_K_M"]
+)
 def model(request):
     size, kind = request.param.split("-")
     yield llama_cpp.quantized(f"HuggingFaceTB/SmolLM2-{size}-Instruct", kind)

@@ -111,7 +111,7 @@ def test_every_architecture_equals_its_source(tmp_path, case):
     np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"])
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "MXFP4"])
 def test_blocks_stay_quantised_unless_floats_are_asked_for(tmp_path, wide, kind):
     path = wide.write(tmp_path / "blocks.gguf", kind)
     floats = rounded(wide, kind).write(tmp_path / "floats.gguf")
@@ -132,15 +132,23 @@ def test_stacked_experts_stay_quantised(tmp_path, family):
     assert np.median(np.abs(logprobs(path) - logprobs(folder))) < 0.15
 
 
-def test_a_rare_type_becomes_q8_0_with_one_log_line(tmp_path, wide, caplog):
-    wide.tensors = {name: t / 2 if t.ndim > 1 else t for name, t in wide.tensors.items()}
-    path = wide.write(tmp_path / "rare.gguf", "MXFP4")
+def test_a_rare_type_becomes_q8_0_with_one_log_line(tmp_path, caplog):
+    shape = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 64}
+    wide = convert(source(tmp_path, "llama", **shape))
+    path = wide.write(tmp_path / "rare.gguf", "TQ2_0")
     with caplog.at_level(logging.WARNING):
         assert set(kinds_loaded(path)) == {"Q8_0"}
     (line,) = caplog.messages
-    assert "16 MXFP4" in line and "Q8_0" in line
-    twice = rounded(wide, "MXFP4").write(tmp_path / "twice.gguf", "Q8_0")
+    assert "16 TQ2_0" in line and "Q8_0" in line
+    twice = rounded(wide, "TQ2_0").write(tmp_path / "twice.gguf", "Q8_0")
     assert answer_bits(path) == answer_bits(twice)
+
+
+def test_a_type_that_other_releases_convert_marks_the_identity_where_it_is_kept(tmp_path, wide):
+    path = wide.write(tmp_path / "small.gguf", "MXFP4")
+    assert load(path).identity["kept"] == ["MXFP4"]
+    assert "kept" not in load(path, dtype="float32").identity
+    assert "kept" not in load(wide.write(tmp_path / "plain.gguf", "Q4_0")).identity
 
 
 @pytest.mark.parametrize(
@@ -191,11 +199,14 @@ def test_nvfp4_is_multiplied_by_its_scales(tmp_path, family):
         gate, up = np.split(contents.tensors.pop(name), 2, axis=1)
         contents.tensors |= {name.replace("_up", ""): gate, name.replace("gate_", ""): up}
     blocks, floats = in_nvfp4(contents)
-    path = blocks.write(tmp_path / "nvfp4.gguf", "Q8_0")
-    assert answer_bits(path) == answer_bits(floats.write(tmp_path / "floats.gguf", "Q8_0"))
+    path, meant = blocks.write(tmp_path / "nvfp4.gguf"), floats.write(tmp_path / "floats.gguf")
+    assert answer_bits(path, dtype="float32") == answer_bits(meant, dtype="float32")
+    assert set(kinds_loaded(path)) == {"NVFP4", torch.float32}
+    # What is left is the rounding of activations.
+    assert np.median(np.abs(logprobs(path) - logprobs(meant))) < 0.05
 
     blocks.tensors["blk.0.attn_q.scale"] *= 2
-    assert load(blocks.write(tmp_path / "other.gguf", "Q8_0")).identity != load(path).identity
+    assert load(blocks.write(tmp_path / "other.gguf")).identity != load(path).identity
 
 
 def test_a_scale_applies_to_blocks_of_any_type(tmp_path, wide):

@@ -57,6 +57,8 @@ class Scheme:
     """Whether a code is a float8_e4m3fn."""
     levels: tuple[int, ...] = ()
     """What each code stands for, if the steps between them are uneven."""
+    widening: int = 0
+    """The bytes that a block gains in a back end, which stores scales in wider types."""
 
 
 def _fields(packed: Tensor, bits: int, run: int) -> Tensor:
@@ -159,15 +161,15 @@ SCHEMES = {
     "Q4_1": Scheme(_small(based=True, fifth_bit=False), 20, 32, 32, 4),
     "Q5_0": Scheme(_small(based=False, fifth_bit=True), 22, 32, 32, 5, zero=16),
     "Q5_1": Scheme(_small(based=True, fifth_bit=True), 24, 32, 32, 5),
-    "Q4_K": Scheme(_large(fifth_bit=False), 144, 256, 32, 4),
-    "Q5_K": Scheme(_large(fifth_bit=True), 176, 256, 32, 5),
+    "Q4_K": Scheme(_large(fifth_bit=False), 144, 256, 32, 4, widening=4),
+    "Q5_K": Scheme(_large(fifth_bit=True), 176, 256, 32, 5, widening=4),
     "Q6_K": Scheme(_q6, 210, 256, 16, 6, zero=32),
-    "Q2_K": Scheme(_q2, 84, 256, 16, 2),
-    "Q3_K": Scheme(_q3, 110, 256, 16, 3, zero=4),
+    "Q2_K": Scheme(_q2, 84, 256, 16, 2, widening=16),
+    "Q3_K": Scheme(_q3, 110, 256, 16, 3, zero=4, widening=4),
     "IQ4_NL": Scheme(_small(based=False, fifth_bit=False), 18, 32, 32, 4, levels=_IQ4_LEVELS),
-    "IQ4_XS": Scheme(_iq4_xs, 136, 256, 32, 4, levels=_IQ4_LEVELS),
-    "MXFP4": Scheme(_mxfp4, 17, 32, 32, 4, levels=_E2M1_LEVELS),
-    "NVFP4": Scheme(_nvfp4, 36, 64, 16, 4, levels=_E2M1_LEVELS),
+    "IQ4_XS": Scheme(_iq4_xs, 136, 256, 32, 4, levels=_IQ4_LEVELS, widening=2),
+    "MXFP4": Scheme(_mxfp4, 17, 32, 32, 4, levels=_E2M1_LEVELS, widening=1),
+    "NVFP4": Scheme(_nvfp4, 36, 64, 16, 4, levels=_E2M1_LEVELS, widening=4),
     **{kind: _integers(form) for kind, form in INTEGER_KINDS.items()},
     FP8_KIND: Scheme(_fp8, FP8_BLOCK_BYTES, FP8_BLOCK_WEIGHTS, FP8_BLOCK_WEIGHTS, 8, floating=True),
 }
