@@ -112,7 +112,8 @@ class SimCopier(ThreadedCopier):
         self._saves = {tier: _Lane(self, serial=True) for tier in self._saves}
         self._asks = _Lane(self, delayed=False)
         self._began, self._loading_for = {}, {}
-        self._reply = None
+        self._resets_before = {}
+        self._reply = self._saving = None
 
     @property
     def tasks(self):
@@ -124,12 +125,26 @@ class SimCopier(ThreadedCopier):
             sequence = self.worker.transfer.loader._tasks[task].sequence
             self._loading_for[task] = self.worker.arrivals[sequence.job.id]
             self._cluster.happened["load after a preemption"] += sequence.admitted_at is not None
+        self._resets_before[task] = self.worker.resets
         super().start(task)
         self._cluster.copy_began(self.worker, task)
 
     def perform(self, task, work, reply):
         self.worker.memory.loading_for, self._reply = self._loading_for.get(task), reply
-        work()
+        self._saving = task if isinstance(task, SaveTask) else None
+        try:
+            work()
+        finally:
+            self._saving = None
+
+    def read(self, blocks):
+        """A block saved from another tier stands for a page of this worker's own job."""
+        for (key, origin), data in zip(blocks, super().read(blocks), strict=True):
+            if self._saving and isinstance(origin, str) and data is not None:
+                resets = self._resets_before[self._saving]
+                yield self._cluster.ledger.reassign(data, key, self.worker.id, resets)
+            else:
+                yield data
 
     def offer_blocks(self, address, query, timeout):
         return self._call(address, lambda peer: peer.offer_blocks(query))

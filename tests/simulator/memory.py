@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from instep_kernels.batch import NO_SLOT
 from instep_kernels.cache_layers import PAGE_TOKENS
+from instep_workers.kv_transfer import envelope
 from instep_workers.kv_transfer.blocks import STATE, BlockFormat, Part
 
 _WORD = 8
@@ -34,6 +35,13 @@ class Ledger:
         if owner not in self.owners:
             self.owners.append(owner)
         return self.owners.index(owner)
+
+    def reassign(self, data, key, worker, resets):
+        """The same block, as that worker's."""
+        owner, data = Owner(worker, resets, self.owner_of(data).cache_salt), data.copy()
+        data.data[-_WORD:] = self.number(owner).to_bytes(_WORD, "little")
+        envelope.seal(data, key)
+        return data
 
     def owner_of(self, data):
         return self.owners[int.from_bytes(data[-_WORD:].tobytes(), "little")]
