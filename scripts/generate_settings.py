@@ -13,6 +13,7 @@ from instep._settings import settings_for
 from instep_core.settings import (
     Fraction,
     Integer,
+    IntegerOrAuto,
     Kind,
     ListOf,
     OneOf,
@@ -64,6 +65,8 @@ def _python_type(kind: Kind) -> str:
     match kind:
         case Integer() | Size():
             return "int"
+        case IntegerOrAuto():
+            return "int | Literal['auto']"
         case Seconds() | Fraction():
             return "float"
         case OneOf():
@@ -119,6 +122,8 @@ def _values(kind: Kind) -> str:
             return f"from {low}"
         case Integer():
             return f"{kind.min} to {kind.max}"
+        case IntegerOrAuto(low):
+            return f"from {low}, or `auto`"
         case Fraction():
             return "above 0, up to 1"
         case OneOf():

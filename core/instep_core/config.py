@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from instep_core.errors import ConfigError
 from instep_core.settings import (
     MODEL,
     WORKER,
     Fraction,
     Integer,
+    IntegerOrAuto,
     ListOf,
     OneOf,
     Size,
@@ -153,6 +155,14 @@ class EngineConfig:
         "How much of a GPU's memory may be in use, by this process and others together.",
         aliases=("gpu_memory_utilization",),
     )
+    gpu_layers: int | Literal["auto"] | None = setting(
+        WORKER,
+        IntegerOrAuto(1),
+        None,
+        "How many of the last layers are on the GPU. [The rest run on the CPU]"
+        "(gpu.md#a-model-larger-than-the-gpu). `auto` is as many as fit beside the cache.",
+        unset="all, or `auto` if they do not fit",
+    )
     numerics: Numerics = setting(
         WORKER,
         OneOf(Numerics),
@@ -187,7 +197,7 @@ class EngineConfig:
         None,
         "The most tokens in one step. More prefill faster and take more memory; "
         "fewer keep running streams smoother. No answer depends on it.",
-        unset="256 on a CPU, 2048 on a GPU",
+        unset="256 on a CPU, 2048 on a GPU, 512 on both",
     )
     max_running: int = setting(
         WORKER,
@@ -199,10 +209,24 @@ class EngineConfig:
         aliases=("max_num_seqs",),
     )
 
+    def __post_init__(self) -> None:
+        if self.gpu_layers is not None and self.ranks > 1:
+            raise ConfigError(
+                f"--gpu-layers splits a model between the CPU and one GPU, but a worker has "
+                f"{self.ranks} ranks. Leave it out, or --tensor-parallel and --pipeline-parallel."
+            )
+        if isinstance(self.gpu_layers, int) and self.device == "cpu":
+            raise ConfigError(
+                f"--gpu-layers {self.gpu_layers} needs a GPU, and this worker runs on the CPU. "
+                "Leave it out, or use --device cuda."
+            )
+
     @property
     def largest_step(self) -> int:
-        """`step_tokens`, or what suits the device once that is resolved."""
-        return self.step_tokens or (2048 if self.device == "cuda" else 256)
+        """`step_tokens`, or what suits the devices once they and `gpu_layers` are resolved."""
+        # A split model's steps go at the CPU's pace, but an image of the usual size fits in one.
+        on_gpu = 512 if isinstance(self.gpu_layers, int) else 2048
+        return self.step_tokens or (on_gpu if self.device == "cuda" else 256)
 
     @property
     def ranks(self) -> int:

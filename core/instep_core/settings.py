@@ -49,6 +49,12 @@ class Integer:
 
 
 @dataclass(frozen=True)
+class IntegerOrAuto:
+    min: int
+    metavar: str = "N"
+
+
+@dataclass(frozen=True)
 class Seconds:
     min: float
     metavar: str = "SECONDS"
@@ -104,7 +110,18 @@ class Repeated:
     secret: bool = False
 
 
-Kind = Integer | Seconds | Fraction | Size | OneOf | Text | IpAddress | ListOf | Repeated
+Kind = (
+    Integer
+    | IntegerOrAuto
+    | Seconds
+    | Fraction
+    | Size
+    | OneOf
+    | Text
+    | IpAddress
+    | ListOf
+    | Repeated
+)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,6 +16,7 @@ from instep._settings import settings_for
 from instep_core.settings import (
     Fraction,
     Integer,
+    IntegerOrAuto,
     IpAddress,
     Kind,
     ListOf,
@@ -129,6 +130,10 @@ def _parse(kind: Kind, value: Any) -> Any:
             raise typer.BadParameter(f"{value} is not a number of seconds.")
         case Fraction() if not 0 < value <= 1:
             raise typer.BadParameter(f"{value} is not above 0 and at most 1.")
+        case IntegerOrAuto(low) if value != "auto":
+            if not re.fullmatch("[0-9]{1,9}", value) or int(value) < low:
+                raise typer.BadParameter(f"{value!r} is neither auto nor a number from {low} up.")
+            return int(value)
         case Size():
             return _size(value)
         case Text():

@@ -29,12 +29,12 @@ def plan(
     from instep_core.checkpoint.model_outline import model_outline
     from instep_workers.models.registry import check_supported
 
-    with model_outline(model, config.revision, check_supported) as files:
+    with model_outline(model, config.revision, check_supported, config.mmproj) as files:
         from instep_workers.planning import report
         from instep_workers.planning.planner import Planner
 
         planner = Planner(files, config, spec)
-        asked = planner.plan(config.tensor_parallel, config.pipeline_parallel)
+        asked = planner.as_served()
         smallest = planner.smallest()
     if as_json:
         print(json.dumps(report.as_json(config, spec, asked, smallest), indent=2))

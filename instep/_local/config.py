@@ -13,6 +13,7 @@ from instep_core.errors import ConfigError
 from instep_core.settings import (
     Fraction,
     Integer,
+    IntegerOrAuto,
     Kind,
     ListOf,
     OneOf,
@@ -53,6 +54,10 @@ def _checked(name: str, kind: Kind, value: Any) -> Any:
             if type(value) is int and low <= value <= (math.inf if high is None else high):
                 return value
             expected = f"an integer from {low} " + ("up" if high is None else f"to {high}")
+        case IntegerOrAuto(low):
+            if value == "auto" or (type(value) is int and value >= low):
+                return value
+            expected = f"'auto', or an integer from {low} up"
         case Size():
             return _checked(name, Integer(0), value)
         case Seconds(low):

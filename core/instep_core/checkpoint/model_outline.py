@@ -31,24 +31,28 @@ def needs_download(model: str, revision: str | None) -> bool:
 
 
 @contextmanager
-def model_outline(model: str, revision: str | None, check: Check) -> Iterator[ModelFiles]:
+def model_outline(
+    model: str, revision: str | None, check: Check, mmproj: str | None = None
+) -> Iterator[ModelFiles]:
     """Takes what `resolve_model` takes, and also a config.json alone.
 
     `weight_files` is empty unless they are all on this machine. No tensor's values may be read.
     """
     path = local_path(model, revision)
     repo, colon, tag = model.partition(":")
-    if path is None and colon:
-        with tempfile.TemporaryDirectory(prefix="instep-") as folder:
-            fetch = partial(_fetch_headers, Path(folder))
-            yield resolve_model(
-                str(gguf_source.on_hub(repo, tag, revision, fetch=fetch)), None, check
-            )
-        return
-    if path is not None and path.name == CONFIG:
-        model = str(path.parent)
-    files = resolve_model(model, revision, check, weights=False)
-    yield files if files.gguf else _with_weights(files.folder) or files
+    with tempfile.TemporaryDirectory(prefix="instep-") as folder:
+        fetch = partial(_fetch_headers, Path(folder))
+        if mmproj and ":" in mmproj and local_path(mmproj, None) is None:
+            its_repo, _, its_tag = mmproj.partition(":")
+            # A revision means nothing in another repository.
+            at = revision if its_repo.lower() == repo.lower() else None
+            mmproj = str(gguf_source.on_hub(its_repo, its_tag, at, projector=True, fetch=fetch))
+        if path is None and colon:
+            model, revision = str(gguf_source.on_hub(repo, tag, revision, fetch=fetch)), None
+        elif path is not None and path.name == CONFIG:
+            model = str(path.parent)
+        files = resolve_model(model, revision, check, mmproj, weights=False)
+        yield files if files.gguf else _with_weights(files.folder) or files
 
 
 def _with_weights(folder: Path) -> ModelFiles | None:

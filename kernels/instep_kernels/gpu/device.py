@@ -25,7 +25,7 @@ Work = Callable[[], None]
 GraphRecorder = Callable[[Work], Work]
 """Records the device's part of some work without running it. The result runs that part."""
 
-_OLDEST = (8, 0)
+OLDEST_CAPABILITY = (8, 0)
 # torch.__version__ compares with a string as a version does.
 _SURVIVES_INVALID_CAPTURE = "2.13"
 # Triton compiles a kernel anew for an argument that is not aligned so.
@@ -148,7 +148,7 @@ class CudaGpu(Gpu):
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         self.name = torch.cuda.get_device_name(device)
         self.capability = major, minor = torch.cuda.get_device_capability(device)
-        if (major, minor) < _OLDEST:
+        if (major, minor) < OLDEST_CAPABILITY:
             raise ConfigError(
                 f"The {self.name} has compute capability {major}.{minor}; expected 8.0 (Ampere) "
                 "or later. Use --device cpu."

@@ -68,6 +68,10 @@ def _exactness(gpu: bool) -> Cases:
             for name in VISION_FAMILIES
         },
         **{f"drafter/{name}": partial(exactness.check_drafter, pair=name) for name in PAIRS},
+        **{
+            f"gpu-layers/{name}": partial(exactness.check_split, pair=name)
+            for name in ("eagle3-vision", "mtp-hybrid")
+        },
     }
     for name, run in runs.items():
         yield name, CheckCase(partial(_with_graphs, partial(_in_folder, run)), Needs(GIB // 2))

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from instep_core.config import EngineConfig
+from instep_core.errors import ConfigError
 from instep_core.messages import Peer, Sampling
 from instep_core.peers import Peers
 from instep_kernels.ops import Backend
 from instep_kernels.reference.backend import ReferenceBackend
-from instep_workers.check.case import require
+from instep_workers.check.case import SkipError, require
 from instep_workers.check.driver import GREEDY, Driver, DriverPeers, JobOutput
 from instep_workers.check.models.families import Settings
 from instep_workers.check.models.llama_8b import LLAMA_8B, RandomWeights
@@ -24,10 +25,11 @@ from instep_workers.check.models.vision import (
     image_prompt,
     save_vision_weights,
 )
+from instep_workers.hardware import devices
 from instep_workers.kv_stores.host import HostStore
 from instep_workers.kv_stores.store import BlockStore
 from instep_workers.kv_transfer.exchange import Exchange
-from instep_workers.loading.load import load_model
+from instep_workers.loading.load import load_model, load_split
 from instep_workers.speculation.sources import load_draft_source
 from instep_workers.startup.build import build_engine
 
@@ -52,13 +54,23 @@ _LOGPROB_TOLERANCE = 0.1
 Request = tuple[Prompt, Sampling]
 
 
-class _Engines:
+class Engines:
     """Each has an empty cache, and all share one load of the weights."""
 
-    def __init__(self, backend: Backend, config: EngineConfig) -> None:
-        self._backend = backend
-        self._config = replace(config, cache_tokens=2048, max_context=_CONTEXT, step_tokens=160)
-        self._loaded = load_model(self._config, backend)
+    def __init__(
+        self,
+        backend: Backend,
+        config: EngineConfig,
+        cpu: Backend | None = None,
+        context: int = _CONTEXT,
+    ) -> None:
+        """With `cpu`, the model is split as `config.gpu_layers` says."""
+        self._backend, self.context = backend, context
+        self._config = replace(config, cache_tokens=2048, max_context=context, step_tokens=160)
+        if cpu and isinstance(config.gpu_layers, int):
+            self._loaded = load_split(self._config, cpu, backend, config.gpu_layers)
+        else:
+            self._loaded = load_model(self._config, backend)
         self._source = load_draft_source(self._config, self._loaded, backend)
 
     def start(
@@ -90,12 +102,36 @@ def check_vision(backend: Backend, family: str, folder: Path) -> str:
 
 
 def check_drafter(backend: Backend, pair: str, folder: Path) -> str:
+    config, requests = _with_drafter(pair, folder)
+    engines = Engines(backend, config)
+    return _check_drafts(engines, requests, one_by_one(engines.start(drafting=False), requests))
+
+
+def check_split(backend: Backend, pair: str, folder: Path, gpu_layers: int = 2) -> str:
+    """A model and its drafter, with the first layers on the CPU. A second CPU back end can stand
+    for the GPU, and must then give the bits of the whole model."""
+    try:
+        cpu = devices.open_cpu(1, "do without --gpu-layers")
+    except ConfigError as error:
+        raise SkipError("the kernels for the CPU are not built") from error
+    config, requests = _with_drafter(pair, folder)
+    engines = Engines(backend, replace(config, gpu_layers=gpu_layers), cpu)
+    plain = Engines(backend, config) if backend.kind == cpu.kind else engines
+    expected = one_by_one(plain.start(drafting=False), requests)
+    drafts = _check_drafts(engines, requests, expected)
+    return f"{drafts}, and {_check_distance(config, requests[0], expected[0])}"
+
+
+def _with_drafter(pair: str, folder: Path) -> tuple[EngineConfig, list[Request]]:
     target, draft = PAIRS[pair](folder)
     config = EngineConfig(model=str(target), dtype="bfloat16", draft=str(draft), draft_tokens=3)
-    engines = _Engines(backend, config)
-    requests = _requests("gemma4" if pair.endswith("-vision") else None)
-    expected = _one_by_one(engines.start(drafting=False), requests)
-    answers = _run_every_way(engines, requests, expected)
+    return config, _requests("gemma4" if pair.endswith("-vision") else None)
+
+
+def _check_drafts(
+    engines: Engines, requests: Sequence[Request], expected: Sequence[JobOutput]
+) -> str:
+    answers = run_every_way(engines, requests, expected)
     accepted = sum(answer.accepted for answer in answers)
     rejected = sum(answer.rejected for answer in answers)
     require(accepted and rejected, f"{accepted} drafts were accepted and {rejected} rejected")
@@ -129,31 +165,35 @@ def check_real_widths(
 
 
 def _check_model(backend: Backend, config: EngineConfig, requests: Sequence[Request]) -> str:
-    engines = _Engines(backend, config)
-    expected = _one_by_one(engines.start(), requests)
-    _run_every_way(engines, requests, expected)
-    (prompt, images), sampling = requests[0]
+    engines = Engines(backend, config)
+    expected = one_by_one(engines.start(), requests)
+    run_every_way(engines, requests, expected)
+    return f"equal bits, and {_check_distance(config, requests[0], expected[0])}"
+
+
+def _check_distance(config: EngineConfig, request: Request, answer: JobOutput) -> str:
+    (prompt, images), sampling = request
     scoring = replace(sampling, max_tokens=0, score_prompt=True)
-    reference = _Engines(ReferenceBackend(), config).start()
-    scored = reference.generate((*prompt, *expected[0].tokens), scoring, images=images)
+    reference = Engines(ReferenceBackend(), replace(config, draft=None)).start()
+    scored = reference.generate((*prompt, *answer.tokens), scoring, images=images)
     assert scored.started, f"the reference failed: {scored.error}"
-    pairs = zip(expected[0].scores, scored.started.prompt_scores[len(prompt) - 1 :], strict=True)
+    pairs = zip(answer.scores, scored.started.prompt_scores[len(prompt) - 1 :], strict=True)
     error = np.median([abs(ours.logprob - theirs.logprob) for ours, theirs in pairs])
     distance = f"log-probabilities {error:.1g} from the reference's"
     require(error <= _LOGPROB_TOLERANCE, f"{distance}; expected at most {_LOGPROB_TOLERANCE}")
-    return f"equal bits, and {distance}"
+    return distance
 
 
-def _run_every_way(
-    engines: _Engines, requests: Sequence[Request], expected: Sequence[JobOutput]
+def run_every_way(
+    engines: Engines, requests: Sequence[Request], expected: Sequence[JobOutput]
 ) -> list[JobOutput]:
     host = HostStore(_HOST_BYTES)
-    roomy, small = engines.start(stores=[host]), engines.start(cache_tokens=_CONTEXT)
+    roomy, small = engines.start(stores=[host]), engines.start(cache_tokens=engines.context)
     tiered, fetching = engines.start(stores=[host]), engines.start(peers=DriverPeers(roomy=roomy))
     batched = engines.start(step_tokens=13)
     runs = {
-        "alone": _one_by_one(roomy, requests),
-        "from the cache": _one_by_one(roomy, requests),
+        "alone": one_by_one(roomy, requests),
+        "from the cache": one_by_one(roomy, requests),
         "in a batch": _together(batched, requests),
         "preempted": _together(small, [*reversed(requests), *requests])[len(requests) :],
         # Together, so that pages arrive while steps run.
@@ -191,5 +231,5 @@ def _together(driver: Driver, requests: Sequence[Request], **fields: Any) -> lis
     return [driver.answers[job_id] for job_id in ids]
 
 
-def _one_by_one(driver: Driver, requests: Sequence[Request]) -> list[JobOutput]:
+def one_by_one(driver: Driver, requests: Sequence[Request]) -> list[JobOutput]:
     return [_together(driver, [request])[0] for request in requests]

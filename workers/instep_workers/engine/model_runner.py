@@ -111,6 +111,13 @@ def build_batch(plan: StepPlan, encoder: ImageEncoder | None = None) -> Batch:
     return batch
 
 
+def without_embeddings(batch: Batch) -> Batch:
+    """For the stages after the first, which alone places images."""
+    return replace(
+        batch, image_rows=batch.image_rows[:0], image_embeddings=batch.image_embeddings[:0]
+    )
+
+
 def _with_images(batch: Batch, plan: StepPlan, encoder: ImageEncoder) -> Batch:
     rows: list[int] = []
     embeddings = []

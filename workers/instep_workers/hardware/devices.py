@@ -90,12 +90,17 @@ def open_backend(config: EngineConfig, threads: int) -> "Backend":
             f"--attention {config.attention} needs a GPU, and this worker runs on the CPU. "
             "Leave it out, or use --device cuda."
         )
+    return open_cpu(threads, "use --device cuda on a machine with a GPU")
+
+
+def open_cpu(threads: int, alternative: str) -> "Backend":
+    """`alternative` is the advice where its kernels are not built."""
     try:
         from instep_kernels.cpu.backend import CpuBackend
     except ImportError as error:
         raise ConfigError(
             f"The kernels for the CPU are not built ({error}). Run `pip install .` in the "
-            "checkout, or use --device cuda on a machine with a GPU."
+            f"checkout, or {alternative}."
         ) from error
     return CpuBackend(threads)
 

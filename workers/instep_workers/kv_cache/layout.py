@@ -82,6 +82,16 @@ def spread_layout(
     return _layout(layers, kv_dtype, windows, kv_places, max(used, default=0))
 
 
+def split_layout(
+    layers: Sequence[CacheLayer], on_host: Sequence[CacheLayer], kv_dtype: torch.dtype
+) -> CacheLayout:
+    """For the GPU's `layers` of a split model. The groups suit those, since its memory is the
+    scarcer, and the layers `on_host` can be spread over them."""
+    windows = plan_layout(layers, kv_dtype).windows
+    others = dict.fromkeys(layer.window for layer in on_host if isinstance(layer, KvLayer))
+    return spread_layout(layers, kv_dtype, [*windows, *(w for w in others if w not in windows)])
+
+
 def _by_window(
     layers: Sequence[CacheLayer], windows: Sequence[int | None]
 ) -> dict[int | None, list[PagedLayer]]:

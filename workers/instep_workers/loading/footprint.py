@@ -36,6 +36,7 @@ def check_fits(
     kernels: Collection[str],
     free_bytes: int,
     workers: int = 1,
+    what: str | None = None,
 ) -> None:
     needed = workers * loaded_bytes(weights, config, kernels)
     if needed > free_bytes:
@@ -49,10 +50,23 @@ def check_fits(
         if workers > 1:
             copies, advice = f" for {workers} workers", f"lower --workers, or {advice}"
         drafter = " and its drafter" if config.draft not in (None, "ngram") else ""
+        what = what or f"The weights of {config.model}{drafter}"
         raise ConfigError(
-            f"The weights of {config.model}{drafter} need {math.ceil(needed / _MIB)} MiB{copies}, "
+            f"{what} need {math.ceil(needed / _MIB)} MiB{copies}, "
             f"but {free_bytes // _MIB} MiB of memory are free. Free some, or {advice}."
         )
+
+
+def check_host_layers_fit(
+    weights: Weights,
+    config: EngineConfig,
+    kernels: Collection[str],
+    free_bytes: int,
+    workers: int = 1,
+) -> None:
+    """`weights` are those that a split model leaves to the CPU."""
+    what = f"The layers of {config.model} that --gpu-layers {config.gpu_layers} leaves to the CPU"
+    check_fits(weights, config, kernels, free_bytes, workers, what)
 
 
 def log_conversions(

@@ -9,12 +9,19 @@ from tqdm import tqdm
 
 from instep_core.checkpoint.model_files import ModelFiles, resolve_model
 from instep_core.config import EngineConfig
+from instep_core.errors import ConfigError
 from instep_kernels.cache_layers import KvLayer, StateLayer
 from instep_kernels.ops import Backend
 from instep_kernels.quantization.blocks import BLOCK_KINDS
 from instep_workers.hardware import devices, host
 from instep_workers.layers.decoder import Decoder
-from instep_workers.loading.footprint import check_fits, loaded_bytes, log_conversions
+from instep_workers.layers.weight_loader import LoadState
+from instep_workers.loading.footprint import (
+    check_fits,
+    check_host_layers_fit,
+    loaded_bytes,
+    log_conversions,
+)
 from instep_workers.loading.source import ModelSource
 from instep_workers.models.registry import check_supported
 from instep_workers.sharding.ranks import ALONE, Ranks
@@ -22,6 +29,15 @@ from instep_workers.sharding.shard import Shard
 
 # Saving a model again, or elsewhere, changes these and no answer.
 _INCIDENTAL_KEYS = ("_name_or_path", "transformers_version")
+
+
+@dataclass(frozen=True, slots=True)
+class HostLayers:
+    """The embeddings and first layers of a split model: a pipeline stage on the CPU."""
+
+    model: Decoder
+    cache_layers: Sequence[KvLayer | StateLayer]
+    backend: Backend
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +50,8 @@ class LoadedModel:
     identity: Mapping[str, object]
     """Equal for two loads that compute the same bits."""
     files: ModelFiles
+    host: HostLayers | None = None
+    """In a model that is split with the CPU, the stage before `model`."""
 
 
 def find_model(config: EngineConfig) -> ModelFiles:
@@ -46,15 +64,54 @@ def load_model(config: EngineConfig, backend: Backend, ranks: Ranks = ALONE) -> 
     _check_room(source, config, backend, ranks)
     if shard.leads:
         log_conversions(source.tensors, config, backend.block_kinds)
-    total = len(source.tensors)
+    model, state = _build(source, shard, backend, "Loading weights", shown=shard.leads)
+    identity = _identity(source, files, config, ranks.all_gather_object(state.checksums))
+    return LoadedModel(model, state.cache_layers, identity, files)
+
+
+def load_split(
+    config: EngineConfig, cpu: Backend, backend: Backend, gpu_layers: int
+) -> LoadedModel:
+    """The last `gpu_layers` layers, the head and any image encoder on `backend`, and the rest on
+    `cpu`."""
+    files = find_model(config)
+    source, (first, last) = ModelSource(files, config), Shard.sides(gpu_layers)
+    check_host_layers_fit(source.weights(first), config, cpu.block_kinds, host.free_memory())
+    if devices.on_gpu(backend):
+        needed = loaded_bytes(source.weights(last), config, backend.block_kinds)
+        if needed > (room := max(devices.free_gpu_bytes(backend, config), 0)):
+            raise ConfigError(
+                f"With --gpu-layers {gpu_layers}, the weights of {config.model} need "
+                f"{devices.gib(needed)} of the {backend.gpu.name}, but {devices.gib(room)} are "
+                f"free within --gpu-memory-fraction {config.gpu_memory_fraction:g}. "
+                "Free some, or lower --gpu-layers."
+            )
+    log_conversions(source.tensors, config, {*cpu.block_kinds} & {*backend.block_kinds})
+    model, state = _build(source, last, backend, "Loading the GPU's weights")
+    before, its_state = _build(source, first, cpu, "Loading the CPU's weights")
+    identity = _identity(source, files, config, [its_state.checksums, state.checksums])
+    on_host = HostLayers(before, its_state.cache_layers, cpu)
+    return LoadedModel(model, state.cache_layers, identity, files, on_host)
+
+
+def _build(
+    source: ModelSource, shard: Shard, backend: Backend, title: str, *, shown: bool = True
+) -> tuple[Decoder, LoadState]:
     # `disable=False` would override TQDM_DISABLE.
-    quiet: dict[str, Any] = {} if shard.leads else {"disable": True}
-    with tqdm(total=total, desc="Loading weights", unit=" tensors", **quiet) as bar:
-        model, state = source.build(shard, backend, bar.update)
+    quiet: dict[str, Any] = {} if shown else {"disable": True}
+    with tqdm(total=len(source.tensors), desc=title, unit=" tensors", **quiet) as bar:
+        built = source.build(shard, backend, bar.update)
         bar.total = bar.n  # The model may have left out some on purpose.
-    checksums: dict[str, str] = {}
-    for some in ranks.all_gather_object(state.checksums):
-        checksums |= some
+    return built
+
+
+def _identity(
+    source: ModelSource,
+    files: ModelFiles,
+    config: EngineConfig,
+    each_shard: Sequence[Mapping[str, str]],
+) -> Mapping[str, object]:
+    checksums = {name: checksum for some in each_shard for name, checksum in some.items()}
     identity = {
         "config": {k: v for k, v in files.config.items() if k not in _INCIDENTAL_KEYS},
         "images": files.preprocessor_config,
@@ -63,7 +120,7 @@ def load_model(config: EngineConfig, backend: Backend, ranks: Ranks = ALONE) -> 
     }
     if source.uses_long_factors():
         identity["rope_factors"] = "long"
-    return LoadedModel(model, state.cache_layers, identity, files)
+    return identity
 
 
 def check_workers_fit(files: ModelFiles, config: EngineConfig) -> None:

@@ -15,7 +15,13 @@ from instep_kernels.cache_layers import CacheMemory
 from instep_kernels.ops import Backend, Compile, Forward, Program
 from instep_kernels.sampling import SampledToken, SampleRequest
 from instep_workers.engine.image_encoder import ImageEncoder
-from instep_workers.engine.model_runner import Runner, StartSampling, Wait, build_batch
+from instep_workers.engine.model_runner import (
+    Runner,
+    StartSampling,
+    Wait,
+    build_batch,
+    without_embeddings,
+)
 from instep_workers.engine.plan import StepPlan
 from instep_workers.parallel.group import Leader
 from instep_workers.parallel.stage import CopyPage, RunStep, Stage, StepStarted
@@ -60,9 +66,7 @@ class GroupRunner(Runner):
 
     def start(self, plan: StepPlan) -> StartSampling:
         leader, batch = self.leader, build_batch(plan, self.encoder)
-        bare = replace(
-            batch, image_rows=batch.image_rows[:0], image_embeddings=batch.image_embeddings[:0]
-        )
+        bare = without_embeddings(batch)
         # The first stage has the last ranks, and the others wait for it.
         for rank in reversed(range(1, len(leader.hosts))):
             embeds = rank >= len(leader.hosts) - leader.shard.tp_size

@@ -1,7 +1,7 @@
 """Counts the memory and the kernel launches of work on meta tensors."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,6 +37,8 @@ class Meter(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        if _fetches(func, args, kwargs or {}):
+            return torch.zeros(args[0].shape, dtype=args[0].dtype)
         result = func(*args, **(kwargs or {}))
         if func.is_view:
             return result
@@ -61,6 +63,12 @@ class Meter(TorchDispatchMode):
     def _free(self, storage: int, size: int) -> None:
         self._storages.remove(storage)
         self.live_bytes -= size
+
+
+def _fetches(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether it copies values to the host, as an image encoder does between its programs."""
+    to_host = kwargs.get("device") == torch.device("cpu")
+    return func is torch.ops.aten._to_copy.default and to_host and args[0].is_meta
 
 
 def allocated(size: int) -> int:

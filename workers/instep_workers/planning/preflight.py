@@ -5,6 +5,7 @@ Importing this module does not import torch, and neither does a model that needs
 
 from collections import Counter
 from contextlib import ExitStack
+from dataclasses import replace
 
 from instep_core.checkpoint.model_files import ModelFiles
 from instep_core.checkpoint.model_outline import model_outline, needs_download
@@ -30,28 +31,41 @@ def check_before_download(config: EngineConfig, local_ranks: int, workers: int =
         except ConfigError:
             return  # The download says what is wrong, or succeeds where a partial read did not.
         if devices.resolve_device(config.device) == "cuda":
-            _check_gpu(files, config, installed_gpu())
+            # A drafter would have to be downloaded, and leaving it out refuses nothing that fits.
+            alone = replace(config, draft=None, draft_tokens=None, draft_layers=None)
+            _check_gpu(files, alone, installed_gpu(), workers)
         else:
             _check_host(files, config, local_ranks, workers)
 
 
-def _check_gpu(files: ModelFiles, config: EngineConfig, gpu: GpuSpec) -> None:
+def _check_gpu(files: ModelFiles, config: EngineConfig, gpu: GpuSpec, workers: int) -> None:
+    from instep_kernels.quantization.blocks import BLOCK_KINDS
+    from instep_workers.loading.footprint import check_host_layers_fit
     from instep_workers.planning.planner import Planner
     from instep_workers.planning.report import suggestion
 
+    planner = Planner(files, config, gpu)
+    if (gpu_layers := planner.gpu_layers()) is not None:
+        weights, split = (
+            planner.host_layers(gpu_layers).kept,
+            replace(config, gpu_layers=gpu_layers),
+        )
+        check_host_layers_fit(weights, split, BLOCK_KINDS, host.free_memory(), workers)
     # Without the allowances, so that no guess refuses a layout that might start.
     lenient = Planner(files, config, gpu, allowances=False)
-    plan = lenient.plan(config.tensor_parallel, config.pipeline_parallel)
+    plan = lenient.plan(config.tensor_parallel, config.pipeline_parallel, gpu_layers)
     if plan.cache_tokens:
         return
     cache = f"a cache of {config.cache_tokens} tokens" if config.cache_tokens else "a cache"
+    steps = plan.step_bytes + plan.graph_bytes + plan.spare_bytes + plan.image_bytes
+    tried = ", nor with any --gpu-layers" if config.ranks == 1 and gpu_layers is None else ""
     raise ConfigError(
-        f"{config.model} does not fit with {plan.flags}: on each {gpu.name}, the weights take "
-        f"{devices.gib(plan.weight_bytes)} and steps "
-        f"{devices.gib(plan.step_bytes + plan.graph_bytes + plan.spare_bytes)}, which leaves no "
+        f"{config.model} does not fit with {plan.flags}{tried}: on each {gpu.name}, "
+        f"the weights take {devices.gib(plan.weight_bytes)} and steps "
+        f"{devices.gib(steps)}, which leaves no "
         f"room for {cache} in the {devices.gib(plan.usable_bytes)} that "
         f"--gpu-memory-fraction {config.gpu_memory_fraction:g} allows. "
-        f"{suggestion(Planner(files, config, gpu).smallest())} No weights were downloaded."
+        f"{suggestion(planner.smallest())} No weights were downloaded."
     )
 
 

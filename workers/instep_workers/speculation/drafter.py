@@ -93,6 +93,12 @@ class DraftSource(Protocol):
     def start(self, target: TargetCache) -> Drafter: ...
 
 
+def target_share(free_bytes: int, layout: CacheLayout, draft: DraftSource | None) -> int:
+    """The bytes for the target's cache, if a drafter's own is to hold as many tokens."""
+    drafter_bytes = draft.own_token_bytes if draft else 0
+    return free_bytes * layout.token_bytes // (layout.token_bytes + drafter_bytes)
+
+
 class DraftSampler:
     """Samples a drafter's logits with the target's options and noise, so that they agree."""
 

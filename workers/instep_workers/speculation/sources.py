@@ -1,8 +1,10 @@
 """Recognises what `--draft` names, and refuses a drafter that does not fit the target."""
 
+import logging
+from collections.abc import Callable
 from dataclasses import replace
 
-from instep_core.checkpoint.draft_files import resolve_draft
+from instep_core.checkpoint.draft_files import DraftFiles, resolve_draft
 from instep_core.checkpoint.model_files import ModelFiles, resolve_model
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
@@ -13,19 +15,42 @@ from instep_workers.models.registry import check_supported
 from instep_workers.speculation.draft_model import DraftModelSource
 from instep_workers.speculation.drafter import DraftSource
 from instep_workers.speculation.heads.assistant import load_assistant
-from instep_workers.speculation.heads.eagle3 import load_eagle3
+from instep_workers.speculation.heads.eagle3 import Eagle3, load_eagle3
 from instep_workers.speculation.heads.mtp import load_mtp
 from instep_workers.speculation.ngram import NgramSource
+
+_log = logging.getLogger(__name__)
 
 
 def load_draft_source(
     config: EngineConfig, target: LoadedModel, backend: Backend
 ) -> DraftSource | None:
-    """A head is divided among the last stage's ranks. Any other drafter is the leader's alone."""
-    shard = target.model.shard
+    def load_draft_model(draft_config: EngineConfig) -> LoadedModel:
+        _check_same_tokenizer(config, draft_config)
+        return load_model(draft_config, backend)
+
     if config.draft is None:
         return None
     draft = resolve_draft(config.draft, check_supported, target=target.files)
+    source = build_draft_source(draft, config, target, backend, load_draft_model)
+    # Engines read a head's layer ids in different ways, and a wrong reading only costs speed.
+    if isinstance(source, Eagle3) and target.model.shard.leads:
+        _log.warning(
+            "The Eagle3 head reads the inputs of layers %s; --draft-layers chooses others",
+            ", ".join(map(str, source.layers)),
+        )
+    return source
+
+
+def build_draft_source(
+    draft: DraftFiles,
+    config: EngineConfig,
+    target: LoadedModel,
+    backend: Backend,
+    load_draft_model: Callable[[EngineConfig], LoadedModel],
+) -> DraftSource | None:
+    """A head is divided among the last stage's ranks. Any other drafter is the leader's alone."""
+    shard = target.model.shard
     if not (shard.leads or shard.has_head):
         return None
     if config.draft_layers is not None and draft.kind != "eagle3":
@@ -41,11 +66,10 @@ def load_draft_source(
             return load_eagle3(files, config, target.model, backend)
         case "assistant", ModelFiles() as files:
             return load_assistant(files, config, target.model, backend)
-    draft_config = replace(config, model=config.draft, revision=None, mmproj=None, draft=None)
+    draft_config = replace(config, model=str(config.draft), revision=None, mmproj=None, draft=None)
     draft_config = replace(draft_config, tensor_parallel=1, pipeline_parallel=1)
-    _check_same_tokenizer(config, draft_config)
     return DraftModelSource(
-        load_model(draft_config, backend), backend, config, target.model.vocab_size
+        load_draft_model(draft_config), backend, config, target.model.vocab_size
     )
 
 

@@ -19,6 +19,7 @@ from instep_workers.engine.admission import Limits
 from instep_workers.engine.engine import Engine
 from instep_workers.engine.image_encoder import ImageEncoder
 from instep_workers.engine.model_runner import ModelRunner, Runner
+from instep_workers.engine.split_runner import SplitRunner
 from instep_workers.fingerprint import engine_id, source_digest
 from instep_workers.hardware import devices
 from instep_workers.hardware import host as machine
@@ -27,7 +28,13 @@ from instep_workers.kv_cache.sizing import CacheSize
 from instep_workers.kv_stores.opening import check_stores, open_stores
 from instep_workers.kv_transfer.exchange import Exchange, block_scope
 from instep_workers.kv_transfer.memory import BlockMemory
-from instep_workers.loading.load import LoadedModel, check_workers_fit, find_model, load_model
+from instep_workers.loading.load import (
+    LoadedModel,
+    check_workers_fit,
+    find_model,
+    load_model,
+    load_split,
+)
 from instep_workers.parallel.group import ClosedError, Follower, Leader
 from instep_workers.parallel.rendezvous import LOOPBACK, Rendezvous
 from instep_workers.parallel.rows import RowServer, Settle
@@ -38,6 +45,7 @@ from instep_workers.sharding.ranks import ALONE, Ranks
 from instep_workers.speculation.drafter import DraftSource
 from instep_workers.speculation.sources import load_draft_source
 from instep_workers.speculation.speculator import Speculator
+from instep_workers.startup.offload import with_gpu_layers
 from instep_workers.startup.preparation import prepare
 
 _log = logging.getLogger(__name__)
@@ -122,6 +130,14 @@ def build_engine(
         target_cache = replace(
             target_cache, compile=partial(group.compile_head, target_cache.compile)
         )
+    elif host := ready.host:
+        runner = SplitRunner(
+            host=host.layers.backend,
+            host_program=host.program,
+            backend=backend,
+            program=ready.stage.program,
+            encoder=encoder,
+        )
     else:
         runner = ModelRunner(backend, ready.stage.program, encoder)
     speculator = None
@@ -175,7 +191,12 @@ def _start(
 ) -> tuple[Engine, WorkerInfo]:
     config = _for_device(config, backend)
     check_before_download(config, ranks.on_host)
-    loaded = load_model(config, backend, ranks)
+    config = with_gpu_layers(config, backend)
+    if isinstance(config.gpu_layers, int):
+        cpu = devices.open_cpu(_threads(config, ranks), "use a model that fits the GPU whole")
+        loaded = load_split(config, cpu, backend, config.gpu_layers)
+    else:
+        loaded = load_model(config, backend, ranks)
     draft = load_draft_source(config, loaded, backend)
     engine, size, blocks = build_engine(loaded, backend, config, draft, ranks)
     # Neither the drafter nor the layout of ranks can change an answer.
@@ -184,6 +205,9 @@ def _start(
         "cache": kv_dtype_for(config),
         "devices": _devices(backend, loaded, ranks),
     }
+    if loaded.host:
+        # A layer has other bits on a CPU than on a GPU.
+        settings["split"] = {"gpu_layers": config.gpu_layers, "host": loaded.host.backend.kind}
     scope = block_scope(engine_id(settings), blocks)
     stores = open_stores(config, scope)
     always = config.kv_load == "always"
@@ -195,7 +219,7 @@ def _start(
         max_context=size.max_context,
         cache_tokens=size.tokens,
         threads=_threads(config, ranks),
-        kernels=backend.name,
+        kernels=f"{loaded.host.backend.name}+{backend.name}" if loaded.host else backend.name,
         fixed_bytes=machine.resident_memory() + size.state_bytes,
         cache_bytes=size.cache_bytes,
         block_scope=scope,

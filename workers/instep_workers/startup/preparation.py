@@ -10,7 +10,13 @@ from instep_core.config import EngineConfig
 from instep_kernels.cache_layers import Q8_0, CacheLayer, KvLayer
 from instep_kernels.ops import Backend, Compile
 from instep_workers.hardware import devices
-from instep_workers.kv_cache.layout import CacheLayout, kv_dtype_for, plan_layout, spread_layout
+from instep_workers.kv_cache.layout import (
+    CacheLayout,
+    kv_dtype_for,
+    plan_layout,
+    split_layout,
+    spread_layout,
+)
 from instep_workers.kv_cache.profile_run import ProfileRun, profiled_outputs
 from instep_workers.kv_cache.reserve import reserve_cache
 from instep_workers.kv_cache.sizing import CacheSize, common_size, size_cache
@@ -21,7 +27,8 @@ from instep_workers.parallel.group import GroupMember
 from instep_workers.parallel.lockstep import GpuLockstep
 from instep_workers.parallel.stage import Stage
 from instep_workers.sharding.ranks import Ranks
-from instep_workers.speculation.drafter import DraftSource, TargetCache
+from instep_workers.speculation.drafter import DraftSource, TargetCache, target_share
+from instep_workers.startup.offload import HostCache, HostStage
 from instep_workers.startup.travel import TravelPlan, plan_travel
 
 # How much padding may enlarge a page for the sake of an attention library.
@@ -37,6 +44,8 @@ class PreparedRank:
     size: CacheSize
     target_cache: TargetCache
     travel: TravelPlan
+    host: HostStage | None
+    """The stage before `stage`, in a model that is split between the CPU and a GPU."""
 
 
 def prepare(
@@ -71,15 +80,18 @@ def prepare(
         room = cache_room(backend, config, profile_runs, vision, lockstep)
     free_bytes = memory_beside_stores(config) // ranks.on_host if room is None else room
     drafter_bytes = draft.own_token_bytes if draft else 0
-    own_bytes = free_bytes * layout.token_bytes // (layout.token_bytes + drafter_bytes)
+    own_bytes = target_share(free_bytes, layout, draft)
     dedicated = room is not None
-    own_size = size_cache(layout, config, model.max_context, own_bytes, dedicated, backend.overlaps)
+    overlaps = backend.overlaps and not loaded.host
+    own_size = size_cache(layout, config, model.max_context, own_bytes, dedicated, overlaps)
     sizes, slot_bytes = zip(*ranks.all_gather_object((own_size, layout.slot_bytes)), strict=True)
-    size = common_size(sizes)
+    host_cache = HostCache(loaded.host, config, layout) if loaded.host else None
+    size = common_size([*sizes, host_cache.room] if host_cache else sizes)
+    layouts = [layout, host_cache.layout] if host_cache else [layout]
     size = replace(
         size,
-        cache_bytes=size.pages * layout.page_bytes + size.tokens * drafter_bytes,
-        state_bytes=size.slots * layout.slot_bytes,
+        cache_bytes=size.pages * sum(x.page_bytes for x in layouts) + size.tokens * drafter_bytes,
+        state_bytes=size.slots * sum(x.slot_bytes for x in layouts),
     )
 
     memory, storage = reserve_cache(backend, layout, size)
@@ -99,9 +111,10 @@ def prepare(
         compile=compile_program,
         compile_own=_compiler(backend, profile_runs, size.max_context),
     )
-    travel = plan_travel(_own_layers(loaded, draft), layout, memory, backend, draft, ranks)
-    storage = replace(storage, slot_bytes=max(slot_bytes))
-    return PreparedRank(stage, storage, size, target_cache, travel)
+    host = host_cache.start(size, taps) if host_cache else None
+    travel = plan_travel(_own_layers(loaded, draft), layout, memory, backend, draft, ranks, host)
+    storage = host.joined(storage) if host else replace(storage, slot_bytes=max(slot_bytes))
+    return PreparedRank(stage, storage, size, target_cache, travel, host)
 
 
 def _compiler(
@@ -127,6 +140,8 @@ def _plan_layout(
 ) -> CacheLayout:
     """One page table serves all ranks, so their groups are those of the whole model."""
     own = _own_layers(loaded, draft)
+    if loaded.host:
+        return split_layout(own, loaded.host.cache_layers, kv_dtype_for(config))
     stages = ranks.all_gather_object(own if ranks.shard.tp_rank == 0 else [])
     whole = plan_layout(list(chain.from_iterable(stages)), kv_dtype_for(config))
     return whole if len(stages) == 1 else spread_layout(own, whole.kv_dtype, whole.windows)

@@ -14,6 +14,7 @@ from instep_workers.parallel.rows import LeaderMemory, RemoteMemory
 from instep_workers.parallel.runner import GroupRunner
 from instep_workers.sharding.ranks import Ranks
 from instep_workers.speculation.drafter import DraftSource
+from instep_workers.startup.offload import HostStage
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,10 +25,14 @@ class TravelPlan:
     strips: list[RankStrips]
     row_bytes: list[tuple[int, int]]
     memory: LocalMemory
+    host_memory: LocalMemory | None
+    """That of a split model's layers on the CPU, which count as a second rank."""
 
     def block_memory(self, runner: Runner) -> BlockMemory:
         """On rank 0."""
         ranks: list[RankMemory] = [self.memory]
+        if self.host_memory:
+            ranks.append(self.host_memory)
         if isinstance(runner, GroupRunner):
             leader, others = runner.leader, list(enumerate(self.row_bytes))[1:]
             ranks = [LeaderMemory(self.memory, leader, runner.caught_up)]
@@ -42,6 +47,7 @@ def plan_travel(
     backend: Backend,
     draft: DraftSource | None,
     ranks: Ranks,
+    host: HostStage | None,
 ) -> TravelPlan:
     """Every rank calls this at once."""
     local = LocalMemory(memory, backend.gpu if devices.on_gpu(backend) else None)
@@ -54,12 +60,17 @@ def plan_travel(
             dict(head.checksums) if head else {},
         )
     )
+    host_memory = None
+    if host:
+        host_memory, held = LocalMemory(host.memory, None), host.layers
+        placed = placed_arrays(held.cache_layers, host.layout, held.backend.kind)
+        each.append((-1, placed, host_memory.row_bytes, {}))
     stage_of, arrays, row_bytes, checksums = zip(*each, strict=True)
     stages = [
         [rank for rank, own in enumerate(stage_of) if own == stage]
-        for stage in range(ranks.shard.stages)
+        for stage in sorted(set(stage_of))
     ]
     weights = sorted({entry for some in checksums for entry in some.items()})
     contents = weights, list(head.taps) if head else []
     block_format, strips = plan_blocks(stages, arrays, layout.windows, contents)
-    return TravelPlan(block_format, strips, list(row_bytes), local)
+    return TravelPlan(block_format, strips, list(row_bytes), local, host_memory)

@@ -1,6 +1,5 @@
 """Eagle3: one Llama layer over a blend of several of the target's hidden states."""
 
-import logging
 from collections.abc import Mapping
 from collections.abc import Sequence as Several
 from typing import Any
@@ -34,8 +33,6 @@ from instep_workers.speculation.heads.loading import (
     require_one_layer,
     require_same,
 )
-
-_log = logging.getLogger(__name__)
 
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 _LAYER_TYPES = ("llama", "mistral", "qwen2", "qwen3")
@@ -134,14 +131,7 @@ def load_eagle3(
     def build(weights: WeightLoader) -> Eagle3:
         return Eagle3(files, weights, target, backend, config.draft_layers)
 
-    head = assemble(files.name, open_checkpoint(files), config, backend, target.shard, build)
-    # Engines read a head's layer ids in different ways, and a wrong reading only costs speed.
-    if target.shard.leads:
-        _log.warning(
-            "The Eagle3 head reads the inputs of layers %s; --draft-layers chooses others",
-            ", ".join(map(str, head.layers)),
-        )
-    return head
+    return assemble(files.name, open_checkpoint(files), config, backend, target.shard, build)
 
 
 def _layer_config(files: ModelFiles) -> ModelConfig:
