@@ -252,7 +252,12 @@ class WeightLoader:
         # Every rank of the stage reads a sharded tensor, and only one of them goes through it all.
         sharded, shard = rows is not None or columns is not None, self.shard
         own_turn = not sharded or zlib.crc32(full_name.encode()) % shard.tp_size == shard.tp_rank
-        if self.backend and own_turn and full_name not in state.checksums:
+        if (
+            self.backend
+            and self.backend.keeps_values
+            and own_turn
+            and full_name not in state.checksums
+        ):
             state.checksums[full_name] = _checksum(weight)
         return cut_out(weight, rows, columns)
 
