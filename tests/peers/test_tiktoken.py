@@ -5,7 +5,7 @@ import pytest
 from instep_core.checkpoint.gguf.vocabulary import read_pipeline
 from instep_core.tokenization.tokenizer import Tokenizer
 from tests.peers.test_vocabularies import TEXT, published
-from tests.support.tiktoken_files import kimi_tokenizer, write_kimi_tokenizer
+from tests.support.tiktoken_files import ADDED, kimi_tokenizer, write_kimi_tokenizer
 
 pytestmark = pytest.mark.peers
 
@@ -25,9 +25,9 @@ def test_ids(tmp_path):
     file = published("llama-bpe")
     tokens = list(map(Tokenizer(*read_pipeline(file)).token_bytes, range(128_000)))
     ranks = {token: rank for rank, token in enumerate(tokens)}
-    theirs = tiktoken.Encoding("kimi", pat_str=PATTERN, mergeable_ranks=ranks, special_tokens={})
+    added = {token: i for i, token in enumerate(ADDED, len(tokens))}
+    theirs = tiktoken.Encoding("kimi", pat_str=PATTERN, mergeable_ranks=ranks, special_tokens=added)
     sources = (file.path.with_suffix(".gguf.inp"), file.path.parents[1] / "src/llama-vocab.cpp")
     text = TEXT + "".join(path.read_text(encoding="utf-8") for path in sources)
-    assert kimi_tokenizer(write_kimi_tokenizer(tmp_path, tokens)).encode(text) == theirs.encode(
-        text
-    )
+    ours = kimi_tokenizer(write_kimi_tokenizer(tmp_path, tokens))
+    assert ours.encode(text) == theirs.encode(text, allowed_special="all")

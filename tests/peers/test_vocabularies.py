@@ -26,7 +26,8 @@ def published(name):
     return read_header(llama_cpp.folder("LLAMA_CPP_SOURCE") / f"models/ggml-vocab-{name}.gguf")
 
 
-@pytest.mark.parametrize("name", SPLITTERS)
+# llama.cpp only approximates Kimi's pattern, which test_tiktoken.py holds to tiktoken instead.
+@pytest.mark.parametrize("name", [name for name in SPLITTERS if name != "kimi-k2"])
 def test_pre_tokenizers(tmp_path, name):
     """Llama 3's vocabulary has many tokens that span a possible cut, so a wrong cut shows."""
     file = published("llama-bpe")
