@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from instep_core.checkpoint.gguf.file import StoredTensor
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
+from instep_kernels.quantization.codes import SCHEMES
 from instep_workers.checkpoint.quantized import FALLBACK_KIND, bytes_per_weight
 from instep_workers.checkpoint.reader import FLOAT_KINDS, is_quantized, kind_of
 
@@ -87,7 +88,8 @@ def _bytes_each(kind: str, config: EngineConfig, kernels: Collection[str]) -> fl
     if config.dtype != "auto" and not config.quantize:
         return 4 if config.dtype == "float32" else 2
     if kind in kernels:
-        return bytes_per_weight(kind)
+        scheme = SCHEMES[kind]
+        return (scheme.block_bytes + scheme.widening) / scheme.block
     if config.quantize or is_quantized(kind):
         return bytes_per_weight(FALLBACK_KIND)
     # Any other kind is a head's small table of ids, or is refused when it is read.

@@ -29,6 +29,8 @@ from instep_workers.sharding.shard import Shard
 
 # Saving a model again, or elsewhere, changes these and no answer.
 _INCIDENTAL_KEYS = ("_name_or_path", "transformers_version")
+# Some releases of this numerics version run these GGUF types as Q8_0, which gives other bits.
+_ONCE_CONVERTED = {"Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,6 +120,9 @@ def _identity(
         "tensors": [checksums],  # Training folders store a digest of this form.
         "precision": config.quantize or config.dtype,
     }
+    kinds = {tensor.kind for tensor in source.tensors} & _ONCE_CONVERTED
+    if kinds and (config.dtype == "auto" or config.quantize):
+        identity["kept"] = sorted(kinds)
     if source.uses_long_factors():
         identity["rope_factors"] = "long"
     return identity
