@@ -16,8 +16,7 @@ from instep_core.checkpoint.gguf.file import StoredTensor
 from instep_core.errors import ConfigError
 from instep_kernels.quantization.blocks import FP8_BLOCK_WEIGHTS, FP8_KIND, INTEGER_KINDS
 from instep_workers.checkpoint import fp8
-from instep_workers.checkpoint.mapping import FLOAT_KINDS as FLOAT_KINDS
-from instep_workers.checkpoint.mapping import map_bytes, map_tensor
+from instep_workers.checkpoint.mapping import FLOAT_KINDS, map_bytes, map_tensor
 from instep_workers.checkpoint.packed import find_packed
 from instep_workers.checkpoint.quantized import Quantized, Weight
 from instep_workers.checkpoint.schemes import Quantization

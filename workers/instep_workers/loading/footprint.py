@@ -9,8 +9,9 @@ from instep_core.checkpoint.gguf.file import StoredTensor
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
 from instep_kernels.quantization.codes import SCHEMES
+from instep_workers.checkpoint.mapping import FLOAT_KINDS
 from instep_workers.checkpoint.quantized import FALLBACK_KIND, bytes_per_weight
-from instep_workers.checkpoint.reader import FLOAT_KINDS, is_quantized, kind_of
+from instep_workers.checkpoint.reader import is_quantized, kind_of
 
 _log = logging.getLogger(__name__)
 _MIB = 2**20
