@@ -7,11 +7,13 @@ import stat
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
 
+from instep_router.access.config import read_access
 from instep_workers.kv_stores.disk import DiskStore
 from instep_workers.kv_transfer.blocks import BLOCK_TOKENS
 from tests.e2e.api import complete, random_prompt
@@ -51,20 +53,30 @@ def test_a_restarted_server_answers_from_disk_with_the_same_bits(dense_model, tm
     for path in to_spoil:
         os.truncate(path, path.stat().st_size // 2)
 
-    with serve(dense_model, *flags, cwd=tmp_path) as server:
+    # Only the stop needs processes of their own.
+    engine = {"kv_disk": str(disk), "kv_load": "always"}
+    access = read_access(api_key="one,two", admin_key="admin")
+    with (
+        serve_local(dense_model, engine=engine, access=access) as served,
+        RouterClient(served) as client,
+    ):
+        server = SimpleNamespace(http=client)
         # Known before any block is read.
-        eventually(lambda: server.metrics()["instep_directory_entries"])
+        eventually(lambda: client.metric("directory_entries"))
         strangers = [ask(server, "two", 1, cache_salt="a"), ask(server, "one", 1, cache_salt="b")]
         assert [answer.cached_tokens for answer in strangers] == [0, 0]
         warm = [ask(server, "one", seed, cache_salt="a") for seed in range(1, 6)]
         assert warm == cold
         assert [answer.cached_tokens for answer in warm] == [LENGTH - 1] * 5
-        loaded = "instep_kv_loaded_tokens_total{source=disk}"
-        eventually(lambda: server.metrics()[loaded] >= 5 * (LENGTH - 1))
+        eventually(
+            lambda: client.metric("kv_loaded_tokens_total", source="disk") >= 5 * (LENGTH - 1)
+        )
 
         again = ask(server, "one", 0)
         assert (again, again.cached_tokens) == (spoilt, 0)
-        eventually(lambda: server.metrics()["instep_kv_block_failures_total{reason=damaged}"])
+        eventually(
+            lambda: client.metric("kv_block_failures_total", source="disk", reason="damaged")
+        )
 
         reset = server.http.post("/v1/cache/reset", headers={"Authorization": "Bearer admin"})
         assert reset.status_code == 200
@@ -86,6 +98,7 @@ def test_a_folder_that_cannot_be_written_stops_start_up_with_one_line(dense_mode
 WRITER = """
 import itertools, sys
 import numpy as np
+from instep_router.access.config import read_access
 from instep_workers.kv_stores.disk import DiskStore
 
 store = DiskStore(sys.argv[1], 40 * 2**20, "scope")

@@ -11,8 +11,8 @@ from tests.support.server import eventually, serve
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(900)]
 
-FLAGS = ("--prefill-workers", 1, "--threads", 1, "--cache-tokens", 16_384, "--step-tokens", 4)
-PROMPT = random_prompt(0, 3000)
+FLAGS = ("--prefill-workers", 1, "--threads", 1, "--cache-tokens", 2048, "--step-tokens", 4)
+PROMPT = random_prompt(0, 1200)
 
 
 def test_a_prefill_worker_that_dies_in_mid_transfer_costs_only_time(dense_model):
