@@ -4,6 +4,7 @@ import math
 from itertools import chain
 
 import pytest
+from safetensors.numpy import load_file
 
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
@@ -44,7 +45,10 @@ def test_each_rank_loads_only_its_share(model, layout):
     assert shards == [source.weights(Shard.of(config, rank)).total() for rank in range(2)]
     # Both ends of a pipeline have a tied table. Slices repeat routers and a lone key head.
     tied_table = 211 * 72 if layout is PIPELINE else 0
-    assert whole <= sum(shards) <= 1.04 * whole + tied_table
+    # All heads of latent attention read the same two narrow projections.
+    saved = load_file(model / "model.safetensors") if layout is TENSOR else {}
+    narrow = sum(tensor.size for name, tensor in saved.items() if "_a_proj" in name)
+    assert whole <= sum(shards) <= 1.04 * whole + tied_table + narrow
     assert max(shards) < (whole if layout is PIPELINE else 0.65 * whole)
 
 
