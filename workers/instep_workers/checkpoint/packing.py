@@ -95,12 +95,12 @@ def _unpacked(packed: Tensor, block: int) -> Tensor:
 
 def _nibbles(codes: Tensor, run: int) -> Tensor:
     """As in GGUF: the first half of each run in the low bits, and the second above it."""
-    low, high = codes.unflatten(-1, (-1, 2, run // 2)).unbind(-2)
+    low, high = torch.unflatten(codes, -1, (-1, 2, run // 2)).unbind(-2)
     return (low | high << 4).flatten(-2)
 
 
 def _bytes(values: Tensor) -> Tensor:
-    return values.contiguous().view(torch.uint8).unflatten(-1, (-1, values.itemsize))
+    return torch.unflatten(values.contiguous().view(torch.uint8), -1, (-1, values.itemsize))
 
 
 def _joined(kind: str, inputs: int, *parts: Tensor) -> Quantized:
