@@ -110,7 +110,7 @@ struct StripTile {
                                                  ReadAhead ahead, float (*results)[kPanel]) {
     constexpr int kVectors = Rows * kPanelVectors <= kMostVectors ? kPanelVectors : 1;
     const size_t blocks = ceil_div(x.floats.width, kBlock);
-    const int group = weight.group;
+    const int group = weight.group, per_strip = strip_blocks<Strip>(group);
     const QuantizedBlock* rows = x.blocks + first_row * blocks;
     // A tile that spans the panel keeps these in registers. Others leave them in memory.
     alignas(kCacheLine) float sums[Rows][kPanel];
@@ -120,7 +120,7 @@ struct StripTile {
          panel += strip_bytes<Strip>(group)) {
       const Strip& strip = *reinterpret_cast<const Strip*>(panel);
 #pragma GCC unroll 1
-      for (int block = 0; block < strip_blocks<Strip>(group); ++block, ++rows) {
+      for (int block = 0; block < per_strip; ++block, ++rows) {
         ahead.advance();
 #pragma GCC unroll 1
         for (int column = 0; column < kPanel; column += kVectors * kLanes) {
