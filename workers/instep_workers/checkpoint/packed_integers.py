@@ -71,15 +71,17 @@ def awq(parts: Parts, quantization: Quantization) -> PackedMatrix:
 
 def compressed(parts: Parts, quantization: Quantization) -> PackedMatrix:
     """`weight_packed` has words of unsigned codes along the inputs; `weight` has signed bytes."""
+    groups = math.prod(parts.take("weight_scale", FLOAT_KINDS).shape[1:])
     if packed := "weight_packed" in parts:
         codes = parts.matrix("weight_packed", ["I32"])
         outputs, inputs = values(parts.take("weight_shape", ["I64", "I32"], (2,))).tolist()
         bits = 32 * codes.shape[1] // max(inputs, 1)
         parts.take("weight_packed", ["I32"], (outputs, _words(inputs, bits)))
     else:
-        codes, bits = parts.matrix("weight", ["I8"]), 8
+        codes = parts.matrix("weight", ["I8"])
         outputs, inputs = codes.shape
-    groups = math.prod(parts.take("weight_scale", FLOAT_KINDS).shape[1:])
+        # W4A8 keeps each 4-bit code in a byte.
+        bits = 8 if _fitting(quantization, 8, inputs, groups) else 4
     shapes = (outputs, groups), (outputs,), (1, 1), (1,), ()
     scales = parts.take("weight_scale", FLOAT_KINDS, *shapes)
     scheme = _declared(quantization, bits, inputs, groups)
@@ -88,7 +90,7 @@ def compressed(parts: Parts, quantization: Quantization) -> PackedMatrix:
         in_words = parts.take("weight_zero_point", ["I32", "I8"]).kind == "I32"
         shape = (_words(outputs, bits), groups) if in_words else scales.shape
         zeros = parts.take("weight_zero_point", ["I32", "I8"], shape)
-    elif all(each.zero_points for each in quantization.schemes if each.number == "int"):
+    elif all(each.zero_points for each in _fitting(quantization, bits, inputs, groups)):
         raise ValueError("it has no weight_zero_point")
     else:
         scheme = Scheme("int", bits, scheme.group)
@@ -103,10 +105,10 @@ def compressed(parts: Parts, quantization: Quantization) -> PackedMatrix:
         if points is not None and points.dtype == torch.int32:
             points = _codes(points.T, bits)[:, :outputs].T
         elif points is not None:
-            points = by_row(points.int() + 2 ** (bits - 1))
+            points = by_row(_unsigned(points, bits))
         assigned = values(order) if order else None
         return (
-            _codes(data, bits)[:, :inputs] if packed else data.view(torch.uint8) ^ 128,
+            _codes(data, bits)[:, :inputs] if packed else _unsigned(data, bits),
             by_row(finite(scales)),
             points,
             # The library fills it with -1 until it has an order.
@@ -116,15 +118,19 @@ def compressed(parts: Parts, quantization: Quantization) -> PackedMatrix:
     return _matrix(scheme, outputs, inputs, read)
 
 
-def _declared(quantization: Quantization, bits: int, inputs: int, groups: int) -> Scheme:
-    """The configuration's scheme that has these sizes. Only it tells where a short group starts."""
-    fitting = [
+def _fitting(quantization: Quantization, bits: int, inputs: int, groups: int) -> list[Scheme]:
+    return [
         scheme
         for scheme in quantization.schemes
         if (scheme.number, scheme.bits) == ("int", bits)
         and inputs > 0
         and math.ceil(inputs / _group(scheme, inputs)) == groups
     ]
+
+
+def _declared(quantization: Quantization, bits: int, inputs: int, groups: int) -> Scheme:
+    """The configuration's scheme that has these sizes. Only it tells where a short group starts."""
+    fitting = _fitting(quantization, bits, inputs, groups)
     sizes = {_group(scheme, inputs) for scheme in fitting}
     if len(sizes) != 1:
         raise ValueError(
@@ -177,6 +183,13 @@ def _run(scheme: Scheme, inputs: int) -> int:
 
 def _words(count: int, bits: int) -> int:
     return -(-count * bits // 32)
+
+
+def _unsigned(signed: Tensor, bits: int) -> Tensor:
+    codes = signed.view(torch.uint8) + 2 ** (bits - 1)
+    if bits == 4 and (codes > 15).any():
+        raise ValueError("it has codes of more than 4 bits")
+    return codes
 
 
 def _codes(words: Tensor, bits: int) -> Tensor:
