@@ -20,6 +20,7 @@ from instep_workers.check.models.vision import SIGLIP_FAMILIES, save_vision_weig
 from tests.support.engines import GREEDY, fresh_engine
 from tests.support.gguf_files import TOKENS, convert
 from tests.support.models import FAMILIES
+from tests.support.packed import awq, gptq, save_packed
 from tests.support.vision import SMALL_IMAGE_TOKEN, VISION_FAMILIES, image_span
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 64}
@@ -106,6 +107,18 @@ def _fp8(folder, engine):
     return _digest(engine(folder), _prompt(40))
 
 
+_PACKED = {
+    "awq": awq(),
+    "gptq-act-order": gptq(desc_act=True, group_size=128),
+    "gptq-8-bit": gptq(bits=8, sym=True, group_size=32),
+}
+
+
+def _packed(settings, folder, engine):
+    source = fill(save_model(folder / "source", "llama", **WIDE))
+    return _digest(engine(save_packed(source, folder / "packed", settings)[0]), _prompt(40))
+
+
 # Where each block keeps its float16 scales, which must be finite and small.
 _SCALES = {
     **dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 2)),
@@ -177,6 +190,7 @@ CASES = {
     "long-context": partial(_text, "llama", length=2043, cache_tokens=8192),
     "llama/q8_0": partial(_text, "llama", shape=WIDE, quantize="q8_0"),
     "llama/fp8": _fp8,
+    **{f"llama/{name}": partial(_packed, settings) for name, settings in _PACKED.items()},
     "llama/kv-q8_0": partial(_text, "llama", shape=WIDE, kv_dtype="q8_0"),
     "gemma4/kv-q8_0": partial(_text, "gemma4", kv_dtype="q8_0"),
     "deepseek_v3/kv-q8_0": partial(_text, "deepseek_v3", kv_dtype="q8_0"),
