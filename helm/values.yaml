@@ -99,6 +99,9 @@ worker:
     # A pod gets tensorParallel x pipelineParallel GPUs. If false, it runs on the CPU.
     enabled: true
     resource: nvidia.com/gpu
+    # How many layers are on the GPU, or auto; the rest run on the pod's CPUs. If empty: all, or auto
+    # where they do not fit. Add what `instep plan` shows in host memory to the memory request.
+    layers: null
   # The size of /dev/shm, through which ranks talk. What is used counts as the pod's memory.
   sharedMemory: 2Gi
   # Seconds to download and load the model, after which the pod is restarted.

@@ -45,6 +45,7 @@
   "draft-tokens" $values.draft.tokens
   "tensor-parallel" $pool.tensorParallel
   "pipeline-parallel" $pool.pipelineParallel
+  "gpu-layers" $pool.gpu.layers
   "kv-host-memory" ($values.kvCache).hostMemory
 ) }}
 {{- if (($values.kvCache).disk).volume }}

@@ -14,6 +14,10 @@
 {{- fail "model.revision is set, but model.name is a path, which has none. Leave it out." }}
 {{- end }}
 
+{{- if and $worker.gpu.layers (not $worker.gpu.enabled) }}
+{{- fail "worker.gpu.layers is set, but worker.gpu.enabled is false. Leave it out." }}
+{{- end }}
+
 {{- if and .Values.draft.tokens (not .Values.draft.source) }}
 {{- fail "draft.tokens is set, but there is no drafter. Set draft.source too." }}
 {{- end }}
@@ -23,6 +27,9 @@
 {{- if hasKey (get ($pool.resources | default dict) $kind | default dict) $worker.gpu.resource }}
 {{- fail (printf "%s.resources.%s names %s. Leave it out: a pod gets %s.tensorParallel x %s.pipelineParallel GPUs if worker.gpu.enabled is true." $role $kind $worker.gpu.resource $role $role) }}
 {{- end }}
+{{- end }}
+{{- if and $worker.gpu.layers (gt (include "instep.ranks" (list $ $role) | int) 1) }}
+{{- fail (printf "worker.gpu.layers splits a model between the CPU and one GPU, so %s.tensorParallel and %s.pipelineParallel must be 1." $role $role) }}
 {{- end }}
 {{- if and $pool.sharedMemory (lt (include "instep.amount" $pool.sharedMemory | float64) (include "instep.amount" "256Mi" | float64)) }}
 {{- fail (printf "%s.sharedMemory is %v; expected at least 256Mi, for Ray's object store." $role $pool.sharedMemory) }}

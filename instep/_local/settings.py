@@ -30,6 +30,7 @@ class Settings(TypedDict, total=False):
     device: Literal["auto", "cpu", "cuda"] | None
     gpu_memory_fraction: float | None
     gpu_memory_utilization: float | None
+    gpu_layers: int | Literal["auto"] | None
     numerics: Literal["exact", "fast"] | None
     attention: Literal["auto", "triton", "flash-attn", "xformers"] | None
     tensor_parallel: int | None

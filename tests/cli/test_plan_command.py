@@ -37,7 +37,10 @@ def test_a_q8_0_cache_holds_nearly_twice_the_tokens(tmp_path):
 
 def test_a_layout_that_does_not_fit_comes_with_one_that_does(tmp_path):
     config_folder(tmp_path, SHALLOW | {"intermediate_size": 32 * 14336})
-    text = plan(str(tmp_path / "config.json"), "--gpu", "rtx-4090", "--step-tokens", "64")
+    model = str(tmp_path / "config.json"), "--gpu", "rtx-4090", "--step-tokens", "64"
+    split = plan(*model)
+    assert "fits on 1 x rtx-4090 (--gpu-layers 1)" in split and "In host memory" in split
+    text = plan(*model, "--gpu-layers", "2")
     assert "does not fit on 1 x rtx-4090" in text and "Missing" in text
     assert "The smallest layout that fits is --tensor-parallel 2" in text
 
@@ -58,9 +61,16 @@ def test_a_context_longer_than_the_cache_is_explained(tmp_path):
         ({"hidden_size": "wide"}, ["--gpu", "h100"], "configuration of .* is not valid"),
         ({"num_attention_heads": 0}, ["--gpu", "h100"], "num_attention_heads is 0; expected 1"),
         ({"intermediate_size": -1}, ["--gpu", "h100"], "configuration of .* is not valid"),
+        ({}, ["--gpu", "l4", "--gpu-layers", "auto", "--tensor-parallel", "2"], "has 2 ranks"),
         ({}, ["--gpu", "h100", "--max-context", "200000"], "200000.*131072"),
     ],
 )
 def test_bad_input_is_named(tmp_path, config, flags, words):
     with pytest.raises(ConfigError, match=words):
         plan(config_folder(tmp_path, SHALLOW | config), *flags)
+
+
+@pytest.mark.parametrize("value", ["0", "-1", "half", "1.5", ""])
+def test_gpu_layers_is_a_number_or_auto(value):
+    result = CliRunner().invoke(app, ["plan", "any", "--gpu", "l4", "--gpu-layers", value])
+    assert result.exit_code == 2 and "neither auto nor" in result.output

@@ -108,6 +108,14 @@ def test_prefill_pods_are_worker_pods_but_for_their_own_values():
     assert not selects(release.one("Deployment", "-worker")["spec"]["selector"], labels)
 
 
+@pytest.mark.parametrize("layers", [12, "auto"])
+def test_workers_are_told_how_many_layers_their_gpu_has(layers):
+    values = {"worker": {"gpu": {"layers": layers}}, "prefill": {"replicas": 1}}
+    release = Release(EXAMPLES["small-gpu"], values)
+    assert [parsed(release, role)["gpu_layers"] for role in ("worker", "prefill")] == [layers] * 2
+    assert parsed(Release(EXAMPLES["small-gpu"], values, KUBERAY), "router")["gpu_layers"] == layers
+
+
 def test_with_kuberay_the_router_starts_prefill_workers_in_worker_pods():
     prefill = {"replicas": 2, "tensorParallel": 3, "pipelineParallel": 2}
     release = Release(EVERYTHING, KUBERAY, {"prefill": prefill})

@@ -97,6 +97,8 @@ def test_each_value_outside_the_schema_is_named():
         ("ingress.enabled=true", "ingress.host"),
         ("serviceMonitor.enabled=true,secrets.tls.name=tls", "serviceMonitor.tlsConfig"),
         ("extraArgs={--http-port=80}", "extraArgs"),
+        ("worker.gpu.layers=0", "worker.gpu.layers"),
+        ("worker.gpu.layers=half", "worker.gpu.layers"),
         ("extraArgs={--port=80}", "extraArgs"),
         ("extraArgs={--max-model-len=64}", "extraArgs"),
         ("extraArgs={--tensor-parallel-size=2}", "extraArgs"),
@@ -115,6 +117,9 @@ def test_an_impossible_value_is_named(settings, key):
     ("settings", "keys"),
     [
         ("kvCache.hostMemory=512m", ["kvCache.hostMemory"]),
+        ("worker.gpu.layers=9,worker.gpu.enabled=false", ["gpu.layers", "worker.gpu.enabled"]),
+        ("worker.gpu.layers=9,worker.tensorParallel=2", ["gpu.layers", ".tensorParallel"]),
+        ("worker.gpu.layers=9,prefill.pipelineParallel=2", ["prefill.pipelineParallel"]),
         (
             "kvCache.hostMemory=32Gi,prefill.resources.limits.memory=32Gi",
             ["kvCache.hostMemory", "prefill.resources.limits.memory"],

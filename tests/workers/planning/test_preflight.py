@@ -64,9 +64,22 @@ def test_serve_names_a_layout_that_fits_and_then_accepts_it(hub, monkeypatch):
     monkeypatch.setattr(devices, "gpu_obstacle", lambda: None)
     monkeypatch.setattr(preflight, "installed_gpu", lambda: GPUS["l40s"])
     with pytest.raises(ConfigError, match=r"does not fit with --tensor-parallel 1.*is [a-z-]+ 2,"):
-        serve()
+        serve(gpu_layers=4)
     with pytest.raises(WeightsFetchedError):
         serve(tensor_parallel=2)
+
+
+def test_a_model_larger_than_the_gpu_is_fetched_only_if_a_split_fits(hub, monkeypatch):
+    monkeypatch.setattr(devices, "gpu_obstacle", lambda: None)
+    monkeypatch.setattr(preflight, "installed_gpu", lambda: GPUS["rtx-4080"])
+    monkeypatch.setattr(host, "free_memory", lambda: 40 * GIB)
+    with pytest.raises(WeightsFetchedError):
+        serve()
+    with pytest.raises(ConfigError, match="nor with any --gpu-layers"):
+        serve(gpu_memory_fraction=0.5)
+    monkeypatch.setattr(host, "free_memory", lambda: 16 * GIB)
+    with pytest.raises(ConfigError, match=r"that --gpu-layers 1 leaves to the CPU need \d+ MiB"):
+        serve()
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,8 @@ def _check_gpu(files: ModelFiles, config: EngineConfig, gpu: GpuSpec, workers: i
         return
     cache = f"a cache of {config.cache_tokens} tokens" if config.cache_tokens else "a cache"
     steps = plan.step_bytes + plan.graph_bytes + plan.spare_bytes + plan.image_bytes
-    tried = ", nor with any --gpu-layers" if config.ranks == 1 and gpu_layers is None else ""
+    searched = config.ranks == 1 and not isinstance(config.gpu_layers, int)
+    tried = ", nor with any --gpu-layers" if searched else ""
     raise ConfigError(
         f"{config.model} does not fit with {plan.flags}{tried}: on each {gpu.name}, "
         f"the weights take {devices.gib(plan.weight_bytes)} and steps "
