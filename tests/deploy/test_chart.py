@@ -112,8 +112,9 @@ def test_prefill_pods_are_worker_pods_but_for_their_own_values():
 def test_workers_are_told_how_many_layers_their_gpu_has(layers):
     values = {"worker": {"gpu": {"layers": layers}}, "prefill": {"replicas": 1}}
     release = Release(EXAMPLES["small-gpu"], values)
-    assert [parsed(release, role)["gpu_layers"] for role in ("worker", "prefill")] == [layers] * 2
-    assert parsed(Release(EXAMPLES["small-gpu"], values, KUBERAY), "router")["gpu_layers"] == layers
+    with_kuberay = Release(EXAMPLES["small-gpu"], values, KUBERAY)
+    for pods, role in ((release, "worker"), (release, "prefill"), (with_kuberay, "router")):
+        assert parsed(pods, role)["gpu_layers"] == str(layers)
 
 
 def test_with_kuberay_the_router_starts_prefill_workers_in_worker_pods():

@@ -43,6 +43,8 @@ def test_each_value_outside_the_schema_is_named():
     settings = [
         "worker.replicas=-1",
         "worker.tensorParallel=0",
+        "worker.gpu.layers=0",
+        "worker.gpu.layers=half",
         "worker.pipelineParallel=two",
         "worker.sharedMemory=2GB",
         "worker.gpu.enabled=yes",
@@ -97,8 +99,6 @@ def test_each_value_outside_the_schema_is_named():
         ("ingress.enabled=true", "ingress.host"),
         ("serviceMonitor.enabled=true,secrets.tls.name=tls", "serviceMonitor.tlsConfig"),
         ("extraArgs={--http-port=80}", "extraArgs"),
-        ("worker.gpu.layers=0", "worker.gpu.layers"),
-        ("worker.gpu.layers=half", "worker.gpu.layers"),
         ("extraArgs={--port=80}", "extraArgs"),
         ("extraArgs={--max-model-len=64}", "extraArgs"),
         ("extraArgs={--tensor-parallel-size=2}", "extraArgs"),
