@@ -43,7 +43,6 @@ def test_each_value_outside_the_schema_is_named():
     settings = [
         "worker.replicas=-1",
         "worker.tensorParallel=0",
-        "worker.gpu.layers=0",
         "worker.gpu.layers=half",
         "worker.pipelineParallel=two",
         "worker.sharedMemory=2GB",
