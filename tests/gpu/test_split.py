@@ -49,7 +49,7 @@ def test_a_model_too_large_is_split_by_the_total_memory_and_that_is_logged(llama
     assert start(llama, total=20)[1].engine_id != info.engine_id
     # Another process's memory is no reason for other answers.
     with pytest.raises(ConfigError, match=f"With --gpu-layers {count}, .* lower --gpu-layers"):
-        start(llama, total=16, free=8)
+        start(llama, total=16, free=3)
 
 
 def test_a_model_that_fits_in_no_split_is_refused(llama):

@@ -51,10 +51,11 @@ def test_it_passes_the_exactness_suite_and_is_close_to_transformers(tmp_path, mo
     backend = GpuBackend(torch.device(device))
     engines = Engines(backend, config, CpuBackend(), context=32)
     image = image_span(np.random.default_rng(0).integers(0, 256, (12, 24, 3), np.uint8), 9, 2)
-    text = random_prompt(13, vocab=SMALL_IMAGE_TOKEN)
-    # Its answer crosses into a second page, for which a small cache must preempt.
+    text = random_prompt(14, vocab=SMALL_IMAGE_TOKEN)
     tokens = (*text[:9], SMALL_IMAGE_TOKEN, SMALL_IMAGE_TOKEN, *text[9:])
-    requests = [((tokens, (image,)), SAMPLING), ((text[-2:], ()), replace(SAMPLING, max_tokens=1))]
+    # Each prompt fills a page, and a small cache has a second page for only one of the answers.
+    plain = random_prompt(16, seed=1, vocab=SMALL_IMAGE_TOKEN)
+    requests = [((tokens, (image,)), SAMPLING), ((plain, ()), replace(SAMPLING, max_tokens=2))]
 
     expected, other = one_by_one(engines.start(drafting=False), requests)
     answers = run_every_way(engines, requests, [expected, other])
