@@ -242,6 +242,32 @@ async def test_a_reset_reaches_prefill_and_draining_workers(files):
 
 
 @simulated
+@pytest.mark.parametrize("lost_before", [True, False])
+async def test_a_worker_that_was_out_of_reach_is_reset_before_its_next_job(files, lost_before):
+    router = make_router(files)
+    near, _ = await attach(router, "near", "far")
+
+    def lose():
+        router.pool._lose(router.pool.workers["far"], "closed", "A partition.")
+
+    if lost_before:
+        lose()
+    resetting = asyncio.create_task(router.reset_cache())
+    await asyncio.sleep(0.001)
+    if not lost_before:
+        lose()
+    [reset] = near.commands
+    await near.report(replies=(Ack(reset.id),))
+    assert await resetting == 1
+
+    near, far = await attach(router, "near", "far")
+    assert (near.commands, far.commands) == ([], [reset])
+    await far.report(replies=(Ack(reset.id),))
+    [far] = await attach(router, "far")
+    assert not far.commands
+
+
+@simulated
 async def test_a_reset_reaches_a_worker_that_is_handing_over_its_streams(files):
     router = make_router(files)
     old, new = await attach(router, "old", "new")

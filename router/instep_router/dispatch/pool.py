@@ -42,6 +42,8 @@ class WorkerPool:
         """Those that are linked, by id."""
         self._readers: dict[str, asyncio.Task[None]] = {}
         self._unlinked: dict[str, WorkerStatus] = {}
+        self._owed: dict[str, ResetCache] = {}
+        """The last reset, for each worker that has not answered it. A new link starts with it."""
         self._next_tick: asyncio.TimerHandle | None = None
         self.dispatcher = Dispatcher(config, metrics, admission, self.workers, self._any_starting)
         self.on_lost: Callable[[str, LossReason], None] = lambda _worker_id, _loss: None
@@ -66,8 +68,12 @@ class WorkerPool:
         self._unlinked[worker_id] = WorkerStatus(worker_id, "starting", None, Load(), counted)
 
     def attach(self, worker_id: str, info: WorkerInfo, link: WorkerLink) -> None:
+        reset = self._owed.get(worker_id)
         self.detach(worker_id, crashed=False)
         worker = self.workers[worker_id] = WorkerHandle(worker_id, info, link)
+        if reset:
+            self._owed[worker_id] = reset
+            worker.send([reset])
         self._readers[worker_id] = asyncio.create_task(self._read(worker))
         if self._next_tick is None:
             self._await_tick()
@@ -77,6 +83,7 @@ class WorkerPool:
     def detach(self, worker_id: str, crashed: bool = True) -> None:
         """Forgets the worker. Its jobs go on elsewhere, or wait for a replacement."""
         self._unlinked.pop(worker_id, None)
+        self._owed.pop(worker_id, None)
         if worker := self.workers.get(worker_id):
             self._drop(worker, "crash" if crashed else "drain", blame=crashed)
 
@@ -116,6 +123,8 @@ class WorkerPool:
                 f"{limit} calls about the cache await a worker, which is the limit. "
                 "Try again shortly."
             )
+        if isinstance(query, ResetCache):
+            self._owed = dict.fromkeys([*self.workers, *self._unlinked], query)
         try:
             async with awake_timeout(self._config.command_timeout):
                 return await _ask(workers, query)
@@ -169,6 +178,8 @@ class WorkerPool:
         worker.other_jobs, worker.other_charge = report.other_jobs, report.other_charge
         for ack in report.replies:
             worker.resolve_query(ack.id, ack)
+            if self._owed.get(worker.id) == ResetCache(ack.id):
+                del self._owed[worker.id]
         was_overdue = worker.overdue
         worker.overdue = 2 * report.load.stalled_seconds >= self._config.stall_timeout
         self.dispatcher.deliver(worker, report)
