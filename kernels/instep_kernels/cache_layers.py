@@ -42,6 +42,8 @@ class CacheArray:
     rows: int
     unit_bytes: int
     share: Share
+    open_chunk: bool = False
+    """Whether its rows are an open chunk's positions, of which only those so far are written."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -55,9 +55,9 @@ class ScanShape:
             chunked_arrays=[
                 CacheArray(0, 1, 2 * matrix, heads),
                 CacheArray(4 * offsets.low_bytes, 1, matrix, heads),
-                CacheArray(4 * offsets.keys, rows, 4 * self.depth, key_heads),
-                CacheArray(4 * offsets.values, rows, 4 * self.size, heads),
-                CacheArray(4 * offsets.dt, rows, 4, heads),
-                CacheArray(4 * offsets.beta, rows, 4, heads),
+                CacheArray(4 * offsets.keys, rows, 4 * self.depth, key_heads, open_chunk=True),
+                CacheArray(4 * offsets.values, rows, 4 * self.size, heads, open_chunk=True),
+                CacheArray(4 * offsets.dt, rows, 4, heads, open_chunk=True),
+                CacheArray(4 * offsets.beta, rows, 4, heads, open_chunk=True),
             ],
         )

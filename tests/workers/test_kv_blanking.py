@@ -6,7 +6,10 @@ import torch
 
 from instep_kernels.cache_layers import Q8_0, CacheMemory, KvLayer, Share
 from instep_kernels.reference.kv_pages import write_kv
+from instep_kernels.scan_layout import ScanShape
 from instep_workers.kv_cache.layout import plan_layout
+from instep_workers.kv_transfer.blanking import Blanker
+from instep_workers.kv_transfer.blocks import STATE
 from instep_workers.kv_transfer.memory import BlockMemory, LocalMemory
 from instep_workers.kv_transfer.strips import placed_arrays, plan_blocks
 from instep_workers.kv_transfer.tasks import Rows
@@ -39,5 +42,18 @@ def test_as_a_gpu_arranges_a_page(layer, dtype):
         write_kv(cache, layer, places, x.view(5, layer.sides, layer.heads, -1))
     payload = np.empty(layer.page_bytes(dtype), np.uint8)
     memory = BlockMemory(block_format, [LocalMemory(cache, None)], strips)
-    memory.gather(Rows(0, ((1,),), unused=11), payload)
+    memory.gather(Rows(0, ((1,),), end=5), payload)
     assert np.array_equal(payload, pages[0, : len(payload)].numpy())
+
+
+@pytest.mark.parametrize(("end", "rows"), [(16, 0), (17, 1), (31, 15)])
+def test_a_gpus_snapshot_keeps_only_the_rows_of_its_open_chunk(end, rows):
+    layer = ScanShape(heads=2, size=8, key_heads=1, depth=4).state_layer()
+    layout = plan_layout([layer, KvLayer(1, 16)], torch.float16)
+    placed = placed_arrays([layer, *layout.kv_places], layout, "triton")
+    block_format, _ = plan_blocks([[0]], [placed], layout.windows, None)
+    payload = np.ones(block_format.state_bytes, np.uint8)
+    Blanker(block_format).blank(payload, STATE, end)
+    expected = [np.ones(3 * 2 * 8 * 4)]
+    expected += [np.arange(15).repeat(4 * width) < rows for width in (4, 16, 2, 2)]
+    assert np.array_equal(payload, np.concatenate(expected))

@@ -8,6 +8,7 @@ import pytest
 
 from instep_core.messages import Ack, Peer, ResetCache
 from instep_workers.check.driver import DriverPeers
+from instep_workers.kv_stores.disk import DiskStore
 from instep_workers.kv_stores.host import HostStore
 from instep_workers.kv_transfer import envelope, loader, offers
 from instep_workers.service.command_queue import CommandQueue
@@ -30,11 +31,11 @@ class Store(HostStore):
         self.may_load.wait()
         return self.change(key, super().load(key))
 
-    def save(self, key, data, prefix_hash):
+    def save(self, key, data, *rest):
         self.saving.set()
         self.may_save.wait()
         self.keys.append(key)
-        super().save(key, data, prefix_hash)
+        super().save(key, data, *rest)
 
 
 @pytest.fixture
@@ -235,6 +236,22 @@ def test_a_reset_is_acknowledged_once_no_save_can_bring_anything_back(llama, sto
     assert queue.take_output().replies == [Ack("reset")]
     assert store.keys and store.used_bytes == 0
     assert driver.generate(PROMPT).cached == 0 and store.used_bytes
+
+
+def test_a_worker_that_missed_a_reset_saves_no_older_job_to_a_shared_disk(llama, tmp_path):
+    missed, told = (
+        fresh_engine(llama, stores=[DiskStore(str(tmp_path), 2**28, "")]) for _ in range(2)
+    )
+    job_id = missed.submit(PROMPT, replace(SAMPLED, max_tokens=80))
+    missed.step()
+    told.engine.reset_cache()
+    told.engine.close()
+    assert run_until_ended(missed, job_id).tokens
+    missed.finish()
+    assert failures(missed, "disk")["unsaved"] and not list(tmp_path.rglob("*.block"))
+    missed.generate(random_prompt(150, seed=1), SAMPLED)
+    missed.engine.close()
+    assert len(list(tmp_path.rglob("*.block"))) >= 3
 
 
 @pytest.mark.parametrize("call", ["offer_blocks", "read_blocks"])

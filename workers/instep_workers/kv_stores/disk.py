@@ -1,8 +1,10 @@
 """The tier on disk."""
 
 import contextlib
+import errno
 import hashlib
 import logging
+import math
 import os
 import threading
 from collections import deque
@@ -20,6 +22,7 @@ from instep_workers.kv_stores.disk_folder import (
     try_lock,
 )
 from instep_workers.kv_stores.disk_journal import Journal
+from instep_workers.kv_stores.disk_resets import ResetMark
 from instep_workers.kv_stores.index import BlockIndex, Entry
 
 _log = logging.getLogger(__name__)
@@ -52,6 +55,7 @@ class DiskStore:
         self._failing = False
         self._closed = threading.Event()
         self.sync()
+        self._resets = ResetMark(self._folder.lock_file)
         self._thread = threading.Thread(target=self._follow, name="instep-kv-disk", daemon=True)
         self._thread.start()
 
@@ -81,18 +85,20 @@ class DiskStore:
                 return None
             raise
 
-    def save(self, key: bytes, data: BlockData, prefix_hash: int | None) -> None:
+    def save(
+        self, key: bytes, data: BlockData, prefix_hash: int | None, since: float = math.inf
+    ) -> None:
         if not self._index.could_hold(data.nbytes):
             return
         entry = Entry(data.nbytes, prefix_hash, self._scope, complete=False)
         try:
-            self._write(key, entry, data)
+            self._write(key, entry, data, since)
         except OSError as error:
             if error.errno not in FULL:
                 raise
             # The disk has less room than the bound allows, so the oldest blocks make way for it.
             self._shed(2 * data.nbytes)
-            self._write(key, entry, data)
+            self._write(key, entry, data, since)
 
     def discard(self, key: bytes) -> None:
         with contextlib.suppress(OSError), self._locked():
@@ -101,6 +107,7 @@ class DiskStore:
 
     def clear(self) -> None:
         """Every model's blocks go, since those of an earlier version hold the same prompts."""
+        self._resets.mark()
         try:
             with self._locked():
                 self._delete_all()
@@ -180,8 +187,8 @@ class DiskStore:
                     raise
                 self._forget(oldest)
 
-    def _write(self, key: bytes, entry: Entry, data: BlockData) -> None:
-        if (file := self._reserve(key, entry)) is None:
+    def _write(self, key: bytes, entry: Entry, data: BlockData, since: float) -> None:
+        if (file := self._reserve(key, entry, since)) is None:
             return
         part, complete = self._folder.file(key, entry), entry._replace(complete=True)
         with file:
@@ -197,9 +204,11 @@ class DiskStore:
                 self.discard(key)
                 raise
 
-    def _reserve(self, key: bytes, entry: Entry) -> FileIO | None:
+    def _reserve(self, key: bytes, entry: Entry, since: float) -> FileIO | None:
         """An empty file, counted at its full size. None if the block is there, or is coming."""
         with self._locked():
+            if since < self._resets.latest():
+                raise OSError(errno.ESTALE, "The folder was reset after this block's job began")
             if known := self._index.get(key):
                 if known.complete or self._is_being_written(key, known):
                     self.touch([key])

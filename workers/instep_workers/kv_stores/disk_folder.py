@@ -34,6 +34,7 @@ class DiskFolder:
     def __init__(self, root: str) -> None:
         """Raises ConfigError if it cannot be written. A disk that is only full may empty again."""
         self.path = Path(root).expanduser().absolute() / _SUBFOLDER
+        self.lock_file = self.path / "lock"
         self._owner = os.geteuid()
         try:
             self._make()
@@ -71,7 +72,7 @@ class DiskFolder:
             self._make()
         self._check()
         deadline = time.monotonic() + timeout
-        with open_private(self.path / "lock", "a") as lock:
+        with open_private(self.lock_file, "a") as lock:
             while not try_lock(lock):
                 if time.monotonic() > deadline:
                     raise TimeoutError(errno.ETIMEDOUT, "Another worker holds the folder's lock")

@@ -1,5 +1,6 @@
 """The tier in host memory."""
 
+import math
 import threading
 from collections.abc import Sequence
 
@@ -35,7 +36,9 @@ class HostStore:
     def load(self, key: bytes) -> BlockData | None:
         return self._blocks.get(key)
 
-    def save(self, key: bytes, data: BlockData, prefix_hash: int | None) -> None:
+    def save(
+        self, key: bytes, data: BlockData, prefix_hash: int | None, since: float = math.inf
+    ) -> None:
         if not self._index.could_hold(data.nbytes):
             return
         with self._changing:

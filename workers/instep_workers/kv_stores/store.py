@@ -1,5 +1,6 @@
 """The interface of a tier of the KV cache."""
 
+import math
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -39,10 +40,14 @@ class BlockStore(Protocol):
     def load(self, key: bytes) -> BlockData | None:
         """The caller only reads it. An OSError counts as a miss too."""
 
-    def save(self, key: bytes, data: BlockData, prefix_hash: int | None) -> None:
+    def save(
+        self, key: bytes, data: BlockData, prefix_hash: int | None, since: float = math.inf
+    ) -> None:
         """The store may keep `data` itself. An OSError counts as a failed save.
 
         `prefix_hash`, a signed 64-bit number, is what routers look for. Blocks may share one.
+        `since` is when its job began, by `time.monotonic`. A shared store refuses the block if
+        another worker has cleared the store since then.
         """
 
     def discard(self, key: bytes) -> None:

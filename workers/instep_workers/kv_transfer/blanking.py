@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from instep_core.peers import BlockData
 from instep_kernels.cache_layers import PAGE_TOKENS, Q8_0, Q8_BLOCK, KvLayer, PagedLayer, RowLayer
+from instep_kernels.scan_layout import CHUNK_TOKENS
+from instep_workers.kv_transfer.blocks import STATE, BlockFormat
 
 Positions = NDArray[np.uint8]
 """For each of some bytes, the position in the page whose token writes it, or `_PADDING`."""
@@ -18,18 +20,22 @@ _SCALE_BYTES = 2
 
 
 class Blanker:
-    """Blanks the pages of one part."""
+    """Blanks the blocks of one format."""
 
-    def __init__(self, positions: bytes) -> None:
-        self._positions = np.frombuffer(positions, np.uint8)
-        self._padding = np.flatnonzero(self._positions == _PADDING)
+    def __init__(self, block_format: BlockFormat) -> None:
+        self._open_chunks = block_format.open_chunks
+        self._positions = [np.frombuffer(part.positions, np.uint8) for part in block_format.parts]
+        self._padding = [np.flatnonzero(positions == _PADDING) for positions in self._positions]
 
-    def blank(self, payload: BlockData, unused: int) -> None:
-        """`unused` positions end the last page."""
-        pages = payload.reshape(-1, len(self._positions))
-        pages[:, self._padding] = 0
-        if unused:
-            pages[-1] *= self._positions < PAGE_TOKENS - unused
+    def blank(self, payload: BlockData, part: int, end: int) -> None:
+        if part == STATE:
+            for rows in self._open_chunks:
+                payload[rows.start + end % CHUNK_TOKENS * rows.step : rows.stop] = 0
+            return
+        pages = payload.reshape(-1, len(self._positions[part]))
+        pages[:, self._padding[part]] = 0
+        if used := end % PAGE_TOKENS:
+            pages[-1] *= self._positions[part] < used
 
 
 def layer_positions(layer: PagedLayer, dtype: torch.dtype, *, on_cpu: bool) -> Positions:

@@ -56,6 +56,8 @@ class BlockFormat:
     parts: tuple[Part, ...]
     """Full attention first."""
     state_bytes: int = 0
+    open_chunks: tuple[range, ...] = ()
+    """In a GPU's snapshot, where the rows of each array of an open chunk start."""
 
     @property
     def token_bytes(self) -> int:

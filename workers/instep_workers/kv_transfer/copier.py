@@ -198,7 +198,7 @@ class ThreadedCopier(Copier):
                 return
             if data is not None:
                 with self._surviving(f"save to the {task.tier}"):
-                    self._stores[task.tier].save(block.key, data, block.prefix_hash)
+                    self._stores[task.tier].save(block.key, data, block.prefix_hash, block.since)
                     block.saved_bytes = len(data)
 
     def _clear(self, task: ClearTask, _: _Run) -> None:

@@ -61,8 +61,7 @@ class Holdings:
         entries = [entry for row in numbers for entry in row]
         if NO_SLOT in entries:
             return None
-        rows = Rows(block.part, tuple(numbers), unused=-block.end % PAGE_TOKENS)
-        return Cached(rows, pool.watch(entries))
+        return Cached(Rows(block.part, tuple(numbers), block.end), pool.watch(entries))
 
 
 class Finder:

@@ -67,7 +67,7 @@ class BlockMemory:
         self, block_format: BlockFormat, ranks: Sequence[RankMemory], strips: Sequence[RankStrips]
     ) -> None:
         self.format = block_format
-        self._blankers = [Blanker(part.positions) for part in block_format.parts]
+        self._blanker = Blanker(block_format)
         self._ranks = list(zip(ranks, strips, strict=True))
 
     def record_bytes(self, part: int) -> int:
@@ -89,8 +89,7 @@ class BlockMemory:
         for strips, wait in reads:
             for own, theirs in _pairs(strips, rows, wait(), payload):
                 theirs[...] = own
-        if rows.part != STATE:
-            self._blankers[rows.part].blank(payload, rows.unused)
+        self._blanker.blank(payload, rows.part, rows.end)
 
     def scatter(self, rows: Rows, payload: BlockData) -> None:
         def filler(strips: list[Strip]) -> Fill:

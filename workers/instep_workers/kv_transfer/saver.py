@@ -1,7 +1,7 @@
 """Writes blocks through to the tiers as the prefix cache gains them."""
 
 from collections import OrderedDict, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -31,6 +31,7 @@ class _Unsaved(NamedTuple):
     parent: Node
     items: Key
     prefix_hash: int | None
+    since: float
 
 
 @dataclass(slots=True)
@@ -38,6 +39,7 @@ class _Noted:
     """How much of one sequence has been queued."""
 
     names: BlockNames
+    since: float
     whole: int = 0
     keys: list[bytes] = field(default_factory=list)
     tails: list[int] = field(default_factory=list)
@@ -48,9 +50,14 @@ class Saver:
     """A queue of unsaved blocks for each tier, with one task at a time. It observes the cache."""
 
     def __init__(
-        self, holdings: Holdings, copier: Copier, meters: Mapping[BlockSource, Meter]
+        self,
+        holdings: Holdings,
+        copier: Copier,
+        meters: Mapping[BlockSource, Meter],
+        clock: Callable[[], float],
     ) -> None:
         self._holdings, self._copier, self._meters = holdings, copier, meters
+        self._clock = clock
         self._noted: WeakKeyDictionary[PositionTable, _Noted] = WeakKeyDictionary()
         self._queues: dict[Tier, OrderedDict[bytes, _Unsaved]] = {
             store.tier: OrderedDict() for store in holdings.stores
@@ -153,7 +160,7 @@ class Saver:
         if not self._holdings.cache.is_current(table):
             return None
         if (noted := self._noted.get(table)) is None:
-            noted = self._noted[table] = _Noted(self._holdings.names(table))
+            noted = self._noted[table] = _Noted(self._holdings.names(table), self._clock())
         return noted
 
     def _note_pages(self, table: PositionTable, noted: _Noted, end: int) -> None:
@@ -173,7 +180,7 @@ class Saver:
         items = tuple(table.items[block.start : block.end])
         if not (holdings.cached(block, parent, items) or holdings.tier_of(key)):
             return  # It lay behind the window of a sequence that started from a hit.
-        unsaved = _Unsaved(block, parent, items, self._prefix_hash(table, block))
+        unsaved = _Unsaved(block, parent, items, self._prefix_hash(table, block), noted.since)
         for tier in lacking:
             queue = self._queues[tier]
             queue[key] = unsaved
@@ -201,14 +208,14 @@ class Saver:
         blocks: list[BlockSave] = []
         while queue and len(blocks) < _BLOCKS_PER_TASK:
             key, unsaved = queue.popitem(last=False)
-            block, parent, items, prefix_hash = unsaved
+            block, parent, items, prefix_hash, since = unsaved
             if store.has(key):
                 continue
             # Host memory has a block ready made, and keeps it for longer than the device.
             tier = holdings.tier_of(key)
             origin = tier if tier == "host" else holdings.cached(block, parent, items) or tier
             if origin:
-                blocks.append(BlockSave(key, origin, prefix_hash))
+                blocks.append(BlockSave(key, origin, prefix_hash, since))
                 self._taken[blocks[-1]] = unsaved
             else:
                 self._meters[store.tier].failures["unsaved"] += 1

@@ -89,7 +89,7 @@ def plan_blocks(
     kinds = sorted(set(windows), key=lambda window: window or 0)
     groups = [tuple(g for g, window in enumerate(windows) if window == kind) for kind in kinds]
     sizes: dict[int, int] = defaultdict(int)
-    shapes = []
+    shapes, open_chunks = [], []
     positions = [bytearray() for _ in kinds]
     strips: list[RankStrips] = [defaultdict(list) for _ in arrays]
     for ranks in stages:
@@ -100,7 +100,10 @@ def plan_blocks(
                 column = 0 if group is None else groups[part].index(group)
                 for strip in _strips(array, column, sizes[part]):
                     _append(strips[rank][part], strip)
-            sizes[part] += first.rows * first.share.count * first.unit_bytes
+            start, row_bytes = sizes[part], first.share.count * first.unit_bytes
+            sizes[part] += first.rows * row_bytes
+            if first.open_chunk:
+                open_chunks.append(range(start, sizes[part], row_bytes))
             shapes.append((part, first.rows, first.share.count, first.unit_bytes))
             if one_column is not None:
                 positions[part] += one_column.repeat(first.share.count, axis=1).tobytes()
@@ -112,6 +115,7 @@ def plan_blocks(
             for part, kind in enumerate(kinds)
         ),
         state_bytes=sizes[STATE],
+        open_chunks=tuple(open_chunks),
     )
     return block_format, [dict(own) for own in strips]
 

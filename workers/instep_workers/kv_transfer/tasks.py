@@ -4,6 +4,7 @@ The deciding half has no threads and no tensors. It hands tasks to a `Copier`, w
 results and hands them back.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
@@ -22,8 +23,8 @@ class Rows:
     part: int
     numbers: tuple[tuple[int, ...], ...]
     """For each of its pages, the page in each of the part's groups. Of a snapshot, its slot."""
-    unused: int = 0
-    """How many positions of its last page lie past its end. They are read as zeros."""
+    end: int = 0
+    """The block's end. What its last page or its slot holds past that is read as zeros."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +66,8 @@ class BlockSave:
     key: bytes
     origin: Origin
     prefix_hash: int | None
+    since: float = math.inf
+    """When its job began to compute, on the engine's clock."""
     saved_bytes: int = 0
 
 

@@ -51,7 +51,7 @@ class Transfer:
             always=always_load,
         )
         self.offers = Offers(holdings, scheduler, clock)
-        self._saver = Saver(holdings, copier, self.meters)
+        self._saver = Saver(holdings, copier, self.meters, clock)
         if stores:
             scheduler.cache.observer = self._saver
 
