@@ -1,7 +1,8 @@
 """Usage: python run_converter.py LLAMA_CPP_SOURCE JSON_LIST_OF_ARGUMENT_LISTS
 
-The converter knows only published tokenizers, and every test model has SmolLM2's or one made
-from it. So it is told the pre-tokenizer, and that this Gemma and GLM have such a vocabulary.
+The converter knows only published tokenizers, and every random model has SmolLM2's or one made
+from it. So a tokenizer that it does not know gets SmolLM2's pre-tokenizer, and it is told that
+this Gemma and GLM have such a vocabulary.
 """
 
 import json
@@ -16,7 +17,15 @@ if __name__ == "__main__":
     from conversion.gemma import Gemma4Model
     from conversion.granite import GraniteHybridModel
 
-    TextModel.get_vocab_base_pre = lambda self, tokenizer: "smollm"
+    recognize = TextModel.get_vocab_base_pre
+
+    def pre_tokenizer(self, tokenizer):
+        try:
+            return recognize(self, tokenizer)
+        except NotImplementedError:
+            return "smollm"
+
+    TextModel.get_vocab_base_pre = pre_tokenizer
     Gemma4Model.set_vocab = TextModel._set_vocab_gpt2
     TextModel._set_vocab_glm = TextModel._set_vocab_gpt2
     # It looks for the published spelling, "attention", which transformers now rewrites.
