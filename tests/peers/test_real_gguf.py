@@ -26,14 +26,18 @@ AWKWARD = (
     + "end"
 )
 CHUNK, CHUNKS = 512, 2
+KINDS = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": ["Q8_0", "Q4_K_M", "IQ4_XS", "Q2_K"],
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct": ["Q8_0", "Q4_K_M"],
+    "ibm-granite/granite-3.1-1b-a400m-instruct": ["Q4_K_M"],
+    "HuggingFaceTB/SmolLM3-3B": ["Q4_K_M"],
+}
+FILES = [(repo, kind) for repo, kinds in KINDS.items() for kind in kinds]
 
 
-@pytest.fixture(
-    params=["135M-Q8_0", "135M-Q4_K_M", "135M-IQ4_XS", "135M-Q2_K", "1.7B-Q8_0", "1.7B-Q4_K_M"]
-)
+@pytest.fixture(params=FILES, ids=lambda file: "-".join(file).split("/")[1])
 def model(request):
-    size, kind = request.param.split("-")
-    yield llama_cpp.quantized(f"HuggingFaceTB/SmolLM2-{size}-Instruct", kind)
+    yield llama_cpp.quantized(*request.param)
     forget_models()
 
 
