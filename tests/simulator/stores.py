@@ -46,7 +46,7 @@ class SimDiskStore:
             self.discard(key)
         return self._disk.files.get(key)
 
-    def save(self, key, data, prefix_hash):
+    def save(self, key, data, prefix_hash, since=None):
         if self._disk.full:
             raise OSError(errno.ENOSPC, "No space left on device")
         self._catch_up()
