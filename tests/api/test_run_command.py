@@ -59,6 +59,30 @@ def test_the_example_is_answered_as_llm_answers_it(run, llm):
     assert "3/3" in stderr
 
 
+def test_every_api_and_its_options_give_the_answer_of_llm(run, llm, tmp_path):
+    messages = [{"role": "user", "content": "Name a fruit."}]
+    plain = llm.chat(messages, seed=1, max_tokens=8)
+    options = {"min_tokens": 8, "bad_words": [llm.detokenize(plain.choices[0].token_ids[:1])]}
+    steered = llm.chat(messages, seed=1, max_tokens=8, **options)
+    bodies = {
+        CHAT: {"messages": messages, "n_predict": 8, **options},
+        "/v1/responses": {"input": messages, "max_output_tokens": 8, "stream": True},
+        "/v1/messages": {"messages": messages, "max_tokens": 8},
+    }
+    lines = [{"url": url, "body": body | {"seed": 1}} for url, body in bodies.items()]
+    lines.append({"url": "/v1/messages", "body": {"messages": messages}})
+    (tmp_path / "in").write_text(json.dumps(lines))
+    _, stdout, stderr = run("--input", tmp_path / "in")
+    chat, response, message, _ = (
+        json.loads(line)["response"]["body"] for line in stdout.split("\n")[:-1]
+    )
+
+    assert chat["choices"][0]["message"]["content"] == steered.text != plain.text
+    assert (response["output"][0]["content"][0]["text"], response["store"]) == (plain.text, False)
+    assert message["content"][0]["text"] == plain.text
+    assert "Line 4: max_tokens is required." in stderr
+
+
 def test_bad_lines_are_reported_by_number_and_the_rest_come_in_order(run, tmp_path, monkeypatch):
     lines = [
         json.dumps({"prompt": f"n{n}", "echo": True, "max_tokens": 1 if n else 40, "stream": True})
@@ -152,6 +176,27 @@ def test_an_output_may_end_at_any_byte_or_in_server_errors(tmp_path):
         lines = iter(read(CLEAN.encode()))
         assert skip_answered(tmp_path / "out", lines) == Earlier(1, 0, len(first))
         assert [line.number for line in lines] == [2]
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r\n \r\n"])
+@pytest.mark.parametrize("tail", ["", "\n", "\x1a", '{"line":3,"cu'])
+def test_an_output_that_an_editor_saved_is_resumed(tmp_path, mark, ending, tail):
+    saved = mark + (result_line(1) + result_line(2)).replace("\n", ending)
+    (tmp_path / "out").write_bytes((saved + tail).encode())
+    kept = saved.removesuffix(" \r\n").encode()
+    assert skip_answered(tmp_path / "out", iter(read(CLEAN.encode()))) == Earlier(2, 0, len(kept))
+
+
+@pytest.mark.parametrize(
+    ("ending", "encoding", "words"),
+    [("\r", "utf-8", "CR alone"), ("\r\n", "utf-16", "UTF-8"), ("\n", "utf-16-le", "UTF-8")],
+)
+def test_an_output_that_cannot_be_added_to_is_refused(tmp_path, ending, encoding, words):
+    saved = (result_line(1) + result_line(2)).replace("\n", ending)
+    (tmp_path / "out").write_bytes(saved.encode(encoding))
+    with pytest.raises(InstepError, match=words):
+        skip_answered(tmp_path / "out", iter(read(CLEAN.encode())))
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from instep_core.errors import InstepError, InvalidRequestError, RequestTooLarge
 
 CHAT, COMPLETION = "/v1/chat/completions", "/v1/completions"
 
+_ROUTES = (CHAT, COMPLETION, "/v1/responses", "/v1/messages")
 _ENVELOPE = ("custom_id", "method", "url", "body")
 _MAX_ARRAY_CHARACTERS = 256 * 2**20
 _UNDECODABLE = "\udfff"
@@ -93,6 +94,8 @@ def _read_request(number: int, parse: Callable[[], dict[str, Any]]) -> BatchLine
         route = route or _route_of(body)
         # A file cannot stream, and the whole answer has the same bits.
         whole = {key: body[key] for key in body if key not in ("stream", "stream_options")}
+        if route == "/v1/responses":
+            whole["store"] = False  # Nothing could read it after the run.
         return BatchLine(number, custom_id, route, dump(whole))
     except InvalidRequestError as error:
         return BatchLine(number, custom_id, error=error)
@@ -145,7 +148,7 @@ def _unwrap(envelope: dict[str, Any]) -> tuple[str | None, dict[str, Any]]:
         if key not in _ENVELOPE:
             expected = f"expected only {', '.join(_ENVELOPE)}. Put options in the body."
             raise InvalidRequestError(f"The line has {key!r:.80} beside its body; {expected}")
-    for key, allowed in {"method": ("POST",), "url": (CHAT, COMPLETION)}.items():
+    for key, allowed in {"method": ("POST",), "url": _ROUTES}.items():
         if envelope.get(key) not in (None, *allowed):
             problem = f"is {envelope[key]!r:.80}; expected {' or '.join(allowed)}."
             raise InvalidRequestError(f"{key} {problem}", key)
@@ -158,5 +161,8 @@ def _route_of(body: dict[str, Any]) -> str:
     chat = body.get("messages") is not None
     if chat == (body.get("prompt") is not None):
         found = "both" if chat else "neither"
-        raise InvalidRequestError(f"Expected one of messages and prompt; the request has {found}.")
+        raise InvalidRequestError(
+            f"Expected one of messages and prompt; the request has {found}. A request for "
+            'another route is written as {"url": "/v1/responses", "body": {...}}.'
+        )
     return CHAT if chat else COMPLETION

@@ -37,7 +37,7 @@ def run(
     ] = False,
     **given: Any,
 ) -> None:
-    """Answer a file of chat or completion requests with MODEL, without a server.
+    """Answer a file of requests with MODEL, without a server.
 
     Results come in order, one a line. A bad line is reported by number, and the rest go on.
     """
