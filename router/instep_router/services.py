@@ -50,4 +50,5 @@ async def open_services(
     if tracer := await asyncio.to_thread(open_tracer):
         cleanup.push_async_callback(asyncio.to_thread, tracer.close)
     access_log = AccessLog(router.metrics.registry, tracer)
-    return Services(contexts, infill, access_log, ResponseStore(responses, config))
+    store = ResponseStore(responses, config, router.metrics.response_saves)
+    return Services(contexts, infill, access_log, store)

@@ -85,6 +85,11 @@ class Metrics:
             self.restarts.labels(reason)
             self.failovers.labels(reason)
         self.failovers.labels("drain")
+        self.response_saves = self._counter(
+            "response_saves_total", "Responses that were to be stored.", "outcome"
+        )
+        for outcome in ("stored", "no_room", "unavailable"):
+            self.response_saves.labels(outcome)
         self._prompt_tokens = self._counter("prompt_tokens_total", "Prompt tokens of each choice.")
         self._cached_tokens = self._counter(
             "cached_prompt_tokens_total", "Prompt tokens from the prefix cache, a tier or a peer."

@@ -4,7 +4,9 @@ import asyncio
 import logging
 import re
 import time
-from typing import Any
+from typing import Any, Literal
+
+from prometheus_client import Counter
 
 from instep_core.errors import NotFoundError, UnavailableError, quote
 from instep_router.config import RouterConfig
@@ -28,7 +30,8 @@ class ResponseStore:
     `field` is the field of the request that gave the id, for errors.
     """
 
-    def __init__(self, table: TableCall, config: RouterConfig) -> None:
+    def __init__(self, table: TableCall, config: RouterConfig, saves: Counter) -> None:
+        self._saves = saves
         self._table = table
         self._idle = config.response_idle_timeout
         self._max_bytes = config.response_memory
@@ -37,19 +40,12 @@ class ResponseStore:
 
     async def save(self, id_: str, previous_id: str | None, items: bytes, response: bytes) -> bool:
         """Returns whether it was stored. A store that is full or away raises nothing."""
-        if not self._max_bytes or time.monotonic() < self._paused_until:
+        if not self._max_bytes:
             return False
-        names = (stored_name(id_), stored_name(previous_id) if previous_id else "")
-        try:
-            async with asyncio.timeout(SAVE_SECONDS):
-                limits = (self._idle, self._max_bytes)
-                return bool(await self._call("save", *names, items, response, *limits))
-        except TimeoutError:
-            self._paused_until = time.monotonic() + PAUSE_SECONDS
-            self._note_failure(f"It did not answer for {SAVE_SECONDS:g} s.")
-        except UnavailableError:
-            pass
-        return False
+        parent = stored_name(previous_id) if previous_id else ""
+        outcome = await self._save(stored_name(id_), parent, items, response)
+        self._saves.labels(outcome).inc()
+        return outcome == "stored"
 
     async def history(self, id_: str, field: str) -> tuple[bytes, ...]:
         """The items of each response of the chain that ends with this one, oldest first."""
@@ -74,6 +70,20 @@ class ResponseStore:
     async def delete(self, id_: str, field: str) -> None:
         if not await self._call("delete", self._name(id_, field)):
             raise self._not_found(id_, field)
+
+    async def _save(self, *record: str | bytes) -> Literal["stored", "no_room", "unavailable"]:
+        if time.monotonic() < self._paused_until:
+            return "unavailable"
+        try:
+            async with asyncio.timeout(SAVE_SECONDS):
+                kept = await self._call("save", *record, self._idle, self._max_bytes)
+                return "stored" if kept else "no_room"
+        except TimeoutError:
+            self._paused_until = time.monotonic() + PAUSE_SECONDS
+            self._note_failure(f"It did not answer for {SAVE_SECONDS:g} s.")
+        except UnavailableError:
+            pass
+        return "unavailable"
 
     def _name(self, id_: str, field: str) -> str:
         if not _ID.fullmatch(id_):

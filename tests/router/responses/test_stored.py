@@ -132,6 +132,11 @@ def test_a_store_that_is_away_or_silent_fails_no_generation(pair, monkeypatch):
     async def away():
         raise UnavailableError("Away.")
 
+    def saves():
+        outcomes = ("stored", "no_room", "unavailable")
+        return [pair.one.metric("response_saves_total", outcome=one) for one in outcomes]
+
+    before = saves()
     stored = pair.one.respond()
     monkeypatch.setattr(store, "PAUSE_SECONDS", 0)
     monkeypatch.setattr(store, "SAVE_SECONDS", 0.01)
@@ -139,6 +144,13 @@ def test_a_store_that_is_away_or_silent_fails_no_generation(pair, monkeypatch):
         for response in (pair.one.respond(), pair.one.events()[-1]["response"]):
             assert (said(response), response["store"]) == (said(stored), False)
     assert pair.one.ask(previous_response_id=stored["id"]).status_code == 503
+    assert [now - was for now, was in zip(saves(), before, strict=True)] == [1, 0, 4]
+
+
+def test_a_response_that_does_not_fit_is_sent_and_counted():
+    with serve(FakeWorker(SHORT), response_memory=600) as served, ResponsesClient(served) as client:
+        assert client.respond()["store"] is False
+        assert client.metric("response_saves_total", outcome="no_room") == 1
 
 
 @pytest.mark.redis
