@@ -6,10 +6,12 @@ import random
 import pytest
 
 from instep_core.tokenization.tokenizer import load_tokenizer
+from instep_router.types.output_spec import Structure, ToolUse
 from tests.support import format_checks, llama_cpp
+from tests.support.grammar_walks import accepts
 from tests.support.tokenizer_styles import save_tokenizer
 from tests.support.tool_arguments import PLAIN, random_calls
-from tests.support.written_replies import CALLS, InProcessCompiler, Model
+from tests.support.written_replies import CALLS, THOUGHT, InProcessCompiler, Model, Reply
 
 pytestmark = pytest.mark.peers
 
@@ -54,3 +56,23 @@ def test_every_template_that_can_write_a_call(models, check):
         except AssertionError as error:
             faults[name] = error
     assert faults.keys() == KNOWN_FAULTS.get(check, set()), faults
+
+
+def test_solar_may_reason_under_a_structure(models):
+    """Its prompt ends in the marker that also closes reasoning."""
+    solar = models["upstage-Solar-Open-100B"]
+    reply = solar.writer.answer()
+    plan = solar.plan(reply.prompt, ToolUse(), structure=Structure("regex", r"It.*\.", "f"))
+    assert THOUGHT in reply.text and accepts(plan, reply.text)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("Apertus-8B-Instruct", f"<|inner_prefix|>{THOUGHT}<|inner_suffix|>Dry."),
+        ("MiniMax-M1", f"<think>\n{THOUGHT}\n</think>\nDry."),
+    ],
+)
+def test_reasoning_that_no_sample_shows(models, name, text):
+    parsed = models[name].read(Reply(models[name].writer.answer().prompt, text))
+    assert (parsed.reasoning, parsed.content) == (THOUGHT, "Dry.")

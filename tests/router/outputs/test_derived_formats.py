@@ -109,6 +109,34 @@ def test_a_template_may_keep_a_list_of_its_own_but_not_change_ours(model):
         prompt(model(own + "{{ [messages][0].pop() }}"), [user("a")])
 
 
+@pytest.mark.parametrize(
+    ("sign", "opening", "closing"),
+    [
+        ("<|inner_prefix|><|inner_suffix|>", "<|inner_prefix|>", "<|inner_suffix|>"),
+        ("<beginning_of_sentence>ai name=", "<think>", "</think>"),
+    ],
+)
+def test_reasoning_that_a_template_only_implies(model, sign, opening, closing):
+    parsed = model(f"{{# {sign} #}}{NO_CALLS}").read(Reply("", f"{opening}Hm.{closing}Dry."))
+    assert parsed == Parsed("Dry.", "Hm.", [], "stop")
+
+
+def test_tools_are_refused_where_strings_have_quotes_that_we_do_not_know(model):
+    """As in FunctionGemma. Reading its calls as another format's would give wrong arguments."""
+    escaping = model(
+        "{{ tools | tojson }}{% for m in messages %}<start_of_turn>{{ m.role }}\n{{ m.content }}"
+        "{% for c in m.tool_calls or [] %}<start_function_call>call:{{ c.function.name }}{ "
+        "{%- for key, value in c.function.arguments.items() %}{{ ',' if not loop.first }}{{ key }}:"
+        "{{ '<escape>' ~ value ~ '<escape>' if value is string else value | tojson }}"
+        "{%- endfor %}}<end_function_call>{% endfor %}<end_of_turn>\n{% endfor %}"
+        "{% if add_generation_prompt %}<start_of_turn>assistant\n{% endif %}"
+    )
+    with pytest.raises(InvalidRequestError, match="cannot read") as refusal:
+        escaping.plan("", ToolUse(TOOLS))
+    assert refusal.value.field == "tools"
+    assert escaping.read(Reply("", "Dry."), ()).content == "Dry."
+
+
 NEXT = "<|end|><|start|>assistant"
 ANALYSIS = f"<|channel|>analysis<|message|>Hm.{NEXT}"
 CALL = "<|channel|>commentary to=functions.get_weather <|constrain|>json<|message|>"

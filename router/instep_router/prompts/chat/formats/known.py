@@ -16,6 +16,7 @@ LLAMA_CALL_TAG = "<|python_tag|>"
 """Llama 3 may write it before a call, although its template does not."""
 
 CHANNEL = ReasoningFormat("<|channel>thought", "<channel|>", "<|channel>")
+_THINK = ReasoningFormat("<think>", "</think>")
 
 _JSON_CALL = f'{{"name": "{NAME}", "arguments": '
 HERMES = CallFormat(
@@ -57,6 +58,13 @@ _SIGNS = (
     (LFM2, ("List of tools: ", "<|im_start|>")),
     (GRANITE_3, (GRANITE_3.open,)),
     (HERMES, (HERMES.open,)),
+)
+_REASONING_SIGNS = (
+    (CHANNEL, CHANNEL.open),
+    (CHANNEL, CHANNEL.close),
+    (ReasoningFormat("<|inner_prefix|>", "<|inner_suffix|>"), "<|inner_prefix|>"),  # Apertus
+    (_THINK, _THINK.open),
+    (_THINK, "<beginning_of_sentence>ai name="),  # MiniMax-M1
 )
 _CLOSING_TAG = re.compile(r"</(?:\w+:)?think(?:ing)?>|\[/THINK\]")
 
@@ -102,9 +110,8 @@ def mentioned_content(source: str) -> ContentFormat | None:
 
 
 def mentioned_reasoning(source: str) -> ReasoningFormat | None:
-    """For a template that writes no reasoning: the markers that its text mentions."""
-    if CHANNEL.open in source or CHANNEL.close in source:
-        return CHANNEL
-    if closing := _CLOSING_TAG.search(source):
+    """For a template that writes no reasoning: the markers that its text mentions or implies."""
+    known = next((form for form, sign in _REASONING_SIGNS if sign in source), None)
+    if known is not CHANNEL and (closing := _CLOSING_TAG.search(source)):
         return ReasoningFormat(closing[0].replace("/", "", 1), closing[0])
-    return ReasoningFormat("<think>", "</think>") if "<think>" in source else None
+    return known
