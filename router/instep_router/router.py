@@ -127,11 +127,10 @@ class Router:
         ]
 
     async def tokenize(
-        self, prompt: str | Chat, *, model: str = "", add_special_tokens: bool = True
+        self, prompt: str | Chat, *, model: str = "", add_special_tokens: bool | None = None
     ) -> tuple[int, ...]:
         self.model(model)
-        adds = add_special_tokens and isinstance(prompt, str)  # A template writes its own.
-        return (await self.codec.encode(prompt, add_special_tokens=adds)).tokens
+        return (await self.codec.encode(prompt, add_special_tokens=add_special_tokens)).tokens
 
     async def reset_cache(self) -> int:
         """Returns how many workers have emptied their prefix cache, once all have."""

@@ -13,6 +13,8 @@ from instep_router.prompts.codec import PromptCodec
 from instep_router.prompts.images.loader import ImageLoader
 from instep_router.types.messages import Message, ToolCall
 from instep_router.types.request import Chat
+from tests.support.fake_worker import serve
+from tests.support.router_client import HELLO, RouterClient
 from tests.support.tokenizer_styles import save_tokenizer
 
 QUESTION = Message("user", "tea")
@@ -112,3 +114,15 @@ def test_a_start_token_is_added_to_text_by_default_and_to_a_chat_if_asked(encode
     added = encode(PLAIN, Chat((QUESTION,)), add_special_tokens=True)
     assert added.tokens == (start, *usual.tokens)
     assert added.message_ends == (usual.message_ends[0] + 1,)
+
+
+def test_tokenize_adds_a_start_token_to_messages_if_asked(files, tokenizer, tmp_path):
+    start = tokenizer.special_tokens[tokenizer.named_tokens["bos_token"]]
+    (tmp_path / "plain.jinja").write_text(PLAIN)
+    config = {"model": str(files.folder), "chat_template": str(tmp_path / "plain.jinja")}
+    with serve(**config) as served, RouterClient(served) as client:
+        usual, added = (
+            client.post("/tokenize", json={"messages": HELLO, **options}).json()["tokens"]
+            for options in ({}, {"add_special_tokens": True})
+        )
+    assert added == [start, *usual]

@@ -34,11 +34,10 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
         )
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: object) -> pb.TokenizeResponse:
-        tokens = await self._router.tokenize(
-            requests.tokenize_prompt(request),
-            model=request.model,
-            add_special_tokens=requests.true_unless_set(request, "add_special_tokens"),
-        )
+        prompt = requests.tokenize_prompt(request)
+        # The field is for text alone, and clients set it beside messages too.
+        adds = isinstance(prompt, str) and requests.true_unless_set(request, "add_special_tokens")
+        tokens = await self._router.tokenize(prompt, model=request.model, add_special_tokens=adds)
         return pb.TokenizeResponse(tokens=tokens)
 
     async def Detokenize(

@@ -124,9 +124,9 @@ class TokenizeBody(WithMessages):
         return given[0] if len(given) == 1 else None
 
     def adds_special_tokens(self) -> bool:
-        # vLLM adds them to `prompt` by default, and llama.cpp does not add them to `content`.
+        # By default vLLM adds them to `prompt` alone, and llama.cpp does not add them to `content`.
         stated = self.add_special if self.add_special_tokens is None else self.add_special_tokens
-        return self.content is None if stated is None else stated
+        return self.prompt is not None if stated is None else stated
 
 
 class DetokenizeBody(JsonObject):
