@@ -41,6 +41,7 @@ def test_llm_takes_every_flag_but_those_of_a_server():
     assert flags - keywords == {
         *("--host", "--http-port", "--port", "--grpc-port"),
         *("--client-timeout", "--max-queued-requests"),
+        *("--response-memory", "--response-idle-timeout"),
     }
 
 

@@ -6,7 +6,7 @@ import logging
 import grpc
 import pytest
 
-from instep_core.runtime.logs import set_up_logging
+from instep_core.runtime.logs import _PACKAGES, set_up_logging
 from instep_proto.v1 import inference_pb2 as pb
 from instep_proto.v1.inference_pb2_grpc import InferenceServiceStub
 from tests.support.contexts import CONTEXTS, ok
@@ -18,7 +18,7 @@ PRIVATE = "marzipan"
 
 @contextlib.contextmanager
 def logging_to_text(log_format):
-    loggers = [logging.getLogger(name) for name in ("", "instep_router", "httpx")]
+    loggers = [logging.getLogger(name) for name in ("", "httpx", *_PACKAGES)]
     before = [(logger, logger.level, list(logger.handlers)) for logger in loggers]
     loggers[0].handlers.clear()  # Or pytest's own would be closed.
     with contextlib.redirect_stderr(io.StringIO()) as text:
