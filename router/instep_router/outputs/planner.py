@@ -197,7 +197,8 @@ def _check_tools(use: ToolUse) -> None:
             )
     if use.forced and not names:
         raise InvalidRequestError(
-            "tool_choice demands a call, but tools is empty. Offer at least one tool.",
+            "tool_choice demands a call, but tools is empty or has only hosted tools, which this "
+            "server lacks. Offer at least one function.",
             "tool_choice",
         )
     if use.name is not None and use.name not in names:

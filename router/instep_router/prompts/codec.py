@@ -1,5 +1,6 @@
 """Turns prompts into token ids and back, without holding up the event loop."""
 
+import json
 from collections.abc import Iterator, Sequence
 
 import orjson
@@ -12,7 +13,7 @@ from instep_router.limits.validation import check_count, check_text, check_token
 from instep_router.prompts.chat.chat import ChatTemplate
 from instep_router.prompts.chat.controls import effort_variables
 from instep_router.prompts.images.loader import ImageLoader, Source
-from instep_router.types.messages import ImagePart, Message
+from instep_router.types.messages import ImagePart, Message, Tool
 from instep_router.types.output_spec import MAX_TOOLS
 from instep_router.types.request import Chat, Encoded, Prompt
 
@@ -151,13 +152,18 @@ class PromptCodec:
         for index, message in enumerate(prompt.messages):
             _check_message(f"messages[{index}]", message)
         self._images.check(_image_sources(prompt))
-        chat = self._template.render(
-            prompt.messages,
-            add_generation_prompt=prompt.add_generation_prompt,
-            tools=prompt.tool_use.offered,
-            kwargs={**effort_variables(prompt.reasoning_effort), **prompt.template_kwargs},
-            continue_final_message=prompt.continue_final_message,
-        )
+        try:
+            chat = self._template.render(
+                prompt.messages,
+                add_generation_prompt=prompt.add_generation_prompt,
+                tools=prompt.tool_use.offered,
+                kwargs={**effort_variables(prompt.reasoning_effort), **prompt.template_kwargs},
+                continue_final_message=prompt.continue_final_message,
+            )
+        except InvalidRequestError as error:
+            if not error.field:  # Searched only now, since an agent's tools are long.
+                _check_tools(prompt.tool_use.offered)
+            raise
         if not add_special_tokens:
             return Encoded(chat.tokens, chat.message_ends, chat=True)
         before, after = self._added_tokens()
@@ -178,6 +184,14 @@ def _check_message(field: str, message: Message) -> None:
         check_text(f"{field}.{name}", getattr(message, name) or "")
     for call in message.tool_calls:
         check_text(f"{field}.tool_calls", call.id + call.name + call.arguments)
+
+
+def _check_tools(tools: Sequence[Tool]) -> None:
+    for index, tool in enumerate(tools):
+        check_text(tool.path(index, "name"), tool.name)
+        check_text(tool.path(index, "description"), tool.description or "")
+        schema = json.dumps(tool.parameters, ensure_ascii=False, default=dict)
+        check_text(tool.path(index, "parameters"), schema)
 
 
 def _image_sources(chat: Chat) -> list[Source]:

@@ -49,6 +49,16 @@ def refusal(reply):
         ),
         ({"tools": [{"name": "f"}]}, "tools[0].input_schema"),
         ({"tools": [{"type": "function", "function": {}}]}, "tools[0].type"),
+        ({"tools": [{"name": "f", "input_schema": {"title": "\ud800"}}]}, "tools[0].input_schema"),
+        ({"tools": [{"type": "cusotm", "name": "f", "input_schema": {}}]}, "tools[0].type"),
+        (
+            {"tools": [HOSTED, {"name": "f", "description": "\ud800", "input_schema": {}}]},
+            "tools[1].description",
+        ),
+        (
+            {"messages": [{"role": "assistant", "content": "a", "tool_calls": [{"id": "b"}]}]},
+            "messages[0].tool_calls",
+        ),
         ({"tools": [HOSTED], "tool_choice": {"type": "any"}}, "tool_choice"),
         ({"tool_choice": {"type": "tool"}}, "tool_choice.name"),
         (saying({"type": "text", "text": "\ud800"}), "messages[0].content"),

@@ -172,3 +172,21 @@ def test_half_a_character_is_refused_or_repeated_but_never_crashes(script, clien
     refused(client.post(RESPONSES, content=text), 400, "input[0].content")
     odd = b'{"input": "a", "metadata": {"a": "\\ud83d", "b": 100000000000000000000}}'
     assert client.post(RESPONSES, content=odd).json()["metadata"] == {"a": "\ud83d", "b": 10**20}
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"input": {"role": "user"}}, "expected a string or an array of items"),
+        ({"input": [{"role": "user", "content": 5}]}, "input[0].content is 5; expected a string"),
+        (
+            {"input": [{"type": "function_call_output", "call_id": "a", "output": {}}]},
+            "input[0].output is {}; expected a string",
+        ),
+        ({"messages": []}, "messages is called input here"),
+        ({"reasoning_effort": "low"}, "is called reasoning.effort here"),
+    ],
+)
+def test_an_error_says_what_this_api_takes(client, fields, words):
+    refusal = client.post("/v1/responses", json={"input": "Hi", **fields})
+    assert (refusal.status_code, words in refusal.json()["error"]["message"]) == (400, True)

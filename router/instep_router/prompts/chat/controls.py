@@ -52,7 +52,11 @@ def before_end_flag(text: str, flag: str) -> str:
     """Where a template trims messages, the model never saw one end in white space."""
     before, found, after = text.rpartition(flag)
     if not found or flag in before:
-        raise _cannot_continue("the model's chat template does not write the last message once")
+        raise InvalidRequestError(
+            "The last message cannot be continued, since the model's chat template leaves its end "
+            "out or repeats it.",
+            "continue_final_message",
+        )
     return before if after.startswith(" ") else before.rstrip()
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from instep_core.errors import InvalidRequestError, quote
-from instep_router.frontends.http.anthropic.signatures import carried_text
+from instep_router.frontends.http.shared.packed_text import unpack_text
 from instep_router.types.messages import ImagePart, Message, Part, ToolCall
 
 Placed = list[tuple[str, Part]]
@@ -56,6 +56,9 @@ class Conversation:
         role, content = message.get("role"), message.get("content")
         if role not in ("user", "assistant", "system"):
             raise _wrong(f"{path}.role", role, "user, assistant or system")
+        if message.get("tool_calls"):
+            field = f"{path}.tool_calls"
+            raise InvalidRequestError(f"{field} is OpenAI's. Send tool_use blocks instead.", field)
         if role == "assistant":
             self._add_reply(path, content)
         elif role == "user":
@@ -168,7 +171,7 @@ def _labels(path: str, block: dict[str, Any], *keys: str) -> Placed:
 
 def _signed_text(path: str, signature: Any) -> str:
     try:
-        return carried_text(signature) if isinstance(signature, str) else ""
+        return unpack_text(signature) if isinstance(signature, str) else ""
     except ValueError:
         raise _wrong(f"{path}.signature", signature, "the one that came with the block") from None
 

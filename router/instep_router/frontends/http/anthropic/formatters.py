@@ -1,13 +1,14 @@
 """Formats a generation as Anthropic's message object, whole or as a stream of events."""
 
+import hashlib
 import json
 from collections.abc import Iterator
 
 import orjson
 
 from instep_router.frontends.http.anthropic.schemas import MessagesBody
-from instep_router.frontends.http.anthropic.signatures import sign
 from instep_router.frontends.http.shared.objects import Json
+from instep_router.frontends.http.shared.packed_text import pack_text
 from instep_router.requests.generation import Generation
 from instep_router.types.deltas import CallDelta, join_calls
 from instep_router.types.events import Delta
@@ -35,7 +36,7 @@ class MessageFormatter:
         content: list[Json] = []
         if choice.reasoning:
             shown = "" if self._omits_thinking else choice.reasoning
-            signature = sign(choice.reasoning, omitted=self._omits_thinking)
+            signature = self._signature(choice.reasoning)
             content.append({"type": "thinking", "thinking": shown, "signature": signature})
         if choice.text:
             content.append({"type": "text", "text": choice.text})
@@ -102,12 +103,18 @@ class MessageFormatter:
 
     def _stop(self) -> Iterator[Json]:
         if self._open == "thinking":
-            signature = sign("".join(self._thoughts), omitted=self._omits_thinking)
+            signature = self._signature("".join(self._thoughts))
             self._thoughts.clear()
             yield self._gain({"type": "signature_delta", "signature": signature})
         if self._open:
             self._open = self._eager_call = None
             yield {"type": "content_block_stop", "index": self._index}
+
+    def _signature(self, thinking: str) -> str:
+        """It proves nothing, but clients drop a block that has none."""
+        if self._omits_thinking:  # Then it carries the text to the next turn.
+            return pack_text(thinking)
+        return hashlib.sha256(thinking.encode()).hexdigest()
 
     def _gain(self, gain: Json) -> Json:
         return {"type": "content_block_delta", "index": self._index, "delta": gain}

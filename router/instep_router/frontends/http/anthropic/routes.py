@@ -20,9 +20,10 @@ from instep_router.frontends.http.shared.objects import Json
 from instep_router.frontends.http.shared.pieces import named_event_pieces, send_json, send_pieces
 from instep_router.frontends.http.shared.renaming import renamed_fields
 from instep_router.frontends.http.shared.sending import (
-    STREAM_HEADERS,
     CancellableResponse,
+    end_stream,
     json_response,
+    start_stream,
 )
 from instep_router.requests.generation import Generation
 from instep_router.router import Router
@@ -77,7 +78,7 @@ async def _send_message(router: Router, body: MessagesBody, send: Send) -> None:
             [choice] = await generation.collect()
             await send_json(send, formatter.whole(choice))
             return
-        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        await start_stream(send)
         ending: list[Json] = []
         try:
             deltas: list[Delta] | None = await _first_deltas(generation, send)
@@ -85,9 +86,9 @@ async def _send_message(router: Router, body: MessagesBody, send: Send) -> None:
                 await send_pieces(send, named_event_pieces(formatter.events(deltas[0])))
                 deltas = await anext(generation, None)
         except Exception as error:
-            # The status has gone out already. Anthropic's clients raise on this event.
+            # Anthropic's clients raise on this event.
             ending.append(anthropic_error(describe(error)))
-        await send({"type": "http.response.body", "body": b"".join(named_event_pieces(ending))})
+        await end_stream(send, *named_event_pieces(ending))
 
 
 async def _first_deltas(generation: Generation, send: Send) -> list[Delta]:

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from instep_core.errors import quote
 from instep_router.frontends.http.shared.body import FieldError
 from instep_router.frontends.http.shared.objects import Array, JsonObject
 from instep_router.types.messages import Tool
@@ -28,7 +29,11 @@ class OfferedTool(JsonObject):
         kind = given.get("type")
         if kind == "function":
             raise FieldError("is OpenAI's. Send name, description and input_schema.", "type")
-        return given if kind in (None, "custom") else {"type": kind}
+        if kind in (None, "custom"):
+            return given
+        if given.get("input_schema") is not None:  # No hosted tool has one.
+            raise FieldError(f"is {quote(kind)}; expected custom beside an input_schema.", "type")
+        return {"type": kind}
 
     @model_validator(mode="after")
     def _require_schema(self) -> Self:

@@ -21,9 +21,10 @@ from instep_router.frontends.http.shared.errors import error_object
 from instep_router.frontends.http.shared.objects import Json
 from instep_router.frontends.http.shared.pieces import event_pieces, send_json, send_pieces
 from instep_router.frontends.http.shared.sending import (
-    STREAM_HEADERS,
     CancellableResponse,
+    end_stream,
     json_response,
+    start_stream,
 )
 from instep_router.infill.service import Infill
 from instep_router.router import Router
@@ -103,7 +104,7 @@ async def _send_generation(
         if not body.stream:
             await send_json(send, formatter.whole(await generation.collect()))
             return
-        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        await start_stream(send)
         ending: list[Json] = []
         try:
             async for deltas in generation:
@@ -112,10 +113,9 @@ async def _send_generation(
             if body.stream_options.include_usage:
                 ending.append(formatter.with_usage([]))
         except Exception as error:
-            # The status has gone out already. OpenAI's clients raise on an event like this.
+            # OpenAI's clients raise on an event like this.
             ending.append(error_object(describe(error)))
-        last = b"".join([*event_pieces(ending), b"data: [DONE]\n\n"])
-        await send({"type": "http.response.body", "body": last})
+        await end_stream(send, *event_pieces(ending), b"data: [DONE]\n\n")
 
 
 @cache

@@ -2,7 +2,6 @@
 
 import itertools
 import time
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
 import orjson
@@ -18,7 +17,7 @@ from instep_router.frontends.http.responses.schemas import ResponseBody
 from instep_router.frontends.http.responses.tools import Toolbox
 from instep_router.frontends.http.shared.objects import Json
 from instep_router.frontends.http.shared.pieces import named_event_pieces, send_json, send_pieces
-from instep_router.frontends.http.shared.sending import STREAM_HEADERS
+from instep_router.frontends.http.shared.sending import end_stream, start_stream
 from instep_router.requests.generation import Generation
 from instep_router.responses.store import ID_PREFIX, ResponseStore
 from instep_router.types.events import Usage
@@ -70,14 +69,15 @@ class Answer:
 
     async def send_whole(self, send: Send) -> None:
         [choice] = await self._generation.collect()
-        deque(itertools.chain(self._output.add(choice), self._output.finish(self._status)), 0)
+        for _ in itertools.chain(self._output.add(choice), self._output.finish(self._status)):
+            pass  # The items are built as their events are taken.
         await send_json(send, await self._finished())
 
     async def send_stream(self, send: Send) -> None:
         async def emit(events: Iterable[Json]) -> None:
             await send_pieces(send, named_event_pieces(self._numbered(events)))
 
-        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        await start_stream(send)
         await emit(_event(stage, self._head) for stage in ("created", "in_progress"))
         try:
             async for [delta] in self._generation:
@@ -86,7 +86,7 @@ class Answer:
             await emit([*closing, _event(self._status, await self._finished())])
         except Exception as error:
             await emit(self._failure(error))
-        await send({"type": "http.response.body", "body": b""})
+        await end_stream(send)
 
     @property
     def _status(self) -> str:

@@ -15,7 +15,7 @@ from instep_router.frontends.http.responses.items import (
     ResultItem,
     ToolsItem,
 )
-from instep_router.frontends.http.responses.schemas import ResponseBody
+from instep_router.frontends.http.responses.schemas import OWN_NAMES, ResponseBody
 from instep_router.frontends.http.responses.tools import Toolbox, custom_arguments, flat_name
 from instep_router.limits.validation import check_count
 from instep_router.types.messages import ImagePart, Message, ToolCall
@@ -86,7 +86,7 @@ class Conversation:
     def field_name(self, name: str) -> str:
         """What the caller calls a field of the chat."""
         if not (match := _FIELD.fullmatch(name)):
-            return {"messages": "input", "reasoning_effort": "reasoning.effort"}.get(name, name)
+            return OWN_NAMES.get(name, name)
         kind, index, key, rest = match.groups()
         if kind == "tools":
             return self.toolbox.offered[int(index)].path + (f".{key}{rest}" if key else "")

@@ -4,7 +4,6 @@ Clients send back whole items, with whatever keys their libraries added, so unkn
 ignored here. An unknown type of item or part is refused.
 """
 
-import base64
 import contextlib
 from typing import Annotated, Any, Literal, Self
 
@@ -14,8 +13,8 @@ from instep_core.errors import quote
 from instep_router.frontends.http.responses.tools import AnyTool, shown_tools
 from instep_router.frontends.http.shared.body import FieldError
 from instep_router.frontends.http.shared.objects import Array, Json, OpenObject
+from instep_router.frontends.http.shared.packed_text import unpack_text
 
-_PACKED_PREFIX = "instep."
 _HOSTED_ITEMS = frozenset(
     {
         *("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call"),
@@ -65,6 +64,7 @@ class MessageItem(Item):
 
     @classmethod
     def reshape(cls, given: Json) -> Json:
+        check_text_or_array(given.get("content"), "parts", "content")
         if isinstance(text := given.get("content"), str):
             kind = "output_text" if given.get("role") == "assistant" else "input_text"
             given = given | {"content": [{"type": kind, "text": text}]}
@@ -83,7 +83,9 @@ class ReasoningItem(Item):
     @property
     def text(self) -> str:
         """From the fullest form that the client kept."""
-        whole = "".join(part.text for part in self.content) or _unpacked(self.encrypted_content)
+        whole = "".join(part.text for part in self.content)
+        with contextlib.suppress(ValueError):
+            whole = whole or unpack_text(self.encrypted_content)
         return whole or "\n\n".join(part.text for part in self.summary)
 
 
@@ -108,6 +110,7 @@ class ResultItem(Item):
     @field_validator("output", mode="before")
     @classmethod
     def _wrap_text(cls, output: Any) -> Any:
+        check_text_or_array(output, "parts")
         return [{"type": "input_text", "text": output}] if isinstance(output, str) else output
 
 
@@ -137,6 +140,12 @@ _KINDS: dict[str, type[Item]] = {
 }
 
 
+def check_text_or_array(given: Any, things: str, name: str | None = None) -> None:
+    """A string is read as an array of one, so pydantic's error would offer only the array."""
+    if not isinstance(given, str | list | None):
+        raise FieldError(f"is {quote(given)}; expected a string or an array of {things}.", name)
+
+
 def read_item(given: Any) -> Item:
     if not isinstance(given, dict):
         raise FieldError(f"is {quote(given)}; expected an object.")
@@ -163,19 +172,3 @@ def listed(item: Item) -> Json:
     for part in shown.get("summary", ()):
         part["type"] = "summary_text"
     return shown
-
-
-def packed(reasoning: str) -> str:
-    """For `encrypted_content`, the only form in which some clients send reasoning back.
-
-    The text is in the answer anyway, so it is encoded and not encrypted.
-    """
-    return _PACKED_PREFIX + base64.b64encode(reasoning.encode()).decode()
-
-
-def _unpacked(content: str) -> str:
-    """Empty if another server wrote it."""
-    if content.startswith(_PACKED_PREFIX):
-        with contextlib.suppress(ValueError):
-            return base64.b64decode(content.removeprefix(_PACKED_PREFIX)).decode()
-    return ""

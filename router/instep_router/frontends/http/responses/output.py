@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from instep_router.frontends.http.responses.history import item_id
-from instep_router.frontends.http.responses.items import packed
 from instep_router.frontends.http.responses.logprobs import TextLogprobs
 from instep_router.frontends.http.responses.tools import Toolbox, custom_input
 from instep_router.frontends.http.shared.objects import Json
+from instep_router.frontends.http.shared.packed_text import pack_text
 from instep_router.types.deltas import CallDelta
 from instep_router.types.events import Delta
 
@@ -164,7 +164,7 @@ class Output:
         if item.kind is _REASONING:
             shown["summary"] = []
             if self._pack and finished:
-                shown["encrypted_content"] = packed(item.text)
+                shown["encrypted_content"] = pack_text(item.text)
         return shown
 
     def _part(self, item: _Item, *, scored: bool = True) -> Json:

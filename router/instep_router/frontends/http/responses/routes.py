@@ -26,7 +26,7 @@ _MAX_PAGE_ITEMS = 100
 
 
 def response_routes(router: Router, store: ResponseStore) -> APIRouter:
-    routes = APIRouter(prefix="/v1/responses")
+    routes = APIRouter()
     max_bytes = router.config.max_body_bytes
 
     async def gather(body: ResponseBody, claim: BodyClaim) -> tuple[Conversation, list[Item]]:
@@ -44,12 +44,12 @@ def response_routes(router: Router, store: ResponseStore) -> APIRouter:
                 answer = Answer(generation, body, given, toolbox, router.tokenizer, store)
                 await (answer.send_stream if body.stream else answer.send_whole)(send)
 
-    @routes.post("")
+    @routes.post("/v1/responses")
     async def create(request: Request) -> Response:
         body = await read_body(request, ResponseBody, max_bytes)
         return CancellableResponse(partial(respond, body))
 
-    @routes.post("/input_tokens")
+    @routes.post("/v1/responses/input_tokens")
     async def count_tokens(request: Request) -> Response:
         body = await read_body(request, ResponseBody, max_bytes)
         with BodyClaim() as claim:
@@ -59,7 +59,7 @@ def response_routes(router: Router, store: ResponseStore) -> APIRouter:
         return json_response({"object": "response.input_tokens", "input_tokens": len(tokens)})
 
     # One route, so that a 405 lists both methods.
-    @routes.api_route("/{response_id}", methods=["GET", "DELETE"])
+    @routes.api_route("/v1/responses/{response_id}", methods=["GET", "DELETE"])
     async def read_or_delete(response_id: str, request: Request) -> Response:
         if request.method == "DELETE":
             await store.delete(response_id, "response_id")
@@ -69,7 +69,7 @@ def response_routes(router: Router, store: ResponseStore) -> APIRouter:
         stored = await store.response(response_id, "response_id")
         return Response(stored, media_type="application/json")
 
-    @routes.get("/{response_id}/input_items")
+    @routes.get("/v1/responses/{response_id}/input_items")
     async def input_items(response_id: str, request: Request) -> Response:
         with BodyClaim() as claim:
             items = await History(store, claim, max_bytes).input_of(response_id)

@@ -8,7 +8,7 @@ from pydantic import Field, field_validator, model_validator
 
 from instep_router.config import MAX_MESSAGES
 from instep_router.frontends.http.completions.schemas import GenerationBody
-from instep_router.frontends.http.responses.items import AnyItem
+from instep_router.frontends.http.responses.items import AnyItem, check_text_or_array
 from instep_router.frontends.http.responses.tools import AnyTool, shown_tools
 from instep_router.frontends.http.shared.body import FieldError
 from instep_router.frontends.http.shared.objects import Array, Json, JsonObject
@@ -17,6 +17,9 @@ from instep_router.types.request import Chat, Request, RequestOptions
 
 MAX_ITEMS = 4 * MAX_MESSAGES
 """In one conversation. Reasoning, text and each call are items of one message."""
+
+OWN_NAMES = {"messages": "input", "reasoning_effort": "reasoning.effort"}
+"""What this API calls fields of a chat."""
 
 
 class TextFormat(JsonObject):
@@ -76,9 +79,17 @@ class ResponseBody(GenerationBody):
     metadata: Json = Field(default_factory=dict)
     chat_template_kwargs: Json = Field(default_factory=dict)
 
+    @classmethod
+    def reshape(cls, given: Json) -> Json:
+        for name, own in OWN_NAMES.items():
+            if given.get(name) is not None:
+                raise FieldError(f"is called {own} here.", name)
+        return super().reshape(given)
+
     @field_validator("input", mode="before")
     @classmethod
     def _wrap_text(cls, given: Any) -> Any:
+        check_text_or_array(given, "items")
         if isinstance(given, list) and len(given) > MAX_ITEMS:
             raise FieldError(f"has {len(given)} items; the limit is {MAX_ITEMS}.")
         return [{"role": "user", "content": given}] if isinstance(given, str) else given

@@ -14,7 +14,7 @@ from instep_router.frontends.http.shared.errors import error_object
 from instep_router.frontends.http.shared.objects import Json
 from instep_router.frontends.http.shared.pieces import event_pieces, send_pieces
 
-STREAM_HEADERS = (
+_STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Or nginx holds the tokens back.
@@ -44,16 +44,25 @@ class CancellableResponse(Response):
             gone.cancel()
 
 
+async def start_stream(send: Send) -> None:
+    """From here on the status has gone out, so a failure must be sent as an event."""
+    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+
+
+async def end_stream(send: Send, *pieces: bytes) -> None:
+    await send({"type": "http.response.body", "body": b"".join(pieces)})
+
+
 async def send_events(send: Send, chunks: AsyncGenerator[Json, None], ending: bytes = b"") -> None:
-    await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+    await start_stream(send)
     try:
         async with aclosing(chunks):
             async for chunk in chunks:
                 await send_pieces(send, event_pieces([chunk]))
     except Exception as error:
-        # The status has gone out already.
-        ending = b"".join([*event_pieces([error_object(describe(error))]), ending])
-    await send({"type": "http.response.body", "body": ending})
+        await end_stream(send, *event_pieces([error_object(describe(error))]), ending)
+    else:
+        await end_stream(send, ending)
 
 
 def json_response(
