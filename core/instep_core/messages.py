@@ -38,6 +38,8 @@ class ReasoningMarkers:
     """The prompt ends inside the reasoning."""
     reopens: bool = False
     """Reasoning may stand anywhere in the answer, and not only at its start."""
+    closes_on_new_line: bool = False
+    """The model writes a line break before `close`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,6 +50,8 @@ class ThinkingBudget:
     markers: ReasoningMarkers
     closing: tuple[int, ...]
     """The tokens that spell the closing marker, which are forced at the limit."""
+    line_break: int | None = None
+    """Forced as the reasoning's last token. Without it, SmolLM3 starts its turn again."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -103,9 +103,9 @@ def test_a_budget_closes_the_reasoning_and_the_answer_follows(ask, favour):
     free = ask(THINKING, **options)
     assert (free.text, free.reasoning_tokens) == ("", 8)
     cut = ask(THINKING, thinking_budget=3, **options)
-    assert (cut.reasoning, cut.text, cut.reasoning_tokens) == (" tea tea tea", " tea tea", 3)
-    plain = ask("Hi<think>", thinking_budget=1, logit_bias=favour(" tea"), max_tokens=5)
-    assert (plain.text, plain.reasoning_tokens) == (" tea</think> tea", 1)
+    assert (cut.reasoning, cut.text, cut.reasoning_tokens) == (" tea tea", " tea tea", 3)
+    plain = ask("Hi<think>", thinking_budget=2, logit_bias=favour(" tea"), max_tokens=6)
+    assert (plain.text, plain.reasoning_tokens) == (" tea\n</think> tea", 2)
 
 
 @pytest.mark.parametrize("tokens", [0, 5])
@@ -120,8 +120,8 @@ def test_a_budget_works_with_a_schema_and_with_a_forced_call(ask, tokens):
 def test_a_budget_applies_to_a_context(llm, favour):
     context = llm.create_context()
     context.append("Hi<think>")
-    reply = context.generate(thinking_budget=1, logit_bias=favour(" tea"), max_tokens=5)
-    assert reply.text == " tea</think> tea"
+    reply = context.generate(thinking_budget=2, logit_bias=favour(" tea"), max_tokens=6)
+    assert reply.text == " tea\n</think> tea"
     context.reset()
     context.append(messages=HELLO, reasoning_effort="none")
     assert llm.detokenize(context.read().tokens).endswith("</think>\n\n")

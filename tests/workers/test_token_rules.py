@@ -112,6 +112,18 @@ def test_a_budget_lets_a_character_end_first(tokenizer, rules):
     assert list(allowed(limited, tokens)) == tokenizer.encode("</")
 
 
+@pytest.mark.parametrize("written", [" a b", " a\n", " a🦩"])
+def test_a_line_break_is_the_last_token_of_a_budget(tokenizer, rules, written):
+    [line_break] = tokenizer.encode("\n")
+    with_break = replace(budget(tokenizer, 3), line_break=line_break)
+    limited, answer = rules(replace(SAMPLED, thinking_budget=with_break)), tokenizer.encode(written)
+    assert all(limited.allowed_after(answer[:n]) is None for n in range(len(answer)))
+    while limited.allowed_after(answer) is not None:
+        [token] = allowed(limited, answer)
+        answer.append(int(token))
+    assert tokenizer.decode(answer) == f"{written}\n</think>"
+
+
 def test_a_mask_does_not_depend_on_what_was_asked_before(tokenizer, rules):
     sampling = replace(SAMPLED, thinking_budget=budget(tokenizer, 80, THINK))
     answer = tokenizer.encode("<think>" + " tea" * 80 + "</think> Done.")

@@ -16,6 +16,7 @@ def reasoning_markers(plan: OutputPlan) -> ReasoningMarkers | None:
         close=form.close.strip(),
         opened=plan.output_format.reasoning_open,
         reopens=bool(form.channel),
+        closes_on_new_line=form.closes_on_new_line,
     )
 
 
@@ -32,4 +33,9 @@ def thinking_budget(
     if limit is None or markers is None:
         return None
     closing = encode_continuation(tokenizer, markers.close, parse_special=True)
-    return ThinkingBudget(tokens=limit, markers=markers, closing=tuple(closing))
+    line_break = None
+    if markers.closes_on_new_line and limit:
+        line_break = encode_continuation(tokenizer, "\n", parse_special=False)[-1]
+    return ThinkingBudget(
+        tokens=limit, markers=markers, closing=tuple(closing), line_break=line_break
+    )

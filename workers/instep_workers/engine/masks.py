@@ -80,11 +80,14 @@ class _Budget:
 
     def forced_after(self, answer: list[int]) -> int | None:
         state = self._state_after(answer)
-        excess = state.total - self._budget.tokens
+        line_break = None if state.held else self._budget.line_break
+        excess = state.total + (line_break is not None) - self._budget.tokens
         if state.phase != "inside" or excess < 0:
             return None
         if excess < _LONGEST_PARTIAL_CHARACTER and state.total and self._inside_character(answer):
             return None
+        if line_break is not None and (excess == 0 or answer[-1] != line_break):
+            return line_break
         written = len(state.held) if state.held == self._closing[: len(state.held)] else 0
         return self._budget.closing[written]
 

@@ -29,6 +29,8 @@ class ReasoningFormat:
     """The token that `open` starts with, if blocks may also stand later in the output."""
     before: str = ""
     """White space that the model writes before `open`."""
+    closes_on_new_line: bool = False
+    """The model writes a line break before `close`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +79,8 @@ class CallFormat:
     """The notation of the arguments."""
     open: str
     """Without one, calls can only stand at the start of the answer."""
+    other_opens: tuple[str, ...] = ()
+    """What the model may write in place of `open`."""
     lead: str = ""
     start: str
     """Holds the NAME, and perhaps an ID or an INDEX."""

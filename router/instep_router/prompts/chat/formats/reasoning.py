@@ -36,6 +36,15 @@ def derive_reasoning(samples: Samples) -> ReasoningFormat | None:
     return ReasoningFormat(opening, close, channel, before)
 
 
+def closes_on_new_line(samples: Samples, reasoning: ReasoningFormat) -> bool:
+    """Whether the template breaks the line before it closes reasoning, even an empty one."""
+    written = (
+        samples.answer(thinking=True),
+        samples.prompt_with(enable_thinking=False, thinking=False),
+    )
+    return any(f"\n{reasoning.close}" in text for text in written)
+
+
 def _opening(samples: Samples, lead_in: str, close: str) -> tuple[str, str]:
     """White space and the opening marker: the least that a reply without reasoning lacks."""
     others = (
