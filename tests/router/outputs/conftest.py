@@ -46,3 +46,16 @@ def families(tokenizer):
 @pytest.fixture(scope="module", params=TEMPLATES)
 def family(request, families):
     return families[request.param]
+
+
+@pytest.fixture
+def granite(tokenizer):
+    """Like Granite 3's, its template asks for calls and writes none."""
+    source = (
+        "{% if tools %}Respond with <|tool_call|> and a list. {{ tools | tojson }}{% endif %}"
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    made = Family(source, tokenizer)
+    yield made
+    made.planner.close()

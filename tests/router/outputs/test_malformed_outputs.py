@@ -6,7 +6,7 @@ import pytest
 
 from instep_router.outputs.format import OutputFormat
 from instep_router.prompts.chat.formats.description import ReasoningFormat
-from instep_router.prompts.chat.formats.known import CHANNEL
+from instep_router.prompts.chat.formats.known import CHANNEL, GRANITE_3
 from instep_router.types.messages import Tool
 from tests.support.tool_arguments import parse_pieces
 from tests.support.tool_templates import TEMPLATES, TOOLS, Parsed, format_of
@@ -184,3 +184,10 @@ def test_structured_content_keeps_the_markers_that_it_spells():
 def test_an_argument_that_may_end_in_two_places_is_text(form, text):
     schema = {"properties": {"text": {"type": "string"}, "n": {"type": "integer"}}}
     assert parse(form, text, (Tool("w", parameters=schema),)).finish == "stop"
+
+
+def test_granite_may_spell_its_marker_without_bars():
+    reply = parse(GRANITE_3, '<tool_call>[{"name": "weather", "arguments": {"city": "Oslo"}}]')
+    assert reply == Parsed("", "", OSLO, "tool_calls")
+    mention = "Calls start with <tool_call> here."
+    assert parse(GRANITE_3, mention).content == mention

@@ -78,3 +78,10 @@ def test_a_tool_that_is_not_allowed_cannot_be_called(family):
     # A format without an opening marker cannot tell a call from text until it has the name.
     assert not accepts(plan, other) or not plan.output_format.calls.open
     assert not parse_tokens(plan, family.tokens(other)).calls
+
+
+@pytest.mark.parametrize("marker", ["<|tool_call|>", "<tool_call>"])
+def test_granite_is_held_after_either_marker(granite, marker):
+    plan, call = granite.plan(STRICT), marker + '[{"name": "weather", "arguments": {"days": 2}}]'
+    assert accepts(plan, call) and not accepts(plan, call.replace("2", "20"))
+    assert parse_tokens(plan, granite.tokens(call)).objects == [("weather", {"days": 2})]

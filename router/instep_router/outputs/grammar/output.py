@@ -49,7 +49,7 @@ class OutputGrammar:
         if form.open:
             calls = CallRules(rules, form, tools, self._format.one_call)
             rest = rules.rule(calls.after_opening())
-            pieces = [f"{self._through(form.open)} {rest}"]
+            pieces = [f"{self._through(text)} {rest}" for text in (form.open, *form.other_opens)]
             if form.head in form.openings:
                 pieces.append(f"{self._through(form.head)} {calls.after_head}")
             if form.implied and not self._format.content_open:

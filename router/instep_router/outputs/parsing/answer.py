@@ -128,11 +128,12 @@ class AnswerParser:
         """Reads the content up to the next calls."""
         reader = self._reader
         # Only a closing marker can confirm a call that lacks its opening one.
-        markers = (form.open, form.head) if form.head and form.close else (form.open,)
+        opens = (form.open, *form.other_opens)
+        markers = (*opens, form.head) if form.head and form.close else opens
         while marker := (yield from reader.copy_until(markers, self._content.write)):
             reader.put_back(marker)
             reader.taken()
-            if marker == form.open or (yield from self._try_unmarked(form)):
+            if marker in opens or (yield from self._try_unmarked(form)):
                 return True
         return False
 
@@ -165,7 +166,7 @@ class AnswerParser:
         reader, calls = self._reader, self._calls
         reader.taken()
         first = calls.begun
-        while form.open and (yield from reader.accept(form.open)):
+        while form.open and (yield from reader.accept(form.open, *form.other_opens)):
             yield from reader.space()
         # Otherwise the model only mentions the marker.
         attempted = yield from reader.ahead(form.head, "<", "{", "[", '"')

@@ -33,6 +33,7 @@ GENERIC = replace(HERMES, always_held=True)
 GRANITE_3 = CallFormat(
     syntax="json",
     open="<|tool_call|>",
+    other_opens=("<tool_call>",),
     lead="[",
     start=_JSON_CALL,
     end="}",
