@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -18,7 +18,7 @@ from instep_kernels.quantization.blocks import FP8_BLOCK_WEIGHTS, FP8_KIND, INTE
 from instep_workers.checkpoint import fp8
 from instep_workers.checkpoint.mapping import FLOAT_KINDS, map_bytes, map_tensor
 from instep_workers.checkpoint.packed import find_packed
-from instep_workers.checkpoint.quantized import Quantized, Weight
+from instep_workers.checkpoint.quantized import Quantized, Weight, as_floats
 from instep_workers.checkpoint.schemes import Quantization
 
 _STORED_FP8 = "F8_E4M3"
@@ -54,7 +54,7 @@ class TensorEntry:
     scales: StoredTensor | None = None
     """Of an FP8 tensor."""
     unpack: Callable[[], Weight] | None = None
-    """Reads a matrix that is packed into several tensors, for which `stored` stands."""
+    """Reads a tensor that is packed or transposed in the file. `stored` describes the result."""
 
 
 class FileCheckpoint(Checkpoint):
@@ -141,6 +141,21 @@ def safetensors_entries(
     return entries
 
 
+def transposed(name: str, entry: TensorEntry) -> TensorEntry:
+    """The entry of a tensor that is stored as [..., inputs, outputs]. FP8 stays FP8."""
+    stored = entry.stored
+    if stored.kind != _STORED_FP8:
+        return replace(entry, restore=lambda weight: as_floats(weight).mT.contiguous())
+    *stack, inputs, outputs = stored.shape
+    upright = replace(entry, stored=replace(stored, shape=(*stack, outputs, inputs)))
+
+    def read() -> Weight:
+        data = map_bytes(stored).reshape(stored.shape).swapaxes(-1, -2)
+        return _read_fp8(name, upright, data, was_transposed=True)
+
+    return replace(upright, unpack=read)
+
+
 def _join_fp8_scales(entries: dict[str, TensorEntry]) -> bool:
     """Makes the scales of each FP8 tensor a part of its entry. Returns whether there is any."""
     scaled = [name for name, entry in entries.items() if entry.stored.kind == _STORED_FP8]
@@ -150,15 +165,21 @@ def _join_fp8_scales(entries: dict[str, TensorEntry]) -> bool:
     return bool(scaled)
 
 
-def _read_fp8(name: str, entry: TensorEntry, data: NDArray[np.uint8]) -> Weight:
+def _read_fp8(
+    name: str, entry: TensorEntry, data: NDArray[np.uint8], *, was_transposed: bool = False
+) -> Weight:
     stored, given = entry.stored, entry.scales
     if given is None or given.kind not in _SCALE_KINDS:
         raise ConfigError(
             f"The FP8 tensor {name} in {stored.path} has no scales; "
             f"expected floats in {name}_scale or {name}_scale_inv."
         )
+    factors = map_tensor(given, _SCALE_KINDS[given.kind])
+    # Tiles' scales lie as their weights do, but a column of outputs' scales is always upright.
+    if was_transposed and factors.ndim == data.ndim and given.shape[-2:] != (stored.shape[-2], 1):
+        factors = factors.mT
     try:
-        scales = fp8.block_scales(map_tensor(given, _SCALE_KINDS[given.kind]), stored.shape)
+        scales = fp8.block_scales(factors, stored.shape)
     except ValueError:
         raise ConfigError(
             f"The FP8 tensor {name} in {stored.path}, of shape {list(stored.shape)}, has scales of "

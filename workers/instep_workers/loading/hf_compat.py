@@ -2,12 +2,10 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from instep_core.errors import ConfigError
-from instep_workers.checkpoint.quantized import Quantized, Weight
-from instep_workers.checkpoint.reader import TensorEntry
+from instep_workers.checkpoint.reader import TensorEntry, transposed
 from instep_workers.layers.decoder import ModelConfig
 
 _ROOTS = ("model.", "backbone.")
@@ -61,17 +59,8 @@ def _transposed_experts(entries: Mapping[str, TensorEntry]) -> Iterator[tuple[st
             continue
         match gate_up.stored.shape, down.stored.shape:
             case (_, hidden, both), (_, inner, outputs) if (hidden, both) == (outputs, 2 * inner):
-                yield name, replace(gate_up, restore=_transposed)
-                yield f"{found[1]}down_proj", replace(down, restore=_transposed)
-
-
-def _transposed(experts: Weight) -> Weight:
-    if isinstance(experts, Quantized):
-        raise ConfigError(
-            f"Transposed experts of type {experts.kind} are not supported; expected floats. "
-            "Use the unquantised checkpoint, or a GGUF file."
-        )
-    return experts.transpose(1, 2).contiguous()
+                for each in (name, f"{found[1]}down_proj"):
+                    yield each, transposed(each, entries[each])
 
 
 def with_predictors_apart(
