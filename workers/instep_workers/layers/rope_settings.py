@@ -19,6 +19,9 @@ def context_of(config: Any) -> int:
     rope = rope_of(config, "full_attention" if "full_attention" in parameters else None)
     original = rope.get("original_max_position_embeddings", context)
     match rope.get("rope_type"):
+        # Gemma 3's 131,072 positions already count its factor of 8.
+        case "linear" if config.model_type == "gemma3_text":
+            return context
         case "yarn" | "linear":
             return max(context, int(original * rope["factor"]))
         # Past this, transformers re-rotates every earlier position, which no cache survives.
