@@ -78,9 +78,15 @@ def read_preprocessor_config(folder: Path) -> dict[str, Any]:
 
 
 def with_quantization(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
-    """Adds the `quantization_config` that some libraries keep in a file of its own."""
+    """Adds the `quantization_config` that some libraries keep in a file of its own.
+
+    The file also serves where config.json's copy does not name its method, as in older uploads.
+    """
+    given = config.get("quantization_config")
+    if given and (not isinstance(given, dict) or given.get("quant_method")):
+        return config
     for name, method in QUANTIZATION_FILES.items():
-        if not config.get("quantization_config") and (folder / name).is_file():
+        if (folder / name).is_file():
             settings = {"quant_method": method, **read_json(folder / name)}
             return config | {"quantization_config": settings}
     return config

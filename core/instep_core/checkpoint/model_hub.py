@@ -167,13 +167,14 @@ def _download(
             f"Model {repo!r} has no {CONFIG}. Use a model saved in the transformers format."
         )
     folder = _fetch(repo, revision, CONFIG).parent
+    commit = folder.name  # A branch may move while we download.
+    # The configuration is judged with these, which may be all that names its quantisation.
+    for name in sorted(available & QUANTIZATION_FILES.keys()):
+        _fetch_missing(repo, commit, folder, name)
     named = named_weights(repo, read_config(folder / CONFIG))
     _record_listing(folder, available)
-    commit = folder.name  # A branch may move while we download.
     for name in _small_files(available, named):
         _fetch_missing(repo, commit, folder, name)
-    if not available.isdisjoint(QUANTIZATION_FILES):
-        read_config(folder / CONFIG)  # Now with the quantisation's settings.
     shards = weight_names(repo, folder, available, named)
     if missing := [name for name in shards if name not in available]:
         raise missing_shard(repo, missing[0])

@@ -68,9 +68,10 @@ def test_other_schemes_are_refused_by_name(settings, name):
         check_supported({"model_type": "llama", "quantization_config": settings})
 
 
-def test_a_scheme_in_modelopts_own_file_is_refused_before_the_weights(tmp_path, monkeypatch):
+@pytest.mark.parametrize("unnamed", [None, {"producer": {"name": "modelopt"}}])
+def test_modelopts_own_file_is_judged_before_the_weights(tmp_path, monkeypatch, unnamed):
     files = {
-        "config.json": {"model_type": "llama"},
+        "config.json": {"model_type": "llama", "quantization_config": unnamed},
         "hf_quant_config.json": {"quantization": {"quant_algo": "W4A8_AWQ"}},
     }
     folder = tmp_path / "models--owner--model" / "snapshots" / ("c" * 40)

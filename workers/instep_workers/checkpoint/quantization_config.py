@@ -44,19 +44,20 @@ class _UnsupportedError(Exception):
 
 def read_quantization(config: _Settings) -> Quantization | None:
     """From a model's config.json. None if its weights are plain."""
-    text = config.get("text_config")
+    text, mlx = config.get("text_config"), config.get("quantization")
     settings: Any = (
         config.get("quantization_config")
         or (text.get("quantization_config") if isinstance(text, dict) else None)
         or config.get("compression_config")
+        or (mlx if isinstance(mlx, dict) and "bits" in mlx else None)
     )
     if not settings:
         return None
     try:
-        method = settings.get("quant_method")
+        method = settings.get("quant_method") or settings.get("quant_library")
         if reader := _READERS.get(str(method).lower()):
             return reader(settings)
-        refused = repr(method or ("mlx" if "quantization" in config else settings))[:80]
+        refused = repr(method or ("mlx" if mlx else settings))[:80]
     except _UnsupportedError as variant:
         refused = f"{method!r} ({variant})"
     except (AttributeError, LookupError, TypeError, ValueError):
@@ -80,7 +81,6 @@ def _mxfp4(settings: _Settings) -> Quantization:
 
 
 def _gptq(settings: _Settings) -> Quantization:
-
     packing = _packing(settings, "gptq", "gptq_v2")
     if settings.get("is_marlin_format"):
         raise _UnsupportedError("packed as 'marlin'")
@@ -108,13 +108,13 @@ def _from_gptqmodel(layout: Layout, settings: _Settings) -> Quantization:
     """GPTQModel writes GPTQ and AWQ. Its `dynamic` gives some modules other settings."""
     _expect(settings, "pack_dtype", "int32")
     _refuse_any(settings, "rotation", "adapter")
-    rules = _skipped(settings)
+    # `dynamic` only adjusts what is quantised anyway, though it may name the embeddings too.
+    quantized = f"{_TEXT_LAYERS}|lm_head$" if settings.get("lm_head") else _TEXT_LAYERS
+    rules: list[Rule] = [(f"(?!{quantized})", None), *_skipped(settings)]
     for pattern, own in (settings.get("dynamic") or {}).items():
         scheme = None if pattern.startswith("-:") else _packed_integers(layout, {**settings, **own})
         rules.append((pattern.removeprefix("-:").removeprefix("+:"), scheme))
-    usual = _packed_integers(layout, settings)
-    head: list[Rule] = [("lm_head$", usual)] if settings.get("lm_head") else []
-    return Quantization(layout, [*rules, *head, (_TEXT_LAYERS, usual)])
+    return Quantization(layout, [*rules, (quantized, _packed_integers(layout, settings))])
 
 
 def _packed_integers(layout: Layout, settings: _Settings) -> Scheme:

@@ -5,7 +5,6 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, cast
 
 from instep_core.errors import ConfigError
-from instep_workers.checkpoint.quantization_config import read_quantization
 from instep_workers.models.variants import check_variant
 
 if TYPE_CHECKING:
@@ -79,7 +78,6 @@ def check_supported(config: Mapping[str, Any]) -> None:
             f"The architecture {model_type!r} is not supported; "
             f"expected a model_type among {', '.join(_BUILDERS)}."
         )
-    read_quantization(config)
     check_variant(config)
 
 

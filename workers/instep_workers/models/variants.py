@@ -5,6 +5,7 @@ from typing import Any
 
 from instep_core.checkpoint.model_folder import text_config
 from instep_core.errors import ConfigError
+from instep_workers.checkpoint.quantization_config import read_quantization
 from instep_workers.layers.kinds import ACTIVATIONS, ROTARY_TYPES
 
 _LAYER_TYPES = ("full_attention", "sliding_attention", "linear_attention", "conv", "mlp", "moe")
@@ -52,6 +53,7 @@ _ONLY: dict[str, Mapping[str, tuple[object, ...]]] = {
 def check_variant(config: Mapping[str, Any]) -> None:
     model_type: str = config["model_type"]
     text = text_config(config)
+    _check_quantization(config)
     if False in (config.get("is_causal"), text.get("is_causal")):
         raise ConfigError(
             "is_causal is false, and such a model cannot generate text; expected true or null."
@@ -71,6 +73,18 @@ def check_variant(config: Mapping[str, Any]) -> None:
     _require("The activation", activation, tuple(ACTIVATIONS))
     for path, values in _ONLY.get(model_type, {}).items():
         _require(f"For {model_type!r}, {path}", _setting(config, path), values)
+
+
+def _check_quantization(config: Mapping[str, Any]) -> None:
+    """Each library that requantises gpt-oss's experts stores them in a layout of its own."""
+    quantization = read_quantization(config)
+    if config["model_type"] != "gpt_oss" or not quantization or quantization.layout == "mxfp4":
+        return
+    if quantization.scheme_of("model.layers.0.mlp.experts.0.down_proj"):
+        raise ConfigError(
+            f"gpt-oss's experts quantised with {quantization.layout!r} are not supported; "
+            "expected the published MXFP4, floats or a GGUF file."
+        )
 
 
 def _rotary_types(text: Mapping[str, Any]) -> list[object]:

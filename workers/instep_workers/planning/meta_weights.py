@@ -1,5 +1,6 @@
 """Builds a model from weights that have a shape and a type, but no values."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,16 +18,20 @@ from instep_workers.checkpoint.packed import kind_for
 from instep_workers.checkpoint.quantization_config import read_quantization
 from instep_workers.checkpoint.quantized import FALLBACK_KIND, Quantized, Weight, bytes_per_weight
 from instep_workers.checkpoint.reader import FileCheckpoint, is_quantized
+from instep_workers.checkpoint.schemes import Scheme
 from instep_workers.layers.decoder import Decoder
 from instep_workers.layers.rope_settings import choose_factors
 from instep_workers.layers.weight_loader import LoadState, WeightLoader
-from instep_workers.loading.hf_compat import with_usual_names
+from instep_workers.loading.hf_compat import with_upright_experts, with_usual_names
 from instep_workers.loading.source import bad_config, list_entries, read_config
 from instep_workers.models.registry import builder_for
 from instep_workers.sharding.shard import Ranges, Shard
 
 _KINDS = {"float32": "F32", "float16": "F16"}
 _WHOLE_BLOCKS = 128
+_STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(\w+)")
+# The families whose experts' gate is not called `gate_proj`.
+_GATE_NAMES = {"mixtral": "w1", "lfm2_moe": "w1"}
 
 
 def build_on_meta(
@@ -36,7 +41,8 @@ def build_on_meta(
     build, settings = builder_for(files.config), read_config(config.model, files.config)
     checkpoint: FileCheckpoint
     if entries := list_entries(files):
-        checkpoint = FileCheckpoint(entries if files.gguf else with_usual_names(entries))
+        usual = entries if files.gguf else with_upright_experts(with_usual_names(entries))
+        checkpoint = FileCheckpoint(usual)
     else:
         checkpoint = _AssumedCheckpoint(files.config, tied=settings.tie_word_embeddings)
     state = LoadState(
@@ -60,19 +66,31 @@ class _AssumedCheckpoint(FileCheckpoint):
         super().__init__({})
         both = {**text_config(config), **{k: v for k, v in config.items() if v is not None}}
         self._floats = _KINDS.get(str(both.get("dtype") or both.get("torch_dtype")), "BF16")
-        self._tied = tied
+        self._absent: tuple[str, ...] = ("lm_head.weight",) if tied else ()
+        if "text_config" not in config:
+            self._absent += ("model.language_model.",)
+        self._gate_name = _GATE_NAMES.get(config["model_type"], "gate_proj")
         self._quantization = read_quantization(config)
 
     def has(self, name: str) -> bool:
         """Biases that a model may do without are left out: they are a row for each matrix."""
-        return not name.endswith(".bias") and not (self._tied and name == "lm_head.weight")
+        return not name.endswith(".bias") and not name.startswith(self._absent)
 
     def kind(self, name: str, shape: Sequence[int] = ()) -> str:
         """Until its shape is known, a tensor is taken to have whole blocks."""
-        scheme = self._quantization and self._quantization.scheme_of(name.removesuffix(".weight"))
+        scheme = self._scheme_of(name.removesuffix(".weight"))
         if scheme and len(shape) != 1:
             return kind_for(scheme, shape[-1] if shape else _WHOLE_BLOCKS)
         return self._floats
+
+    def _scheme_of(self, module: str) -> Scheme | None:
+        """Quantisers name experts one by one, so a stack has the scheme of its first expert."""
+        if self._quantization is None:
+            return None
+        stack = _STACKED_EXPERTS.fullmatch(module)
+        if stack and self._quantization.layout != "mxfp4":
+            module = f"{stack[1]}.0.{stack[2].replace('gate_up_proj', self._gate_name)}"
+        return self._quantization.scheme_of(module)
 
 
 @dataclass(frozen=True, slots=True)
