@@ -32,6 +32,7 @@ from instep_workers.layers.rope_settings import rope_of
 from instep_workers.layers.rotary import Rotary
 from instep_workers.layers.transformer import Block, GatedMlp, RmsNorm
 from instep_workers.layers.weight_loader import WeightLoader
+from instep_workers.models.qwen3_moe import has_experts
 from instep_workers.models.qwen3_vision import projector_names, with_images
 from instep_workers.sharding.shard import widened
 
@@ -98,8 +99,7 @@ def load_mlp(config: ModelConfig, loader: WeightLoader, index: int) -> Layer:
     """The MLP or the experts of the layer `index`. An MTP layer follows the model's last."""
     sparse, renormalize = config.model_type == "qwen3_5_moe_text", True
     if config.model_type == "qwen3_next":
-        sparse = config.num_experts > 0 and (index + 1) % config.decoder_sparse_step == 0
-        sparse, renormalize = sparse and index not in config.mlp_only_layers, config.norm_topk_prob
+        sparse, renormalize = has_experts(config, index), config.norm_topk_prob
     if not sparse:
         return GatedMlp(loader, config.hidden_size, config.intermediate_size)
     routing = Routing(chosen=config.num_experts_per_tok, renormalize=renormalize)

@@ -2,9 +2,7 @@
 
 from collections.abc import Sequence
 
-from instep_workers.checkpoint.gguf_names import (
-    TensorNames,
-)
+from instep_workers.checkpoint.gguf_names import TensorNames
 from instep_workers.layers.decoder import Layer
 from instep_workers.models.llama_like import Windowed
 
