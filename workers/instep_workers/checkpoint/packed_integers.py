@@ -186,7 +186,7 @@ def _words(count: int, bits: int) -> int:
 
 
 def _unsigned(signed: Tensor, bits: int) -> Tensor:
-    codes = signed.view(torch.uint8) + 2 ** (bits - 1)
+    codes: Tensor = signed.view(torch.uint8) + 2 ** (bits - 1)
     if bits == 4 and (codes > 15).any():
         raise ValueError("it has codes of more than 4 bits")
     return codes
