@@ -87,8 +87,9 @@ def test_a_message_without_text_goes_on_in_its_reasoning(text):
     ],
 )
 def test_a_message_that_cannot_be_left_open_is_refused(encode, message):
-    with pytest.raises(InvalidRequestError, match=r"^continue_final_message "):
+    with pytest.raises(InvalidRequestError, match="last message") as refusal:
         encode(PLAIN, continuing(message))
+    assert refusal.value.field == "continue_final_message"
 
 
 @pytest.mark.parametrize(
