@@ -100,6 +100,7 @@ def test_gptq_from_auto_round(tmp_path, form, settings, module):
 
 @pytest.mark.parametrize("form", ["gptq", "gptq_v2"])
 def test_act_order_from_gptqmodel(tmp_path, monkeypatch, form):
+    monkeypatch.chdir(tmp_path)  # It writes its logs to the working folder.
     monkeypatch.setenv("GPTQMODEL_CPU_WORKERS", "2")  # Its default is too few on two cores.
     monkeypatch.setenv("GPTQMODEL_DISABLE_PACK_EXT", "1")  # It would take minutes to compile.
     library = pytest.importorskip("gptqmodel", reason="see Peers in docs/development.md")

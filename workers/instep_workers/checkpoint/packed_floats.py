@@ -48,7 +48,8 @@ def compressed(parts: Parts, quantization: Quantization) -> PackedMatrix:
 
 def modelopt(parts: Parts, quantization: Quantization) -> PackedMatrix:
     """NVFP4's global scale multiplies."""
-    return _nvfp4(parts, quantization, parts.matrix("weight", ["U8"]), "weight_scale_2", "scale")
+    codes = parts.matrix("weight", ["U8"])
+    return _nvfp4(parts, quantization, codes, "weight_scale_2", "multiplier")
 
 
 def _nvfp4(

@@ -59,16 +59,16 @@ def from_mxfp4(packed: Tensor, exponents: Tensor) -> Quantized:
 
 
 def from_nvfp4(
-    packed: Tensor, scales: Tensor, *, scale: float = 1.0, divisor: float = 1.0
+    packed: Tensor, scales: Tensor, *, multiplier: float = 1.0, divisor: float = 1.0
 ) -> Quantized:
-    """From codes as MXFP4 has them, an E4M3 scale for each 16, and a global scale or divisor."""
+    """From codes as MXFP4 has them, an E4M3 scale for each 16, and one for the whole."""
     *rows, inputs = (codes := _unpacked(packed, 64)).shape
     _check_shape(scales, (*rows, inputs // 16))
     scales = scales.view(torch.uint8)
     if (scales >= 0x7F).any():
         raise ValueError("it has a scale that is negative or not a number")
     parts = scales.unflatten(-1, (-1, 4)), _nibbles(codes, 16).unflatten(-1, (-1, 32))
-    return replace(_joined("NVFP4", inputs, *parts), scale=scale, divisor=divisor)
+    return replace(_joined("NVFP4", inputs, *parts), multiplier=multiplier, divisor=divisor)
 
 
 def _check_shape(part: Tensor | None, shape: tuple[int, ...]) -> None:

@@ -45,12 +45,13 @@ def _block_of(kind: str) -> tuple[int, int]:
     return GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
 
 
-def _expand(rows: NDArray[np.uint8], kind: str, divisor: float) -> NDArray[Any]:
+def _expand(rows: NDArray[np.uint8], kind: str, multiplier: float, divisor: float) -> NDArray[Any]:
     if kind == FP8_KIND:
         return fp8.expand_blocks(rows)
-    if kind in INTEGER_KINDS or divisor != 1:
+    if kind in INTEGER_KINDS or (multiplier, divisor) != (1, 1):
         parts = read_blocks(SCHEMES[kind], torch.tensor(rows))
-        scales = parts.scales.float() / torch.full_like(parts.scales, divisor, dtype=torch.float32)
+        scales = parts.scales.float() * multiplier
+        scales /= torch.full_like(scales, divisor)
         return to_floats(SCHEMES[kind], replace(parts, scales=scales)).numpy()
     from gguf import GGMLQuantizationType, dequantize
 
@@ -72,7 +73,9 @@ class Quantized:
     data: NDArray[np.uint8]
     """The last dimension holds one row's blocks."""
     scale: float = 1.0
-    """A factor on every weight, which NVFP4 stores apart from its blocks."""
+    """A factor on every weight, which a GGUF file stores apart from NVFP4's blocks."""
+    multiplier: float = 1.0
+    """Multiplies the blocks' scales, as ModelOpt's global scale does. That rounds otherwise."""
     divisor: float = 1.0
     """Divides the blocks' scales, as the global scale of compressed-tensors' NVFP4 does."""
     order: NDArray[np.int32] | None = None
@@ -98,7 +101,7 @@ class Quantized:
 
     def blocks(self, kinds: Collection[str] = BLOCK_KINDS) -> Blocks:
         """In its own kind if that is one of `kinds`, and no scale has to be multiplied in."""
-        scale = self.scale / self.divisor
+        scale = self.scale * self.multiplier / self.divisor
         if self.kind in kinds and (scale == 1 or self.kind == SCALED_KIND):
             rows = np.ascontiguousarray(self.data)
             return Blocks(self.kind, self.inputs, rows, scale, self.order)
@@ -113,7 +116,8 @@ class Quantized:
         step = max(1, _WEIGHTS_AT_ONCE // self.inputs)
         for first in range(0, len(rows), step):
             some = slice(first, first + step)
-            floats = _expand(np.ascontiguousarray(rows[some]), self.kind, self.divisor)
+            stored = np.ascontiguousarray(rows[some])
+            floats = _expand(stored, self.kind, self.multiplier, self.divisor)
             if self.order is not None:
                 floats = floats.take(np.argsort(self.order), 1)
             if self.scale != 1:

@@ -271,8 +271,9 @@ def _checksum(weight: Weight) -> str:
     """Of the bytes as stored, so blocks are never expanded for it."""
     if isinstance(weight, Quantized):
         scale = "" if weight.scale == 1 else f"*{weight.scale}"
+        multiplier = "" if weight.multiplier == 1 else f"x{weight.multiplier}"
         divisor = "" if weight.divisor == 1 else f"/{weight.divisor}"
         order = "" if weight.order is None else f"@{zlib.crc32(weight.order.tobytes())}"
         data = zlib.crc32(np.ascontiguousarray(weight.data).data)
-        return f"{weight.kind}/{data}{scale}{divisor}{order}"
+        return f"{weight.kind}/{data}{scale}{multiplier}{divisor}{order}"
     return f"{weight.dtype}/{zlib.crc32(weight.reshape(-1).view(torch.uint8).numpy().data)}"
