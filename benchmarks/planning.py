@@ -11,8 +11,9 @@ import tracemalloc
 from collections.abc import Iterable
 
 from benchmarks.report import table
-from instep_core.messages import Job, Sampling
+from instep_core.messages import Job
 from instep_core.prefixes import make_items
+from instep_core.sampling import Sampling
 from instep_workers.engine.plan import StepPlan, check_plan
 from instep_workers.engine.scheduler import Scheduler
 from instep_workers.engine.sequence import Sequence

@@ -1,16 +1,15 @@
 """What a router sends to a worker, and what comes back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
-from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
+from dataclasses import dataclass, field
+from typing import Literal
 
 from instep_core.errors import InstepError
+from instep_core.kv_messages import Peer, SourceLoad, TierEvents
+from instep_core.sampling import Sampling
 
 FinishReason = Literal["stop", "length"]
 MissReason = Literal["new", "no_snapshot", "evicted", "inside_image"]
-Tier = Literal["host", "disk"]
-BlockSource = Literal["host", "disk", "peer"]
-BlockFailure = Literal["missing", "damaged", "late", "unsaved"]
 
 # Most answers end long before `max_tokens`, which by default is the whole context.
 _EXPECTED_ANSWER_TOKENS = 256
@@ -19,103 +18,6 @@ _SMALLEST_CHARGE = 64
 
 class LinkClosedError(InstepError):
     """The worker runs on, but has closed this router's link and cancelled its jobs."""
-
-
-class Range(NamedTuple):
-    """The values that a caller may give, both ends included."""
-
-    low: float
-    high: float
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class ReasoningMarkers:
-    """The texts between which an answer's reasoning stands."""
-
-    open: str
-    close: str
-    opened: bool = False
-    """The prompt ends inside the reasoning."""
-    reopens: bool = False
-    """Reasoning may stand anywhere in the answer, and not only at its start."""
-    closes_on_new_line: bool = False
-    """The model writes a line break before `close`."""
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class ThinkingBudget:
-    """A limit on an answer's reasoning."""
-
-    tokens: int
-    markers: ReasoningMarkers
-    closing: tuple[int, ...]
-    """The tokens that spell the closing marker, which are forced at the limit."""
-    line_break: int | None = None
-    """Forced as the reasoning's last token. Without it, SmolLM3 starts its turn again."""
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Sampling:
-    """A job's sampling parameters, with every default resolved and every range checked.
-
-    A field with a `Range` is the one declaration of a sampling option. The frontends accept it
-    under that name, generation_config.json may set its default, and the sampler kernels get it.
-    """
-
-    seed: int
-    """Any integer; it is used modulo 2**64."""
-    max_tokens: int
-    """Counts `Job.generated` too. Zero only computes (and perhaps scores) the prompt."""
-    temperature: Annotated[float, Range(0, 2)] = 1.0
-    """Divides the logits. Zero is greedy."""
-    top_k: Annotated[int, Range(-1, 2**31 - 1)] = 0
-    """Keeps this many of the likeliest tokens. Zero keeps all, and so does a caller's -1."""
-    top_p: Annotated[float, Range(0, 1)] = 1.0
-    """Keeps the fewest likeliest tokens whose probabilities sum to this. Zero is refused."""
-    min_p: Annotated[float, Range(0, 1)] = 0.0
-    """Drops tokens less likely than this fraction of the likeliest."""
-    presence_penalty: Annotated[float, Range(-2, 2)] = 0.0
-    """Subtracted once from the logit of each token in the answer so far."""
-    frequency_penalty: Annotated[float, Range(-2, 2)] = 0.0
-    """Subtracted from a token's logit for each time that it is in the answer so far."""
-    repetition_penalty: Annotated[float, Range(0.01, 10)] = 1.0
-    """Above 1, makes the tokens of the prompt and of the answer so far less likely."""
-    logit_bias: tuple[tuple[int, float], ...] = ()
-    stop_token_ids: frozenset[int] = frozenset()
-    """Includes the model's end tokens, unless the caller asked to ignore them."""
-    logprobs: int | None = None
-    """How many alternatives come with each log-probability. None reports none at all."""
-    score_prompt: bool = False
-    """Also score the prompt's tokens, with `prompt_alternatives` alternatives."""
-    prompt_logprobs: int | None = None
-    grammar: str | None = None
-    """An llguidance grammar that the answer must follow."""
-    min_tokens: int = 0
-    """Stop tokens and the model's end tokens are forbidden until the answer has this many."""
-    bad_words: tuple[tuple[int, ...], ...] = ()
-    """Runs of tokens that the answer may not have."""
-    thinking_budget: ThinkingBudget | None = None
-
-    @property
-    def prompt_alternatives(self) -> int:
-        return (self.logprobs or 0) if self.prompt_logprobs is None else self.prompt_logprobs
-
-    @property
-    def has_token_rules(self) -> bool:
-        """Whether tokens are forbidden or forced by anything but a grammar."""
-        return bool(self.min_tokens or self.bad_words or self.thinking_budget)
-
-    def options(self) -> dict[str, Any]:
-        """The value of each of `SAMPLING_OPTIONS`."""
-        return {name: getattr(self, name) for name in SAMPLING_OPTIONS}
-
-
-SAMPLING_OPTIONS: dict[str, tuple[type, Range]] = {
-    option.name: get_args(option.type)
-    for option in fields(Sampling)
-    if get_origin(option.type) is Annotated
-}
-"""The type and range of each sampling option, by name."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -131,16 +33,6 @@ class ImageSpan:
     """8-bit RGB, row by row."""
     digest: bytes
     """A collision-resistant hash of the size and the pixels."""
-
-
-@dataclass(frozen=True, slots=True)
-class Peer:
-    """Another worker that has a job's pages, in its cache or its tiers."""
-
-    address: str
-    """Opaque to the worker, which hands it to `Peers`."""
-    computing: bool = False
-    """Whether it has a job with these very tokens, whose pages this job then waits for."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -228,34 +120,6 @@ class Ack:
     cached_tokens: int = 0
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class BlockQuery:
-    """Asks a peer which KV blocks it has of a sequence."""
-
-    scope: str
-    """Names the engine id and the blocks' layout. A peer with another has nothing to offer."""
-    items: tuple[int, ...]
-    cache_salt: str
-    limit: int
-    """The longest prefix that is of use."""
-    unbroken: tuple[range, ...] = ()
-    """Runs that no prefix may end inside."""
-    after: int = 0
-    """The length that the asker has already."""
-    wait: bool = False
-    """Whether the answer may wait, for about a second, until there is more than that."""
-
-
-@dataclass(frozen=True, slots=True)
-class BlockOffer:
-    """A peer's answer to a `BlockQuery`."""
-
-    length: int = 0
-    """It has the blocks of this prefix."""
-    pending: bool = False
-    """Whether it is still computing the sequence. If so, it offers only full-attention blocks."""
-
-
 @dataclass(frozen=True, slots=True)
 class Logprob:
     """The model's own log-probability of one token, before penalties and filters."""
@@ -291,23 +155,6 @@ class Progress:
     error: InstepError | None = None
     accepted_drafts: int = 0
     rejected_drafts: int = 0
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class SourceLoad:
-    """A worker's traffic with one tier, or with its peers. For peers, to save is to serve."""
-
-    source: BlockSource
-    loaded_tokens_total: int = 0
-    loaded_bytes_total: int = 0
-    load_seconds_total: float = 0.0
-    saved_bytes_total: int = 0
-    save_seconds_total: float = 0.0
-    declined_tokens_total: int = 0
-    """Tokens that it had, and that were computed because that was expected to be quicker."""
-    failures_total: tuple[tuple[BlockFailure, int], ...] = ()
-    used_bytes: int = 0
-    capacity_bytes: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -347,15 +194,6 @@ class Load:
     sources: tuple[SourceLoad, ...] = ()
     prefill_tokens_per_second: float = 0.0
     """Measured over recent steps. Zero until there has been one with a prompt."""
-
-
-@dataclass(frozen=True, slots=True)
-class TierEvents:
-    """KV events of one tier: the prefix hashes that it has gained and lost."""
-
-    tier: Tier
-    listed: tuple[int, ...] = ()
-    unlisted: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

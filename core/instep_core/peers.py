@@ -6,7 +6,7 @@ from typing import Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from instep_core.messages import BlockOffer, BlockQuery
+from instep_core.kv_messages import BlockOffer, BlockQuery
 
 BlockData: TypeAlias = NDArray[np.uint8]
 """A block's bytes, in one dimension. Ray passes an array without copying it."""

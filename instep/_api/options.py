@@ -1,6 +1,6 @@
 """The options of every call that generates. None, like leaving one out, takes the default.
 
-These types are for editors and type checkers. `instep_core.messages.Sampling` has the ranges.
+These types are for editors and type checkers. `instep_core.sampling.Sampling` has the ranges.
 """
 
 from collections.abc import Mapping, Sequence

@@ -7,16 +7,8 @@ from ray.exceptions import ActorUnavailableError, RayTaskError
 
 from instep_cluster.actors.worker_link import RayWorkerLink
 from instep_core.errors import EngineError
-from instep_core.messages import (
-    Cancel,
-    ImageSpan,
-    Job,
-    LinkClosedError,
-    Load,
-    Probe,
-    Report,
-    Sampling,
-)
+from instep_core.messages import Cancel, ImageSpan, Job, LinkClosedError, Load, Probe, Report
+from instep_core.sampling import Sampling
 from instep_router.dispatch.link import WorkerLostError
 
 LINK = 7

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from instep_core.messages import Peer
+from instep_core.kv_messages import Peer
 from instep_kernels.gpu.backend import GpuBackend
 from instep_kernels.gpu.device import Gpu
 from instep_workers.check.driver import GREEDY, DriverPeers

@@ -3,7 +3,7 @@ from transformers import GenerationConfig
 
 import instep
 from instep_core.errors import ConfigError, InvalidRequestError
-from instep_core.messages import SAMPLING_OPTIONS
+from instep_core.sampling import SAMPLING_OPTIONS
 from instep_kernels.sampling import SampleRequest
 from instep_proto.v1 import generation_pb2
 from instep_router.frontends.grpc.requests import read_options

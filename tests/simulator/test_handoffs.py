@@ -5,20 +5,18 @@ from dataclasses import replace
 
 import pytest
 
+from instep_core.kv_messages import Peer, SourceLoad, TierEvents
 from instep_core.messages import (
     Ack,
     Cancel,
     Job,
     Load,
     Logprob,
-    Peer,
     Probe,
     Progress,
     Report,
     ResetCache,
-    SourceLoad,
     Started,
-    TierEvents,
     WorkerInfo,
 )
 from instep_core.prefixes import prefix_hashes

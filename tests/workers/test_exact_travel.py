@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from instep_core.messages import Peer, Probe
+from instep_core.kv_messages import Peer
+from instep_core.messages import Probe
 from instep_workers.check.driver import DriverPeers
 from instep_workers.check.models.vision import VISION_FAMILIES
 from instep_workers.kv_stores.disk import DiskStore

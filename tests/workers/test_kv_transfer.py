@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from instep_core.messages import Ack, Peer, ResetCache
+from instep_core.kv_messages import Peer
+from instep_core.messages import Ack, ResetCache
 from instep_workers.check.driver import DriverPeers
 from instep_workers.kv_stores.disk import DiskStore
 from instep_workers.kv_stores.host import HostStore

@@ -10,8 +10,9 @@ from functools import partial
 import pytest
 
 from instep_core.config import EngineConfig
-from instep_core.messages import Job, LinkClosedError, Sampling
+from instep_core.messages import Job, LinkClosedError
 from instep_core.runtime.timers import AwakeClock
+from instep_core.sampling import Sampling
 from instep_workers import worker as worker_module
 from instep_workers.engine.admission import Limits
 from instep_workers.engine.engine import Engine

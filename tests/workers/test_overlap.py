@@ -13,7 +13,7 @@ from tokenizers.models import WordLevel
 
 from instep_core.config import EngineConfig
 from instep_core.errors import DeviceFaultError, DeviceFullError, InvalidRequestError
-from instep_core.messages import ReasoningMarkers, ThinkingBudget
+from instep_core.sampling import ReasoningMarkers, ThinkingBudget
 from instep_core.tokenization.tokenizer import Tokenizer
 from instep_kernels.cpu.backend import CpuBackend
 from instep_workers.check.models.pairs import PAIRS

@@ -6,7 +6,8 @@ import sys
 from contextlib import closing
 
 from instep_core.config import EngineConfig
-from instep_core.messages import Cancel, Job, Sampling
+from instep_core.messages import Cancel, Job
+from instep_core.sampling import Sampling
 from instep_workers.worker import Worker
 from tests.support.models import save_random_model, save_small_tokenizer
 

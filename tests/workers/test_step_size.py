@@ -2,7 +2,8 @@
 
 import pytest
 
-from instep_core.messages import Job, Sampling
+from instep_core.messages import Job
+from instep_core.sampling import Sampling
 from instep_kernels.sampling import SampledToken
 from instep_workers.engine.admission import Limits
 from instep_workers.engine.engine import Engine

@@ -7,7 +7,7 @@ import pytest
 from llguidance import grammar_from
 
 from instep_core.checkpoint.model_files import resolve_model
-from instep_core.messages import ReasoningMarkers, ThinkingBudget
+from instep_core.sampling import ReasoningMarkers, ThinkingBudget
 from instep_core.tokenization.reasoning import ReasoningCounter
 from instep_core.tokenization.tokenizer import load_tokenizer
 from instep_workers.engine.grammar import GrammarCompiler

@@ -4,7 +4,8 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from instep_core.config import EngineConfig
-from instep_core.messages import Job, Peer, ResetCache
+from instep_core.kv_messages import Peer
+from instep_core.messages import Job, ResetCache
 from instep_core.prefixes import prefix_hashes
 from instep_workers.worker import Worker
 from tests.support.engines import SAMPLED, random_prompt

@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING
 from instep_core.checkpoint.model_files import resolve_model
 from instep_core.config import EngineConfig
 from instep_core.errors import EngineError
-from instep_core.messages import BlockOffer, BlockQuery, Command, Load, Report, Sampling
+from instep_core.kv_messages import BlockOffer, BlockQuery
+from instep_core.messages import Command, Load, Report
 from instep_core.peers import BlockData, Peers
 from instep_core.runtime.deep_thread import deep_thread
 from instep_core.runtime.timers import AwakeClock
+from instep_core.sampling import Sampling
 from instep_core.tokenization.tokenizer import load_tokenizer
 from instep_workers.engine.grammar import GrammarCompiler
 from instep_workers.engine.masks import TokenRules

@@ -12,7 +12,7 @@ from ray.actor import ActorHandle
 from instep_cluster.actors.membership import WORKER_PREFIX
 from instep_cluster.config import MAX_WORKERS
 from instep_cluster.process.threads import in_background
-from instep_core.messages import BlockOffer, BlockQuery
+from instep_core.kv_messages import BlockOffer, BlockQuery
 from instep_core.peers import BlockData
 
 # Only the head knows the actors' names. While it is away, a job had better compute.

@@ -22,7 +22,8 @@ from instep_cluster.process.progress import BarAsLines, LinesAsLog
 from instep_cluster.process.threads import off_loop
 from instep_core.config import EngineConfig
 from instep_core.errors import DeviceFaultError, OverloadedError
-from instep_core.messages import BlockOffer, BlockQuery, Command, Load, Report, WorkerInfo
+from instep_core.kv_messages import BlockOffer, BlockQuery
+from instep_core.messages import Command, Load, Report, WorkerInfo
 from instep_core.peers import BlockData
 from instep_core.protocol import check_protocol
 from instep_core.runtime.logs import LogFormat, set_up_logging

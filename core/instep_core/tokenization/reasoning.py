@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from instep_core.messages import ReasoningMarkers
+from instep_core.sampling import ReasoningMarkers
 from instep_core.tokenization.tokenizer import Tokenizer
 
 

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from instep._cli.client.top_stats import ServerStats, WorkerStats
 from instep._cli.terminal import printable
-from instep_core.messages import BlockSource
+from instep_core.kv_messages import BlockSource
 
 _BAR_CELLS = 12
 _COLOURS = {"ready": "green", "starting": "yellow", "draining": "yellow"}

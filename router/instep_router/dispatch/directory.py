@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Literal, get_args
 
-from instep_core.messages import Tier
+from instep_core.kv_messages import Tier
 from instep_router.dispatch.worker_handle import Claim, PrefixHashes, WorkerHandle
 
 Listing = Literal["device", Tier]

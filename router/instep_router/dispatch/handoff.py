@@ -8,7 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 
-from instep_core.messages import Cancel, Job, Peer, Progress, Sampling
+from instep_core.kv_messages import Peer
+from instep_core.messages import Cancel, Job, Progress
+from instep_core.sampling import Sampling
 from instep_router.config import RouterConfig
 from instep_router.dispatch.directory import Match
 from instep_router.dispatch.isolation import is_suspect

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import count
 
-from instep_core.messages import BlockSource
+from instep_core.kv_messages import BlockSource
 from instep_router.config import Routing
 from instep_router.dispatch.directory import Directory, Match
 from instep_router.dispatch.worker_handle import Claim, WorkerHandle

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from instep_core.messages import Ack, Command, Job, Load, Peer, WorkerInfo
+from instep_core.kv_messages import Peer
+from instep_core.messages import Ack, Command, Job, Load, WorkerInfo
 from instep_core.runtime.timers import Countdown
 from instep_router.dispatch.link import WorkerLink, WorkerLostError
 from instep_router.requests.choice import ChoiceState

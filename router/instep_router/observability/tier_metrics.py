@@ -5,7 +5,7 @@ from typing import get_args
 
 from prometheus_client import Counter
 
-from instep_core.messages import BlockFailure, BlockSource, SourceLoad
+from instep_core.kv_messages import BlockFailure, BlockSource, SourceLoad
 
 # Each is a field of `SourceLoad`.
 _TOTALS = {

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from instep_core.errors import InvalidRequestError
-from instep_core.messages import Job, Sampling, WorkerInfo
+from instep_core.messages import Job, WorkerInfo
+from instep_core.sampling import Sampling
 from instep_core.tokenization.reasoning import ReasoningCounter
 from instep_core.tokenization.tokenizer import Tokenizer
 from instep_router.access.request_context import RequestContext

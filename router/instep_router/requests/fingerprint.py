@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import fields
 
 from instep_core.errors import ConflictError, quote
-from instep_core.messages import Sampling, WorkerInfo
+from instep_core.messages import WorkerInfo
+from instep_core.sampling import Sampling
 from instep_core.tokenization.tokenizer import Tokenizer
 from instep_router.prompts.chat.chat import ChatTemplate
 

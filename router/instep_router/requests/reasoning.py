@@ -1,6 +1,6 @@
 """Where an answer's reasoning stands, and how much of it is allowed."""
 
-from instep_core.messages import ReasoningMarkers, ThinkingBudget
+from instep_core.sampling import ReasoningMarkers, ThinkingBudget
 from instep_core.tokenization.tokenizer import Tokenizer
 from instep_router.outputs.planner import OutputPlan
 from instep_router.prompts.continuation import encode_continuation

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from instep_core.errors import ConfigError, ContextLengthError, InvalidRequestError
-from instep_core.messages import SAMPLING_OPTIONS, Sampling
+from instep_core.sampling import SAMPLING_OPTIONS, Sampling
 from instep_core.tokenization.tokenizer import Tokenizer
 from instep_router import config
 from instep_router.limits.validation import check_count, check_range, check_text, check_token_ids

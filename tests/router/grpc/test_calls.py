@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from instep_core.messages import SAMPLING_OPTIONS
+from instep_core.sampling import SAMPLING_OPTIONS
 from instep_proto.v1 import cluster_pb2, generation_pb2
 from instep_proto.v1 import inference_pb2 as pb
 from instep_proto.v1.cluster_pb2_grpc import ClusterServiceStub

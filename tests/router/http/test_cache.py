@@ -4,7 +4,8 @@ import grpc
 import pytest
 
 from instep_core.errors import UnavailableError
-from instep_core.messages import Probe, ResetCache, SourceLoad
+from instep_core.kv_messages import SourceLoad
+from instep_core.messages import Probe, ResetCache
 from instep_proto.v1.cluster_pb2 import ResetCacheRequest
 from instep_proto.v1.cluster_pb2_grpc import ClusterServiceStub
 from instep_router.types.request import Encoded

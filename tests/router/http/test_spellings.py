@@ -5,7 +5,7 @@ import json
 import pytest
 
 import instep
-from instep_core.messages import Sampling
+from instep_core.sampling import Sampling
 from tests.support.router_client import CHAT, COMPLETIONS, HELLO, events
 
 ROUTES = {CHAT: {"messages": HELLO}, COMPLETIONS: {"prompt": "Hi"}, "/completion": {"prompt": "Hi"}}

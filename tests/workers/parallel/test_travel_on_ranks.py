@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from instep_core.config import EngineConfig
-from instep_core.messages import Peer
+from instep_core.kv_messages import Peer
 from instep_workers.check.driver import DriverPeers
 from instep_workers.check.models.pairs import PAIRS
 from instep_workers.startup.build import start_engine

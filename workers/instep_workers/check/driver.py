@@ -9,17 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from instep_core.errors import InstepError
-from instep_core.messages import (
-    BlockOffer,
-    BlockQuery,
-    BlockSource,
-    FinishReason,
-    Job,
-    Logprob,
-    Sampling,
-    Started,
-)
+from instep_core.kv_messages import BlockOffer, BlockQuery, BlockSource
+from instep_core.messages import FinishReason, Job, Logprob, Started
 from instep_core.peers import BlockData
+from instep_core.sampling import Sampling
 from instep_workers.engine.engine import Engine
 from instep_workers.kv_transfer.exchange import Exchange
 

@@ -9,8 +9,9 @@ import numpy as np
 
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
-from instep_core.messages import Peer, Sampling
+from instep_core.kv_messages import Peer
 from instep_core.peers import Peers
+from instep_core.sampling import Sampling
 from instep_kernels.ops import Backend
 from instep_kernels.reference.backend import ReferenceBackend
 from instep_workers.check.case import SkipError, require

@@ -8,7 +8,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 from instep_core.config import Device, EngineConfig
-from instep_core.messages import Peer
+from instep_core.kv_messages import Peer
 from instep_kernels.ops import Backend
 from instep_workers.check.case import SkipError, require
 from instep_workers.check.child import Child

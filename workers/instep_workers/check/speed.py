@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, replace
 
 from instep_core.config import EngineConfig
-from instep_core.messages import Sampling
+from instep_core.sampling import Sampling
 from instep_kernels.cache_layers import PAGE_TOKENS
 from instep_kernels.ops import Backend
 from instep_workers.check.case import require

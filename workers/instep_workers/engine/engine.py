@@ -14,7 +14,8 @@ from instep_core.errors import (
     InstepError,
     InvalidRequestError,
 )
-from instep_core.messages import Job, Load, Probe, Progress, Tier
+from instep_core.kv_messages import Tier
+from instep_core.messages import Job, Load, Probe, Progress
 from instep_core.prefixes import make_items
 from instep_workers.engine.admission import Limits, check_job
 from instep_workers.engine.in_flight import InFlightStep, StepSamples

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from instep_core.messages import Sampling, ThinkingBudget
+from instep_core.sampling import Sampling, ThinkingBudget
 from instep_core.tokenization.reasoning import ReasoningCounter, ReasoningState
 from instep_core.tokenization.tokenizer import Tokenizer
 from instep_workers.engine.sequence import Constraint, Mask

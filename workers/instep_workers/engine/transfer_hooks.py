@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from instep_core.messages import SourceLoad, Tier
+from instep_core.kv_messages import SourceLoad, Tier
 from instep_workers.engine.sequence import Sequence
 from instep_workers.kv_cache.table import PositionTable
 

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from io import FileIO
 
-from instep_core.messages import Tier
+from instep_core.kv_messages import Tier
 from instep_core.peers import BlockData
 from instep_workers.kv_stores.direct_io import read_block, write_block
 from instep_workers.kv_stores.disk_folder import (

@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Sequence
 
-from instep_core.messages import Tier
+from instep_core.kv_messages import Tier
 from instep_core.peers import BlockData
 from instep_workers.kv_stores.index import BlockIndex, Entry
 

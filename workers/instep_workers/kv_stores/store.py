@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Protocol
 
-from instep_core.messages import Tier
+from instep_core.kv_messages import Tier
 from instep_core.peers import BlockData
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
-from instep_core.messages import BlockFailure, BlockSource
+from instep_core.kv_messages import BlockFailure, BlockSource
 from instep_core.peers import BlockData, Peers
 from instep_workers.kv_stores.store import BlockStore
 from instep_workers.kv_transfer import envelope

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
-from instep_core.messages import BlockOffer, BlockQuery
+from instep_core.kv_messages import BlockOffer, BlockQuery
 from instep_core.peers import BlockData, Peers
 from instep_workers.engine.engine import Engine
 from instep_workers.kv_stores.store import BlockStore

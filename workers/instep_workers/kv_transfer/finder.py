@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from instep_core.messages import Tier
+from instep_core.kv_messages import Tier
 from instep_kernels.batch import NO_SLOT
 from instep_kernels.cache_layers import PAGE_TOKENS
 from instep_workers.kv_cache.prefix_cache import PrefixCache

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from instep_core.messages import BlockQuery, BlockSource, Peer
+from instep_core.kv_messages import BlockQuery, BlockSource, Peer
 from instep_kernels.cache_layers import PAGE_TOKENS
 from instep_workers.engine.sequence import Sequence
 from instep_workers.kv_cache.prefix_tree import common_length

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from instep_core.messages import BlockFailure, BlockSource, SourceLoad
+from instep_core.kv_messages import BlockFailure, BlockSource, SourceLoad
 
 # The weight that earlier loads keep after each new one.
 _MEMORY = 0.7

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import chain
 
-from instep_core.messages import BlockOffer, BlockQuery
+from instep_core.kv_messages import BlockOffer, BlockQuery
 from instep_workers.engine.scheduler import Scheduler
 from instep_workers.kv_cache.table import PositionTable
 from instep_workers.kv_transfer.blocks import Block, BlockNames, part_blocks

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from instep_core.messages import BlockSource, Tier
+from instep_core.kv_messages import BlockSource, Tier
 from instep_core.prefixes import is_reported_length
 from instep_kernels.cache_layers import PAGE_TOKENS
 from instep_workers.kv_cache.events import reported_hash

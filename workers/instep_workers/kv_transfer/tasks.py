@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Protocol
 
-from instep_core.messages import BlockFailure, BlockOffer, BlockQuery, BlockSource, Tier
+from instep_core.kv_messages import BlockFailure, BlockOffer, BlockQuery, BlockSource, Tier
 
 next_stamp = count().__next__
 """Orders lookups and waits for the device, on any thread."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from instep_core.messages import BlockSource, SourceLoad, Tier
+from instep_core.kv_messages import BlockSource, SourceLoad, Tier
 from instep_workers.engine.engine import Engine
 from instep_workers.kv_cache.table import PositionTable
 from instep_workers.kv_stores.store import BlockStore

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 
 from instep_core.errors import EngineError, InstepError, OverloadedError
+from instep_core.kv_messages import Tier
 from instep_core.messages import (
     Ack,
     Cancel,
@@ -18,9 +19,8 @@ from instep_core.messages import (
     Progress,
     Release,
     ResetCache,
-    Sampling,
-    Tier,
 )
+from instep_core.sampling import Sampling
 from instep_workers.engine.engine import Engine
 from instep_workers.engine.sequence import Constraint
 

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterable, Mapping
 from itertools import chain
 
-from instep_core.messages import Ack, Progress, Tier
+from instep_core.kv_messages import Tier
+from instep_core.messages import Ack, Progress
 
 # A report costs Ray and the router about 2 ms of the cores that the kernels need, so tokens of
 # short steps travel together. First tokens and endings never wait.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import count
 
+from instep_core.kv_messages import Tier, TierEvents
 from instep_core.messages import (
     Cancel,
     Command,
@@ -15,8 +16,6 @@ from instep_core.messages import (
     Load,
     Release,
     Report,
-    Tier,
-    TierEvents,
 )
 from instep_workers.service.command_queue import StepOutput
 from instep_workers.service.report_buffer import LOAD_SECONDS, Listing, ReportBuffer

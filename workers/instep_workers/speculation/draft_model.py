@@ -9,7 +9,8 @@ import time
 from dataclasses import dataclass, field, replace
 
 from instep_core.config import EngineConfig
-from instep_core.messages import Job, Sampling
+from instep_core.messages import Job
+from instep_core.sampling import Sampling
 from instep_kernels.cache_layers import PAGE_TOKENS
 from instep_kernels.ops import Backend, Program
 from instep_workers.engine.model_runner import build_batch

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from instep_core.config import EngineConfig
-from instep_core.messages import Job, Progress, Sampling
+from instep_core.messages import Job, Progress
+from instep_core.sampling import Sampling
 from instep_kernels.batch import Batch
 from instep_kernels.handles import Act
 from instep_kernels.ops import Backend, Ops, Program

@@ -6,7 +6,7 @@ from typing import Any
 from google.protobuf.message import Message as Protobuf
 
 from instep_core.errors import InvalidRequestError
-from instep_core.messages import SAMPLING_OPTIONS
+from instep_core.sampling import SAMPLING_OPTIONS
 from instep_proto.v1 import generation_pb2
 from instep_proto.v1 import inference_pb2 as pb
 from instep_router.access.request_context import current_request

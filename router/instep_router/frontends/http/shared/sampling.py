@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from pydantic import create_model
 
-from instep_core.messages import SAMPLING_OPTIONS
+from instep_core.sampling import SAMPLING_OPTIONS
 from instep_router.frontends.http.shared.objects import JsonObject
 
 
