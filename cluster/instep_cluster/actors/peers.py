@@ -15,7 +15,7 @@ from instep_cluster.process.threads import in_background
 from instep_core.kv_messages import BlockOffer, BlockQuery
 from instep_core.peers import BlockData
 
-# Only the head knows the actors' names. While it is away, a job had better compute.
+# Names are looked up on Ray's head. If that is down, computing the pages beats waiting.
 LOOKUP_SECONDS = 2.0
 
 

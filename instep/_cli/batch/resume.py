@@ -78,7 +78,7 @@ def _read_results(output: Path) -> Iterator[_Result]:
                 status = int(given["response"]["status_code"])
             except (ValueError, ArithmeticError, RecursionError, LookupError, TypeError):
                 raise _refusal(output, f"its line {number} is not a result", "Mend it") from None
-            if whole:  # Or the next result would join its line.
+            if whole:  # Without its line break, the next result would be appended to it.
                 yield _Result(number, end, request, status)
 
 

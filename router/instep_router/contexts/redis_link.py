@@ -91,7 +91,7 @@ class RedisLink:
             if isinstance(error, exceptions.ReadOnlyError):
                 # After a failover, only a new connection finds the new primary.
                 await self._redis.connection_pool.disconnect(inuse_connections=False)
-            # The one that comes back may have other settings.
+            # The Redis that answers next may have another eviction policy.
             self._checked = False
             raise UnavailableError(
                 f"The context store failed: {_reason(error)}. Try again shortly, and read the "

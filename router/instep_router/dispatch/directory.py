@@ -9,10 +9,10 @@ from instep_router.dispatch.worker_handle import Claim, PrefixHashes, WorkerHand
 
 Listing = Literal["device", Tier]
 Place = Literal[Listing, "computing", "awaited"]
-"""The last two stand for jobs that are on their way to a prefix: by computing, or by fetching."""
+"""Where a worker has a prefix, or that one of its jobs is computing it or awaits its pages."""
 
 MAX_TIER_ENTRIES = 500_000
-"""For all hosts' memories and disks together. A device's listing is bounded by its cache."""
+"""The bound for all host and disk tiers together. A device's listing is bounded by its cache."""
 
 
 class Match:
@@ -97,7 +97,7 @@ class Directory:
         for tier in tiers:
             for worker, listed in self._listed[tier].items():
                 if len(listed) > share:
-                    # Some more, since finding a dict's first keys is slow after many removals.
+                    # In batches, since finding a dict's first keys is slow after many removals.
                     excess = len(listed) - share + share // 16
                     self._unlist(worker, tier, set(islice(listed, excess)))
 

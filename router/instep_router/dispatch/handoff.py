@@ -22,7 +22,7 @@ _FEWEST_TOKENS_TO_FETCH = 64
 
 
 class Handoffs:
-    """The books of which job takes pages from which worker, until its first progress."""
+    """A record of which job takes pages from which worker, until its first progress."""
 
     def __init__(
         self,
@@ -82,7 +82,7 @@ class Handoffs:
         ticket.claim, ticket.peer, ticket.prefill, ticket.sources = None, None, None, ()
 
     def advance(self, prefill: Prefill, progress: Progress) -> None:
-        # The job's own worker meets the same error, if the request is its cause.
+        # An error is not passed on: if the request caused it, the job's own worker meets it too.
         if progress.finish or progress.error:
             self._end_prefill(prefill, "failed" if progress.error else "completed")
 

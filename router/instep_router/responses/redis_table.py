@@ -97,7 +97,7 @@ class RedisResponseTable:
         return await self._run({"response": _RESPONSE, "delete": _DELETE}[method], *arguments)
 
     async def make_room(self, size: int) -> bool:
-        """Drops the oldest, for a Redis at its maxmemory. Returns whether there were any."""
+        """Drops the oldest responses from a full Redis. Returns whether there were any."""
         return bool(await self._run(_FREE, max(size, _LEAST_FREED_BYTES)))
 
     async def _save(self, *arguments: Any) -> bool:

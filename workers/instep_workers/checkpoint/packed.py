@@ -15,7 +15,7 @@ from instep_workers.checkpoint.schemes import Layout, Quantization, Scheme
 
 _Reader = Callable[[Parts, Quantization], PackedMatrix]
 
-# For each layout, by the end of the name of a matrix's codes and their type.
+# Each layout's readers, by the suffix and the type of the tensor that holds a matrix's codes.
 _READERS: dict[Layout, dict[tuple[str, str], _Reader]] = {
     "gptq": {("qweight", "I32"): packed_integers.gptq},
     "gptq_v2": {("qweight", "I32"): packed_integers.gptq},

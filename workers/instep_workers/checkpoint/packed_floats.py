@@ -35,7 +35,7 @@ def gpt_oss(parts: Parts, quantization: Quantization) -> PackedMatrix:
 
 
 def compressed(parts: Parts, quantization: Quantization) -> PackedMatrix:
-    """NVFP4's global scale divides."""
+    """compressed-tensors' layout, in which NVFP4's global scale divides."""
     codes = parts.matrix("weight_packed", ["U8"])
     if parts.take("weight_scale", [*_EXPONENT_KINDS, "F8_E4M3"]).kind == "F8_E4M3":
         return _nvfp4(parts, quantization, codes, "weight_global_scale", "divisor")
@@ -47,7 +47,7 @@ def compressed(parts: Parts, quantization: Quantization) -> PackedMatrix:
 
 
 def modelopt(parts: Parts, quantization: Quantization) -> PackedMatrix:
-    """NVFP4's global scale multiplies."""
+    """ModelOpt's layout, in which NVFP4's global scale multiplies."""
     codes = parts.matrix("weight", ["U8"])
     return _nvfp4(parts, quantization, codes, "weight_scale_2", "multiplier")
 

@@ -76,7 +76,7 @@ class _Budget:
         self._counter = ReasoningCounter(budget.markers, tokenizer)
         self._counted: list[int] = []
         self._states = [self._counter.start]
-        """After each of the last few of `_counted`, since drafts are taken back."""
+        """The state after each of the last few of `_counted`, since drafts may be taken back."""
 
     def forced_after(self, answer: list[int]) -> int | None:
         state = self._state_after(answer)

@@ -28,7 +28,7 @@ class ScoreCache:
     def clear(self) -> None:
         self._tree = Node(None, (), 0)
         self._scores: OrderedDict[Node, PackedLogprobs] = OrderedDict()
-        """In order of eviction, in which a node comes before its parent."""
+        """The nodes in order of eviction, in which a node comes before its parent."""
         self._alternatives: set[int] = set()
         self.bytes = 0
 

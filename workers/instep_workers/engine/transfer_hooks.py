@@ -12,7 +12,7 @@ class PageLoader(Protocol):
 
     @property
     def loads(self) -> int:
-        """How many are under way. Each takes the place of a running sequence."""
+        """How many loads are under way. Each takes the place of a running sequence."""
 
     @property
     def pages_to_come(self) -> int:
@@ -41,7 +41,7 @@ class TransferHooks(Protocol):
 
     @property
     def deadline(self) -> float:
-        """When they will have, at the latest."""
+        """The time by which `due` will be true, at the latest."""
 
     @property
     def copying(self) -> bool: ...

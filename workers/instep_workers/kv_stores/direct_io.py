@@ -31,12 +31,12 @@ def block_buffer(size: int) -> BlockData:
 
 
 def write_block(file: FileIO, data: BlockData) -> None:
-    """To an empty file."""
+    """Writes a block to an empty file."""
     _move(file, data, lambda view: os.write(file.fileno(), view))
 
 
 def read_block(file: FileIO, size: int) -> BlockData:
-    """From the file's start. Shorter than `size` if the file is."""
+    """Reads from the file's start. The block is shorter than `size` if the file is."""
     data = block_buffer(min(size, os.fstat(file.fileno()).st_size))
     return data[: _move(file, data, lambda view: os.readv(file.fileno(), [view]))]
 
@@ -50,7 +50,7 @@ def _move(file: FileIO, data: BlockData, call: Callable[[memoryview], int]) -> i
             fcntl.fcntl(file, fcntl.F_SETFL, flags | _DIRECT)
             done = call(view[: len(data) - len(data) % _ALIGNMENT])
         except OSError as error:
-            if error.errno != errno.EINVAL:  # How a file system declines.
+            if error.errno != errno.EINVAL:  # No direct I/O on this file system.
                 raise
         finally:
             fcntl.fcntl(file, fcntl.F_SETFL, flags)

@@ -61,7 +61,7 @@ class DiskStore:
 
     @property
     def used_bytes(self) -> int:
-        """Of all that share the folder."""
+        """The size of the blocks of all the workers that share the folder."""
         return self._index.used_bytes
 
     def has(self, key: bytes) -> bool:
@@ -106,7 +106,7 @@ class DiskStore:
         self._index.remove(key)
 
     def clear(self) -> None:
-        """Every model's blocks go, since those of an earlier version hold the same prompts."""
+        """Deletes every model's blocks, since those of an earlier version hold the same prompts."""
         self._resets.mark()
         try:
             with self._locked():
@@ -155,7 +155,10 @@ class DiskStore:
             yield
 
     def _reconcile(self) -> bool:
-        """Makes the index agree with the files, less killed writers'. True if it changed."""
+        """Makes the index agree with the files, and deletes those that killed writers left.
+
+        Returns whether the index changed.
+        """
         missing, unknown = set(self._index.oldest_first()), []
         for key, found in self._folder.scan():
             entry = self._index.get(key)
@@ -241,7 +244,7 @@ class DiskStore:
 
     def _delete(self, key: bytes) -> None:
         self._forget(key)
-        # If the others are not told, they only count a block that is gone.
+        # If the journal cannot be written, other workers only overstate the space in use.
         with contextlib.suppress(OSError):
             self._journal.record([(key, None)])
 

@@ -81,7 +81,8 @@ class Journal:
                 raise
         self._offset += len(records)
         if self._offset > (_RECORDS_PER_BLOCK * len(self._index) + _SPARE_RECORDS) * _RECORD.size:
-            with contextlib.suppress(OSError):  # The long one still serves.
+            # If the journal cannot be compacted, the long one is still valid.
+            with contextlib.suppress(OSError):
                 self.rewrite()
 
     def rewrite(self) -> None:

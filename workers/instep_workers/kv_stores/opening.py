@@ -26,7 +26,7 @@ def check_stores(config: EngineConfig, workers: int = 1) -> None:
     """Refuses tiers that this machine cannot give `workers` workers, before a model is loaded."""
     sizes = {"--kv-host-memory": config.kv_host_memory, "--kv-disk-size": config.kv_disk_size}
     for flag, size in sizes.items():
-        # Such a bound would also empty a disk that other workers have filled.
+        # So small a bound would also evict all that other workers keep on a shared disk.
         if size and size < _SMALLEST_BYTES:
             raise ConfigError(f"{flag} is {size} bytes, which hold no page. Write it as in 16GiB.")
     if config.kv_disk:
@@ -43,5 +43,5 @@ def check_stores(config: EngineConfig, workers: int = 1) -> None:
 def memory_beside_stores(config: EngineConfig) -> int:
     """The free memory that this machine's host tiers will leave, once they have filled."""
     free = host.free_memory()
-    # They may be partly full already, and then have less left to take than their size.
+    # The tiers may be partly full already, so at most half of the free memory is set aside.
     return free - min(config.host_workers * (config.kv_host_memory or 0), free // 2)

@@ -39,7 +39,7 @@ class Blanker:
 
 
 def layer_positions(layer: PagedLayer, dtype: torch.dtype, *, on_cpu: bool) -> Positions:
-    """Of a layer's share of a page, as the CPU's kernels arrange it, or as `kv_share` does."""
+    """The `Positions` of a layer's share of a page, in the CPU's layout or in `kv_share`'s."""
     if isinstance(layer, RowLayer):
         rows = _grid(1, layer.width * layer.element(dtype).itemsize)
         return np.pad(rows, (0, layer.page_bytes(dtype) - len(rows)), constant_values=_PADDING)
@@ -62,10 +62,10 @@ def _gpu_head(layer: KvLayer, dtype: torch.dtype) -> Positions:
 
 
 def _scales(layer: KvLayer, dtype: torch.dtype) -> int:
-    """How many one head has for a token."""
+    """How many Q8_0 scales one head has for a token."""
     return layer.sides * -(-layer.head_size // Q8_BLOCK) if dtype == Q8_0 else 0
 
 
 def _grid(rows: int, width: int) -> Positions:
-    """Of bytes that lie as [row][token][`width` bytes]."""
+    """The `Positions` of bytes that lie as [row][token][`width` bytes]."""
     return np.tile(np.arange(PAGE_TOKENS, dtype=np.uint8).repeat(width), rows)

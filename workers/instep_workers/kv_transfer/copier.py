@@ -212,7 +212,10 @@ class ThreadedCopier(Copier):
 
     @contextmanager
     def _surviving(self, what: str) -> Iterator[None]:
-        """Any failure only costs hits. A full disk fails every save, so few are logged."""
+        """Swallows a failure, which only costs cache hits.
+
+        Logging is rate-limited, since a full disk fails every save.
+        """
         try:
             yield
         except Exception as error:

@@ -17,7 +17,7 @@ class Landing:
         self._holdings = holdings
         self._rows: dict[Block, Rows] = {}
         self.pages = 0
-        """How many it holds."""
+        """How many pages it holds."""
 
     def hold(self, block: Block, rows: Rows) -> None:
         pool = self._pool(block)

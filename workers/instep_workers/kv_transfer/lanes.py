@@ -36,7 +36,7 @@ class Lane:
     def _serve(self) -> None:
         while work := self._next():
             work()
-            del work  # It may hold a block.
+            del work  # Frees any block that it holds before the thread goes idle.
 
     def _next(self, idle_seconds: float = 2.0) -> Callable[[], None] | None:
         with self._lock:

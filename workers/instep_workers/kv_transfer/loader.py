@@ -22,11 +22,11 @@ from instep_workers.kv_transfer.meters import Meter
 from instep_workers.kv_transfer.tasks import AskTask, BlockLoad, Copier, LoadTask
 
 ASK_SECONDS = 15.0
-"""A peer answers between two of its steps."""
+"""How long a peer has to answer a query. It answers between steps, and a step can be long."""
 ARRIVAL_SECONDS = 3.0
 """How long a peer that should be computing may know nothing of the job."""
 LONGEST_WAIT_SECONDS = 600.0
-"""For a peer that has the job, in its queue or running."""
+"""The longest wait for a peer that has the job, in its queue or running."""
 # A load is given up after twice the time to compute its tokens, within these bounds.
 _LEAST_LOAD_SECONDS = 2.0
 _MOST_LOAD_SECONDS = 15.0
@@ -46,16 +46,16 @@ class _Wait:
     cached: int
     """How many items the prefix cache can serve."""
     pages: int
-    """How many the sequence needs to start."""
+    """How many pages the sequence needs to start."""
     peer: Peer | None
-    """Until it has no more to give."""
+    """The peer to ask. None once it has no more to give."""
     tier_tries: int = _TIER_TRIES
     received: int = 0
     """How far a peer that is computing has handed on its blocks."""
     peer_had_job: bool = False
     task: LoadTask | AskTask | None = None
     blocks: list[Block] = field(default_factory=list)
-    """Those of a `LoadTask`, in its order."""
+    """The blocks of a `LoadTask`, in its order."""
     deadline: float = math.inf
     sources: dict[int, BlockSource] = field(default_factory=dict)
     """Where the block that starts at each position came from."""
@@ -79,7 +79,7 @@ class Loader:
         self._clock, self._tokens_per_second, self._always = clock, tokens_per_second, always
         self._waits: dict[Sequence, _Wait] = {}
         self._tasks: dict[LoadTask | AskTask, _Wait] = {}
-        """Those of cancelled sequences too, whose pages are held until the copier lets go."""
+        """Tasks under way. A cancelled sequence's pages are held until its task comes back."""
         self._followers: set[Sequence] = set()
         """Sequences that wait for another's load."""
 
@@ -148,7 +148,7 @@ class Loader:
         return sequence.job.peer if fresh else None
 
     def _least_gain(self, peer: Peer | None) -> int:
-        """A few more rows in a step cost less than a step's wait."""
+        """The fewest tokens worth loading. Computing a few costs less than waiting a step."""
         return 1 if self._always or (peer and peer.computing) else PAGE_TOKENS
 
     def _is_being_loaded(self, sequence: Sequence, cached: int) -> bool:
@@ -255,7 +255,7 @@ class Loader:
         return True
 
     def _time_allowed(self, sizes: Counter[BlockSource], tokens: int, forced: bool) -> float:
-        """Zero if computing the tokens is expected to be quicker."""
+        """A load's timeout, or zero if computing the tokens is expected to be quicker."""
         most = _MOST_LOAD_SECONDS + sizes.total() / _SLOWEST_BYTES_PER_SECOND
         if forced or self._always or not (rate := self._tokens_per_second()):
             return most

@@ -33,14 +33,14 @@ class RankMemory(Protocol):
 
 
 class LocalMemory(RankMemory):
-    """This process's own. A CPU's is read and written in place."""
+    """The `RankMemory` of this process. On a CPU it is read and written in place."""
 
     def __init__(self, memory: CacheMemory, gpu: Gpu | None) -> None:
         self._tensors, self._gpu = (memory.pages, memory.states), gpu
 
     @property
     def row_bytes(self) -> tuple[int, int]:
-        """Of a page and of a slot."""
+        """The sizes of a page and of a slot."""
         return self._tensors[0].shape[1], self._tensors[1].shape[1]
 
     def settle(self) -> Callable[[], object]:
@@ -71,11 +71,11 @@ class BlockMemory:
         self._ranks = list(zip(ranks, strips, strict=True))
 
     def record_bytes(self, part: int) -> int:
-        """Of one page of a part, or of a snapshot."""
+        """The size of one page of a part, or of a snapshot."""
         return self.format.state_bytes if part == STATE else self.format.parts[part].page_bytes
 
     def settle(self) -> None:
-        """Waits for the steps that have been started. Copies do not."""
+        """Waits for the steps that have been started. A copy does not wait for them by itself."""
         for wait in [rank.settle() for rank, _ in self._ranks]:
             wait()
 

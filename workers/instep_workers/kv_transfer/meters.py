@@ -33,12 +33,13 @@ class Meter:
 
     def decline(self, tokens: int) -> None:
         self.declined_tokens += tokens
-        # A source that hung has no rate at all, and would need too many chances to recover.
+        # Raises the estimated rate, so that the source is tried again in the end. The bytes grow
+        # too, since those of a source that hung are zero, which no factor would raise.
         self._recent_bytes += tokens
         self._recent_seconds *= _SECOND_CHANCE
 
     def seconds_for(self, size: int) -> float:
-        """Zero until a load has been measured."""
+        """The expected time to load `size` bytes. Zero until a load has been measured."""
         return size * self._recent_seconds / self._recent_bytes if self._recent_bytes else 0.0
 
     def report(self, source: BlockSource, used: int = 0, capacity: int = 0) -> SourceLoad:

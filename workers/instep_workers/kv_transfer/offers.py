@@ -86,7 +86,7 @@ class Offers:
             return None
         for sequence in chain(self._scheduler.running.values(), self._scheduler.waiting.values()):
             other, peer = sequence.table, sequence.job.peer
-            # Two jobs must never wait for each other.
+            # Skip a job that itself waits for a peer, or two could wait for each other.
             if peer and peer.computing and sequence.admitted_at is None:
                 continue
             if (

@@ -19,7 +19,7 @@ from instep_workers.kv_transfer.meters import Meter
 from instep_workers.kv_transfer.tasks import BlockSave, Cached, ClearTask, Copier, SaveTask
 
 MAX_UNSAVED = 65536
-"""Blocks that wait for one tier. They take no memory but their names."""
+"""The most blocks that may wait for one tier. The queue holds their names, not their data."""
 _BLOCKS_PER_TASK = 256
 _MAX_ENDED = 1024
 
@@ -94,10 +94,10 @@ class Saver:
             self._note_pages(table, noted, noted.tails.pop(0))
         if not last:
             return
-        # A hybrid goes on only from a snapshot, which brings its own tail.
+        # A hybrid model resumes only at a snapshot, whose partial block is queued with it.
         if length > noted.whole and not self._holdings.format.state_bytes:
             self._note_pages(table, noted, length)
-        # The first blocks last, so that a prefix outlives what follows it.
+        # The first blocks are touched last, so that a prefix is evicted after what follows it.
         keys = noted.keys[::-1]
         for store in self._holdings.stores:
             store.touch(keys)
@@ -135,7 +135,8 @@ class Saver:
             if block.saved_bytes:
                 continue
             if isinstance(block.origin, Cached) and not block.origin.intact():
-                queue[block.key] = unsaved  # A longer page may have taken its last one's place.
+                # The cache may only have replaced its last page by a fuller one, so try again.
+                queue[block.key] = unsaved
             else:
                 meter.failures["unsaved"] += 1
         store = next(store for store in self._holdings.stores if store.tier == task.tier)
@@ -211,7 +212,7 @@ class Saver:
             block, parent, items, prefix_hash, since = unsaved
             if store.has(key):
                 continue
-            # Host memory has a block ready made, and keeps it for longer than the device.
+            # Prefer the host tier's copy: it is already assembled, and is evicted later.
             tier = holdings.tier_of(key)
             origin = tier if tier == "host" else holdings.cached(block, parent, items) or tier
             if origin:

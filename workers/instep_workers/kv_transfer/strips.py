@@ -30,7 +30,7 @@ class PlacedArray(NamedTuple):
     """None in a recurrent slot."""
     array: CacheArray
     positions: Positions | None = None
-    """In a page, those of any one of its columns, as [row, 1, byte]."""
+    """For a page's array, the `Positions` of any one of its columns, as [row, 1, byte]."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -38,7 +38,7 @@ class Strip:
     """`rows` runs of `width` bytes, in a rank's page or slot and in a block's record of it."""
 
     column: int
-    """Which of its part's groups."""
+    """The index of its cache group among those of its part."""
     own_offset: int
     own_stride: int
     offset: int

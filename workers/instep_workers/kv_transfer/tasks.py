@@ -13,7 +13,7 @@ from typing import Protocol
 from instep_core.kv_messages import BlockFailure, BlockOffer, BlockQuery, BlockSource, Tier
 
 next_stamp = count().__next__
-"""Orders lookups and waits for the device, on any thread."""
+"""A thread-safe counter, which tells whether a lookup came before a wait for the device."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +33,7 @@ class Cached:
 
     rows: Rows
     intact: Callable[[], bool]
-    """Whether it has not been evicted. If so after a copy, that is good. Safe from any thread."""
+    """Whether it is still cached. A copy is valid if this holds after it. Safe from any thread."""
     stamp: int = field(default_factory=next_stamp)
 
 

@@ -18,7 +18,7 @@ from instep_workers.layers.transformer import RmsNorm
 from instep_workers.layers.weight_loader import WeightLoader
 from instep_workers.sharding.shard import widened
 
-# Of both inner norms, whatever the configuration says of the others.
+# The epsilon of both latent norms, which do not follow the configuration's.
 _EPSILON = 1e-6
 _LATENT_STEP = 32
 
@@ -107,7 +107,7 @@ def _load_folds(
 
 
 def _yarn_factor(config: ModelConfig) -> float:
-    """On all of a score, and not only on its rotated part."""
+    """YaRN's factor on a whole attention score, and not only on its rotated part."""
     rope = rope_of(config)
     if rope.get("rope_type", "default") == "default" or not rope.get("mscale_all_dim"):
         return 1.0

@@ -27,7 +27,7 @@ class GptOss(Windowed):
         # Equal to a softmax over the chosen experts alone.
         routing = Routing(chosen=config.num_experts_per_tok, renormalize=True)
         gating = ClampedSwiglu(slope=config.swiglu_alpha, limit=config.swiglu_limit)
-        # GGUF files have the gate apart, and every matrix the usual way up.
+        # GGUF files store the gate separately, and transpose no matrix.
         kind = AlternatingExperts if "mlp.experts.gate_up_proj" in layer else Experts
         experts = kind(layer["mlp.experts"], count, self.hidden, config.intermediate_size, gating)
 
@@ -38,7 +38,7 @@ class GptOss(Windowed):
 
 
 class AlternatingExperts(Experts):
-    """Experts as gpt-oss's safetensors hold them, with the outputs of gate and up in turns."""
+    """Experts as gpt-oss's safetensors hold them, with the outputs of gate and up interleaved."""
 
     @staticmethod
     def load(
@@ -59,7 +59,7 @@ class AlternatingExperts(Experts):
 def _dealt(
     loader: WeightLoader, name: str, shape: tuple[int, int, int], own: range, hands: int
 ) -> list[Sequence[Matrix]]:
-    """Each expert's outputs `own`, dealt in turn among `hands` matrices.
+    """Each expert's outputs `own`, de-interleaved into `hands` matrices.
 
     MXFP4 is stored as `shape`, [experts, outputs, inputs], and floats with the last two swapped.
     """

@@ -87,7 +87,7 @@ class QwenImageEncoder:
         widths = joined, joined, config.out_hidden_size
         inner = [loader[f"deepstack_merger_list.{i}"] for i in range(len(self.taps))]
         self._last_norm = load_layer_norm(loader["merger.norm"], hidden, _EPSILON)
-        # The inner ones normalise a token's patches together.
+        # The deepstack mergers normalise a token's patches together, not one by one.
         self._mergers = [
             [load_plain_mlp(loader["merger"], "linear_fc", widths, "gelu")],
             *(

@@ -84,7 +84,7 @@ class RemoteMemory(RankMemory):
 
 
 class LeaderMemory(RankMemory):
-    """Rank 0's own. In a pipeline it runs its part of a step later than it starts it."""
+    """Rank 0's own memory. In a pipeline, rank 0 runs its part of a step after starting it."""
 
     def __init__(
         self, memory: LocalMemory, leader: Leader, caught_up: Callable[[], threading.Event]

@@ -26,10 +26,10 @@ class TravelPlan:
     row_bytes: list[tuple[int, int]]
     memory: LocalMemory
     host_memory: LocalMemory | None
-    """That of a split model's layers on the CPU, which count as a second rank."""
+    """The memory of a split model's layers on the CPU, which count as a second rank."""
 
     def block_memory(self, runner: Runner) -> BlockMemory:
-        """On rank 0."""
+        """Joins all ranks' memory. Only rank 0 calls it."""
         ranks: list[RankMemory] = [self.memory]
         if self.host_memory:
             ranks.append(self.host_memory)

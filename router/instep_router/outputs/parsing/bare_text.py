@@ -15,7 +15,7 @@ def means_value(text: str, value: str, branches: list[Branch]) -> bool:
         return False
     if any(text in (branch.choices or ()) for branch in branches):
         return False
-    # A template writes no number as 1.10.
+    # A template would not spell a number as 1.10, so that is text.
     if type(parsed) in (int, float) and str(parsed) != text and any(b.any_text for b in branches):
         return False
     return any(branch.admits(parsed) for branch in branches)

@@ -8,7 +8,7 @@ from instep_router.prompts.chat.formats.description import NAME_CHARACTERS
 from instep_router.prompts.chat.formats.known import Harmony
 
 BODY_ENDS = (Harmony.END, *Harmony.STOPS, Harmony.START, Harmony.CHANNEL)
-"""The last two stand where the model has left out an end."""
+"""What ends a message's body. START and CHANNEL do so where the model has left out an end."""
 
 _CHANNEL = re.compile(rf"{re.escape(Harmony.CHANNEL)}\s*(analysis|commentary|final)")
 _RECIPIENT = re.compile(rf"{re.escape(Harmony.RECIPIENT)}({NAME_CHARACTERS}+)")

@@ -18,7 +18,7 @@ def deepseek2(file: GgufFile) -> Config:
     rope, rotated = config["rope_parameters"], file.size(".rope.dimension_count")
     rope.pop("partial_rotary_factor", None)
     if tenth := file.find(".rope.scaling.yarn_log_multiplier", float):
-        # Only the second is stored. They are equal in every published model.
+        # Only `mscale_all_dim` is stored. The two are equal in every published model.
         rope["mscale"] = rope["mscale_all_dim"] = round(10 * tenth, 6)
 
     def head_size(part: str) -> int:
@@ -46,7 +46,7 @@ def glm4_moe(file: GgufFile) -> Config:
     if f"{file.architecture}.rope.dimension_sections" in file.metadata:
         raise _refusal(file, "rotary sections for images, as GLM-4.5V has")
     config = dense_config(file, "glm4_moe") | _experts(file)
-    # Left out, it would be a half.
+    # transformers' default for this family is 0.5.
     config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
     return config | {"use_qk_norm": any(layers_with(file, "attn_q_norm"))}
 

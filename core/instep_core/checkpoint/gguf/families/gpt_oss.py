@@ -7,7 +7,7 @@ from instep_core.checkpoint.gguf.settings import Config, dense_config
 def gpt_oss(file: GgufFile) -> Config:
     config = dense_config(file, "gpt_oss")
     if config["rope_parameters"]["rope_type"] == "yarn":
-        # Not stored. The published models have it, though llama.cpp does truncate.
+        # Not stored. The published models do not round YaRN's range, though llama.cpp does.
         config["rope_parameters"]["truncate"] = False
     return config | {
         "intermediate_size": file.size(".expert_feed_forward_length"),

@@ -49,7 +49,7 @@ def qwen35_moe(file: GgufFile) -> Config:
 
 
 def qwen35(file: GgufFile, model_type: str = "qwen3_5_text") -> Config:
-    # The order also runs along quantised rows, where it cannot be undone.
+    # The converter reorders value heads, also within quantised rows, where that cannot be undone.
     return _with_sections(file, _delta_rule(file, model_type)) | {"value_heads_tiled": True}
 
 
@@ -77,7 +77,7 @@ def _experts(file: GgufFile) -> Config:
 
 def _delta_rule(file: GgufFile, model_type: str) -> Config:
     value_heads, config = file.size(".ssm.time_step_rank"), dense_config(file, model_type)
-    # Left out, it would be a quarter.
+    # transformers' default for this family is 0.25.
     config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
     return config | {
         "layer_types": [

@@ -94,7 +94,7 @@ class Conversation:
                     calls.append(ToolCall(id_, name, json.dumps(given, ensure_ascii=False)))
                 case _:
                     parts += _read_block(place, block)
-        # The blocks of a reply are cuts through one text, so nothing goes between them.
+        # A reply's text blocks are pieces of one text, so they are joined with no separator.
         texts = [part for _, part in parts if isinstance(part, str)]
         if len(texts) == len(parts):
             parts = [(path, "".join(texts))]

@@ -111,7 +111,7 @@ class MessageFormatter:
             yield {"type": "content_block_stop", "index": self._index}
 
     def _signature(self, thinking: str) -> str:
-        """It proves nothing, but clients drop a block that has none."""
+        """A thinking block's signature. It is never verified, but clients drop unsigned blocks."""
         if self._omits_thinking:  # Then it carries the text to the next turn.
             return pack_text(thinking)
         return hashlib.sha256(thinking.encode()).hexdigest()

@@ -42,7 +42,7 @@ class _AnthropicRoute(APIRoute):
 
 
 def anthropic_routes(router: Router) -> APIRouter:
-    """They must come before OpenAI's."""
+    """The Messages API's routes. Add them before OpenAI's, since both list models at one path."""
     routes = APIRouter(route_class=_AnthropicRoute)
     max_bytes = router.config.max_body_bytes
 

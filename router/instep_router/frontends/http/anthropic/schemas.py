@@ -132,7 +132,7 @@ class MessagesBody(CountBody):
     def to_request(self) -> Request:
         options = RequestOptions(
             max_tokens=self.max_tokens,
-            # Clients must name a limit, and by default name one of Anthropic's models'.
+            # The API requires max_tokens, and clients' defaults suit Anthropic's larger contexts.
             fit_max_tokens=True,
             sampling=self.sampling(),
             seed=self.seed,

@@ -63,7 +63,7 @@ class Answer:
             "output": (),
             "usage": None,
         }
-        # An agent's tools are long, and are written up to four times.
+        # Serialised once, since an agent's tools are long and a stream has them up to four times.
         for name, value in body.repeated().items():
             self._head[name] = orjson.Fragment(serialized(value))
 

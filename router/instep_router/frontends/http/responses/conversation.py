@@ -27,7 +27,7 @@ _FIELD = re.compile(r"(messages|tools)\[(\d+)\](?:\.(\w+))?(.*)")
 
 @dataclass(slots=True)
 class _Turn:
-    """A message under construction. The assistant's reasoning, text and calls are one."""
+    """A message under construction. An answer's reasoning, text and calls make one message."""
 
     role: str
     path: str

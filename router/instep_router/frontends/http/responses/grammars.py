@@ -59,7 +59,7 @@ class _LarkRules:
 
     def pattern(self, name: str, depth: int) -> str:
         if name not in self._patterns:
-            # It is gone while it is being written, so recursion finds it missing.
+            # A rule is removed while it is expanded, so a recursive use finds it missing.
             if (body := self._bodies.pop(name, None)) is None:
                 raise ValueError("A rule is recursive or unknown.")
             self._patterns[name] = self._group(iter([*body, "\n"]), "\n", depth)

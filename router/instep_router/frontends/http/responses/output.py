@@ -72,7 +72,7 @@ class Output:
             self._logprobs.add(delta)
         self._malformed |= delta.malformed
         calls = delta.calls
-        if calls and calls[0].id is None:  # It began before this delta's text did.
+        if calls and calls[0].id is None:  # A continued call precedes this delta's text.
             yield from self._write_call(calls[0])
             calls = calls[1:]
         if delta.reasoning:

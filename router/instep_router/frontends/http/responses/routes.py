@@ -88,7 +88,7 @@ async def _generate(router: Router, body: ResponseBody, conversation: Conversati
             except ContextLengthError:
                 if body.truncation != "auto" or not conversation.drop_oldest(count):
                     raise
-                count *= 2  # Each try tokenizes the whole prompt.
+                count *= 2  # Doubling keeps the tries few, as each tokenizes the whole prompt.
 
 
 def _page(items: list[Json], query: Mapping[str, str]) -> Json:

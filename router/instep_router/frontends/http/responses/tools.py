@@ -160,7 +160,8 @@ def custom_input(arguments: str) -> str:
         match json.loads(arguments):
             case dict(members) if len(members) == 1:
                 if isinstance(text := members.popitem()[1], str):
-                    return text.encode(errors="replace").decode()  # It may escape half a pair.
+                    # JSON can escape a lone surrogate, which UTF-8 cannot hold.
+                    return text.encode(errors="replace").decode()
     return arguments
 
 

@@ -15,7 +15,7 @@ def renamed_fields(rename: Callable[[str], str]) -> Iterator[None]:
         if not error.field:
             raise
         field, message = rename(error.field), str(error)
-        # A bare name further in may be an ordinary word.
+        # A bare field name in the middle of a message may be an ordinary word, so it stays.
         if message.startswith(error.field) or "[" in error.field:
             message = message.replace(error.field, field, 1)
         raise type(error)(message, field) from None

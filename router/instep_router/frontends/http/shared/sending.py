@@ -17,7 +17,7 @@ from instep_router.frontends.http.shared.pieces import event_pieces, send_pieces
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # Or nginx holds the tokens back.
+    (b"x-accel-buffering", b"no"),  # Otherwise nginx buffers the stream.
 )
 
 

@@ -57,7 +57,7 @@ def _opening(samples: Samples, lead_in: str, close: str) -> tuple[str, str]:
     opening = min(filter(None, lacking), key=len, default="")
     if close.startswith("</") and close.replace("/", "", 1) in lead_in:
         opening = close.replace("/", "", 1)
-    elif not opening:  # Then it is in the prompt alone.
+    elif not opening:  # Only the generation prompt has the opening marker.
         opening = without_start(samples.prompt, lead_in).strip()
     before, written, _ = padded(without_start(lead_in, samples.prompt))
     return before if written == opening else "", opening
