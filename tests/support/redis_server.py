@@ -19,6 +19,13 @@ class Server:
         self.url = f"redis://:{PASSWORD}@127.0.0.1:{self.port}/0"
         self.client = redis.Redis.from_url(self.url, retry=None)
 
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *error):
+        self.stop()
+
     def start(self, *more):
         settings = ["--bind", "127.0.0.1", "--port", str(self.port), "--requirepass", PASSWORD]
         self.process = subprocess.Popen(

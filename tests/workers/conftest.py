@@ -4,6 +4,8 @@ from functools import cache
 
 import pytest
 
+from instep_core.checkpoint.model_files import resolve_model
+from instep_core.tokenization.tokenizer import load_tokenizer
 from tests.support.engines import SMALL_VOCAB
 from tests.support.models import FAMILIES, save_random_model
 from tests.support.vision import save_vision_model
@@ -51,6 +53,17 @@ def model(request, small_model):
 @pytest.fixture
 def llama(small_model):
     return small_model("llama")
+
+
+@pytest.fixture(scope="session")
+def text_model(tmp_path_factory):
+    """A random Llama with a row for each of its tokenizer's tokens, for tests that read text."""
+    return save_random_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def tokenizer(text_model):
+    return load_tokenizer(resolve_model(str(text_model)))
 
 
 @pytest.fixture(scope="session")

@@ -18,6 +18,7 @@ from instep_workers.loading.load import load_model
 from tests.support.engines import fresh_engine, random_prompt
 from tests.support.meta import assert_reads_whole_checkpoint
 from tests.support.oracle import load_oracle, oracle_logprobs
+from tests.support.sparse_models import GEMMA_31B
 
 PROMPT = random_prompt(80)
 BOUND = 1e-3
@@ -124,15 +125,7 @@ _LARGE_TEXT = {
 # heads, head size and window.
 PUBLISHED = {
     "31B": (
-        {
-            **_LARGE_TEXT,
-            "hidden_size": 5376,
-            "intermediate_size": 21504,
-            "num_hidden_layers": 60,
-            "num_attention_heads": 32,
-            "num_key_value_heads": 16,
-            "num_global_key_value_heads": 4,
-        },
+        _LARGE_TEXT | GEMMA_31B,
         _LARGE_TOWER,
         {(16, 256, 1024): 50, (4, 512, None): 10},
     ),

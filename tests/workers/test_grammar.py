@@ -19,7 +19,7 @@ from instep_workers.engine.grammar import GrammarCompiler
 from instep_workers.worker import Worker
 from tests.support.engines import GREEDY, SAMPLED, fresh_engine
 from tests.support.gguf_files import convert
-from tests.support.models import save_random_model
+from tests.support.grammar_walks import allowed
 from tests.support.tokenizer_styles import STYLES, save_tokenizer
 
 NUMBER = {"type": "integer", "minimum": 0, "maximum": 999}
@@ -38,26 +38,11 @@ THREE_INTEGERS = grammar_from(
 WORDS = grammar_from("regex", "((red|tea|café) ){30}")
 
 
-def allowed(constraint, answer):
-    bits = np.unpackbits(constraint.allowed_after(answer).view(np.uint8), bitorder="little")
-    return np.flatnonzero(bits).tolist()
-
-
 def walk(constraint, ends, rng, most=60):
     answer = []
     while len(answer) < most and not ends.intersection(answer):
         answer.append(rng.choice(allowed(constraint, answer)))
     return answer
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return save_random_model(tmp_path_factory.mktemp("model"))
-
-
-@pytest.fixture(scope="module")
-def tokenizer(model):
-    return load_tokenizer(resolve_model(str(model)))
 
 
 @pytest.fixture(scope="module")
@@ -123,7 +108,9 @@ def test_a_mask_does_not_depend_on_earlier_questions(tokenizer, compiler, gramma
         assert np.array_equal(used.allowed_after(prefix), fresh.allowed_after(prefix))
 
 
-def test_concurrent_schemas_with_drafts_are_valid_and_exact(model, tokenizer, compiler, ending):
+def test_concurrent_schemas_with_drafts_are_valid_and_exact(
+    text_model, tokenizer, compiler, ending
+):
     # The prompt tempts the drafter with text that the schema allows, and with text that it forbids.
     prompt = tokenizer.encode('{"a":1,"b":2,"c":3} {"a":"x","b":[],"c":no} ' * 2)
 
@@ -135,8 +122,9 @@ def test_concurrent_schemas_with_drafts_are_valid_and_exact(model, tokenizer, co
         driver.finish()
         return [driver.answers[job_id] for job_id in ids]
 
-    drafted = answers(fresh_engine(model, draft="ngram", draft_tokens=4))
-    assert [answer.bits for answer in drafted] == [a.bits for a in answers(fresh_engine(model))]
+    drafted = answers(fresh_engine(text_model, draft="ngram", draft_tokens=4))
+    plain = answers(fresh_engine(text_model))
+    assert [answer.bits for answer in drafted] == [answer.bits for answer in plain]
     for answer in drafted:
         value = json.loads(tokenizer.decode(answer.tokens))
         assert answer.finish == "stop" and list(value) == list("abc")
@@ -144,40 +132,40 @@ def test_concurrent_schemas_with_drafts_are_valid_and_exact(model, tokenizer, co
     assert sum(a.accepted for a in drafted) > 0 and sum(a.rejected for a in drafted) > 0
 
 
-def test_preemption_and_resuming_change_no_bit(model, tokenizer, compiler, ending):
+def test_preemption_and_resuming_change_no_bit(text_model, tokenizer, compiler, ending):
     prompts = [tokenizer.encode(f"{index} red tea " * 8) for index in range(4)]
 
     def generate(driver, prompt, **fields):
         return driver.generate(prompt, ending(), constraint=compiler.constraint(WORDS), **fields)
 
-    roomy = fresh_engine(model)
+    roomy = fresh_engine(text_model)
     expected = [generate(roomy, prompt) for prompt in prompts]
     assert re.fullmatch("((red|tea|café) ){30}", tokenizer.decode(expected[0].tokens))
 
-    tight = fresh_engine(model, cache_tokens=256, draft="ngram", draft_tokens=4)
+    tight = fresh_engine(text_model, cache_tokens=256, draft="ngram", draft_tokens=4)
     ids = [tight.submit(prompt, ending(), compiler.constraint(WORDS)) for prompt in prompts]
     tight.finish()
     assert tight.engine.load().preemptions_total > 0
     assert [tight.answers[job_id].bits for job_id in ids] == [one.bits for one in expected]
 
     tokens, scores, finish = expected[0].bits
-    rest = generate(fresh_engine(model), prompts[0], generated=tuple(tokens[:11]))
+    rest = generate(fresh_engine(text_model), prompts[0], generated=tuple(tokens[:11]))
     assert rest.bits == (tokens[11:], scores[11:], finish)
 
 
 LINK = 0
 
 
-def linked_worker(model):
-    config = EngineConfig(model=str(model), cache_tokens=1024, threads=1)
+def linked_worker(text_model):
+    config = EngineConfig(model=str(text_model), cache_tokens=1024, threads=1)
     worker = Worker(config, lease_seconds=3600)
     assert worker.connect() == LINK
     return worker
 
 
 @pytest.fixture(scope="module")
-def worker(model):
-    worker = linked_worker(model)
+def worker(text_model):
+    worker = linked_worker(text_model)
     yield worker
     worker.close()
 
@@ -221,9 +209,9 @@ def test_a_bad_grammar_fails_only_its_own_job(worker, ending):
     assert reported[-1].finish == "stop"
 
 
-def test_a_gguf_files_vocabulary_serves_too(model, ending, tmp_path):
+def test_a_gguf_files_vocabulary_serves_too(text_model, ending, tmp_path):
     path = tmp_path / "model.gguf"
-    convert(model).write(path, "Q8_0")
+    convert(text_model).write(path, "Q8_0")
     tokenizer = load_tokenizer(resolve_model(str(path)))
     sampling = replace(
         ending(grammar=WORDS), stop_token_ids=tokenizer.end_token_ids, max_tokens=300
@@ -235,11 +223,11 @@ def test_a_gguf_files_vocabulary_serves_too(model, ending, tmp_path):
     assert re.fullmatch("((red|tea|café) ){30}", text)
 
 
-def test_a_panic_ends_the_reports_that_say_the_worker_is_alive(model, monkeypatch):
+def test_a_panic_ends_the_reports_that_say_the_worker_is_alive(text_model, monkeypatch):
     def panic(_):
         raise BaseException("panicked")
 
-    with closing(linked_worker(model)) as worker:
+    with closing(linked_worker(text_model)) as worker:
         monkeypatch.setattr(Engine, "step", panic)
         worker.receive(LINK, 0)  # A link's first report never waits.
         worker.send(LINK, [Job(id="job", prompt=(5,), sampling=GREEDY)])

@@ -6,29 +6,16 @@ from dataclasses import replace
 import pytest
 from llguidance import grammar_from
 
-from instep_core.checkpoint.model_files import resolve_model
 from instep_core.sampling import ReasoningMarkers, ThinkingBudget
 from instep_core.tokenization.reasoning import ReasoningCounter
-from instep_core.tokenization.tokenizer import load_tokenizer
 from instep_workers.engine.grammar import GrammarCompiler
 from instep_workers.engine.masks import TokenRules
 from tests.support.engines import SAMPLED, fresh_engine
 from tests.support.grammar_walks import allowed
-from tests.support.models import save_random_model
 
 THINK = ReasoningMarkers(open="<think>", close="</think>")
 OPENED = replace(THINK, opened=True)
 END = 2
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return save_random_model(tmp_path_factory.mktemp("model"))
-
-
-@pytest.fixture(scope="module")
-def tokenizer(model):
-    return load_tokenizer(resolve_model(str(model)))
 
 
 @pytest.fixture(scope="module")
@@ -69,15 +56,15 @@ def case(name, tokenizer):
 
 
 @pytest.mark.parametrize("name", ["min_tokens", "bad_words", "budget", "budget_and_grammar"])
-def test_drafts_batches_preemption_and_moving_change_no_bit(model, tokenizer, rules, name):
+def test_drafts_batches_preemption_and_moving_change_no_bit(text_model, tokenizer, rules, name):
     sampling, holds = case(name, tokenizer)
     prompts = [tokenizer.encode(f"{index} red tea cup " * 9) for index in range(4)]
-    lone = fresh_engine(model)
+    lone = fresh_engine(text_model)
     expected = [lone.generate(p, sampling, constraint=rules(sampling)) for p in prompts]
     assert all(holds(answer.tokens) for answer in expected)
     assert not holds(lone.generate(prompts[0], sampling).tokens)
 
-    tight = fresh_engine(model, cache_tokens=256, draft="ngram", draft_tokens=4)
+    tight = fresh_engine(text_model, cache_tokens=256, draft="ngram", draft_tokens=4)
     ids = [tight.submit(prompt, sampling, rules(sampling)) for prompt in prompts]
     tight.finish()
     answers = [tight.answers[job_id] for job_id in ids]
@@ -88,11 +75,11 @@ def test_drafts_batches_preemption_and_moving_change_no_bit(model, tokenizer, ru
     tokens, scores, finish = expected[0].bits
     for at in (24, 26):  # Before the budget ends, and inside the forced marker.
         moved = {"generated": tuple(tokens[:at]), "constraint": rules(sampling)}
-        rest = fresh_engine(model).generate(prompts[0], sampling, **moved)
+        rest = fresh_engine(text_model).generate(prompts[0], sampling, **moved)
         assert rest.bits == (tokens[at:], scores[at:], finish)
 
 
-def test_the_grammar_wins_where_a_rule_would_leave_no_token(model, tokenizer, rules):
+def test_the_grammar_wins_where_a_rule_would_leave_no_token(text_model, tokenizer, rules):
     [red] = tokenizer.encode("red")
     sampling = replace(
         SAMPLED,
@@ -101,7 +88,7 @@ def test_the_grammar_wins_where_a_rule_would_leave_no_token(model, tokenizer, ru
         min_tokens=9,
         bad_words=((red,),),
     )
-    answer = fresh_engine(model).generate([5], sampling, constraint=rules(sampling))
+    answer = fresh_engine(text_model).generate([5], sampling, constraint=rules(sampling))
     assert (tokenizer.decode(answer.tokens), answer.finish) == ("red", "stop")
 
 

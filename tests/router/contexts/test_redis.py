@@ -27,10 +27,8 @@ pytestmark = pytest.mark.redis
 
 @pytest.fixture
 def store(tmp_path):
-    server = Server(tmp_path)
-    server.start()
-    yield server
-    server.stop()
+    with Server(tmp_path) as server:
+        yield server
 
 
 @pytest.fixture

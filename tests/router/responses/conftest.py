@@ -24,7 +24,5 @@ def client(scripted):
 
 @pytest.fixture
 def redis(tmp_path):
-    server = Server(tmp_path)
-    server.start()
-    yield server
-    server.stop()
+    with Server(tmp_path) as server:
+        yield server

@@ -3,7 +3,7 @@
 import re
 
 from instep_router.outputs.parsing.reader import MalformedError, Reading, TextReader, Write
-from instep_router.outputs.parsing.values import escaped
+from instep_router.outputs.parsing.values import StringWriter
 from instep_router.prompts.chat.formats.description import NAME_CHARACTERS
 
 _WORD = re.compile(f"{NAME_CHARACTERS}*")
@@ -11,13 +11,8 @@ _WORD = re.compile(f"{NAME_CHARACTERS}*")
 
 def copy_raw_string(reader: TextReader, write: Write, declared: set[str]) -> Reading[None]:
     """From after the first apostrophe. It ends at one that the rest of a call follows."""
-    last, quoting = "", False  # Whether the text has opened a quotation of its own.
-
-    def copy(text: str) -> None:
-        nonlocal last
-        last = text[-1:] or last
-        write(escaped(text))
-
+    copy = StringWriter(write)
+    quoting = False  # Whether the text has opened a quotation of its own.
     write('"')
     while True:
         yield from reader.copy_through(("'",), copy)
@@ -32,7 +27,7 @@ def copy_raw_string(reader: TextReader, write: Write, declared: set[str]) -> Rea
             raise MalformedError  # What follows may be a broken argument.
         if follows == "(" or (follows == "=" and (name in declared or not declared)):
             raise MalformedError  # It may end the quotation or the string.
-        quoting = not quoting and not last.isalnum()
+        quoting = not quoting and not copy.last.isalnum()
         copy("'")
     write('"')
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from instep_router.outputs.parameters import Branch, Parameters
 from instep_router.outputs.parsing.bare_text import means_value
 from instep_router.outputs.parsing.reader import MalformedError, Reading, TextReader, Write
-from instep_router.outputs.parsing.values import copy_value, escaped
+from instep_router.outputs.parsing.values import StringWriter, copy_value, escaped
 from instep_router.prompts.chat.formats.description import KEY, CallFormat
 from instep_router.prompts.chat.json_data import MAX_NESTING
 
@@ -131,7 +131,7 @@ class TagReader:
         start = reader.mark()
         if quotes and (yield from reader.accept(quotes[0])):
             write('"')
-            yield from reader.copy_through((quotes[1] + member.end,), lambda t: write(escaped(t)))
+            yield from reader.copy_through((quotes[1] + member.end,), StringWriter(write))
             write('"')
         elif quotes and reader.starved:
             raise MalformedError
@@ -185,17 +185,11 @@ class TagReader:
     def _copy_text(self, write: Write, member: _Member) -> Reading[None]:
         """Through the closing tag. Fails at a tag that may as well be the sign of a missing one."""
         reader, own_lines, declared = self._reader, member.own_lines, member.declared
-        last = "\n"
-
-        def copy(text: str) -> None:
-            nonlocal last
-            last = text[-1:] or last
-            write(escaped(text))
-
+        copy = StringWriter(write, last="\n")
         write('"')
         while True:
             tag = yield from reader.copy_through((*self._endings(member), self._start), copy)
-            starts_line = not own_lines or last == "\n" or tag[0] == "\n"
+            starts_line = not own_lines or copy.last == "\n" or tag[0] == "\n"
             after = reader.mark()
             if tag == self._start:
                 key = yield from reader.run(self._key)

@@ -26,6 +26,19 @@ def escaped(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
+class StringWriter:
+    """Writes pieces of text as they stand inside a JSON string, and remembers how they end."""
+
+    def __init__(self, write: Write, last: str = "") -> None:
+        self._write = write
+        self.last = last
+        """The last character that was written."""
+
+    def __call__(self, text: str) -> None:
+        self.last = text[-1:] or self.last
+        self._write(escaped(text))
+
+
 def copy_value(reader: TextReader, write: Write, depth: int = 0) -> Reading[None]:
     if depth > MAX_NESTING:
         raise MalformedError
@@ -107,7 +120,7 @@ def _copy_items(reader: TextReader, write: Write, depth: int) -> Reading[None]:
 def _copy_string(reader: TextReader, write: Write, quote: str) -> Reading[None]:
     markers = (quote,) if quote == GEMMA_QUOTE else (quote, "\\")
     write('"')
-    while (yield from reader.copy_through(markers, lambda text: write(escaped(text)))) != quote:
+    while (yield from reader.copy_through(markers, StringWriter(write))) != quote:
         write((yield from _read_escape(reader)))
     write('"')
 
