@@ -191,6 +191,8 @@ class EngineConfig:
     )
     host_workers: int = 1
     """How many workers share this machine's cores and memory."""
+    has_peers: bool = False
+    """Whether the cluster may have other workers to fetch pages from."""
     step_tokens: int | None = setting(
         WORKER,
         Integer(1, MAX_STEP_TOKENS),

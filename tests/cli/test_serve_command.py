@@ -397,6 +397,7 @@ def test_prefill_workers_have_a_layout_of_their_own_and_a_share_of_the_machine(r
     mixed, prefill = run.started
     assert (mixed.engine.ranks, mixed.prefill_pool.engine.ranks) == (2, 4)
     assert mixed.engine.host_workers == mixed.prefill_pool.engine.host_workers == 3
+    assert mixed.engine.has_peers
     assert [c.prefill_only for c in (mixed, mixed.prefill_pool, prefill)] == [False, True, True]
     assert prefill.workers_are_local and prefill.namespace == mixed.namespace
 
@@ -412,6 +413,7 @@ def test_prefill_workers_have_a_layout_of_their_own_and_a_share_of_the_machine(r
         (("--role", "router", "--prefill-workers", 1, *JOIN), "--role router runs none"),
         (("--role", "prefill", "--prefill-workers", 1, *JOIN), "--workers gives their number"),
         (("--prefill-tensor-parallel", 2), "it needs --prefill-workers"),
+        (("--prefill-threshold", 100), "it needs --prefill-workers"),
         (("--http-port", 65535, "--routers", 2), "--routers"),
         (("--node-ip", "192.0.2.1", *JOIN), "--node-ip"),
     ],

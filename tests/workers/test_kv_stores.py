@@ -301,14 +301,24 @@ def test_host_memory_must_be_free_for_every_worker(monkeypatch):
     assert memory_beside_stores(EngineConfig(model="m", kv_host_memory=2**30)) == 2 * 2**30
 
 
-def test_a_size_without_its_unit_is_refused(tmp_path):
-    with pytest.raises(ConfigError, match="--kv-disk-size is 100 bytes"):
-        check_stores(EngineConfig(model="m", kv_disk=str(tmp_path), kv_disk_size=100))
+@pytest.mark.parametrize("size", [0, 100])
+def test_a_size_without_its_unit_is_refused(tmp_path, size):
+    with pytest.raises(ConfigError, match=f"--kv-disk-size is {size} bytes"):
+        check_stores(EngineConfig(model="m", kv_disk=str(tmp_path), kv_disk_size=size))
+
+
+@pytest.mark.parametrize("setting", ["kv_host_memory", "kv_disk_size"])
+def test_a_tier_too_small_for_a_block_is_refused_before_it_evicts(tmp_path, setting):
+    config = EngineConfig(model="m", kv_disk=str(tmp_path / "new"), **{setting: 2**20})
+    with pytest.raises(ConfigError, match=f"--{setting.replace('_', '-')} is 1,048,576 bytes"):
+        open_stores(config, "a", 2**20)
+    assert not (tmp_path / "new").exists()
 
 
 def test_tiers_are_off_by_default_and_the_fastest_comes_first(tmp_path):
-    assert open_stores(EngineConfig(model="m"), "a") == []
-    stores = open_stores(EngineConfig(model="m", kv_host_memory=ROOM, kv_disk=str(tmp_path)), "a")
+    assert open_stores(EngineConfig(model="m"), "a", 1) == []
+    config = EngineConfig(model="m", kv_host_memory=2**20, kv_disk=str(tmp_path))
+    stores = open_stores(config, "a", 1)
     assert [store.tier for store in stores] == ["host", "disk"]
     for store in stores:
         store.close()

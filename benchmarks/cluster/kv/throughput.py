@@ -14,6 +14,7 @@ _CONVERSATIONS = 10
 _TURNS = 3
 _PREFIXES_PER_CACHE = 4
 _BATCH = 4
+_BATCHES_CACHED = 2
 _BATCH_ANSWER_TOKENS = 16
 _PAIRS_PER_ROUND = 4
 
@@ -39,8 +40,13 @@ async def with_hits(setup: Setup, sizes: Sizes) -> list[Figure]:
 
 async def without_hits(setup: Setup, sizes: Sizes) -> list[Figure]:
     length, figures = sizes.prefix_tokens // 2, []
-    async with _servers(setup) as servers:
+    cache = _BATCHES_CACHED * _BATCH * (length + _BATCH_ANSWER_TOKENS)
+    async with _servers(setup, f"--cache-tokens {cache}") as servers:
         tiered = servers[1]
+        # Both caches are filled first, since only a worker with tiers prefaults memory while idle.
+        for fleet in servers:
+            for filling in range(_BATCHES_CACHED):
+                await _batch(fleet, length, sizes.rounds * _PAIRS_PER_ROUND + filling)
         for seed in range(sizes.rounds * _PAIRS_PER_ROUND):
             before = await tiered.metric("kv_saved_bytes_total:disk")
             # Each goes first as often, so that a machine's drift cancels.

@@ -34,10 +34,12 @@ def cluster_config(model: str, given: Mapping[str, Any]) -> ClusterConfig:
         each.name: given[each.name] for each in settings_of(AccessSettings) if each.name in given
     }
     template = router.chat_template and str(Path(router.chat_template).expanduser().absolute())
+    workers = config.worker_limit + config.prefill_workers
+    has_peers = workers > 1 or config.ray_address is not None
     return replace(
         config,
         router=replace(router, chat_template=template, access=read_access(**access)),
-        engine=replace(engine, host_workers=config.worker_limit + config.prefill_workers),
+        engine=replace(engine, host_workers=workers, has_peers=has_peers),
     )
 
 
@@ -54,6 +56,9 @@ def _check_combination(config: ClusterConfig, given: Mapping[str, Any]) -> None:
         raise _bad(
             "--workers" if "workers" in given else "--max-workers", "--role router runs none"
         )
+    # On a shared Ray, prefill workers may join later.
+    if "prefill_threshold" in given and not config.prefill_workers and config.ray_address is None:
+        raise _bad("--prefill-threshold", "it needs --prefill-workers")
     if config.prefill_workers and config.role == "router":
         raise _bad("--prefill-workers", "--role router runs none")
     if config.prefill_workers and config.role == "prefill":

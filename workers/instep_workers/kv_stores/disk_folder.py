@@ -44,8 +44,9 @@ class DiskFolder:
             self._check()
         except OSError as error:
             if error.errno not in FULL:
+                cause = "It is a file" if isinstance(error, FileExistsError) else error.strerror
                 raise ConfigError(
-                    f"Cannot keep pages in --kv-disk {root!r}: {error.strerror}. "
+                    f"Cannot keep pages in --kv-disk {root!r}: {cause}. "
                     "Choose a folder that this user can write."
                 ) from None
 

@@ -12,8 +12,16 @@ _MIB = 2**20
 _SMALLEST_BYTES = 4096
 
 
-def open_stores(config: EngineConfig, scope: str) -> list[BlockStore]:
+def open_stores(config: EngineConfig, scope: str, block_bytes: int) -> list[BlockStore]:
     """Fastest first. `scope` names the engine and the layout whose blocks this worker can use."""
+    # Room for the block's header, and for a file's rounding.
+    least = block_bytes + 2 * _SMALLEST_BYTES
+    for flag, size in _sizes(config).items():
+        if size < least:
+            raise ConfigError(
+                f"{flag} is {size:,} bytes, and one block of this model's cache needs {least:,}. "
+                "Raise it."
+            )
     stores: list[BlockStore] = []
     if config.kv_host_memory:
         stores.append(HostStore(config.kv_host_memory))
@@ -24,10 +32,9 @@ def open_stores(config: EngineConfig, scope: str) -> list[BlockStore]:
 
 def check_stores(config: EngineConfig, workers: int = 1) -> None:
     """Refuses tiers that this machine cannot give `workers` workers, before a model is loaded."""
-    sizes = {"--kv-host-memory": config.kv_host_memory, "--kv-disk-size": config.kv_disk_size}
-    for flag, size in sizes.items():
+    for flag, size in _sizes(config).items():
         # So small a bound would also evict all that other workers keep on a shared disk.
-        if size and size < _SMALLEST_BYTES:
+        if size < _SMALLEST_BYTES:
             raise ConfigError(f"{flag} is {size} bytes, which hold no page. Write it as in 16GiB.")
     if config.kv_disk:
         DiskFolder(config.kv_disk)
@@ -38,6 +45,12 @@ def check_stores(config: EngineConfig, workers: int = 1) -> None:
             f"--kv-host-memory needs {needed // _MIB} MiB{copies}, but {free // _MIB} MiB of "
             "memory are free. Lower it."
         )
+
+
+def _sizes(config: EngineConfig) -> dict[str, int]:
+    """Of the tiers that are on, by flag."""
+    sizes = {"--kv-host-memory": config.kv_host_memory} if config.kv_host_memory else {}
+    return sizes | ({"--kv-disk-size": config.kv_disk_size} if config.kv_disk else {})
 
 
 def memory_beside_stores(config: EngineConfig) -> int:

@@ -64,6 +64,12 @@ class BlockFormat:
         return sum(part.page_bytes for part in self.parts) // PAGE_TOKENS
 
     @property
+    def largest_bytes(self) -> int:
+        """Of any one block."""
+        whole = (self.bytes_of(Block(part, BLOCK_TOKENS)) for part in range(len(self.parts)))
+        return max([self.state_bytes, *whole])
+
+    @property
     def has_full_attention(self) -> bool:
         return bool(self.parts) and self.parts[0].window is None
 

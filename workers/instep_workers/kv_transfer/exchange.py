@@ -10,11 +10,13 @@ from concurrent.futures import Future
 from instep_core.kv_messages import BlockOffer, BlockQuery
 from instep_core.peers import BlockData, Peers
 from instep_workers.engine.engine import Engine
+from instep_workers.kv_cache.storage import pages_for
 from instep_workers.kv_stores.store import BlockStore
 from instep_workers.kv_transfer.copier import ThreadedCopier
 from instep_workers.kv_transfer.loader import ASK_SECONDS
 from instep_workers.kv_transfer.memory import BlockMemory
 from instep_workers.kv_transfer.offers import MAX_QUESTIONS
+from instep_workers.kv_transfer.prefault import Prefaulter
 from instep_workers.kv_transfer.transfer import Transfer
 
 _log = logging.getLogger(__name__)
@@ -25,6 +27,10 @@ FLUSH_SECONDS = 20.0
 
 def block_scope(engine_id: str, memory: BlockMemory) -> str:
     return engine_id + memory.format.layout_id
+
+
+def _is_busy(engine: Engine) -> bool:
+    return bool(engine.scheduler.running or engine.scheduler.waiting)
 
 
 class Exchange(Transfer):
@@ -39,13 +45,20 @@ class Exchange(Transfer):
         peers: Peers | None = None,
         *,
         always_load: bool = False,
+        prefault: bool = False,
     ) -> None:
+        """`prefault` keeps a CPU's memory ready for a load of one context."""
         self.wake: Callable[[], None] = lambda: None
         """Called from any thread when the engine should step."""
         self._news = threading.Event()
         self._threads = ThreadedCopier(memory, stores, peers, self._notify)
         self._queries: deque[tuple[BlockQuery, Future[BlockOffer]]] = deque()
         self._serving = threading.Lock()
+        self._prefaulter = None
+        if prefault and (rows := memory.host_pages) is not None:
+            storage = engine.storage
+            pages = pages_for(engine.limits.max_context) * len(storage.windows)
+            self._prefaulter = Prefaulter(rows, storage.pages, pages, lambda: _is_busy(engine))
         super().__init__(
             engine,
             memory.format,
@@ -88,6 +101,8 @@ class Exchange(Transfer):
     def dispatch(self) -> None:
         super().dispatch()
         self._take_queries()
+        if self._prefaulter:
+            self._prefaulter.top_up()
 
     def wait(self, seconds: float) -> None:
         """Until the engine should step, for callers that set no `wake`."""

@@ -43,6 +43,11 @@ class LocalMemory(RankMemory):
         """The sizes of a page and of a slot."""
         return self._tensors[0].shape[1], self._tensors[1].shape[1]
 
+    @property
+    def host_pages(self) -> BlockData | None:
+        """A row for each page, or None on a GPU."""
+        return None if self._gpu else self._tensors[0].numpy()
+
     def settle(self) -> Callable[[], object]:
         return self._gpu.wait_for_started if self._gpu else lambda: None
 
@@ -64,9 +69,15 @@ class BlockMemory:
     """A worker's cache as blocks, whatever its layout of ranks. Safe from any thread."""
 
     def __init__(
-        self, block_format: BlockFormat, ranks: Sequence[RankMemory], strips: Sequence[RankStrips]
+        self,
+        block_format: BlockFormat,
+        ranks: Sequence[RankMemory],
+        strips: Sequence[RankStrips],
+        host_pages: BlockData | None = None,
     ) -> None:
         self.format = block_format
+        self.host_pages = host_pages
+        """The first rank's pages, if it runs on a CPU."""
         self._blanker = Blanker(block_format)
         self._ranks = list(zip(ranks, strips, strict=True))
 

@@ -209,9 +209,7 @@ def _start(
         # A layer has other bits on a CPU than on a GPU.
         settings["split"] = {"gpu_layers": config.gpu_layers, "host": loaded.host.backend.kind}
     scope = block_scope(engine_id(settings), blocks)
-    stores = open_stores(config, scope)
-    always = config.kv_load == "always"
-    engine.attach(Exchange(engine, blocks, scope, stores, peers, always_load=always))
+    stores = open_stores(config, scope, blocks.format.largest_bytes)
     info = WorkerInfo(
         pid=os.getpid(),
         engine_id=engine_id(settings),
@@ -224,6 +222,11 @@ def _start(
         cache_bytes=size.cache_bytes,
         block_scope=scope,
         block_token_bytes=blocks.format.token_bytes,
+    )
+    # After the measurement of `fixed_bytes`, since prefaulted pages count as the cache's.
+    always, prefault = config.kv_load == "always", bool(stores) or config.has_peers
+    engine.attach(
+        Exchange(engine, blocks, scope, stores, peers, always_load=always, prefault=prefault)
     )
     return engine, info
 

@@ -37,7 +37,7 @@ class TravelPlan:
             leader, others = runner.leader, list(enumerate(self.row_bytes))[1:]
             ranks = [LeaderMemory(self.memory, leader, runner.caught_up)]
             ranks += (RemoteMemory(leader, rank, row_bytes) for rank, row_bytes in others)
-        return BlockMemory(self.format, ranks, self.strips)
+        return BlockMemory(self.format, ranks, self.strips, self.memory.host_pages)
 
 
 def plan_travel(
