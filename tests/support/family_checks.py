@@ -32,10 +32,10 @@ def edited_copy(model, folder, settings=None, tensors=None):
     return folder
 
 
-def distance(served, original):
+def distance(served, original, prompt=PROMPT):
     """The largest difference from transformers' log-probabilities for `original`."""
-    ours = fresh_engine(served, dtype="float32").prompt_logprobs(PROMPT)
-    return np.abs(ours - oracle_logprobs(load_oracle(original), PROMPT)).max()
+    ours = fresh_engine(served, dtype="float32").prompt_logprobs(prompt)
+    return np.abs(ours - oracle_logprobs(load_oracle(original), prompt)).max()
 
 
 def assert_dropping_fails(model, folder, settings=None, tensors=None):

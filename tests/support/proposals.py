@@ -4,12 +4,30 @@ from dataclasses import dataclass, replace
 from unittest.mock import patch
 
 import torch
+from safetensors.torch import load_file
 
 from instep_workers.speculation.drafter import NEVER, DraftSampler
 from tests.support.engines import GREEDY, fresh_engine
 
 # The bias gets some random guesses accepted, so that later steps start from checked drafts.
 BIASED = replace(GREEDY, max_tokens=14, logit_bias=((5, 9.0), (6, 9.0)))
+_MTP_NAMES = {
+    "mtp.layers.0.": "mtp_block.",
+    "mtp.pre_fc_norm_embedding.": "enorm.",
+    "mtp.pre_fc_norm_hidden.": "hnorm.",
+    "mtp.fc.": "eh_proj.",
+    "mtp.norm.": "post_norm.",
+}
+
+
+def mtp_tensors(folder):
+    """The tensors of a saved model's MTP layer, under the names of transformers' `MtpLayer`."""
+    return {
+        name.replace(ours, theirs): tensor
+        for name, tensor in load_file(folder / "model.safetensors").items()
+        for ours, theirs in _MTP_NAMES.items()
+        if name.startswith(ours)
+    }
 
 
 @dataclass

@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,16 +13,12 @@ from instep_core.config import EngineConfig
 from instep_kernels.reference.backend import ReferenceBackend
 from instep_workers.startup.build import start_engine
 from tests.support.engines import GREEDY, SMALL_VOCAB, Driver, fresh_engine, random_prompt
+from tests.support.family_checks import BOUND, distance
 from tests.support.models import save_random_model
 from tests.support.oracle import load_oracle, oracle_logprobs, oracle_table
 
 PROMPT = random_prompt(150)
-BOUND = 1e-3
-
-
-def worst_difference(served, original):
-    ours = fresh_engine(served, dtype="float32").prompt_logprobs(PROMPT)
-    return np.abs(ours - oracle_logprobs(load_oracle(original), PROMPT)).max()
+worst_difference = partial(distance, prompt=PROMPT)
 
 
 def test_every_logprob_of_prompt_and_answer(model):

@@ -15,7 +15,7 @@ from instep_workers.check.models.heads import add_mtp, save_eagle3
 from tests.support.eagle3_reference import Eagle3Reference
 from tests.support.engines import SMALL_VOCAB, random_prompt
 from tests.support.models import save_random_model
-from tests.support.proposals import assert_agree, drafting_engine, record
+from tests.support.proposals import assert_agree, drafting_engine, mtp_tensors, record
 from tests.support.vision import SMALL_IMAGE_TOKEN, VisionOracle, image_prompt
 
 PROMPT = random_prompt(29, vocab=SMALL_IMAGE_TOKEN)
@@ -153,21 +153,7 @@ def test_mtp_equals_transformers(tmp_path):
     model = load(target)
     model.config.num_mtp_layers, model.config.mtp_layer_types = 1, ["full_attention"]
     head = MtpModel(model, 1).eval()
-    names = {
-        "mtp.layers.0.": "mtp_block.",
-        "mtp.pre_fc_norm_embedding.": "enorm.",
-        "mtp.pre_fc_norm_hidden.": "hnorm.",
-        "mtp.fc.": "eh_proj.",
-        "mtp.norm.": "post_norm.",
-    }
-    head.layers[0].load_state_dict(
-        {
-            name.replace(ours, theirs): tensor
-            for name, tensor in load_file(target / "model.safetensors").items()
-            for ours, theirs in names.items()
-            if name.startswith(ours)
-        }
-    )
+    head.layers[0].load_state_dict(mtp_tensors(target))
 
     def logits(proposal):
         hidden = computed(model, proposal).hidden_states[-1]

@@ -2,24 +2,16 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from transformers.modeling_layers import MtpLayer
 
 from instep_workers.check.models.heads import add_mtp
 from instep_workers.check.models.text import save_target
 from tests.support.eagle3_reference import Eagle3Reference
-from tests.support.proposals import assert_agree, drafting_engine, record
+from tests.support.proposals import assert_agree, drafting_engine, mtp_tensors, record
 from tests.support.vision import SMALL_IMAGE_TOKEN, VisionOracle, image_prompt
 from tests.workers.speculation.test_head_proposals import load, proposals_of
 
 TOKENS, IMAGES = image_prompt("qwen3_vl", text=4)
-_MTP_NAMES = {
-    "mtp.layers.0.": "mtp_block.",
-    "mtp.pre_fc_norm_embedding.": "enorm.",
-    "mtp.pre_fc_norm_hidden.": "hnorm.",
-    "mtp.fc.": "eh_proj.",
-    "mtp.norm.": "post_norm.",
-}
 
 
 def read_with_images(oracle, proposal):
@@ -42,12 +34,7 @@ def mtp_logits(folder, model, proposal, embeddings, last, positions):
     text = model.get_decoder()
     block = text.layers[1]
     layer = MtpLayer(text.config, type(block), type(block.input_layernorm), layer_idx=1).eval()
-    tensors = {
-        name.replace(ours, theirs): tensor
-        for name, tensor in load_file(folder / "model.safetensors").items()
-        for ours, theirs in _MTP_NAMES.items()
-        if name.startswith(ours)
-    }
+    tensors = mtp_tensors(folder)
     if "mtp_block.mlp.experts.down_proj" not in tensors:
         experts = [f"mtp_block.mlp.experts.{i}" for i in range(text.config.num_experts)]
         gate, up, down = (
