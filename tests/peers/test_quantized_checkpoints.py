@@ -129,14 +129,17 @@ def test_act_order_from_gptqmodel(tmp_path, monkeypatch, form):
     assert assert_read_alike(folder, theirs).read(f"{MLP}up_proj.weight").order is not None
 
 
-def test_nvfp4_from_modelopt(tmp_path):
+def test_nvfp4_from_modelopt(tmp_path, tmp_path_factory):
     library = pytest.importorskip(
         "modelopt.torch.quantization", reason="see Peers in docs/development.md"
     )
     from modelopt.torch.export import export_hf_checkpoint
     from modelopt.torch.quantization.qtensor import NVFP4QTensor
 
-    model = smollm(num_hidden_layers=1)
+    # The export copies whatever else the source's files hold, so they must hold one layer.
+    source = tmp_path_factory.mktemp("source")
+    smollm(num_hidden_layers=1).save_pretrained(source)
+    model = AutoModelForCausalLM.from_pretrained(source)
     library.quantize(model, library.NVFP4_DEFAULT_CFG, lambda each: each(torch.arange(32)[None]))
     export_hf_checkpoint(model, export_dir=tmp_path)
     theirs = {}
