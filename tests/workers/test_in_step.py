@@ -30,9 +30,12 @@ def test_memory_is_level_over_a_thousand_prompts(llama):
             driver.generate(random_prompt(5 + seed % 30, seed), replace(SAMPLED, max_tokens=3))
             driver.forget_answers()
         gc.collect()
-        return len(gc.get_objects()), psutil.Process().memory_info().rss
+        # Read first: the list of all objects is itself megabytes, which the allocator may keep.
+        resident = psutil.Process().memory_info().rss
+        return len(gc.get_objects()), resident
 
-    objects, resident = memory_after(range(200))
+    memory_after(range(100))
+    objects, resident = memory_after(range(100, 200))
     later_objects, later_resident = memory_after(range(200, 1200))
     assert driver.engine.load().pages_cached > 50
     assert later_objects - objects < 200
