@@ -97,6 +97,9 @@ class TieredWorker(SimWorker):
         return await answer
 
     async def read_blocks(self, keys):
+        # A read may find a block gone. A real worker with tiers looks for such news every second.
+        if self.stores:
+            self.wake()
         return list(self.copier.read([(key, self.transfer.offers.origin(key)) for key in keys]))
 
     async def stop(self):
