@@ -6,6 +6,7 @@ from typing import Literal
 
 from instep_core.errors import InstepError
 from instep_core.kv_messages import Peer, SourceLoad, TierEvents
+from instep_core.peers import BlockData
 from instep_core.sampling import Sampling
 
 FinishReason = Literal["stop", "length"]
@@ -59,6 +60,8 @@ class Job:
     """Seconds that it has spent elsewhere. It takes its turn as if it had come that much sooner."""
     peer: Peer | None = None
     """Where to fetch the pages that this worker lacks. If that fails, they are computed."""
+    adapter: str = ""
+    """The digest of its LoRA adapter, if any. A worker that lacks it asks: `Report.wanted`."""
 
     @property
     def charge(self) -> int:
@@ -107,17 +110,38 @@ class Probe:
     prompt: tuple[int, ...]
     images: tuple[ImageSpan, ...] = ()
     cache_salt: str = ""
+    adapter: str = ""
 
 
-Command = Job | Isolate | Release | Cancel | ResetCache | Probe
+@dataclass(frozen=True, slots=True)
+class LoadAdapter:
+    """Asks the worker to get an adapter, as a job would, and to check it against the model."""
+
+    id: str
+    adapter: str
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class AdapterContent:
+    """A router's answer to a digest in `Report.wanted`."""
+
+    adapter: str
+    snapshot: BlockData | None = field(default=None, repr=False)
+    error: InstepError | None = None
+    """Why there is no snapshot. This router's jobs that wait for it fail with that."""
+
+
+Command = Job | Isolate | Release | Cancel | ResetCache | Probe | LoadAdapter | AdapterContent
 
 
 @dataclass(frozen=True, slots=True)
 class Ack:
-    """Says that a `ResetCache` or a `Probe` is done, or an `Isolate` granted."""
+    """Says that a `ResetCache`, a `Probe` or a `LoadAdapter` is done, or an `Isolate` granted."""
 
     id: str
     cached_tokens: int = 0
+    error: InstepError | None = None
+    """Why an adapter was refused."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -194,6 +218,13 @@ class Load:
     sources: tuple[SourceLoad, ...] = ()
     prefill_tokens_per_second: float = 0.0
     """Measured over recent steps. Zero until there has been one with a prompt."""
+    adapters: tuple[str, ...] = ()
+    """The digests of the adapters that it holds."""
+    adapter_bytes: int = 0
+    awaiting_adapters: int = 0
+    """How many of the waiting jobs wait for an adapter, or for room for one."""
+    adapter_loads_total: int = 0
+    adapter_evictions_total: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -216,6 +247,8 @@ class Report:
     """Set when `counted` passes to this router: the totals that others have counted."""
     tiers: tuple[TierEvents, ...] = ()
     """As `listed` and `unlisted`, for each tier that has changed."""
+    wanted: tuple[str, ...] = ()
+    """Adapters that this router's commands name. It answers each with an `AdapterContent`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -243,3 +276,7 @@ class WorkerInfo:
     """Equal for workers that can use one another's KV blocks."""
     block_token_bytes: int = 0
     """What a token takes in the blocks that travel."""
+    adapter_memory: int = 0
+    """The bytes that its adapters may take together."""
+    max_adapters: int = 0
+    """The most that it holds at once, however small."""

@@ -24,6 +24,13 @@ def make_items(tokens: Iterable[int], images: Sequence[ImageSpan]) -> list[int]:
     return items
 
 
+def cache_scope(cache_salt: str, adapter: str) -> str:
+    """What caches go by in place of the salt. No caller's salt can name an adapter's scope."""
+    if not adapter and not cache_salt.startswith("\0"):
+        return cache_salt
+    return f"\0{adapter}\0{cache_salt}"
+
+
 def salt_hash(cache_salt: str) -> int:
     """The hash of the empty prefix."""
     return int.from_bytes(hashlib.sha256(cache_salt.encode(errors="surrogatepass")).digest())
