@@ -36,6 +36,17 @@ class ImageSpan:
     """A collision-resistant hash of the size and the pixels."""
 
 
+@dataclass(frozen=True, slots=True)
+class Pack:
+    """Says that a job's prompt is several texts end to end, each to be embedded or scored alone."""
+
+    lengths: tuple[int, ...]
+    second_starts: tuple[int, ...] = ()
+    """Where in each text the tokens of type 1 begin. Empty if all are of type 0."""
+    unpooled: int = 0
+    """How many tokens at the start of each text are left out of pooling."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Job:
     """One choice of one request. It holds all that any worker needs to go on with it."""
@@ -62,6 +73,8 @@ class Job:
     """Where to fetch the pages that this worker lacks. If that fails, they are computed."""
     adapter: str = ""
     """The digest of its LoRA adapter, if any. A worker that lacks it asks: `Report.wanted`."""
+    pack: Pack | None = None
+    """Set for an embedder or a reranker, which answers with one `Progress` that has `vectors`."""
 
     @property
     def charge(self) -> int:
@@ -179,6 +192,8 @@ class Progress:
     error: InstepError | None = None
     accepted_drafts: int = 0
     rejected_drafts: int = 0
+    vectors: bytes = field(default=b"", repr=False)
+    """A row of little-endian float32 for each text of a `Pack`. A reranker's is its logit."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -26,6 +26,7 @@ from instep_core.checkpoint.model_folder import (
     weight_names,
     with_quantization,
 )
+from instep_core.checkpoint.pooling import PoolingModel, read_pooling
 from instep_core.errors import ConfigError
 
 Check = Callable[[dict[str, Any]], object]
@@ -43,6 +44,7 @@ class ModelFiles:
     preprocessor_config: dict[str, Any] = field(default_factory=dict)  # the image processor's
     gguf: GgufFile | None = None  # if set, nothing else in the folder is read
     projector: GgufFile | None = None
+    pooling: PoolingModel | None = None  # set for an embedder or a reranker
 
     @property
     def location(self) -> str:
@@ -122,6 +124,7 @@ def _safetensors_files(
         generation_config=read_generation_config(folder, config),
         weight_files=tuple(folder / name for name in shards),
         preprocessor_config=read_preprocessor_config(folder),
+        pooling=read_pooling(folder, config, weights=weights),
     )
 
 

@@ -18,7 +18,15 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 # Where ModelOpt and AutoGPTQ may have put `quantization_config`, and the method that each implies.
 QUANTIZATION_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq"}
 TIKTOKEN = "tiktoken.model"
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", TIKTOKEN)
+VOCABULARIES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "vocab.txt",
+    "sentencepiece.bpe.model",
+    "tekken.json",
+    TIKTOKEN,
+)
 
 _TOKENIZER_SETTINGS = (TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json")
 # A tokenizer's settings may name another file for each version of transformers.

@@ -31,6 +31,7 @@ from instep_core.checkpoint.model_folder import (
     tokenizer_names,
     weight_names,
 )
+from instep_core.checkpoint.pooling import ENCODERS, MODULES, pooling_settings, pooling_weights
 from instep_core.errors import ConfigError
 
 _T = TypeVar("_T")
@@ -90,7 +91,7 @@ def model_folder(
             return folder
         if isinstance(error.__cause__, errors.RevisionNotFoundError):
             return _download(repo, revision, read_config, weights)
-        if absent := _unaccounted_for(repo, folder):
+        if absent := _unaccounted_for(repo, folder, config):
             raise ConfigError(
                 f"{error} The cache has no {' or '.join(absent)}; "
                 f"if the model has none, name the folder {folder} instead."
@@ -178,7 +179,7 @@ def _download(
     shards = weight_names(repo, folder, available, named)
     if missing := [name for name in shards if name not in available]:
         raise missing_shard(repo, missing[0])
-    for name in shards if weights else ():
+    for name in [*shards, *pooling_weights(available)] if weights else ():
         _fetch_missing(repo, commit, folder, name)
     return folder
 
@@ -191,7 +192,7 @@ def _small_files(available: Collection[str], named_weights: str | None) -> list[
         if name.rpartition("/")[0] == _TEMPLATE_FOLDER and name.endswith(".jinja")
     )
     settings = [name for name in (*_SETTINGS, *index) if name in available]
-    return [*settings, *templates, *tokenizer_names(available)]
+    return [*settings, *templates, *pooling_settings(available), *tokenizer_names(available)]
 
 
 def _has_all(
@@ -200,26 +201,29 @@ def _has_all(
     named = named_weights(repo, config)
     if not all((folder / name).is_file() for name in _small_files(available, named)):
         return False
-    shards = weight_names(repo, folder, available, named) if weights else []
+    if not weights:
+        return True
+    shards = [*weight_names(repo, folder, available, named), *pooling_weights(available)]
     return all((folder / name).is_file() for name in shards)
 
 
 def _seems_whole(repo: str, folder: Path, config: Mapping[str, Any], weights: bool) -> bool:
     """For a cache that another program filled, when the hub cannot say what belongs in it."""
     present = list_files(folder)
-    if present.isdisjoint(VOCABULARIES) or _unaccounted_for(repo, folder):
+    if present.isdisjoint(VOCABULARIES) or _unaccounted_for(repo, folder, config):
         return False
     if weights and present.isdisjoint({WEIGHTS, WEIGHT_INDEX, named_weights(repo, config)}):
         return False
     return _has_all(repo, folder, config, present, weights)
 
 
-def _unaccounted_for(repo: str, folder: Path) -> list[str]:
+def _unaccounted_for(repo: str, folder: Path, config: Mapping[str, Any]) -> list[str]:
     """Files whose loss would change answers unnoticed, and that nobody has recorded as absent."""
     listing = _recorded_listing(folder)
+    pools = config.get("model_type") in ENCODERS or (folder / MODULES).exists()
     return [
         name
-        for name in (GENERATION_CONFIG, TOKENIZER_CONFIG)
+        for name in (MODULES if pools else GENERATION_CONFIG, TOKENIZER_CONFIG)
         if listing is None and hub.try_to_load_from_cache(repo, name, revision=folder.name) is None
     ]
 
