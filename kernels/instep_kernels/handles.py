@@ -10,3 +10,4 @@ Vector: TypeAlias = Any
 """Float32 weights, from `Backend.vector`."""
 
 Activation: TypeAlias = Literal["silu", "gelu_tanh", "relu2", "sigmoid", "tanh", "gelu"]
+Pooling: TypeAlias = Literal["mean", "mean_sqrt_len", "weighted_mean", "max", "last"]

@@ -13,7 +13,7 @@ from instep_core.config import Quantization
 from instep_kernels.batch import Batch
 from instep_kernels.cache_layers import CacheMemory, KvLayer, RowLayer
 from instep_kernels.collectives import AllGather
-from instep_kernels.handles import Act, Activation, Matrix, Vector
+from instep_kernels.handles import Act, Activation, Matrix, Pooling, Vector
 from instep_kernels.mixer_ops import ExpertWeights, MixerOps
 from instep_kernels.quantization.blocks import BLOCK_KINDS, Blocks
 from instep_kernels.sampling import SampledToken, SampleRequest
@@ -37,6 +37,9 @@ class Ops(MixerOps, Protocol):
 
         With `first`, the table starts at that token, and tokens outside it give zeros.
         """
+
+    def look_up(self, table: Matrix, indices: Act) -> Act:
+        """The table's row for each of `indices`, which are whole numbers in one column."""
 
     def project(self, x: Act, *weights: Matrix) -> Sequence[Act]:
         """`x @ weight.T + bias` for each weight."""
@@ -121,6 +124,30 @@ class Ops(MixerOps, Protocol):
         always counts back from the query. `sinks` has a score for each query head, which is not
         scaled, and joins the softmax as a key with no value. Each head of the result is
         `layer.value_size` wide.
+        """
+
+    def attend_spans(
+        self,
+        queries: Act,
+        keys: Act,
+        values: Act,
+        head_size: int,
+        scale: float,
+        *,
+        bias: Vector | None = None,
+        half: bool = False,
+    ) -> Act:
+        """Bidirectional attention with no cache, for spans that are whole sequences.
+
+        For spans of up to n rows, `bias` is [head, 2n - 1]: what joins a scaled score, by the
+        query's row less the key's, from 1 - n up. With `half`, a GPU multiplies in float16.
+        """
+
+    def pool(self, x: Act, mode: Pooling) -> Act:
+        """For each of `Batch.outputs`, reduces the rows from it to the end of its span.
+
+        `mean_sqrt_len` divides their sum by the root of their number. `weighted_mean` weighs each
+        by its position plus one.
         """
 
     def store_rows(self, x: Act, layer: RowLayer) -> None: ...

@@ -122,6 +122,8 @@ class Case:
     """The positions that hold an image. It starts after the first and ends before the last."""
     selects: bool = False
     """Whether its results are of `Ops.select_outputs`."""
+    whole_spans: bool = False
+    """Whether its ops need each sequence in one step."""
 
     def forward(self, weights: Weights) -> Callable[[Ops], Sequence[Act]]:
         compute = self.build(weights)

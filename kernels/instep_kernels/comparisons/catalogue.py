@@ -5,7 +5,7 @@ from typing import get_args
 import torch
 
 from instep_kernels.cache_layers import Q8_0, KvLayer
-from instep_kernels.comparisons import attention, dense, mixers
+from instep_kernels.comparisons import attention, dense, mixers, spans
 from instep_kernels.comparisons.case import FLOATS, PERMUTED, ROUNDED
 from instep_kernels.handles import Activation
 from instep_kernels.mixer_ops import ClampedSwiglu, Routing
@@ -53,6 +53,11 @@ CASES = {
     "attention/sinks": attention.grouped(KvLayer(2, 16, window=21), 2, 40, sinks=True),
     "attention/latent": attention.latent(KvLayer(1, 104, latent=96), 3, 40),
     "attention/latent-q8_0": attention.latent(KvLayer(1, 104, latent=64), 2, 24, Q8_0),
+    "spans/attention": spans.attention(3, 20, 45),
+    "spans/attention-biased": spans.attention(2, 32, 50, biased=True),
+    "spans/attention-half": spans.attention(1, 64, 270, biased=True, half=True),
+    "spans/pooling": spans.pooling(70, 37),
+    "spans/look-up": spans.look_up("float32", 72),
     "stored-rows/float32": dense.stored_rows(37, torch.float32),
     "stored-rows/bfloat16": dense.stored_rows(37, torch.float16),
     "convolution/silu": mixers.convolution(70, 4),

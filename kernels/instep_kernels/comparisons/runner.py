@@ -160,8 +160,14 @@ class CaseRunner:
         return self._run([[_Span(0, range(rows))]])
 
     def in_pieces(self) -> list[Floats]:
-        """The first row alone; a long piece, batched and with drafts; then the last row alone."""
+        """The first row alone; a long piece, batched and with drafts; then the last row alone.
+
+        A sequence that cannot be cut is only batched.
+        """
         length, (before, after) = self._case.length, _NEIGHBOURS
+        if self._case.whole_spans:
+            between = [_Span(1, range(before)), _Span(0, range(length)), _Span(2, range(after))]
+            return self._run([between])
         cuts = [0, 1, length // 3, length - 1, length]
         cuts = [cut for cut in cuts if cut not in self._case.image[1:]]
         steps = []

@@ -10,7 +10,7 @@ from instep_kernels.cache_layers import Q8_0, CacheMemory, KvLayer, RowLayer
 from instep_kernels.cpu import _native
 from instep_kernels.cpu._native import Pairing, Tensor, Vector, Weight
 from instep_kernels.cpu.mixers import MixerRecorder
-from instep_kernels.handles import Activation
+from instep_kernels.handles import Activation, Pooling
 from instep_kernels.ops import Collective
 
 _KV_FORMATS = {torch.float32: "float32", torch.float16: "float16", Q8_0: "q8_0"}
@@ -28,6 +28,9 @@ class Recorder(MixerRecorder):
 
     def embed(self, table: Weight, first: int | None = None) -> Tensor:
         return self._program.embed(table, first)
+
+    def look_up(self, table: Weight, indices: Tensor) -> Tensor:
+        return self._program.look_up(table, indices)
 
     def project(self, x: Tensor, *weights: Weight) -> Sequence[Tensor]:
         return self._program.project(x, weights)
@@ -100,6 +103,22 @@ class Recorder(MixerRecorder):
         sinks: Vector | None = None,
     ) -> Tensor:
         return self._program.attend(queries, self._placed(layer), scale, bidirectional, sinks)
+
+    def attend_spans(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        head_size: int,
+        scale: float,
+        *,
+        bias: Vector | None = None,
+        half: bool = False,
+    ) -> Tensor:
+        return self._program.attend_spans(queries, keys, values, head_size, scale, bias)
+
+    def pool(self, x: Tensor, mode: Pooling) -> Tensor:
+        return self._program.pool(x, _native.Pooling[mode])
 
     def store_rows(self, x: Tensor, layer: RowLayer) -> None:
         self._program.store_rows(x, self._placed_rows(layer))

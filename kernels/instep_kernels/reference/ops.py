@@ -15,7 +15,7 @@ from instep_kernels.cache_layers import (
     RowLayer,
     first_visible,
 )
-from instep_kernels.handles import Activation
+from instep_kernels.handles import Activation, Pooling
 from instep_kernels.ops import Collective, Ops
 from instep_kernels.reference.activations import ACTIVATIONS
 from instep_kernels.reference.kv_pages import read_kv, write_kv
@@ -42,6 +42,9 @@ class ReferenceOps(ReferenceMixers, Ops):
             return table.weight[tokens]
         rows = (tokens - first).clamp(0, len(table.weight) - 1)
         return table.weight[rows].masked_fill((rows != tokens - first)[:, None], 0)
+
+    def look_up(self, table: ReferenceMatrix, indices: Tensor) -> Tensor:
+        return table.weight[indices[:, 0].long()]
 
     def project(self, x: Tensor, *weights: ReferenceMatrix) -> Sequence[Tensor]:
         return [weight.multiply(x) for weight in weights]
@@ -157,6 +160,41 @@ class ReferenceOps(ReferenceMixers, Ops):
             weights = scores.softmax(-1)[..., : len(seen)]
             results.append(torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1))
         return torch.cat(results)
+
+    def attend_spans(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        head_size: int,
+        scale: float,
+        *,
+        bias: Tensor | None = None,
+        half: bool = False,
+    ) -> Tensor:
+        results = []
+        for rows in self.batch.spans:
+            q, k, v = (x[rows].unflatten(1, (-1, head_size)) for x in (queries, keys, values))
+            scores = torch.einsum("qhd,khd->hqk", q, k) * scale
+            if bias is not None:
+                table, at = bias.view(len(scores), -1), torch.arange(len(rows))
+                scores += table[:, at[:, None] - at + table.shape[1] // 2]
+            results.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).flatten(1))
+        return torch.cat(results)
+
+    def pool(self, x: Tensor, mode: Pooling) -> Tensor:
+        pooled = x.new_empty(len(self.batch.outputs), x.shape[1])
+        for index, first in enumerate(self.batch.outputs.tolist()):
+            end = next(rows.stop for rows in self.batch.spans if first in rows)
+            rows, weights = x[first:end], self._positions[first:end, None] + 1
+            pooled[index] = {
+                "mean": rows.mean(0),
+                "mean_sqrt_len": rows.sum(0) / len(rows) ** 0.5,
+                "weighted_mean": (rows * weights).sum(0) / weights.sum(),
+                "max": rows.amax(0),
+                "last": rows[-1],
+            }[mode]
+        return pooled
 
     def store_rows(self, x: Tensor, layer: RowLayer) -> None:
         stored = self._stored_rows(layer)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from instep_kernels.cache_layers import CacheMemory, KvLayer, RowLayer
 from instep_kernels.collectives import AllGather
-from instep_kernels.gpu.kernels import recurrences
+from instep_kernels.gpu.kernels import recurrences, spans
 from instep_kernels.gpu.kernels.attention import PagedAttention
 from instep_kernels.gpu.kernels.cache import access_rows, store_kv
 from instep_kernels.gpu.kernels.convolution import convolve
@@ -26,7 +26,7 @@ from instep_kernels.gpu.kernels.routing import route
 from instep_kernels.gpu.kernels.step import DeviceStep
 from instep_kernels.gpu.kernels.unpacking import embed
 from instep_kernels.gpu.kernels.weights import PackedWeight
-from instep_kernels.handles import Act, Activation
+from instep_kernels.handles import Act, Activation, Pooling
 from instep_kernels.mixer_ops import Convolution, ExpertWeights, GatedDelta, Mamba2, Routing
 from instep_kernels.ops import Collective, Ops
 
@@ -51,6 +51,9 @@ class TritonOps(Ops):
 
     def embed(self, table: PackedWeight, first: int | None = None) -> Act:
         return embed(table, self.step.tokens, first or 0)
+
+    def look_up(self, table: PackedWeight, indices: Act) -> Act:
+        return embed(table, tensor(indices)[:, 0].to(torch.int32), 0)
 
     def project(self, x: Act, *weights: PackedWeight) -> Sequence[Act]:
         return project(x, weights)
@@ -139,6 +142,26 @@ class TritonOps(Ops):
         attend = partial(self._attention.attend, self.cache, layer, queries, scale, sinks=sinks)
         rows, width = len(queries), queries.shape[1] // layer.head_size * layer.value_size
         return Lazy(rows, width, lambda dtype: attend(bidirectional=bidirectional, dtype=dtype))
+
+    def attend_spans(
+        self,
+        queries: Act,
+        keys: Act,
+        values: Act,
+        head_size: int,
+        scale: float,
+        *,
+        bias: Tensor | None = None,
+        half: bool = False,
+    ) -> Act:
+        operand = torch.float16 if half else torch.float32
+        heads = tensor(queries, operand), tensor(keys, operand), tensor(values, operand)
+        rows, width = heads[0].shape
+        attend = partial(spans.attend_spans, self.step, heads, head_size, scale, bias)
+        return Lazy(rows, width, attend)
+
+    def pool(self, x: Act, mode: Pooling) -> Act:
+        return spans.pool(self.step, tensor(x), mode)
 
     def store_rows(self, x: Act, layer: RowLayer) -> None:
         access_rows(self.step, self.cache, layer, tensor(x), stores=True)

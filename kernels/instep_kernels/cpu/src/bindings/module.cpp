@@ -88,5 +88,6 @@ NB_MODULE(_native, module) {
   bind_weights(module);
   bind_dense_ops(module, program);
   bind_mixer_ops(module, program);
+  bind_span_ops(module, program);
   bind_sampling(module);
 }
