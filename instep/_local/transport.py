@@ -15,6 +15,7 @@ from instep_core.checkpoint.draft_files import resolve_draft
 from instep_core.checkpoint.model_files import resolve_model
 from instep_core.config import EngineConfig
 from instep_router.access.request_context import Caller, RequestContext, serving
+from instep_router.catalog import Catalog
 from instep_router.config import RouterConfig
 from instep_router.contexts.service import open_contexts
 from instep_router.frontends.grpc.contexts import ContextService
@@ -60,11 +61,12 @@ class LocalTransport:
     @contextlib.asynccontextmanager
     async def connected(self, router: Router) -> AsyncIterator[None]:
         async with contextlib.AsyncExitStack() as cleanup:
+            catalog = Catalog(router)
             self._services = {
-                "InferenceService": InferenceService(router),
-                "ClusterService": ClusterService(router),
-                "ContextService": ContextService(router, await open_contexts(router, cleanup)),
-                "InfillService": InfillService(router, Infill(router)),
+                "InferenceService": InferenceService(catalog),
+                "ClusterService": ClusterService(catalog),
+                "ContextService": ContextService(await open_contexts(catalog, cleanup)),
+                "InfillService": InfillService(catalog, {router: Infill(router)}),
             }
             # A closed LLM may stay referenced for long, and must not keep its weights.
             cleanup.callback(self._services.clear)

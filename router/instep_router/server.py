@@ -1,10 +1,14 @@
-"""A router with its HTTP and gRPC frontends, as the cluster runs it."""
+"""The routers of the served models with their HTTP and gRPC frontends, as the cluster runs it."""
 
 import asyncio
+import logging
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
 from instep_core.checkpoint.model_files import resolve_model
+from instep_core.errors import InstepError
+from instep_router.catalog import Catalog, FailedModel
 from instep_router.config import RouterConfig
 from instep_router.contexts.table_backend import TableCall
 from instep_router.frontends.grpc.server import GrpcFrontend
@@ -12,6 +16,8 @@ from instep_router.frontends.http.app import create_app
 from instep_router.frontends.http.server import HttpFrontend, listen
 from instep_router.router import Router
 from instep_router.services import open_services
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,23 +27,34 @@ class Addresses:
 
 
 class RouterServer:
-    """A `Router` and the two servers in front of it. Workers attach to `router.pool`.
+    """A `Router` for each model, and the two servers in front. Workers attach to a `router.pool`.
 
     All calls belong on one event loop, `start` first. Signals are left to the owner.
     """
 
-    router: Router
+    catalog: Catalog
 
     def __init__(
         self,
         config: RouterConfig,
         shared_table: TableCall | None = None,
         shared_responses: TableCall | None = None,
+        *,
+        others: Sequence[RouterConfig] = (),
     ) -> None:
-        """The tables keep all routers' contexts and responses, unless the config names a Redis."""
+        """The tables keep all routers' contexts and responses, unless the config names a Redis.
+
+        `config` is the first model's and the server's own. `others` are the further models.
+        """
+        self._others = others
         self._config = config
         self._shared_tables = (shared_table, shared_responses)
         self._running = AsyncExitStack()
+
+    @property
+    def router(self) -> Router:
+        """The first model's."""
+        return self.catalog.routers[0]
 
     async def start(self) -> Addresses:
         config = self._config
@@ -45,20 +62,18 @@ class RouterServer:
             # Bound first, so that a busy port is reported before any download.
             listener = started.enter_context(listen(config.host, config.http_port))
             tls = config.access.tls.load() if config.access.tls else None
-            files = await asyncio.to_thread(
-                resolve_model, config.model, mmproj=config.mmproj, weights=False
-            )
-            self.router = await asyncio.to_thread(Router, config, files)
-            services = await open_services(self.router, started, *self._shared_tables)
+            self.catalog = catalog = await asyncio.to_thread(_open_catalog, [config, *self._others])
+            services = await open_services(catalog, started, *self._shared_tables)
             grpc = GrpcFrontend(
-                self.router, services.contexts, services.infill, services.access_log, tls
+                catalog, services.contexts, services.infills, services.access_log, tls
             )
-            app = create_app(self.router, *services)
+            app = create_app(catalog, *services)
             http = HttpFrontend(app, listener, config.client_timeout, tls)
             started.push_async_callback(grpc.stop)
             started.push_async_callback(http.stop)
             # Closed first, so that the frontends can still tell open requests why they ended.
-            started.push_async_callback(self.router.close)
+            for router in catalog.routers:
+                started.push_async_callback(router.close)
             grpc_port = await grpc.start()
             addresses = Addresses(await http.start(), grpc_port)
             self._running = started.pop_all()
@@ -66,3 +81,18 @@ class RouterServer:
 
     async def stop(self) -> None:
         await self._running.aclose()
+
+
+def _open_catalog(configs: Sequence[RouterConfig]) -> Catalog:
+    """A model whose files cannot be read leaves the others serving, if there are any."""
+    models: list[Router | FailedModel] = []
+    for config in configs:
+        try:
+            files = resolve_model(config.model, mmproj=config.mmproj, weights=False)
+            models.append(Router(config, files))
+        except InstepError as error:
+            if config is configs[-1] and not any(isinstance(model, Router) for model in models):
+                raise
+            logger.error("The model %r is not served. %s", config.model_name, error)
+            models.append(FailedModel(config))
+    return Catalog(*models)

@@ -1,32 +1,32 @@
-"""Opens what the HTTP and gRPC frontends share beside the router itself."""
+"""Opens what the HTTP and gRPC frontends share beside the routers themselves."""
 
 import asyncio
 from contextlib import AsyncExitStack
 from typing import NamedTuple
 
+from instep_router.catalog import Catalog
 from instep_router.contexts.redis_backend import RedisBackend
 from instep_router.contexts.redis_link import RedisLink
 from instep_router.contexts.service import Contexts, open_contexts
 from instep_router.contexts.store import StoreBackend
 from instep_router.contexts.table_backend import TableBackend, TableCall, own_table
-from instep_router.infill.service import Infill
+from instep_router.infill.service import Infill, Infills
 from instep_router.observability.access_log import AccessLog
 from instep_router.observability.traces import open_tracer
 from instep_router.responses.redis_table import RedisResponseTable
 from instep_router.responses.store import ResponseStore
 from instep_router.responses.table import ResponseTable
-from instep_router.router import Router
 
 
 class Services(NamedTuple):
     contexts: Contexts
-    infill: Infill
+    infills: Infills
     access_log: AccessLog
     responses: ResponseStore
 
 
 async def open_services(
-    router: Router,
+    catalog: Catalog,
     cleanup: AsyncExitStack,
     shared_table: TableCall | None = None,
     shared_responses: TableCall | None = None,
@@ -36,7 +36,7 @@ async def open_services(
     Contexts and responses are kept in Redis if the config names one, else in the shared tables,
     else in this process.
     """
-    config = router.config
+    config = catalog.config
     backend: StoreBackend | None = TableBackend(shared_table, config) if shared_table else None
     responses = shared_responses or own_table(ResponseTable())
     if config.context_store is not None:
@@ -45,10 +45,10 @@ async def open_services(
         await redis.start()
         responses = in_redis = RedisResponseTable(redis)
         backend = RedisBackend(redis, config, in_redis.make_room)
-    contexts = await open_contexts(router, cleanup, backend)
-    infill = await asyncio.to_thread(Infill, router)
+    contexts = await open_contexts(catalog, cleanup, backend)
+    infills = {router: await asyncio.to_thread(Infill, router) for router in catalog.routers}
     if tracer := await asyncio.to_thread(open_tracer):
         cleanup.push_async_callback(asyncio.to_thread, tracer.close)
-    access_log = AccessLog(router.metrics.registry, tracer)
-    store = ResponseStore(responses, config, router.metrics.response_saves)
-    return Services(contexts, infill, access_log, store)
+    access_log = AccessLog(catalog.registry, tracer, catalog.names)
+    store = ResponseStore(responses, config, catalog.routers[0].metrics.response_saves)
+    return Services(contexts, infills, access_log, store)

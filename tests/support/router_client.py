@@ -40,7 +40,9 @@ class RouterClient(httpx.Client):
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.get("/metrics").text)
         samples = (sample for family in families for sample in family.samples)
-        [value] = (s.value for s in samples if s.name == f"instep_{name}" and s.labels == labels)
+        named = [sample for sample in samples if sample.name == f"instep_{name}"]
+        # `model` may be left out where there is only one.
+        [value] = (s.value for s in named if s.labels == {"model": s.labels["model"]} | labels)
         return value
 
 

@@ -12,6 +12,7 @@ from instep._api.limiter import MAX_AT_ONCE, AdaptiveLimiter
 from instep._api.loop import Loop
 from instep._cli.batch.batch_file import BatchLine
 from instep_core.errors import OverloadedError
+from instep_router.catalog import Catalog
 from instep_router.frontends.error_table import describe
 from instep_router.frontends.http.app import create_app
 from instep_router.frontends.http.shared.errors import error_object
@@ -46,7 +47,8 @@ def answer_lines(loop: Loop, router: Router, lines: Iterable[BatchLine]) -> Iter
 @contextlib.asynccontextmanager
 async def _connected(router: Router) -> AsyncIterator[httpx.AsyncClient]:
     async with contextlib.AsyncExitStack() as cleanup:
-        app = create_app(router, *await open_services(router, cleanup))
+        catalog = Catalog(router)
+        app = create_app(catalog, *await open_services(catalog, cleanup))
         transport = httpx.ASGITransport(app, raise_app_exceptions=False)
         yield await cleanup.enter_async_context(
             httpx.AsyncClient(transport=transport, base_url="http://localhost", trust_env=False)

@@ -53,6 +53,8 @@ class RequestContext:
     caller: Caller = Caller()
     began: float = field(default_factory=time.monotonic)
     trace_headers: dict[str, str] = field(default_factory=dict)
+    model: str = ""
+    """The served model that the request turned out to be for. Never an alias or an adapter."""
     generation: GenerationStats | None = None
     proto_names: bool = False
     """Whether errors name fields as the .proto files do, rather than as HTTP and Python do."""

@@ -35,6 +35,10 @@ class StoredContext:
     images: tuple[ImageSpan, ...] = ()
     turns: tuple[TurnSpan, ...] = ()
     cache_salt: str = ""
+    model: str = ""
+    """The served model whose tokens these are. Empty means the server's first."""
+    adapter: str = ""
+    """The adapter of that model which answers, if the context was created for one."""
 
     @property
     def length(self) -> int:

@@ -30,6 +30,8 @@ def vocabulary_digest(tokenizer: Tokenizer) -> str:
 def dump(context: StoredContext, vocabulary: str) -> bytes:
     header = {
         "vocabulary": vocabulary,
+        "model": context.model,
+        "adapter": context.adapter,
         "cache_salt": context.cache_salt,
         "length": context.length,
         "message_ends": context.message_ends,
@@ -54,7 +56,9 @@ def dump(context: StoredContext, vocabulary: str) -> bytes:
     )
 
 
-def load(name: str, data: bytes, vocabulary: str) -> StoredContext:
+def load(name: str, data: bytes) -> tuple[str, StoredContext]:
+    """Returns the digest of the vocabulary that it was written for, and the context."""
+
     def refuse(problem: str) -> ConflictError:
         return ConflictError(f"The stored context {name!r} {problem}")
 
@@ -67,15 +71,9 @@ def load(name: str, data: bytes, vocabulary: str) -> StoredContext:
             "Upgrade the server."
         )
     try:
-        written_for, context = _parse(data, first.end())
+        return _parse(data, first.end())
     except (ValueError, KeyError, TypeError, struct.error):
         raise damaged from None
-    if written_for != vocabulary:
-        raise refuse(
-            "holds the tokens of another model's tokenizer. Serve that model, or delete the "
-            "context. In Redis, give each model a database of its own."
-        )
-    return context
 
 
 def _parse(data: bytes, start: int) -> tuple[str, StoredContext]:
@@ -97,4 +95,6 @@ def _parse(data: bytes, start: int) -> tuple[str, StoredContext]:
         images=tuple(images),
         turns=tuple(TurnSpan(**turn) for turn in header["turns"]),
         cache_salt=header["cache_salt"],
+        model=header.get("model", ""),
+        adapter=header.get("adapter", ""),
     )

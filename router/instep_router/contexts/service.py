@@ -1,6 +1,5 @@
 """The calls on contexts, the same for every frontend."""
 
-import asyncio
 import logging
 import re
 import secrets
@@ -18,17 +17,17 @@ from instep_core.errors import (
     quote,
 )
 from instep_router.access.request_context import current_request
-from instep_router.contexts import format
+from instep_router.catalog import Catalog
 from instep_router.contexts.contents import Contents, append_contents
 from instep_router.contexts.context import StoredContext
 from instep_router.contexts.generation import ContextGeneration
 from instep_router.contexts.locks import Locks
+from instep_router.contexts.models import ContextModels
 from instep_router.contexts.store import BusyError, LeaseLostError, Store, StoreBackend, stored_name
 from instep_router.contexts.table import ContextTable
 from instep_router.contexts.table_backend import TableBackend, own_table
 from instep_router.contexts.warming import Warmer
 from instep_router.requests.sampling import check_salt
-from instep_router.router import Router
 from instep_router.types.request import Request
 
 logger = logging.getLogger(__name__)
@@ -51,6 +50,7 @@ class ContextSummary:
 @dataclass(frozen=True, slots=True)
 class ContextStatus:
     context: StoredContext
+    model: str
     cached_tokens: int
     busy: bool
     """A change is running, and `context` is the state before it."""
@@ -64,12 +64,12 @@ class Contexts:
     With `expected_length`, a call is refused unless the context has that many tokens.
     """
 
-    def __init__(self, router: Router, store: Store) -> None:
-        self._router = router
+    def __init__(self, catalog: Catalog, store: Store) -> None:
+        self._catalog = catalog
+        self._models = ContextModels(catalog)
         self._store = store
-        self._digesting: asyncio.Task[str] | None = None
         self._locks = Locks(store)
-        self._warmer = Warmer(router)
+        self._warmer = Warmer()
 
     async def create(
         self,
@@ -79,14 +79,14 @@ class Contexts:
         cache_salt: str = "",
         model: str = "",
     ) -> ContextSummary:
-        self._router.model(model)
+        context = await self._models.new(model, cache_salt)
+        router = await self._models.router(context)
         name = _new_name(name)
         check_salt(cache_salt)
-        context = StoredContext(cache_salt=cache_salt)
         if contents and (contents.kinds or contents.tools or contents.template_kwargs):
-            context = await append_contents(self._router, context, contents)
+            context = await append_contents(router, context, contents)
         await self._add(name, context)
-        self._warmer.warm(stored_name(name), context)
+        self._warmer.warm(stored_name(name), router, context)
         return ContextSummary(name, context.length)
 
     async def read(self, name: str) -> ContextStatus:
@@ -96,19 +96,20 @@ class Contexts:
         except BusyError:
             context = await self._open(name, await self._store.load(stored_name(name)))
             busy = True
-        cached = 0
+        router, cached = await self._models.router(context), 0
         if context.tokens:
             salt = current_request().caller.private_salt(context.cache_salt)
-            cached = await self._router.cached_tokens(context.prompt(), salt)
-        return ContextStatus(context, cached, busy)
+            cached = await router.cached_tokens(context.prompt(), salt)
+        return ContextStatus(context, context.adapter or router.config.model_name, cached, busy)
 
     async def append(
         self, name: str, contents: Contents, expected_length: int | None = None
     ) -> ContextSummary:
         async with self._hold(name, expected_length) as context:
-            longer = await append_contents(self._router, context, contents)
+            router = await self._models.router(context)
+            longer = await append_contents(router, context, contents)
             await self._save(name, longer)
-            self._warmer.warm(stored_name(name), longer)
+            self._warmer.warm(stored_name(name), router, longer)
         return ContextSummary(name, longer.length)
 
     @asynccontextmanager
@@ -130,10 +131,20 @@ class Contexts:
                     "cache_salt",
                 )
             options = replace(options, cache_salt=context.cache_salt)
-            request = replace(request, prompts=(context.prompt(),), options=options)
+            router = await self._models.router(context)
+            model = request.model or context.adapter
+            if model and await self._catalog.find(model) is not router:
+                raise InvalidRequestError(
+                    f"model is {quote(model)}, but the context {name!r} belongs to "
+                    f"{router.config.model_name!r}. Remove it.",
+                    "model",
+                )
+            request = replace(request, prompts=(context.prompt(),), options=options, model=model)
             self._warmer.stop(stored_name(name))
-            generation = await self._router.generate(request)
-            answer = ContextGeneration(generation, context, partial(self._save, name))
+            generation = await router.generate(request)
+            answer = ContextGeneration(
+                generation, router.tokenizer, context, partial(self._save, name)
+            )
             try:
                 with generation:
                     yield answer
@@ -204,23 +215,16 @@ class Contexts:
     async def _open(self, name: str, data: bytes | None) -> StoredContext:
         if data is None:
             raise await self._missing(name)
-        return format.load(name, data, await self._vocabulary())
+        return await self._models.load(name, data)
 
     async def _save(self, name: str, context: StoredContext) -> None:
-        data = format.dump(context, await self._vocabulary())
+        data = await self._models.dump(context)
         if len(data) > MAX_CONTEXT_BYTES:
             raise RequestTooLargeError(
                 f"The context {name!r} would take {len(data)} bytes with its images; the limit is "
                 f"{MAX_CONTEXT_BYTES}. Truncate it, or send fewer images."
             )
         await self._store.save(stored_name(name), data)
-
-    async def _vocabulary(self) -> str:
-        """Worked out at first use, so that it does not slow the start."""
-        if self._digesting is None:
-            work = asyncio.to_thread(format.vocabulary_digest, self._router.tokenizer)
-            self._digesting = asyncio.create_task(work)
-        return await asyncio.shield(self._digesting)
 
     def _possible(self, name: str) -> str:
         if not _NAME.fullmatch(name):
@@ -230,7 +234,7 @@ class Contexts:
         return name
 
     async def _missing(self, name: str) -> NotFoundError:
-        idle = self._router.config.context_idle_timeout
+        idle = self._catalog.config.context_idle_timeout
         usual = f"was never created, was deleted, or expired after {idle:g} idle seconds"
         if (loss := await self._store.recent_loss()) is None:
             why = f"It {usual}."
@@ -242,13 +246,13 @@ class Contexts:
 
 
 async def open_contexts(
-    router: Router, cleanup: AsyncExitStack, backend: StoreBackend | None = None
+    catalog: Catalog, cleanup: AsyncExitStack, backend: StoreBackend | None = None
 ) -> Contexts:
     """Without a `backend`, they are kept in this process."""
-    config = router.config
+    config = catalog.config
     store = Store(backend or TableBackend(own_table(ContextTable()), config), config)
     cleanup.push_async_callback(store.close)
-    contexts = Contexts(router, store)
+    contexts = Contexts(catalog, store)
     cleanup.push_async_callback(contexts.close)
     return contexts
 

@@ -20,17 +20,16 @@ class Warmer:
     Warming only saves time, so one that is skipped or fails is no error.
     """
 
-    def __init__(self, router: Router) -> None:
-        self._router = router
+    def __init__(self) -> None:
         self._slots = asyncio.Semaphore(MAX_RUNNING)
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
-    def warm(self, name: str, context: StoredContext) -> None:
+    def warm(self, name: str, router: Router, context: StoredContext) -> None:
         self.stop(name)
         if context.tokens and len(self._tasks) < MAX_PENDING:
             # A copy of the request context, so that the access log does not count this work.
             with serving(replace(current_request())):
-                self._tasks[name] = asyncio.create_task(self._compute(name, context))
+                self._tasks[name] = asyncio.create_task(self._compute(name, router, context))
 
     def stop(self, name: str) -> None:
         """What has been computed so far stays in the cache."""
@@ -43,14 +42,14 @@ class Warmer:
             self.stop(name)
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _compute(self, name: str, context: StoredContext) -> None:
+    async def _compute(self, name: str, router: Router, context: StoredContext) -> None:
         options = RequestOptions(max_tokens=0, cache_salt=context.cache_salt)
-        request = Request(prompts=(context.prompt(),), options=options)
+        request = Request(prompts=(context.prompt(),), options=options, model=context.adapter)
         try:
             async with self._slots:
                 with (
                     contextlib.suppress(InstepError),
-                    await self._router.generate(request) as generation,
+                    await router.generate(request) as generation,
                 ):
                     await generation.collect()
         finally:

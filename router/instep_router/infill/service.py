@@ -1,5 +1,6 @@
 """Turns a gap into a request for the router, the same for every frontend."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from instep_core.errors import ContextLengthError, InvalidRequestError
@@ -48,7 +49,7 @@ class Infill:
         if not options.ignore_eos:
             endings = (*options.stop_token_ids, *builder.tokens.endings)
             options = replace(options, stop_token_ids=endings)
-        return Request(prompts=(prompt,), options=options), truncated
+        return Request(prompts=(prompt,), options=options, model=model), truncated
 
     async def with_suffix(self, request: Request, suffix: str) -> Request:
         """A completion's reply cannot report a cut, so what does not fit is refused."""
@@ -94,3 +95,7 @@ class Infill:
                 field,
             )
         return self._builder
+
+
+Infills = Mapping[Router, Infill]
+"""Each model's own."""

@@ -3,6 +3,8 @@
 import logging
 import re
 import time
+from collections.abc import Sequence
+from itertools import product
 from typing import Any, get_args
 
 from prometheus_client import CollectorRegistry, Counter
@@ -34,15 +36,20 @@ class AccessLog:
     It holds nothing that a caller wrote, except a well-formed request id or field name.
     """
 
-    def __init__(self, registry: CollectorRegistry, tracer: Tracer | None) -> None:
+    def __init__(
+        self, registry: CollectorRegistry, tracer: Tracer | None, models: Sequence[str]
+    ) -> None:
         self._tracer = tracer
+        # Among several models, a request that is refused before its body is read belongs to none.
+        self._unnamed = models[0] if len(models) == 1 else ""
         requests = Counter(
             "instep_front_requests",
             "Finished requests, by front and by how they ended. Probes are left out.",
-            ("front", "code"),
+            ("front", "code", "model"),
             registry=registry,
         )
-        self._counts = {(f, c): requests.labels(f, c) for f in get_args(Frontend) for c in _COUNTED}
+        series = product(get_args(Frontend), _COUNTED, {*models, self._unnamed})
+        self._counts = {labels: requests.labels(*labels) for labels in series}
 
     def record(
         self, context: RequestContext, frontend: Frontend, route: str, *, answered: bool
@@ -51,7 +58,8 @@ class AccessLog:
         code = context.error_code or ("ok" if answered else "cancelled")
         if code == "ok" and route in _POLLED:
             return
-        self._counts[frontend, code if code in _COUNTED else "invalid_request"].inc()
+        model = context.model or self._unnamed
+        self._counts[frontend, code if code in _COUNTED else "invalid_request", model].inc()
         now = time.monotonic()
         fields: dict[str, Any] = {
             "request_id": context.request_id,
@@ -61,6 +69,8 @@ class AccessLog:
             "key_id": context.caller.owner[:8],
             "seconds": round(now - context.began, 4),
         }
+        if model:
+            fields["model"] = model
         if context.error_param and _FIELD_NAME.fullmatch(context.error_param):
             fields["param"] = context.error_param
         if generation := context.generation:

@@ -37,7 +37,7 @@ def administer(guarded, who, method, fields):
 
 @pytest.mark.parametrize("who", [None, "wrong"])
 def test_every_route_but_the_probes_needs_a_key(guarded, who):
-    app = create_app(guarded.served.server.router, None, None, None, None)
+    app = create_app(guarded.served.server.catalog, None, None, None, None)
     paths = {re.sub("{.*}", "x", route.path) for route in app.routes if hasattr(route, "path")}
     assert paths > {*OPEN, COMPLETIONS}
     for path in {*paths, "/v1/cluster", CONTEXTS, "/infill", "/unknown", "/health/"} - {*OPEN}:

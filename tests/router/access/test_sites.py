@@ -229,8 +229,9 @@ def test_a_caller_behind_a_local_proxy_does_not_administer(http, cluster, orders
 )
 def test_only_a_loopback_connection_administers(served, orders, peer, status):
     async def ask():
-        router = served.server.router
-        app = create_app(router, None, None, AccessLog(CollectorRegistry(), None), None)
+        catalog = served.server.catalog
+        log = AccessLog(CollectorRegistry(), None, catalog.names)
+        app = create_app(catalog, None, None, log, None)
         transport = httpx.ASGITransport(app, client=(peer, 5000))
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
             return await client.post(SCALE, json={"workers": 3})

@@ -46,7 +46,9 @@ class Client:
     def crashes(self):
         """Streams that moved because their worker died."""
         text = self.http.get("/metrics").raise_for_status().text
-        return float(re.search(r'instep_failovers_total{reason="crash"} (.+)', text)[1])
+        return float(
+            re.search(r'instep_failovers_total{model="[^"]*",reason="crash"} (.+)', text)[1]
+        )
 
     @contextlib.contextmanager
     def streaming(self):

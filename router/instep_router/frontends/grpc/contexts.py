@@ -22,14 +22,12 @@ from instep_router.frontends.grpc.requests import (
 )
 from instep_router.frontends.grpc.responses import ResponseBuilder
 from instep_router.limits.validation import check_count
-from instep_router.router import Router
 from instep_router.types.output_spec import MAX_TOOLS
 from instep_router.types.request import Request
 
 
 class ContextService(ContextServiceServicer):
-    def __init__(self, router: Router, contexts: Contexts) -> None:
-        self._tokenizer = router.tokenizer
+    def __init__(self, contexts: Contexts) -> None:
         self._contexts = contexts
 
     async def CreateContext(
@@ -71,14 +69,14 @@ class ContextService(ContextServiceServicer):
         async with self._generate(request) as answer:
             deltas = await answer.collect()
         stored = pb.Context(id=request.context_id, length=answer.context.length)
-        builder = ResponseBuilder(answer.generation, self._tokenizer)
+        builder = ResponseBuilder(answer.generation, answer.tokenizer)
         return await builder.build(pb.GenerateContextResponse, deltas, last=True, context=stored)
 
     async def StreamGenerateContext(
         self, request: pb.StreamGenerateContextRequest, context: object
     ) -> AsyncIterator[pb.StreamGenerateContextResponse]:
         async with self._generate(request) as answer:
-            builder = ResponseBuilder(answer.generation, self._tokenizer)
+            builder = ResponseBuilder(answer.generation, answer.tokenizer)
             async for deltas in answer:
                 yield await builder.build(pb.StreamGenerateContextResponse, deltas)
                 builder.sent()

@@ -12,12 +12,12 @@ from grpc_health.v1.health_pb2 import (  # type: ignore[import-untyped]
     HealthListResponse,
 )
 
-from instep_router.router import Router
+from instep_router.catalog import Catalog
 
 
 class HealthService:
-    def __init__(self, router: Router, services: Sequence[str]) -> None:
-        self._router = router
+    def __init__(self, catalog: Catalog, services: Sequence[str]) -> None:
+        self._catalog = catalog
         self._services = {"", *services}
 
     async def Check(
@@ -28,10 +28,10 @@ class HealthService:
                 grpc.StatusCode.NOT_FOUND,
                 f"Unknown service; expected one of {sorted(self._services)}.",
             )
-        return _status(self._router.serving)
+        return _status(self._catalog.serving)
 
     async def List(self, request: object, context: object) -> HealthListResponse:
-        status = _status(self._router.serving)
+        status = _status(self._catalog.serving)
         return HealthListResponse(statuses=dict.fromkeys(self._services, status))
 
     async def Watch(
@@ -41,7 +41,7 @@ class HealthService:
             await context.write(HealthCheckResponse(status=HealthCheckResponse.SERVICE_UNKNOWN))
             # The standard keeps such a call open, in case the service appears.
             await asyncio.Event().wait()
-        async with contextlib.aclosing(self._router.watch_health()) as changes:
+        async with contextlib.aclosing(self._catalog.watch_health()) as changes:
             async for serving in changes:
                 await context.write(_status(serving))
 

@@ -9,6 +9,7 @@ from grpc_reflection.v1alpha import reflection  # type: ignore[import-untyped]
 from instep_core.errors import ConfigError
 from instep_proto.v1 import cluster_pb2_grpc, contexts_pb2_grpc, inference_pb2_grpc, infill_pb2_grpc
 from instep_router.access.tls import TlsIdentity
+from instep_router.catalog import Catalog
 from instep_router.config import RouterConfig
 from instep_router.contexts.service import Contexts
 from instep_router.frontends.grpc.contexts import ContextService
@@ -16,9 +17,8 @@ from instep_router.frontends.grpc.health import HealthService
 from instep_router.frontends.grpc.infill import InfillService
 from instep_router.frontends.grpc.interceptor import RequestInterceptor
 from instep_router.frontends.grpc.services import ClusterService, InferenceService
-from instep_router.infill.service import Infill
+from instep_router.infill.service import Infills
 from instep_router.observability.access_log import AccessLog
-from instep_router.router import Router
 
 _SERVICES = tuple(
     f"instep.v1.{name}Service" for name in ("Inference", "Cluster", "Context", "Infill")
@@ -30,17 +30,17 @@ _MAX_PENDING_CALLS = 16384
 class GrpcFrontend:
     def __init__(
         self,
-        router: Router,
+        catalog: Catalog,
         contexts: Contexts,
-        infill: Infill,
+        infills: Infills,
         access_log: AccessLog,
         tls: TlsIdentity | None,
     ) -> None:
-        self._contexts = ContextService(router, contexts)
-        self._infill = InfillService(router, infill)
-        self._router = router
-        self._config = router.config
-        self._interceptor = RequestInterceptor(router.config, access_log)
+        self._contexts = ContextService(contexts)
+        self._infill = InfillService(catalog, infills)
+        self._catalog = catalog
+        self._config = catalog.config
+        self._interceptor = RequestInterceptor(catalog.config, access_log)
         self._tls = tls
         self._server: grpc.aio.Server | None = None
 
@@ -49,12 +49,14 @@ class GrpcFrontend:
         host, port = self._config.host, self._config.grpc_port
         server = grpc.aio.server(interceptors=[self._interceptor], options=_options(self._config))
         inference_pb2_grpc.add_InferenceServiceServicer_to_server(
-            InferenceService(self._router), server
+            InferenceService(self._catalog), server
         )
-        cluster_pb2_grpc.add_ClusterServiceServicer_to_server(ClusterService(self._router), server)
+        cluster_pb2_grpc.add_ClusterServiceServicer_to_server(ClusterService(self._catalog), server)
         contexts_pb2_grpc.add_ContextServiceServicer_to_server(self._contexts, server)
         infill_pb2_grpc.add_InfillServiceServicer_to_server(self._infill, server)
-        health_pb2_grpc.add_HealthServicer_to_server(HealthService(self._router, _SERVICES), server)
+        health_pb2_grpc.add_HealthServicer_to_server(
+            HealthService(self._catalog, _SERVICES), server
+        )
         reflection.enable_server_reflection(
             (*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME), server
         )

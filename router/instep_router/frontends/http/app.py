@@ -8,6 +8,7 @@ from starlette.exceptions import HTTPException
 
 from instep_core.errors import InvalidRequestError, quote
 from instep_router.access.cors import Cors
+from instep_router.catalog import Catalog
 from instep_router.contexts.service import Contexts
 from instep_router.frontends.error_table import describe
 from instep_router.frontends.http.anthropic.routes import anthropic_routes
@@ -21,17 +22,16 @@ from instep_router.frontends.http.responses.routes import response_routes
 from instep_router.frontends.http.shared.sending import (
     json_response,
 )
-from instep_router.infill.service import Infill
+from instep_router.infill.service import Infills
 from instep_router.limits.validation import suggest
 from instep_router.observability.access_log import AccessLog
 from instep_router.responses.store import ResponseStore
-from instep_router.router import Router
 
 
 def create_app(
-    router: Router,
+    catalog: Catalog,
     contexts: Contexts,
-    infill: Infill,
+    infills: Infills,
     access_log: AccessLog,
     responses: ResponseStore,
 ) -> FastAPI:
@@ -39,8 +39,9 @@ def create_app(
     app = FastAPI(openapi_url=None)
 
     @app.api_route("/health", methods=["GET", "HEAD"])
-    async def health() -> Response:
-        router.require_serving()
+    async def health(request: Request) -> Response:
+        model = request.query_params.get("model")
+        (await catalog.find(model) if model else catalog).require_serving()
         return json_response({"status": "ok"})
 
     @app.api_route("/live", methods=["GET", "HEAD"])
@@ -50,15 +51,15 @@ def create_app(
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
-        return Response(encode(router.metrics.registry), media_type=content_type)
+        return Response(encode(catalog.registry), media_type=content_type)
 
     for routes in (
-        anthropic_routes(router),
-        completion_routes(router, infill),
-        response_routes(router, responses),
-        cluster_routes(router),
-        context_routes(router, contexts),
-        infill_routes(router, infill),
+        anthropic_routes(catalog),
+        completion_routes(catalog, infills),
+        response_routes(catalog, responses),
+        cluster_routes(catalog),
+        context_routes(catalog.config, contexts),
+        infill_routes(catalog, infills),
     ):
         # `include_router` would hide their paths from the hint for an unknown route.
         app.router.routes.extend(routes.routes)
@@ -81,7 +82,7 @@ def create_app(
         return json_response(refusal, failure.http_status, error.headers)
 
     # Inside Starlette's own handler of errors, which would log their text.
-    app.add_middleware(RequestMiddleware, config=router.config, access_log=access_log)
+    app.add_middleware(RequestMiddleware, config=catalog.config, access_log=access_log)
     # Outermost: a preflight request has no key, and a page has to be able to read refusals.
-    app.add_middleware(Cors, sites=router.config.access.sites)
+    app.add_middleware(Cors, sites=catalog.config.access.sites)
     return app

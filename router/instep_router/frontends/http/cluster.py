@@ -4,11 +4,12 @@ from dataclasses import asdict
 
 from fastapi import APIRouter, Request, Response
 
+from instep_router.catalog import Catalog
 from instep_router.frontends.administration import Administration
 from instep_router.frontends.http.shared.body import read_body
 from instep_router.frontends.http.shared.objects import Json, JsonObject
+from instep_router.frontends.http.shared.optional_body import with_optional_body
 from instep_router.frontends.http.shared.sending import json_response
-from instep_router.router import Router
 from instep_router.types.events import WorkerStatus
 
 _MAX_BODY_BYTES = 4096
@@ -21,35 +22,52 @@ class _DrainBody(JsonObject):
 
 class _ScaleBody(JsonObject):
     workers: int
+    model: str = ""
 
 
-def cluster_routes(router: Router) -> APIRouter:
+class _ResetBody(JsonObject):
+    model: str = ""
+
+
+def cluster_routes(catalog: Catalog) -> APIRouter:
     routes = APIRouter()
 
     @routes.get("/v1/cluster")
-    async def cluster() -> Response:
-        workers = [_worker(status) for status in router.cluster()]
+    async def cluster(request: Request) -> Response:
+        models = await catalog.statuses(request.query_params.get("model", ""))
         return json_response(
-            {"model": router.config.model_name, "serving": router.serving, "workers": workers}
+            {
+                "model": models[0].name,
+                "serving": any(model.serving for model in models),
+                "models": [{"id": model.name, "serving": model.serving} for model in models],
+                "workers": [
+                    _worker(status) | {"model": model.name}
+                    for model in models
+                    for status in model.workers
+                ],
+            }
         )
 
     @routes.post("/v1/cluster/drain")
     async def drain(request: Request) -> Response:
-        administration = Administration(router)
+        administration = Administration(catalog)
         body = await read_body(request, _DrainBody, _MAX_BODY_BYTES)
         await administration.drain(body.worker)
         return json_response({"worker": body.worker})
 
     @routes.post("/v1/cluster/scale")
     async def scale(request: Request) -> Response:
-        administration = Administration(router)
+        administration = Administration(catalog)
         body = await read_body(request, _ScaleBody, _MAX_BODY_BYTES)
-        await administration.scale(body.workers)
+        await administration.scale(body.workers, body.model)
         return json_response({"workers": body.workers})
 
     @routes.post("/v1/cache/reset")
-    async def reset_cache() -> Response:
-        return json_response({"workers": await Administration(router).reset_cache()})
+    async def reset_cache(request: Request) -> Response:
+        administration = Administration(catalog)
+        body = await read_body(with_optional_body(request), _ResetBody, _MAX_BODY_BYTES)
+        model = body.model or request.query_params.get("model", "")
+        return json_response({"workers": await administration.reset_cache(model)})
 
     return routes
 

@@ -11,6 +11,7 @@ from starlette.datastructures import Headers
 from starlette.routing import Match
 from starlette.types import Scope, Send
 
+from instep_router.catalog import Catalog
 from instep_router.frontends.error_table import describe
 from instep_router.frontends.http.anthropic.errors import anthropic_error, speaks_anthropic
 from instep_router.frontends.http.anthropic.formatters import PING, MessageFormatter
@@ -41,32 +42,36 @@ class _AnthropicRoute(APIRoute):
         return Match.NONE, {}
 
 
-def anthropic_routes(router: Router) -> APIRouter:
+def anthropic_routes(catalog: Catalog) -> APIRouter:
     """The Messages API's routes. Add them before OpenAI's, since both list models at one path."""
     routes = APIRouter(route_class=_AnthropicRoute)
-    max_bytes = router.config.max_body_bytes
+    max_bytes = catalog.config.max_body_bytes
 
     @routes.post("/v1/messages")
     async def create(request: Request) -> Response:
         body = await read_body(request, MessagesBody, max_bytes)
+        router = await catalog.find(body.model)
         return CancellableResponse(partial(_send_message, router, body))
 
     @routes.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
         body = await read_body(request, CountBody, max_bytes)
+        router = await catalog.find(body.model)
         with renamed_fields(body.own_name):
             tokens = await router.tokenize(body.chat(), model=body.model)
         return json_response({"input_tokens": len(tokens)})
 
     @routes.get("/v1/models")
     async def models() -> Response:
-        data = list(map(_model, router.models()))
+        data = list(map(_model, await catalog.models()))
         ends = {"first_id": data[0]["id"], "last_id": data[-1]["id"]}
         return json_response({"data": data, "has_more": False} | ends)
 
     @routes.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        return json_response(_model(router.model(name))) if name else await models()
+        if not name:
+            return await models()
+        return json_response(_model((await catalog.find(name)).model(name)))
 
     return routes
 

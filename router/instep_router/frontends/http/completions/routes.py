@@ -7,6 +7,7 @@ from fastapi import APIRouter, Request, Response
 from starlette.types import Send
 
 from instep_core.errors import InvalidRequestError
+from instep_router.catalog import Catalog
 from instep_router.frontends.error_table import describe
 from instep_router.frontends.http.completions.formatters import ChatFormatter, CompletionFormatter
 from instep_router.frontends.http.completions.schemas import (
@@ -26,44 +27,49 @@ from instep_router.frontends.http.shared.sending import (
     json_response,
     start_stream,
 )
-from instep_router.infill.service import Infill
+from instep_router.infill.service import Infills
 from instep_router.router import Router
 from instep_router.types.events import ServedModel
 from instep_router.types.request import Request as RouterRequest
 
 
-def completion_routes(router: Router, infill: Infill) -> APIRouter:
+def completion_routes(catalog: Catalog, infills: Infills) -> APIRouter:
     routes = APIRouter()
-    max_bytes = router.config.max_body_bytes
+    max_bytes = catalog.config.max_body_bytes
 
     @routes.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
         body = await read_body(request, ChatBody, max_bytes)
+        router = await catalog.find(body.model)
         return CancellableResponse(partial(_send_generation, router, body, body.to_request()))
 
     @routes.post("/v1/completions")
     async def complete(request: Request) -> Response:
         body = await read_body(request, CompletionBody, max_bytes)
+        router = await catalog.find(body.model)
 
         async def answer(send: Send) -> None:
             asked = body.to_request()
             if body.suffix:
-                asked = await infill.with_suffix(asked, body.suffix)
+                asked = await infills[router].with_suffix(asked, body.suffix)
             await _send_generation(router, body, asked, send)
 
         return CancellableResponse(answer)
 
     @routes.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [_model(info) for info in router.models()]})
+        return json_response({"object": "list", "data": list(map(_model, await catalog.models()))})
 
     @routes.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        return json_response(_model(router.model(name))) if name else await models()
+        if not name:
+            return await models()
+        return json_response(_model((await catalog.find(name)).model(name)))
 
     @routes.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         body = await read_body(request, TokenizeBody, max_bytes)
+        router = await catalog.find(body.model)
         source = body.source()
         if source is None:
             raise InvalidRequestError("Send exactly one of prompt, content and messages.", "prompt")
@@ -76,13 +82,15 @@ def completion_routes(router: Router, infill: Infill) -> APIRouter:
     @routes.post("/detokenize")
     async def detokenize(request: Request) -> Response:
         body = await read_body(request, DetokenizeBody, max_bytes)
+        router = await catalog.find(body.model)
         text = await router.detokenize(
             body.tokens, model=body.model, skip_special_tokens=body.skip_special_tokens
         )
         return json_response({"prompt": text, "content": text})
 
     @routes.get("/tokenizer_info")
-    async def tokenizer_info() -> Response:
+    async def tokenizer_info(request: Request) -> Response:
+        router = await catalog.find(request.query_params.get("model", ""))
         absent = dict.fromkeys(("bos_token", "eos_token", "pad_token"))
         length = {"model_max_length": router.model("").max_context}
         return json_response(absent | router.tokenizer.named_tokens | length)

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 from starlette.types import Send
 
 from instep_core.errors import InvalidRequestError, quote
+from instep_router.config import RouterConfig
 from instep_router.contexts.service import Contexts
 from instep_router.frontends.http.completions.formatters import CompletionFormatter
 from instep_router.frontends.http.contexts.schemas import (
@@ -21,18 +22,18 @@ from instep_router.frontends.http.contexts.schemas import (
 )
 from instep_router.frontends.http.shared.body import read_body
 from instep_router.frontends.http.shared.objects import Json, JsonObject
+from instep_router.frontends.http.shared.optional_body import with_optional_body
 from instep_router.frontends.http.shared.pieces import send_json
 from instep_router.frontends.http.shared.sending import (
     CancellableResponse,
     json_response,
     send_events,
 )
-from instep_router.router import Router
 
 _Body = TypeVar("_Body", bound=JsonObject)
 
 
-def context_routes(router: Router, contexts: Contexts) -> APIRouter:
+def context_routes(config: RouterConfig, contexts: Contexts) -> APIRouter:
     routes = APIRouter(prefix="/v1/contexts")
 
     async def read(request: Request, schema: type[_Body]) -> _Body:
@@ -42,10 +43,7 @@ def context_routes(router: Router, contexts: Contexts) -> APIRouter:
                 f"The URL has the parameter {quote(names[0])}; expected none. "
                 "Send options as JSON in the body."
             )
-        headers = request.headers
-        if "transfer-encoding" not in headers and not int(headers.get("content-length", 0)):
-            request = Request(request.scope, _empty_object)
-        return await read_body(request, schema, router.config.max_body_bytes)
+        return await read_body(with_optional_body(request), schema, config.max_body_bytes)
 
     @routes.post("")
     async def create(request: Request) -> Response:
@@ -66,6 +64,7 @@ def context_routes(router: Router, contexts: Contexts) -> APIRouter:
         return json_response(
             {
                 "id": name,
+                "model": reading.model,
                 "length": context.length,
                 "tokens": context.tokens,
                 "cached_tokens": reading.cached_tokens,
@@ -83,7 +82,7 @@ def context_routes(router: Router, contexts: Contexts) -> APIRouter:
     @routes.post("/{name}/generate")
     async def generate(name: str, request: Request) -> Response:
         body = await read(request, GenerateBody)
-        return CancellableResponse(partial(_send_completion, router, contexts, name, body))
+        return CancellableResponse(partial(_send_completion, contexts, name, body))
 
     @routes.post("/{name}/truncate")
     async def truncate(name: str, request: Request) -> Response:
@@ -104,13 +103,7 @@ def context_routes(router: Router, contexts: Contexts) -> APIRouter:
     return routes
 
 
-async def _empty_object() -> Json:
-    return {"type": "http.request", "body": b"{}"}
-
-
-async def _send_completion(
-    router: Router, contexts: Contexts, name: str, body: GenerateBody, send: Send
-) -> None:
+async def _send_completion(contexts: Contexts, name: str, body: GenerateBody, send: Send) -> None:
     """As /v1/completions does, but the end also gives the context's new length."""
 
     async def chunks() -> AsyncGenerator[Json, None]:
@@ -121,7 +114,7 @@ async def _send_completion(
             yield formatter.with_usage([])
 
     async with contexts.generate(name, body.to_request(), body.expected_length) as answer:
-        formatter = CompletionFormatter(answer.generation, body, router.tokenizer)
+        formatter = CompletionFormatter(answer.generation, body, answer.tokenizer)
         if body.stream:
             await send_events(send, chunks(), b"data: [DONE]\n\n")
             return

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 from starlette.types import Send
 
+from instep_router.catalog import Catalog
 from instep_router.frontends.http.llama import formatters
 from instep_router.frontends.http.llama.schemas import InfillBody, LlamaCompletionBody
 from instep_router.frontends.http.shared.body import read_body
@@ -16,33 +17,35 @@ from instep_router.frontends.http.shared.objects import Json
 from instep_router.frontends.http.shared.pieces import send_json
 from instep_router.frontends.http.shared.sending import CancellableResponse, send_events
 from instep_router.infill.lines import LineRule
-from instep_router.infill.service import Infill
+from instep_router.infill.service import Infill, Infills
 from instep_router.router import Router
 from instep_router.types.events import Delta
 from instep_router.types.request import Request
 
 
-def infill_routes(router: Router, infill: Infill) -> APIRouter:
+def infill_routes(catalog: Catalog, infills: Infills) -> APIRouter:
     routes = APIRouter()
-    max_bytes = router.config.max_body_bytes
+    max_bytes = catalog.config.max_body_bytes
 
     @routes.post("/infill")
     async def fill(request: HttpRequest) -> Response:
         body = await read_body(request, InfillBody, max_bytes)
-        return CancellableResponse(partial(_send_answer, router, infill, body))
+        return CancellableResponse(partial(_send_answer, catalog, infills, body))
 
     @routes.post("/completion")
     async def complete(request: HttpRequest) -> Response:
         body = await read_body(request, LlamaCompletionBody, max_bytes)
-        return CancellableResponse(partial(_send_answer, router, infill, body))
+        return CancellableResponse(partial(_send_answer, catalog, infills, body))
 
     return routes
 
 
 async def _send_answer(
-    router: Router, infill: Infill, body: InfillBody | LlamaCompletionBody, send: Send
+    catalog: Catalog, infills: Infills, body: InfillBody | LlamaCompletionBody, send: Send
 ) -> None:
     arrived = time.monotonic()
+    router = await catalog.find(body.model)
+    infill = infills[router]
     if isinstance(body, InfillBody):
         request, truncated = await infill.prepare(body.gap(), body.options(), body.model)
     else:

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Request, Response
 from starlette.types import Send
 
 from instep_core.errors import ContextLengthError, InvalidRequestError, NotFoundError, quote
+from instep_router.catalog import Catalog
 from instep_router.frontends.body_memory import BodyClaim
 from instep_router.frontends.http.responses.answer import Answer
 from instep_router.frontends.http.responses.conversation import Conversation
@@ -25,9 +26,9 @@ _DEFAULT_PAGE_ITEMS = 20
 _MAX_PAGE_ITEMS = 100
 
 
-def response_routes(router: Router, store: ResponseStore) -> APIRouter:
+def response_routes(catalog: Catalog, store: ResponseStore) -> APIRouter:
     routes = APIRouter()
-    max_bytes = router.config.max_body_bytes
+    max_bytes = catalog.config.max_body_bytes
 
     async def gather(body: ResponseBody, claim: BodyClaim) -> tuple[Conversation, list[Item]]:
         """The whole conversation, and the input with its references resolved."""
@@ -37,6 +38,7 @@ def response_routes(router: Router, store: ResponseStore) -> APIRouter:
         return Conversation(body, stored, given), given
 
     async def respond(body: ResponseBody, send: Send) -> None:
+        router = await catalog.find(body.model)
         with BodyClaim() as claim:
             conversation, given = await gather(body, claim)
             with await _generate(router, body, conversation) as generation:
@@ -52,6 +54,7 @@ def response_routes(router: Router, store: ResponseStore) -> APIRouter:
     @routes.post("/v1/responses/input_tokens")
     async def count_tokens(request: Request) -> Response:
         body = await read_body(request, ResponseBody, max_bytes)
+        router = await catalog.find(body.model)
         with BodyClaim() as claim:
             conversation, _ = await gather(body, claim)
             with renamed_fields(conversation.field_name):

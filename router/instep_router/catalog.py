@@ -1,0 +1,113 @@
+"""The models behind one pair of ports. Frontends find a request's router here."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+
+from prometheus_client import CollectorRegistry
+
+from instep_core.errors import ModelNotFoundError, UnavailableError, quote
+from instep_router.access.request_context import current_request
+from instep_router.config import RouterConfig
+from instep_router.observability.model_label import ModelLabel
+from instep_router.router import Router
+from instep_router.types.events import ServedModel, WorkerStatus
+
+_NAMES_IN_AN_ERROR = 16
+
+
+@dataclass(frozen=True, slots=True)
+class FailedModel:
+    """A model that has no router, because its files could not be read."""
+
+    config: RouterConfig
+
+
+@dataclass(frozen=True, slots=True)
+class ModelStatus:
+    name: str
+    serving: bool
+    workers: list[WorkerStatus]
+
+
+class Catalog:
+    """Each model's `Router`, by the names that requests call it. The first model is the default."""
+
+    def __init__(self, *models: Router | FailedModel) -> None:
+        self.config = models[0].config
+        """Read only the server's own settings here: ports, keys, stores and limits on bodies."""
+        self.routers = tuple(model for model in models if isinstance(model, Router))
+        self.registry = CollectorRegistry()
+        """What `/metrics` shows: the server's own metrics, and each router's with its model."""
+        self.registry.register(
+            ModelLabel({r.config.model_name: r.metrics.registry for r in self.routers})
+        )
+        self._models = models
+        self._by_name = {name: model for model in models for name in model.config.model_names}
+
+    async def find(self, name: str) -> Router:
+        """The router that answers to `name`. An empty name means the first model."""
+        model = self._by_name.get(name or self.config.model_name)
+        if model is None:
+            raise self._not_found(name)
+        current_request().model = model.config.model_name
+        if isinstance(model, FailedModel):
+            raise UnavailableError(
+                f"The model {model.config.model_name!r} could not start. The server's log says why."
+            )
+        return model
+
+    async def models(self) -> list[ServedModel]:
+        """Everything that a request may name as its `model`."""
+        return [model for router in self.routers for model in router.models()]
+
+    async def statuses(self, name: str = "") -> list[ModelStatus]:
+        """Of the model that answers to `name`, or of all."""
+        return [
+            ModelStatus(model.config.model_name, model.serving, model.cluster())
+            if isinstance(model, Router)
+            else ModelStatus(model.config.model_name, False, [])
+            for model in ([await self.find(name)] if name else self._models)
+        ]
+
+    @property
+    def names(self) -> list[str]:
+        """Each model's first name, in order, whether or not it has a router."""
+        return [model.config.model_name for model in self._models]
+
+    @property
+    def serving(self) -> bool:
+        """Whether any model is: one that is down must not take the others out of a balancer."""
+        return any(router.serving for router in self.routers)
+
+    def require_serving(self) -> None:
+        if not self.serving:
+            self.routers[0].require_serving()
+
+    async def watch_health(self) -> AsyncGenerator[bool, None]:
+        """Yields `serving` now, and again whenever it changes."""
+        last = None
+        while True:
+            while self.serving == last:
+                waits = [asyncio.create_task(_flip(r, r.serving)) for r in self.routers]
+                try:
+                    await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+                finally:
+                    for wait in waits:
+                        wait.cancel()
+            last = self.serving
+            yield last
+
+    def _not_found(self, name: str) -> ModelNotFoundError:
+        served = " or ".join(map(repr, list(self._by_name)[:_NAMES_IN_AN_ERROR]))
+        return ModelNotFoundError(
+            f"The model {quote(name)} is not served here. Ask for {served}, "
+            "or leave the model empty.",
+            "model",
+        )
+
+
+async def _flip(router: Router, was: bool) -> None:
+    async for serving in router.watch_health():
+        if serving != was:
+            return
