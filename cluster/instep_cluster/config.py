@@ -1,5 +1,6 @@
 """The settings of a cluster, and of each Ray node in it."""
 
+import hashlib
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -25,9 +26,15 @@ Role = Literal["all", "router", "worker", "prefill"]
 MAX_WORKERS = 256
 MAX_ROUTERS = 32
 RAY_PORT = 6379
+GROUP_PREFIX = "instep-group-"
 LOOPBACK = "127.0.0.1"
 NEVER_MS = 2**31 - 1
 """The longest timeout that gRPC takes: 24 days."""
+
+
+def group_resource(name: str) -> str:
+    """The Ray resource of which each node in a `--node-group` has one for each rank."""
+    return GROUP_PREFIX + hashlib.sha256(name.encode()).hexdigest()[:16]
 
 
 class NoRoomError(InvalidRequestError):
@@ -64,6 +71,8 @@ class NodeConfig:
     )
     home: str | None = None
     """A resource that only this node has, and only its owner asks for."""
+    group: str | None = None
+    """The `--node-group` to which this node lends its ranks."""
     join_timeout: float = 30.0
 
 
@@ -86,7 +95,15 @@ class ProcessConfig:
         unset="the one that leads to the head",
     )
     join_timeout: float = setting(
-        PROCESS, Seconds(0), 30.0, "How long to wait for the head to answer."
+        PROCESS, Seconds(0), 30.0, "How long to wait for the head, or a head's Redis, to answer."
+    )
+    node_group: str | None = setting(
+        PROCESS,
+        Text("NAME"),
+        None,
+        "Workers run on the `instep node` machines "
+        "[that have this name](cluster.md#a-worker-on-its-own-machines).",
+        needs="ray_address",
     )
     probe_port: int | None = setting(
         PROCESS,
@@ -203,7 +220,7 @@ class ClusterConfig(ProcessConfig):
     @property
     def workers_are_local(self) -> bool:
         """Whether workers run on this machine, or wherever the cluster has room."""
-        return not self.runs_routers or self.ray_address is None
+        return self.ray_address is None or not (self.runs_routers or self.node_group)
 
     @property
     def worker_limit(self) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from instep_cluster.config import ClusterConfig, NodeConfig
+from instep_cluster.node.ranks import until_ranks_end
 from instep_cluster.node.ray_node import RayNode
 from instep_cluster.process.machine import watch_disks
 from instep_cluster.process.signals import stop_signals
@@ -59,8 +60,12 @@ def serve(config: ClusterConfig, on_ready: OnReady, health: Health) -> None:
 
 
 def keep_node(config: NodeConfig, on_ready: Callable[[str], None], health: Health) -> None:
-    """A node that has once joined joins again whenever it is lost. `on_ready` gets the head."""
+    """A node that has once joined joins again whenever it is lost. `on_ready` gets the head.
+
+    A head starts again if its state is in a Redis, since Ray ends it whenever that is away.
+    """
     joined = False
+    can_return = config.head or (config.redis and config.port)
 
     async def run_once() -> NoReturn:
         nonlocal joined
@@ -80,13 +85,20 @@ def keep_node(config: NodeConfig, on_ready: Callable[[str], None], health: Healt
             try:
                 await run_once()
             except InstepError as error:
-                if not (joined and config.head) or isinstance(error, ConfigError):
+                if not (joined and can_return) or isinstance(error, ConfigError):
                     raise
-                logger.warning("%s Joining again.", error)
+                logger.warning("%s %s again.", error, "Joining" if config.head else "Starting")
             await asyncio.sleep(backoff.after_death(clock() - started_at))
 
+    async def until_free(stop: asyncio.Event) -> None:
+        await stop.wait()
+        if config.group:
+            logger.info("Waiting for this node's worker to drain. Signal again to stop at once.")
+            await until_ranks_end()
+
     async def run_until_stopped() -> None:
-        with stop_signals() as (stop, _):
-            await first_of(stop.wait(), keep_running(), health.beat(), watch_disks())
+        with stop_signals() as (stop, force_stop):
+            coroutines = keep_running(), health.beat(), watch_disks()
+            await first_of(until_free(stop), force_stop.wait(), *coroutines)
 
     asyncio.run(run_until_stopped())

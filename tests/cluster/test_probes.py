@@ -56,7 +56,7 @@ def test_a_redis_that_refuses_the_password_says_so_before_ray_starts():
         in_background(lambda: refuse(listener))
         url = RedisUrl.parse(f"redis://:hunter2@127.0.0.1:{listener.getsockname()[1]}")
         with pytest.raises(InstepError, match=r"--ray-redis.*invalid username-password") as refusal:
-            url.check()
+            url.check(600)
     assert "hunter2" not in str(refusal.value)
 
 

@@ -71,18 +71,28 @@ class RedisUrl:
             "Ray uses only database 0."
         )
 
-    def check(self) -> None:
-        from redis import Redis, RedisError
+    def check(self, seconds: float) -> None:
+        """Waits that long for a Redis that is starting, or reading its data."""
+        from redis import Redis, RedisError, exceptions
 
         if self.address.startswith("rediss"):
             return  # Only Ray knows, from its own variables, which certificates to use.
-        try:
-            with Redis.from_url(
-                self.address,
-                username=self.username or None,
-                password=self.password or None,
-                socket_timeout=5,
-            ) as client:
-                client.ping()
-        except RedisError as error:
-            raise InstepError(f"--ray-redis: {self.address} cannot be used: {error}") from None
+        deadline = time.monotonic() + seconds
+        while True:
+            try:
+                with Redis.from_url(
+                    self.address,
+                    username=self.username or None,
+                    password=self.password or None,
+                    socket_timeout=5,
+                ) as client:
+                    client.ping()
+                    return
+            except RedisError as error:
+                away = isinstance(error, exceptions.ConnectionError | exceptions.TimeoutError)
+                refused = isinstance(error, exceptions.AuthenticationError)
+                if refused or not away or time.monotonic() >= deadline:
+                    raise InstepError(
+                        f"--ray-redis: {self.address} cannot be used: {error}"
+                    ) from None
+            time.sleep(0.25)

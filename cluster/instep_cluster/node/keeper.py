@@ -23,7 +23,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from instep_cluster.config import LOOPBACK, NEVER_MS, NodeConfig
+from instep_cluster.config import LOOPBACK, NEVER_MS, NodeConfig, group_resource
 from instep_cluster.node.addresses import RedisUrl, wait_for_head
 from instep_cluster.process.machine import object_store_bytes, ray_folder
 from instep_cluster.process.threads import in_background
@@ -46,8 +46,9 @@ SYSTEM_CONFIG: dict[str, Any] = {
     "automatic_object_spilling_enabled": False,
     # There are no tasks, so an idle Python process would never be used.
     "num_workers_soft_limit": 0,
-    # Streams need no head, so its absence should not end them within Ray's default minute.
-    "gcs_rpc_server_reconnect_timeout_s": 600,
+    # Streams need no head, so its absence should not end them within Ray's default minute. Moving
+    # its Redis's volume off a lost machine alone takes Kubernetes over ten.
+    "gcs_rpc_server_reconnect_timeout_s": 86_400,
     # A server would drop the calls of a caller that is paused for 20 s, which then takes every
     # actor for dead. Lost nodes are found by the head's health checks.
     "grpc_keepalive_timeout_ms": NEVER_MS,
@@ -80,6 +81,8 @@ def start_node(folder: str, config: NodeConfig) -> Any:
     resources = dict.fromkeys(get_all_accelerator_resource_names() - {"GPU"}, 0.0)
     if config.home:
         resources[config.home] = HOME_SLOTS
+    if config.group:
+        resources[group_resource(config.group)] = config.cpus
     params = RayParams(
         num_cpus=config.cpus,
         num_gpus=config.gpus,
@@ -115,7 +118,7 @@ def _head_params(config: NodeConfig) -> dict[str, Any]:
     }
     if config.redis:
         redis = RedisUrl.parse(config.redis)
-        redis.check()
+        redis.check(config.join_timeout)
         settings |= {
             "redis_address": redis.address,
             "external_addresses": [redis.address],

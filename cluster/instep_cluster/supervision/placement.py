@@ -10,7 +10,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 
-from instep_cluster.config import ClusterConfig, NoRoomError
+from instep_cluster.config import GROUP_PREFIX, ClusterConfig, NoRoomError, group_resource
 from instep_cluster.process.threads import off_loop
 from instep_core.config import EngineConfig
 from instep_core.runtime.timers import awake_timeout
@@ -25,6 +25,8 @@ logger = logging.getLogger(__name__)
 
 def rank_resources(config: ClusterConfig, home: str) -> dict[str, float]:
     slot = {home: 1.0} if config.workers_are_local else {"CPU": 1.0}
+    if config.node_group:
+        slot[group_resource(config.node_group)] = 1.0
     return slot | ({"GPU": 1.0} if config.engine.device == "cuda" else {})
 
 
@@ -93,7 +95,7 @@ class Placement:
     def _shortage(self) -> str:
         free, total = ray.available_resources(), ray.cluster_resources()
         lacks = [
-            f"it needs {amount:g} {name}, and {free.get(name, 0):g} of the cluster's "
+            f"it needs {amount:g} {_shown(name)}, and {free.get(name, 0):g} of the cluster's "
             f"{total.get(name, 0):g} are free"
             for name, amount in self._needs(self._ranks).items()
             if free.get(name, 0) < amount
@@ -132,6 +134,10 @@ class Placement:
             f"{need}, and the nodes have {sizes}. Use --tensor-parallel {group} "
             f"--pipeline-parallel {self._ranks // group}, or add a larger machine."
         )
+
+
+def _shown(resource: str) -> str:
+    return "of its --node-group's CPUs" if resource.startswith(GROUP_PREFIX) else resource
 
 
 def bundles_by_rank(places: Sequence[tuple[int, str]], tensor_parallel: int) -> list[int]:

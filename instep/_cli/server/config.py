@@ -56,6 +56,8 @@ def _check_combination(config: ClusterConfig, given: Mapping[str, Any]) -> None:
         raise _bad(
             "--workers" if "workers" in given else "--max-workers", "--role router runs none"
         )
+    if config.role == "router" and config.node_group:
+        raise _bad("--node-group", "--role router runs no workers")
     # On a shared Ray, prefill workers may join later.
     if "prefill_threshold" in given and not config.prefill_workers and config.ray_address is None:
         raise _bad("--prefill-threshold", "it needs --prefill-workers")

@@ -45,6 +45,7 @@ def node(
             given,
             head=process.ray_address,
             ip=process.node_ip,
+            group=process.node_group,
             port=port,
             cpus=cpus,
             gpus=given["gpus"] if "gpus" in given else gpu_count() if cpus else 0,
