@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
 from instep_core.errors import InstepError
 from instep_core.kv_messages import Peer, SourceLoad, TierEvents
-from instep_core.peers import BlockData
 from instep_core.sampling import Sampling
 
 FinishReason = Literal["stop", "length"]
@@ -139,7 +141,8 @@ class AdapterContent:
     """A router's answer to a digest in `Report.wanted`."""
 
     adapter: str
-    snapshot: BlockData | None = field(default=None, repr=False)
+    snapshot: NDArray[np.uint8] | None = field(default=None, repr=False)
+    """An array, since Ray passes that without copying it."""
     error: InstepError | None = None
     """Why there is no snapshot. This router's jobs that wait for it fail with that."""
 

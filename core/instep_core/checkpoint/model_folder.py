@@ -8,6 +8,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from instep_core.checkpoint.gguf.file import StoredTensor
 from instep_core.errors import ConfigError
 
 CONFIG = "config.json"
@@ -133,9 +134,9 @@ def refuse_adapter(model: str, available: Collection[str]) -> None:
     weights = sorted(name for name in available if name.startswith("adapter_model."))
     if _ADAPTER_CONFIG in available and weights:
         raise ConfigError(
-            f"Model {model!r} has an adapter ({_ADAPTER_CONFIG} and {weights[-1]}), and adapters "
-            "are not served. Merge it into the weights with PEFT's merge_and_unload(), or name a "
-            "folder without those two files."
+            f"Model {model!r} has an adapter ({_ADAPTER_CONFIG} and {weights[-1]}), and is no "
+            "base model. Name the base, in a folder without those two files, and add "
+            "--lora NAME=SOURCE for the adapter."
         )
 
 
@@ -194,6 +195,20 @@ def check_weight_file(path: Path) -> None:
         ) from error
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {one_line(error)}.") from error
+
+
+def list_tensors(path: Path) -> dict[str, StoredTensor]:
+    """Of a safetensors file that has been checked. The library would keep it mapped whole."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, listed in header.items():
+        first, end = listed["data_offsets"]
+        shape = tuple(listed["shape"])
+        tensors[name] = StoredTensor(listed["dtype"], shape, path, start + first, end - first)
+    return tensors
 
 
 def _shard_names(index: Path) -> list[str]:

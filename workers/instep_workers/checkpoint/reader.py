@@ -1,6 +1,5 @@
 """A model's tensors, by the names that transformers saves them under."""
 
-import json
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -13,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from instep_core.checkpoint.gguf.file import StoredTensor
+from instep_core.checkpoint.model_folder import list_tensors
 from instep_core.errors import ConfigError
 from instep_kernels.quantization.blocks import FP8_BLOCK_WEIGHTS, FP8_KIND, INTEGER_KINDS
 from instep_workers.checkpoint import fp8
@@ -121,17 +121,8 @@ def is_quantized(kind: str) -> bool:
 def safetensors_entries(
     paths: Iterable[Path], quantization: Quantization | None = None
 ) -> dict[str, TensorEntry]:
-    """For files that `resolve_model` has checked. The library would keep them mapped whole."""
-    tensors = {}
-    for path in paths:
-        with path.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            start = file.tell()
-        header.pop("__metadata__", None)
-        for name, listed in header.items():
-            first, end = listed["data_offsets"]
-            shape = tuple(listed["shape"])
-            tensors[name] = StoredTensor(listed["dtype"], shape, path, start + first, end - first)
+    """For files that `resolve_model` has checked."""
+    tensors = {name: stored for path in paths for name, stored in list_tensors(path).items()}
     packed = find_packed(tensors, quantization)
     parts = {name for matrix in packed.values() for name in matrix.replaces}
     entries = {name: TensorEntry(stored) for name, stored in tensors.items() if name not in parts}
