@@ -18,14 +18,17 @@ from instep_core.runtime.deep_thread import deep_thread
 from instep_core.runtime.timers import AwakeClock
 from instep_core.sampling import Sampling
 from instep_core.tokenization.tokenizer import load_tokenizer
+from instep_workers.engine.engine import Engine
 from instep_workers.engine.grammar import GrammarCompiler
 from instep_workers.engine.masks import TokenRules
 from instep_workers.engine.sequence import Constraint
 from instep_workers.hardware.host import resident_memory
 from instep_workers.kv_transfer.exchange import Exchange
+from instep_workers.pooling.engine import PoolingEngine
 from instep_workers.service.command_queue import CommandQueue
 from instep_workers.service.router_links import RouterLinks
 from instep_workers.startup.build import start_engine
+from instep_workers.startup.pooling import is_pooling_model, start_pooling_engine
 
 if TYPE_CHECKING:
     from instep_workers.parallel.rendezvous import Rendezvous
@@ -59,9 +62,15 @@ class Worker:
         self._closed = False
         self._failure: EngineError | None = None
         self._memory = time.monotonic(), 0
-        self._engine, self.info = start_engine(
-            config, rendezvous=rendezvous, on_lost=self._fail, peers=peers
-        )
+        self._engine: Engine | PoolingEngine
+        if is_pooling_model(config):
+            if rendezvous:
+                rendezvous.close()
+            self._engine, self.info = start_pooling_engine(config)
+        else:
+            self._engine, self.info = start_engine(
+                config, rendezvous=rendezvous, on_lost=self._fail, peers=peers
+            )
         transfer = self._engine.transfer
         self._exchange = transfer if isinstance(transfer, Exchange) else None
         if self._exchange:

@@ -7,10 +7,11 @@ from tempfile import TemporaryDirectory
 
 from instep_kernels.comparisons import CASES, FAR_CASES, LARGE_CASES
 from instep_kernels.ops import Backend
-from instep_workers.check import exactness, kernel_speed, kernels, ranks, speed
+from instep_workers.check import exactness, kernel_speed, kernels, pooling, ranks, speed
 from instep_workers.check.case import GIB, CheckCase, Needs, require
 from instep_workers.check.models.families import FAMILIES
 from instep_workers.check.models.pairs import PAIRS
+from instep_workers.check.models.pooling import POOLING_MODELS
 from instep_workers.check.models.vision import VISION_FAMILIES
 from instep_workers.hardware import devices
 
@@ -40,7 +41,8 @@ def _kernels(gpu: bool) -> Cases:
     # A tile follows a layer's width and a step's rows, which are padded up to the largest graph.
     sizes = sorted({*GRAPH_ROWS, 17, 129, GRAPH_ROWS[-1] + 1, 2048})
     for name, case in LARGE_CASES.items():
-        yield name, CheckCase(partial(kernels.check_op, case=case, sizes=sizes), Needs(GIB))
+        cuts = () if case.whole_spans else sizes
+        yield name, CheckCase(partial(kernels.check_op, case=case, sizes=cuts), Needs(GIB))
         close = partial(kernels.check_op, case=case, exact=False)
         yield f"fast/{name}", CheckCase(close, Needs(GIB), "fast")
     for name, case in FAR_CASES.items():
@@ -67,6 +69,9 @@ def _exactness(gpu: bool) -> Cases:
             f"images/{name}": partial(exactness.check_vision, family=name)
             for name in VISION_FAMILIES
         },
+        **{f"pooling/{name}": partial(pooling.check_pooling, name=name) for name in POOLING_MODELS},
+        "pooling/bfloat16": partial(pooling.check_pooling, name="mpnet", dtype="bfloat16"),
+        "pooling/q8_0": partial(pooling.check_pooling, name="bert", quantize="q8_0"),
         **{f"drafter/{name}": partial(exactness.check_drafter, pair=name) for name in PAIRS},
         **{
             f"gpu-layers/{name}": partial(exactness.check_split, pair=name)

@@ -18,6 +18,8 @@ class Limits:
 
 
 def check_job(job: Job, limits: Limits, storage: Storage, *, sees_images: bool) -> None:
+    if job.pack:
+        raise InvalidRequestError("This model generates text; it is no embedder or reranker.")
     if not job.prompt:
         raise InvalidRequestError("The prompt is empty; expected at least one token.", "prompt")
     length = len(job.prompt) + len(job.generated)

@@ -21,7 +21,7 @@ from instep_workers.kv_cache.storage import Storage, first_live_page, pages_for,
 from instep_workers.kv_cache.table import PositionTable
 
 # A priority only moves a job's time of arrival, so every job comes first in the end.
-_SECONDS_PER_PRIORITY = 10.0
+SECONDS_PER_PRIORITY = 10.0
 
 
 class Scheduler:
@@ -51,7 +51,7 @@ class Scheduler:
         self.missed_tokens: Counter[MissReason] = Counter()
 
     def add(self, sequence: Sequence) -> None:
-        arrival = sequence.queued_at + sequence.job.priority * _SECONDS_PER_PRIORITY
+        arrival = sequence.queued_at + sequence.job.priority * SECONDS_PER_PRIORITY
         sequence.order = arrival, next(self._arrivals)
         self.scores.recall(sequence)
         self._queue(sequence)

@@ -1,9 +1,9 @@
 """Finds a model's files, checks that it fits, and loads it onto a back end."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
@@ -14,8 +14,8 @@ from instep_kernels.cache_layers import KvLayer, StateLayer
 from instep_kernels.ops import Backend
 from instep_kernels.quantization.blocks import BLOCK_KINDS
 from instep_workers.hardware import devices, host
-from instep_workers.layers.decoder import Decoder
-from instep_workers.layers.weight_loader import LoadState
+from instep_workers.layers.decoder import Decoder, ModelConfig
+from instep_workers.layers.weight_loader import LoadState, WeightLoader
 from instep_workers.loading.footprint import (
     check_fits,
     check_host_layers_fit,
@@ -26,6 +26,8 @@ from instep_workers.loading.source import ModelSource
 from instep_workers.models.registry import check_supported
 from instep_workers.sharding.ranks import ALONE, Ranks
 from instep_workers.sharding.shard import Shard
+
+_Model = TypeVar("_Model")
 
 # Saving a model again, or elsewhere, changes these and no answer.
 _INCIDENTAL_KEYS = ("_name_or_path", "transformers_version")
@@ -69,6 +71,22 @@ def load_model(config: EngineConfig, backend: Backend, ranks: Ranks = ALONE) -> 
     model, state = _build(source, shard, backend, "Loading weights", shown=shard.leads)
     identity = _identity(source, files, config, ranks.all_gather_object(state.checksums))
     return LoadedModel(model, state.cache_layers, identity, files)
+
+
+def load_whole(
+    files: ModelFiles,
+    config: EngineConfig,
+    backend: Backend,
+    builder: Callable[[ModelConfig, WeightLoader], _Model],
+) -> tuple[_Model, Sequence[KvLayer | StateLayer], Mapping[str, object]]:
+    """Any kind of model on one rank, with its cache layers and its identity."""
+    source = ModelSource(files, config)
+    _check_room(source, config, backend, ALONE)
+    log_conversions(source.tensors, config, backend.block_kinds)
+    with tqdm(total=len(source.tensors), desc="Loading weights", unit=" tensors") as bar:
+        model, state = source.build_with(builder, ALONE.shard, backend, bar.update)
+        bar.total = bar.n
+    return model, state.cache_layers, _identity(source, files, config, [state.checksums])
 
 
 def load_split(

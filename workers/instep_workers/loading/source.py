@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from transformers import AutoConfig
 
@@ -14,6 +14,7 @@ from instep_core.checkpoint.draft_files import PICKLED_WEIGHTS, resolve_draft
 from instep_core.checkpoint.gguf.file import StoredTensor
 from instep_core.checkpoint.model_files import ModelFiles
 from instep_core.checkpoint.model_folder import text_config
+from instep_core.checkpoint.pooling import ENCODERS, Dense
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
 from instep_kernels.ops import Backend
@@ -34,6 +35,7 @@ from instep_workers.models.registry import builder_for, check_supported
 from instep_workers.sharding.shard import Shard
 
 _log = logging.getLogger(__name__)
+_Model = TypeVar("_Model")
 
 # Tensors that no answer depends on: drafting layers, encoders of sound, and buffers that older
 # versions of transformers saved.
@@ -49,9 +51,11 @@ class ModelSource:
 
     def __init__(self, files: ModelFiles, config: EngineConfig) -> None:
         self._files, self._config = files, config
-        self._build = builder_for(files.config)
+        check_supported(files.config)
         entries = list_entries(files)
-        self._entries = entries if files.gguf else with_upright_experts(with_usual_names(entries))
+        if not (files.gguf or files.config["model_type"] in ENCODERS):
+            entries = with_upright_experts(with_usual_names(entries))
+        self._entries = entries | _module_entries(files)
         self._draft = (
             resolve_draft(config.draft, check_supported, target=files) if config.draft else None
         )
@@ -61,6 +65,15 @@ class ModelSource:
         self, shard: Shard, backend: Backend | None, on_use: Callable[[], object] = lambda: None
     ) -> tuple[Decoder, LoadState]:
         """Without a back end it reads no matrix, and the model cannot run."""
+        return self.build_with(builder_for(self._files.config), shard, backend, on_use)
+
+    def build_with(
+        self,
+        builder: Callable[[ModelConfig, WeightLoader], _Model],
+        shard: Shard,
+        backend: Backend | None,
+        on_use: Callable[[], object],
+    ) -> tuple[_Model, LoadState]:
         name = self._config.model
         state = LoadState(
             checkpoint=FileCheckpoint(self._entries),
@@ -75,7 +88,7 @@ class ModelSource:
             if not self._files.gguf:
                 reconcile(name, config, self._entries)
             choose_factors(config, self._config.max_context)
-            model = self._build(config, WeightLoader(state))
+            model = builder(config, WeightLoader(state))
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
             raise bad_config(name, error) from error
         refuse_unused(state)
@@ -110,6 +123,20 @@ class ModelSource:
         if is_pickled(files):
             return Counter(F16=files.weight_files[0].stat().st_size // 2)
         return count_weights(_needed(list_entries(files)))
+
+
+def module_prefix(index: int) -> str:
+    """Under which the weights of one of `PoolingModel.layers` join the model's own."""
+    return f"pooling_layers.{index}"
+
+
+def _module_entries(files: ModelFiles) -> dict[str, TensorEntry]:
+    return {
+        f"{module_prefix(index)}.{name}": entry
+        for index, layer in enumerate(files.pooling.layers if files.pooling else ())
+        if isinstance(layer, Dense)
+        for name, entry in safetensors_entries([layer.weights]).items()
+    }
 
 
 def _needed(entries: Mapping[str, TensorEntry]) -> list[StoredTensor]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, cast
 
+from instep_core.checkpoint.pooling import ENCODERS
 from instep_core.errors import ConfigError
 from instep_workers.models.variants import check_variant
 
@@ -73,16 +74,21 @@ _DRAFTER_NAMES = {
 def check_supported(config: Mapping[str, Any]) -> None:
     """Refuses what can be told from config.json alone, before any weights are fetched."""
     model_type = config.get("model_type")
-    if not isinstance(model_type, str) or model_type not in _BUILDERS:
+    if not isinstance(model_type, str) or model_type not in (*_BUILDERS, *ENCODERS):
         raise ConfigError(
             f"The architecture {model_type!r} is not supported; "
-            f"expected a model_type among {', '.join(_BUILDERS)}."
+            f"expected a model_type among {', '.join((*_BUILDERS, *ENCODERS))}."
         )
     check_variant(config)
 
 
 def builder_for(config: Mapping[str, Any]) -> "Callable[[ModelConfig, WeightLoader], Decoder]":
     check_supported(config)
+    if config["model_type"] in ENCODERS:
+        raise ConfigError(
+            f"The architecture {config['model_type']!r} is an encoder, which only embeds or "
+            "reranks; expected a model that generates text."
+        )
     builder = resolve_name(f"{__package__}.{_BUILDERS[config['model_type']]}")
     return cast("Callable[[ModelConfig, WeightLoader], Decoder]", builder)
 

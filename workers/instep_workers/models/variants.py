@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from instep_core.checkpoint.model_folder import text_config
+from instep_core.checkpoint.pooling import ENCODERS
 from instep_core.errors import ConfigError
 from instep_workers.checkpoint.quantization_config import read_quantization
 from instep_workers.layers.kinds import ACTIVATIONS, ROTARY_TYPES
@@ -14,6 +15,7 @@ _OLD_LAYER_TYPES = ("attention", "mamba")
 _OLD_ROTARY_TYPES = {"phi3": ("su",)}
 
 _GEMMA3_TEXT = {"attn_logit_softcapping": (), "use_bidirectional_attention": (False,)}
+_ENCODER = {"position_embedding_type": ("absolute",), "is_decoder": (False,)}
 _IDEFICS3 = {"text_config.model_type": ("llama",)}
 _QWEN_HYBRID = {"hidden_act": ("silu", "swish")}
 _QWEN_VISION = {
@@ -35,6 +37,7 @@ _DEEPSEEK = {
 # By `model_type`: settings that must be null or have one of these values. A dot goes down a level.
 _ONLY: dict[str, Mapping[str, tuple[object, ...]]] = {
     **dict.fromkeys(("deepseek_v3", "kimi_k2", "glm4_moe", "glm4_moe_lite"), _DEEPSEEK),
+    **dict.fromkeys(ENCODERS, _ENCODER),
     "gemma3_text": _GEMMA3_TEXT,
     "gemma3": {
         **{f"text_config.{name}": values for name, values in _GEMMA3_TEXT.items()},
@@ -54,7 +57,7 @@ def check_variant(config: Mapping[str, Any]) -> None:
     model_type: str = config["model_type"]
     text = text_config(config)
     _check_quantization(config)
-    if False in (config.get("is_causal"), text.get("is_causal")):
+    if False in (config.get("is_causal"), text.get("is_causal")) and model_type not in ENCODERS:
         raise ConfigError(
             "is_causal is false, and such a model cannot generate text; expected true or null."
         )

@@ -89,6 +89,11 @@ class Planner:
     def __init__(
         self, files: ModelFiles, config: EngineConfig, gpu: GpuSpec, *, allowances: bool = True
     ) -> None:
+        if files.pooling:
+            raise ConfigError(
+                f"{config.model} is an embedder or a reranker, which runs whole on one GPU and has "
+                "no cache to plan; expected a model that generates text."
+            )
         self._allowances = allowances
         self._files, self._config, self._gpu = files, replace(config, device="cuda"), gpu
         self._usable = int(gpu.memory * config.gpu_memory_fraction)

@@ -30,6 +30,8 @@ def check_before_download(config: EngineConfig, local_ranks: int, workers: int =
             )
         except ConfigError:
             return  # The download says what is wrong, or succeeds where a partial read did not.
+        if files.pooling:
+            return  # It has no cache to plan, and the worker checks that its weights fit.
         if devices.resolve_device(config.device) == "cuda":
             # A drafter would have to be downloaded, and leaving it out refuses nothing that fits.
             alone = replace(config, draft=None, draft_tokens=None, draft_layers=None)

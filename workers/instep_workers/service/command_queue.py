@@ -23,6 +23,7 @@ from instep_core.messages import (
 from instep_core.sampling import Sampling
 from instep_workers.engine.engine import Engine
 from instep_workers.engine.sequence import Constraint
+from instep_workers.pooling.engine import PoolingEngine
 
 _log = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ class CommandQueue:
 
     def __init__(
         self,
-        engine: Engine,
+        engine: Engine | PoolingEngine,
         constrain: Callable[[Sampling], Future[Constraint]],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
