@@ -119,6 +119,14 @@ class EngineConfig:
     encoder_cache_memory: int = setting(
         WORKER, Size(), 256 * 2**20, "Each worker's memory for the embeddings of recent images."
     )
+    lora_memory: int | None = setting(
+        WORKER,
+        Size(),
+        None,
+        "Each worker's or rank's memory for [adapters](adapters.md). The least recently used "
+        "go, and requests wait for room.",
+        unset="1/8 of free memory, or 1/20 on a GPU, up to 4 GiB",
+    )
     draft: str | None = setting(
         MODEL,
         Text("SOURCE", path=True),

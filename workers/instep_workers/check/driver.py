@@ -2,15 +2,17 @@
 
 import threading
 from collections.abc import Iterable, Sequence
+from concurrent.futures import wait
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from instep_core.checkpoint.adapters.snapshot import AdapterSnapshot
 from instep_core.errors import InstepError
 from instep_core.kv_messages import BlockOffer, BlockQuery, BlockSource
-from instep_core.messages import FinishReason, Job, Logprob, Started
+from instep_core.messages import AdapterContent, FinishReason, Job, Logprob, Started
 from instep_core.peers import BlockData
 from instep_core.sampling import Sampling
 from instep_workers.engine.engine import Engine
@@ -90,6 +92,7 @@ class Driver:
         self.engine = engine
         self.answers: dict[str, JobOutput] = {}
         self._next_position: dict[str, int] = {}
+        self._snapshots: dict[str, bytes] = {}
 
     @property
     def exchange(self) -> Exchange:
@@ -106,8 +109,11 @@ class Driver:
         prompt: Iterable[int],
         sampling: Sampling = GREEDY,
         constraint: Any = None,
+        adapter: AdapterSnapshot | None = None,
         **fields: Any,
     ) -> str:
+        if adapter:
+            self._snapshots[adapter.digest], fields["adapter"] = adapter.data, adapter.digest
         job = Job(id=f"job{len(self.answers)}", prompt=tuple(prompt), sampling=sampling, **fields)
         self.answers[job.id] = JobOutput()
         self._next_position[job.id] = len(job.prompt) + len(job.generated)
@@ -127,10 +133,17 @@ class Driver:
             answer.rejected += progress.rejected_drafts
             answer.started = answer.started or progress.started
             answer.finish, answer.error = progress.finish, progress.error
+        if store := self.engine.adapters:
+            for digest in store.take_requests():
+                snapshot = np.frombuffer(self._snapshots[digest], np.uint8)
+                store.receive(AdapterContent(digest, snapshot))
 
     def finish(self, most_steps: int = 20_000) -> None:
         for _ in range(most_steps):
-            transfer = self.engine.transfer
+            transfer, store = self.engine.transfer, self.engine.adapters
+            # Waiting for it, even while others could run, makes the steps the same in every run.
+            if store and (preparing := store.preparing):
+                wait([preparing])
             if isinstance(transfer, Exchange) and transfer.copying and not self.engine.busy:
                 transfer.wait(1.0)
             elif not self.engine.busy:

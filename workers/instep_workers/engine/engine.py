@@ -16,7 +16,8 @@ from instep_core.errors import (
 )
 from instep_core.kv_messages import Tier
 from instep_core.messages import Job, Load, Probe, Progress
-from instep_core.prefixes import make_items
+from instep_core.prefixes import cache_scope, make_items
+from instep_workers.engine.adapter_store import NO_ADAPTERS, AdapterStore
 from instep_workers.engine.admission import Limits, check_job
 from instep_workers.engine.in_flight import InFlightStep, StepSamples
 from instep_workers.engine.load import Totals, measure_load
@@ -48,18 +49,20 @@ class Engine:
         limits: Limits,
         speculator: SpeculationHooks | None = None,
         clock: Callable[[], float] = time.monotonic,
+        adapters: AdapterStore | None = None,
     ) -> None:
         self.runner = runner
         self.storage = storage
         self.limits = limits
         self.speculator = speculator
+        self.adapters = adapters
         self.scheduler = Scheduler(storage, limits.step_tokens, limits.max_running, clock)
         self.in_flight: deque[InFlightStep] = deque()
         """Steps that are launched and not committed, oldest first."""
         self.transfer: TransferHooks | None = None
         self._clock = clock
         self._blocked = False
-        """Whether every job waits for a load, or for the room that loads take."""
+        """Whether every job waits for a load, for the room that loads take, or for its adapter."""
         self._progress: list[Progress] = []
         """What the next return from `step` reports."""
         self._aborted = False
@@ -74,7 +77,8 @@ class Engine:
     @property
     def busy(self) -> bool:
         """Whether a step would get anything done."""
-        return (self.has_jobs and not self._blocked) or bool(self.transfer and self.transfer.due)
+        due = (self.transfer and self.transfer.due) or (self.adapters and self.adapters.due)
+        return (self.has_jobs and not self._blocked) or bool(due)
 
     def attach(self, transfer: TransferHooks) -> None:
         """Gives it tiers and peers, before its first job."""
@@ -89,12 +93,17 @@ class Engine:
         self.cancel(job.id)
         try:
             check_job(job, self.limits, self.storage, sees_images=bool(self.runner.encoder))
+            if job.adapter and not self.adapters:
+                raise InvalidRequestError(NO_ADAPTERS, "model")
         except InvalidRequestError as error:
             self._progress.append(Progress(id=job.id, position=0, error=error))
             return
         table = self._new_table(job, job.generated)
         queued_at = self._clock() - job.age
-        self.scheduler.add(Sequence(job, table, self.limits.max_context, queued_at, constraint))
+        sequence = Sequence(job, table, self.limits.max_context, queued_at, constraint)
+        if job.adapter and self.adapters:
+            self.adapters.add(job.id, job.adapter, sequence)
+        self.scheduler.add(sequence)
 
     def cancel(self, job_id: str) -> None:
         self._progress = [progress for progress in self._progress if progress.id != job_id]
@@ -138,6 +147,10 @@ class Engine:
         """
         if self.transfer:
             self.transfer.collect()
+        if self.adapters and self.adapters.due:
+            slots = {span.adapter_slot for step in self.in_flight for span in step.plan}
+            for job_id, refusal in self.adapters.advance(slots):
+                self._fail(job_id, refusal)
         began, computed = self._clock(), self._totals.computed_tokens
         was_running = bool(self.scheduler.running or self.in_flight)
         # A pipeline divides the sequences among its steps, and drafts need them all in one.
@@ -159,13 +172,15 @@ class Engine:
         self.scheduler.step_size.record(rows, self._clock() - began)
         if self.transfer:
             self.transfer.dispatch()
-            ran = was_running or self.scheduler.running or rows
-            self._blocked = not (ran or self._progress) and self.transfer.loader.loads > 0
+        loading = self.transfer and self.transfer.loader.loads
+        waits = bool(loading or (self.adapters and self.adapters.waiting))
+        ran = was_running or self.scheduler.running or rows
+        self._blocked = waits and not (ran or self._progress)
         progress, self._progress = self._progress, []
         return progress
 
     def load(self) -> Load:
-        return measure_load(
+        load = measure_load(
             self.scheduler,
             self.storage,
             self._totals,
@@ -174,6 +189,7 @@ class Engine:
             speculator=self.speculator,
             transfer=self.transfer,
         )
+        return self.adapters.describe(load) if self.adapters else load
 
     def _new_table(self, source: Job | Probe, generated: Iterable[int] = ()) -> PositionTable:
         encoder = self.runner.encoder
@@ -184,7 +200,9 @@ class Engine:
             make_items(chain(source.prompt, generated), source.images),
             unbroken=map(positions_of, whole_images),
             grids=[ImageGrid.of(image, side) for image in source.images] if side else (),
-            namespace=self.scheduler.cache.namespace(source.cache_salt),
+            namespace=self.scheduler.cache.namespace(
+                cache_scope(source.cache_salt, source.adapter)
+            ),
         )
 
     def _prepare_launch(self, depth: int) -> bool:
@@ -280,6 +298,8 @@ class Engine:
     def _remove(self, job_id: str, *, keep: bool = True) -> Sequence | None:
         if self.speculator:
             self.speculator.forget(job_id)
+        if self.adapters:
+            self.adapters.forget(job_id)
         return self.scheduler.remove(job_id, keep=keep)
 
     def _fail(self, job_id: str, error: InstepError) -> None:

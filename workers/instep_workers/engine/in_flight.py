@@ -21,7 +21,7 @@ class InFlightStep:
     """
 
     def __init__(self, plan: StepPlan, running: Mapping[str, Sequence], runner: Runner) -> None:
-        self._plan = plan
+        self.plan = plan
         self._sequences = [running[span.seq] for span in plan]
         self._sample_ends = list(accumulate(len(span.outputs) for span in plan))
         self._sample = runner.start(plan)
@@ -33,7 +33,7 @@ class InFlightStep:
             self._result = self._sample(
                 [
                     sample_request_at(sequence, at) if _is_live(sequence) else SampleRequest()
-                    for sequence, span in zip(self._sequences, self._plan, strict=True)
+                    for sequence, span in zip(self._sequences, self.plan, strict=True)
                     for at in span.outputs
                 ]
             )
@@ -42,7 +42,7 @@ class InFlightStep:
     def feed_next_step(self) -> None:
         """Starts sampling, and lets the next step compute the tokens before the host has them."""
         self.start_sampling()
-        for sequence, span, end in zip(self._sequences, self._plan, self._sample_ends, strict=True):
+        for sequence, span, end in zip(self._sequences, self.plan, self._sample_ends, strict=True):
             if span.end == len(sequence.table) and sequence.tokens_left > 1 and _is_live(sequence):
                 sequence.table.append_pending(end - 1)
 
@@ -57,7 +57,7 @@ class InFlightStep:
         return [
             (sequence, samples[end - len(span.outputs) : end])
             for sequence, span, end in zip(
-                self._sequences, self._plan, self._sample_ends, strict=True
+                self._sequences, self.plan, self._sample_ends, strict=True
             )
             if _is_live(sequence)
         ]

@@ -103,6 +103,9 @@ def build_batch(plan: StepPlan, encoder: ImageEncoder | None = None) -> Batch:
             fed_rows=_ints(starts[index + 1] - 1 for index, _ in fed),
             fed_samples=_ints(sample_index for _, sample_index in fed),
         )
+    if any(span.adapter_slot != NO_SLOT for span in plan):
+        slots = _ints(span.adapter_slot for span in plan)
+        batch = replace(batch, adapter_slots=slots.repeat(np.diff(batch.span_starts)))
     if any(span.grids for span in plan):
         shifts = [rotary_shifts(span.grids, span.start, span.end) for span in plan]
         batch = replace(batch, rotary_shifts=np.concatenate(shifts).ravel())

@@ -34,6 +34,7 @@ class Span:
     """A sequence length, and the slot for the recurrent state at that length."""
     pending: int | None = None
     """If the last item is still being sampled: its index among the previous step's samples."""
+    adapter_slot: int = NO_SLOT
 
     @property
     def end(self) -> int:
@@ -49,6 +50,7 @@ def scheduled_span(sequence: Sequence, outputs: range, start: int) -> Span:
     end, groups = table.scheduled, table.pages
     pages = (tuple(groups[0]),) if len(groups) == 1 else tuple(map(tuple, groups))
     span = Span(job.id, start, tuple(table.items[start:end]), pages, outputs)
+    span.adapter_slot = sequence.adapter_slot
     if images := job.images:
         span.images = tuple(i for i in images if start - i.length < i.start < end)
         span.grids = table.grids
@@ -99,6 +101,8 @@ def _find_problem(span: Span, sequence: Sequence, storage: Storage, vocab_size: 
         return f"it would cut the image at [{run.start}, {run.stop})"
     if span.grids != table.grids:
         return "its rotary positions are not the sequence's"
+    if span.adapter_slot != sequence.adapter_slot or sequence.held_back:
+        return "its adapter is not the sequence's"
     if span.outputs and not start <= span.outputs[0] <= span.outputs[-1] < end:
         return f"it wants logits at [{span.outputs.start}, {span.outputs.stop})"
     if list(map(list, span.pages)) != table.pages:

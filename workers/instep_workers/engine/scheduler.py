@@ -141,7 +141,7 @@ class Scheduler:
             other.table.unscheduled for other in younger if not _is_long(other.table, half)
         )
         for other in self.waiting.values():
-            if other.loading:
+            if other.held_back:
                 continue
             cached = self.cache.match(other.table, other.reusable).prefix.length
             if wanted >= half or len(other.table) - cached > half:
@@ -188,7 +188,7 @@ class Scheduler:
         loader = self.loader
         promised += loader.pages_to_come if loader else 0
         for sequence in list(self.waiting.values()):
-            if sequence.loading:
+            if sequence.held_back:
                 continue
             if len(self.running) + (loader.loads if loader else 0) >= self._max_running:
                 break

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from instep_core.logprobs import PackedLogprobs
 from instep_core.messages import Job
+from instep_kernels.batch import NO_SLOT
 from instep_workers.kv_cache.table import PositionTable
 
 Mask = NDArray[np.int32]
@@ -46,12 +47,19 @@ class Sequence:
     """Whether it waits for them."""
     loaded: bool = False
     """Whether it ever has."""
+    adapter_slot: int = NO_SLOT
+    """Where the model has the job's adapter. The adapter store sets it, once."""
     final_length: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.final_length = min(
             len(self.job.prompt) + self.job.sampling.max_tokens, self.max_length
         )
+
+    @property
+    def held_back(self) -> bool:
+        """Whether it cannot be admitted yet, as it waits for pages or for its adapter."""
+        return self.loading or (self.adapter_slot == NO_SLOT and bool(self.job.adapter))
 
     @property
     def is_decoding(self) -> bool:

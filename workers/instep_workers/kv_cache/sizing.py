@@ -1,4 +1,4 @@
-"""Shares memory between pages, recurrent slots and snapshots."""
+"""Shares memory between pages, recurrent slots, snapshots and adapters."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -13,6 +13,8 @@ from instep_workers.kv_cache.storage import SNAPSHOTS_PER_STEP, pages_for, peak_
 # The rest is left to activations, the router, Ray and whatever else the machine runs.
 _SHARE_OF_FREE_MEMORY = 0.5
 _MIB = 2**20
+# On a CPU, adapters are part of that rest. A GPU has none, so the cache gives their share up.
+_ADAPTER_SHARE, _DEDICATED_ADAPTER_SHARE, _MOST_ADAPTER_BYTES = 1 / 8, 1 / 20, 4 * 2**30
 # The length of request at which a hybrid model runs out of pages and of states together.
 _USUAL_TOKENS = 4096
 _SNAPSHOTS_PER_SEQUENCE = 32
@@ -33,6 +35,8 @@ class CacheSize:
     cache_bytes: int = 0
     """Of this rank's pages, a drafter's own included. `state_bytes` is of its slots."""
     state_bytes: int = 0
+    adapter_bytes: int = 0
+    """What LoRA adapters may take beside the cache."""
 
 
 def context_limit(config: EngineConfig, model_context: int) -> int:
@@ -56,6 +60,10 @@ def size_cache(
     context = context_limit(config, model_context)
     share = 1.0 if dedicated else _SHARE_OF_FREE_MEMORY
     free_bytes //= 1 if dedicated else config.host_workers
+    adapter_bytes = _adapter_bytes(config, free_bytes, dedicated)
+    # The default share yields to a cache whose size was asked for.
+    yielding = adapter_bytes if dedicated and config.lora_memory is None else 0
+    free_bytes -= yielding or config.lora_memory or 0
     budget = int(free_bytes * share)
 
     max_running, max_snapshots, slots = config.max_running, 0, 0
@@ -101,10 +109,11 @@ def size_cache(
     # One more page for each group, so that a sequence that fills the cache can copy its last one.
     pages = groups * (pages_for(tokens) + 1)
     needed = pages * layout.page_bytes + slot_bytes
-    if needed > free_bytes:
+    if needed > (most := free_bytes + yielding):
         raise ConfigError(
-            f"A cache of {tokens} tokens needs {needed // _MIB} MiB, but {free_bytes // _MIB} MiB "
+            f"A cache of {tokens} tokens needs {needed // _MIB} MiB, but {most // _MIB} MiB "
             f"are free for each worker. Lower --cache-tokens"
+            f"{', --lora-memory' if config.lora_memory else ''}"
             f"{', --snapshot-memory' if slots else ''}{'' if dedicated else ' or --workers'}, "
             "or use --quantize."
         )
@@ -122,7 +131,20 @@ def size_cache(
         max_drafts=max_drafts,
         slots=slots,
         max_snapshots=max_snapshots,
+        adapter_bytes=min(adapter_bytes, most - needed) if yielding else adapter_bytes,
     )
+
+
+def _adapter_bytes(config: EngineConfig, free_bytes: int, dedicated: bool) -> int:
+    if config.lora_memory is None:
+        share = _DEDICATED_ADAPTER_SHARE if dedicated else _ADAPTER_SHARE
+        return min(int(max(free_bytes, 0) * share), _MOST_ADAPTER_BYTES)
+    if config.lora_memory > max(free_bytes, 0):
+        raise ConfigError(
+            f"--lora-memory is {config.lora_memory // _MIB} MiB, but {free_bytes // _MIB} MiB are "
+            "free for each worker's adapters and cache. Lower it."
+        )
+    return config.lora_memory
 
 
 def _sequences_in(
@@ -149,4 +171,5 @@ def common_size(sizes: Sequence[CacheSize]) -> CacheSize:
         max_drafts=min(size.max_drafts for size in sizes),
         slots=min((size.slots for size in recurrent), default=0),
         max_snapshots=min((size.max_snapshots for size in recurrent), default=0),
+        adapter_bytes=min(size.adapter_bytes for size in sizes),
     )

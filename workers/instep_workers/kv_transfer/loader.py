@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from instep_core.kv_messages import BlockQuery, BlockSource, Peer
+from instep_core.prefixes import cache_scope
 from instep_kernels.cache_layers import PAGE_TOKENS
 from instep_workers.engine.sequence import Sequence
 from instep_workers.kv_cache.prefix_tree import common_length
@@ -182,7 +183,7 @@ class Loader:
         query = BlockQuery(
             scope=holdings.scope,
             items=tuple(table.items),
-            cache_salt=sequence.job.cache_salt,
+            cache_salt=cache_scope(sequence.job.cache_salt, sequence.job.adapter),
             limit=limit,
             unbroken=tuple(table.unbroken),
             after=max(wait.cached, wait.received),

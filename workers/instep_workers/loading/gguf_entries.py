@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from instep_core.checkpoint.gguf.file import GgufFile, StoredTensor
-from instep_workers.checkpoint.gguf_names import Target, TensorNames, halves_apart
+from instep_core.checkpoint.gguf.file import GgufFile
+from instep_workers.checkpoint.gguf_names import Restore, Target, TensorNames, halves_apart
 from instep_workers.checkpoint.quantized import Weight, scaled
 from instep_workers.checkpoint.reader import TensorEntry
 from instep_workers.models.registry import gguf_names_for
@@ -23,9 +23,7 @@ def gguf_entries(
     """A tensor that no table knows keeps its name, so that it is reported as unused."""
     names = gguf_names_for(model.architecture, config["model_type"])
     if names.paired_rows:
-        restore = halves_apart(config.get("text_config", config)["head_dim"])
-        rotated = {f"attn_{x}": (f"self_attn.{x}_proj", restore) for x in "qk"}
-        names = replace(names, inner={**names.inner, **rotated})
+        names = _unpaired(names, config.get("text_config", config)["head_dim"])
     if projector is None:
         return dict(_entries(model, names, model.layer_count))
 
@@ -34,6 +32,24 @@ def gguf_entries(
         _entries(model, replace(names, root=names.root_with_projector), model.layer_count)
     )
     return entries | dict(_entries(projector, names.projector(projector), None))
+
+
+def adapted_module(
+    name: str, architecture: str, model_type: str, head_size: int
+) -> tuple[str, Restore | None] | None:
+    """Transformers' name for a module of a GGUF adapter, and what restores its rows."""
+    names = gguf_names_for(architecture, model_type)
+    names = _unpaired(names, head_size) if names.paired_rows else names
+    tables: _Tables = [(names.root, names.outer), ("", names.top)]
+    if in_layer := _IN_LAYER.fullmatch(name):
+        name, tables = in_layer[2], [(f"{names.root}{names.layers}{in_layer[1]}.", names.inner)]
+    found = _target(tables, f"{name}.weight")
+    return found and (found[0].removesuffix(".weight"), found[1])
+
+
+def _unpaired(names: TensorNames, head_size: int) -> TensorNames:
+    rotated = {f"attn_{x}": (f"self_attn.{x}_proj", halves_apart(head_size)) for x in "qk"}
+    return replace(names, inner={**names.inner, **rotated})
 
 
 def _entries(
@@ -54,11 +70,11 @@ def _entries(
                 if names.predictor:
                     prefix = f"mtp.layers.{layer - predictors.start}."
                     tables = [("mtp.", names.predictor), (prefix, names.inner)]
-        if (found := _look_up(tables, local_name, stored)) is None:
+        if (found := _target(tables, local_name)) is None:
             if not _is_scale_of_a_weight(file, name):
                 yield fallback, TensorEntry(stored)
             continue
-        target, entry = found
+        target, entry = found[0], TensorEntry(stored, found[1])
         scale = _scale_name(file, tables, name, local_name)
         if "{}" in target:
             yield from _each_expert(file, name, target, scale)
@@ -87,14 +103,14 @@ def _with_scale(entry: TensorEntry, scale: float) -> TensorEntry:
     return replace(entry, restore=restore)
 
 
-def _look_up(tables: _Tables, name: str, stored: StoredTensor) -> tuple[str, TensorEntry] | None:
+def _target(tables: _Tables, name: str) -> tuple[str, Restore | None] | None:
     stem, _, ending = name.rpartition(".")
     spellings = [(name, ""), *([(stem, f".{ending}")] if ending in ("weight", "bias") else [])]
     for prefix, table in tables:
         for key, suffix in spellings:
             if (found := table.get(key)) is not None:
                 target, restore = (found, None) if isinstance(found, str) else found
-                return prefix + target + suffix, TensorEntry(stored, restore)
+                return prefix + target + suffix, restore
     return None
 
 

@@ -64,8 +64,8 @@ class GroupMember(Ranks):
         self._handshake = f"{build}/{config.tensor_parallel}x{config.pipeline_parallel}"
         self._channels: dict[int, Channel] = {}
         self._inboxes: dict[int, SimpleQueue[object]] = {}
-        self.on_aside: dict[int, Callable[[Aside], None]] = {}
-        """The handler of each other rank's asides. It must not wait."""
+        self.on_aside: dict[tuple[int, type[Aside]], Callable[[Aside], None]] = {}
+        """The handler of each other rank's asides of each type. It must not wait."""
         self._error: InstepError | None = None
         self._ending = threading.Lock()
         self._ended = threading.Event()
@@ -135,7 +135,7 @@ class GroupMember(Ranks):
             elif isinstance(message, _Progress):
                 self.others_ops_run += message.ops_run
             elif isinstance(message, Aside):
-                self.on_aside[rank](message)
+                self.on_aside[rank, type(message)](message)
             else:
                 inbox.put(message)
 

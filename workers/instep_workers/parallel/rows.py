@@ -48,7 +48,7 @@ class RemoteMemory(RankMemory):
         self._leader, self._rank, self._row_bytes = leader, rank, row_bytes
         self._tickets = count()
         self._answers: dict[int, Future[BlockData | EngineError | None]] = {}
-        leader.on_aside[rank] = self._deliver
+        leader.on_aside[rank, _Copied] = self._deliver
 
     def settle(self) -> Callable[[], object]:
         return self._call(Settle(next(self._tickets)))
@@ -113,7 +113,7 @@ class RowServer:
     def __init__(self, follower: Follower, memory: LocalMemory) -> None:
         self._follower, self._memory = follower, memory
         self._lane = Lane("kv-rows", 4)
-        follower.on_aside[0] = self.serve
+        follower.on_aside[0, _Copy] = self.serve
 
     def serve(self, message: Aside | Settle) -> None:
         assert isinstance(message, Settle | _Copy)

@@ -6,21 +6,24 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 
-from instep_core.errors import EngineError, InstepError, OverloadedError
+from instep_core.errors import EngineError, InstepError, InvalidRequestError, OverloadedError
 from instep_core.kv_messages import Tier
 from instep_core.messages import (
     Ack,
+    AdapterContent,
     Cancel,
     Command,
     Isolate,
     Job,
     Load,
+    LoadAdapter,
     Probe,
     Progress,
     Release,
     ResetCache,
 )
 from instep_core.sampling import Sampling
+from instep_workers.engine.adapter_store import NO_ADAPTERS
 from instep_workers.engine.engine import Engine
 from instep_workers.engine.sequence import Constraint
 from instep_workers.pooling.engine import PoolingEngine
@@ -41,6 +44,8 @@ class StepOutput:
     cache_changes: dict[int, bool]
     busy: bool
     tier_changes: dict[tuple[Tier, int], bool] = field(default_factory=dict)
+    wanted: dict[str, str] = field(default_factory=dict)
+    """Adapters to ask for, each with the id of a command whose router has it."""
 
 
 class CommandQueue:
@@ -56,6 +61,7 @@ class CommandQueue:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._engine = engine
+        self._adapters = engine.adapters if isinstance(engine, Engine) else None
         self._constrain = constrain
         self._clock = clock
         self._live: set[str] = set()
@@ -99,6 +105,13 @@ class CommandQueue:
                     self._ack_resets()
                 case Probe():
                     self._replies.append(Ack(command.id, self._engine.cached_tokens(command)))
+                case LoadAdapter() if self._adapters:
+                    self._adapters.forget(command.id)
+                    self._adapters.add(command.id, command.adapter)
+                case LoadAdapter():
+                    self._replies.append(Ack(command.id, error=InvalidRequestError(NO_ADAPTERS)))
+                case AdapterContent() if self._adapters:
+                    self._adapters.receive(command)
         self._advance_held()
 
     def step(self) -> None:
@@ -120,6 +133,8 @@ class CommandQueue:
                 queue_seconds=max(load.queue_seconds, now - first),
                 isolations=isolating + bool(self.isolated_job),
             )
+        if self._adapters:
+            self._replies += self._adapters.take_replies()
         output = StepOutput(
             self._progress,
             self._replies,
@@ -127,6 +142,7 @@ class CommandQueue:
             self._engine.cache_changes(),
             self.busy,
             self._engine.tier_changes(),
+            self._adapters.take_requests() if self._adapters else {},
         )
         self._progress, self._replies = [], []
         return output
@@ -194,6 +210,8 @@ class CommandQueue:
 
     def _forget(self, job_id: str) -> None:
         if job_id not in self._live:
+            if self._adapters:
+                self._adapters.forget(job_id)  # It may be a `LoadAdapter` of a closed link.
             return
         self._live.remove(job_id)
         self._engine.cancel(job_id)

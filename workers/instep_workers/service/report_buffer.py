@@ -31,6 +31,7 @@ class ReportBuffer:
         self.charge = 0
         self._progress: dict[str, list[Progress]] = {}
         self._replies: list[Ack] = []
+        self._wanted: dict[str, None] = {}
         self._changes = dict.fromkeys(listed, True)
 
     def add_progress(self, progress: Progress) -> None:
@@ -44,6 +45,14 @@ class ReportBuffer:
         self._replies.append(reply)
         self.unread += 1
         self.due_within(0.0)
+
+    def add_wanted(self, adapter: str) -> None:
+        self._wanted[adapter] = None
+        self.due_within(0.0)
+
+    def take_wanted(self) -> tuple[str, ...]:
+        wanted, self._wanted = self._wanted, {}
+        return tuple(wanted)
 
     def add_changes(self, changes: Mapping[Listing, bool]) -> None:
         # Opposite changes cancel, so there are never more than two caches' worth.

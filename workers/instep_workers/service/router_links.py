@@ -8,6 +8,7 @@ from itertools import count
 
 from instep_core.kv_messages import Tier, TierEvents
 from instep_core.messages import (
+    AdapterContent,
     Cancel,
     Command,
     Isolate,
@@ -56,7 +57,9 @@ class RouterLinks:
         """Isolated jobs keep their owner after they end, until it releases them."""
         self._charge = 0
         self._awaiting_ack: dict[str, int] = {}
-        """The link that awaits the `Ack` of each `Probe` or `ResetCache`."""
+        """The link that awaits the `Ack` of each `Probe`, `ResetCache` or `LoadAdapter`."""
+        self._asked: dict[str, int] = {}
+        """The link that was last asked for each adapter, until it answers."""
         self._has_orphans = False
         """Whether a closed link has left jobs that are not cancelled yet."""
         self.listed: set[Listing] = set()
@@ -92,8 +95,10 @@ class RouterLinks:
         return link
 
     def disconnect(self, link: int) -> None:
-        if (buffer := self.buffers.pop(link, None)) and buffer.jobs:
+        buffer = self.buffers.pop(link, None)
+        if buffer and (buffer.jobs or link in self._awaiting_ack.values()):
             self._has_orphans = True
+        self._asked = {digest: asked for digest, asked in self._asked.items() if asked != link}
 
     def post(self, link: int, commands: Sequence[Command]) -> None:
         if len(self._commands) >= MAX_COMMANDS:
@@ -128,6 +133,7 @@ class RouterLinks:
             other_charge=self._charge - buffer.charge,
             counted=self._metrics_link == link,
             counted_before=counted_before,
+            wanted=buffer.take_wanted(),
             tiers=tuple(
                 TierEvents(tier, *_events(changes, tier))
                 for tier in sorted({tier for tier, _ in changes if tier})
@@ -144,6 +150,11 @@ class RouterLinks:
             for job_id in orphans:
                 self._disown(job_id)
             self._isolated.difference_update(orphans)
+            for id_ in [
+                id_ for id_, link in self._awaiting_ack.items() if link not in self.buffers
+            ]:
+                del self._awaiting_ack[id_]
+                taken.append(Cancel(id_))
         posted, self._commands, self._has_orphans = self._commands, [], False
         return taken + [command for link, command in posted if self._record(link, command)]
 
@@ -169,6 +180,12 @@ class RouterLinks:
             link = owner[0] if owner else self._awaiting_ack.pop(reply.id, -1)
             if buffer := self.buffers.get(link):
                 buffer.add_reply(reply)
+        for digest, waiter in output.wanted.items():
+            owner = self._owners.get(waiter)
+            link = owner[0] if owner else self._awaiting_ack.get(waiter, -1)
+            if buffer := self.buffers.get(link):
+                self._asked[digest] = link
+                buffer.add_wanted(digest)
         changes: dict[Listing, bool] = {(None, n): on for n, on in output.cache_changes.items()}
         changes.update(output.tier_changes.items())
         for name, listed in changes.items():
@@ -184,6 +201,11 @@ class RouterLinks:
         """Returns whether the command still stands."""
         if (buffer := self.buffers.get(link)) is None:
             return False
+        if isinstance(command, AdapterContent):
+            # A router whose jobs were cancelled may lack what another is being asked for by now.
+            if is_answer := self._asked.get(command.adapter) == link:
+                del self._asked[command.adapter]
+            return is_answer or command.snapshot is not None
         if not isinstance(command, Job | Isolate | Release | Cancel):
             self._awaiting_ack[command.id] = link
             return True

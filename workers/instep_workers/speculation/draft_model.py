@@ -200,7 +200,7 @@ class DraftModelSource(DraftSource):
         return [run]
 
     def start(self, target: TargetCache) -> Drafter:
-        config = replace(target.config, max_context=None, snapshot_memory=None)
+        config = replace(target.config, max_context=None, snapshot_memory=None, lora_memory=0)
         context = min(target.config.max_context or 0, self._model.max_context)
         size = size_cache(self._layout, config, context, target.free_bytes, target.dedicated)
         memory, storage = reserve_cache(self._backend, self._layout, size)
