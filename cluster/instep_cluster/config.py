@@ -12,6 +12,7 @@ from instep_core.settings import (
     MAX_PORT,
     NODE,
     PROCESS,
+    Fraction,
     Integer,
     IpAddress,
     OneOf,
@@ -22,6 +23,7 @@ from instep_core.settings import (
 from instep_router.config import RouterConfig
 
 Role = Literal["all", "router", "worker", "prefill"]
+Track = Literal["stable", "canary"]
 
 MAX_WORKERS = 256
 MAX_ROUTERS = 32
@@ -191,6 +193,37 @@ class ClusterConfig(ProcessConfig):
     )
     placement_timeout: float = setting(
         CLUSTER, Seconds(1), 30.0, "How long a worker waits for room in the Ray cluster."
+    )
+    load_timeout: float = setting(
+        CLUSTER,
+        Seconds(1),
+        600.0,
+        "A worker whose load moves no data for this long is replaced. A load may take longer.",
+    )
+    release: str | None = setting(
+        CLUSTER,
+        Text("NAME"),
+        None,
+        "Routers with this name [share their traffic](upgrade.md#how-traffic-moves) by ready "
+        "workers, whatever their model and version.",
+        needs="ray_address",
+        in_chart=False,
+    )
+    track: Track = setting(
+        CLUSTER,
+        OneOf(Track),
+        "stable",
+        "Routers and workers of a [canary](upgrade.md#a-canary) keep apart from the stable ones.",
+        needs="ray_address",
+        in_chart=False,
+    )
+    canary_share: float = setting(
+        CLUSTER,
+        Fraction(),
+        0.1,
+        "The share of its release's requests that a canary's router takes.",
+        needs="release",
+        in_chart=False,
     )
     namespace: str = "instep"
     """Routers serve the workers of their own Ray namespace."""

@@ -1,6 +1,6 @@
 """How one worker loads and runs its model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from instep_core.errors import ConfigError
@@ -38,6 +38,8 @@ class EngineConfig:
 
     model: str
     """A hub name or a local path."""
+    first_model: tuple[str, str | None] | None = None
+    """The model and revision that the server started with, if `model` is newer weights."""
     revision: str | None = setting(
         MODEL,
         Text("REV"),
@@ -237,6 +239,17 @@ class EngineConfig:
         # A split model's steps go at the CPU's pace, but an image of the usual size fits in one.
         on_gpu = 512 if isinstance(self.gpu_layers, int) else 2048
         return self.step_tokens or (on_gpu if self.device == "cuda" else 256)
+
+    @property
+    def tokenizer_source(self) -> tuple[str, str | None]:
+        """The model and revision whose tokenizer the routers have."""
+        return self.first_model or (self.model, self.revision)
+
+    def with_weights(self, source: str) -> "EngineConfig":
+        """The same worker with the weights of a local checkpoint, or with its own for none."""
+        if not source:
+            return self
+        return replace(self, model=source, revision=None, first_model=self.tokenizer_source)
 
     @property
     def ranks(self) -> int:

@@ -294,6 +294,8 @@ class WorkerInfo:
     """Equal for workers that can use one another's KV blocks."""
     block_token_bytes: int = 0
     """What a token takes in the blocks that travel."""
+    weights: str = ""
+    """The id of the order for new weights that it follows. Empty for the first weights."""
     adapter_memory: int = 0
     """The bytes that its adapters may take together."""
     max_adapters: int = 0

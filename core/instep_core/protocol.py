@@ -13,7 +13,7 @@ from instep_core import config, errors, kv_messages, messages, sampling
 from instep_core.errors import ConfigError
 
 # Raise this when a message changes its meaning but not its fields, or an actor's calls change.
-_REVISION = 2
+_REVISION = 3
 
 
 def _describe(kind: type) -> Iterator[str]:

@@ -75,7 +75,7 @@ class Worker:
         self._exchange = transfer if isinstance(transfer, Exchange) else None
         if self._exchange:
             self._exchange.wake = self._wake
-        self._tokenizer = load_tokenizer(resolve_model(config.model, config.revision))
+        self._tokenizer = load_tokenizer(resolve_model(*config.tokenizer_source, weights=False))
         self._grammars = GrammarCompiler(self._tokenizer, self.info.vocab_size)
         self._grammar_thread = deep_thread("instep-grammar")
         self._queue = CommandQueue(self._engine, self._constrain)

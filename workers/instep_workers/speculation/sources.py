@@ -74,7 +74,8 @@ def build_draft_source(
 
 
 def _check_same_tokenizer(target: EngineConfig, draft: EngineConfig) -> None:
-    ours, theirs = (load_tokenizer(resolve_model(c.model, c.revision)) for c in (target, draft))
+    ours = load_tokenizer(resolve_model(*target.tokenizer_source, weights=False))
+    theirs = load_tokenizer(resolve_model(draft.model, draft.revision))
     advice = "Choose a drafter with the same tokenizer, or use --draft ngram."
     shared = min(ours.size, theirs.size)
     # A vision model adds its image tokens to the tokenizer of a text model, which can draft for it.
