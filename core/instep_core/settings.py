@@ -108,6 +108,8 @@ class Repeated:
 
     metavar: str
     secret: bool = False
+    pairs: bool = False
+    """Whether each value is `NAME=PATH`, so that Python may give a mapping."""
 
 
 Kind = (

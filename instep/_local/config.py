@@ -76,6 +76,12 @@ def _checked(name: str, kind: Kind, value: Any) -> Any:
             if isinstance(value, list | tuple) and all(type(each) is item for each in value):
                 return tuple(value)
             expected = f"a list of {item.__name__}"
+        case Repeated(pairs=True) if isinstance(value, Mapping):
+            if all(isinstance(key, str) and "=" not in key for key in value):
+                return tuple(f"{key}={_checked(name, _TEXT, each)}" for key, each in value.items())
+            expected = "names without '=' as its keys"
+        case Repeated(pairs=True) if value in ([], ()):
+            return ()
         case Repeated():
             values = value if isinstance(value, list | tuple) and value else [value]
             return tuple(_checked(name, _TEXT, each) for each in values)

@@ -47,7 +47,7 @@ class Catalog:
 
     async def find(self, name: str) -> Router:
         """The router that answers to `name`. An empty name means the first model."""
-        model = self._by_name.get(name or self.config.model_name)
+        model = self._by_name.get(name or self.config.model_name) or await self.base_of(name)
         if model is None:
             raise self._not_found(name)
         current_request().model = model.config.model_name
@@ -57,8 +57,16 @@ class Catalog:
             )
         return model
 
+    async def base_of(self, adapter: str) -> Router | None:
+        """The router that has an adapter of this name, which another may have just loaded."""
+        for router in sorted(self.routers, key=lambda each: adapter not in each.adapters):
+            if await router.adapters.find(adapter):
+                return router
+        return None
+
     async def models(self) -> list[ServedModel]:
         """Everything that a request may name as its `model`."""
+        await asyncio.gather(*(router.adapters.refresh() for router in self.routers))
         return [model for router in self.routers for model in router.models()]
 
     async def statuses(self, name: str = "") -> list[ModelStatus]:
@@ -69,6 +77,11 @@ class Catalog:
             else ModelStatus(model.config.model_name, False, [])
             for model in ([await self.find(name)] if name else self._models)
         ]
+
+    @property
+    def all_names(self) -> list[str]:
+        """With the models' further names, and without adapters."""
+        return list(self._by_name)
 
     @property
     def names(self) -> list[str]:
@@ -99,7 +112,8 @@ class Catalog:
             yield last
 
     def _not_found(self, name: str) -> ModelNotFoundError:
-        served = " or ".join(map(repr, list(self._by_name)[:_NAMES_IN_AN_ERROR]))
+        adapters = (each.name for router in self.routers for each in router.adapters.roster.all())
+        served = " or ".join(map(repr, [*self._by_name, *adapters][:_NAMES_IN_AN_ERROR]))
         return ModelNotFoundError(
             f"The model {quote(name)} is not served here. Ask for {served}, "
             "or leave the model empty.",

@@ -1,5 +1,6 @@
 """Where a router listens, and the limits it holds requests to."""
 
+import secrets
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -23,6 +24,7 @@ from instep_router.access.config import Access
 
 Routing = Literal["cache-aware", "round-robin"]
 
+MAX_ADAPTERS = 4096
 MAX_CHOICES = 128
 """Prompts times `n`, in one request."""
 MAX_LOGPROBS = 20
@@ -65,6 +67,24 @@ class RouterConfig:
     )
     model_aliases: tuple[str, ...] = ()
     """The names after the first that were given as `served_model_name`."""
+    lora: tuple[str, ...] = setting(
+        MODEL,
+        Repeated("NAME=SOURCE", pairs=True),
+        (),
+        "A [LoRA adapter](adapters.md), which requests choose by its name: a PEFT folder, a GGUF "
+        "file or a hub name. Repeat it for more.",
+        aliases=("lora_modules",),
+        in_chart=False,
+    )
+    lora_store_size: int = setting(
+        MODEL,
+        Size(),
+        16 * 2**30,
+        "The most that the snapshots of all adapters take: in a temporary file on Ray's head, or "
+        "in Redis. A router's temporary copies of those in use have the same bound.",
+    )
+    launch: str = field(default_factory=secrets.token_hex, compare=False, repr=False)
+    """The same for all routers of one `instep serve`, and for those that replace them."""
     chat_template: str | None = setting(
         PROMPTS, Text("FILE", path=True), None, "A Jinja chat template.", unset="the model's"
     )

@@ -19,6 +19,8 @@ from instep_core.runtime.timers import awake_timeout
 from instep_core.tokenization.tokenizer import load_tokenizer
 from instep_router.access.gate import require_caller
 from instep_router.access.request_context import RequestContext, current_request
+from instep_router.adapters.gauges import AdapterGauges
+from instep_router.adapters.service import Adapters
 from instep_router.config import RouterConfig
 from instep_router.dispatch.admission import Admission
 from instep_router.dispatch.control import Control
@@ -30,6 +32,7 @@ from instep_router.outputs.planner import OutputPlanner
 from instep_router.prompts.chat.chat import ChatTemplate
 from instep_router.prompts.codec import PromptCodec
 from instep_router.prompts.images.loader import ImageLoader
+from instep_router.registry.registry import Registry
 from instep_router.requests.builder import ChoiceBuilder
 from instep_router.requests.choice import ChoiceState
 from instep_router.requests.fingerprint import Fingerprints
@@ -64,6 +67,9 @@ class Router:
         self._unread_logprobs = UnreadLogprobs[Generation]()
         self.metrics.registry.register(Gauges(self.pool, self._admission, lambda: self.serving))
         self._open: dict[Generation, None] = {}
+        self.registry = Registry(config.launch)
+        self.adapters = Adapters(config, files, self.registry, self.pool, self.metrics)
+        self.metrics.registry.register(AdapterGauges(self.adapters, self.pool, self._open))
         self._all_released = asyncio.Event()
         self._draining = False
         self._created = int(time.time())
@@ -97,23 +103,26 @@ class Router:
         )
 
     def models(self) -> list[ServedModel]:
-        return [self.model(name) for name in self.config.model_names]
+        adapters = (adapter.name for adapter in self.adapters.roster.all())
+        return [self.model(name) for name in (*self.config.model_names, *adapters)]
 
     def model(self, name: str) -> ServedModel:
         names = self.config.model_names
-        if name and name not in names:
+        adapter = None if name in names else self.adapters.roster.get(name)
+        if name and name not in names and not adapter:
             served = " or ".join(map(repr, names))
             raise ModelNotFoundError(
                 f"The model {quote(name)} is not served here. Ask for {served}, "
                 "or leave the model empty.",
                 "model",
             )
-        workers = self.pool.ready()
+        workers, digest = self.pool.ready(), adapter.digest if adapter else ""
         return ServedModel(
             name=name or names[0],
-            created=self._created,
+            created=adapter.created if adapter else self._created,
             max_context=min((worker.max_context for worker in workers), default=None),
-            fingerprint=self._fingerprints.of(workers[0]) if workers else None,
+            fingerprint=self._fingerprints.of(workers[0], digest) if workers else None,
+            parent=names[0] if adapter else None,
         )
 
     def cluster(self) -> list[WorkerStatus]:
@@ -137,14 +146,19 @@ class Router:
         self.require_serving()
         return len(await self.pool.query_all(ResetCache(uuid.uuid4().hex)))
 
-    async def cached_tokens(self, prompt: Encoded, cache_salt: str = "") -> int:
+    async def cached_tokens(self, prompt: Encoded, cache_salt: str = "", model: str = "") -> int:
         """The longest beginning of `prompt` that any worker has in its prefix cache."""
         require_caller(self.config.access, current_request().caller)
         check_salt(cache_salt)
         # The cache knows an image by its digest.
         images = tuple(replace(image, pixels=b"") for image in prompt.images)
+        adapter = await self.adapters.find(model)
         probe = Probe(
-            id=uuid.uuid4().hex, prompt=prompt.tokens, images=images, cache_salt=cache_salt
+            id=uuid.uuid4().hex,
+            prompt=prompt.tokens,
+            images=images,
+            cache_salt=cache_salt,
+            adapter=adapter.digest if adapter else "",
         )
         return max((ack.cached_tokens for ack in await self.pool.query_all(probe)), default=0)
 
@@ -169,14 +183,18 @@ class Router:
         try:
             id_ = uuid.uuid4().hex
             workers = self.require_serving()
-            pinned = self._pinned_workers(request, workers)
             # `_admit` checks again. Checking before tokenizing makes a refusal cheap.
             self._admission.check(request.options.priority, self.pool.admitting())
-            choices = await self._builder.build(id_, request, pinned or workers, context)
-            # Asked again, because workers may have come or gone while the prompt was tokenized.
-            self.require_serving()
-            worker = pinned[0] if pinned else self.pool.dispatcher.choose_engine(choices[0].job)
-            return self._admit(id_, choices, request.options.n or 1, arrived, worker, context)
+            async with self.adapters.holding(request.model) as digest:
+                pinned = self._pinned_workers(request, workers, digest)
+                choices = await self._builder.build(
+                    id_, request, pinned or workers, context, digest
+                )
+                # Asked again, since workers may have come or gone while the prompt was tokenized.
+                self.require_serving()
+                worker = pinned[0] if pinned else self.pool.dispatcher.choose_engine(choices[0].job)
+                n, name = request.options.n or 1, request.model if digest else ""
+                return self._admit(id_, choices, n, arrived, worker, context, name)
         except OverloadedError:
             self.metrics.rejected.labels("overloaded").inc()
             raise
@@ -203,19 +221,24 @@ class Router:
     async def close(self) -> None:
         await self.drain(0)
         await self.pool.close()
+        await self.adapters.snapshots.close()
         self.codec.close()
         self._planner.close()
 
-    def _pinned_workers(self, request: Request, workers: list[WorkerInfo]) -> list[WorkerInfo]:
+    def _pinned_workers(
+        self, request: Request, workers: list[WorkerInfo], adapter: str
+    ) -> list[WorkerInfo]:
         """Those with the fingerprint that the request names. Empty if it names none."""
         pinned: list[WorkerInfo] = []
         if named := request.options.system_fingerprint:
             advice = "Leave it out to accept any worker."
-            pinned = self._fingerprints.workers_with(named, workers, "system_fingerprint", advice)
+            pinned = self._fingerprints.workers_with(
+                named, workers, "system_fingerprint", advice, adapter
+            )
         if resume := request.resume:
             param, advice = "resume.system_fingerprint", "Start the stream again."
             pinned = self._fingerprints.workers_with(
-                resume.fingerprint, pinned or workers, param, advice
+                resume.fingerprint, pinned or workers, param, advice, adapter
             )
         return pinned
 
@@ -227,6 +250,7 @@ class Router:
         arrived: float,
         worker: WorkerInfo,
         context: RequestContext,
+        adapter_name: str = "",
     ) -> Generation:
         jobs = [choice.job for choice in choices]
         # A caller in this process owns its memory, and has no other server to try.
@@ -236,8 +260,8 @@ class Router:
         self._admission.admit(jobs, self.pool.admitting())
         context.generation = generation = Generation(
             id=id_,
-            model=self.config.model_name,
-            fingerprint=self._fingerprints.of(worker),
+            model=adapter_name or self.config.model_name,
+            fingerprint=self._fingerprints.of(worker, jobs[0].adapter),
             choices=choices,
             n=n,
             arrived=arrived,
@@ -246,6 +270,8 @@ class Router:
             unread_logprobs=unread_logprobs,
         )
         self._open[generation] = None
+        if generation.adapter:
+            self.adapters.snapshots.retain(generation.adapter)
         self.pool.dispatcher.submit(generation, worker.engine_id)
         return generation
 
@@ -254,5 +280,7 @@ class Router:
         # Its place is kept until now so that unread answers count against the queue's bound.
         del self._open[generation]
         self._admission.release(generation.jobs)
+        if generation.adapter:
+            self.adapters.snapshots.release(generation.adapter)
         if not self._open:
             self._all_released.set()

@@ -15,7 +15,7 @@ from instep_router.frontends.grpc.server import GrpcFrontend
 from instep_router.frontends.http.app import create_app
 from instep_router.frontends.http.server import HttpFrontend, listen
 from instep_router.router import Router
-from instep_router.services import open_services
+from instep_router.services import SharedRegistries, open_services
 
 logger = logging.getLogger(__name__)
 
@@ -39,16 +39,17 @@ class RouterServer:
         config: RouterConfig,
         shared_table: TableCall | None = None,
         shared_responses: TableCall | None = None,
+        shared_registries: SharedRegistries | None = None,
         *,
         others: Sequence[RouterConfig] = (),
     ) -> None:
-        """The tables keep all routers' contexts and responses, unless the config names a Redis.
+        """The tables keep what all routers share, unless the config names a Redis.
 
         `config` is the first model's and the server's own. `others` are the further models.
         """
         self._others = others
         self._config = config
-        self._shared_tables = (shared_table, shared_responses)
+        self._shared_tables = (shared_table, shared_responses, shared_registries)
         self._running = AsyncExitStack()
 
     @property

@@ -1,10 +1,13 @@
 """Opens what the HTTP and gRPC frontends share beside the routers themselves."""
 
 import asyncio
-from contextlib import AsyncExitStack
+from collections.abc import Callable
+from contextlib import AsyncExitStack, closing
+from functools import partial
 from typing import NamedTuple
 
 from instep_router.catalog import Catalog
+from instep_router.config import RouterConfig
 from instep_router.contexts.redis_backend import RedisBackend
 from instep_router.contexts.redis_link import RedisLink
 from instep_router.contexts.service import Contexts, open_contexts
@@ -13,9 +16,15 @@ from instep_router.contexts.table_backend import TableBackend, TableCall, own_ta
 from instep_router.infill.service import Infill, Infills
 from instep_router.observability.access_log import AccessLog
 from instep_router.observability.traces import open_tracer
+from instep_router.redis_registry import RedisRegistryTable
+from instep_router.registry.table import RegistryTable
 from instep_router.responses.redis_table import RedisResponseTable
 from instep_router.responses.store import ResponseStore
 from instep_router.responses.table import ResponseTable
+from instep_router.router import Router
+
+SharedRegistries = Callable[[RouterConfig], TableCall]
+"""Gives the table of each model's registry."""
 
 
 class Services(NamedTuple):
@@ -30,11 +39,12 @@ async def open_services(
     cleanup: AsyncExitStack,
     shared_table: TableCall | None = None,
     shared_responses: TableCall | None = None,
+    shared_registries: SharedRegistries | None = None,
 ) -> Services:
     """Close `cleanup` after both frontends have stopped.
 
-    Contexts and responses are kept in Redis if the config names one, else in the shared tables,
-    else in this process.
+    Contexts, responses and registries are kept in Redis if the config names one, else in the
+    shared tables, else in this process.
     """
     config = catalog.config
     backend: StoreBackend | None = TableBackend(shared_table, config) if shared_table else None
@@ -45,10 +55,23 @@ async def open_services(
         await redis.start()
         responses = in_redis = RedisResponseTable(redis)
         backend = RedisBackend(redis, config, in_redis.make_room)
+        shared_registries = partial(RedisRegistryTable, redis)
+    for router in catalog.routers:
+        await open_registry(router, cleanup, shared_registries and shared_registries(router.config))
     contexts = await open_contexts(catalog, cleanup, backend)
     infills = {router: await asyncio.to_thread(Infill, router) for router in catalog.routers}
     if tracer := await asyncio.to_thread(open_tracer):
         cleanup.push_async_callback(asyncio.to_thread, tracer.close)
     access_log = AccessLog(catalog.registry, tracer, catalog.names)
-    store = ResponseStore(responses, config, catalog.routers[0].metrics.response_saves)
+    saves = {r.config.model_name: r.metrics.response_saves for r in catalog.routers}
+    store = ResponseStore(responses, config, saves)
     return Services(contexts, infills, access_log, store)
+
+
+async def open_registry(
+    router: Router, cleanup: AsyncExitStack, table: TableCall | None = None
+) -> None:
+    """Loads the adapters of `--lora` too. Without a `table`, it is kept in this process."""
+    table = table or own_table(cleanup.enter_context(closing(RegistryTable())))
+    await cleanup.enter_async_context(router.registry.kept_in(table))
+    await router.adapters.start()

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from instep_core.errors import UnavailableError
-from instep_core.messages import Cancel, Command, Job, Progress, Report, WorkerInfo
-from instep_core.prefixes import prefix_hashes
+from instep_core.messages import AdapterContent, Cancel, Command, Job, Progress, Report, WorkerInfo
+from instep_core.prefixes import cache_scope, prefix_hashes
 from instep_core.runtime.timers import Countdown
 from instep_router.config import MAX_CHOICES, RouterConfig
 from instep_router.dispatch.admission import Admission
@@ -54,6 +54,8 @@ class Dispatcher:
         self._handoffs = Handoffs(config, metrics, self.policy, workers)
         self.stranded: dict[str, Ticket] = {}
         """The jobs that wait for a worker, by id."""
+        self.adapter_content: Callable[[str], AdapterContent] = AdapterContent
+        """Answers a worker that wants the adapter with this digest."""
 
     @property
     def idle(self) -> bool:
@@ -65,7 +67,7 @@ class Dispatcher:
         if len({worker.info.engine_id for worker in ready}) == 1:
             return ready[0].info
         match = self.policy.directory.match(self._prefix_hashes(job))
-        return self.policy.best(ready, len(job.prompt), match).info
+        return self.policy.best(ready, len(job.prompt), match, job.adapter).info
 
     def submit(self, generation: Generation, engine_id: str) -> None:
         """The choices of one prompt go to one worker, where they can share its pages."""
@@ -99,6 +101,8 @@ class Dispatcher:
             self.policy.directory.update(worker, "device", report.listed, report.unlisted)
         for events in report.tiers:
             self.policy.directory.update(worker, events.tier, events.listed, events.unlisted)
+        if report.wanted:
+            worker.send([self.adapter_content(digest) for digest in report.wanted])
         if report.replies:
             for granted in self._isolation.grant(worker, (ack.id for ack in report.replies)):
                 worker.send([granted.remaining_job()])
@@ -187,7 +191,7 @@ class Dispatcher:
     def _prefix_hashes(self, job: Job) -> PrefixHashes:
         if len(self._workers) == 1:
             return ()
-        return prefix_hashes(job.prompt, job.images, job.cache_salt)
+        return prefix_hashes(job.prompt, job.images, cache_scope(job.cache_salt, job.adapter))
 
     def _able(self, ticket: Ticket) -> list[WorkerHandle]:
         """The workers that would give the same bits, and have room."""
@@ -219,7 +223,7 @@ class Dispatcher:
         for ticket in tickets:
             self._unplace(ticket)
         match = self.policy.directory.match(first.prefix_hashes)
-        worker = self.policy.best(candidates, first.length, match)
+        worker = self.policy.best(candidates, first.length, match, first.choice.job.adapter)
         self._handoffs.begin(tickets, worker, match, left)
         commands: list[Command] = []
         for ticket in tickets:

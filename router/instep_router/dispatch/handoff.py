@@ -118,7 +118,7 @@ class Handoffs:
             if len(other.prefills) + other.other_jobs < limit
             and not is_backed_up(other, worker, ticket.length, match)
         ]:
-            return self._policy.best(free, ticket.length, match)
+            return self._policy.best(free, ticket.length, match, choice.job.adapter)
         self._metrics.prefills.labels("declined").inc()
         return None
 

@@ -19,6 +19,8 @@ _EVICTING = 1
 _ASSUMED_LOAD_SHARES: dict[BlockSource, float] = {"host": 0.02, "disk": 0.05, "peer": 0.1}
 # A fetch first waits for the end of the other worker's step.
 _TOKENS_PER_FETCH = 32
+# Sending an adapter takes time, and may push out another that is in use.
+_TOKENS_PER_ADAPTER = 512
 # Sparing the running streams is worth a first token that takes up to this many times as long.
 _PREFILL_PATIENCE = 4
 
@@ -31,12 +33,14 @@ class RoutingPolicy:
         self._cache_aware = routing == "cache-aware"
         self._turns = count(1)
 
-    def best(self, workers: Sequence[WorkerHandle], length: int, match: Match) -> WorkerHandle:
+    def best(
+        self, workers: Sequence[WorkerHandle], length: int, match: Match, adapter: str = ""
+    ) -> WorkerHandle:
         if len(workers) == 1:
             return workers[0]
         if not self._cache_aware:
             return min(workers, key=lambda worker: worker.last_chosen)
-        return min(workers, key=lambda w: (_cost(w, length, match), w.last_chosen))
+        return min(workers, key=lambda w: (_cost(w, length, match, adapter), w.last_chosen))
 
     def begin_prefill(self, claim: Claim) -> Claim:
         claim.worker.prefill += claim.tokens
@@ -64,13 +68,14 @@ def is_backed_up(prefiller: WorkerHandle, decoder: WorkerHandle, length: int, ma
     return there > _PREFILL_PATIENCE * here
 
 
-def _cost(worker: WorkerHandle, length: int, match: Match) -> float:
+def _cost(worker: WorkerHandle, length: int, match: Match, adapter: str) -> float:
     """The routing score: the worker's queue, and what it must load and compute of the prompt."""
     load = worker.load
     fullness = (load.pages_in_use + load.pages_cached) / (load.pages_total or 1)
     cached = match.length(worker, "device", "computing", "awaited")
     work = _work(worker, length, cached, match)
-    return _queued(worker) + work * _COMPUTING + (length - cached) * _EVICTING * fullness
+    cost = _queued(worker) + work * _COMPUTING + (length - cached) * _EVICTING * fullness
+    return cost + (_TOKENS_PER_ADAPTER if adapter and not worker.has_adapter(adapter) else 0)
 
 
 def _queued(worker: WorkerHandle) -> float:

@@ -138,6 +138,12 @@ class WorkerHandle:
             and not (self.draining or self.overdue)
         )
 
+    def has_adapter(self, digest: str) -> bool:
+        """Whether it holds the adapter, or is getting it for a job of ours."""
+        return digest in self.load.adapters or any(
+            ticket.choice.job.adapter == digest for ticket in self.tickets.values()
+        )
+
     def send(self, commands: Sequence[Command]) -> None:
         # The pool's reader task learns of the loss too, and moves every job that was assigned here.
         with contextlib.suppress(WorkerLostError):

@@ -110,6 +110,17 @@ class Metrics:
         for reason in get_args(MissReason):
             self._missed_tokens.labels(reason)
         self._tiers = TierMetrics(self._counter)
+        self.adapter_changes = self._counter(
+            "adapter_changes_total", "Calls that load or unload an adapter.", "outcome"
+        )
+        for outcome in ("loaded", "unloaded", "failed"):
+            self.adapter_changes.labels(outcome)
+        self._adapter_loads = self._counter(
+            "adapter_loads_total", "Times that a worker took an adapter into its memory."
+        )
+        self._adapter_evictions = self._counter(
+            "adapter_evictions_total", "Times that a worker dropped an adapter to make room."
+        )
         self._images = self._counter(
             "images_encoded_total", "Images, or tiles of one, that went through the encoder."
         )
@@ -137,6 +148,8 @@ class Metrics:
             (self._computed_tokens, now.computed_tokens_total - before.computed_tokens_total),
             (self._images, now.images_encoded_total - before.images_encoded_total),
             (self._drafter_failures, now.drafter_failures_total - before.drafter_failures_total),
+            (self._adapter_loads, now.adapter_loads_total - before.adapter_loads_total),
+            (self._adapter_evictions, now.adapter_evictions_total - before.adapter_evictions_total),
             (self._preemptions, now.preemptions_total - before.preemptions_total),
             (
                 self.position_violations,

@@ -42,7 +42,12 @@ class ChoiceBuilder:
         self._defaults = defaults
 
     async def build(
-        self, id_: str, request: Request, workers: Sequence[WorkerInfo], context: RequestContext
+        self,
+        id_: str,
+        request: Request,
+        workers: Sequence[WorkerInfo],
+        context: RequestContext,
+        adapter: str = "",
     ) -> list[ChoiceState]:
         options, resume = request.options, request.resume
         if resume and options.seed is None:
@@ -105,6 +110,7 @@ class ChoiceBuilder:
                     cache_salt=cache_salt,
                     priority=options.priority,
                     request_id=context.request_id,
+                    adapter=adapter,
                 )
                 processor = plan.processor(
                     stop=options.stop,

@@ -37,17 +37,23 @@ class Fingerprints:
             default=sorted,
         )
 
-    def of(self, worker: WorkerInfo) -> str:
-        both = f"{worker.engine_id}\n{self._router_layer}"
+    def of(self, worker: WorkerInfo, adapter: str = "") -> str:
+        """`adapter` is the digest of the request's adapter, if it has one."""
+        both = f"{worker.engine_id}\n{self._router_layer}{adapter}"
         return f"fp_{hashlib.sha256(both.encode()).hexdigest()[:16]}"
 
     def workers_with(
-        self, fingerprint: str, workers: Sequence[WorkerInfo], param: str, advice: str
+        self,
+        fingerprint: str,
+        workers: Sequence[WorkerInfo],
+        param: str,
+        advice: str,
+        adapter: str = "",
     ) -> list[WorkerInfo]:
         """Raises ConflictError if there are none."""
-        if matching := [worker for worker in workers if self.of(worker) == fingerprint]:
+        if matching := [worker for worker in workers if self.of(worker, adapter) == fingerprint]:
             return matching
-        ready = ", ".join(sorted({self.of(worker) for worker in workers}))
+        ready = ", ".join(sorted({self.of(worker, adapter) for worker in workers}))
         raise ConflictError(
             f"{param} is {quote(fingerprint)}, and the workers here have {ready}, so the answer "
             f"would not have the same bits. {advice}",

@@ -44,6 +44,7 @@ class Generation:
         self.model = model
         self.seed = choices[0].job.sampling.seed
         self.priority = choices[0].job.priority
+        self.adapter = choices[0].job.adapter
         self.fingerprint = fingerprint
         self.choices = choices
         self.n = n

@@ -69,6 +69,8 @@ class ServedModel:
     max_context: int | None
     """None until the first worker is ready, as is `fingerprint`."""
     fingerprint: str | None
+    parent: str | None = None
+    """For an adapter, the name of its base model."""
 
 
 @dataclass(frozen=True, slots=True)

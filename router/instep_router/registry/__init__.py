@@ -1,0 +1,1 @@
+"""State on which all routers of a model agree: a document, and the files that it names."""
