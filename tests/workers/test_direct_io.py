@@ -7,7 +7,8 @@ import os
 import numpy as np
 import pytest
 
-from instep_workers.kv_stores.direct_io import DIRECT_BYTES, block_buffer, read_block, write_block
+from instep_workers.kv_stores.buffers import block_buffer
+from instep_workers.kv_stores.direct_io import DIRECT_BYTES, read_block, write_block
 from instep_workers.kv_stores.disk_folder import open_private
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "O_DIRECT"), reason="this system has no direct I/O")

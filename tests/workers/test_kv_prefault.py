@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -48,6 +49,22 @@ def test_the_run_follows_the_pages_in_use_and_changes_no_byte(rows):
         prefaulter.top_up()
         eventually(lambda expected=expected: resident(rows) == expected)
     assert (rows[10] == 7).all()
+
+
+def test_the_run_waits_while_a_peer_fetches_and_then_goes_on(rows, monkeypatch):
+    pool, now, seen = Pool(PAGES), [1.0], []
+
+    def sleep(seconds):
+        seen.append(resident(rows))
+        now[0] += seconds
+
+    monkeypatch.setattr(prefault, "time", SimpleNamespace(monotonic=lambda: now[0], sleep=sleep))
+    prefaulter = Prefaulter(rows, pool, 8, lambda: False)
+    pool.allocate()
+    prefaulter.pause()
+    prefaulter.top_up()
+    eventually(lambda: resident(rows) == 9)
+    assert seen == [8]
 
 
 @pytest.mark.parametrize(("busy", "expected"), [(False, 4), (True, 0)])

@@ -11,23 +11,14 @@ import os
 from collections.abc import Callable
 from io import FileIO
 
-import numpy as np
-
 from instep_core.peers import BlockData
+from instep_workers.kv_stores.buffers import LARGE_BYTES, block_buffer
 
-DIRECT_BYTES = 2**18
+DIRECT_BYTES = LARGE_BYTES
 """For a smaller block, waiting for the disk costs more than the page cache does."""
 
 _ALIGNMENT = mmap.PAGESIZE
 _DIRECT: int = getattr(os, "O_DIRECT", 0)
-
-
-def block_buffer(size: int) -> BlockData:
-    """Uninitialised, and aligned for direct I/O if it is large enough for that."""
-    if size < DIRECT_BYTES:
-        return np.empty(size, np.uint8)
-    roomy = np.empty(size + _ALIGNMENT, np.uint8)
-    return roomy[-roomy.ctypes.data % _ALIGNMENT :][:size]
 
 
 def write_block(file: FileIO, data: BlockData) -> None:

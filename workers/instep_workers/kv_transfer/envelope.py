@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from instep_core.peers import BlockData
-from instep_workers.kv_stores.direct_io import block_buffer
+from instep_workers.kv_stores.buffers import block_buffer
 
 _MAGIC = b"instepKV"
 # The magic, the key, the payload's size, the kind of checksum, and the checksum.

@@ -85,6 +85,8 @@ class Exchange(Transfer):
 
     def read_blocks(self, keys: Sequence[bytes]) -> list[BlockData | None]:
         """Blocks that were offered. One that has been evicted since is None."""
+        if self._prefaulter:
+            self._prefaulter.pause()
         began = time.monotonic()
         blocks = list(self._threads.read([(key, self.offers.origin(key)) for key in keys]))
         if meter := self.meters.get("peer"):

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import sys
+import time
 from collections.abc import Callable
 
 from instep_core.peers import BlockData
@@ -11,6 +12,7 @@ from instep_workers.kv_transfer.lanes import Lane
 
 MOST_BYTES = 256 * 2**20
 _CHUNK_BYTES = 2 * 2**20
+_PAUSE_SECONDS = 0.25
 _MADV_POPULATE_WRITE = 23
 
 
@@ -29,6 +31,7 @@ class Prefaulter:
         self._pool, self._is_busy = pool, is_busy
         self._ahead = min(pages * self._page_bytes, MOST_BYTES)
         self._resident = 0
+        self._paused_until = 0.0
         self._lane = Lane("kv-prefault", 1)
         self._fill()
 
@@ -37,6 +40,10 @@ class Prefaulter:
         if self._next_chunk():
             self._lane.remove(self)
             self._lane.add(self, self._fill)
+
+    def pause(self) -> None:
+        """Leaves the cores to a peer that is fetching pages. Safe from any thread."""
+        self._paused_until = time.monotonic() + _PAUSE_SECONDS
 
     def _next_chunk(self) -> range | None:
         used = self._pool.touched * self._page_bytes
@@ -47,6 +54,9 @@ class Prefaulter:
 
     def _fill(self) -> None:
         while chunk := self._next_chunk():
+            if (left := self._paused_until - time.monotonic()) > 0:
+                time.sleep(left)
+                continue
             if not populate(self._memory[chunk.start : chunk.stop]):
                 self._ahead = 0
             self._resident = chunk.stop
