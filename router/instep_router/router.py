@@ -20,6 +20,7 @@ from instep_core.tokenization.tokenizer import load_tokenizer
 from instep_router.access.gate import require_caller
 from instep_router.access.request_context import RequestContext, current_request
 from instep_router.adapters.gauges import AdapterGauges
+from instep_router.adapters.roster import Adapter
 from instep_router.adapters.service import Adapters
 from instep_router.config import RouterConfig
 from instep_router.dispatch.admission import Admission
@@ -116,13 +117,16 @@ class Router:
                 "or leave the model empty.",
                 "model",
             )
+        return self.describe(name or names[0], adapter)
+
+    def describe(self, name: str, adapter: Adapter | None) -> ServedModel:
         workers, digest = self.pool.ready(), adapter.digest if adapter else ""
         return ServedModel(
-            name=name or names[0],
+            name=name,
             created=adapter.created if adapter else self._created,
             max_context=min((worker.max_context for worker in workers), default=None),
             fingerprint=self._fingerprints.of(workers[0], digest) if workers else None,
-            parent=names[0] if adapter else None,
+            parent=self.config.model_name if adapter else None,
         )
 
     def cluster(self) -> list[WorkerStatus]:

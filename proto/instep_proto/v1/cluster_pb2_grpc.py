@@ -56,6 +56,16 @@ class ClusterServiceStub:
                 request_serializer=instep_dot_v1_dot_cluster__pb2.ScaleRequest.SerializeToString,
                 response_deserializer=instep_dot_v1_dot_cluster__pb2.ScaleResponse.FromString,
                 _registered_method=True)
+        self.LoadAdapter = channel.unary_unary(
+                '/instep.v1.ClusterService/LoadAdapter',
+                request_serializer=instep_dot_v1_dot_cluster__pb2.LoadAdapterRequest.SerializeToString,
+                response_deserializer=instep_dot_v1_dot_cluster__pb2.LoadAdapterResponse.FromString,
+                _registered_method=True)
+        self.UnloadAdapter = channel.unary_unary(
+                '/instep.v1.ClusterService/UnloadAdapter',
+                request_serializer=instep_dot_v1_dot_cluster__pb2.UnloadAdapterRequest.SerializeToString,
+                response_deserializer=instep_dot_v1_dot_cluster__pb2.UnloadAdapterResponse.FromString,
+                _registered_method=True)
 
 
 class ClusterServiceServicer:
@@ -91,6 +101,20 @@ class ClusterServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadAdapter(self, request, context):
+        """Loads a LoRA adapter for every router and worker. If it fails, nothing has changed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadAdapter(self, request, context):
+        """Unloads a LoRA adapter. Its running requests finish.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ClusterServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -113,6 +137,16 @@ def add_ClusterServiceServicer_to_server(servicer, server):
                     servicer.Scale,
                     request_deserializer=instep_dot_v1_dot_cluster__pb2.ScaleRequest.FromString,
                     response_serializer=instep_dot_v1_dot_cluster__pb2.ScaleResponse.SerializeToString,
+            ),
+            'LoadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadAdapter,
+                    request_deserializer=instep_dot_v1_dot_cluster__pb2.LoadAdapterRequest.FromString,
+                    response_serializer=instep_dot_v1_dot_cluster__pb2.LoadAdapterResponse.SerializeToString,
+            ),
+            'UnloadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadAdapter,
+                    request_deserializer=instep_dot_v1_dot_cluster__pb2.UnloadAdapterRequest.FromString,
+                    response_serializer=instep_dot_v1_dot_cluster__pb2.UnloadAdapterResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -225,6 +259,60 @@ class ClusterService:
             '/instep.v1.ClusterService/Scale',
             instep_dot_v1_dot_cluster__pb2.ScaleRequest.SerializeToString,
             instep_dot_v1_dot_cluster__pb2.ScaleResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/instep.v1.ClusterService/LoadAdapter',
+            instep_dot_v1_dot_cluster__pb2.LoadAdapterRequest.SerializeToString,
+            instep_dot_v1_dot_cluster__pb2.LoadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/instep.v1.ClusterService/UnloadAdapter',
+            instep_dot_v1_dot_cluster__pb2.UnloadAdapterRequest.SerializeToString,
+            instep_dot_v1_dot_cluster__pb2.UnloadAdapterResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -43,6 +43,10 @@ class ClusterServiceStub:
     """Ends a worker once its requests have finished or moved. Returns when that has begun."""
     Scale: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.ScaleRequest, _cluster_pb2.ScaleResponse]
     """Sets the number of workers. Returns when the change has begun."""
+    LoadAdapter: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.LoadAdapterRequest, _cluster_pb2.LoadAdapterResponse]
+    """Loads a LoRA adapter for every router and worker. If it fails, nothing has changed."""
+    UnloadAdapter: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.UnloadAdapterRequest, _cluster_pb2.UnloadAdapterResponse]
+    """Unloads a LoRA adapter. Its running requests finish."""
 
 @_typing.type_check_only
 class ClusterServiceAsyncStub(ClusterServiceStub):
@@ -59,6 +63,10 @@ class ClusterServiceAsyncStub(ClusterServiceStub):
     """Ends a worker once its requests have finished or moved. Returns when that has begun."""
     Scale: _aio.UnaryUnaryMultiCallable[_cluster_pb2.ScaleRequest, _cluster_pb2.ScaleResponse]  # type: ignore[assignment]
     """Sets the number of workers. Returns when the change has begun."""
+    LoadAdapter: _aio.UnaryUnaryMultiCallable[_cluster_pb2.LoadAdapterRequest, _cluster_pb2.LoadAdapterResponse]  # type: ignore[assignment]
+    """Loads a LoRA adapter for every router and worker. If it fails, nothing has changed."""
+    UnloadAdapter: _aio.UnaryUnaryMultiCallable[_cluster_pb2.UnloadAdapterRequest, _cluster_pb2.UnloadAdapterResponse]  # type: ignore[assignment]
+    """Unloads a LoRA adapter. Its running requests finish."""
 
 class ClusterServiceServicer(metaclass=_abc_1.ABCMeta):
     """Shows operators the cluster behind a router, and changes it. On a server with keys, a change
@@ -96,5 +104,21 @@ class ClusterServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_cluster_pb2.ScaleResponse, _abc.Awaitable[_cluster_pb2.ScaleResponse]]:
         """Sets the number of workers. Returns when the change has begun."""
+
+    @_abc_1.abstractmethod
+    def LoadAdapter(
+        self,
+        request: _cluster_pb2.LoadAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cluster_pb2.LoadAdapterResponse, _abc.Awaitable[_cluster_pb2.LoadAdapterResponse]]:
+        """Loads a LoRA adapter for every router and worker. If it fails, nothing has changed."""
+
+    @_abc_1.abstractmethod
+    def UnloadAdapter(
+        self,
+        request: _cluster_pb2.UnloadAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cluster_pb2.UnloadAdapterResponse, _abc.Awaitable[_cluster_pb2.UnloadAdapterResponse]]:
+        """Unloads a LoRA adapter. Its running requests finish."""
 
 def add_ClusterServiceServicer_to_server(servicer: ClusterServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

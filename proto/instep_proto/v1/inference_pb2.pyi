@@ -721,6 +721,7 @@ class Model(_message.Message):
     CREATED_FIELD_NUMBER: _builtins.int
     MAX_CONTEXT_FIELD_NUMBER: _builtins.int
     SYSTEM_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    PARENT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The name that requests give as `model`."""
     created: _builtins.int
@@ -729,6 +730,8 @@ class Model(_message.Message):
     """The most tokens in a prompt and its answer together. Unset until a worker is ready."""
     system_fingerprint: _builtins.str
     """What replies carry under this name. Unset until a worker is ready."""
+    parent: _builtins.str
+    """For a LoRA adapter, the name of its base model."""
     def __init__(
         self,
         *,
@@ -736,17 +739,22 @@ class Model(_message.Message):
         created: _builtins.int = ...,
         max_context: _builtins.int | None = ...,
         system_fingerprint: _builtins.str | None = ...,
+        parent: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_context", b"_max_context", "_system_fingerprint", b"_system_fingerprint", "max_context", b"max_context", "system_fingerprint", b"system_fingerprint"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_context", b"_max_context", "_parent", b"_parent", "_system_fingerprint", b"_system_fingerprint", "max_context", b"max_context", "parent", b"parent", "system_fingerprint", b"system_fingerprint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_context", b"_max_context", "_system_fingerprint", b"_system_fingerprint", "created", b"created", "id", b"id", "max_context", b"max_context", "system_fingerprint", b"system_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_context", b"_max_context", "_parent", b"_parent", "_system_fingerprint", b"_system_fingerprint", "created", b"created", "id", b"id", "max_context", b"max_context", "parent", b"parent", "system_fingerprint", b"system_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_context: _TypeAlias = _typing.Literal["max_context"]  # noqa: Y015
     _WhichOneofArgType__max_context: _TypeAlias = _typing.Literal["_max_context", b"_max_context"]  # noqa: Y015
+    _WhichOneofReturnType__parent: _TypeAlias = _typing.Literal["parent"]  # noqa: Y015
+    _WhichOneofArgType__parent: _TypeAlias = _typing.Literal["_parent", b"_parent"]  # noqa: Y015
     _WhichOneofReturnType__system_fingerprint: _TypeAlias = _typing.Literal["system_fingerprint"]  # noqa: Y015
     _WhichOneofArgType__system_fingerprint: _TypeAlias = _typing.Literal["_system_fingerprint", b"_system_fingerprint"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_context) -> _WhichOneofReturnType__max_context | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__parent) -> _WhichOneofReturnType__parent | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__system_fingerprint) -> _WhichOneofReturnType__system_fingerprint | None: ...
 

@@ -19,7 +19,7 @@ from instep_core.errors import (
     quote,
 )
 from instep_router.adapters.checking import check_on_worker
-from instep_router.adapters.names import check_name, declared_sources
+from instep_router.adapters.names import declared_sources
 from instep_router.adapters.roster import SECTION, Adapter, Roster
 from instep_router.adapters.snapshots import Snapshots
 from instep_router.config import RouterConfig
@@ -108,9 +108,8 @@ class Adapters:
         finally:
             self.snapshots.release(digest)
 
-    async def load(self, name: str, source: str, *, in_place: bool) -> None:
+    async def load(self, name: str, source: str, *, in_place: bool) -> Adapter:
         """Nothing changes until a worker has accepted the adapter, and the store has all of it."""
-        check_name(name, self._config.model_names)
         if not source.strip() or "\0" in source or len(source) > MAX_SOURCE_CHARACTERS:
             raise InvalidRequestError(
                 "lora_path is empty, or is no path; expected a folder or a GGUF file on the "
@@ -140,6 +139,7 @@ class Adapters:
             self._loads -= 1
         self._changes.labels("loaded").inc()
         logger.info("Loaded an adapter", extra={"adapter": name, "digest": adapter.digest})
+        return adapter
 
     async def unload(self, name: str) -> None:
         await self._registry.update(SECTION, lambda old: Roster(old).unloading(name))

@@ -99,7 +99,7 @@ class Contexts:
         router, cached = await self._models.router(context), 0
         if context.tokens:
             salt = current_request().caller.private_salt(context.cache_salt)
-            cached = await router.cached_tokens(context.prompt(), salt)
+            cached = await router.cached_tokens(context.prompt(), salt, context.adapter)
         return ContextStatus(context, context.adapter or router.config.model_name, cached, busy)
 
     async def append(

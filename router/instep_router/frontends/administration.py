@@ -5,15 +5,17 @@ import logging
 
 from instep_core.errors import InvalidRequestError
 from instep_router.access.gate import require_admin
+from instep_router.adapters.names import check_name
 from instep_router.catalog import Catalog
 from instep_router.dispatch.control import Control
 from instep_router.router import Router
+from instep_router.types.events import ServedModel
 
 logger = logging.getLogger(__name__)
 
 
 class Administration:
-    """Drains and scales workers and resets their caches, for one caller.
+    """Drains and scales workers, resets their caches and loads adapters, for one caller.
 
     Making one refuses a caller who may not administer, so make one for each request.
     """
@@ -29,6 +31,30 @@ class Administration:
         self._catalog.require_serving()
         resets = (router.reset_cache() for router in self._catalog.routers if router.serving)
         return sum(await asyncio.gather(*resets))
+
+    async def load_adapter(
+        self, name: str, source: str, *, in_place: bool = False, model: str = ""
+    ) -> ServedModel:
+        """`model` is the base. It may be left out for a name that is loaded, or a lone model."""
+        check_name(name, self._catalog.all_names)
+        owner = await self._catalog.base_of(name)
+        if not (model or owner) and len(names := self._catalog.names) > 1:
+            raise InvalidRequestError(
+                f"model is missing; expected the adapter's base: {' or '.join(map(repr, names))}.",
+                "model",
+            )
+        router = owner if owner and not model else await self._catalog.find(model)
+        if owner and owner is not router:
+            raise InvalidRequestError(
+                f"{name!r} is an adapter of {owner.config.model_name!r}. Choose another name.",
+                "lora_name",
+            )
+        router.require_serving()
+        return router.describe(name, await router.adapters.load(name, source, in_place=in_place))
+
+    async def unload_adapter(self, name: str) -> None:
+        router = await self._catalog.base_of(name) or self._catalog.routers[0]
+        await router.adapters.unload(name)
 
     async def drain(self, worker_id: str) -> None:
         if not worker_id:

@@ -10,6 +10,7 @@ from instep_router.catalog import Catalog
 from instep_router.frontends.administration import Administration
 from instep_router.frontends.grpc import requests, to_proto
 from instep_router.frontends.grpc.responses import stream_responses, unary_response
+from instep_router.types.events import ServedModel
 from instep_router.types.request import Request
 
 T = TypeVar("T", pb.StreamChatResponse, pb.StreamGenerateResponse)
@@ -60,17 +61,7 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
     async def ListModels(
         self, request: pb.ListModelsRequest, context: object
     ) -> pb.ListModelsResponse:
-        return pb.ListModelsResponse(
-            models=[
-                pb.Model(
-                    id=model.name,
-                    created=model.created,
-                    max_context=model.max_context,
-                    system_fingerprint=model.fingerprint,
-                )
-                for model in await self._catalog.models()
-            ]
-        )
+        return pb.ListModelsResponse(models=map(_model, await self._catalog.models()))
 
     async def _stream(self, request: Request, kind: Callable[..., T]) -> AsyncIterator[T]:
         router = await self._catalog.find(request.model)
@@ -97,6 +88,20 @@ class ClusterService(cluster_pb2_grpc.ClusterServiceServicer):
         workers = await Administration(self._catalog).reset_cache()
         return cluster_pb2.ResetCacheResponse(workers=workers)
 
+    async def LoadAdapter(
+        self, request: cluster_pb2.LoadAdapterRequest, context: object
+    ) -> cluster_pb2.LoadAdapterResponse:
+        loaded = await Administration(self._catalog).load_adapter(
+            request.lora_name, request.lora_path, in_place=request.load_inplace, model=request.model
+        )
+        return cluster_pb2.LoadAdapterResponse(model=_model(loaded))
+
+    async def UnloadAdapter(
+        self, request: cluster_pb2.UnloadAdapterRequest, context: object
+    ) -> cluster_pb2.UnloadAdapterResponse:
+        await Administration(self._catalog).unload_adapter(request.lora_name)
+        return cluster_pb2.UnloadAdapterResponse()
+
     async def DrainWorker(
         self, request: cluster_pb2.DrainWorkerRequest, context: object
     ) -> cluster_pb2.DrainWorkerResponse:
@@ -108,3 +113,13 @@ class ClusterService(cluster_pb2_grpc.ClusterServiceServicer):
     ) -> cluster_pb2.ScaleResponse:
         await Administration(self._catalog).scale(request.workers)
         return cluster_pb2.ScaleResponse()
+
+
+def _model(model: ServedModel) -> pb.Model:
+    return pb.Model(
+        id=model.name,
+        created=model.created,
+        max_context=model.max_context,
+        system_fingerprint=model.fingerprint,
+        parent=model.parent,
+    )

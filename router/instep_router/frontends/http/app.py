@@ -11,6 +11,7 @@ from instep_router.access.cors import Cors
 from instep_router.catalog import Catalog
 from instep_router.contexts.service import Contexts
 from instep_router.frontends.error_table import describe
+from instep_router.frontends.http.adapters import adapter_routes
 from instep_router.frontends.http.anthropic.routes import anthropic_routes
 from instep_router.frontends.http.cluster import cluster_routes
 from instep_router.frontends.http.completions.routes import completion_routes
@@ -58,6 +59,7 @@ def create_app(
         completion_routes(catalog, infills),
         response_routes(catalog, responses),
         cluster_routes(catalog),
+        adapter_routes(catalog),
         context_routes(catalog.config, contexts),
         infill_routes(catalog, infills),
     ):

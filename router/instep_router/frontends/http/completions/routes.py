@@ -58,13 +58,15 @@ def completion_routes(catalog: Catalog, infills: Infills) -> APIRouter:
 
     @routes.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": list(map(_model, await catalog.models()))})
+        return json_response(
+            {"object": "list", "data": list(map(model_object, await catalog.models()))}
+        )
 
     @routes.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         if not name:
             return await models()
-        return json_response(_model((await catalog.find(name)).model(name)))
+        return json_response(model_object((await catalog.find(name)).model(name)))
 
     @routes.post("/tokenize")
     async def tokenize(request: Request) -> Response:
@@ -131,12 +133,13 @@ def _version() -> str:
     return metadata.version("instep")
 
 
-def _model(info: ServedModel) -> Json:
+def model_object(info: ServedModel) -> Json:
     return {
         "id": info.name,
         "object": "model",
         "created": info.created,
         "owned_by": "instep",
+        "parent": info.parent,
         "max_model_len": info.max_context,
         "system_fingerprint": info.fingerprint,
     }
