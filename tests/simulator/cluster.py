@@ -103,6 +103,8 @@ class Cluster:
             while self._tasks:
                 await self._tasks.pop()
                 was_quiet = False
+            for worker in self.workers if self.travel else ():
+                worker.poll_tiers()
             hung, self._leases_broken = self._leases_broken, False
             await asyncio.sleep(self._size.stall_seconds * 1.5 if hung else _REPORT_SECONDS)
             if self._tasks or self._leases_broken:

@@ -71,8 +71,6 @@ class SimDiskStore:
     def _record(self, key, entry):
         self._disk.journal.append((key, entry))
         self._catch_up()
-        # A copy that was given up ends unheard. A real worker finds its changes by polling.
-        self._wake()
         for reader in self._disk.readers:
             if reader is not self and not reader.polling:
                 reader.polling = True

@@ -70,6 +70,10 @@ def test_so_it_is_when_pages_travel_and_their_copies_fail(files):
     assert [event for event in (*DISK_FAULTS, *TRAVEL_OUTCOMES) if not happened[event]] == []
 
 
+def test_a_tier_that_changes_unheard_is_listed_in_the_end(files):
+    assert run_seed(85647, files)
+
+
 def test_a_seed_replays(files):
     runs = [[run_seed(seed, files) for seed in (*LARGE[:4], *SMALL[:20])] for _ in range(2)]
     assert runs[0] == runs[1]

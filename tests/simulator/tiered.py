@@ -82,6 +82,11 @@ class TieredWorker(SimWorker):
         polling = any(store.tier == "disk" and store.polling for store in self.stores)
         return not (self.transfer.copying or self.transfer.offers._questions or polling)
 
+    def poll_tiers(self):
+        """As a real worker does: a read or an abandoned copy may change a tier unheard."""
+        if self.stores:
+            self.wake()
+
     def watch(self, plan):
         for span in plan:
             job = self._unstarted.pop(span.seq, None)
@@ -97,9 +102,6 @@ class TieredWorker(SimWorker):
         return await answer
 
     async def read_blocks(self, keys):
-        # A read may find a block gone. A real worker with tiers looks for such news every second.
-        if self.stores:
-            self.wake()
         return list(self.copier.read([(key, self.transfer.offers.origin(key)) for key in keys]))
 
     async def stop(self):
