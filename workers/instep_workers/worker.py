@@ -75,6 +75,8 @@ class Worker:
         self._exchange = transfer if isinstance(transfer, Exchange) else None
         if self._exchange:
             self._exchange.wake = self._wake
+        if isinstance(self._engine, Engine) and self._engine.adapters:
+            self._engine.adapters.wake = self._wake
         self._tokenizer = load_tokenizer(resolve_model(*config.tokenizer_source, weights=False))
         self._grammars = GrammarCompiler(self._tokenizer, self.info.vocab_size)
         self._grammar_thread = deep_thread("instep-grammar")
