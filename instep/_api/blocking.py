@@ -86,6 +86,8 @@ class BlockingCalls:
     generate_batch = _blocking(Calls.generate_batch)
     infill = _blocking(Calls.infill)
     stream_infill = _streaming(Calls.stream_infill)
+    embed = _blocking(Calls.embed)
+    rerank = _blocking(Calls.rerank)
     tokenize = _blocking(Calls.tokenize)
     detokenize = _blocking(Calls.detokenize)
     reset = _blocking(Calls.reset)

@@ -3,13 +3,16 @@
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from typing import Unpack
 
+from instep._api import pooling
 from instep._api.arguments import build, entries
 from instep._api.batch import Seeds, answer_all
 from instep._api.contexts import AsyncContext
 from instep._api.messages import Messages, read_messages
 from instep._api.options import (
     ChatOptions,
+    EmbedOptions,
     Options,
+    RerankOptions,
     TemplateOptions,
     UnseededChatOptions,
     UnseededOptions,
@@ -22,7 +25,7 @@ from instep._api.requests import (
     read_options,
     tokenize_fields,
 )
-from instep._api.results import Chunk, ModelInfo, Reply
+from instep._api.results import Chunk, Embeddings, ModelInfo, Ranking, Reply
 from instep._api.transport import Transport
 from instep_proto.v1 import cluster_pb2, contexts_pb2, infill_pb2
 from instep_proto.v1 import inference_pb2 as pb
@@ -125,6 +128,16 @@ class Calls:
         """Does what `infill` does, piece by piece. Closing or dropping the stream cancels it."""
         fields = infill_fields(prefix, suffix, files, options)
         return chunks(self._transport.stream(build(infill_pb2.StreamInfillRequest, **fields)))
+
+    async def embed(self, texts: pooling.Texts, **options: Unpack[EmbedOptions]) -> Embeddings:
+        """A vector for each of any number of texts, or lists of token ids."""
+        return await pooling.embed(self._transport, texts, options)
+
+    async def rerank(
+        self, query: str, documents: Iterable[str], **options: Unpack[RerankOptions]
+    ) -> Ranking:
+        """Scores any number of documents against a query, and sorts them."""
+        return await pooling.rerank(self._transport, query, documents, options)
 
     async def tokenize(
         self,

@@ -4,7 +4,7 @@ These types are for editors and type checkers. `instep_core.sampling.Sampling` h
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 
 class UnseededOptions(TypedDict, total=False):
@@ -94,3 +94,37 @@ class ChatOptions(Options, TemplateOptions, total=False):
 
 class UnseededChatOptions(UnseededOptions, TemplateOptions, total=False):
     """Every `ChatOptions` but `seed`."""
+
+
+class PoolingOptions(TypedDict, total=False):
+    """What `embed` and `rerank` share."""
+
+    model: str | None
+    """One of a server's models. By default its first."""
+    prompt: str | None
+    """Goes before each text, or before the query, in place of the model's default prompt."""
+    prompt_name: str | None
+    """The same, by the name of one of the model's own prompts, such as `query`."""
+    truncate: bool | Literal["end", "start"] | None
+    """Cuts a text that is too long, which is otherwise refused. True cuts its end."""
+    max_tokens: int | None
+    """A limit on each text below the model's."""
+    priority: int | None
+    system_fingerprint: str | None
+    """Only workers with this fingerprint may answer, so new vectors match stored ones."""
+
+
+class EmbedOptions(PoolingOptions, total=False):
+    dimensions: int | None
+    """Keeps this many leading values, and normalizes again if the model does."""
+    normalize: bool | None
+    """Scales each vector to length one, even if the model does not."""
+    add_special_tokens: bool | None
+    """By default they are added to text, and token ids must have them."""
+
+
+class RerankOptions(PoolingOptions, total=False):
+    top_n: int | None
+    """How many of the best to return. By default all."""
+    sigmoid: bool | None
+    """Whether scores lie between 0 and 1, or are logits. By default the model's files decide."""

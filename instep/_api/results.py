@@ -1,9 +1,13 @@
 """What calls return."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from instep_core.errors import InstepError
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -124,6 +128,38 @@ class Chunk:
     def text(self) -> str:
         """The text that the first choice gained, which may be none."""
         return "".join(choice.text for choice in self.choices if choice.index == 0)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Embeddings:
+    """A vector for each text."""
+
+    vectors: "NDArray[np.float32]"
+    """One row for each text, also if there was only one."""
+    prompt_tokens: int
+    truncated: int
+    """How many texts were cut."""
+    system_fingerprint: str
+    """While this stays the same, the same text gives the same bits."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RankedDocument:
+    index: int
+    """Its position among the documents that were given."""
+    relevance_score: float
+    text: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Ranking:
+    """Documents by their relevance to a query."""
+
+    results: tuple[RankedDocument, ...]
+    """Best first."""
+    prompt_tokens: int
+    truncated: int
+    system_fingerprint: str
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -19,6 +19,7 @@ from instep_router.catalog import Catalog
 from instep_router.config import RouterConfig
 from instep_router.contexts.service import open_contexts
 from instep_router.frontends.grpc.contexts import ContextService
+from instep_router.frontends.grpc.embedding import EmbeddingService
 from instep_router.frontends.grpc.infill import InfillService
 from instep_router.frontends.grpc.services import ClusterService, InferenceService
 from instep_router.infill.service import Infill
@@ -66,6 +67,7 @@ class LocalTransport:
                 "InferenceService": InferenceService(catalog),
                 "ClusterService": ClusterService(catalog),
                 "ContextService": ContextService(await open_contexts(catalog, cleanup)),
+                "EmbeddingService": EmbeddingService(catalog),
                 "InfillService": InfillService(catalog, {router: Infill(router)}),
             }
             # A closed LLM may stay referenced for long, and must not keep its weights.

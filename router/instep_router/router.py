@@ -33,11 +33,13 @@ from instep_router.outputs.planner import OutputPlanner
 from instep_router.prompts.chat.chat import ChatTemplate
 from instep_router.prompts.codec import PromptCodec
 from instep_router.prompts.images.loader import ImageLoader
+from instep_router.prompts.pooling.codec import PoolingCodec
 from instep_router.registry.registry import Registry
 from instep_router.requests.builder import ChoiceBuilder
 from instep_router.requests.choice import ChoiceState
 from instep_router.requests.fingerprint import Fingerprints
 from instep_router.requests.generation import Generation
+from instep_router.requests.packs import PackBuilder, check_task
 from instep_router.requests.sampling import check_priority, check_salt, model_defaults
 from instep_router.requests.unread_logprobs import UnreadLogprobs
 from instep_router.types.events import ServedModel, WorkerStatus
@@ -63,8 +65,17 @@ class Router:
         self.codec = PromptCodec(self.tokenizer, template, images)
         self._planner = OutputPlanner(template, self.tokenizer)
         defaults = model_defaults(files.generation_config, self.tokenizer.end_token_ids)
-        self._builder = ChoiceBuilder(self.codec, self._planner, self.tokenizer, defaults)
-        self._fingerprints = Fingerprints(self.tokenizer, template, defaults, config.infill_window)
+        self.pooling = files.pooling
+        """Set if the model embeds or reranks, and does not generate."""
+        self._builder: ChoiceBuilder | PackBuilder
+        if self.pooling:
+            texts = PoolingCodec(self.pooling, files, self.tokenizer, template.source)
+            self._builder = PackBuilder(self.pooling, texts, self.codec, self._planner)
+        else:
+            self._builder = ChoiceBuilder(self.codec, self._planner, self.tokenizer, defaults)
+        self._fingerprints = Fingerprints(
+            self.tokenizer, template, defaults, config.infill_window, self.pooling
+        )
         self._unread_logprobs = UnreadLogprobs[Generation]()
         self.metrics.registry.register(Gauges(self.pool, self._admission, lambda: self.serving))
         self._open: dict[Generation, None] = {}
@@ -103,6 +114,10 @@ class Router:
             "Try again shortly."
         )
 
+    def require_task(self, task: str) -> None:
+        """Refuses a call that is meant for another kind of model."""
+        check_task(self.config.model_name, self.pooling, task)
+
     def models(self) -> list[ServedModel]:
         adapters = (adapter.name for adapter in self.adapters.roster.all())
         return [self.model(name) for name in (*self.config.model_names, *adapters)]
@@ -121,10 +136,14 @@ class Router:
 
     def describe(self, name: str, adapter: Adapter | None) -> ServedModel:
         workers, digest = self.pool.ready(), adapter.digest if adapter else ""
+        longest = min((worker.max_context for worker in workers), default=None)
+        if longest and self.pooling and self.pooling.max_length:
+            longest = min(longest, self.pooling.max_length)
         return ServedModel(
             name=name,
             created=adapter.created if adapter else self._created,
-            max_context=min((worker.max_context for worker in workers), default=None),
+            max_context=longest,
+            task=self.pooling.task if self.pooling else "generate",
             fingerprint=self._fingerprints.of(workers[0], digest) if workers else None,
             parent=self.config.model_name if adapter else None,
         )
@@ -183,6 +202,7 @@ class Router:
         context = current_request()
         require_caller(self.config.access, context.caller)
         self.model(request.model)
+        self.require_task(request.pooling.task if request.pooling else "generate")
         check_priority(request.options.priority)
         try:
             id_ = uuid.uuid4().hex

@@ -92,6 +92,15 @@ class PoolingModel:
     sigmoid: bool = False
 
     @property
+    def text_settings(self) -> list[object]:
+        """All that the router applies, for its part of the fingerprint."""
+        return [
+            *(self.max_length, self.lower_case, self.template_variables),
+            *(self.prompts, self.default_prompt, self.include_prompt),
+            *(self.default_dimensions, self.sigmoid),
+        ]
+
+    @property
     def normalized(self) -> bool:
         return bool(self.layers) and isinstance(self.layers[-1], Normalize)
 

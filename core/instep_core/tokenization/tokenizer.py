@@ -40,7 +40,7 @@ _BYTE_OF = _byte_level_alphabet()
 
 
 @dataclass(frozen=True, slots=True)
-class _LiteralPipeline:
+class LiteralPipeline:
     """Reads special spellings as text. A special token is written by its secret alias instead.
 
     One pass over the whole text then applies prefix spaces and stripping exactly as usual.
@@ -66,7 +66,7 @@ class Tokenizer:
         self._pipeline = pipeline
         self._pipeline_hash = summary.sha256 if summary else None
         self._added = pipeline.get_added_tokens_decoder()
-        self._literal: dict[frozenset[str], _LiteralPipeline] = {}
+        self._literal: dict[frozenset[str], LiteralPipeline] = {}
         self._spellings: dict[int, bytes] = {}
         self._literal_lock = threading.Lock()
 
@@ -82,9 +82,11 @@ class Tokenizer:
         steps = {step["type"]: step for step in _steps_of(pipeline.decoder)}
         self._byte_level = "ByteLevel" in steps
         self._byte_fallback = "ByteFallback" in steps
+        self._continuation: str | None = steps.get("WordPiece", {}).get("prefix")
         # SentencePiece puts a space before a text, and takes it off again when decoding.
         self.strips_first_space: bool = (
-            steps.get("Strip", {}).get("start", 0) > 0
+            self._continuation is not None
+            or steps.get("Strip", {}).get("start", 0) > 0
             or steps.get("Metaspace", {}).get("prepend_scheme", "never") != "never"
         )
 
@@ -147,9 +149,9 @@ class Tokenizer:
             [at - moved_by[bisect_right(moved_from, at) - 1] for at in starts],
         )
 
-    def prepare_literal(self, markers: Mapping[str, int] | None = None) -> None:
+    def prepare_literal(self, markers: Mapping[str, int] | None = None) -> LiteralPipeline:
         """Builds now what reading these markers as text needs, which holds the GIL meanwhile."""
-        self._literal_pipeline(markers)
+        return self._literal_pipeline(markers)
 
     def decode(self, ids: Iterable[int], *, skip_special: bool = True) -> str:
         """Bytes that are not UTF-8 become U+FFFD."""
@@ -181,9 +183,11 @@ class Tokenizer:
             return piece.encode()
         if self._byte_fallback and (byte := _BYTE_PIECE.fullmatch(piece)):
             return bytes.fromhex(byte[1])
+        if mark := self._continuation:
+            return (piece.removeprefix(mark) if piece.startswith(mark) else f" {piece}").encode()
         return piece.replace("▁", " ").encode()
 
-    def _literal_pipeline(self, markers: Mapping[str, int] | None) -> _LiteralPipeline:
+    def _literal_pipeline(self, markers: Mapping[str, int] | None) -> LiteralPipeline:
         # A second pipeline, since `encode_special_tokens` cannot be set for one call.
         markers = markers or self.markers()
         key = frozenset(markers)
@@ -192,7 +196,7 @@ class Tokenizer:
                 self._literal[key] = self._build_literal_pipeline(markers)
             return self._literal[key]
 
-    def _build_literal_pipeline(self, markers: Mapping[str, int]) -> _LiteralPipeline:
+    def _build_literal_pipeline(self, markers: Mapping[str, int]) -> LiteralPipeline:
         pipeline = tokenizers.Tokenizer(_model_without(markers, self._pipeline.model))
         for stage in ("normalizer", "pre_tokenizer", "post_processor"):
             if (step := getattr(self._pipeline, stage)) is not None:
@@ -214,7 +218,7 @@ class Tokenizer:
         }
         pipeline.add_tokens(list(aliases.values()))
         ids = {token.content: i for i, token in pipeline.get_added_tokens_decoder().items()}
-        return _LiteralPipeline(
+        return LiteralPipeline(
             pipeline,
             alias_of={text: aliases[real].content for text, real in markers.items()},
             real_ids={ids[alias.content]: real for real, alias in aliases.items()},

@@ -189,7 +189,7 @@ class Dispatcher:
             self._place_each([ticket])
 
     def _prefix_hashes(self, job: Job) -> PrefixHashes:
-        if len(self._workers) == 1:
+        if len(self._workers) == 1 or job.pack:
             return ()
         return prefix_hashes(job.prompt, job.images, cache_scope(job.cache_salt, job.adapter))
 

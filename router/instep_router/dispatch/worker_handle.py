@@ -73,7 +73,9 @@ class Ticket:
 
     @property
     def max_length(self) -> int:
-        return len(self.choice.job.prompt) + self.choice.job.sampling.max_tokens
+        """Of its longest sequence."""
+        job = self.choice.job
+        return max(job.pack.lengths) if job.pack else len(job.prompt) + job.sampling.max_tokens
 
     def remaining_job(self) -> Job:
         job = self.choice.remaining_job()

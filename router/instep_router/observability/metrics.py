@@ -65,6 +65,10 @@ class Metrics:
         for reason in ("overloaded", "unavailable"):
             self.rejected.labels(reason)
         self.generated_tokens = self._counter("generated_tokens_total", "Tokens in answers.")
+        self.pooled_texts = self._counter("pooled_texts_total", "Texts embedded or reranked.")
+        self.truncated_texts = self._counter(
+            "truncated_texts_total", "Embedded or reranked texts that were cut to fit."
+        )
         self.failovers = self._counter(
             "failovers_total", "Choices moved to another worker.", "reason"
         )

@@ -5,6 +5,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import fields
 
+from instep_core.checkpoint.pooling import PoolingModel
 from instep_core.errors import ConflictError, quote
 from instep_core.messages import WorkerInfo
 from instep_core.sampling import Sampling
@@ -24,6 +25,7 @@ class Fingerprints:
         template: ChatTemplate,
         defaults: Sampling,
         infill_window: int | None,
+        pooling: PoolingModel | None = None,
     ) -> None:
         self._router_layer = json.dumps(
             [
@@ -32,6 +34,7 @@ class Fingerprints:
                 template.digest,
                 _set_fields(defaults),
                 infill_window,
+                *(pooling.text_settings if pooling else ()),
             ],
             sort_keys=True,
             default=sorted,

@@ -71,6 +71,7 @@ class ServedModel:
     fingerprint: str | None
     parent: str | None = None
     """For an adapter, the name of its base model."""
+    task: Literal["generate", "embed", "rerank"] = "generate"
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,6 +7,7 @@ from typing import Protocol
 from instep_core.messages import FinishReason, ImageSpan
 from instep_router.types.messages import Message
 from instep_router.types.output_spec import Structure, ToolUse
+from instep_router.types.pooling import Embed, Rerank
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,3 +120,5 @@ class Request:
     stop_rule: Callable[[], StopRule] | None = None
     """Called once for each choice."""
     resume: Resume | None = None
+    pooling: Embed | Rerank | None = None
+    """In place of `prompts`, for an embedder or a reranker."""

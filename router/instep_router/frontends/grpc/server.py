@@ -7,12 +7,19 @@ from grpc_health.v1 import health, health_pb2_grpc  # type: ignore[import-untype
 from grpc_reflection.v1alpha import reflection  # type: ignore[import-untyped]
 
 from instep_core.errors import ConfigError
-from instep_proto.v1 import cluster_pb2_grpc, contexts_pb2_grpc, inference_pb2_grpc, infill_pb2_grpc
+from instep_proto.v1 import (
+    cluster_pb2_grpc,
+    contexts_pb2_grpc,
+    embedding_pb2_grpc,
+    inference_pb2_grpc,
+    infill_pb2_grpc,
+)
 from instep_router.access.tls import TlsIdentity
 from instep_router.catalog import Catalog
 from instep_router.config import RouterConfig
 from instep_router.contexts.service import Contexts
 from instep_router.frontends.grpc.contexts import ContextService
+from instep_router.frontends.grpc.embedding import EmbeddingService
 from instep_router.frontends.grpc.health import HealthService
 from instep_router.frontends.grpc.infill import InfillService
 from instep_router.frontends.grpc.interceptor import RequestInterceptor
@@ -21,7 +28,8 @@ from instep_router.infill.service import Infills
 from instep_router.observability.access_log import AccessLog
 
 _SERVICES = tuple(
-    f"instep.v1.{name}Service" for name in ("Inference", "Cluster", "Context", "Infill")
+    f"instep.v1.{name}Service"
+    for name in ("Inference", "Cluster", "Context", "Infill", "Embedding")
 )
 _STOP_GRACE_SECONDS = 1.0
 _MAX_PENDING_CALLS = 16384
@@ -54,6 +62,9 @@ class GrpcFrontend:
         cluster_pb2_grpc.add_ClusterServiceServicer_to_server(ClusterService(self._catalog), server)
         contexts_pb2_grpc.add_ContextServiceServicer_to_server(self._contexts, server)
         infill_pb2_grpc.add_InfillServiceServicer_to_server(self._infill, server)
+        embedding_pb2_grpc.add_EmbeddingServiceServicer_to_server(
+            EmbeddingService(self._catalog), server
+        )
         health_pb2_grpc.add_HealthServicer_to_server(
             HealthService(self._catalog, _SERVICES), server
         )

@@ -18,6 +18,7 @@ from instep_router.frontends.http.completions.routes import completion_routes
 from instep_router.frontends.http.contexts.routes import context_routes
 from instep_router.frontends.http.llama.routes import infill_routes
 from instep_router.frontends.http.middleware import RequestMiddleware
+from instep_router.frontends.http.pooling.routes import pooling_routes
 from instep_router.frontends.http.refusals import refusal_object
 from instep_router.frontends.http.responses.routes import response_routes
 from instep_router.frontends.http.shared.sending import (
@@ -59,6 +60,7 @@ def create_app(
         completion_routes(catalog, infills),
         response_routes(catalog, responses),
         cluster_routes(catalog),
+        pooling_routes(catalog),
         adapter_routes(catalog),
         context_routes(catalog.config, contexts),
         infill_routes(catalog, infills),
