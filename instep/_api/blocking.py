@@ -91,7 +91,10 @@ class BlockingCalls:
     tokenize = _blocking(Calls.tokenize)
     detokenize = _blocking(Calls.detokenize)
     reset = _blocking(Calls.reset)
+    load_adapter = _blocking(Calls.load_adapter)
+    unload_adapter = _blocking(Calls.unload_adapter)
     info = _blocking(Calls.info)
+    models = _blocking(Calls.models)
 
     def create_context(self, id: str | None = None, *, cache_salt: str = "") -> Context:
         """Makes an empty context. Without an `id`, it gets a random one."""

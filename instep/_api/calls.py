@@ -1,5 +1,6 @@
 """Every call on a model, defined once. `blocking.py` gives each its blocking form."""
 
+import os
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from typing import Unpack
 
@@ -17,7 +18,7 @@ from instep._api.options import (
     UnseededChatOptions,
     UnseededOptions,
 )
-from instep._api.replies import chunks, reply
+from instep._api.replies import chunks, model_info, reply
 from instep._api.requests import (
     chat_fields,
     infill_fields,
@@ -171,11 +172,37 @@ class Calls:
         """Empties the prefix cache of every worker. Running requests and contexts are unharmed."""
         await self._transport.call(cluster_pb2.ResetCacheRequest())
 
+    async def load_adapter(
+        self,
+        name: str,
+        source: str | os.PathLike[str],
+        *,
+        load_inplace: bool = False,
+        model: str = "",
+    ) -> ModelInfo:
+        """Loads a LoRA adapter, which calls then choose with `model=name`.
+
+        `source` is a PEFT folder or a GGUF file where the router runs, or a hub name. With
+        `load_inplace` it may replace other weights of that name, on which running requests finish.
+        `model` is its base, on a server with several.
+        """
+        request = build(
+            cluster_pb2.LoadAdapterRequest,
+            lora_name=name,
+            lora_path=os.fspath(source) if isinstance(source, os.PathLike) else source,
+            load_inplace=load_inplace,
+            model=model,
+        )
+        return model_info((await self._transport.call(request)).model)
+
+    async def unload_adapter(self, name: str) -> None:
+        """Forgets an adapter. Its running requests finish."""
+        await self._transport.call(build(cluster_pb2.UnloadAdapterRequest, lora_name=name))
+
     async def info(self) -> ModelInfo:
         """Describes the model."""
-        model = (await self._transport.call(pb.ListModelsRequest())).models[0]
-        return ModelInfo(
-            name=model.id,
-            max_context=model.max_context or None,
-            system_fingerprint=model.system_fingerprint or None,
-        )
+        return (await self.models())[0]
+
+    async def models(self) -> list[ModelInfo]:
+        """All that a call may name as its `model`, adapters included."""
+        return list(map(model_info, (await self._transport.call(pb.ListModelsRequest())).models))

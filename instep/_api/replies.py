@@ -4,7 +4,16 @@ import contextlib
 from collections.abc import AsyncGenerator, Iterable
 from typing import Any, Literal
 
-from instep._api.results import Choice, Chunk, EchoedPrompt, Reply, TokenLogprob, ToolCall, Usage
+from instep._api.results import (
+    Choice,
+    Chunk,
+    EchoedPrompt,
+    ModelInfo,
+    Reply,
+    TokenLogprob,
+    ToolCall,
+    Usage,
+)
 from instep_proto.v1 import generation_pb2 as pb
 
 _FINISH_REASONS: dict[int, Literal["stop", "length", "tool_calls"]] = {
@@ -12,6 +21,15 @@ _FINISH_REASONS: dict[int, Literal["stop", "length", "tool_calls"]] = {
     pb.FINISH_REASON_LENGTH: "length",
     pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
 }
+
+
+def model_info(model: Any) -> ModelInfo:
+    return ModelInfo(
+        name=model.id,
+        max_context=model.max_context or None,
+        system_fingerprint=model.system_fingerprint or None,
+        parent=model.parent or None,
+    )
 
 
 def reply(response: Any) -> Reply:

@@ -181,12 +181,14 @@ class ContextState:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelInfo:
-    """The served model. The last two are None while a server has no worker ready."""
+    """A served model or adapter. Its context and fingerprint are None until a worker is ready."""
 
     name: str
     max_context: int | None
     """The most tokens in a prompt and its answer together."""
     system_fingerprint: str | None
+    parent: str | None = None
+    """For an adapter, the name of its base model."""
 
 
 class BatchError(InstepError):

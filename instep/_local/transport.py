@@ -15,6 +15,7 @@ from instep_core.checkpoint.draft_files import resolve_draft
 from instep_core.checkpoint.model_files import resolve_model
 from instep_core.config import EngineConfig
 from instep_router.access.request_context import Caller, RequestContext, serving
+from instep_router.adapters.names import declared_sources
 from instep_router.catalog import Catalog
 from instep_router.config import RouterConfig
 from instep_router.contexts.service import open_contexts
@@ -24,6 +25,7 @@ from instep_router.frontends.grpc.infill import InfillService
 from instep_router.frontends.grpc.services import ClusterService, InferenceService
 from instep_router.infill.service import Infill
 from instep_router.router import Router
+from instep_router.services import open_registry
 from instep_workers.models.registry import check_supported
 from instep_workers.planning.preflight import check_before_download
 from instep_workers.worker import Worker
@@ -31,6 +33,7 @@ from instep_workers.worker import Worker
 
 def start_router(loop: Loop, engine: EngineConfig, config: RouterConfig) -> Router:
     """Loads on the caller's thread, so that Ctrl-C stops it. The router ends with `loop`."""
+    declared_sources(config)  # A mistyped value should not wait for a download.
     check_before_download(engine, engine.ranks)
     files = resolve_model(engine.model, engine.revision, check_supported, engine.mmproj)
     draft = (
@@ -62,6 +65,7 @@ class LocalTransport:
     @contextlib.asynccontextmanager
     async def connected(self, router: Router) -> AsyncIterator[None]:
         async with contextlib.AsyncExitStack() as cleanup:
+            await open_registry(router, cleanup)
             catalog = Catalog(router)
             self._services = {
                 "InferenceService": InferenceService(catalog),

@@ -1,4 +1,4 @@
-"""The Ray actors that keep one model's contexts and stored responses for all of its routers.
+"""The Ray actors that keep contexts, stored responses and a model's registry for all routers.
 
 Like the tables, this code is sent to the head, and may import nothing else of instep.
 """
@@ -11,6 +11,7 @@ from typing import Any
 import ray
 
 from instep_router.contexts.table import ContextTable
+from instep_router.registry.table import RegistryTable
 from instep_router.responses.table import ResponseTable
 
 SWEEP_SECONDS = 2.0
@@ -25,7 +26,7 @@ def data_size(value: object) -> int:
 class TableActor:
     """A detached actor around a table. It ends itself once it is empty and unused."""
 
-    def __init__(self, table: ContextTable | ResponseTable, linger: float) -> None:
+    def __init__(self, table: ContextTable | ResponseTable | RegistryTable, linger: float) -> None:
         runtime = ray.get_runtime_context()
         self._table = table
         self._lock = threading.Lock()
@@ -62,3 +63,8 @@ class ContextActor(TableActor):
 class ResponseActor(TableActor):
     def __init__(self, linger: float) -> None:
         super().__init__(ResponseTable(), linger)
+
+
+class RegistryActor(TableActor):
+    def __init__(self, linger: float) -> None:
+        super().__init__(RegistryTable(), linger)

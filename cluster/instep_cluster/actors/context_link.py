@@ -1,4 +1,4 @@
-"""A router's clients of the actors that keep contexts and stored responses."""
+"""A router's clients of the actors that keep contexts, stored responses and registries."""
 
 import asyncio
 import math
@@ -17,6 +17,7 @@ from instep_core.runtime.timers import awake_timeout
 from instep_router.config import RouterConfig
 from instep_router.contexts import table
 from instep_router.contexts.store import LARGE_BYTES
+from instep_router.registry import table as registry_table
 from instep_router.responses import table as response_table
 
 # The routers' Ray namespace would not do: it changes with instep's version and the model's.
@@ -88,7 +89,7 @@ class TableLink:
 
     def _find(self) -> Any:
         # An upgrade leaves the head running, with an older instep that may lack these modules.
-        for module in (context_actor, table, response_table):
+        for module in (context_actor, table, response_table, registry_table):
             cloudpickle.register_pickle_by_value(module)  # type: ignore[no-untyped-call]
         actor: Any = ray.remote(self._actor_class).options(
             name=self._name,
@@ -102,9 +103,27 @@ class TableLink:
         return actor.remote(self._linger)
 
 
-def table_links(config: RouterConfig) -> tuple[TableLink, TableLink]:
-    """To the contexts and to the responses. Apart, neither waits for the other's calls."""
+class RegistryLink(TableLink):
+    """A read starts no actor, so a cluster that never loads an adapter has no process for them."""
+
+    def __init__(self, config: RouterConfig) -> None:
+        kind = f"registry/{registry_table.CALLS_VERSION}"
+        super().__init__(context_actor.RegistryActor, kind, config)
+
+    async def _call(self, arguments: tuple[object, ...]) -> Any:
+        _, method, *_ = arguments
+        if method == "read" and self._finding is None:
+            try:
+                await off_loop(lambda: ray.get_actor(self._name, NAMESPACE))
+            except ValueError:
+                return "", b"", ()
+        return await super()._call(arguments)
+
+
+def table_links(config: RouterConfig) -> tuple[TableLink, TableLink, type[RegistryLink]]:
+    """To contexts, responses and each model's registry. Apart, none waits for another's calls."""
     return (
         TableLink(context_actor.ContextActor, f"contexts/{table.CALLS_VERSION}", config),
         TableLink(context_actor.ResponseActor, f"responses/{response_table.CALLS_VERSION}", config),
+        RegistryLink,
     )

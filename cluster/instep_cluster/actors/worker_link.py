@@ -9,7 +9,7 @@ from ray.actor import ActorHandle
 from ray.exceptions import RayError, RayTaskError
 
 from instep_cluster.process.threads import off_loop
-from instep_core.messages import Command, Job, LinkClosedError, Probe, Report
+from instep_core.messages import AdapterContent, Command, Job, LinkClosedError, Probe, Report
 from instep_router.dispatch.link import WorkerLostError
 
 # How long an idle worker holds a poll open. A report that falls due ends it at once.
@@ -58,7 +58,10 @@ class RayWorkerLink:
         # Ray keeps no order among the calls to an async actor, so only one is ever in flight.
         try:
             while self._unsent:
-                batch, self._unsent = self._unsent, []
+                # Adapters go one at a time, since the object store is small.
+                adapters = (i for i, c in enumerate(self._unsent) if isinstance(c, AdapterContent))
+                end = next(adapters, len(self._unsent)) + 1
+                batch, self._unsent = self._unsent[:end], self._unsent[end:]
                 send: Any = self._actor.send
                 submit = partial(send.remote, self._link, batch)
                 inline = sum(map(_pickled_bytes, batch)) <= INLINE_BYTES
@@ -71,6 +74,8 @@ class RayWorkerLink:
 
 def _pickled_bytes(command: Command) -> int:
     """A generous estimate, which costs the same however long the prompt is."""
+    if isinstance(command, AdapterContent) and command.snapshot is not None:
+        return 1000 + len(command.snapshot)
     if not isinstance(command, Job | Probe):
         return 100
     size = 1000 + 5 * len(command.prompt) + 4 * len(command.cache_salt)
