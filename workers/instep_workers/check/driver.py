@@ -170,8 +170,8 @@ class Driver:
         self.finish()
         return [self.answers[job_id] for job_id in ids]
 
-    def prompt_logprobs(self, prompt: Iterable[int]) -> NDArray[np.float64]:
+    def prompt_logprobs(self, prompt: Iterable[int], **fields: Any) -> NDArray[np.float64]:
         scoring = replace(GREEDY, max_tokens=0, logprobs=0, score_prompt=True)
-        answer = self.generate(prompt, scoring)
+        answer = self.generate(prompt, scoring, **fields)
         assert answer.started, f"the job failed: {answer.error}"
         return np.array([score.logprob for score in answer.started.prompt_scores])

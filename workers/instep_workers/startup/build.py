@@ -14,7 +14,10 @@ from instep_core.messages import WorkerInfo
 from instep_core.peers import Peers
 from instep_kernels.cache_layers import CacheMemory
 from instep_kernels.gpu.device import Gpu
+from instep_kernels.low_rank import MAX_ADAPTER_SLOTS
 from instep_kernels.ops import Backend, Forward, Program
+from instep_workers.engine.adapter_memory import LocalAdapters
+from instep_workers.engine.adapter_store import AdapterStore
 from instep_workers.engine.admission import Limits
 from instep_workers.engine.engine import Engine
 from instep_workers.engine.image_encoder import ImageEncoder
@@ -35,6 +38,7 @@ from instep_workers.loading.load import (
     load_model,
     load_split,
 )
+from instep_workers.parallel.adapters import AdapterServer, GroupAdapters, SetAdapter
 from instep_workers.parallel.group import ClosedError, Follower, Leader
 from instep_workers.parallel.rendezvous import LOOPBACK, Rendezvous
 from instep_workers.parallel.rows import RowServer, Settle
@@ -154,7 +158,11 @@ def build_engine(
         step_tokens=config.largest_step,
         max_running=size.max_running,
     )
-    return Engine(runner, storage, limits, speculator), size, ready.travel.block_memory(runner)
+    own = LocalAdapters(loaded)
+    memory = GroupAdapters(ranks, own) if isinstance(ranks, Leader) else own
+    adapters = AdapterStore(memory, size.adapter_bytes)
+    engine = Engine(runner, storage, limits, speculator, adapters=adapters)
+    return engine, size, ready.travel.block_memory(runner)
 
 
 def _for_this_machine(config: EngineConfig) -> EngineConfig:
@@ -222,6 +230,8 @@ def _start(
         cache_bytes=size.cache_bytes,
         block_scope=scope,
         block_token_bytes=blocks.format.token_bytes,
+        adapter_memory=size.adapter_bytes,
+        max_adapters=MAX_ADAPTER_SLOTS,
     )
     # After the measurement of `fixed_bytes`, since prefaulted pages count as the cache's.
     always, prefault = config.kv_load == "always", bool(stores) or config.has_peers
@@ -263,12 +273,16 @@ def _serve(config: EngineConfig, backend: Backend, follower: Follower) -> None:
     if draft:
         draft.start(replace(ready.target_cache, compile=compile_head))
     rows = RowServer(follower, ready.travel.memory)
+    adapters = AdapterServer(follower, LocalAdapters(loaded))
     _devices(backend, loaded, follower)
     follower.report_progress(backend.ops_run)
     while True:
-        command = cast(RunStep | CopyPage | Settle, follower.receive())
+        command = cast(RunStep | CopyPage | Settle | SetAdapter, follower.receive())
         if isinstance(command, Settle):
             rows.serve(command)
+            continue
+        if isinstance(command, SetAdapter):
+            adapters.apply(command)
             continue
         with follower.in_lockstep():
             results = stage.execute(command, communicator)
