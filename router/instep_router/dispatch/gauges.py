@@ -79,6 +79,11 @@ class Gauges(Collector):
             states["ready"] - admitting,
         )
         yield _gauge(
+            "prefill_requests",
+            "Prompts on prefill workers, running or waiting.",
+            sum(w.load.running + w.load.waiting for w in workers if w.info and w.info.prefill_only),
+        )
+        yield _gauge(
             "directory_entries",
             "Prefixes that this router knows of, once for each worker and tier that has them.",
             pool.dispatcher.policy.directory.entries,
