@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int32]
 
 NO_SLOT = -1
-"""In a page table, a page that was given back. For recurrent state, no slot."""
+"""In a page table, a page that was given back. For recurrent state or an adapter, no slot."""
 ROTARY_AXES = 3
 """Time, row and column: the axes of multimodal rotary positions (M-RoPE)."""
 
@@ -30,7 +30,7 @@ class Batch:
     span_starts: Ints
     """Each span's first row, then the number of rows."""
     outputs: Ints = field(default_factory=_no_ints)
-    """The rows that `Ops.select_outputs` keeps."""
+    """The rows that `Ops.select_outputs` keeps, in rising order."""
     pages: Ints = field(default_factory=_no_ints)
     """Page tables, end to end: the first span's for each cache group, then the next span's."""
     page_starts: Ints = field(default_factory=lambda: np.zeros(1, np.int32))
@@ -51,6 +51,8 @@ class Batch:
     rotary_shifts: Ints = field(default_factory=_no_ints)
     """For each row in turn, how far its three multimodal rotary positions (time, row, column) are
     from its own position. Empty if all are zero."""
+    adapter_slots: Ints = field(default_factory=_no_ints)
+    """For each row, the slot of its adapter, or NO_SLOT. Empty if no row has one."""
     inputs: tuple[Any, ...] = ()
     """What `Ops.input` reads: float32 arrays, or tensors on a GPU, with a row for each token."""
     fed_rows: Ints = field(default_factory=_no_ints)

@@ -14,6 +14,7 @@ from instep_kernels.batch import Batch
 from instep_kernels.cache_layers import CacheMemory, KvLayer, RowLayer
 from instep_kernels.collectives import AllGather
 from instep_kernels.handles import Act, Activation, Matrix, Pooling, Vector
+from instep_kernels.low_rank import AdapterTable, Site
 from instep_kernels.mixer_ops import ExpertWeights, MixerOps
 from instep_kernels.quantization.blocks import BLOCK_KINDS, Blocks
 from instep_kernels.sampling import SampledToken, SampleRequest
@@ -28,6 +29,9 @@ class Ops(MixerOps, Protocol):
     Each is batch-invariant: no row's result may depend on which other sequences, or how many rows,
     a step has.
     """
+
+    may_adapt: bool = True
+    """False if no row of the step has an adapter, where that is known while a model runs."""
 
     def input(self, index: int, width: int) -> Act:
         """`Batch.inputs[index]`."""
@@ -46,6 +50,15 @@ class Ops(MixerOps, Protocol):
 
     def linear(self, x: Act, weight: Matrix) -> Act:
         return self.project(x, weight)[0]
+
+    def add_low_rank(
+        self, table: AdapterTable, x: Act | None, sites: Sequence[Site], results: Sequence[Act]
+    ) -> Sequence[Act]:
+        """The sites' results for `x`, each row with the update of its slot in `adapter_slots`.
+
+        They come straight from `project`, or from `embed` if `x` is None, and may be overwritten.
+        A row with no update for a site keeps its bits.
+        """
 
     def project_heads(self, x: Act, weights: Sequence[Matrix]) -> Act:
         """A block-diagonal matmul: `x` has a head for each weight, which are of one shape and kind.
@@ -200,6 +213,9 @@ class Backend(Protocol):
     def pool_experts(self, weights: ExpertWeights) -> ExpertWeights:
         """The same matrices, in one allocation if that saves memory on this device."""
         return weights
+
+    def adapter_table(self, sites: Sequence[Site]) -> AdapterTable:
+        """With every slot empty."""
 
     def vector(self, values: torch.Tensor) -> Vector: ...
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from instep_kernels.cache_layers import CacheLayer
 from instep_kernels.handles import Act, Matrix, Vector
+from instep_kernels.low_rank import AdapterTable, LowRank, Site
 from instep_kernels.ops import Backend, Ops
 from instep_kernels.quantization.blocks import FP8_KIND, INTEGER_KINDS, SCALED_KIND, Blocks
 from instep_kernels.quantization.codes import SCHEMES, quantize_q8, read_blocks, to_floats
@@ -18,6 +19,8 @@ ROUNDED = "q8_0"
 """Floats that the back end quantises."""
 PERMUTED = "-permuted"
 """Ends the name of a quantised kind whose columns are stored in another order."""
+ADAPTER_RANKS = (16, 3, 41)
+"""Of the adapter in each slot."""
 FLOATS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 # Where a block keeps its float16 numbers. Its other bytes may hold anything.
@@ -90,6 +93,22 @@ class Weights:
     def vector(self, size: int, low: float = -1.0, high: float = 1.0) -> Vector:
         return self._backend.vector(torch.from_numpy(self._random.uniform(low, high, size)))
 
+    def adapters(self, sites: Sequence[Site]) -> AdapterTable:
+        """Slot 1 has gains and offsets, and slot 2 leaves every second site alone."""
+        table = self._backend.adapter_table(sites)
+        for slot, rank in enumerate(ADAPTER_RANKS):
+            updates = {
+                site: LowRank(
+                    down=self._normal(rank, site.inputs) / site.inputs**0.5,
+                    up=self._normal(site.outputs, rank),
+                    scale=rank**-0.5,
+                    affine=self._normal(2, site.outputs) if slot == 1 else None,
+                )
+                for site in (sites[::2] if slot == 2 else sites)
+            }
+            table.put(slot, table.pack(updates))
+        return table
+
     def _order(self, inputs: int) -> NDArray[np.int32]:
         """Shuffles runs of 32, and each within itself, so that coarse inputs stay coarse."""
         runs = self._random.permutation(np.arange(inputs, dtype=np.int32).reshape(-1, 32))
@@ -122,6 +141,8 @@ class Case:
     """The positions that hold an image. It starts after the first and ends before the last."""
     selects: bool = False
     """Whether its results are of `Ops.select_outputs`."""
+    adapted: bool = False
+    """Whether its rows name the slots of `Weights.adapters`."""
     whole_spans: bool = False
     """Whether its ops need each sequence in one step."""
 

@@ -5,7 +5,7 @@ from typing import get_args
 import torch
 
 from instep_kernels.cache_layers import Q8_0, KvLayer
-from instep_kernels.comparisons import attention, dense, mixers, spans
+from instep_kernels.comparisons import attention, dense, low_rank, mixers, spans
 from instep_kernels.comparisons.case import FLOATS, PERMUTED, ROUNDED
 from instep_kernels.handles import Activation
 from instep_kernels.mixer_ops import ClampedSwiglu, Routing
@@ -34,6 +34,11 @@ CASES = {
     **{f"embedding/{kind}": dense.embedding(kind, 72) for kind in (*FLOATS, ROUNDED)},
     **{f"embedding/{kind}": dense.embedding(kind, 512) for kind in _KINDS},
     "embedding/shard": dense.embedding("float16", 72, first=20, count=15),
+    "low-rank/float32": low_rank.matmul("float32", (150, 24), 101, 37),
+    "low-rank/segments": low_rank.matmul("bfloat16", (40,), 1100, 21),
+    "low-rank/outputs": low_rank.matmul("Q4_0", (33,), 96, 21, selects=True),
+    "low-rank/lookup": low_rank.lookup("float32", 72, first=10, count=30),
+    "low-rank/lookup-q8_0": low_rank.lookup(ROUNDED, 72),
     "arithmetic": dense.arithmetic(70),
     **{f"activation/{kind}": dense.activation(kind, 30) for kind in get_args(Activation)},
     "rearrangement": dense.rearrangement(60, 10),
@@ -87,6 +92,9 @@ LARGE_CASES = {
     "llama-8b/down": dense.matmul("float16", (4096,), 14336, _LONG),
     **{f"llama-8b/{kind}": dense.matmul(kind, (4096,), 4096, _LONG) for kind in _KINDS},
     "llama-8b/embedding": dense.embedding("Q6_K", 4096),
+    "llama-8b/low-rank": low_rank.matmul("bfloat16", (4096, 1024), 4096, _LONG),
+    "llama-8b/low-rank-lookup": low_rank.lookup("float16", 4096),
+    "gpt2/low-rank": low_rank.matmul("float32", (2304,), 768, _LONG),
     "llama-8b/norms": dense.norms(4096, 128),
     "llama-8b/rotation": dense.rotation(32, 128, 64),
     "llama-8b/activation": dense.activation("silu", 14336),
@@ -94,6 +102,9 @@ LARGE_CASES = {
     "llama-8b/stored-rows": dense.stored_rows(4096, torch.float16),
     "gpt2/qkv": dense.matmul("float32", (2304,), 768, _LONG, bias=True),
     "gpt2/attention": attention.grouped(KvLayer(12, 64), 1, _LONG, torch.float32),
+    "minilm/attention": spans.attention(12, 32, _LONG),
+    "mpnet/attention": spans.attention(12, 64, _LONG, biased=True, half=True),
+    "mpnet/pooling": spans.pooling(768, _LONG),
     "siglip/attention": attention.grouped(KvLayer(16, 72), 1, _LONG, image=range(1, _LONG - 1)),
     "gemma4/sliding": attention.grouped(
         KvLayer(4, 256, window=512), 2, _LONG, image=range(300, 556)

@@ -19,7 +19,7 @@ from instep_kernels.cache_layers import (
     StateLayer,
     first_visible,
 )
-from instep_kernels.comparisons.case import VOCABULARY, Case, Weights
+from instep_kernels.comparisons.case import ADAPTER_RANKS, VOCABULARY, Case, Weights
 from instep_kernels.ops import Backend
 from instep_kernels.reference.backend import ReferenceBackend
 
@@ -32,6 +32,7 @@ _NEIGHBOURS = (2, 1)
 """How many rows come before and after a piece."""
 _REJECTED = 2
 _SLOTS = 8
+_ROWS_PER_ADAPTER = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -231,6 +232,7 @@ class CaseRunner:
         positions, own, image = _ints(at), np.array(sources) == 0, self._case.image
         pictured = own & (positions >= image.start) & (positions < image.stop)
         lengths = (len(span.positions) + span.rejected for span in spans)
+        turns = (positions // _ROWS_PER_ADAPTER + sources + 1) % (len(ADAPTER_RANKS) + 1)
         batch = Batch(
             tokens=self._tokens[sources, at],
             positions=positions,
@@ -246,6 +248,7 @@ class CaseRunner:
                 np.where(pictured, image.stop, positions + 1) if pictured.any() else []
             ),
             rotary_shifts=_ints((positions[:, None] % [2, 3, 5] - positions[:, None] // 2).ravel()),
+            adapter_slots=_ints(turns + NO_SLOT if self._case.adapted else []),
             inputs=tuple(values[sources, at] for values in self._inputs),
         )
         return batch, own

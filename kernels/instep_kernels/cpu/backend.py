@@ -14,8 +14,10 @@ from instep_kernels.batch import Batch
 from instep_kernels.cache_layers import CacheMemory
 from instep_kernels.cpu import _native
 from instep_kernels.cpu.host_memory import Arena, untouched_bytes
+from instep_kernels.cpu.low_rank import CpuAdapters
 from instep_kernels.cpu.recorder import Recorder
 from instep_kernels.cpu.tuner import PrefetchTuners
+from instep_kernels.low_rank import Site
 from instep_kernels.ops import Backend, Forward, Program
 from instep_kernels.quantization.blocks import INTEGER_KINDS, Blocks
 from instep_kernels.sampling import SampledToken, SampleRequest
@@ -43,7 +45,7 @@ def supported_isas() -> list[str]:
 class _NativeProgram:
     program: _native.Program
     device: _native.Device
-    borrowed: tuple[Arena, CacheMemory | None]
+    borrowed: tuple[Arena, CacheMemory | None, set[CpuAdapters]]
     """The memory that the recorded ops point into."""
     tuners: PrefetchTuners = field(default_factory=PrefetchTuners)
 
@@ -108,6 +110,9 @@ class CpuBackend(Backend):
             self._orders[key][:] = order
         return self._orders[key]
 
+    def adapter_table(self, sites: Sequence[Site]) -> CpuAdapters:
+        return CpuAdapters(sites)
+
     def vector(self, values: torch.Tensor) -> _native.Vector:
         kept = self._arena.take(4 * values.numel()).view(np.float32)
         kept[:] = values.detach().reshape(-1).float().numpy()
@@ -123,8 +128,9 @@ class CpuBackend(Backend):
 
     def compile(self, forward: Forward, cache: CacheMemory | None = None) -> Program:
         program = _native.Program()
-        program.finish(forward(Recorder(program, cache)))
-        return _NativeProgram(program, self._device, (self._arena, cache))
+        recorder = Recorder(program, cache)
+        program.finish(forward(recorder))
+        return _NativeProgram(program, self._device, (self._arena, cache, recorder.tables))
 
     def sample(self, logits: torch.Tensor, requests: Sequence[SampleRequest]) -> list[SampledToken]:
         return [

@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import sys
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,14 +26,20 @@ def untouched_bytes(size: int) -> NDArray[np.uint8]:
 class Arena:
     """A bump allocator for weights, so that small ones get huge pages too. It never frees."""
 
-    def __init__(self) -> None:
+    def __init__(self, chunk_bytes: int = _CHUNK_BYTES) -> None:
+        self._chunk_bytes = chunk_bytes
         self._chunks: list[NDArray[np.uint8]] = []
         self._free: NDArray[np.uint8] = np.zeros(0, np.uint8)
 
+    @staticmethod
+    def room_for(sizes: Iterable[int]) -> int:
+        """The chunk that holds them all."""
+        return sum(-(-size // _CACHE_LINE) * _CACHE_LINE for size in sizes)
+
     def take(self, size: int) -> NDArray[np.uint8]:
         if size > len(self._free):
-            self._free = untouched_bytes(max(size, _CHUNK_BYTES))
+            self._free = untouched_bytes(max(size, self._chunk_bytes))
             self._chunks.append(self._free)
         taken = self._free[:size]
-        self._free = self._free[-(-size // _CACHE_LINE) * _CACHE_LINE :]
+        self._free = self._free[self.room_for([size]) :]
         return taken

@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 from instep_kernels.cache_layers import Q8_0, CacheMemory, KvLayer, RowLayer
 from instep_kernels.cpu import _native
 from instep_kernels.cpu._native import Pairing, Tensor, Vector, Weight
+from instep_kernels.cpu.low_rank import CpuAdapters
 from instep_kernels.cpu.mixers import MixerRecorder
 from instep_kernels.handles import Activation, Pooling
+from instep_kernels.low_rank import AdapterTable, Site
 from instep_kernels.ops import Collective
 
 _KV_FORMATS = {torch.float32: "float32", torch.float16: "float16", Q8_0: "q8_0"}
@@ -22,6 +24,8 @@ class Recorder(MixerRecorder):
     def __init__(self, program: _native.Program, cache: CacheMemory | None) -> None:
         self._program = program
         self._cache = cache
+        self.tables: set[CpuAdapters] = set()
+        """Those that the program reads, and so must keep alive."""
 
     def input(self, index: int, width: int) -> Tensor:
         return self._program.input(index, width)
@@ -34,6 +38,22 @@ class Recorder(MixerRecorder):
 
     def project(self, x: Tensor, *weights: Weight) -> Sequence[Tensor]:
         return self._program.project(x, weights)
+
+    def add_low_rank(
+        self,
+        table: AdapterTable,
+        x: Tensor | None,
+        sites: Sequence[Site],
+        results: Sequence[Tensor],
+    ) -> Sequence[Tensor]:
+        assert isinstance(table, CpuAdapters)
+        self.tables.add(table)
+        if x is None:
+            (site,), (rows,) = sites, results
+            self._program.add_low_rank_lookup(table.native, site.index, site.first_token or 0, rows)
+        else:
+            self._program.add_low_rank(table.native, x, [site.index for site in sites], results)
+        return results
 
     def project_heads(self, x: Tensor, weights: Sequence[Weight]) -> Tensor:
         return self._program.project_heads(x, weights)

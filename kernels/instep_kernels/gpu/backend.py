@@ -16,11 +16,13 @@ from instep_kernels.gpu.attention.ops import ExactOps, FastOps
 from instep_kernels.gpu.attention.startup_check import check_library
 from instep_kernels.gpu.attention.table import AttentionTable
 from instep_kernels.gpu.device import CudaGpu, Gpu
+from instep_kernels.gpu.kernels.adapter_table import GpuAdapters
 from instep_kernels.gpu.kernels.deferred import tensor
 from instep_kernels.gpu.kernels.step import DeviceStep
 from instep_kernels.gpu.kernels.weights import PackedWeight, pack, pooled
 from instep_kernels.gpu.padding import StepShape
 from instep_kernels.gpu.program import GpuProgram
+from instep_kernels.low_rank import Site
 from instep_kernels.mixer_ops import ExpertWeights
 from instep_kernels.ops import Backend, Forward
 from instep_kernels.quantization.blocks import BLOCK_KINDS, FP8_KIND, Blocks
@@ -70,6 +72,9 @@ class GpuBackend(Backend):
             copies = pooled([*weights.gate, *weights.up, *weights.down])
         up, down = len(weights.gate), len(copies) - len(weights.down)
         return replace(weights, gate=copies[:up], up=copies[up:down], down=copies[down:])
+
+    def adapter_table(self, sites: Sequence[Site]) -> GpuAdapters:
+        return GpuAdapters(self.gpu, sites)
 
     def vector(self, values: Tensor) -> Tensor:
         with self.gpu.working():

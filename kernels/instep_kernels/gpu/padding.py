@@ -26,6 +26,8 @@ class StepShape:
     """At least. If it is 1, row i belongs to span i."""
     table_width: int
     """No page table is longer. Zero where no kernel asks."""
+    adapted: bool = False
+    """Whether some row has an adapter. Other steps launch no kernel for adapters."""
 
 
 def own_shape(batch: Batch, *, tables: bool) -> StepShape:
@@ -40,6 +42,7 @@ def own_shape(batch: Batch, *, tables: bool) -> StepShape:
         groups=(len(batch.page_starts) - 1) // spans,
         longest_span=int(np.diff(batch.span_starts).max()),
         table_width=width if tables else 0,
+        adapted=len(batch.adapter_slots) > 0,
     )
 
 
@@ -59,6 +62,7 @@ def graph_shape(own: StepShape) -> StepShape | None:
         groups=own.groups,
         longest_span=1 if own.longest_span == 1 and own.table_width else rows,
         table_width=own.table_width,
+        adapted=own.adapted,
     )
 
 
@@ -97,7 +101,8 @@ def padded(batch: Batch, shape: StepShape) -> dict[str, Ints]:
     """The fields of a `Step`. Only the last has a length that the shape does not fix."""
     lengths = np.diff(batch.span_starts)
     row_spans = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
-    return {
+    slots = {"adapter_slots": _pad(batch.adapter_slots, shape.rows, NO_SLOT)}
+    return (slots if shape.adapted else {}) | {
         "tokens": _pad(batch.tokens, shape.rows, 0),
         "positions": _pad(batch.positions, shape.rows, 0),
         # Sent even if all are zero, so that one graph serves steps before and after an image.

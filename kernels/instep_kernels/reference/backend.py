@@ -6,8 +6,10 @@ import torch
 
 from instep_core.config import Quantization
 from instep_kernels.cache_layers import CacheMemory
+from instep_kernels.low_rank import Site
 from instep_kernels.ops import Backend, Forward, Program
 from instep_kernels.quantization.blocks import Blocks
+from instep_kernels.reference.low_rank import ReferenceAdapters
 from instep_kernels.reference.ops import ReferenceOps
 from instep_kernels.reference.sampling import sample_row
 from instep_kernels.reference.weights import ReferenceMatrix, dequantize, round_weights
@@ -32,6 +34,9 @@ class ReferenceBackend(Backend):
         if quantize:
             return ReferenceMatrix(round_weights(weight.float()), bias, quantized=True)
         return ReferenceMatrix(weight.float(), bias, quantized=False)
+
+    def adapter_table(self, sites: Sequence[Site]) -> ReferenceAdapters:
+        return ReferenceAdapters()
 
     def vector(self, values: torch.Tensor) -> torch.Tensor:
         return values.float().reshape(-1)

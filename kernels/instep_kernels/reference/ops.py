@@ -16,9 +16,11 @@ from instep_kernels.cache_layers import (
     first_visible,
 )
 from instep_kernels.handles import Activation, Pooling
+from instep_kernels.low_rank import AdapterTable, Site
 from instep_kernels.ops import Collective, Ops
 from instep_kernels.reference.activations import ACTIVATIONS
 from instep_kernels.reference.kv_pages import read_kv, write_kv
+from instep_kernels.reference.low_rank import ReferenceAdapters
 from instep_kernels.reference.mixers import ReferenceMixers
 from instep_kernels.reference.weights import ReferenceMatrix
 
@@ -48,6 +50,18 @@ class ReferenceOps(ReferenceMixers, Ops):
 
     def project(self, x: Tensor, *weights: ReferenceMatrix) -> Sequence[Tensor]:
         return [weight.multiply(x) for weight in weights]
+
+    def add_low_rank(
+        self,
+        table: AdapterTable,
+        x: Tensor | None,
+        sites: Sequence[Site],
+        results: Sequence[Tensor],
+    ) -> Sequence[Tensor]:
+        assert isinstance(table, ReferenceAdapters)
+        if not len(self.batch.adapter_slots):
+            return results
+        return [table.updated(self.batch, x, *pair) for pair in zip(sites, results, strict=True)]
 
     def project_heads(self, x: Tensor, weights: Sequence[ReferenceMatrix]) -> Tensor:
         inputs, pieces = weights[0].weight.shape[1], []

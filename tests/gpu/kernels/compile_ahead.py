@@ -81,6 +81,7 @@ def hollow_step(case, rows):
     return DeviceStep(
         **{name: hollow(rows) for name in per_row},
         **(images if case.image and rows > 1 else {}),
+        adapter_slots=hollow(rows) if case.adapted else None,
         rotary_shifts=hollow(3 * rows),
         span_starts=hollow(rows + 1),
         pages=hollow(4096),

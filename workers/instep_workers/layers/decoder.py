@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from instep_core.messages import ImageSpan
 from instep_kernels.handles import Act
 from instep_kernels.ops import Ops
+from instep_workers.layers.adaptable import Sites
 from instep_workers.layers.parallel_linear import ColumnParallelEmbedding, VocabParallelEmbedding
 from instep_workers.layers.rope_settings import context_of
 from instep_workers.layers.weight_loader import WeightLoader
@@ -71,6 +72,8 @@ class Decoder:
     """What `embed` leaves in `ForwardContext.shared` for the layers, and how wide each is."""
     last_readers: Mapping[object, int] = field(default_factory=dict)
     """The last layer that reads each of those, unless all do. Later stages are not sent it."""
+    sites: Sites | None = None
+    """Where adapters change `forward`."""
 
     def forward(
         self,
@@ -83,6 +86,7 @@ class Decoder:
         `follow` is given each layer's input, then the last layer's output. It gets None for the
         inputs that are not in `taps`, since keeping them all would fill a GPU.
         """
+        ops = self.sites.adapting(ops) if self.sites else ops
         ctx, start = ForwardContext(ops), self.stage.start
         hidden = self._from_previous_stage(ctx, taps) if start else [self.embed(ctx)]
         for index in self.stage:
@@ -142,6 +146,7 @@ def load_embeddings(
             tied = VocabParallelEmbedding(
                 loader.only_if(shard.first or shard.last), saved[0], *shape
             )
+            loader.tie(saved[0], *names)
             return tied, tied
     return (
         ColumnParallelEmbedding(loader.only_if(shard.first or shard.has_head), table_name, *shape),

@@ -46,7 +46,7 @@ class ColumnParallelEmbedding:
         block = loader.block_size(f"{name}.weight")
         block = width if width % block else block
         own = widened(loader.shard.split(width // block), block)
-        self._matrix = loader.matrix(name, tokens, width, columns=[own])
+        self._matrix = loader.matrix(name, tokens, width, columns=[own], lookup=True)
         self._gather = loader.shard.gather(width // block, block)
 
     def look_up(self, ops: Ops) -> Act:

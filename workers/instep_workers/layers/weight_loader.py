@@ -5,6 +5,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from instep_workers.checkpoint.quantized import (
     cut_out,
 )
 from instep_workers.checkpoint.reader import Checkpoint, is_quantized
+from instep_workers.layers.adaptable import Module, Piece, why_fixed
 from instep_workers.sharding.shard import Ranges, Shard
 
 _FLOATS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -54,6 +56,8 @@ class LoadState:
     together: int = 1
     """How many of the last layers cannot be parted."""
     cache_layers: list[KvLayer | StateLayer] = field(default_factory=list)
+    modules: dict[str, Module] = field(default_factory=dict)
+    """Every rank's linear layers and embeddings, by name, with what this rank holds of them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,20 +134,39 @@ class WeightLoader:
         rows: Ranges | None = None,
         columns: Ranges | None = None,
         keep_precision: bool = False,
+        lookup: bool = False,
     ) -> Matrix:
         """`name.weight`, with `name.bias` if the checkpoint has one.
 
         With `keep_precision` it is never quantised, as suits a router of experts.
+        With `lookup` it is an embedding, with a row for each token.
         """
-        bias = None
+        whole_bias = bias = matrix = None
         if f"{name}.bias" in self:
-            bias = cut_floats(self.tensor(f"{name}.bias", outputs), rows)
+            whole_bias = self.tensor(f"{name}.bias", outputs).clone()
+            bias = cut_floats(whole_bias, rows)
         weight = self.weight(f"{name}.weight", (outputs, inputs), rows, columns)
-        if weight is None:
-            return None
-        if keep_precision:
-            return self.float_matrix(as_floats(weight), bias)
-        return self.as_matrix(weight, bias)
+        if weight is not None and keep_precision:
+            matrix = self.float_matrix(as_floats(weight), bias)
+        elif weight is not None:
+            matrix = self.as_matrix(weight, bias)
+        pieces = [] if matrix is None else [Piece(matrix, rows, columns)]
+        state, name = self._state, self._prefix + name
+        if known := state.modules.get(name):
+            known.pieces += pieces
+        elif not why_fixed(name):
+            read = partial(_read_again, state.checkpoint, state.checksums, f"{name}.weight")
+            module = Module(
+                outputs=outputs, inputs=inputs, read=read, bias=whole_bias, pieces=pieces
+            )
+            state.modules[name] = module.as_lookup() if lookup else module
+        return matrix
+
+    def tie(self, loaded: str, table: str, head: str) -> None:
+        """Declares that one matrix serves as two modules, which adapters change apart."""
+        module = self._state.modules.pop(self._prefix + loaded)
+        self._state.modules[self._prefix + table] = module.as_lookup()
+        self._state.modules[self._prefix + head] = module
 
     def stacked(
         self, name: str, count: int, outputs: int, inputs: int, *, rows: Ranges | None = None
@@ -265,6 +288,20 @@ class WeightLoader:
 def cut_floats(values: torch.Tensor, own: Ranges | None) -> torch.Tensor:
     """Along the last dimension."""
     return as_floats(cut_out(values, None, own))
+
+
+def _read_again(checkpoint: Checkpoint, checksums: Mapping[str, str], name: str) -> torch.Tensor:
+    gone = ConfigError(
+        f"A DoRA adapter needs the model's tensor {name}, whose file has changed or gone since it "
+        "was loaded."
+    )
+    try:
+        weight = checkpoint.read(name)
+    except (ConfigError, ValueError) as error:
+        raise gone from error
+    if name in checksums and checksums[name] != _checksum(weight):
+        raise gone
+    return as_floats(weight)
 
 
 def _checksum(weight: Weight) -> str:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from tqdm import tqdm
@@ -14,6 +14,7 @@ from instep_kernels.cache_layers import KvLayer, StateLayer
 from instep_kernels.ops import Backend
 from instep_kernels.quantization.blocks import BLOCK_KINDS
 from instep_workers.hardware import devices, host
+from instep_workers.layers.adapters import AdapterSlots, StageAdapters
 from instep_workers.layers.decoder import Decoder, ModelConfig
 from instep_workers.layers.weight_loader import LoadState, WeightLoader
 from instep_workers.loading.footprint import (
@@ -56,6 +57,7 @@ class LoadedModel:
     files: ModelFiles
     host: HostLayers | None = None
     """In a model that is split with the CPU, the stage before `model`."""
+    adapters: AdapterSlots = field(default_factory=AdapterSlots)
 
 
 def find_model(config: EngineConfig) -> ModelFiles:
@@ -68,9 +70,9 @@ def load_model(config: EngineConfig, backend: Backend, ranks: Ranks = ALONE) -> 
     _check_room(source, config, backend, ranks)
     if shard.leads:
         log_conversions(source.tensors, config, backend.block_kinds)
-    model, state = _build(source, shard, backend, "Loading weights", shown=shard.leads)
+    model, state, adapters = _build(source, shard, backend, "Loading weights", shown=shard.leads)
     identity = _identity(source, files, config, ranks.all_gather_object(state.checksums))
-    return LoadedModel(model, state.cache_layers, identity, files)
+    return LoadedModel(model, state.cache_layers, identity, files, adapters=AdapterSlots(adapters))
 
 
 def load_whole(
@@ -107,22 +109,24 @@ def load_split(
                 "Free some, or lower --gpu-layers."
             )
     log_conversions(source.tensors, config, {*cpu.block_kinds} & {*backend.block_kinds})
-    model, state = _build(source, last, backend, "Loading the GPU's weights")
-    before, its_state = _build(source, first, cpu, "Loading the CPU's weights")
+    model, state, adapters = _build(source, last, backend, "Loading the GPU's weights")
+    before, its_state, its_adapters = _build(source, first, cpu, "Loading the CPU's weights")
     identity = _identity(source, files, config, [its_state.checksums, state.checksums])
     on_host = HostLayers(before, its_state.cache_layers, cpu)
-    return LoadedModel(model, state.cache_layers, identity, files, on_host)
+    both = AdapterSlots(its_adapters, adapters)
+    return LoadedModel(model, state.cache_layers, identity, files, on_host, both)
 
 
 def _build(
     source: ModelSource, shard: Shard, backend: Backend, title: str, *, shown: bool = True
-) -> tuple[Decoder, LoadState]:
+) -> tuple[Decoder, LoadState, StageAdapters]:
     # `disable=False` would override TQDM_DISABLE.
     quiet: dict[str, Any] = {} if shown else {"disable": True}
     with tqdm(total=len(source.tensors), desc=title, unit=" tensors", **quiet) as bar:
-        built = source.build(shard, backend, bar.update)
+        model, state = source.build(shard, backend, bar.update)
         bar.total = bar.n  # The model may have left out some on purpose.
-    return built
+    adapters = StageAdapters(state.modules, backend)
+    return replace(model, sites=adapters.sites), state, adapters
 
 
 def _identity(

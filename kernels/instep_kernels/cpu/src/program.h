@@ -23,6 +23,7 @@ constexpr int kRotaryAxes = 3;
 struct Step {
   std::span<const int32_t> tokens, positions, span_starts, outputs, pages, page_starts;
   std::span<const int32_t> state_reads, state_writes, image_rows, visible_ends, rotary_shifts;
+  std::span<const int32_t> adapter_slots;
   std::span<const float> image_embeddings;
   std::vector<std::span<const float>> inputs;
 

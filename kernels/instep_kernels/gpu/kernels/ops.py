@@ -10,6 +10,7 @@ from torch import Tensor
 from instep_kernels.cache_layers import CacheMemory, KvLayer, RowLayer
 from instep_kernels.collectives import AllGather
 from instep_kernels.gpu.kernels import recurrences, spans
+from instep_kernels.gpu.kernels.adapter_table import GpuAdapters
 from instep_kernels.gpu.kernels.attention import PagedAttention
 from instep_kernels.gpu.kernels.cache import access_rows, store_kv
 from instep_kernels.gpu.kernels.convolution import convolve
@@ -18,6 +19,7 @@ from instep_kernels.gpu.kernels.experts import mix_experts
 from instep_kernels.gpu.kernels.gather import all_gather
 from instep_kernels.gpu.kernels.headwise import project_heads, rotate_pairs
 from instep_kernels.gpu.kernels.kv_format import operand_type
+from instep_kernels.gpu.kernels.low_rank import add_low_rank
 from instep_kernels.gpu.kernels.matmul import gated, project
 from instep_kernels.gpu.kernels.norms import Normed
 from instep_kernels.gpu.kernels.pointwise import copy
@@ -27,6 +29,7 @@ from instep_kernels.gpu.kernels.step import DeviceStep
 from instep_kernels.gpu.kernels.unpacking import embed
 from instep_kernels.gpu.kernels.weights import PackedWeight
 from instep_kernels.handles import Act, Activation, Pooling
+from instep_kernels.low_rank import AdapterTable, Site
 from instep_kernels.mixer_ops import Convolution, ExpertWeights, GatedDelta, Mamba2, Routing
 from instep_kernels.ops import Collective, Ops
 
@@ -36,6 +39,7 @@ class TritonOps(Ops):
 
     def __init__(self, step: DeviceStep, cache: CacheMemory | None) -> None:
         self.step = step
+        self.may_adapt = step.adapter_slots is not None
         self._memory = cache
         self._rotations: deque[Rotated] = deque(maxlen=2)
         """The latest, which are usually a layer's queries and keys."""
@@ -57,6 +61,22 @@ class TritonOps(Ops):
 
     def project(self, x: Act, *weights: PackedWeight) -> Sequence[Act]:
         return project(x, weights)
+
+    def add_low_rank(
+        self, table: AdapterTable, x: Act | None, sites: Sequence[Site], results: Sequence[Act]
+    ) -> Sequence[Act]:
+        assert isinstance(table, GpuAdapters)
+        if (slots := self.step.adapter_slots) is None:
+            return results
+        if results[0].shape[0] != self.step.rows:
+            slots = slots.index_select(0, self.step.outputs)
+
+        def updated(site: Site, y: Act) -> Act:
+            # Rounded as for the matmul, which is all that other ranks send of it.
+            given = self.step.tokens if x is None else tensor(x, site.matrix.operand)
+            return add_low_rank(table.directory, slots, site, given, tensor(y))
+
+        return list(map(updated, sites, results))
 
     def project_heads(self, x: Act, weights: Sequence[PackedWeight]) -> Act:
         return project_heads(x, weights)

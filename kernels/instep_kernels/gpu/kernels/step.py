@@ -36,6 +36,8 @@ class DeviceStep:
     """These two and the page tables are read only for real rows and spans."""
     rotary_shifts: Tensor | None = None
     """None is all zeros."""
+    adapter_slots: Tensor | None = None
+    """Padded with NO_SLOT. None if no row has an adapter."""
     visible_ends: Tensor | None = None
     """None, or zero for a row, is causal."""
     image_sources: Tensor | None = None

@@ -33,6 +33,7 @@ struct Vector {
 void bind_dense_ops(nb::module_& module, nb::class_<Program>& program);
 void bind_mixer_ops(nb::module_& module, nb::class_<Program>& program);
 void bind_span_ops(nb::module_& module, nb::class_<Program>& program);
+void bind_low_rank(nb::module_& module, nb::class_<Program>& program);
 void bind_weights(nb::module_& module);
 void bind_sampling(nb::module_& module);
 

@@ -29,6 +29,7 @@ std::vector<Rows> run(nb::pointer_and_handle<Program> program, Device& device, n
   step.image_rows = ints("image_rows");
   step.visible_ends = ints("visible_ends");
   step.rotary_shifts = ints("rotary_shifts");
+  step.adapter_slots = ints("adapter_slots");
   step.image_embeddings = view(nb::cast<Floats>(batch.attr("image_embeddings"), false));
   for (nb::handle input : batch.attr("inputs"))
     step.inputs.push_back(view(nb::cast<Floats>(input, false)));
@@ -89,5 +90,6 @@ NB_MODULE(_native, module) {
   bind_dense_ops(module, program);
   bind_mixer_ops(module, program);
   bind_span_ops(module, program);
+  bind_low_rank(module, program);
   bind_sampling(module);
 }

@@ -1,0 +1,105 @@
+#include "ops/low_rank.h"
+
+#include <algorithm>
+
+namespace instep {
+namespace {
+
+constexpr int kNoSlot = -1;
+
+Matrix rows_of(Matrix all, int first, int count) {
+  return {all.row(first), count, all.width, all.stride};
+}
+
+// Gathers a step's tiles, and runs them.
+class Tiles {
+ public:
+  void add(const LowRank& update, Matrix x, Matrix y, int token = 0) {
+    require(update.up.outputs == y.width && (!x.data || update.down.inputs == x.width),
+            "an adapter's update does not fit its site");
+    tiles_.push_back({&update, x, y, token, op_.kept_floats});
+    op_.kept_floats += size_t(y.rows) * update.down.panels() * Factor::kOutputs;
+    op_.most_down_panels = std::max(op_.most_down_panels, update.down.panels());
+    op_.most_up_panels = std::max(op_.most_up_panels, update.up.panels());
+  }
+
+  void run(const Context& context) {
+    op_.tiles = tiles_.data();
+    op_.count = int(tiles_.size());
+    if (op_.count) dispatch(context.device.isa, op_, context);
+  }
+
+ private:
+  std::vector<LowRankTile> tiles_;
+  AddLowRank op_{};
+};
+
+bool has_adapters(const Step& step) {
+  require(step.adapter_slots.empty() || step.adapter_slots.size() == step.tokens.size(),
+          "a step needs an adapter slot for each token, or none");
+  return !step.adapter_slots.empty();
+}
+
+}  // namespace
+
+void AdapterTable::put(int slot, std::vector<LowRank> updates) {
+  require(slot >= 0 && size_t(slot) < slots_.size(), "an adapter slot is out of range");
+  require(updates.empty() || updates.size() == size_t(sites_), "an adapter has other sites");
+  slots_[slot] = std::move(updates);
+}
+
+const LowRank& AdapterTable::at(int slot, int site) const {
+  require(slot >= 0 && size_t(slot) < slots_.size() && !slots_[slot].empty(),
+          "a row names a slot that holds no adapter");
+  return slots_[slot][site];
+}
+
+void add_low_rank(Program& program, const AdapterTable& table, Tensor x,
+                  const std::vector<int>& sites, const std::vector<Tensor>& results) {
+  require(sites.size() == results.size(), "each site needs a result");
+  for (int site : sites) require(site >= 0 && site < table.sites(), "a site is out of range");
+  for (Tensor result : results) require(result.rows == x.rows, "a result has other rows");
+  std::vector<Tensor> touched = results;
+  touched.push_back(x);
+  program.append_call(touched, [=, &table](const Context& context) {
+    const Step& step = *context.step;
+    if (!has_adapters(step)) return;
+    const auto slot_of = [&](int row) {
+      return step.adapter_slots[x.rows == RowSet::tokens ? row : step.outputs[row]];
+    };
+    const Matrix inputs = context[x];
+    Tiles tiles;
+    for (int row = 0, count; row < inputs.rows; row += count) {
+      const int slot = slot_of(row), most = std::min(inputs.rows - row, LowRankTile::kRows);
+      for (count = 1; count < most && slot_of(row + count) == slot;) ++count;
+      for (size_t i = 0; slot != kNoSlot && i < sites.size(); ++i) {
+        if (const LowRank& update = table.at(slot, sites[i]); update.rank()) {
+          tiles.add(update, rows_of(inputs, row, count), rows_of(context[results[i]], row, count));
+        }
+      }
+    }
+    tiles.run(context);
+  });
+}
+
+void add_low_rank_lookup(Program& program, const AdapterTable& table, int site, int first_token,
+                         Tensor result) {
+  require(site >= 0 && site < table.sites(), "a site is out of range");
+  require(result.rows == RowSet::tokens, "a lookup has a row for each token");
+  program.append_call({result}, [=, &table](const Context& context) {
+    const Step& step = *context.step;
+    if (!has_adapters(step)) return;
+    Tiles tiles;
+    for (int row = 0; row < step.rows(); ++row) {
+      if (step.adapter_slots[row] == kNoSlot) continue;
+      const LowRank& update = table.at(step.adapter_slots[row], site);
+      const int token = step.tokens[row] - first_token;
+      if (token >= 0 && token < update.down.inputs) {
+        tiles.add(update, {}, rows_of(context[result], row, 1), token);
+      }
+    }
+    tiles.run(context);
+  });
+}
+
+}  // namespace instep
