@@ -37,6 +37,7 @@ class World:
 class FakeReplica:
     def __init__(self, world, id):
         self.id, self.info, self.load, self.engine = id, None, None, None
+        self.drained = None
         self.placement = SimpleNamespace(claim=self._claim, node="")
         self.end = asyncio.get_running_loop().create_future()
         self._world = world
@@ -60,7 +61,8 @@ class FakeReplica:
         await self.end
         on_draining()
 
-    def drain(self):
+    def drain(self, drain=None):
+        self.drained = drain
         if not self.end.done():
             self.end.set_result(None)
 

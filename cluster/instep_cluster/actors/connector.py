@@ -8,6 +8,7 @@ from ray.actor import ActorHandle
 from ray.exceptions import RayError, RayTaskError
 
 from instep_cluster.actors.membership import Fault
+from instep_cluster.actors.worker_actor import Drain
 from instep_cluster.actors.worker_link import RayWorkerLink
 from instep_cluster.process.threads import first_of
 from instep_core.errors import ConfigError
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from instep_router.router import Router
 
 RETRY_SECONDS = 0.5
+# How long new requests wait for the successor of the only worker. A large model loads for minutes.
+SUCCESSOR_SECONDS = 600.0
 
 logger = logging.getLogger(__name__)
 
@@ -41,8 +44,14 @@ class WorkerConnector:
         self._task = asyncio.create_task(self._keep_running())
 
     async def drain(self) -> None:
-        """Tells the worker to drain. Every router, this one too, learns it from `await_drain`."""
-        await self._actor.drain.remote()
+        """Tells the worker to drain. Every router, this one too, learns it from `await_drain`.
+
+        The only worker goes on serving until its successor is ready, if there is room for both.
+        """
+        if [worker.id for worker in self._pool.admitting()] == [self._id]:
+            await self._actor.ask_for_successor.remote()
+        else:
+            await self._actor.drain.remote(Drain(replaced=True))
 
     def end(self, fault: Fault | None) -> None:
         self._task.cancel()
@@ -50,14 +59,14 @@ class WorkerConnector:
 
     async def _keep_running(self) -> None:
         try:
-            seconds = await first_of(self._await_drain(), self._stay_linked())
+            seconds, replaced = await first_of(self._await_drain(), self._stay_linked())
         except ConfigError as refusal:
             logger.error("%s refuses this router: %s", self._id, refusal)
             self.fault = None
             self._pool.detach(self._id, crashed=False)
         else:
             self.fault = None
-            await self._pool.drain(self._id, seconds)
+            await self._pool.drain(self._id, seconds, SUCCESSOR_SECONDS if replaced else 0)
 
     async def _stay_linked(self) -> None:
         while True:
@@ -77,12 +86,12 @@ class WorkerConnector:
                 raise error.cause from None
             return None
 
-    async def _await_drain(self) -> float:
+    async def _await_drain(self) -> tuple[float, bool]:
         while True:
             try:
-                seconds: float | None = await self._actor.await_drain.remote()
+                drain: tuple[float, bool] | None = await self._actor.await_drain.remote()
             except RayError:
                 await asyncio.sleep(RETRY_SECONDS)
             else:
-                if seconds is not None:
-                    return seconds
+                if drain is not None:
+                    return drain

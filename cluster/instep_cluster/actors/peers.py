@@ -20,12 +20,13 @@ LOOKUP_SECONDS = 2.0
 
 
 class RayPeers:
-    """`Peers` over Ray. An address is a worker's id, which names an actor in this namespace only.
+    """`Peers` over Ray. An address is a worker's id, which names an actor in one namespace only.
 
     Blocks are read in place from the node's shared memory, and hold it for as long as they live.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, namespace: str | None = None) -> None:
+        self._namespace = namespace
         self._lock = threading.Lock()
         self._actors: dict[str, Future[ActorHandle[Any]]] = {}
         """The most recently used last."""
@@ -51,7 +52,9 @@ class RayPeers:
         with self._lock:
             lookup = self._actors.pop(address, None)
             if lookup is None or (lookup.done() and lookup.exception()):
-                lookup = in_background(lambda: ray.get_actor(WORKER_PREFIX + address))
+                lookup = in_background(
+                    lambda: ray.get_actor(WORKER_PREFIX + address, self._namespace)
+                )
             self._actors[address] = lookup
             if len(self._actors) > MAX_WORKERS:
                 del self._actors[next(iter(self._actors))]

@@ -6,6 +6,7 @@ It imports the engine only as it loads: the supervisor and the routers need no t
 import asyncio
 import contextlib
 import logging
+import math
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ import ray
 
 from instep_cluster.actors.peers import RayPeers
 from instep_cluster.config import MAX_ROUTERS, NEVER_MS
+from instep_cluster.process.activity import Activity
 from instep_cluster.process.gc_freeze import importing, settle
 from instep_cluster.process.machine import full_disks
 from instep_cluster.process.progress import BarAsLines, LinesAsLog
@@ -46,14 +48,29 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
+class Drain:
+    """How a worker leaves."""
+
+    seconds: float | None = None
+    """What running requests get to finish. None is `--drain-timeout`."""
+    replaced: bool = False
+    """Whether another takes its place, for which routers with no other worker hold requests."""
+
+
+@dataclass(frozen=True, slots=True)
 class Heartbeat:
     """A rank's answer to the supervisor's health check."""
 
     load: Load | None
     """None while loading, and for any rank but 0."""
-    draining: bool
+    drain_seconds: float | None
+    """What is left of its drain, which may be less than 0. None before one begins."""
     routers: int
     full_disks: str
+    idle_seconds: float
+    """For how long it has moved no data, while it loads."""
+    wants_successor: bool
+    """Set once for each call of `ask_for_successor`."""
 
 
 class WorkerActor:
@@ -72,6 +89,7 @@ class WorkerActor:
         stall_timeout: float,
         drain_timeout: float,
         prefill_only: bool = False,
+        namespace: str | None = None,
     ) -> None:
         set_up_logging(log_format, name)
         # Ray sets this to 1, which would load the model on one thread.
@@ -79,6 +97,7 @@ class WorkerActor:
         self._stall_timeout = stall_timeout
         self._drain_timeout = drain_timeout
         self._prefill_only = prefill_only
+        self._peers = RayPeers(namespace)
         # Heartbeats and polls read it at least this often.
         self._clock = AwakeClock(stall_timeout / 4)
         # It starts a thread only when none is idle, so there is about one for each router.
@@ -88,7 +107,10 @@ class WorkerActor:
         self._rendezvous: Rendezvous | None = None
         self._loaded = asyncio.Event()
         self._draining = asyncio.Event()
-        self._drain_ends = 0.0
+        self._drain_ends = math.inf
+        self._replaced = self._wants_successor = False
+        self._activity = Activity(self._clock)
+        self._weights = ""
         self._last_poll: dict[int, float] = {}
         """When each link last polled."""
 
@@ -101,7 +123,9 @@ class WorkerActor:
         self._rendezvous = await off_loop(_open_rendezvous)
         return self._rendezvous.address
 
-    async def load(self, config: EngineConfig) -> WorkerInfo:
+    async def load(self, config: EngineConfig, weights: str = "") -> WorkerInfo:
+        """`weights` is the id of the order that `config` follows."""
+        self._weights = weights
         self._worker = await asyncio.wrap_future(self._threads.submit(self.build_worker, config))
         self._loaded.set()
         return self._worker.info
@@ -113,7 +137,7 @@ class WorkerActor:
 
         with contextlib.redirect_stderr(BarAsLines(LinesAsLog(logger))):
             worker = Worker(
-                config, self._rendezvous, lease_seconds=self._stall_timeout, peers=RayPeers()
+                config, self._rendezvous, lease_seconds=self._stall_timeout, peers=self._peers
             )
         settle()
         return worker
@@ -132,17 +156,35 @@ class WorkerActor:
         oldest = self._clock() - self._stall_timeout
         self._last_poll = {link: at for link, at in self._last_poll.items() if at >= oldest}
         load = self._worker.load() if self._loaded.is_set() else None
-        return Heartbeat(load, self._draining.is_set(), len(self._last_poll), full_disks())
+        wants_successor, self._wants_successor = self._wants_successor, False
+        return Heartbeat(
+            load=load,
+            drain_seconds=self._drain_ends - self._clock() if self._draining.is_set() else None,
+            routers=len(self._last_poll),
+            full_disks=full_disks(),
+            idle_seconds=0.0 if load else self._activity.idle_seconds(),
+            wants_successor=wants_successor,
+        )
 
-    async def drain(self) -> None:
+    async def ask_for_successor(self) -> None:
+        """Has the supervisor drain this worker once another is ready in its place."""
+        self._wants_successor = True
+
+    async def drain(self, drain: Drain) -> None:
+        """A later call can only shorten the drain."""
+        seconds = self._drain_timeout if drain.seconds is None else drain.seconds
+        self._drain_ends = min(self._drain_ends, self._clock() + seconds)
         if not self._draining.is_set():
-            self._drain_ends = self._clock() + self._drain_timeout
+            self._replaced = drain.replaced
             self._draining.set()
 
-    async def await_drain(self) -> float | None:
-        """The seconds that running requests have left, or None if no drain has begun."""
+    async def await_drain(self) -> tuple[float, bool] | None:
+        """The seconds that running requests have left, and whether a successor follows.
+
+        None if no drain has begun.
+        """
         if await _is_set_within(self._draining, WAIT_SECONDS):
-            return max(0.0, self._drain_ends - self._clock())
+            return max(0.0, self._drain_ends - self._clock()), self._replaced
         return None
 
     async def connect(self, protocol: str) -> tuple[int, WorkerInfo] | None:
@@ -163,7 +205,8 @@ class WorkerActor:
                 len(self._last_poll),
                 MAX_LINKS,
             )
-        return link, replace(self._worker.info, prefill_only=self._prefill_only)
+        info = self._worker.info
+        return link, replace(info, prefill_only=self._prefill_only, weights=self._weights)
 
     async def send(self, link: int, commands: Sequence[Command]) -> None:
         self._worker.send(link, commands)

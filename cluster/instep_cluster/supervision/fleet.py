@@ -4,49 +4,28 @@ import asyncio
 import itertools
 import logging
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import NoReturn
 
 from ray.exceptions import RayError
 
 from instep_cluster.actors.membership import Fault, Membership
+from instep_cluster.actors.weights_order import Weights
+from instep_cluster.actors.worker_actor import Drain
 from instep_cluster.config import MAX_WORKERS, ClusterConfig, NoRoomError
 from instep_cluster.process.failures import StallError, one_line
 from instep_cluster.process.threads import first_of
 from instep_cluster.supervision.backoff import Backoff
-from instep_cluster.supervision.replica import Replica
-from instep_cluster.supervision.room import LocalWorker, cache_for_new_workers
+from instep_cluster.supervision.replica import HungLoadError, Replica
+from instep_cluster.supervision.room import LocalWorker, cache_for_new_workers, successor_fits
+from instep_cluster.supervision.slot import Slot
+from instep_cluster.supervision.succession import Succession
 from instep_core.config import EngineConfig
 from instep_core.errors import InstepError, InvalidRequestError, UnavailableError
 from instep_core.messages import Load, WorkerInfo
 from instep_workers.hardware import host
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(eq=False)
-class _Slot:
-    """One unit of the worker count. It replaces its replica after each death, until `leaving`."""
-
-    config: ClusterConfig
-    """The fleet's, or that of its prefill pool."""
-    optional: bool
-    """Whether it is given up if its first worker finds no room."""
-    cache_tokens: int | None = None
-    """Set where memory was left only for a smaller cache than the first workers have."""
-    task: asyncio.Task[None] = field(init=False)
-    replica: Replica | None = None
-    refusal: NoRoomError | None = None
-    tried: asyncio.Event = field(default_factory=asyncio.Event)
-    leaving: asyncio.Event = field(default_factory=asyncio.Event)
-
-    @property
-    def loaded(self) -> bool:
-        return bool(self.replica and self.replica.info)
-
-    @property
-    def load(self) -> Load | None:
-        return self.replica.load if self.replica else None
 
 
 class Fleet:
@@ -64,7 +43,11 @@ class Fleet:
             prefill_only: map(f"{prefix}-{{}}".format, itertools.count())
             for prefill_only, prefix in ((False, name), (True, _prefill_name(name)))
         }
-        self._slots: list[_Slot] = []
+        self.weights = Weights()
+        """Those that a new slot gets."""
+        self._slots: list[Slot] = []
+        self._succession = Succession(self._open, self._fits_beside)
+        self._drains: set[asyncio.Task[None]] = set()
         self._engines: dict[tuple[str, bool], EngineConfig] = {}
         """For later workers on each node and of each kind, once one has loaded there."""
         self._first: WorkerInfo | None = None
@@ -92,7 +75,7 @@ class Fleet:
             await self._failure
         finally:
             self._stopping = True
-            tasks = [slot.task for slot in self._slots]
+            tasks = [*self._drains, *(slot.task for slot in self._slots)]
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
@@ -110,25 +93,41 @@ class Fleet:
             )
         if self._stopping or not self._started.is_set():
             raise UnavailableError("The server is starting or stopping, and cannot scale now.")
-        slots = self._scaled()
-        cache_tokens = self._find_memory(workers - len(slots))
-        logger.info("Scaling from %d to %d workers.", len(slots), workers)
-        # Of equally idle ones the newest leaves, whose cache holds the least.
-        for slot in sorted(slots, key=_keep_priority, reverse=True)[workers:]:
-            slot.leaving.set()
-        self._config.check_gpus(workers)
-        await self._add([self._config] * (workers - len(slots)), cache_tokens)
+        async with self._succession.turn:
+            slots = self._scaled()
+            cache_tokens = self._find_memory(workers - len(slots))
+            logger.info("Scaling from %d to %d workers.", len(slots), workers)
+            # Of equally idle ones the newest leaves, whose cache holds the least.
+            for slot in sorted(slots, key=_keep_priority, reverse=True)[workers:]:
+                slot.leaving.set()
+            self._config.check_gpus(workers)
+            await self._add([self._config] * (workers - len(slots)), cache_tokens)
+
+    def adopt(self, weights: Weights) -> bool:
+        """Whether every worker has these weights. If so, those that are added get them too."""
+        if all(slot.weights == weights for slot in self._staying()):
+            self.weights = weights
+            return True
+        return False
+
+    async def replace_one(self, weights: Weights) -> None:
+        """Replaces a worker that has other weights. Raises InstepError if the new cannot load."""
+        if stale := [slot for slot in self._staying() if slot.weights != weights]:
+            await self._succession.replace(min(stale, key=_keep_priority), weights)
+            self.weights = weights
 
     async def stop(self) -> None:
         self._stopping = True
         for slot in self._slots:
-            slot.leaving.set()
+            if slot.leaving.is_set() and slot.replica and slot.loaded:
+                slot.replica.drain(Drain())  # It may have been given longer.
+            slot.leave(Drain())
         await asyncio.gather(*(slot.task for slot in self._slots), return_exceptions=True)
 
-    def _staying(self) -> list[_Slot]:
+    def _staying(self) -> list[Slot]:
         return [slot for slot in list(self._slots) if not slot.leaving.is_set()]
 
-    def _scaled(self) -> list[_Slot]:
+    def _scaled(self) -> list[Slot]:
         return [slot for slot in self._staying() if slot.config is self._config]
 
     def _find_memory(self, count: int) -> int | None:
@@ -137,19 +136,41 @@ class Fleet:
         if count <= 0 or not (self._config.workers_are_local and engine.device == "cpu"):
             return None
         assert self._first is not None
-        scaled = self._scaled()
-        existing = [LocalWorker(slot.cache_tokens, slot.load) for slot in scaled]
+        existing, free = self._memory()
+        return cache_for_new_workers(count, self._first, existing, engine, free)
+
+    def _fits_beside(self, old: Slot) -> bool:
+        """Whether this machine has room for its successor. Elsewhere, Ray will say."""
+        config, engine = self._config, old.config.engine
+        if not config.workers_are_local:
+            return True
+        if engine.device == "cuda":
+            used = sum(slot.config.engine.ranks for slot in self._slots)
+            return used + engine.ranks <= config.local_gpus
+        assert self._first and old.replica and old.replica.info
+        others, free = self._memory(without=old)
+        return successor_fits(old.replica.info, self._first, others, engine, free)
+
+    def _memory(self, without: Slot | None = None) -> tuple[list[LocalWorker], int]:
+        """The workers that scale, and the free bytes that prefill workers will leave them."""
+        assert self._first is not None
+        scaled = [slot for slot in self._scaled() if slot is not without]
         free = host.free_memory()
         for slot in self._staying():
-            if slot not in scaled:
+            if slot not in scaled and slot is not without:
                 info = (slot.replica and slot.replica.info) or self._first
                 most = info.fixed_bytes + info.cache_bytes
                 resident = slot.load.memory_bytes if slot.load else 0
                 free -= slot.config.engine.ranks * max(most - resident, 0)
-        return cache_for_new_workers(count, self._first, existing, engine, free)
+        return [LocalWorker(slot.cache_tokens, slot.load) for slot in scaled], free
 
     async def _add(self, configs: list[ClusterConfig], cache_tokens: int | None = None) -> None:
-        slots = [self._open(config, cache_tokens, optional=True) for config in configs]
+        slots = [
+            Slot(config=config, weights=self.weights, cache_tokens=cache_tokens, optional=True)
+            for config in configs
+        ]
+        for slot in slots:
+            self._open(slot)
         for slot in slots:
             await slot.tried.wait()
         if refusal := next((slot.refusal for slot in slots if slot.refusal), None):
@@ -158,21 +179,25 @@ class Fleet:
                 slot.leaving.set()
             raise refusal
 
-    def _open(self, config: ClusterConfig, cache_tokens: int | None, *, optional: bool) -> _Slot:
+    def _open(self, slot: Slot) -> None:
         def close(task: asyncio.Task[None]) -> None:
             self._slots.remove(slot)
             slot.tried.set()
+            slot.settled.set()
             if not task.cancelled() and (error := task.exception()) and not self._failure.done():
                 self._failure.set_exception(error)
 
-        slot = _Slot(config, optional, cache_tokens)
+        if self._stopping:
+            slot.leaving.set()
         self._slots.append(slot)
         slot.task = asyncio.create_task(self._keep_running(slot))
         slot.task.add_done_callback(close)
-        return slot
 
-    async def _keep_running(self, slot: _Slot) -> None:
+    async def _keep_running(self, slot: Slot) -> None:
         backoff = Backoff()
+        if slot.after:
+            await asyncio.wait([slot.after.task])
+            slot.after = None
         while not slot.leaving.is_set():
             started_at = time.monotonic()
             try:
@@ -181,7 +206,10 @@ class Fleet:
                 if isinstance(failure, NoRoomError) and slot.optional and not slot.tried.is_set():
                     slot.refusal = failure
                     return
-                if not self._started.is_set():
+                if slot.on_trial:
+                    slot.failure = failure
+                    return
+                if not (self._started.is_set() or isinstance(failure, HungLoadError)):
                     raise
                 if slot.leaving.is_set():
                     logger.warning("%s", failure)
@@ -192,9 +220,10 @@ class Fleet:
                 )
                 await first_of(slot.leaving.wait(), asyncio.sleep(delay))
 
-    async def _run_once(self, slot: _Slot) -> None:
+    async def _run_once(self, slot: Slot) -> None:
         worker_id = next(self._ids[slot.config.prefill_only])
-        replica = slot.replica = Replica(worker_id, slot.config, self._home)
+        replica = slot.replica = Replica(worker_id, slot.config, self._home, slot.weights.id)
+        replica.on_wants_successor = lambda: self._drain_after_successor(slot)
         fault: Fault | None = None
         try:
             await first_of(self._serve(slot, replica), self._leave(slot, replica))
@@ -209,7 +238,7 @@ class Fleet:
             self._membership.remove(replica.id, fault)
             await replica.remove()
 
-    async def _serve(self, slot: _Slot, replica: Replica) -> None:
+    async def _serve(self, slot: Slot, replica: Replica) -> None:
         await replica.placement.claim(self._config.placement_timeout)
         slot.tried.set()
         # The first workers share each machine's cores and memory, so all must know who is where.
@@ -226,6 +255,8 @@ class Fleet:
             if slot.config is self._config:
                 self._first = self._first or replica.info
             self._engines.setdefault(kind, replacement_config(engine, replica.info))
+            slot.on_trial = False
+            slot.settled.set()
             if self._started.is_set():
                 logger.info("%s is ready.", replica.id)
             elif all(other.loaded for other in self._staying()):
@@ -236,15 +267,27 @@ class Fleet:
             if not slot.leaving.is_set():
                 # An administrator drained it, which leaves the number of workers as it is.
                 slot.leaving.set()
-                self._open(slot.config, slot.cache_tokens, optional=False)
+                if not slot.has_successor:
+                    self._open(slot.like())
 
         self._membership.add(replica.id, await replica.spawn())
-        await replica.run(engine, on_loaded, on_draining)
+        await replica.run(engine.with_weights(slot.weights.source), on_loaded, on_draining)
 
-    async def _leave(self, slot: _Slot, replica: Replica) -> None:
+    def _drain_after_successor(self, slot: Slot) -> None:
+        async def drain() -> None:
+            try:
+                await self._succession.replace(slot, slot.weights)
+            except InstepError as failure:
+                logger.warning("A drained worker's successor did not start: %s", failure)
+
+        task = asyncio.create_task(drain())
+        self._drains.add(task)
+        task.add_done_callback(self._drains.discard)
+
+    async def _leave(self, slot: Slot, replica: Replica) -> None:
         await slot.leaving.wait()
         if replica.info:
-            replica.drain()
+            replica.drain(slot.drain)
             await asyncio.Event().wait()
 
     def _first_engine(self, engine: EngineConfig, node: str) -> EngineConfig:
@@ -268,5 +311,5 @@ def _prefill_name(name: str) -> str:
     return "prefill" if name == "worker" else f"prefill-{name.removeprefix('worker-')}"
 
 
-def _keep_priority(slot: _Slot) -> tuple[bool, int]:
+def _keep_priority(slot: Slot) -> tuple[bool, int]:
     return slot.loaded, slot.load.running + slot.load.waiting if slot.load else 0

@@ -11,7 +11,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from instep_cluster.actors.membership import WORKER_PREFIX
-from instep_cluster.actors.worker_actor import Heartbeat, WorkerActor
+from instep_cluster.actors.worker_actor import Drain, Heartbeat, WorkerActor
 from instep_cluster.config import ClusterConfig
 from instep_cluster.process.failures import StallError, explain
 from instep_cluster.process.machine import OomWatch, full_disks
@@ -21,7 +21,7 @@ from instep_core.config import EngineConfig
 from instep_core.errors import InstepError
 from instep_core.messages import Load, WorkerInfo
 from instep_core.protocol import PROTOCOL_ID
-from instep_core.runtime.timers import AwakeClock, awake_sleep, awake_timeout
+from instep_core.runtime.timers import awake_sleep, awake_timeout
 from instep_router.config import HAND_OVER_SECONDS
 
 HEARTBEAT_SECONDS = 1.0
@@ -35,23 +35,29 @@ CLOSE_SECONDS = 25.0
 logger = logging.getLogger(__name__)
 
 
+class HungLoadError(StallError):
+    """A worker answers, and its load has stopped."""
+
+
 class Replica:
     """The supervisor's handle on one worker: it starts the ranks and checks their health."""
 
-    def __init__(self, id: str, config: ClusterConfig, home: str) -> None:
+    def __init__(self, id: str, config: ClusterConfig, home: str, weights: str = "") -> None:
         self.id = id
+        self.on_wants_successor: Callable[[], None] = lambda: None
         self.placement = Placement(rank_resources(config, home), config.engine)
         self.info: WorkerInfo | None = None
         self.load: Load | None = None
         self._config = config
+        self._weights = weights
         self._ranks: list[ActorHandle[Any]] = []
         self._loaded = asyncio.Event()
         self._wait = min(HEARTBEAT_SECONDS, config.router.stall_timeout / 4)
         # The routers find a stall first, and so count their failovers under its name.
         self._timeout = config.router.stall_timeout + 2 * self._wait
         self._oom = OomWatch()
-        self._full_disks: dict[int, str] = {}
-        """Of each rank's machine, as of its last heartbeat."""
+        self._heartbeats: dict[int, Heartbeat] = {}
+        """The last of each rank."""
 
     async def spawn(self) -> ActorHandle[Any]:
         """Returns the actor that routers talk to."""
@@ -72,8 +78,8 @@ class Replica:
         if engine.kv_disk and self.info:
             await self._close()
 
-    def drain(self) -> None:
-        self._ranks[0].drain.remote()
+    def drain(self, drain: Drain) -> None:
+        self._ranks[0].drain.remote(drain)
 
     async def remove(self) -> None:
         for actor in self._ranks:
@@ -85,6 +91,7 @@ class Replica:
         needs = dict(placement.rank_resources)
         actor: Any = ray.remote(WorkerActor).options(
             name=None if rank else WORKER_PREFIX + self.id,
+            namespace=config.namespace,
             num_cpus=needs.pop("CPU", 0),
             num_gpus=needs.pop("GPU", 0),
             resources=needs,
@@ -98,6 +105,7 @@ class Replica:
             config.router.stall_timeout,
             config.drain_timeout,
             config.prefill_only,
+            config.namespace,
         )
 
     async def _close(self) -> None:
@@ -125,7 +133,9 @@ class Replica:
             ) from error
 
     def _disks_of(self, rank: int) -> str:
-        return full_disks() if self._config.workers_are_local else self._full_disks.get(rank, "")
+        if self._config.workers_are_local:
+            return full_disks()
+        return self._heartbeats[rank].full_disks if rank in self._heartbeats else ""
 
     async def _call_with_timeout(self, rank: int, method: str, *arguments: object) -> Any:
         """For a call that a healthy rank answers soon."""
@@ -140,7 +150,7 @@ class Replica:
 
     async def _load_and_run(self, engine: EngineConfig, on_loaded: Callable[[], None]) -> None:
         async def lead() -> None:
-            self.info = await self._call(0, "load", engine)
+            self.info = await self._call(0, "load", engine, self._weights)
             self._loaded.set()
             on_loaded()
             await asyncio.Event().wait()
@@ -158,7 +168,7 @@ class Replica:
 
     async def _watch(self, on_draining: Callable[[], None]) -> None:
         stall_timeout = self._config.router.stall_timeout
-        clock, give_up = AwakeClock(2 * HEARTBEAT_SECONDS), None
+        draining = False
         while True:
             heartbeat = await self._heartbeat(0)
             self.load = heartbeat.load
@@ -167,13 +177,20 @@ class Replica:
                     f"{self.id} had work and computed nothing for {stall_timeout:g} s. Its device "
                     "may be faulty, or its machine swapping. If neither, raise --stall-timeout."
                 )
-            if heartbeat.draining:
-                if give_up is None:
-                    seconds = self._config.drain_timeout + HAND_OVER_SECONDS + GRACE_SECONDS
-                    give_up = clock() + seconds
+            idle = min(each.idle_seconds for each in self._heartbeats.values())
+            if idle > self._config.load_timeout:
+                raise HungLoadError(
+                    f"{self.id} has loaded nothing for {self._config.load_timeout:g} s. Its "
+                    "storage, network or device may hang. If not, raise --load-timeout."
+                )
+            if (left := heartbeat.drain_seconds) is not None:
+                if not draining:
+                    draining = True
                     on_draining()
-                if not heartbeat.routers or clock() > give_up:
+                if not heartbeat.routers or left + HAND_OVER_SECONDS + GRACE_SECONDS < 0:
                     return
+            elif heartbeat.wants_successor:
+                self.on_wants_successor()
 
     async def _watch_follower(self, rank: int) -> NoReturn:
         while True:
@@ -181,7 +198,7 @@ class Replica:
 
     async def _heartbeat(self, rank: int) -> Heartbeat:
         heartbeat: Heartbeat = await self._call_with_timeout(rank, "heartbeat", self._wait)
-        self._full_disks[rank] = heartbeat.full_disks
+        self._heartbeats[rank] = heartbeat
         if rank == 0:
             self._oom.note_alive()
         return heartbeat

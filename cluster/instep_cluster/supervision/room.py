@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from instep_cluster.config import NoRoomError
 from instep_core.config import EngineConfig
@@ -34,16 +35,8 @@ def cache_for_new_workers(
     """
     token_bytes = first.cache_bytes / first.cache_tokens
     host_tier = config.kv_host_memory or 0
-
-    def most_bytes(cache_tokens: int | None) -> float:
-        cache_bytes = (cache_tokens or first.cache_tokens) * token_bytes
-        return config.ranks * (first.fixed_bytes + cache_bytes) + host_tier
-
-    def still_to_take(worker: LocalWorker) -> float:
-        resident = config.ranks * worker.load.memory_bytes if worker.load else 0
-        return max(most_bytes(worker.cache_tokens) - resident, 0)
-
-    room = max(free_bytes - sum(map(still_to_take, existing)), 0)
+    most_bytes = partial(_most_bytes, first, config)
+    room = _room(first, existing, config, free_bytes)
     # A cache that held less than one context would shorten the whole server's.
     fewest = (
         first.cache_tokens if config.cache_tokens else min(first.max_context, first.cache_tokens)
@@ -61,3 +54,31 @@ def cache_for_new_workers(
     spare = (room / count - host_tier) / config.ranks - first.fixed_bytes
     tokens = max(int(spare * _CACHE_SHARE / token_bytes), fewest)
     return tokens if tokens < first.cache_tokens else None
+
+
+def successor_fits(
+    old: WorkerInfo,
+    first: WorkerInfo,
+    others: Sequence[LocalWorker],
+    config: EngineConfig,
+    free_bytes: int,
+) -> bool:
+    """Whether a worker like `old` fits beside it. `old` is about to drain, and grows no more."""
+    return _most_bytes(old, config, None) <= _room(first, others, config, free_bytes)
+
+
+def _most_bytes(info: WorkerInfo, config: EngineConfig, cache_tokens: int | None) -> float:
+    cache_bytes = (cache_tokens or info.cache_tokens) * info.cache_bytes / info.cache_tokens
+    return config.ranks * (info.fixed_bytes + cache_bytes) + (config.kv_host_memory or 0)
+
+
+def _room(
+    first: WorkerInfo, existing: Sequence[LocalWorker], config: EngineConfig, free_bytes: int
+) -> float:
+    """What is free once the caches of `existing` are full."""
+
+    def still_to_take(worker: LocalWorker) -> float:
+        resident = config.ranks * worker.load.memory_bytes if worker.load else 0
+        return max(_most_bytes(first, config, worker.cache_tokens) - resident, 0)
+
+    return max(free_bytes - sum(map(still_to_take, existing)), 0)

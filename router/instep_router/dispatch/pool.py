@@ -15,6 +15,7 @@ from instep_router.config import HAND_OVER_SECONDS, RouterConfig
 from instep_router.dispatch.admission import Admission
 from instep_router.dispatch.dispatcher import Dispatcher
 from instep_router.dispatch.link import WorkerLink, WorkerLostError
+from instep_router.dispatch.vacancy import Vacancy
 from instep_router.dispatch.worker_handle import MoveReason, WorkerHandle
 from instep_router.observability.metrics import Metrics
 from instep_router.types.events import WorkerStatus
@@ -45,6 +46,7 @@ class WorkerPool:
         self._owed: dict[str, ResetCache] = {}
         """The last reset, for each worker that has not answered it. A new link starts with it."""
         self._next_tick: asyncio.TimerHandle | None = None
+        self.vacancy = Vacancy(changed, config.max_jobs_per_worker)
         self.dispatcher = Dispatcher(config, metrics, admission, self.workers, self._any_starting)
         self.on_lost: Callable[[str, LossReason], None] = lambda _worker_id, _loss: None
         """Told of each worker that the pool itself has given up."""
@@ -77,6 +79,8 @@ class WorkerPool:
         self._readers[worker_id] = asyncio.create_task(self._read(worker))
         if self._next_tick is None:
             self._await_tick()
+        if worker.admitting:
+            self.vacancy.close()
         self.dispatcher.place_stranded()
         self._announce()
 
@@ -87,14 +91,25 @@ class WorkerPool:
         if worker := self.workers.get(worker_id):
             self._drop(worker, "crash" if crashed else "drain", blame=crashed)
 
-    async def drain(self, worker_id: str, timeout: float) -> None:  # noqa: ASYNC109
+    async def drain(
+        self,
+        worker_id: str,
+        timeout: float,  # noqa: ASYNC109
+        successor_within: float = 0,
+    ) -> None:
         """Sends the worker nothing more, and detaches it once it is idle or `timeout` is over.
 
         Before that, other workers get `HAND_OVER_SECONDS` to fetch the pages of the jobs that move.
+        If it is the last, new requests wait for its successor, up to `successor_within` after that.
         """
         if (worker := self.workers.get(worker_id)) is None:
             return
         worker.draining = True
+        last = successor_within > 0 and not (worker.info.prefill_only or self.admitting())
+        with self.vacancy.opened(successor_within) if last else contextlib.nullcontext():
+            await self._drain(worker, timeout)
+
+    async def _drain(self, worker: WorkerHandle, timeout: float) -> None:  # noqa: ASYNC109
         self._announce()
         self.dispatcher.move_unstarted(worker)
         if worker.tickets or worker.prefills:
@@ -106,8 +121,8 @@ class WorkerPool:
             with contextlib.suppress(TimeoutError):
                 async with awake_timeout(HAND_OVER_SECONDS):
                     await self._hand_over(worker)
-        if self.workers.get(worker_id) is worker:
-            self.detach(worker_id, crashed=False)
+        if self.workers.get(worker.id) is worker:
+            self.detach(worker.id, crashed=False)
 
     async def query_all(self, query: ResetCache | Probe) -> list[Ack]:
         """The acks of the workers that may serve pages, leaving out any that is lost meanwhile."""
@@ -135,6 +150,7 @@ class WorkerPool:
             ) from None
 
     async def close(self) -> None:
+        self.vacancy.close()
         readers = list(self._readers.values())
         for worker_id in list(self.workers):
             self.detach(worker_id, crashed=False)
