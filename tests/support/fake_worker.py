@@ -5,7 +5,7 @@ import concurrent.futures
 import contextlib
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from instep_core.messages import (
     Ack,
@@ -187,13 +187,20 @@ class Served:
 
 
 @contextlib.contextmanager
-def serve(*workers, shared_table=None, shared_responses=None, **config):
-    """A real server on free ports and its own thread, with workers named w0, w1 and so on."""
+def serve(
+    *workers, shared_table=None, shared_responses=None, shared_registries=None, others=(), **config
+):
+    """A real server on free ports and its own thread, with workers named w0, w1 and so on.
+
+    `others` are the served names of further models with the same settings.
+    """
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
     defaults = {"model": MODEL, "http_port": 0, "grpc_port": 0}
-    server = RouterServer(RouterConfig(**defaults | config), shared_table, shared_responses)
+    first = RouterConfig(**defaults | config)
+    further = [replace(first, served_model_name=name) for name in others]
+    server = RouterServer(first, shared_table, shared_responses, shared_registries, others=further)
     try:
         ports = asyncio.run_coroutine_threadsafe(server.start(), loop).result(120)
         served = Served(
