@@ -91,6 +91,7 @@ class BlockingCalls:
     tokenize = _blocking(Calls.tokenize)
     detokenize = _blocking(Calls.detokenize)
     reset = _blocking(Calls.reset)
+    load_weights = _blocking(Calls.load_weights)
     load_adapter = _blocking(Calls.load_adapter)
     unload_adapter = _blocking(Calls.unload_adapter)
     info = _blocking(Calls.info)

@@ -172,6 +172,23 @@ class Calls:
         """Empties the prefix cache of every worker. Running requests and contexts are unharmed."""
         await self._transport.call(cluster_pb2.ResetCacheRequest())
 
+    async def load_weights(
+        self, source: str | os.PathLike[str], *, adapter: str = "", model: str = ""
+    ) -> ModelInfo:
+        """Replaces the model's weights, or with `adapter` those of that name, while serving.
+
+        `source` is a folder or a GGUF file where the model runs. Running requests finish on the
+        old weights, and every call after this one gets the new. If it fails, the old go on serving.
+        `model` chooses one on a server with several.
+        """
+        request = build(
+            cluster_pb2.LoadWeightsRequest,
+            source=os.fspath(source) if isinstance(source, os.PathLike) else source,
+            adapter=adapter,
+            model=model,
+        )
+        return model_info((await self._transport.call(request)).model)
+
     async def load_adapter(
         self,
         name: str,

@@ -12,7 +12,7 @@ from instep import __version__
 from instep._cli.batch.run import run
 from instep._cli.bench import bench
 from instep._cli.check import check
-from instep._cli.client.admin import drain, scale
+from instep._cli.client.admin import drain, load_weights, scale
 from instep._cli.client.chat import chat
 from instep._cli.client.status import status
 from instep._cli.client.top import top
@@ -30,7 +30,10 @@ USAGE_ERROR = 2
 _PROCESSES = {"serve": "supervisor", "node": "node"}
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-_COMMANDS = serve, plan, run, chat, status, drain, scale, node, top, check, bench, train_drafter
+_COMMANDS = (
+    *(serve, plan, run, chat, status, drain, scale, load_weights),
+    *(node, top, check, bench, train_drafter),
+)
 for _command in _COMMANDS:
     app.command(cls=InstepCommand)(_command)
 

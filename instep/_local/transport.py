@@ -11,6 +11,7 @@ from google.protobuf.message import Message
 from instep._api.loop import Loop
 from instep._api.transport import method_of
 from instep._local.link import LocalLink
+from instep._local.worker import LocalWorker, start_worker
 from instep_core.checkpoint.draft_files import resolve_draft
 from instep_core.checkpoint.model_files import resolve_model
 from instep_core.config import EngineConfig
@@ -28,7 +29,6 @@ from instep_router.router import Router
 from instep_router.services import open_registry
 from instep_workers.models.registry import check_supported
 from instep_workers.planning.preflight import check_before_download
-from instep_workers.worker import Worker
 
 
 def start_router(loop: Loop, engine: EngineConfig, config: RouterConfig) -> Router:
@@ -43,17 +43,17 @@ def start_router(loop: Loop, engine: EngineConfig, config: RouterConfig) -> Rout
     # No other worker will come if this one fails, so nothing should wait for one, and
     # neither side should give the other up for being slow.
     router = Router(replace(config, replacement_timeout=0, stall_timeout=math.inf), files)
-    return loop.enter(_attached(router, LocalLink(Worker(engine, lease_seconds=math.inf))))
+    return loop.enter(_attached(router, engine, start_worker(engine)))
 
 
 @contextlib.asynccontextmanager
-async def _attached(router: Router, link: LocalLink) -> AsyncIterator[Router]:
-    with contextlib.closing(link):
-        router.pool.attach("local", link.info, link)
-        try:
-            yield router
-        finally:
-            await router.close()
+async def _attached(router: Router, engine: EngineConfig, link: LocalLink) -> AsyncIterator[Router]:
+    worker = LocalWorker(router, engine, link)
+    del link  # Its weights must go when others replace them.
+    try:
+        yield router
+    finally:
+        await worker.close()
 
 
 class LocalTransport:

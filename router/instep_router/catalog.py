@@ -10,6 +10,7 @@ from instep_core.errors import ModelNotFoundError, UnavailableError, quote
 from instep_router.access.request_context import current_request
 from instep_router.config import RouterConfig
 from instep_router.observability.model_label import ModelLabel
+from instep_router.release.release import Release
 from instep_router.router import Router
 from instep_router.types.events import ServedModel, WorkerStatus
 
@@ -42,6 +43,7 @@ class Catalog:
         self.registry.register(
             ModelLabel({r.config.model_name: r.metrics.registry for r in self.routers})
         )
+        self.release = Release(self.registry)
         self._models = models
         self._by_name = {name: model for model in models for name in model.config.model_names}
 

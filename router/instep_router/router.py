@@ -54,6 +54,7 @@ class Router:
 
     def __init__(self, config: RouterConfig, files: ModelFiles) -> None:
         self.config = config
+        self.files = files
         self.control: Control | None = None
         self.tokenizer = load_tokenizer(files)
         self.metrics = Metrics()
@@ -88,7 +89,7 @@ class Router:
 
     @property
     def serving(self) -> bool:
-        return not self._draining and bool(self.pool.ready())
+        return not self._draining and bool(self.pool.ready() or self.pool.vacancy.predecessor)
 
     @property
     def idle(self) -> bool:
@@ -109,6 +110,8 @@ class Router:
             raise UnavailableError("The server is shutting down, and takes no new requests.")
         if workers := self.pool.ready():
             return workers
+        if predecessor := self.pool.vacancy.predecessor:
+            return [predecessor]
         raise UnavailableError(
             "No worker is ready: the model is loading, or a lost worker is being replaced. "
             "Try again shortly."
@@ -206,7 +209,7 @@ class Router:
         check_priority(request.options.priority)
         try:
             id_ = uuid.uuid4().hex
-            workers = self.require_serving()
+            workers = await self._await_workers()
             # `_admit` checks again. Checking before tokenizing makes a refusal cheap.
             self._admission.check(request.options.priority, self.pool.admitting())
             async with self.adapters.holding(request.model) as digest:
@@ -215,7 +218,7 @@ class Router:
                     id_, request, pinned or workers, context, digest
                 )
                 # Asked again, since workers may have come or gone while the prompt was tokenized.
-                self.require_serving()
+                pinned = self._pinned_workers(request, await self._await_workers(), digest)
                 worker = pinned[0] if pinned else self.pool.dispatcher.choose_engine(choices[0].job)
                 n, name = request.options.n or 1, request.model if digest else ""
                 return self._admit(id_, choices, n, arrived, worker, context, name)
@@ -229,6 +232,7 @@ class Router:
     async def drain(self, timeout: float) -> None:  # noqa: ASYNC109
         """Reports unhealthy, refuses new requests, and fails those that run past `timeout`."""
         self._draining = True
+        self.pool.vacancy.close()
         self._changed.set()
         self._changed.clear()
         if self._open:
@@ -248,6 +252,12 @@ class Router:
         await self.adapters.snapshots.close()
         self.codec.close()
         self._planner.close()
+
+    async def _await_workers(self) -> list[WorkerInfo]:
+        """Waits only while the one worker is being replaced."""
+        self.require_serving()
+        await self.pool.vacancy.wait()
+        return self.require_serving()
 
     def _pinned_workers(
         self, request: Request, workers: list[WorkerInfo], adapter: str

@@ -66,6 +66,11 @@ class ClusterServiceStub:
                 request_serializer=instep_dot_v1_dot_cluster__pb2.UnloadAdapterRequest.SerializeToString,
                 response_deserializer=instep_dot_v1_dot_cluster__pb2.UnloadAdapterResponse.FromString,
                 _registered_method=True)
+        self.LoadWeights = channel.unary_unary(
+                '/instep.v1.ClusterService/LoadWeights',
+                request_serializer=instep_dot_v1_dot_cluster__pb2.LoadWeightsRequest.SerializeToString,
+                response_deserializer=instep_dot_v1_dot_cluster__pb2.LoadWeightsResponse.FromString,
+                _registered_method=True)
 
 
 class ClusterServiceServicer:
@@ -115,6 +120,14 @@ class ClusterServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadWeights(self, request, context):
+        """Gives a model, or an adapter, new weights. Returns when every new request gets them. Running
+        requests finish on the old ones, which also go on serving if the load fails.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ClusterServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -147,6 +160,11 @@ def add_ClusterServiceServicer_to_server(servicer, server):
                     servicer.UnloadAdapter,
                     request_deserializer=instep_dot_v1_dot_cluster__pb2.UnloadAdapterRequest.FromString,
                     response_serializer=instep_dot_v1_dot_cluster__pb2.UnloadAdapterResponse.SerializeToString,
+            ),
+            'LoadWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadWeights,
+                    request_deserializer=instep_dot_v1_dot_cluster__pb2.LoadWeightsRequest.FromString,
+                    response_serializer=instep_dot_v1_dot_cluster__pb2.LoadWeightsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -313,6 +331,33 @@ class ClusterService:
             '/instep.v1.ClusterService/UnloadAdapter',
             instep_dot_v1_dot_cluster__pb2.UnloadAdapterRequest.SerializeToString,
             instep_dot_v1_dot_cluster__pb2.UnloadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/instep.v1.ClusterService/LoadWeights',
+            instep_dot_v1_dot_cluster__pb2.LoadWeightsRequest.SerializeToString,
+            instep_dot_v1_dot_cluster__pb2.LoadWeightsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -47,6 +47,10 @@ class ClusterServiceStub:
     """Loads a LoRA adapter for every router and worker. If it fails, nothing has changed."""
     UnloadAdapter: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.UnloadAdapterRequest, _cluster_pb2.UnloadAdapterResponse]
     """Unloads a LoRA adapter. Its running requests finish."""
+    LoadWeights: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.LoadWeightsRequest, _cluster_pb2.LoadWeightsResponse]
+    """Gives a model, or an adapter, new weights. Returns when every new request gets them. Running
+    requests finish on the old ones, which also go on serving if the load fails.
+    """
 
 @_typing.type_check_only
 class ClusterServiceAsyncStub(ClusterServiceStub):
@@ -67,6 +71,10 @@ class ClusterServiceAsyncStub(ClusterServiceStub):
     """Loads a LoRA adapter for every router and worker. If it fails, nothing has changed."""
     UnloadAdapter: _aio.UnaryUnaryMultiCallable[_cluster_pb2.UnloadAdapterRequest, _cluster_pb2.UnloadAdapterResponse]  # type: ignore[assignment]
     """Unloads a LoRA adapter. Its running requests finish."""
+    LoadWeights: _aio.UnaryUnaryMultiCallable[_cluster_pb2.LoadWeightsRequest, _cluster_pb2.LoadWeightsResponse]  # type: ignore[assignment]
+    """Gives a model, or an adapter, new weights. Returns when every new request gets them. Running
+    requests finish on the old ones, which also go on serving if the load fails.
+    """
 
 class ClusterServiceServicer(metaclass=_abc_1.ABCMeta):
     """Shows operators the cluster behind a router, and changes it. On a server with keys, a change
@@ -120,5 +128,15 @@ class ClusterServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_cluster_pb2.UnloadAdapterResponse, _abc.Awaitable[_cluster_pb2.UnloadAdapterResponse]]:
         """Unloads a LoRA adapter. Its running requests finish."""
+
+    @_abc_1.abstractmethod
+    def LoadWeights(
+        self,
+        request: _cluster_pb2.LoadWeightsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cluster_pb2.LoadWeightsResponse, _abc.Awaitable[_cluster_pb2.LoadWeightsResponse]]:
+        """Gives a model, or an adapter, new weights. Returns when every new request gets them. Running
+        requests finish on the old ones, which also go on serving if the load fails.
+        """
 
 def add_ClusterServiceServicer_to_server(servicer: ClusterServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -58,6 +58,8 @@ class RequestContext:
     generation: GenerationStats | None = None
     proto_names: bool = False
     """Whether errors name fields as the .proto files do, rather than as HTTP and Python do."""
+    forwarded: bool = False
+    """Whether another router answered, which then logs and counts the request."""
     error_code: str | None = None
     error_param: str | None = None
 

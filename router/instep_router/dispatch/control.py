@@ -10,3 +10,6 @@ class Control(Protocol):
         """Ends the worker once its requests have finished or moved."""
 
     async def scale(self, workers: int) -> None: ...
+
+    async def load_weights(self, source: str) -> None:
+        """Unlike the others, it returns only when every worker has the checkpoint's weights."""

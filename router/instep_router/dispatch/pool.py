@@ -106,7 +106,8 @@ class WorkerPool:
             return
         worker.draining = True
         last = successor_within > 0 and not (worker.info.prefill_only or self.admitting())
-        with self.vacancy.opened(successor_within) if last else contextlib.nullcontext():
+        vacancy = self.vacancy.opened(worker.info, successor_within)
+        with vacancy if last else contextlib.nullcontext():
             await self._drain(worker, timeout)
 
     async def _drain(self, worker: WorkerHandle, timeout: float) -> None:  # noqa: ASYNC109

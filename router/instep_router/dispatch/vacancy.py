@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Iterator
 
 from instep_core.errors import OverloadedError
+from instep_core.messages import WorkerInfo
 from instep_core.runtime.timers import Countdown
 
 
@@ -12,20 +13,19 @@ class Vacancy:
     """The time between the last worker's drain and the next one's start, if that was planned."""
 
     def __init__(self, changed: asyncio.Event, max_waiting: int) -> None:
+        self.predecessor: WorkerInfo | None = None
+        """Set while it is open. The successor's limits will be much the same."""
         self._changed = changed
         self._max_waiting = max_waiting
         self._waiting = 0
         self._closed: asyncio.Event | None = None
         self._deadline: Countdown | None = None
 
-    @property
-    def open(self) -> bool:
-        return self._closed is not None
-
     @contextlib.contextmanager
-    def opened(self, seconds: float) -> Iterator[None]:
+    def opened(self, predecessor: WorkerInfo, seconds: float) -> Iterator[None]:
         """Stays open until `close`, and for at most `seconds` after the block."""
         self.close()
+        self.predecessor = predecessor
         closed = self._closed = asyncio.Event()
         try:
             yield
@@ -40,7 +40,7 @@ class Vacancy:
             self._closed.set()
             self._changed.set()
             self._changed.clear()
-        self._closed = self._deadline = None
+        self.predecessor = self._closed = self._deadline = None
 
     async def wait(self) -> None:
         while self._closed:

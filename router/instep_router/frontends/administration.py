@@ -8,6 +8,7 @@ from instep_router.access.gate import require_admin
 from instep_router.adapters.names import check_name
 from instep_router.catalog import Catalog
 from instep_router.dispatch.control import Control
+from instep_router.new_weights import check_weights
 from instep_router.router import Router
 from instep_router.types.events import ServedModel
 
@@ -15,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 class Administration:
-    """Drains and scales workers, resets their caches and loads adapters, for one caller.
+    """Drains and scales workers, resets caches, and loads weights and adapters, for one caller.
 
     Making one refuses a caller who may not administer, so make one for each request.
     """
@@ -52,6 +53,24 @@ class Administration:
         router.require_serving()
         return router.describe(name, await router.adapters.load(name, source, in_place=in_place))
 
+    async def load_weights(self, source: str, *, model: str = "", adapter: str = "") -> ServedModel:
+        """Returns once every new request gets them: the model's, or else the adapter's."""
+        if adapter:
+            return await self.load_adapter(adapter, source, in_place=True, model=model)
+        if not model and len(names := self._catalog.names) > 1:
+            raise InvalidRequestError(
+                f"model is missing; expected the one to change: {' or '.join(map(repr, names))}.",
+                "model",
+            )
+        router = await self._catalog.find(model)
+        if model and model not in router.config.model_names:
+            raise InvalidRequestError(f"{model!r} is an adapter. Give it as adapter.", "model")
+        control = _control(router)
+        location = await asyncio.to_thread(check_weights, source, router.files, router.tokenizer)
+        logger.info("Asked to load new weights", extra={"model": router.config.model_name})
+        await control.load_weights(location)
+        return router.model(model)
+
     async def unload_adapter(self, name: str) -> None:
         router = await self._catalog.base_of(name) or self._catalog.routers[0]
         await router.adapters.unload(name)
@@ -84,6 +103,6 @@ class Administration:
 def _control(router: Router) -> Control:
     if router.control is None:
         raise InvalidRequestError(
-            "These workers cannot be drained or scaled, since `instep serve` does not run them."
+            "These workers cannot be changed from here, since `instep serve` does not run them."
         )
     return router.control

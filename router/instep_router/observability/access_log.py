@@ -56,7 +56,7 @@ class AccessLog:
     ) -> None:
         """`answered` says that the whole reply went out."""
         code = context.error_code or ("ok" if answered else "cancelled")
-        if code == "ok" and route in _POLLED:
+        if (code == "ok" and route in _POLLED) or (context.forwarded and not context.error_code):
             return
         model = context.model or self._unnamed
         self._counts[frontend, code if code in _COUNTED else "invalid_request", model].inc()

@@ -16,22 +16,40 @@ from instep_router.access.gate import check_origin, identify, is_local, require_
 from instep_router.access.request_context import REQUEST_ID_HEADER, RequestContext, serving
 from instep_router.config import RouterConfig
 from instep_router.frontends.body_memory import BodyClaim
+from instep_router.frontends.grpc.forwarding import (
+    Responses,
+    is_shared,
+    pass_on_status,
+    shared_responses,
+)
 from instep_router.frontends.grpc.packing import serialize
 from instep_router.frontends.grpc.parsing import parse_in_turn
 from instep_router.frontends.grpc.status import set_failure
 from instep_router.frontends.stalls import reader_stalled, upload_stalled
 from instep_router.observability.access_log import AccessLog
+from instep_router.release.release import Release
 
 _Context = grpc.aio.ServicerContext[Any, Any]
 
-_ADMINISTRATION = {f"instep.v1.ClusterService/{m}" for m in ("ResetCache", "DrainWorker", "Scale")}
+_ADMINISTRATION = {
+    f"instep.v1.ClusterService/{method}"
+    for method in (
+        "ResetCache",
+        "DrainWorker",
+        "Scale",
+        "LoadAdapter",
+        "UnloadAdapter",
+        "LoadWeights",
+    )
+}
 _CALLER_GONE = (grpc.aio.BaseError, asyncio.InvalidStateError)
 
 
 class RequestInterceptor(grpc.aio.ServerInterceptor):
     """The gRPC counterpart of the HTTP middleware. It also reads requests and sends errors."""
 
-    def __init__(self, config: RouterConfig, access_log: AccessLog) -> None:
+    def __init__(self, config: RouterConfig, access_log: AccessLog, release: Release) -> None:
+        self._release = release
         self._config = config
         self._access_log = access_log
 
@@ -71,17 +89,22 @@ class RequestInterceptor(grpc.aio.ServerInterceptor):
                 )
                 if route in _ADMINISTRATION:
                     require_admin(config.access)
-                kind = handler.request_deserializer
-                request = await parse_in_turn(kind, await self._read(context), claim)
+                data = await self._read(context)
+                request = await parse_in_turn(handler.request_deserializer, data, claim)
                 if handler.response_streaming:
                     responses = handler.unary_stream(request, context)
                 else:
                     responses = _only(partial(handler.unary_unary, request, context))
+                if is_shared(self._release, route, headers):
+                    responses = shared_responses(self._release, route, headers, data, responses)
+                del data  # The claim counts only the parsed request.
                 await self._write(responses, context, named if handler.response_streaming else ())
                 context.set_trailing_metadata(named)
                 answered = True
             except _CALLER_GONE:
                 pass  # That is no fault of the server.
+            except grpc.aio.AioRpcError as error:
+                pass_on_status(context, error)
             except Exception as error:
                 set_failure(context, error, request, named)
             finally:
@@ -99,7 +122,7 @@ class RequestInterceptor(grpc.aio.ServerInterceptor):
 
     async def _write(
         self,
-        responses: AsyncGenerator[Message, None],
+        responses: Responses,
         context: _Context,
         headers: tuple[tuple[str, str], ...],
     ) -> None:

@@ -48,7 +48,7 @@ class GrpcFrontend:
         self._infill = InfillService(catalog, infills)
         self._catalog = catalog
         self._config = catalog.config
-        self._interceptor = RequestInterceptor(catalog.config, access_log)
+        self._interceptor = RequestInterceptor(catalog.config, access_log, catalog.release)
         self._tls = tls
         self._server: grpc.aio.Server | None = None
 

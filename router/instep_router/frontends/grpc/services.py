@@ -96,6 +96,14 @@ class ClusterService(cluster_pb2_grpc.ClusterServiceServicer):
         )
         return cluster_pb2.LoadAdapterResponse(model=_model(loaded))
 
+    async def LoadWeights(
+        self, request: cluster_pb2.LoadWeightsRequest, context: object
+    ) -> cluster_pb2.LoadWeightsResponse:
+        loaded = await Administration(self._catalog).load_weights(
+            request.source, model=request.model, adapter=request.adapter
+        )
+        return cluster_pb2.LoadWeightsResponse(model=_model(loaded))
+
     async def UnloadAdapter(
         self, request: cluster_pb2.UnloadAdapterRequest, context: object
     ) -> cluster_pb2.UnloadAdapterResponse:

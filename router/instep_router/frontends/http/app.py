@@ -6,7 +6,7 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
 
-from instep_core.errors import InvalidRequestError, quote
+from instep_core.errors import InvalidRequestError, UnavailableError, quote
 from instep_router.access.cors import Cors
 from instep_router.catalog import Catalog
 from instep_router.contexts.service import Contexts
@@ -16,6 +16,7 @@ from instep_router.frontends.http.anthropic.routes import anthropic_routes
 from instep_router.frontends.http.cluster import cluster_routes
 from instep_router.frontends.http.completions.routes import completion_routes
 from instep_router.frontends.http.contexts.routes import context_routes
+from instep_router.frontends.http.forwarding import Forwarding
 from instep_router.frontends.http.llama.routes import infill_routes
 from instep_router.frontends.http.middleware import RequestMiddleware
 from instep_router.frontends.http.pooling.routes import pooling_routes
@@ -42,8 +43,13 @@ def create_app(
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health(request: Request) -> Response:
-        model = request.query_params.get("model")
-        (await catalog.find(model) if model else catalog).require_serving()
+        if model := request.query_params.get("model"):
+            (await catalog.find(model)).require_serving()
+        elif not catalog.release.in_service(catalog.serving):
+            catalog.require_serving()
+            raise UnavailableError(
+                "This router takes over when the older routers of its release have no workers left."
+            )
         return json_response({"status": "ok"})
 
     @app.api_route("/live", methods=["GET", "HEAD"])
@@ -85,6 +91,9 @@ def create_app(
         refusal = refusal_object(request.scope, failure)
         return json_response(refusal, failure.http_status, error.headers)
 
+    app.add_middleware(
+        Forwarding, release=catalog.release, max_body_bytes=catalog.config.max_body_bytes
+    )
     # Inside Starlette's own handler of errors, which would log their text.
     app.add_middleware(RequestMiddleware, config=catalog.config, access_log=access_log)
     # Outermost: a preflight request has no key, and a page has to be able to read refusals.

@@ -25,6 +25,12 @@ class _ScaleBody(JsonObject):
     model: str = ""
 
 
+class _WeightsBody(JsonObject):
+    source: str
+    model: str = ""
+    adapter: str = ""
+
+
 class _ResetBody(JsonObject):
     model: str = ""
 
@@ -61,6 +67,15 @@ def cluster_routes(catalog: Catalog) -> APIRouter:
         body = await read_body(request, _ScaleBody, _MAX_BODY_BYTES)
         await administration.scale(body.workers, body.model)
         return json_response({"workers": body.workers})
+
+    @routes.post("/v1/cluster/weights")
+    async def load_weights(request: Request) -> Response:
+        administration = Administration(catalog)
+        body = await read_body(request, _WeightsBody, _MAX_BODY_BYTES)
+        served = await administration.load_weights(
+            body.source, model=body.model, adapter=body.adapter
+        )
+        return json_response({"model": served.name, "system_fingerprint": served.fingerprint})
 
     @routes.post("/v1/cache/reset")
     async def reset_cache(request: Request) -> Response:

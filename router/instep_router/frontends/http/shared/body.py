@@ -39,7 +39,7 @@ _EXPECTED = {
 
 async def read_body(request: Request, schema: type[Schema], max_bytes: int) -> Schema:
     claim: BodyClaim | None = request.scope.get(CLAIM)
-    body = await _read(request, max_bytes, claim)
+    body = await read_bytes(request, max_bytes, claim)
     if len(body) <= pacing.SMALL_BODY_BYTES:
         return _validate(schema, _parse(body))
     async with pacing.parsing(len(body)):
@@ -61,7 +61,7 @@ def _validate(schema: type[Schema], document: dict[str, Any]) -> Schema:
         raise _explain(error.errors(include_url=False)[0]) from None
 
 
-async def _read(request: Request, max_bytes: int, claim: BodyClaim | None) -> bytearray:
+async def read_bytes(request: Request, max_bytes: int, claim: BodyClaim | None) -> bytearray:
     def refuse(size: str) -> RequestTooLargeError:
         return RequestTooLargeError(
             f"The request body has {size} bytes; the limit is {max_bytes}. Send less at once."
