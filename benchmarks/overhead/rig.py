@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from instep_cluster.config import NodeConfig
+from instep_cluster.config import ClusterConfig, NodeConfig
 from instep_cluster.node.ray_node import RayNode
 from instep_core.config import EngineConfig
 from instep_router.config import RouterConfig
@@ -38,8 +38,11 @@ async def start_rig(node: RayNode, config: RouterConfig, engine: EngineConfig) -
     worker: Any = ray.remote(FreeWorker).options(num_cpus=0)
     router: Any = ray.remote(MeteredRouter).options(num_cpus=0)
     worker, router = worker.remote("worker", "text", 30, 30), router.remote("router", "text")
-    ports, _ = await asyncio.gather(router.start.remote(config), worker.load.remote(engine))
-    await router.sync.remote({"worker": worker}, {}, True)
+    ports, _ = await asyncio.gather(
+        router.start.remote([ClusterConfig(router=config, engine=engine)]),
+        worker.load.remote(engine),
+    )
+    await router.sync.remote(config.model_name, {"worker": worker}, {}, True)
     deadline = time.monotonic() + 60
     while not (await router.heartbeat.remote(0.1)).serving:
         if time.monotonic() > deadline:

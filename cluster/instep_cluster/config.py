@@ -25,6 +25,7 @@ from instep_router.config import RouterConfig
 Role = Literal["all", "router", "worker", "prefill"]
 Track = Literal["stable", "canary"]
 
+MAX_MODELS = 64
 MAX_WORKERS = 256
 MAX_ROUTERS = 32
 RAY_PORT = 6379
@@ -120,7 +121,7 @@ class ProcessConfig:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ClusterConfig(ProcessConfig):
-    """Everything that one `instep serve` runs."""
+    """Everything that one `instep serve` runs: its first model, and `others`."""
 
     router: RouterConfig
     engine: EngineConfig
@@ -226,10 +227,25 @@ class ClusterConfig(ProcessConfig):
         in_chart=False,
     )
     namespace: str = "instep"
-    """Routers serve the workers of their own Ray namespace."""
+    """The Ray namespace of this model's workers. Routers are in that of the first model."""
+    others: tuple["ClusterConfig", ...] = ()
+    """The further models. They repeat the settings of the whole server."""
+    failed: bool = False
+    """Whether this model is known not to start. It gets no workers, and requests get 503."""
     local_gpus: int = 0
     prefill_only: bool = False
     """Whether `workers` and `engine` describe prefill workers."""
+
+    @property
+    def models(self) -> tuple["ClusterConfig", ...]:
+        """Each by itself, in order."""
+        return (replace(self, others=()), *self.others)
+
+    @property
+    def most_ranks(self) -> int:
+        """Of this model, at its most workers and with its prefill workers."""
+        prefill = self.prefill_workers and self.prefill_workers * self.prefill_pool.engine.ranks
+        return self.worker_limit * self.engine.ranks + prefill
 
     @property
     def runs_routers(self) -> bool:

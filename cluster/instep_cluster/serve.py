@@ -16,8 +16,8 @@ from instep_cluster.supervision.backoff import Backoff
 from instep_cluster.supervision.probes import Health
 from instep_core.errors import ConfigError, InstepError
 
-OnReady = Callable[[Sequence[tuple[int, int]]], None]
-"""Gets each router's HTTP and gRPC ports."""
+OnReady = Callable[[Sequence[tuple[int, int]], Sequence[str]], None]
+"""Gets each router's HTTP and gRPC ports, and the names of the models that are served."""
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def serve(config: ClusterConfig, on_ready: OnReady, health: Health) -> None:
     node = NodeConfig(
         head=config.ray_address,
         ip=config.node_ip,
-        gpus=config.local_gpus,
+        gpus=max(model.local_gpus for model in config.models),
         home=home,
         join_timeout=config.join_timeout,
     )

@@ -201,6 +201,8 @@ class EngineConfig:
     )
     host_workers: int = 1
     """How many workers share this machine's cores and memory."""
+    memory_share: int | None = None
+    """The free bytes that a CPU worker may count on, where other models share its machine."""
     has_peers: bool = False
     """Whether the cluster may have other workers to fetch pages from."""
     step_tokens: int | None = setting(

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from decimal import Decimal
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
@@ -121,6 +121,32 @@ def _source(context: typer.Context, name: str) -> str:
 
 def _plain(markdown: str) -> str:
     return _MARKDOWN_LINK.sub(r"\1", markdown).replace("`", "")
+
+
+def parse_texts(kind: Kind, texts: Sequence[str]) -> Any:
+    """Parses a setting that comes from a file, with the checks that its flag has."""
+    if isinstance(kind, ListOf | Repeated):
+        return _parse(kind, texts)
+    if len(texts) != 1:
+        raise typer.BadParameter(f"it has {len(texts)} values, and takes one.")
+    [text] = texts
+    match kind:
+        case Integer(low, high):
+            if not re.fullmatch("-?[0-9]{1,18}", text) or not low <= int(text) <= (high or 2**63):
+                bounds = f"from {low} to {high}" if high else f"from {low} up"
+                raise typer.BadParameter(f"{text!r} is not a whole number {bounds}.")
+            return int(text)
+        case Seconds() | Fraction():
+            try:
+                number = float(text)
+            except ValueError:
+                raise typer.BadParameter(f"{text!r} is not a number.") from None
+            if isinstance(kind, Seconds) and number < kind.min:
+                raise typer.BadParameter(f"{text} is less than {kind.min:g}.")
+            return _parse(kind, number)
+        case OneOf(literal) if text not in get_args(literal):
+            raise typer.BadParameter(f"{text!r} is not one of {', '.join(get_args(literal))}.")
+    return _parse(kind, text)
 
 
 def _parse(kind: Kind, value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
@@ -42,12 +42,15 @@ class RouterServer:
         shared_registries: SharedRegistries | None = None,
         *,
         others: Sequence[RouterConfig] = (),
+        failed: Collection[str] = (),
     ) -> None:
         """The tables keep what all routers share, unless the config names a Redis.
 
         `config` is the first model's and the server's own. `others` are the further models.
+        `failed` names those that are known not to start.
         """
-        self._others = others
+        self._models = [config, *others]
+        self._failed = failed
         self._config = config
         self._shared_tables = (shared_table, shared_responses, shared_registries)
         self._running = AsyncExitStack()
@@ -63,7 +66,9 @@ class RouterServer:
             # Bound first, so that a busy port is reported before any download.
             listener = started.enter_context(listen(config.host, config.http_port))
             tls = config.access.tls.load() if config.access.tls else None
-            self.catalog = catalog = await asyncio.to_thread(_open_catalog, [config, *self._others])
+            self.catalog = catalog = await asyncio.to_thread(
+                _open_catalog, self._models, self._failed
+            )
             services = await open_services(catalog, started, *self._shared_tables)
             grpc = GrpcFrontend(
                 catalog, services.contexts, services.infills, services.access_log, tls
@@ -84,15 +89,19 @@ class RouterServer:
         await self._running.aclose()
 
 
-def _open_catalog(configs: Sequence[RouterConfig]) -> Catalog:
+def _open_catalog(configs: Sequence[RouterConfig], failed: Collection[str]) -> Catalog:
     """A model whose files cannot be read leaves the others serving, if there are any."""
     models: list[Router | FailedModel] = []
+    last = [config for config in configs if config.model_name not in failed][-1]
     for config in configs:
+        if config.model_name in failed:
+            models.append(FailedModel(config))
+            continue
         try:
             files = resolve_model(config.model, mmproj=config.mmproj, weights=False)
             models.append(Router(config, files))
         except InstepError as error:
-            if config is configs[-1] and not any(isinstance(model, Router) for model in models):
+            if config is last and not any(isinstance(model, Router) for model in models):
                 raise
             logger.error("The model %r is not served. %s", config.model_name, error)
             models.append(FailedModel(config))

@@ -1,5 +1,6 @@
 """A stream moves between workers that have different numbers of ranks."""
 
+import re
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from types import SimpleNamespace
@@ -36,7 +37,7 @@ def test_a_stream_from_two_killed_ranks_ends_alike_on_one(dense_model):
         served.attach("w1", single)
         moved = join([*seen, *chunks])
 
-        assert 'instep_failovers_total{reason="crash"} 1' in http.get("/metrics").text
+        assert re.search(r'instep_failovers_total{.*reason="crash"} 1', http.get("/metrics").text)
         http.post("/v1/cache/reset").raise_for_status()
         cold = complete(server, prompt, TOKENS)
         assert (cold.cached_tokens, len(cold.tokens)) == (0, TOKENS)

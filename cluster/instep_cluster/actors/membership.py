@@ -21,9 +21,10 @@ DISCOVERY_SECONDS = 0.5
 
 
 class Membership:
-    """The live worker actors, which the supervisor passes on to its routers at every change."""
+    """One model's live worker actors, which the supervisor passes on to its routers."""
 
-    def __init__(self) -> None:
+    def __init__(self, namespace: str = "instep") -> None:
+        self._namespace = namespace
         self.workers: dict[str, ActorHandle[Any]] = {}
         self.exits: dict[str, Fault | None] = {}
         """Why the latest workers ended, where that is known. None is a clean exit."""
@@ -52,7 +53,9 @@ class Membership:
         """Follows the workers that other processes run. While the head is away, nothing changes."""
         while True:
             with contextlib.suppress(RayError):
-                workers, routers = await off_loop(lambda: _list_actors(dict(self.workers)))
+                workers, routers = await off_loop(
+                    lambda: _list_actors(self._namespace, dict(self.workers))
+                )
                 self.elect(routers)
                 if workers.keys() != self.workers.keys():
                     self.workers = workers
@@ -65,14 +68,17 @@ class Membership:
 
 
 def _list_actors(
-    known: Mapping[str, ActorHandle[Any]],
+    namespace: str, known: Mapping[str, ActorHandle[Any]]
 ) -> tuple[dict[str, ActorHandle[Any]], list[str]]:
     workers, routers = {}, []
-    for name in map(str, ray.util.list_named_actors()):
-        if name.startswith(ROUTER_PREFIX):
+    own = ray.get_runtime_context().namespace
+    actors: list[Any] = ray.util.list_named_actors(all_namespaces=True)
+    for actor in actors:
+        name = actor["name"]
+        if name.startswith(ROUTER_PREFIX) and actor["namespace"] == own:
             routers.append(name.removeprefix(ROUTER_PREFIX))
-        elif name.startswith(WORKER_PREFIX):
+        elif name.startswith(WORKER_PREFIX) and actor["namespace"] == namespace:
             worker_id = name.removeprefix(WORKER_PREFIX)
             with contextlib.suppress(ValueError):  # It has ended since the listing.
-                workers[worker_id] = known.get(worker_id) or ray.get_actor(name)
+                workers[worker_id] = known.get(worker_id) or ray.get_actor(name, namespace)
     return workers, routers

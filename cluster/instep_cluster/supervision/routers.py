@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import logging
 import time
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -13,13 +13,14 @@ import ray
 from ray.actor import ActorHandle
 from ray.exceptions import RayError
 
-from instep_cluster.actors.membership import ROUTER_PREFIX, Membership
+from instep_cluster.actors.membership import ROUTER_PREFIX
 from instep_cluster.actors.router_actor import RouterActor, RouterHeartbeat
 from instep_cluster.config import ClusterConfig
 from instep_cluster.process.failures import StallError, explain, one_line
 from instep_cluster.process.machine import OomWatch, full_disks
 from instep_cluster.process.threads import first_of, in_background, off_loop
 from instep_cluster.supervision.backoff import Backoff
+from instep_cluster.supervision.deployment import Deployment
 from instep_core.errors import InstepError
 from instep_core.runtime.timers import awake_timeout
 
@@ -35,17 +36,10 @@ logger = logging.getLogger(__name__)
 class Routers:
     """The router actors that this process runs. One that dies is replaced on its ports."""
 
-    def __init__(
-        self,
-        config: ClusterConfig,
-        home: str,
-        membership: Membership,
-        scale: Callable[[int], Awaitable[None]],
-    ) -> None:
+    def __init__(self, config: ClusterConfig, home: str, deployments: Sequence[Deployment]) -> None:
         self._config = config
         self._home = home
-        self._membership = membership
-        self._scale = scale
+        self._deployments = {each.name: each for each in deployments}
         self._serials = itertools.count()
         self._ports: dict[int, tuple[int, int]] = {}
         self._running: dict[str, ActorHandle[Any]] = {}
@@ -59,11 +53,21 @@ class Routers:
         """Raises InstepError if a router cannot start the first time."""
         await first_of(*map(self._keep_running, range(self._config.routers)))
 
-    async def until_serving(self, workers: Callable[[], Collection[str]]) -> list[tuple[int, int]]:
-        """Returns the ports, once every router serves and has all of `workers()`."""
+    def models(self) -> set[str]:
+        """Those whose files some router could read."""
+        return {name for each in self._heartbeats.values() for name in each.ready_workers}
+
+    async def until_serving(self) -> list[tuple[int, int]]:
+        """Returns the ports, once every router serves and has all of this process's workers."""
+
+        def has_all(heartbeat: RouterHeartbeat) -> bool:
+            return heartbeat.serving and all(
+                ready.issuperset(self._deployments[model].ready_workers())
+                for model, ready in heartbeat.ready_workers.items()
+            )
+
         while len(self._heartbeats) < self._config.routers or not all(  # noqa: ASYNC110
-            heartbeat.serving and heartbeat.ready_workers.issuperset(workers())
-            for heartbeat in self._heartbeats.values()
+            map(has_all, self._heartbeats.values())
         ):
             await asyncio.sleep(0.05)
         return [ports for _, ports in sorted(self._ports.items())]
@@ -107,12 +111,13 @@ class Routers:
         oom = OomWatch()
         try:
             config = replace(config, http_port=http_port, grpc_port=grpc_port)
-            self._ports[index] = await actor.start.remote(config)
+            models = replace(self._config, router=config).models
+            self._ports[index] = await actor.start.remote(models)
             self._running[router_id] = actor
             self._elect()
             await first_of(
                 self._watch(router_id, name, actor, oom),
-                self._sync_membership(router_id, actor),
+                *(self._sync(router_id, actor, each) for each in self._deployments.values()),
                 self._serve_scale_requests(actor),
             )
         except RayError as error:
@@ -134,7 +139,8 @@ class Routers:
     def _elect(self) -> None:
         # Otherwise `Membership.discover` elects one among all machines.
         if self._config.role == "all":
-            self._membership.elect(list(self._running))
+            for deployment in self._deployments.values():
+                deployment.membership.elect(list(self._running))
 
     async def _watch(
         self, router_id: str, name: str, actor: ActorHandle[Any], oom: OomWatch
@@ -149,19 +155,20 @@ class Routers:
                 raise StallError(f"{name} did not answer for {timeout:g} s.") from None
             oom.note_alive()
 
-    async def _sync_membership(self, router_id: str, actor: ActorHandle[Any]) -> NoReturn:
-        membership = self._membership
+    async def _sync(
+        self, router_id: str, actor: ActorHandle[Any], deployment: Deployment
+    ) -> NoReturn:
+        membership = deployment.membership
         while True:
             changed = membership.changed
-            await actor.sync.remote(
-                membership.workers, membership.exits, membership.metrics_router == router_id
-            )
+            counts = membership.metrics_router == router_id
+            await actor.sync.remote(deployment.name, membership.workers, membership.exits, counts)
             await changed.wait()
 
     async def _serve_scale_requests(self, actor: ActorHandle[Any]) -> NoReturn:
-        async def carry_out(number: int, workers: int) -> None:
+        async def carry_out(number: int, model: str, workers: int) -> None:
             try:
-                await self._scale(workers)
+                await self._deployments[model].scale(workers)
             except InstepError as refusal:
                 actor.finish_scale_request.remote(number, refusal)
             else:

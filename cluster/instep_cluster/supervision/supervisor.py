@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,13 +10,13 @@ from typing import NoReturn
 
 import ray
 
-from instep_cluster.actors.membership import Membership
 from instep_cluster.config import ClusterConfig
 from instep_cluster.process.threads import first_of
 from instep_cluster.supervision.autoscale import Autoscaler
+from instep_cluster.supervision.deployment import Deployment
 from instep_cluster.supervision.fleet import Fleet
 from instep_cluster.supervision.routers import Routers
-from instep_core.errors import InstepError, InvalidRequestError
+from instep_core.errors import InstepError
 from instep_core.runtime.timers import AwakeClock
 
 AUTOSCALE_SECONDS = 2.0
@@ -30,40 +31,45 @@ class Supervisor:
         self,
         config: ClusterConfig,
         home: str,
-        on_ready: Callable[[Sequence[tuple[int, int]]], None],
+        on_ready: Callable[[Sequence[tuple[int, int]], Sequence[str]], None],
     ) -> None:
         """`home` is the resource that only this process's node has."""
-        self._config = config = _with_device(config)
+        self._config = config
         self._on_ready = on_ready
-        self._membership = Membership()
-        self._fleet = self._routers = None
-        if config.role != "router":
-            self._fleet = Fleet(config, home, self._membership, _fleet_name(config, home))
-        if config.runs_routers:
-            scale = self._fleet.scale if self._fleet else _refuse_to_scale
-            self._routers = Routers(config, home, self._membership, scale)
+        self._deployments = [
+            Deployment(_with_device(model), home, _fleet_name(model, home) + suffix)
+            for model, suffix in zip(config.models, _id_suffixes(config.models), strict=True)
+            if not model.failed
+        ]
+        self._routers = Routers(config, home, self._deployments) if config.runs_routers else None
         self._announced = self._stopping = False
 
     def ready(self) -> bool:
-        """Safe from any thread."""
-        if self._stopping or not self._announced:
+        """Whether any model is served. Safe from any thread."""
+        if self._stopping:
             return False
-        return self._routers.serving() if self._routers else bool(self._own_workers())
+        started = [each for each in self._deployments if each.started.is_set()]
+        # Among several models, one that is slow to load must not keep the others out of service.
+        if not (self._announced or (started and self._config.others)):
+            return False
+        if self._routers:
+            return self._routers.serving()
+        return any(each.ready_workers() for each in started)
 
     async def run(self, stop: asyncio.Event) -> None:
         """Serves until `stop` is set, then drains. Cancelling it skips the drain.
 
-        Raises InstepError if a router or a worker cannot start the first time.
+        Raises InstepError if a router cannot start the first time, or no model's workers can.
         """
-        coroutines = [self._fleet.run() if self._fleet else self._membership.discover()]
+        coroutines = [each.run(self._any_model_remains) for each in self._deployments]
         coroutines += [self._routers.run()] if self._routers else []
         await first_of(*coroutines, self._serve_until(stop))
 
-    def _own_workers(self) -> list[str]:
-        return self._fleet.ready() if self._fleet else []
+    def _any_model_remains(self) -> bool:
+        return any(each.fleet or not each.settled.is_set() for each in self._deployments)
 
     async def _serve_until(self, stop: asyncio.Event) -> None:
-        await first_of(stop.wait(), self._serve())
+        await first_of(stop.wait(), self._announce(), *map(_autoscale, self._deployments))
         self._stopping = True
         if self._announced:
             timeout = self._config.drain_timeout
@@ -71,19 +77,27 @@ class Supervisor:
         # Routers first, since their requests need the workers.
         if self._routers:
             await self._routers.stop()
-        if self._fleet:
-            await self._fleet.stop()
+        await asyncio.gather(*(each.stop() for each in self._deployments))
 
-    async def _serve(self) -> None:
-        if self._fleet:
-            await self._fleet.until_started()
-        self._on_ready(
-            await self._routers.until_serving(self._own_workers) if self._routers else []
-        )
-        self._announced = True
-        if self._fleet and self._config.autoscale:
-            await scale_with_load(self._fleet, Autoscaler(*self._config.autoscale))
+    async def _announce(self) -> None:
+        for deployment in self._deployments:
+            await deployment.settled.wait()
+        ports = await self._routers.until_serving() if self._routers else []
+        routed = self._routers.models() if self._routers else {e.name for e in self._deployments}
+        served = [e.name for e in self._deployments if e.started.is_set() and e.name in routed]
+        if served:
+            self._on_ready(ports, served)
+            self._announced = True
+        # Workers that no router can use only take the others' room.
+        await asyncio.gather(*(e.stop() for e in self._deployments if e.name not in routed))
         await asyncio.Event().wait()
+
+
+async def _autoscale(deployment: Deployment) -> None:
+    await deployment.started.wait()
+    if deployment.fleet and deployment.config.autoscale:
+        await scale_with_load(deployment.fleet, Autoscaler(*deployment.config.autoscale))
+    await asyncio.Event().wait()
 
 
 async def scale_with_load(fleet: Fleet, autoscaler: Autoscaler) -> NoReturn:
@@ -96,13 +110,6 @@ async def scale_with_load(fleet: Fleet, autoscaler: Autoscaler) -> NoReturn:
                 await fleet.scale(wanted)
             except InstepError as refusal:
                 logger.warning("%s", refusal)
-
-
-async def _refuse_to_scale(workers: int) -> None:
-    raise InvalidRequestError(
-        "This router runs no workers of its own. Start or stop `instep serve --role worker` "
-        "processes; on Kubernetes, change worker.replicas."
-    )
 
 
 def _with_device(config: ClusterConfig) -> ClusterConfig:
@@ -119,3 +126,14 @@ def _fleet_name(config: ClusterConfig, home: str) -> str:
     if config.ray_address is None:
         return "worker"
     return f"{'worker' if config.runs_routers else socket.gethostname()}-{home[-6:]}"
+
+
+def _id_suffixes(models: Sequence[ClusterConfig]) -> list[str]:
+    """Among several models, a worker's id says whose it is, and no two models share one."""
+    if len(models) == 1:
+        return [""]
+    names = (model.router.model_name.rstrip("/").rpartition("/")[2] for model in models)
+    short = [re.sub("[^a-z0-9]+", "-", name.lower())[:32].strip("-") for name in names]
+    if len(set(short)) < len(short) or not all(short):
+        short = [f"m{index}" for index in range(len(models))]
+    return [f"-{name}" for name in short]

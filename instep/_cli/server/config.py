@@ -65,6 +65,8 @@ def _check_combination(config: ClusterConfig, given: Mapping[str, Any]) -> None:
         raise _bad("--prefill-workers", "--role router runs none")
     if config.prefill_workers and config.role == "prefill":
         raise _bad("--prefill-workers", "with --role prefill, --workers gives their number")
+    if not config.runs_routers and config.router.lora:
+        raise _bad("--lora", f"routers read adapters, and --role {config.role} runs none")
     if not config.runs_routers and config.routers > 1:
         raise _bad("--routers", f"--role {config.role} runs none")
     if config.max_workers and config.workers > config.max_workers:
@@ -93,6 +95,7 @@ def with_files(config: ClusterConfig) -> ClusterConfig:
     from instep_core.checkpoint.draft_files import resolve_draft
     from instep_core.checkpoint.model_files import local_path, resolve_model
     from instep_core.checkpoint.model_hub import commit_of
+    from instep_router.adapters.names import declared_sources
     from instep_router.prompts.chat.jinja import read_template_file
     from instep_router.prompts.images.urls import parse_hosts
     from instep_workers.kv_stores.opening import check_stores
@@ -102,6 +105,8 @@ def with_files(config: ClusterConfig) -> ClusterConfig:
     router, engine, local = config.router, config.engine, config.workers_are_local
     # The router would refuse these too, but only after the downloads and Ray's start.
     parse_hosts(router.image_hosts)
+    adapters = declared_sources(router).items()
+    router = replace(router, lora=tuple(f"{name}={source}" for name, source in adapters))
     if router.chat_template:
         read_template_file(Path(router.chat_template))
     if router.access.tls:

@@ -5,10 +5,12 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from instep._cli.flags import ModelArgument, with_settings
-from instep._cli.server.config import cluster_config, with_device, with_files
+import typer
+
+from instep._cli.flags import with_settings
+from instep._cli.server.models import prepared, server_config
 from instep._cli.server.ports import check_ports
 from instep._cli.server.process import server_process
 from instep._cli.terminal import printable
@@ -18,12 +20,41 @@ from instep_cluster.supervision.probes import Health
 
 
 @with_settings
-def serve(model: ModelArgument, **given: Any) -> None:
-    """Serve MODEL over OpenAI-compatible HTTP and over gRPC.
+def serve(
+    models: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="MODEL...",
+            help="A Hugging Face name, a folder of safetensors, a GGUF file or owner/repo:Q4_K_M. "
+            "Requests that name no model go to the first.",
+            show_default=False,
+        ),
+    ] = None,
+    file: Annotated[
+        Path | None,
+        typer.Option(
+            "--config",
+            envvar="INSTEP_CONFIG",
+            show_envvar=False,
+            metavar="FILE",
+            help="A YAML file of models, each with its own settings, in place of MODEL.",
+        ),
+    ] = None,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Runs just this one of the models. Repeat it for more."),
+    ] = None,
+    **given: Any,
+) -> None:
+    """Serve one MODEL, or several, over OpenAI-compatible HTTP and over gRPC.
 
     Each flag has an environment variable: INSTEP_HTTP_PORT for --http-port, and so on.
     """
-    config = cluster_config(model, given)
+    # Read here, since the parser would split a path at its spaces.
+    sources = models or list(filter(None, [os.environ.get("INSTEP_MODEL")]))
+    if not all(map(str.strip, sources)):
+        raise typer.BadParameter("it is empty.", param_hint="MODEL")
+    config = server_config(sources, file, only or (), given)
     router = config.router
     with server_process(config, "supervisor") as health:
         if config.runs_routers:
@@ -34,18 +65,17 @@ def serve(model: ModelArgument, **given: Any) -> None:
                 for index in range(config.routers)
             ]
             check_ports(router.host, ports)
-        config = with_files(with_device(config))
-        _run(config, health)
+        _run(prepared(config), health)
 
 
 def _run(config: ClusterConfig, health: Health) -> None:
     from instep_cluster.serve import serve
 
     stdout, router = sys.stdout, config.router
-    name = printable(router.model_name)
     scheme = "https" if router.access.tls else "http"
 
-    def announce(ports: Sequence[tuple[int, int]]) -> None:
+    def announce(ports: Sequence[tuple[int, int]], models: Sequence[str]) -> None:
+        name = ", ".join(map(printable, models))
         lines = [
             f"Ready: serving {name} at {scheme}://{join_address(router.host, http_port)}/v1 "
             f"and gRPC {join_address(router.host, grpc_port)}\n"

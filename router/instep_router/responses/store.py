@@ -4,11 +4,13 @@ import asyncio
 import logging
 import re
 import time
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from prometheus_client import Counter
 
 from instep_core.errors import NotFoundError, UnavailableError, quote
+from instep_router.access.request_context import current_request
 from instep_router.config import RouterConfig
 from instep_router.contexts.store import stored_name
 from instep_router.contexts.table_backend import TableCall
@@ -30,7 +32,10 @@ class ResponseStore:
     `field` is the field of the request that gave the id, for errors.
     """
 
-    def __init__(self, table: TableCall, config: RouterConfig, saves: Counter) -> None:
+    def __init__(
+        self, table: TableCall, config: RouterConfig, saves: Mapping[str, Counter]
+    ) -> None:
+        """`saves` has a counter for each model."""
         self._saves = saves
         self._table = table
         self._idle = config.response_idle_timeout
@@ -44,7 +49,7 @@ class ResponseStore:
             return False
         parent = stored_name(previous_id) if previous_id else ""
         outcome = await self._save(stored_name(id_), parent, items, response)
-        self._saves.labels(outcome).inc()
+        self._saves[current_request().model].labels(outcome).inc()
         return outcome == "stored"
 
     async def history(self, id_: str, field: str) -> tuple[bytes, ...]:

@@ -116,9 +116,9 @@ def server_for(site, **flags):
 
 
 def refusals(served):
-    labels = {"front": "http", "code": "permission_denied"}
-    registry = served.server.router.metrics.registry
-    return registry.get_sample_value("instep_front_requests_total", labels)
+    catalog = served.server.catalog
+    labels = {"front": "http", "code": "permission_denied", "model": catalog.names[0]}
+    return catalog.registry.get_sample_value("instep_front_requests_total", labels)
 
 
 def test_an_unlisted_page_changes_nothing_and_reads_nothing(site, visit):

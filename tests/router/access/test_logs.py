@@ -117,12 +117,17 @@ def test_keys_and_prompts_stay_out_of_the_log(guarded, log, monkeypatch, capfd):
 
 
 def test_requests_are_counted_by_front_and_ending(guarded):
-    registry = guarded.served.server.router.metrics.registry
+    catalog = guarded.served.server.catalog
 
     def counts():
         endings = [("http", "ok"), ("http", "invalid_request"), ("grpc", "unauthenticated")]
         name = "instep_front_requests_total"
-        return [registry.get_sample_value(name, {"front": f, "code": c}) for f, c in endings]
+        return [
+            catalog.registry.get_sample_value(
+                name, {"front": f, "code": c, "model": catalog.names[0]}
+            )
+            for f, c in endings
+        ]
 
     before = guarded.served.call(counts)
     ok(guarded.http("ann", "GET", "/v1/models"))

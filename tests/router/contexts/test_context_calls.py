@@ -211,8 +211,8 @@ def test_a_full_store_refuses_and_loses_nothing(monkeypatch):
         assert "--max-contexts" in refusal(client.call(first, "fork"), 429)
         assert "--context-memory" in refusal(client.call(first, "append", tokens=[1] * 300), 429)
         assert "--context-memory" in refusal(client.call(first, "generate", max_tokens=300), 429)
-        monkeypatch.setattr(service, "MAX_CONTEXT_BYTES", 200)
-        assert "limit is 200" in refusal(client.call(first, "append", tokens=[1] * 99), 413)
+        monkeypatch.setattr(service, "MAX_CONTEXT_BYTES", 300)
+        assert "limit is 300" in refusal(client.call(first, "append", tokens=[1] * 99), 413)
         ok(client.delete(f"{CONTEXTS}/{second}"))
         assert client.tokens(client.do(first, "fork")["id"]) == [7]
 

@@ -8,8 +8,12 @@ from instep_core.checkpoint.model_files import resolve_model
 from instep_core.errors import ConflictError
 from instep_core.messages import ImageSpan
 from instep_core.tokenization.tokenizer import load_tokenizer
+from instep_router.catalog import Catalog
+from instep_router.config import RouterConfig
 from instep_router.contexts import format
 from instep_router.contexts.context import StoredContext, TurnSpan
+from instep_router.contexts.models import ContextModels
+from instep_router.router import Router
 from tests.support.fake_worker import MODEL
 
 # Written once for each version, and never again: such bytes are in people's stores.
@@ -31,25 +35,27 @@ def vocabulary():
 
 
 def test_the_first_version_still_opens(vocabulary):
-    assert format.load("old", GOLDEN, vocabulary) == SAMPLE
+    assert format.load("old", GOLDEN) == (vocabulary, SAMPLE)
 
 
 def test_what_is_written_is_read(vocabulary):
-    for context in (SAMPLE, StoredContext()):
-        assert format.load("new", format.dump(context, vocabulary), vocabulary) == context
+    for context in (SAMPLE, StoredContext(), StoredContext(model="a", adapter="b")):
+        assert format.load("new", format.dump(context, vocabulary)) == (vocabulary, context)
 
 
-def test_a_newer_version_is_refused(vocabulary):
+def test_a_newer_version_is_refused():
     with pytest.raises(ConflictError, match=r"'next' has format version 2.*up to version 1"):
-        format.load("next", GOLDEN.replace(b"context/1", b"context/2"), vocabulary)
+        format.load("next", GOLDEN.replace(b"context/1", b"context/2"))
 
 
-def test_another_tokenizer_is_refused():
+async def test_another_tokenizer_is_refused():
+    models = ContextModels(Catalog(Router(RouterConfig(model=MODEL), resolve_model(MODEL))))
+    assert await models.load("own", GOLDEN) == SAMPLE
     with pytest.raises(ConflictError, match="another model's tokenizer"):
-        format.load("foreign", GOLDEN, "0" * 64)
+        await models.load("foreign", format.dump(SAMPLE, "0" * 64))
 
 
-def test_cut_or_padded_data_is_refused(vocabulary):
+def test_cut_or_padded_data_is_refused():
     for data in (*(GOLDEN[:end] for end in range(len(GOLDEN))), GOLDEN + b"\0"):
         with pytest.raises(ConflictError, match="is damaged"):
-            format.load("cut", data, vocabulary)
+            format.load("cut", data)

@@ -60,6 +60,8 @@ def size_cache(
     context = context_limit(config, model_context)
     share = 1.0 if dedicated else _SHARE_OF_FREE_MEMORY
     free_bytes //= 1 if dedicated else config.host_workers
+    if not dedicated and config.memory_share is not None:
+        free_bytes = min(free_bytes, config.memory_share // config.ranks)
     adapter_bytes = _adapter_bytes(config, free_bytes, dedicated)
     # The default share yields to a cache whose size was asked for.
     yielding = adapter_bytes if dedicated and config.lora_memory is None else 0
