@@ -13,7 +13,8 @@ from instep_core.errors import InstepError, InvalidRequestError, RequestTooLarge
 
 CHAT, COMPLETION = "/v1/chat/completions", "/v1/completions"
 
-_ROUTES = (CHAT, COMPLETION, "/v1/responses", "/v1/messages")
+_RERANK = "/v1/rerank"
+_ROUTES = (CHAT, COMPLETION, "/v1/responses", "/v1/messages", "/v1/embeddings", _RERANK)
 _ENVELOPE = ("custom_id", "method", "url", "body")
 _MAX_ARRAY_CHARACTERS = 256 * 2**20
 _UNDECODABLE = "\udfff"
@@ -158,6 +159,8 @@ def _unwrap(envelope: dict[str, Any]) -> tuple[str | None, dict[str, Any]]:
 
 
 def _route_of(body: dict[str, Any]) -> str:
+    if body.get("documents") is not None and body.get("query") is not None:
+        return _RERANK
     chat = body.get("messages") is not None
     if chat == (body.get("prompt") is not None):
         found = "both" if chat else "neither"

@@ -81,6 +81,7 @@ class Contexts:
     ) -> ContextSummary:
         context = await self._models.new(model, cache_salt)
         router = await self._models.router(context)
+        router.require_task("generate")
         name = _new_name(name)
         check_salt(cache_salt)
         if contents and (contents.kinds or contents.tools or contents.template_kwargs):

@@ -87,6 +87,7 @@ class Infill:
         return min(worker.max_context for worker in self._router.require_serving())
 
     def _require_builder(self, field: str | None = None) -> InfillPromptBuilder:
+        self._router.require_task("generate")
         if self._builder is None:
             raise InvalidRequestError(
                 f"The model {self._router.config.model_name!r} has no infill tokens, such as "

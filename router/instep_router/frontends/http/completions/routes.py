@@ -140,6 +140,7 @@ def model_object(info: ServedModel) -> Json:
         "created": info.created,
         "owned_by": "instep",
         "parent": info.parent,
+        "task": info.task,
         "max_model_len": info.max_context,
         "system_fingerprint": info.fingerprint,
     }
