@@ -6,6 +6,7 @@ from typing import Literal
 
 from instep_core.config import MAX_RANKS, EngineConfig
 from instep_core.errors import InvalidRequestError
+from instep_core.protocol import PROTOCOL_ID
 from instep_core.runtime.logs import LogFormat
 from instep_core.settings import (
     CLUSTER,
@@ -246,6 +247,12 @@ class ClusterConfig(ProcessConfig):
         """Of this model, at its most workers and with its prefill workers."""
         prefill = self.prefill_workers and self.prefill_workers * self.prefill_pool.engine.ranks
         return self.worker_limit * self.engine.ranks + prefill
+
+    @property
+    def weights_scope(self) -> str:
+        """Equal for the processes that follow one order for new weights, whatever their version."""
+        model = self.namespace.replace(PROTOCOL_ID, "")
+        return f"{model}/{self.router.launch}" if self.role == "all" else model
 
     @property
     def runs_routers(self) -> bool:

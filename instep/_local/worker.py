@@ -26,7 +26,7 @@ class LocalWorker:
 
     def __init__(self, router: Router, engine: EngineConfig, link: LocalLink) -> None:
         self._router = router
-        self._engine = engine
+        self._first = self._engine = engine
         self._ids = itertools.chain(["local"], map("local-{}".format, itertools.count(1)))
         self._links: dict[str, LocalLink] = {}
         self._change: asyncio.Task[None] | None = None
@@ -44,7 +44,7 @@ class LocalWorker:
         if self._change and not self._change.done():
             raise ConflictError("Other weights are being loaded. Try again when that has ended.")
         # A load cannot be stopped half way, so an interrupt only ends the wait for it.
-        self._change = asyncio.create_task(self._switch(self._engine.with_weights(source)))
+        self._change = asyncio.create_task(self._switch(self._first.with_weights(source)))
         await asyncio.shield(self._change)
 
     async def close(self) -> None:

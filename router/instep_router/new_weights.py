@@ -1,5 +1,6 @@
 """Checks that a checkpoint can take the place of a model's weights, before any worker loads it."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ from instep_core.checkpoint.model_files import ModelFiles, local_path, resolve_m
 from instep_core.checkpoint.model_folder import VOCABULARIES, list_files, text_config
 from instep_core.errors import ConfigError, InvalidRequestError, quote
 from instep_core.tokenization.tokenizer import Tokenizer, load_tokenizer
+from instep_router.router import Router
 
 MAX_SOURCE_CHARACTERS = 1024
 # What the router's prompts, the drafter, the adapters and the size of the cache rest on.
@@ -20,14 +22,17 @@ _SHAPE = (
 _ADVICE = "Only the weights can change while serving. For another model, restart or upgrade."
 
 
-def check_weights(source: str, serving: ModelFiles, tokenizer: Tokenizer) -> str:
-    """Returns the checkpoint's absolute path. It reads files, so it blocks."""
+def check_weights(source: str, router: Router) -> str:
+    """Returns the checkpoint's absolute path, or "" for the first weights. It reads files."""
+    serving, tokenizer = router.files, router.tokenizer
     if not source.strip() or len(source) > MAX_SOURCE_CHARACTERS or "\0" in source:
         raise InvalidRequestError(
             f"source is {quote(source)}; expected the path of a folder or a GGUF file, of at most "
             f"{MAX_SOURCE_CHARACTERS} characters.",
             "source",
         )
+    if source in router.config.model_names and not os.path.exists(source):  # noqa: PTH110
+        return ""
     try:
         if local_path(source, None) is None:
             raise ConfigError(f"There is no folder {quote(source, 200)} on the server's machine.")

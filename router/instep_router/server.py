@@ -24,6 +24,8 @@ logger = logging.getLogger(__name__)
 class Addresses:
     http_port: int
     grpc_port: int
+    certificates: str = ""
+    """The chain that both ports show, as PEM, if they have TLS."""
 
 
 class RouterServer:
@@ -77,11 +79,12 @@ class RouterServer:
             http = HttpFrontend(app, listener, config.client_timeout, tls)
             started.push_async_callback(grpc.stop)
             started.push_async_callback(http.stop)
+            started.push_async_callback(catalog.release.close)
             # Closed first, so that the frontends can still tell open requests why they ended.
             for router in catalog.routers:
                 started.push_async_callback(router.close)
             grpc_port = await grpc.start()
-            addresses = Addresses(await http.start(), grpc_port)
+            addresses = Addresses(await http.start(), grpc_port, tls.chain.decode() if tls else "")
             self._running = started.pop_all()
         return addresses
 

@@ -8,6 +8,9 @@ from ray.exceptions import RayError
 
 from instep_cluster.actors.connector import WorkerConnector
 from instep_cluster.actors.membership import Fault
+from instep_cluster.actors.weights_change import change_weights
+from instep_cluster.actors.weights_order import OrderBoard
+from instep_cluster.config import ClusterConfig
 from instep_core.errors import NotFoundError, UnavailableError
 from instep_core.runtime.timers import awake_timeout
 
@@ -16,14 +19,15 @@ if TYPE_CHECKING:
 
 
 class ModelControl:
-    """Links one model's `Router` to its workers, and is its `Control` for draining and scaling."""
+    """Links one model's `Router` to its workers, and is its `Control`."""
 
     def __init__(
-        self, router: "Router", namespace: str, scale: Callable[[str, int], Awaitable[None]]
+        self, router: "Router", config: ClusterConfig, scale: Callable[[str, int], Awaitable[None]]
     ) -> None:
-        """`namespace` is that of the model's workers. `scale` takes the model's name."""
+        """`scale` takes the model's name."""
         self.router = router
-        self.namespace = namespace
+        self.namespace = config.namespace
+        self._orders = OrderBoard(config.weights_scope)
         self._scale = scale
         self._connectors: dict[str, WorkerConnector] = {}
         router.control = self
@@ -67,6 +71,9 @@ class ModelControl:
 
     async def scale(self, workers: int) -> None:
         await self._scale(self.router.config.model_name, workers)
+
+    async def load_weights(self, source: str) -> None:
+        await change_weights(self.router, self._orders, source)
 
     def _note_loss(self, worker_id: str, reason: str) -> None:
         if (connector := self._connectors.get(worker_id)) and connector.fault:

@@ -10,6 +10,7 @@ from ray.actor import ActorHandle
 
 from instep_cluster.actors.membership import Fault
 from instep_cluster.actors.model_control import ModelControl
+from instep_cluster.actors.release_link import exchange_cards, first_card
 from instep_cluster.config import ClusterConfig
 from instep_cluster.process.gc_freeze import importing, settle
 from instep_core.errors import InstepError, OverloadedError
@@ -56,10 +57,14 @@ class RouterActor:
         self._server = RouterServer(config, *table_links(config), others=others, failed=failed)
         addresses = await self._server.start()
         settle()
-        namespaces = {model.router.model_name: model.namespace for model in models}
-        for router in self._server.catalog.routers:
+        catalog, configs = self._server.catalog, {m.router.model_name: m for m in models}
+        for router in catalog.routers:
             name = router.config.model_name
-            self._controls[name] = ModelControl(router, namespaces[name], self._scale)
+            self._controls[name] = ModelControl(router, configs[name], self._scale)
+        if release := models[0].release:
+            catalog.release.join()
+            card, controls = first_card(models, addresses), self._controls.values()
+            self._exchange = asyncio.create_task(exchange_cards(release, card, catalog, controls))
         return addresses.http_port, addresses.grpc_port
 
     async def sync(
@@ -76,10 +81,12 @@ class RouterActor:
     async def heartbeat(self, wait: float) -> RouterHeartbeat:
         await asyncio.sleep(wait)
         ready = {name: control.ready_workers() for name, control in self._controls.items()}
-        return RouterHeartbeat(self._server.catalog.serving, ready)
+        catalog = self._server.catalog
+        return RouterHeartbeat(catalog.release.in_service(catalog.serving), ready)
 
     async def stop(self, drain_timeout: float) -> None:
-        await asyncio.gather(*(each.stop(drain_timeout) for each in self._controls.values()))
+        models = (each.stop(drain_timeout) for each in self._controls.values())
+        await asyncio.gather(self._server.catalog.release.drain(drain_timeout), *models)
         await self._server.stop()
 
     async def _scale(self, model: str, workers: int) -> None:

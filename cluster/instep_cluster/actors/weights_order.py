@@ -25,6 +25,7 @@ class Weights:
     id: str = ""
     """New for each order, since a folder may have been written again."""
     source: str = ""
+    """Empty for that model's own files."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,8 +59,8 @@ class OrderBoard:
         text = json.dumps(asdict(order))
         await off_loop(lambda: internal_kv._internal_kv_put(self._key, text, namespace=_NAMESPACE))
 
-    async def clear(self) -> None:
-        await off_loop(lambda: internal_kv._internal_kv_del(self._key, namespace=_NAMESPACE))
+    def clear(self) -> None:
+        in_background(lambda: internal_kv._internal_kv_del(self._key, namespace=_NAMESPACE))
 
     @contextlib.asynccontextmanager
     async def turn(self, home: str) -> AsyncIterator[bool]:
@@ -81,8 +82,6 @@ class OrderBoard:
                 in_background(lambda: remove_placement_group(group))
 
     async def turn_taken(self) -> bool:
-        try:
-            await off_loop(lambda: ray.util.get_placement_group(self._turn_name))
-        except ValueError:
-            return False
-        return True
+        # A lookup by name would see only this process's namespace.
+        groups = (await off_loop(ray.util.placement_group_table)).values()
+        return any(g["name"] == self._turn_name and g["state"] != "REMOVED" for g in groups)

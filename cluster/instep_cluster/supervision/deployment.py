@@ -6,10 +6,12 @@ import logging
 from collections.abc import Callable
 
 from instep_cluster.actors.membership import Membership
+from instep_cluster.actors.weights_order import OrderBoard
 from instep_cluster.config import ClusterConfig
 from instep_cluster.process.threads import first_of
 from instep_cluster.supervision.backoff import LONGEST_DELAY
 from instep_cluster.supervision.fleet import Fleet
+from instep_cluster.supervision.new_weights import adopt_last_order, follow_orders
 from instep_core.errors import ConfigError, InstepError, InvalidRequestError, UnavailableError
 
 RETRY_SECONDS = LONGEST_DELAY
@@ -30,6 +32,7 @@ class Deployment:
         self.settled = asyncio.Event()
         """Set once it has started, or has failed to."""
         self._home = home
+        self._orders = OrderBoard(config.weights_scope)
         self._fleet_name = fleet_name
         self._stopping = False
 
@@ -47,7 +50,9 @@ class Deployment:
             name = f"{self._fleet_name}-try{attempt + 1}" if attempt else self._fleet_name
             self.fleet = fleet = Fleet(self.config, self._home, self.membership, name)
             try:
-                await first_of(fleet.run(), self._note_start(fleet))
+                await adopt_last_order(fleet, self._orders)
+                following = follow_orders(fleet, self._orders, self._home)
+                await first_of(fleet.run(), self._note_start(fleet), following)
             except InstepError as failure:
                 self.fleet = None
                 self.settled.set()
@@ -83,6 +88,8 @@ class Deployment:
         self._stopping = True
         if self.fleet:
             await self.fleet.stop()
+        if self.config.role == "all":  # No other process follows its orders.
+            self._orders.clear()
 
     async def _note_start(self, fleet: Fleet) -> None:
         await fleet.until_started()

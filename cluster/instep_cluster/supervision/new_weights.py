@@ -16,6 +16,17 @@ POLL_SECONDS = 0.5
 logger = logging.getLogger(__name__)
 
 
+async def adopt_last_order(fleet: Fleet, board: OrderBoard) -> None:
+    """Gives a fleet that is about to start the weights that the others have."""
+    while True:
+        with contextlib.suppress(RayError):
+            fleet.weights = (await board.read()).weights
+            break
+        await asyncio.sleep(POLL_SECONDS)
+    if source := fleet.weights.source:
+        logger.warning("Workers load %s, as `instep load-weights` last ordered.", source)
+
+
 async def follow_orders(fleet: Fleet, board: OrderBoard, home: str) -> NoReturn:
     await fleet.until_started()
     given_up: Order | None = None

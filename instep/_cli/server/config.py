@@ -19,14 +19,15 @@ from instep_router.access.config import AccessSettings, read_access
 def cluster_config(model: str, given: Mapping[str, Any]) -> ClusterConfig:
     engine, router = model_configs(model, given)
     # A router and a worker belong together only if they read the same tokens and messages.
-    digest = hashlib.sha256(repr((PROTOCOL_ID, model, engine.revision)).encode()).hexdigest()
+    track = given.get("track", "stable")
+    digest = hashlib.sha256(repr((model, engine.revision, track)).encode()).hexdigest()
     config = build_config(
         ClusterConfig,
         given,
         router=router,
         engine=engine,
         workers=given.get("workers", given.get("min_workers", 1)),
-        namespace=f"instep-{digest[:16]}",
+        namespace=f"instep-{PROTOCOL_ID}-{digest[:16]}",
         prefill_only=given.get("role") == "prefill",
     )
     _check_combination(config, given)
@@ -58,6 +59,8 @@ def _check_combination(config: ClusterConfig, given: Mapping[str, Any]) -> None:
         )
     if config.role == "router" and config.node_group:
         raise _bad("--node-group", "--role router runs no workers")
+    if "canary_share" in given and config.track != "canary":
+        raise _bad("--canary-share", "it needs --track canary")
     # On a shared Ray, prefill workers may join later.
     if "prefill_threshold" in given and not config.prefill_workers and config.ray_address is None:
         raise _bad("--prefill-threshold", "it needs --prefill-workers")

@@ -12,4 +12,7 @@ class Control(Protocol):
     async def scale(self, workers: int) -> None: ...
 
     async def load_weights(self, source: str) -> None:
-        """Unlike the others, it returns only when every worker has the checkpoint's weights."""
+        """Unlike the others, it returns only when every worker has the checkpoint's weights.
+
+        An empty `source` means those that the server started with.
+        """

@@ -66,7 +66,7 @@ class Administration:
         if model and model not in router.config.model_names:
             raise InvalidRequestError(f"{model!r} is an adapter. Give it as adapter.", "model")
         control = _control(router)
-        location = await asyncio.to_thread(check_weights, source, router.files, router.tokenizer)
+        location = await asyncio.to_thread(check_weights, source, router)
         logger.info("Asked to load new weights", extra={"model": router.config.model_name})
         await control.load_weights(location)
         return router.model(model)
