@@ -14,6 +14,7 @@
 #include "ops/recurrent.h"
 #include "ops/rowwise.h"
 #include "ops/sampling.h"
+#include "ops/spans.h"
 
 using namespace instep;
 
@@ -35,12 +36,14 @@ class RandomModel {
     Tensor x = embed(program, table);
     for (auto layer : {&RandomModel::attention, &RandomModel::mamba, &RandomModel::delta,
                        &RandomModel::mixture, &RandomModel::attention, &RandomModel::attention,
-                       &RandomModel::latent, &RandomModel::mlp}) {
+                       &RandomModel::latent, &RandomModel::encoder, &RandomModel::mlp}) {
       const Tensor normed = rms_norm(program, x, floats(kWidth, 1), kWidth, 1e-6f);
       x = pairwise(program, x, (this->*layer)(normed), Pairing::add);
     }
     const auto gain = floats(kWidth, 1), bias = floats(kWidth);
-    x = layer_norm(program, select_outputs(program, x), gain, bias, 1e-6f);
+    x = pairwise(program, pool(program, x, Pooling::weighted_mean), pool(program, x, Pooling::max),
+                 Pairing::add);
+    x = layer_norm(program, x, gain, bias, 1e-6f);
     x = activate(program, project(program, x, {table})[0], Activation::tanh);
     program.finish({clamp(program, scale(program, x, 6), -5, 5.9f)});
   }
@@ -142,6 +145,14 @@ class RandomModel {
     return widen(project_heads(program, heads, {matrix(kHead, kWidth), matrix(kHead, kWidth)}));
   }
 
+  // Two heads, with a relative bias.
+  Tensor encoder(Tensor x) {
+    const Tensor heads = linear(x, 6 * kHead);
+    const auto part = [&](int index) { return heads.columns(index * 2 * kHead, 2 * kHead); };
+    return widen(attend_spans(program, part(0), part(1), part(2), kHead, 0.3f,
+                              floats(2 * (2 * kPrompt - 1))));
+  }
+
   Tensor mamba(Tensor x) {
     const Tensor in =
         convolve(program, {linear(x, 72), {}, floats(4 * 72), floats(72), true, state(3 * 72)});
@@ -204,12 +215,12 @@ void generate(Device& device, const Source& source) {
     const int rows = int(tokens.size()) - done;
     std::vector<int32_t> writes(rows, -1);
     writes.back() = turn % 2;
-    const int32_t starts[] = {0, rows}, last[] = {rows - 1}, tables[] = {0, kPages};
+    const int32_t starts[] = {0, rows}, first[] = {0}, tables[] = {0, kPages};
     const int32_t reads[] = {turn ? (turn - 1) % 2 : -1};
     Step step;
     step.tokens = std::span(tokens).subspan(done);
     step.positions = std::span(positions).subspan(done, rows);
-    step.span_starts = starts, step.outputs = last, step.pages = pages, step.page_starts = tables;
+    step.span_starts = starts, step.outputs = first, step.pages = pages, step.page_starts = tables;
     step.state_reads = reads, step.state_writes = writes;
 
     SampleRequest request;

@@ -1,6 +1,7 @@
 """The engine of an embedder or a reranker: a queue of jobs, whose texts fill steps in turn."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -35,6 +36,8 @@ class _QueuedJob:
     job: Job
     texts: list[Text]
     queued_at: float
+    passed_at: float = -math.inf
+    """When another job of its request last ended. So requests take turns, however large."""
     started_at: float | None = None
     results: list[bytes] = field(default_factory=list)
     """Of its first texts."""
@@ -44,7 +47,12 @@ class _QueuedJob:
     @property
     def turn(self) -> float:
         delay = self.job.priority * SECONDS_PER_PRIORITY + len(self.job.prompt) * _SECONDS_PER_TOKEN
-        return self.queued_at + delay
+        return max(self.queued_at, self.passed_at) + delay
+
+    @property
+    def request(self) -> str:
+        """A router numbers a request's jobs after a dash."""
+        return self.job.id.rpartition("-")[0] or self.job.id
 
 
 _Share = tuple[_QueuedJob, Text]
@@ -190,6 +198,10 @@ class PoolingEngine:
         self._totals.computed_tokens += len(text.tokens)
         if len(queued.results) == len(queued.texts):
             del self._jobs[job.id]
+            now, request = self._clock(), queued.request
+            for other in self._jobs.values():
+                if other.request == request:
+                    other.passed_at = now
             assert queued.started_at is not None
             started, vectors = Started(0, queued.started_at - queued.queued_at), queued.results
             self._progress.append(

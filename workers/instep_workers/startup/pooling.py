@@ -24,7 +24,7 @@ from instep_workers.pooling.model import build_pooled
 from instep_workers.pooling.runner import PoolingRunner, StepLimits, Text
 
 # On a CPU, a step's activations then stay in the cores' caches.
-_CPU_STEP_TOKENS = 512
+_STEP_TOKENS_PER_THREAD, _FEWEST_STEP_TOKENS = 128, 256
 _GPU_STEP_TOKENS = 16384
 # There is no cache, but routers size their queues by it.
 _QUEUE_TOKENS = 65536
@@ -56,7 +56,8 @@ def start_pooling_engine(
     build = partial(build_pooled, files.pooling, half=kv_dtype != torch.float32)
     model, cache_layers, identity = load_whole(files, config, backend, build)
 
-    usual = _GPU_STEP_TOKENS if devices.on_gpu(backend) else _CPU_STEP_TOKENS
+    on_cpu = max(_STEP_TOKENS_PER_THREAD * threads, _FEWEST_STEP_TOKENS)
+    usual = _GPU_STEP_TOKENS if devices.on_gpu(backend) else on_cpu
     longest = min(model.body.max_context, config.max_context or model.body.max_context)
     limits = StepLimits(
         tokens=config.step_tokens or usual, texts=config.max_running, longest_text=longest
