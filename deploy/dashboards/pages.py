@@ -10,6 +10,7 @@ from deploy.dashboards.widgets import Panel, graph, number, page
 
 _GENERATED = rate("generated_tokens_total")
 _HIT_RATE = f"{rate('cached_prompt_tokens_total')} / {rate('prompt_tokens_total')}"
+_ROUTERS = f"sum(max without (model) ({series('routers_serving')}))"
 _PROPOSED, _ACCEPTED = "draft_tokens_proposed_total", "draft_tokens_accepted_total"
 
 
@@ -230,7 +231,7 @@ def workers() -> Dashboard:
     return page(
         "workers",
         number("Workers ready", "Loaded and connected.", "short", total("workers_ready")),
-        number("Routers serving", "Taking requests.", "short", total("routers_serving")),
+        number("Routers serving", "Taking requests for any model shown.", "short", _ROUTERS),
         number("Restarts", "In the time shown.", "short", in_range("worker_restarts_total"), 1),
         number("Failovers", "Choices moved in that time.", "short", in_range("failovers_total")),
         graph(
@@ -273,7 +274,7 @@ def workers() -> Dashboard:
             "bytes",
             {
                 "{{worker}}": total("worker_memory_bytes", by="worker"),
-                "router {{instance}}": series("router_memory_bytes"),
+                "router {{instance}}": f"max by (instance) ({series('router_memory_bytes')})",
             },
         ),
     )

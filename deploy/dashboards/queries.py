@@ -1,6 +1,6 @@
 """PromQL over the clusters that a dashboard's variables select."""
 
-SCOPE = 'namespace=~"$namespace", job=~"$job"'
+SCOPE = 'namespace=~"$namespace", job=~"$job", model=~"$model"'
 
 
 def series(name: str, where: str = "") -> str:

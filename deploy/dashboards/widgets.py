@@ -43,6 +43,9 @@ def page(name: str, *panels: Panel) -> dashboard.Dashboard:
         .with_variable(dashboard.DatasourceVariable("datasource").type("prometheus"))
         .with_variable(_choice("namespace", "instep_workers_ready"))
         .with_variable(_choice("job", 'instep_workers_ready{namespace=~"$namespace"}'))
+        .with_variable(
+            _choice("model", 'instep_workers_ready{namespace=~"$namespace", job=~"$job"}')
+        )
     )
     for number, panel in enumerate(panels, 1):
         built.with_panel(panel.id(number))

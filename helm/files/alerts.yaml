@@ -14,17 +14,17 @@ groups:
           runbook: docs/runbook.md#instepdown
 
       - alert: InstepNoWorkers
-        expr: sum by (namespace, job) (instep_workers_ready{job=~".*instep.*"}) == 0
+        expr: sum by (namespace, job, model) (instep_workers_ready{job=~".*instep.*"}) == 0
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: No worker is ready, so no request is answered.
+          summary: No worker of {{ $labels.model }} is ready, so none of its requests is answered.
           runbook: docs/runbook.md#instepnoworkers
 
       - alert: InstepRequestsFailing
         expr: |
-          sum by (namespace, job) (rate(instep_requests_finished_total{job=~".*instep.*", outcome="failed"}[5m]))
-          / sum by (namespace, job) (rate(instep_requests_finished_total{job=~".*instep.*"}[5m]))
+          sum by (namespace, job, model) (rate(instep_requests_finished_total{job=~".*instep.*", outcome="failed"}[5m]))
+          / sum by (namespace, job, model) (rate(instep_requests_finished_total{job=~".*instep.*"}[5m]))
           > 0.05
         for: 10m
         labels: {severity: critical}
@@ -33,7 +33,7 @@ groups:
           runbook: docs/runbook.md#insteprequestsfailing
 
       - alert: InstepPositionViolation
-        expr: sum by (namespace, job) (increase(instep_position_violations_total{job=~".*instep.*"}[1h])) > 0
+        expr: sum by (namespace, job, model) (increase(instep_position_violations_total{job=~".*instep.*"}[1h])) > 0
         labels: {severity: warning}
         annotations:
           summary: A step or a token was at a wrong position, which is a bug in instep.
@@ -41,8 +41,8 @@ groups:
 
       - alert: InstepOverloaded
         expr: |
-          sum by (namespace, job) (rate(instep_requests_rejected_total{job=~".*instep.*", reason="overloaded"}[5m]))
-          > 0.05 * sum by (namespace, job) (rate(instep_requests_finished_total{job=~".*instep.*"}[5m]))
+          sum by (namespace, job, model) (rate(instep_requests_rejected_total{job=~".*instep.*", reason="overloaded"}[5m]))
+          > 0.05 * sum by (namespace, job, model) (rate(instep_requests_finished_total{job=~".*instep.*"}[5m]))
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -50,7 +50,7 @@ groups:
           runbook: docs/runbook.md#instepoverloaded
 
       - alert: InstepSlowQueue
-        expr: max by (namespace, job) (instep_queue_oldest_wait_seconds{job=~".*instep.*"}) > 30
+        expr: max by (namespace, job, model) (instep_queue_oldest_wait_seconds{job=~".*instep.*"}) > 30
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -59,8 +59,8 @@ groups:
 
       - alert: InstepCacheThrashing
         expr: |
-          sum by (namespace, job) (rate(instep_preemptions_total{job=~".*instep.*"}[5m]))
-          > 0.25 * sum by (namespace, job) (rate(instep_requests_finished_total{job=~".*instep.*"}[5m]))
+          sum by (namespace, job, model) (rate(instep_preemptions_total{job=~".*instep.*"}[5m]))
+          > 0.25 * sum by (namespace, job, model) (rate(instep_requests_finished_total{job=~".*instep.*"}[5m]))
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -68,21 +68,21 @@ groups:
           runbook: docs/runbook.md#instepcachethrashing
 
       - alert: InstepWorkersRestarting
-        expr: sum by (namespace, job) (increase(instep_worker_restarts_total{job=~".*instep.*"}[30m])) > 2.5
+        expr: sum by (namespace, job, model) (increase(instep_worker_restarts_total{job=~".*instep.*"}[30m])) > 2.5
         labels: {severity: warning}
         annotations:
           summary: Workers crashed or stalled three times or more in 30 minutes.
           runbook: docs/runbook.md#instepworkersrestarting
 
       - alert: InstepRequestCrashesWorkers
-        expr: sum by (namespace, job) (increase(instep_isolated_requests_total{job=~".*instep.*"}[30m])) > 0
+        expr: sum by (namespace, job, model) (increase(instep_isolated_requests_total{job=~".*instep.*"}[30m])) > 0
         labels: {severity: warning}
         annotations:
           summary: A request was on two workers as they crashed.
           runbook: docs/runbook.md#insteprequestcrashesworkers
 
       - alert: InstepDrafterFailing
-        expr: sum by (namespace, job) (rate(instep_drafter_failures_total{job=~".*instep.*"}[10m])) > 0
+        expr: sum by (namespace, job, model) (rate(instep_drafter_failures_total{job=~".*instep.*"}[10m])) > 0
         for: 15m
         labels: {severity: warning}
         annotations:

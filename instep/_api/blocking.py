@@ -97,9 +97,11 @@ class BlockingCalls:
     info = _blocking(Calls.info)
     models = _blocking(Calls.models)
 
-    def create_context(self, id: str | None = None, *, cache_salt: str = "") -> Context:
-        """Makes an empty context. Without an `id`, it gets a random one."""
-        made = self._loop.run(self._async.create_context(id, cache_salt=cache_salt))
+    def create_context(
+        self, id: str | None = None, *, cache_salt: str = "", model: str | None = None
+    ) -> Context:
+        """Makes an empty context for `model`. Without an `id`, it gets a random one."""
+        made = self._loop.run(self._async.create_context(id, cache_salt=cache_salt, model=model))
         return Context(self._loop, made)
 
     def context(self, id: str) -> Context:

@@ -22,12 +22,13 @@ from instep._api.replies import chunks, model_info, reply
 from instep._api.requests import (
     chat_fields,
     infill_fields,
+    option_fields,
     prompt_fields,
-    read_options,
     tokenize_fields,
 )
 from instep._api.results import Chunk, Embeddings, ModelInfo, Ranking, Reply
 from instep._api.transport import Transport
+from instep_core.errors import NotFoundError
 from instep_proto.v1 import cluster_pb2, contexts_pb2, infill_pb2
 from instep_proto.v1 import inference_pb2 as pb
 
@@ -74,15 +75,15 @@ class Calls:
 
     async def generate(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> Reply:
         """Continues text or token ids, with no chat template."""
-        request = build(pb.GenerateRequest, options=read_options(options), **prompt_fields(prompt))
+        request = build(pb.GenerateRequest, **option_fields(options), **prompt_fields(prompt))
         return reply(await self._transport.call(request))
 
     def stream_generate(
         self, prompt: str | Sequence[int], **options: Unpack[Options]
     ) -> AsyncGenerator[Chunk, None]:
         """Does what `generate` does, piece by piece. Closing or dropping the stream cancels it."""
-        chosen = read_options(options)
-        request = build(pb.StreamGenerateRequest, options=chosen, **prompt_fields(prompt))
+        chosen = option_fields(options)
+        request = build(pb.StreamGenerateRequest, **chosen, **prompt_fields(prompt))
         return chunks(self._transport.stream(request))
 
     async def generate_batch(
@@ -97,11 +98,11 @@ class Calls:
 
         `seed` is one seed for all, or a list with one for each.
         """
-        chosen = read_options(options)
+        chosen = option_fields(options)
         return await answer_all(
             self._transport,
             [prompt for _, prompt in entries("prompts", prompts)],
-            lambda prompt: build(pb.GenerateRequest, options=chosen, **prompt_fields(prompt)),
+            lambda prompt: build(pb.GenerateRequest, **chosen, **prompt_fields(prompt)),
             seed,
             progress,
         )
@@ -145,32 +146,44 @@ class Calls:
         prompt: str | Messages,
         *,
         add_special_tokens: bool = True,
+        model: str | None = None,
         **options: Unpack[TemplateOptions],
     ) -> list[int]:
         """The token ids that `generate` would read for a text, or `chat` for messages."""
         fields = tokenize_fields(prompt, options)
-        request = build(pb.TokenizeRequest, add_special_tokens=add_special_tokens, **fields)
+        request = build(
+            pb.TokenizeRequest, model=model, add_special_tokens=add_special_tokens, **fields
+        )
         return list((await self._transport.call(request)).tokens)
 
-    async def detokenize(self, tokens: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+    async def detokenize(
+        self, tokens: Sequence[int], *, skip_special_tokens: bool = False, model: str | None = None
+    ) -> str:
         """The text that token ids spell."""
         request = build(
-            pb.DetokenizeRequest, tokens=tokens, skip_special_tokens=skip_special_tokens
+            pb.DetokenizeRequest,
+            model=model,
+            tokens=tokens,
+            skip_special_tokens=skip_special_tokens,
         )
         return str((await self._transport.call(request)).text)
 
-    async def create_context(self, id: str | None = None, *, cache_salt: str = "") -> AsyncContext:
-        """Makes an empty context. Without an `id`, it gets a random one."""
-        request = build(contexts_pb2.CreateContextRequest, context_id=id, cache_salt=cache_salt)
+    async def create_context(
+        self, id: str | None = None, *, cache_salt: str = "", model: str | None = None
+    ) -> AsyncContext:
+        """Makes an empty context for `model`. Without an `id`, it gets a random one."""
+        request = build(
+            contexts_pb2.CreateContextRequest, context_id=id, cache_salt=cache_salt, model=model
+        )
         return self.context((await self._transport.call(request)).context.id)
 
     def context(self, id: str) -> AsyncContext:
         """A handle on a context that was made earlier. Nothing is checked until it is used."""
         return AsyncContext(self._transport, id)
 
-    async def reset(self) -> None:
-        """Empties the prefix cache of every worker. Running requests and contexts are unharmed."""
-        await self._transport.call(cluster_pb2.ResetCacheRequest())
+    async def reset(self, *, model: str | None = None) -> None:
+        """Empties the prefix caches of one model, or of all. Requests and contexts are unharmed."""
+        await self._transport.call(build(cluster_pb2.ResetCacheRequest, model=model))
 
     async def load_weights(
         self, source: str | os.PathLike[str], *, adapter: str = "", model: str = ""
@@ -216,9 +229,13 @@ class Calls:
         """Forgets an adapter. Its running requests finish."""
         await self._transport.call(build(cluster_pb2.UnloadAdapterRequest, lora_name=name))
 
-    async def info(self) -> ModelInfo:
-        """Describes the model."""
-        return (await self.models())[0]
+    async def info(self, *, model: str | None = None) -> ModelInfo:
+        """Describes a model, by default the first."""
+        for each in (models := await self.models()):
+            if not model or each.name == model:
+                return each
+        names = " or ".join(repr(each.name) for each in models)
+        raise NotFoundError(f"The model {model!r} is not served here. Ask for {names}.", "model")
 
     async def models(self) -> list[ModelInfo]:
         """All that a call may name as its `model`, adapters included."""

@@ -11,7 +11,7 @@ from instep._api.arguments import build, entries
 from instep._api.messages import Image, Messages, read_image, read_messages
 from instep._api.options import Options
 from instep._api.replies import chunks, reply
-from instep._api.requests import read_options, template_fields
+from instep._api.requests import option_fields, template_fields
 from instep._api.results import Chunk, ContextState, Reply
 from instep._api.transport import Transport
 from instep_core.errors import NotFoundError
@@ -69,16 +69,16 @@ class AsyncContext:
         self, *, expected_length: int | None = None, **options: Unpack[Options]
     ) -> Reply:
         """Continues the context, and appends the answer's tokens to it."""
-        chosen = read_options(options)
-        request = self._request(pb.GenerateContextRequest, expected_length, options=chosen)
+        chosen = option_fields(options)
+        request = self._request(pb.GenerateContextRequest, expected_length, **chosen)
         return reply(await self._transport.call(request))
 
     def stream_generate(
         self, *, expected_length: int | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[Chunk, None]:
         """Does what `generate` does, piece by piece. After a cancel, `read` says what was kept."""
-        chosen = read_options(options)
-        request = self._request(pb.StreamGenerateContextRequest, expected_length, options=chosen)
+        chosen = option_fields(options)
+        request = self._request(pb.StreamGenerateContextRequest, expected_length, **chosen)
         stream = chunks(self._transport.stream(request))
         self._streams.add(stream)
         return stream
@@ -91,6 +91,7 @@ class AsyncContext:
             cached_tokens=state.cached_tokens,
             images=tuple(range(span.start, span.start + span.length) for span in state.images),
             busy=state.busy,
+            model=state.model,
         )
 
     async def truncate(self, length: int, *, expected_length: int | None = None) -> None:

@@ -10,6 +10,8 @@ from typing import Any, Literal, TypedDict
 class UnseededOptions(TypedDict, total=False):
     """Every `Options` but `seed`, of which a batch may have one for each request."""
 
+    model: str | None
+    """One of a server's models, or an adapter. By default its first, or a context's own."""
     max_tokens: int | None
     """By default the rest of the context in a chat, 128 in an infill, and otherwise 16.
 

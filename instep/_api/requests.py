@@ -19,7 +19,7 @@ def chat_fields(options: Mapping[str, object]) -> Fields:
     """All but the messages, so that a batch reads its options once."""
     given = given_options(options, ChatOptions)
     template = {name: given.pop(name) for name in TemplateOptions.__annotations__ if name in given}
-    return {"options": read_options(given), **template_fields(template)}
+    return {**option_fields(given), **template_fields(template)}
 
 
 def template_fields(options: Mapping[str, object]) -> Fields:
@@ -66,8 +66,14 @@ def infill_fields(
             build(infill_pb2.InfillFile, f"files[{at}].", name=name, text=text)
             for at, (name, text) in named
         ],
-        "options": read_options(options),
+        **option_fields(options),
     }
+
+
+def option_fields(options: Mapping[str, object]) -> Fields:
+    """A request's `model` and its `options`."""
+    fields = given_options(options, Options)
+    return {"model": fields.pop("model", None), "options": read_options(fields)}
 
 
 def read_options(options: Mapping[str, object]) -> pb.Options:

@@ -173,6 +173,8 @@ class ContextState:
     """The positions of each image's, or tile's, placeholder tokens."""
     busy: bool
     """A change is still running, and this is the state before it."""
+    model: str
+    """The model or adapter that it belongs to."""
 
     @property
     def length(self) -> int:

@@ -94,6 +94,21 @@ def test_a_cluster_that_is_down_is_named_beside_a_healthy_one(tmp_path, from_cha
     check_rules(rules, [trouble], tmp_path)
 
 
+@pytest.mark.deploy
+def test_a_healthy_model_does_not_hide_one_without_workers(tmp_path):
+    series = [
+        {"series": f'instep_workers_ready{{job="instep", model="{model}"}}', "values": values}
+        for model, values in (("a", "2x10"), ("b", "0x10"))
+    ]
+    check = {
+        "expr": 'count by (model) (ALERTS{alertname="InstepNoWorkers", alertstate="firing"})',
+        "eval_time": "10m",
+        "exp_samples": [{"labels": '{model="b"}', "value": 1}],
+    }
+    trouble = {"interval": "1m", "input_series": series, "promql_expr_test": [check]}
+    check_rules(RULES_FILE, [trouble], tmp_path)
+
+
 def test_each_alert_has_its_entry_in_the_runbook():
     assert re.findall(r"^## (.+)$", (ROOT / "docs/runbook.md").read_text(), re.M) == [*RULES]
     for name, rule in RULES.items():

@@ -34,12 +34,17 @@ def drain(
 
 def scale(
     workers: Annotated[int, typer.Argument(metavar="N", min=1, help="Copies of the model.")],
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Needed if the server has several.")
+    ] = None,
     url: Url = None,
     admin_key: AdminKey = None,
     tls_ca: TlsCa = None,
 ) -> None:
     """Change the number of workers. Those that leave drain first."""
-    _post("scale", {"workers": workers}, url, admin_key, tls_ca)
+    _post(
+        "scale", {"workers": workers} | ({"model": model} if model else {}), url, admin_key, tls_ca
+    )
     print(f"Scaling to {workers}. `instep status` shows how far it is.")
 
 

@@ -6,6 +6,7 @@ import json
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
+from urllib.parse import quote
 
 import typer
 
@@ -23,6 +24,9 @@ Ctrl-C stops an answer, and Ctrl-D leaves. Any other line goes to the model."""
 
 def chat(
     url: Url = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="By default, the server's first.")
+    ] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
     temperature: Annotated[
         float | None, typer.Option(metavar="T", min=0, help="0 is greedy.")
@@ -42,7 +46,8 @@ def chat(
     _tolerate_any_encoding()
 
     with connect(url, api_key, tls_ca) as client:
-        model = raise_for_error(client.get("/v1/models")).json()["data"][0]["id"]
+        found = raise_for_error(client.get(f"/v1/models/{quote(model or '', safe='')}".rstrip("/")))
+        model = model or str(found.json()["data"][0]["id"])
         if interactive:
             print(f"{printable(model)}. /help lists commands; Ctrl-D leaves.", file=sys.stderr)
         for line in _typed_lines() if interactive else sys.stdin:

@@ -39,6 +39,10 @@ AdminKey = Annotated[
         help="The server's administration key.",
     ),
 ]
+OneModel = Annotated[
+    str | None,
+    typer.Option("--model", metavar="NAME", help="Only this one of the server's models."),
+]
 TlsCa = Annotated[
     Path | None,
     typer.Option(

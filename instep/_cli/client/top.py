@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from instep._cli.client.connection import ApiKey, TlsCa, Url, connect
+from instep._cli.client.connection import ApiKey, OneModel, TlsCa, Url, connect
 from instep_core.errors import InstepError
 
 _INTERVALS = (0.1, 3600)
@@ -14,6 +14,7 @@ _INTERVALS = (0.1, 3600)
 
 def top(
     url: Url = None,
+    model: OneModel = None,
     interval: Annotated[float, typer.Option(metavar="SECONDS", help="Between updates.")] = 2.0,
     once: Annotated[bool, typer.Option("--once", help="Print one update, and exit.")] = False,
     api_key: ApiKey = None,
@@ -31,7 +32,7 @@ def top(
 
     def read() -> ServerStats:
         with connect(url, api_key, tls_ca) as client:
-            return fetch_stats(client)
+            return fetch_stats(client, model)
 
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:

@@ -16,6 +16,12 @@ _LEGEND = "Cache: # live requests, + cached prefixes. TOK/S: tokens computed a s
 
 
 def view(before: ServerStats, now: ServerStats, problem: str = "") -> Group:
+    stale = [Text(f"Out of date. {printable(problem)}", "bold red")] if problem else []
+    models = [_model(before.by_model.get(name, part), part) for name, part in now.by_model.items()]
+    return Group(*stale, *(models or [_model(before, now)]), Text(_LEGEND, "dim"))
+
+
+def _model(before: ServerStats, now: ServerStats) -> Group:
     cluster, seconds = now.cluster, now.moment - before.moment
     ready = sum(worker.state == "ready" for worker in cluster.workers)
     title = Text.assemble(
@@ -38,8 +44,7 @@ def view(before: ServerStats, now: ServerStats, problem: str = "") -> Group:
     earlier = {(worker.id, worker.pid): worker for worker in before.cluster.workers}
     for worker in cluster.workers:
         table.add_row(*_row(earlier.get((worker.id, worker.pid)), worker, seconds))
-    stale = [Text(f"Out of date. {printable(problem)}", "bold red")] if problem else []
-    return Group(*stale, title, *_traffic(before, now), "", table, "", Text(_LEGEND, "dim"))
+    return Group(title, *_traffic(before, now), "", table, "")
 
 
 def _traffic(before: ServerStats, now: ServerStats) -> list[str]:

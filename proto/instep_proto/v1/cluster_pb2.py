@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from instep_proto.v1 import inference_pb2 as instep_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17instep/v1/cluster.proto\x12\tinstep.v1\x1a\x19instep/v1/inference.proto\"$\n\x12\x44rainWorkerRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\"\x15\n\x13\x44rainWorkerResponse\"\x1f\n\x0cScaleRequest\x12\x0f\n\x07workers\x18\x01 \x01(\x05\"\x0f\n\rScaleResponse\"\x13\n\x11ResetCacheRequest\"%\n\x12ResetCacheResponse\x12\x0f\n\x07workers\x18\x01 \x01(\x05\"\x13\n\x11GetClusterRequest\"8\n\x12GetClusterResponse\x12\"\n\x07workers\x18\x01 \x03(\x0b\x32\x11.instep.v1.Worker\"\xb6\x03\n\x06Worker\x12\n\n\x02id\x18\x01 \x01(\t\x12%\n\x05state\x18\x02 \x01(\x0e\x32\x16.instep.v1.WorkerState\x12\x10\n\x03pid\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x1f\n\x12system_fingerprint\x18\x04 \x01(\tH\x01\x88\x01\x01\x12\x14\n\x07kernels\x18\x05 \x01(\tH\x02\x88\x01\x01\x12\x14\n\x07threads\x18\x06 \x01(\x05H\x03\x88\x01\x01\x12\x18\n\x0bmax_context\x18\x07 \x01(\x05H\x04\x88\x01\x01\x12\x19\n\x0c\x63\x61\x63he_tokens\x18\x08 \x01(\x03H\x05\x88\x01\x01\x12\x0f\n\x07running\x18\t \x01(\x05\x12\x0f\n\x07waiting\x18\n \x01(\x05\x12\x14\n\x0cpages_in_use\x18\x0b \x01(\x03\x12\x14\n\x0cpages_cached\x18\x0c \x01(\x03\x12\x13\n\x0bpages_total\x18\r \x01(\x03\x12\x19\n\x0cprefill_only\x18\x0e \x01(\x08H\x06\x88\x01\x01\x42\x06\n\x04_pidB\x15\n\x13_system_fingerprintB\n\n\x08_kernelsB\n\n\x08_threadsB\x0e\n\x0c_max_contextB\x0f\n\r_cache_tokensB\x0f\n\r_prefill_only\"_\n\x12LoadAdapterRequest\x12\x11\n\tlora_name\x18\x01 \x01(\t\x12\x11\n\tlora_path\x18\x02 \x01(\t\x12\x14\n\x0cload_inplace\x18\x03 \x01(\x08\x12\r\n\x05model\x18\x04 \x01(\t\"6\n\x13LoadAdapterResponse\x12\x1f\n\x05model\x18\x01 \x01(\x0b\x32\x10.instep.v1.Model\")\n\x14UnloadAdapterRequest\x12\x11\n\tlora_name\x18\x01 \x01(\t\"\x17\n\x15UnloadAdapterResponse\"D\n\x12LoadWeightsRequest\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\x03 \x01(\t\"6\n\x13LoadWeightsResponse\x12\x1f\n\x05model\x18\x01 \x01(\x0b\x32\x10.instep.v1.Model*\x90\x01\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15WORKER_STATE_STARTING\x10\x01\x12\x16\n\x12WORKER_STATE_READY\x10\x02\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x03\x12\x15\n\x11WORKER_STATE_LOST\x10\x04\x32\xb4\x04\n\x0e\x43lusterService\x12N\n\nGetCluster\x12\x1c.instep.v1.GetClusterRequest\x1a\x1d.instep.v1.GetClusterResponse\"\x03\x90\x02\x01\x12N\n\nResetCache\x12\x1c.instep.v1.ResetCacheRequest\x1a\x1d.instep.v1.ResetCacheResponse\"\x03\x90\x02\x02\x12L\n\x0b\x44rainWorker\x12\x1d.instep.v1.DrainWorkerRequest\x1a\x1e.instep.v1.DrainWorkerResponse\x12?\n\x05Scale\x12\x17.instep.v1.ScaleRequest\x1a\x18.instep.v1.ScaleResponse\"\x03\x90\x02\x02\x12Q\n\x0bLoadAdapter\x12\x1d.instep.v1.LoadAdapterRequest\x1a\x1e.instep.v1.LoadAdapterResponse\"\x03\x90\x02\x02\x12R\n\rUnloadAdapter\x12\x1f.instep.v1.UnloadAdapterRequest\x1a .instep.v1.UnloadAdapterResponse\x12L\n\x0bLoadWeights\x12\x1d.instep.v1.LoadWeightsRequest\x1a\x1e.instep.v1.LoadWeightsResponseB\x14Z\x12instep/v1;instepv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17instep/v1/cluster.proto\x12\tinstep.v1\x1a\x19instep/v1/inference.proto\"$\n\x12\x44rainWorkerRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\"\x15\n\x13\x44rainWorkerResponse\".\n\x0cScaleRequest\x12\x0f\n\x07workers\x18\x01 \x01(\x05\x12\r\n\x05model\x18\x02 \x01(\t\"\x0f\n\rScaleResponse\"\"\n\x11ResetCacheRequest\x12\r\n\x05model\x18\x01 \x01(\t\"%\n\x12ResetCacheResponse\x12\x0f\n\x07workers\x18\x01 \x01(\x05\"\"\n\x11GetClusterRequest\x12\r\n\x05model\x18\x01 \x01(\t\"8\n\x12GetClusterResponse\x12\"\n\x07workers\x18\x01 \x03(\x0b\x32\x11.instep.v1.Worker\"\xc5\x03\n\x06Worker\x12\n\n\x02id\x18\x01 \x01(\t\x12%\n\x05state\x18\x02 \x01(\x0e\x32\x16.instep.v1.WorkerState\x12\x10\n\x03pid\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x1f\n\x12system_fingerprint\x18\x04 \x01(\tH\x01\x88\x01\x01\x12\x14\n\x07kernels\x18\x05 \x01(\tH\x02\x88\x01\x01\x12\x14\n\x07threads\x18\x06 \x01(\x05H\x03\x88\x01\x01\x12\x18\n\x0bmax_context\x18\x07 \x01(\x05H\x04\x88\x01\x01\x12\x19\n\x0c\x63\x61\x63he_tokens\x18\x08 \x01(\x03H\x05\x88\x01\x01\x12\x0f\n\x07running\x18\t \x01(\x05\x12\x0f\n\x07waiting\x18\n \x01(\x05\x12\x14\n\x0cpages_in_use\x18\x0b \x01(\x03\x12\x14\n\x0cpages_cached\x18\x0c \x01(\x03\x12\x13\n\x0bpages_total\x18\r \x01(\x03\x12\x19\n\x0cprefill_only\x18\x0e \x01(\x08H\x06\x88\x01\x01\x12\r\n\x05model\x18\x0f \x01(\tB\x06\n\x04_pidB\x15\n\x13_system_fingerprintB\n\n\x08_kernelsB\n\n\x08_threadsB\x0e\n\x0c_max_contextB\x0f\n\r_cache_tokensB\x0f\n\r_prefill_only\"_\n\x12LoadAdapterRequest\x12\x11\n\tlora_name\x18\x01 \x01(\t\x12\x11\n\tlora_path\x18\x02 \x01(\t\x12\x14\n\x0cload_inplace\x18\x03 \x01(\x08\x12\r\n\x05model\x18\x04 \x01(\t\"6\n\x13LoadAdapterResponse\x12\x1f\n\x05model\x18\x01 \x01(\x0b\x32\x10.instep.v1.Model\")\n\x14UnloadAdapterRequest\x12\x11\n\tlora_name\x18\x01 \x01(\t\"\x17\n\x15UnloadAdapterResponse\"D\n\x12LoadWeightsRequest\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\x03 \x01(\t\"6\n\x13LoadWeightsResponse\x12\x1f\n\x05model\x18\x01 \x01(\x0b\x32\x10.instep.v1.Model*\x90\x01\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15WORKER_STATE_STARTING\x10\x01\x12\x16\n\x12WORKER_STATE_READY\x10\x02\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x03\x12\x15\n\x11WORKER_STATE_LOST\x10\x04\x32\xb4\x04\n\x0e\x43lusterService\x12N\n\nGetCluster\x12\x1c.instep.v1.GetClusterRequest\x1a\x1d.instep.v1.GetClusterResponse\"\x03\x90\x02\x01\x12N\n\nResetCache\x12\x1c.instep.v1.ResetCacheRequest\x1a\x1d.instep.v1.ResetCacheResponse\"\x03\x90\x02\x02\x12L\n\x0b\x44rainWorker\x12\x1d.instep.v1.DrainWorkerRequest\x1a\x1e.instep.v1.DrainWorkerResponse\x12?\n\x05Scale\x12\x17.instep.v1.ScaleRequest\x1a\x18.instep.v1.ScaleResponse\"\x03\x90\x02\x02\x12Q\n\x0bLoadAdapter\x12\x1d.instep.v1.LoadAdapterRequest\x1a\x1e.instep.v1.LoadAdapterResponse\"\x03\x90\x02\x02\x12R\n\rUnloadAdapter\x12\x1f.instep.v1.UnloadAdapterRequest\x1a .instep.v1.UnloadAdapterResponse\x12L\n\x0bLoadWeights\x12\x1d.instep.v1.LoadWeightsRequest\x1a\x1e.instep.v1.LoadWeightsResponseB\x14Z\x12instep/v1;instepv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,38 +41,38 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CLUSTERSERVICE'].methods_by_name['Scale']._serialized_options = b'\220\002\002'
   _globals['_CLUSTERSERVICE'].methods_by_name['LoadAdapter']._loaded_options = None
   _globals['_CLUSTERSERVICE'].methods_by_name['LoadAdapter']._serialized_options = b'\220\002\002'
-  _globals['_WORKERSTATE']._serialized_start=1104
-  _globals['_WORKERSTATE']._serialized_end=1248
+  _globals['_WORKERSTATE']._serialized_start=1164
+  _globals['_WORKERSTATE']._serialized_end=1308
   _globals['_DRAINWORKERREQUEST']._serialized_start=65
   _globals['_DRAINWORKERREQUEST']._serialized_end=101
   _globals['_DRAINWORKERRESPONSE']._serialized_start=103
   _globals['_DRAINWORKERRESPONSE']._serialized_end=124
   _globals['_SCALEREQUEST']._serialized_start=126
-  _globals['_SCALEREQUEST']._serialized_end=157
-  _globals['_SCALERESPONSE']._serialized_start=159
-  _globals['_SCALERESPONSE']._serialized_end=174
-  _globals['_RESETCACHEREQUEST']._serialized_start=176
-  _globals['_RESETCACHEREQUEST']._serialized_end=195
-  _globals['_RESETCACHERESPONSE']._serialized_start=197
-  _globals['_RESETCACHERESPONSE']._serialized_end=234
-  _globals['_GETCLUSTERREQUEST']._serialized_start=236
-  _globals['_GETCLUSTERREQUEST']._serialized_end=255
-  _globals['_GETCLUSTERRESPONSE']._serialized_start=257
-  _globals['_GETCLUSTERRESPONSE']._serialized_end=313
-  _globals['_WORKER']._serialized_start=316
-  _globals['_WORKER']._serialized_end=754
-  _globals['_LOADADAPTERREQUEST']._serialized_start=756
-  _globals['_LOADADAPTERREQUEST']._serialized_end=851
-  _globals['_LOADADAPTERRESPONSE']._serialized_start=853
-  _globals['_LOADADAPTERRESPONSE']._serialized_end=907
-  _globals['_UNLOADADAPTERREQUEST']._serialized_start=909
-  _globals['_UNLOADADAPTERREQUEST']._serialized_end=950
-  _globals['_UNLOADADAPTERRESPONSE']._serialized_start=952
-  _globals['_UNLOADADAPTERRESPONSE']._serialized_end=975
-  _globals['_LOADWEIGHTSREQUEST']._serialized_start=977
-  _globals['_LOADWEIGHTSREQUEST']._serialized_end=1045
-  _globals['_LOADWEIGHTSRESPONSE']._serialized_start=1047
-  _globals['_LOADWEIGHTSRESPONSE']._serialized_end=1101
-  _globals['_CLUSTERSERVICE']._serialized_start=1251
-  _globals['_CLUSTERSERVICE']._serialized_end=1815
+  _globals['_SCALEREQUEST']._serialized_end=172
+  _globals['_SCALERESPONSE']._serialized_start=174
+  _globals['_SCALERESPONSE']._serialized_end=189
+  _globals['_RESETCACHEREQUEST']._serialized_start=191
+  _globals['_RESETCACHEREQUEST']._serialized_end=225
+  _globals['_RESETCACHERESPONSE']._serialized_start=227
+  _globals['_RESETCACHERESPONSE']._serialized_end=264
+  _globals['_GETCLUSTERREQUEST']._serialized_start=266
+  _globals['_GETCLUSTERREQUEST']._serialized_end=300
+  _globals['_GETCLUSTERRESPONSE']._serialized_start=302
+  _globals['_GETCLUSTERRESPONSE']._serialized_end=358
+  _globals['_WORKER']._serialized_start=361
+  _globals['_WORKER']._serialized_end=814
+  _globals['_LOADADAPTERREQUEST']._serialized_start=816
+  _globals['_LOADADAPTERREQUEST']._serialized_end=911
+  _globals['_LOADADAPTERRESPONSE']._serialized_start=913
+  _globals['_LOADADAPTERRESPONSE']._serialized_end=967
+  _globals['_UNLOADADAPTERREQUEST']._serialized_start=969
+  _globals['_UNLOADADAPTERREQUEST']._serialized_end=1010
+  _globals['_UNLOADADAPTERRESPONSE']._serialized_start=1012
+  _globals['_UNLOADADAPTERRESPONSE']._serialized_end=1035
+  _globals['_LOADWEIGHTSREQUEST']._serialized_start=1037
+  _globals['_LOADWEIGHTSREQUEST']._serialized_end=1105
+  _globals['_LOADWEIGHTSRESPONSE']._serialized_start=1107
+  _globals['_LOADWEIGHTSRESPONSE']._serialized_end=1161
+  _globals['_CLUSTERSERVICE']._serialized_start=1311
+  _globals['_CLUSTERSERVICE']._serialized_end=1875
 # @@protoc_insertion_point(module_scope)

@@ -98,16 +98,20 @@ class ScaleRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     WORKERS_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     workers: _builtins.int
     """How many there should be, at least one."""
+    model: _builtins.str
+    """Whose workers. Needed only on a server with several models."""
     def __init__(
         self,
         *,
         workers: _builtins.int = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -136,12 +140,17 @@ class ResetCacheRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    MODEL_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """Only this model's workers. Empty means those of every model."""
     def __init__(
         self,
+        *,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -175,12 +184,17 @@ class GetClusterRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    MODEL_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """Only this model's workers. Empty means those of every model."""
     def __init__(
         self,
+        *,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -230,6 +244,7 @@ class Worker(_message.Message):
     PAGES_CACHED_FIELD_NUMBER: _builtins.int
     PAGES_TOTAL_FIELD_NUMBER: _builtins.int
     PREFILL_ONLY_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Its name in logs and metrics."""
     state: Global___WorkerState.ValueType
@@ -258,6 +273,8 @@ class Worker(_message.Message):
     """All its cache pages."""
     prefill_only: _builtins.bool
     """Whether it only reads long prompts for other workers."""
+    model: _builtins.str
+    """The model that it serves."""
     def __init__(
         self,
         *,
@@ -275,10 +292,11 @@ class Worker(_message.Message):
         pages_cached: _builtins.int = ...,
         pages_total: _builtins.int = ...,
         prefill_only: _builtins.bool | None = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cache_tokens", b"_cache_tokens", "_kernels", b"_kernels", "_max_context", b"_max_context", "_pid", b"_pid", "_prefill_only", b"_prefill_only", "_system_fingerprint", b"_system_fingerprint", "_threads", b"_threads", "cache_tokens", b"cache_tokens", "kernels", b"kernels", "max_context", b"max_context", "pid", b"pid", "prefill_only", b"prefill_only", "system_fingerprint", b"system_fingerprint", "threads", b"threads"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache_tokens", b"_cache_tokens", "_kernels", b"_kernels", "_max_context", b"_max_context", "_pid", b"_pid", "_prefill_only", b"_prefill_only", "_system_fingerprint", b"_system_fingerprint", "_threads", b"_threads", "cache_tokens", b"cache_tokens", "id", b"id", "kernels", b"kernels", "max_context", b"max_context", "pages_cached", b"pages_cached", "pages_in_use", b"pages_in_use", "pages_total", b"pages_total", "pid", b"pid", "prefill_only", b"prefill_only", "running", b"running", "state", b"state", "system_fingerprint", b"system_fingerprint", "threads", b"threads", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache_tokens", b"_cache_tokens", "_kernels", b"_kernels", "_max_context", b"_max_context", "_pid", b"_pid", "_prefill_only", b"_prefill_only", "_system_fingerprint", b"_system_fingerprint", "_threads", b"_threads", "cache_tokens", b"cache_tokens", "id", b"id", "kernels", b"kernels", "max_context", b"max_context", "model", b"model", "pages_cached", b"pages_cached", "pages_in_use", b"pages_in_use", "pages_total", b"pages_total", "pid", b"pid", "prefill_only", b"prefill_only", "running", b"running", "state", b"state", "system_fingerprint", b"system_fingerprint", "threads", b"threads", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cache_tokens: _TypeAlias = _typing.Literal["cache_tokens"]  # noqa: Y015
     _WhichOneofArgType__cache_tokens: _TypeAlias = _typing.Literal["_cache_tokens", b"_cache_tokens"]  # noqa: Y015

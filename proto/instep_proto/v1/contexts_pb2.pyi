@@ -225,10 +225,13 @@ class GetContextResponse(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
     BUSY_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     """How many of them a worker has in its prefix cache."""
     busy: _builtins.bool
     """Whether a change was still running after a short wait. If so, this is the state before it."""
+    model: _builtins.str
+    """The model or adapter that it belongs to."""
     @_builtins.property
     def context(self) -> Global___Context:
         """Its name and length."""
@@ -249,10 +252,11 @@ class GetContextResponse(_message.Message):
         cached_tokens: _builtins.int = ...,
         images: _abc.Iterable[Global___ContextImage] | None = ...,
         busy: _builtins.bool = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["context", b"context"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy", b"busy", "cached_tokens", b"cached_tokens", "context", b"context", "images", b"images", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy", b"busy", "cached_tokens", b"cached_tokens", "context", b"context", "images", b"images", "model", b"model", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -351,10 +355,13 @@ class GenerateContextRequest(_message.Message):
     CONTEXT_ID_FIELD_NUMBER: _builtins.int
     OPTIONS_FIELD_NUMBER: _builtins.int
     EXPECTED_LENGTH_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     context_id: _builtins.str
     """The context's name."""
     expected_length: _builtins.int
     """If set, the call changes nothing unless the context has this many tokens."""
+    model: _builtins.str
+    """An adapter of the context's model, or that model. Empty means what it was created for."""
     @_builtins.property
     def options(self) -> _generation_pb2.Options:
         """How the answer is chosen, ended and reported. `n` may only be 1: fork for more. Without
@@ -367,10 +374,11 @@ class GenerateContextRequest(_message.Message):
         context_id: _builtins.str = ...,
         options: _generation_pb2.Options | None = ...,
         expected_length: _builtins.int | None = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_expected_length", b"_expected_length", "expected_length", b"expected_length", "options", b"options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expected_length", b"_expected_length", "context_id", b"context_id", "expected_length", b"expected_length", "options", b"options"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expected_length", b"_expected_length", "context_id", b"context_id", "expected_length", b"expected_length", "model", b"model", "options", b"options"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__expected_length: _TypeAlias = _typing.Literal["expected_length"]  # noqa: Y015
     _WhichOneofArgType__expected_length: _TypeAlias = _typing.Literal["_expected_length", b"_expected_length"]  # noqa: Y015
@@ -443,10 +451,13 @@ class StreamGenerateContextRequest(_message.Message):
     CONTEXT_ID_FIELD_NUMBER: _builtins.int
     OPTIONS_FIELD_NUMBER: _builtins.int
     EXPECTED_LENGTH_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     context_id: _builtins.str
     """The context's name."""
     expected_length: _builtins.int
     """If set, the call changes nothing unless the context has this many tokens."""
+    model: _builtins.str
+    """An adapter of the context's model, or that model. Empty means what it was created for."""
     @_builtins.property
     def options(self) -> _generation_pb2.Options:
         """How the answer is chosen, ended and reported. `n` may only be 1: fork for more. Without
@@ -459,10 +470,11 @@ class StreamGenerateContextRequest(_message.Message):
         context_id: _builtins.str = ...,
         options: _generation_pb2.Options | None = ...,
         expected_length: _builtins.int | None = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_expected_length", b"_expected_length", "expected_length", b"expected_length", "options", b"options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expected_length", b"_expected_length", "context_id", b"context_id", "expected_length", b"expected_length", "options", b"options"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expected_length", b"_expected_length", "context_id", b"context_id", "expected_length", b"expected_length", "model", b"model", "options", b"options"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__expected_length: _TypeAlias = _typing.Literal["expected_length"]  # noqa: Y015
     _WhichOneofArgType__expected_length: _TypeAlias = _typing.Literal["_expected_length", b"_expected_length"]  # noqa: Y015

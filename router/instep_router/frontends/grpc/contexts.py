@@ -54,6 +54,7 @@ class ContextService(ContextServiceServicer):
                 pb.ContextImage(start=span.start, length=span.length) for span in stored.images
             ],
             busy=reading.busy,
+            model=reading.model,
         )
 
     async def AppendContext(
@@ -114,7 +115,7 @@ class ContextService(ContextServiceServicer):
     def _generate(
         self, request: pb.GenerateContextRequest | pb.StreamGenerateContextRequest
     ) -> AbstractAsyncContextManager[ContextGeneration]:
-        asked = Request(prompts=(), options=read_options(request.options))
+        asked = Request(prompts=(), options=read_options(request.options), model=request.model)
         return self._contexts.generate(request.context_id, asked, _expected(request))
 
 

@@ -77,15 +77,15 @@ class ClusterService(cluster_pb2_grpc.ClusterServiceServicer):
     async def GetCluster(
         self, request: cluster_pb2.GetClusterRequest, context: object
     ) -> cluster_pb2.GetClusterResponse:
-        models = await self._catalog.statuses()
+        models = await self._catalog.statuses(request.model)
         return cluster_pb2.GetClusterResponse(
-            workers=[to_proto.worker(w) for m in models for w in m.workers]
+            workers=[to_proto.worker(w, m.name) for m in models for w in m.workers]
         )
 
     async def ResetCache(
         self, request: cluster_pb2.ResetCacheRequest, context: object
     ) -> cluster_pb2.ResetCacheResponse:
-        workers = await Administration(self._catalog).reset_cache()
+        workers = await Administration(self._catalog).reset_cache(request.model)
         return cluster_pb2.ResetCacheResponse(workers=workers)
 
     async def LoadAdapter(
@@ -119,7 +119,7 @@ class ClusterService(cluster_pb2_grpc.ClusterServiceServicer):
     async def Scale(
         self, request: cluster_pb2.ScaleRequest, context: object
     ) -> cluster_pb2.ScaleResponse:
-        await Administration(self._catalog).scale(request.workers)
+        await Administration(self._catalog).scale(request.workers, request.model)
         return cluster_pb2.ScaleResponse()
 
 

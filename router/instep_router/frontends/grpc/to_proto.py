@@ -46,9 +46,10 @@ def usage(counts: Usage) -> pb.Usage:
     )
 
 
-def worker(status: WorkerStatus) -> cluster_pb2.Worker:
+def worker(status: WorkerStatus, model: str) -> cluster_pb2.Worker:
     message = cluster_pb2.Worker(
         id=status.id,
+        model=model,
         state=cluster_pb2.WorkerState.Value(f"WORKER_STATE_{status.state.upper()}"),
         running=status.load.running,
         waiting=status.load.waiting,
