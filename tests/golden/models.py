@@ -14,7 +14,10 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
+from instep_core.checkpoint.adapter_files import read_adapter
+from instep_core.checkpoint.model_files import resolve_model
 from instep_kernels.quantization.blocks import GGUF_KINDS
+from instep_workers.check.models.adapters import USUAL_MODULES, write_adapter
 from instep_workers.check.models.text import SMALL_VOCAB, save_model
 from instep_workers.check.models.vision import SIGLIP_FAMILIES, save_vision_weights
 from tests.support.engines import GREEDY, fresh_engine
@@ -67,8 +70,11 @@ def _prompt(length):
     return tuple(3 + int(byte) % 200 for byte in named_bytes("prompt", length))
 
 
-def _digest(driver, prompt, images=()):
-    jobs = [driver.submit(prompt, options, images=images) for options in (GREEDY, SAMPLED)]
+def _digest(driver, prompt, images=(), adapter=None):
+    jobs = [
+        driver.submit(prompt, options, images=images, adapter=adapter)
+        for options in (GREEDY, SAMPLED)
+    ]
     driver.finish()
     digest = hashlib.sha256()
     for answer in (driver.answers[job] for job in jobs):
@@ -83,6 +89,14 @@ def _text(family, folder, engine, shape=None, length=150, **settings):
     model = fill(save_model(folder, family, **shape or {}))
     # The usual length is more than every window, and than a block of keys.
     return _digest(engine(model, **settings), _prompt(length))
+
+
+def _adapted(folder, engine, quantize=None, **kind):
+    model = fill(save_model(folder / "model", "llama", **WIDE))
+    modules = USUAL_MODULES if kind.get("dora") else f"{USUAL_MODULES}|.*embed_tokens|lm_head"
+    source = write_adapter(model, folder / "adapter", rank=20, modules=modules, **kind)
+    adapter = read_adapter(str(source), resolve_model(str(model)))
+    return _digest(engine(model, quantize=quantize), _prompt(40), adapter=adapter)
 
 
 def _vision(family, folder, engine):
@@ -196,6 +210,9 @@ CASES = {
     "deepseek_v3/kv-q8_0": partial(_text, "deepseek_v3", kv_dtype="q8_0"),
     "long-context/kv-q8_0": partial(_text, "llama", length=1019, kv_dtype="q8_0"),
     **{f"llama/gguf-{kind}": partial(_gguf, kind) for kind in GGUF_KINDS},
+    "llama/lora": _adapted,
+    "llama/lora-q8_0": partial(_adapted, quantize="q8_0", dtype=torch.bfloat16),
+    "llama/dora": partial(_adapted, dora=True),
 }
 
 

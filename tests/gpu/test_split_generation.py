@@ -10,7 +10,7 @@ from instep_kernels.cpu.backend import CpuBackend
 from instep_kernels.gpu import program
 from instep_kernels.gpu.backend import GpuBackend
 from instep_workers.check.driver import GREEDY
-from instep_workers.check.exactness import Engines, one_by_one, run_every_way
+from instep_workers.check.exactness import Engines, Request, one_by_one, run_every_way
 from instep_workers.check.models.families import FAMILIES
 from instep_workers.check.models.families.shapes import FULL, SLIDING
 from instep_workers.check.models.heads import save_eagle3
@@ -55,7 +55,10 @@ def test_it_passes_the_exactness_suite_and_is_close_to_transformers(tmp_path, mo
     tokens = (*text[:9], SMALL_IMAGE_TOKEN, SMALL_IMAGE_TOKEN, *text[9:])
     # Each prompt fills a page, and a small cache has a second page for only one of the answers.
     plain = random_prompt(16, seed=1, vocab=SMALL_IMAGE_TOKEN)
-    requests = [((tokens, (image,)), SAMPLING), ((plain, ()), replace(SAMPLING, max_tokens=2))]
+    requests = [
+        Request((tokens, (image,)), SAMPLING),
+        Request((plain, ()), replace(SAMPLING, max_tokens=2)),
+    ]
 
     expected, other = one_by_one(engines.start(drafting=False), requests)
     answers = run_every_way(engines, requests, [expected, other])

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 from instep_kernels.comparisons import CASES, FAR_CASES, LARGE_CASES
 from instep_kernels.ops import Backend
-from instep_workers.check import exactness, kernel_speed, kernels, pooling, ranks, speed
+from instep_workers.check import adapters, exactness, kernel_speed, kernels, pooling, ranks, speed
 from instep_workers.check.case import GIB, CheckCase, Needs, require
 from instep_workers.check.models.families import FAMILIES
 from instep_workers.check.models.pairs import PAIRS
@@ -73,6 +73,10 @@ def _exactness(gpu: bool) -> Cases:
         "pooling/bfloat16": partial(pooling.check_pooling, name="mpnet", dtype="bfloat16"),
         "pooling/q8_0": partial(pooling.check_pooling, name="bert", quantize="q8_0"),
         **{f"drafter/{name}": partial(exactness.check_drafter, pair=name) for name in PAIRS},
+        "adapters/llama": partial(adapters.check_adapters, family="llama"),
+        "adapters/llama/q8_0": partial(adapters.check_adapters, family="llama", quantize="q8_0"),
+        "adapters/qwen3_5": partial(adapters.check_adapters, family="qwen3_5"),
+        "adapters/eagle3-dense": partial(adapters.check_with_drafter, pair="eagle3-dense"),
         **{
             f"gpu-layers/{name}": partial(exactness.check_split, pair=name)
             for name in ("eagle3-vision", "mtp-hybrid")

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from instep_core.checkpoint.adapters.snapshot import AdapterSnapshot
 from instep_core.config import EngineConfig
 from instep_core.errors import ConfigError
 from instep_core.kv_messages import Peer
@@ -52,7 +53,11 @@ _SAMPLINGS = (
 # bfloat16 cost up to 0.02, and 0.04 beside the reference's 8-bit ones.
 _LOGPROB_TOLERANCE = 0.1
 
-Request = tuple[Prompt, Sampling]
+
+class Request(NamedTuple):
+    prompt: Prompt
+    sampling: Sampling
+    adapter: AdapterSnapshot | None = None
 
 
 class Engines:
@@ -94,18 +99,18 @@ class Engines:
 def check_family(backend: Backend, family: str, folder: Path, **precision: Any) -> str:
     save_model(folder, family)
     config = EngineConfig(model=str(folder), **precision or {"dtype": "bfloat16"})
-    return _check_model(backend, config, _requests(None))
+    return _check_model(backend, config, usual_requests(None))
 
 
 def check_vision(backend: Backend, family: str, folder: Path) -> str:
     config = EngineConfig(model=str(save_vision_weights(folder, family)), dtype="bfloat16")
-    return _check_model(backend, config, _requests(family))
+    return _check_model(backend, config, usual_requests(family))
 
 
 def check_drafter(backend: Backend, pair: str, folder: Path) -> str:
     config, requests = _with_drafter(pair, folder)
     engines = Engines(backend, config)
-    return _check_drafts(engines, requests, one_by_one(engines.start(drafting=False), requests))
+    return check_drafts(engines, requests, one_by_one(engines.start(drafting=False), requests))
 
 
 def check_split(backend: Backend, pair: str, folder: Path, gpu_layers: int = 2) -> str:
@@ -119,17 +124,17 @@ def check_split(backend: Backend, pair: str, folder: Path, gpu_layers: int = 2) 
     engines = Engines(backend, replace(config, gpu_layers=gpu_layers), cpu)
     plain = Engines(backend, config) if backend.kind == cpu.kind else engines
     expected = one_by_one(plain.start(drafting=False), requests)
-    drafts = _check_drafts(engines, requests, expected)
-    return f"{drafts}, and {_check_distance(config, requests[0], expected[0])}"
+    drafts = check_drafts(engines, requests, expected)
+    return f"{drafts}, and {check_distance(config, requests[0], expected[0])}"
 
 
 def _with_drafter(pair: str, folder: Path) -> tuple[EngineConfig, list[Request]]:
     target, draft = PAIRS[pair](folder)
     config = EngineConfig(model=str(target), dtype="bfloat16", draft=str(draft), draft_tokens=3)
-    return config, _requests("gemma4" if pair.endswith("-vision") else None)
+    return config, usual_requests("gemma4" if pair.endswith("-vision") else None)
 
 
-def _check_drafts(
+def check_drafts(
     engines: Engines, requests: Sequence[Request], expected: Sequence[JobOutput]
 ) -> str:
     answers = run_every_way(engines, requests, expected)
@@ -169,14 +174,14 @@ def _check_model(backend: Backend, config: EngineConfig, requests: Sequence[Requ
     engines = Engines(backend, config)
     expected = one_by_one(engines.start(), requests)
     run_every_way(engines, requests, expected)
-    return f"equal bits, and {_check_distance(config, requests[0], expected[0])}"
+    return f"equal bits, and {check_distance(config, requests[0], expected[0])}"
 
 
-def _check_distance(config: EngineConfig, request: Request, answer: JobOutput) -> str:
-    (prompt, images), sampling = request
+def check_distance(config: EngineConfig, request: Request, answer: JobOutput) -> str:
+    (prompt, images), sampling, adapter = request
     scoring = replace(sampling, max_tokens=0, score_prompt=True)
     reference = Engines(ReferenceBackend(), replace(config, draft=None)).start()
-    scored = reference.generate((*prompt, *answer.tokens), scoring, images=images)
+    scored = reference.generate((*prompt, *answer.tokens), scoring, images=images, adapter=adapter)
     assert scored.started, f"the reference failed: {scored.error}"
     pairs = zip(answer.scores, scored.started.prompt_scores[len(prompt) - 1 :], strict=True)
     error = np.median([abs(ours.logprob - theirs.logprob) for ours, theirs in pairs])
@@ -195,17 +200,17 @@ def run_every_way(
     runs = {
         "alone": one_by_one(roomy, requests),
         "from the cache": one_by_one(roomy, requests),
-        "in a batch": _together(batched, requests),
-        "preempted": _together(small, [*reversed(requests), *requests])[len(requests) :],
+        "in a batch": together(batched, requests),
+        "preempted": together(small, [*reversed(requests), *requests])[len(requests) :],
         # Together, so that pages arrive while steps run.
-        "from host memory": _together(tiered, requests),
-        "from a peer": _together(fetching, requests, peer=Peer("roomy")),
+        "from host memory": together(tiered, requests),
+        "from a peer": together(fetching, requests, peer=Peer("roomy")),
     }
     for way, answers in runs.items():
         for index, (answer, wanted) in enumerate(zip(answers, expected, strict=True)):
             require(answer.bits == wanted.bits, f"answer {index} had other bits {way}")
     for way in ("from the cache", "from host memory", "from a peer"):
-        for answer, ((prompt, _), _) in zip(runs[way], requests, strict=True):
+        for answer, ((prompt, _), *_) in zip(runs[way], requests, strict=True):
             require(answer.cached == len(prompt) - 1, f"a repeated prompt did not come {way}")
     require(small.engine.load().preemptions_total, "a small cache preempted nothing")
     for load in (driver.engine.load() for driver in (roomy, small, batched)):
@@ -213,24 +218,24 @@ def run_every_way(
     return [answer for answers in runs.values() for answer in answers]
 
 
-def _requests(vision_family: str | None) -> list[Request]:
+def usual_requests(vision_family: str | None) -> list[Request]:
     prompts = [
         image_prompt(vision_family, images=(seed,), text=length // 3, seed=seed)
         if vision_family
         else (random_prompt(length, seed, vocab=SMALL_IMAGE_TOKEN), ())
         for seed, length in enumerate(_PROMPT_LENGTHS)
     ]
-    return list(zip(prompts, _SAMPLINGS, strict=True))
+    return [Request(*pair) for pair in zip(prompts, _SAMPLINGS, strict=True)]
 
 
-def _together(driver: Driver, requests: Sequence[Request], **fields: Any) -> list[JobOutput]:
+def together(driver: Driver, requests: Sequence[Request], **fields: Any) -> list[JobOutput]:
     ids = [
-        driver.submit(tokens, options, images=images, **fields)
-        for (tokens, images), options in requests
+        driver.submit(tokens, options, images=images, adapter=adapter, **fields)
+        for (tokens, images), options, adapter in requests
     ]
     driver.finish()
     return [driver.answers[job_id] for job_id in ids]
 
 
 def one_by_one(driver: Driver, requests: Sequence[Request]) -> list[JobOutput]:
-    return [_together(driver, [request])[0] for request in requests]
+    return [together(driver, [request])[0] for request in requests]
