@@ -152,7 +152,12 @@ class Program:
         bias: Vector | None,
     ) -> Tensor: ...
     def add_low_rank(
-        self, table: AdapterTable, x: Tensor, sites: Sequence[int], results: Sequence[Tensor]
+        self,
+        table: AdapterTable,
+        x: Tensor,
+        has_blocks: bool,
+        sites: Sequence[int],
+        results: Sequence[Tensor],
     ) -> None: ...
     def add_low_rank_lookup(
         self, table: AdapterTable, site: int, first_token: int, result: Tensor
@@ -207,6 +212,8 @@ class Weight:
     ) -> None: ...
     @property
     def quantized(self) -> bool: ...
+    @property
+    def permuted(self) -> bool: ...
     @property
     def bytes(self) -> int: ...
     def pack(

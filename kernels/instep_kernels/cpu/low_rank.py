@@ -55,7 +55,7 @@ def _parts(site: Site, update: LowRank) -> tuple[Format, list[Bytes]]:
     factors = update.down, update.up
     # A lookup reads little, and ranks divide its inputs, which would move the blocks.
     if site.matrix.quantized and site.first_token is None:
-        kind, parts = Format.q8_0, [_rounded(_panels(_floats(each))) for each in factors]
+        kind, parts = Format.q8_0, [_rounded(_floats(each)) for each in factors]
     elif update.down.dtype == update.up.dtype and update.up.dtype in _HALVES:
         kind = _HALVES[update.up.dtype]
         parts = [_panels(each.view(torch.int16).numpy()) for each in factors]
@@ -80,15 +80,22 @@ def _panels(factor: NDArray[Any]) -> NDArray[Any]:
     return np.ascontiguousarray(factor.reshape(-1, _LANES, inputs).transpose(0, 2, 1))
 
 
-def _rounded(panels: NDArray[np.float32]) -> Bytes:
-    """For each panel, a bfloat16 scale for each lane of each block, and then int8 codes."""
-    count, inputs, _ = panels.shape
-    block = min(inputs, _BLOCK)
-    blocks = np.pad(panels, ((0, 0), (0, -inputs % block), (0, 0)))
-    blocks = blocks.reshape(count, -1, block, _LANES)
-    least = np.maximum(np.abs(blocks).max(2, keepdims=True) / np.float32(127), np.float32(1e-30))
-    # Rounded up, so that no code passes 127.
+def _rounded(factor: NDArray[np.float32]) -> Bytes:
+    """Its panels in Q8_0."""
+    outputs, inputs = factor.shape
+    quads = -(-inputs // 4)
+    block = min(4 * quads, _BLOCK)
+    blocks = np.pad(factor, ((0, -outputs % _LANES), (0, -inputs % block)))
+    blocks = blocks.reshape(len(blocks) // _LANES, _LANES, -1, block)
+    least = np.maximum(np.abs(blocks).max(3, keepdims=True) / np.float32(127), np.float32(1e-30))
+    # Rounded up to bfloat16, so that no code passes 127.
     scales = (least.view(np.uint32) + 0xFFFF) >> 16
-    codes = np.rint(blocks / (scales << 16).view(np.float32)).astype(np.int8)
-    planes = scales.astype(np.uint16), codes.reshape(count, -1, _LANES)[:, :inputs]
-    return np.concatenate([plane.reshape(count, -1).view(np.uint8) for plane in planes], 1)
+    codes = (np.rint(blocks / (scales << 16).view(np.float32)) + 128).astype(np.uint8)
+    # From [panel, lane, block, word] to each block's words, lane by lane.
+    planes = [
+        np.ascontiguousarray(words.transpose(0, 2, 3, 1)).view(np.uint8)
+        for words in (scales.astype(np.uint16), codes.view(np.uint32))
+    ]
+    count, per_panel = planes[0].shape[:2]
+    panels = np.concatenate([plane.reshape(count, per_panel, -1) for plane in planes], 2)
+    return panels.reshape(count, -1)[:, : (2 * per_panel + 4 * quads) * _LANES]

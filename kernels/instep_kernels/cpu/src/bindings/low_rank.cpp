@@ -18,6 +18,7 @@ Factor factor(Format format, int outputs, int inputs, const Packed& bytes) {
 void describe(LowRank* update, Format format, int outputs, int rank, int inputs, float scale,
               Packed down, Packed up, Packed affine) {
   require(format <= Format::q8_0, "an update is in floats or in Q8_0");
+  require(rank <= LowRank::kMostRank, "an update's rank is too large");
   require(affine.size() == 0 || affine.size() == 2 * sizeof(float) * outputs,
           "an update needs a gain and an offset for each output, or none");
   new (update) LowRank{factor(format, rank, inputs, down), factor(format, outputs, rank, up), scale,
@@ -39,7 +40,8 @@ void bind_low_rank(nb::module_& module, nb::class_<Program>& program) {
   nb::class_<AdapterTable>(module, "AdapterTable")
       .def(nb::init<int, int>(), "sites"_a, "slots"_a)
       .def("put", &put, "slot"_a, "updates"_a);
-  program.def("add_low_rank", &add_low_rank, "table"_a, "x"_a, "sites"_a, "results"_a);
+  program.def("add_low_rank", &add_low_rank, "table"_a, "x"_a, "has_blocks"_a, "sites"_a,
+              "results"_a);
   program.def("add_low_rank_lookup", &add_low_rank_lookup, "table"_a, "site"_a, "first_token"_a,
               "result"_a);
 }

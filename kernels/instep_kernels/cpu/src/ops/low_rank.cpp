@@ -7,31 +7,40 @@ namespace {
 
 constexpr int kNoSlot = -1;
 
-Matrix rows_of(Matrix all, int first, int count) {
-  return {all.row(first), count, all.width, all.stride};
-}
-
 // Gathers a step's tiles, and runs them.
 class Tiles {
  public:
-  void add(const LowRank& update, Matrix x, Matrix y, int token = 0) {
-    require(update.up.outputs == y.width && (!x.data || update.down.inputs == x.width),
-            "an adapter's update does not fit its site");
-    tiles_.push_back({&update, x, y, token, op_.kept_floats});
-    op_.kept_floats += size_t(y.rows) * update.down.panels() * Factor::kOutputs;
+  explicit Tiles(Matrix x = {}, bool has_blocks = false) {
+    op_.x = x;
+    op_.has_blocks = has_blocks;
+  }
+
+  void add(const LowRank& update, Matrix y, int first_row, int rows, int token = 0) {
+    const bool rounded = update.down.format == Format::q8_0;
+    require(
+        update.up.outputs == y.width && (op_.x.data ? update.down.inputs == op_.x.width : !rounded),
+        "an adapter's update does not fit its site");
+    tiles_.push_back(
+        {&update, {y.row(first_row), rows, y.width, y.stride}, first_row, token, kept_});
+    kept_ += size_t(rows) * update.down.panels() * Factor::kOutputs;
+    op_.reads_blocks |= rounded;
     op_.most_down_panels = std::max(op_.most_down_panels, update.down.panels());
     op_.most_up_panels = std::max(op_.most_up_panels, update.up.panels());
   }
 
   void run(const Context& context) {
+    if (tiles_.empty()) return;
     op_.tiles = tiles_.data();
     op_.count = int(tiles_.size());
-    if (op_.count) dispatch(context.device.isa, op_, context);
+    // The op's own tasks do not use it.
+    op_.kept = task_scratch().reserve<float>(kept_);
+    dispatch(context.device.isa, op_, context);
   }
 
  private:
   std::vector<LowRankTile> tiles_;
   AddLowRank op_{};
+  size_t kept_ = 0;
 };
 
 bool has_adapters(const Step& step) {
@@ -54,7 +63,7 @@ const LowRank& AdapterTable::at(int slot, int site) const {
   return slots_[slot][site];
 }
 
-void add_low_rank(Program& program, const AdapterTable& table, Tensor x,
+void add_low_rank(Program& program, const AdapterTable& table, Tensor x, bool has_blocks,
                   const std::vector<int>& sites, const std::vector<Tensor>& results) {
   require(sites.size() == results.size(), "each site needs a result");
   for (int site : sites) require(site >= 0 && site < table.sites(), "a site is out of range");
@@ -68,13 +77,13 @@ void add_low_rank(Program& program, const AdapterTable& table, Tensor x,
       return step.adapter_slots[x.rows == RowSet::tokens ? row : step.outputs[row]];
     };
     const Matrix inputs = context[x];
-    Tiles tiles;
+    Tiles tiles(inputs, has_blocks);
     for (int row = 0, count; row < inputs.rows; row += count) {
       const int slot = slot_of(row), most = std::min(inputs.rows - row, LowRankTile::kRows);
       for (count = 1; count < most && slot_of(row + count) == slot;) ++count;
       for (size_t i = 0; slot != kNoSlot && i < sites.size(); ++i) {
         if (const LowRank& update = table.at(slot, sites[i]); update.rank()) {
-          tiles.add(update, rows_of(inputs, row, count), rows_of(context[results[i]], row, count));
+          tiles.add(update, context[results[i]], row, count);
         }
       }
     }
@@ -95,7 +104,7 @@ void add_low_rank_lookup(Program& program, const AdapterTable& table, int site, 
       const LowRank& update = table.at(step.adapter_slots[row], site);
       const int token = step.tokens[row] - first_token;
       if (token >= 0 && token < update.down.inputs) {
-        tiles.add(update, {}, rows_of(context[result], row, 1), token);
+        tiles.add(update, context[result], row, 1, token);
       }
     }
     tiles.run(context);

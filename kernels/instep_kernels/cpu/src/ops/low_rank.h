@@ -7,8 +7,9 @@
 namespace instep {
 
 // One of an update's two matrices. Its outputs are cut into panels of 16, padded with zeros. A
-// panel holds its outputs' weights for input 0, then for input 1, and so on. In Q8_0 those are
-// int8, and follow 16 bfloat16 scales for each block of 32 inputs.
+// float panel holds its outputs' weights for input 0, then for input 1, and so on. One in Q8_0 has,
+// for each block of up to 32 inputs, 16 bfloat16 scales and then quads of codes that count from
+// 128.
 struct Factor {
   static constexpr int kOutputs = 16;
 
@@ -17,17 +18,17 @@ struct Factor {
   const uint8_t* data = nullptr;
 
   int panels() const { return ceil_div(outputs, kOutputs); }
-  size_t scale_bytes() const {
-    return format == Format::q8_0 ? ceil_div(inputs, kBlock) * kOutputs * sizeof(BFloat) : 0;
-  }
   size_t panel_bytes() const {
-    const size_t element = format == Format::q8_0 ? 1 : format == Format::float32 ? 4 : 2;
-    return scale_bytes() + element * inputs * kOutputs;
+    if (format != Format::q8_0)
+      return size_t(format == Format::float32 ? 4 : 2) * inputs * kOutputs;
+    return (ceil_div(inputs, kBlock) * sizeof(BFloat) + round_up(inputs, 4)) * kOutputs;
   }
 };
 
 // As instep_kernels.low_rank.LowRank. A view, which has rank zero where there is no update.
 struct LowRank {
+  static constexpr int kMostRank = 512;
+
   Factor down, up;
   float scale = 1;
   const float* affine = nullptr;  // A gain for each output, then an offset for each.
@@ -55,22 +56,27 @@ struct LowRankTile {
   static constexpr int kRows = 8;
 
   const LowRank* update;
-  Matrix x, y;
-  int token;    // In a lookup, which has one row and no `x`: the input that is one.
-  size_t kept;  // Where its products with `down` lie in the scratch memory, in floats.
+  Matrix y;
+  int first_row;
+  int token;    // In a lookup, whose tiles have one row: the input that is one.
+  size_t kept;  // Where its products with `down` start in `AddLowRank::kept`.
 };
 
 // One step's work for some sites that share their input.
 struct AddLowRank {
+  Matrix x;           // Without data in a lookup.
+  bool has_blocks;    // Whether the device's scratch memory holds `x`, quantised.
+  bool reads_blocks;  // Whether some update is in Q8_0.
   const LowRankTile* tiles;
   int count;
   int most_down_panels, most_up_panels;
-  size_t kept_floats;
+  float* kept;
 };
 INSTEP_KERNEL(AddLowRank)
 
-// Both change the results in place. The table must outlive the program.
-void add_low_rank(Program& program, const AdapterTable& table, Tensor x,
+// Both change the results in place. The table must outlive the program. `has_blocks` says that
+// the op before is a `Linear` that quantised `x` in its own order, which is then not done again.
+void add_low_rank(Program& program, const AdapterTable& table, Tensor x, bool has_blocks,
                   const std::vector<int>& sites, const std::vector<Tensor>& results);
 void add_low_rank_lookup(Program& program, const AdapterTable& table, int site, int first_token,
                          Tensor result);
