@@ -42,6 +42,8 @@ class Server:
     environment: Mapping[str, str] = field(default_factory=dict)
     slots: int | None = None
     """The most requests that it runs at once, if its settings limit that."""
+    first_request: tuple[str, Mapping[str, object]] | None = None
+    """A route and a body, for a model that cannot be asked for a token."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +97,10 @@ async def running(server: Server) -> AsyncIterator[RunningServer]:
         )
         try:
             await _until_healthy(client, process)
-            await client.complete([1], max_tokens=1)
+            if server.first_request:
+                await client.endpoint.send(*server.first_request)
+            else:
+                await client.complete([1], max_tokens=1)
             yield RunningServer(server, process.pid, client, time.perf_counter() - start)
         except BenchmarkError as error:
             end = os.fstat(log.fileno()).st_size

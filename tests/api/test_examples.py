@@ -41,7 +41,8 @@ def sky(client):
 
 def test_every_example_is_run_here_and_listed():
     names = {path.stem for path in EXAMPLES.glob("*.py")}
-    assert names == {*PRINTED, "images", "grpc_client", "openai_client"}
+    # tests/clients runs `retrieval`, since only that environment has LangChain.
+    assert names == {*PRINTED, "images", "grpc_client", "openai_client", "retrieval"}
     assert set(re.findall(r"examples/(\w+)\.py", (EXAMPLES / "README.md").read_text())) == names
 
 

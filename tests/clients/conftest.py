@@ -98,3 +98,10 @@ def real():
     """SmolLM2-135M, with its own template."""
     with start("real") as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def several():
+    """`instep serve`, with SmolLM2-135M, an embedder and a reranker."""
+    with start("several") as server:
+        yield server
