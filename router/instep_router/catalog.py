@@ -1,7 +1,7 @@
 """The models behind one pair of ports. Frontends find a request's router here."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry
@@ -19,7 +19,7 @@ _NAMES_IN_AN_ERROR = 16
 
 @dataclass(frozen=True, slots=True)
 class FailedModel:
-    """A model that has no router, because its files could not be read."""
+    """A model that has no router, because it could not start."""
 
     config: RouterConfig
 
@@ -37,15 +37,18 @@ class Catalog:
     def __init__(self, *models: Router | FailedModel) -> None:
         self.config = models[0].config
         """Read only the server's own settings here: ports, keys, stores and limits on bodies."""
-        self.routers = tuple(model for model in models if isinstance(model, Router))
+        self._list(models)
         self.registry = CollectorRegistry()
         """What `/metrics` shows: the server's own metrics, and each router's with its model."""
         self.registry.register(
-            ModelLabel({r.config.model_name: r.metrics.registry for r in self.routers})
+            ModelLabel(lambda: {r.config.model_name: r.metrics.registry for r in self.routers})
         )
         self.release = Release(self.registry)
-        self._models = models
-        self._by_name = {name: model for model in models for name in model.config.model_names}
+
+    async def give_up(self, router: Router) -> None:
+        """For a model that fails before the frontends have started."""
+        self._list([FailedModel(m.config) if m is router else m for m in self._models])
+        await router.close()
 
     async def find(self, name: str) -> Router:
         """The router that answers to `name`. An empty name means the first model."""
@@ -112,6 +115,11 @@ class Catalog:
                         wait.cancel()
             last = self.serving
             yield last
+
+    def _list(self, models: Sequence[Router | FailedModel]) -> None:
+        self.routers = tuple(model for model in models if isinstance(model, Router))
+        self._models = models
+        self._by_name = {name: model for model in models for name in model.config.model_names}
 
     def _not_found(self, name: str) -> ModelNotFoundError:
         adapters = (each.name for router in self.routers for each in router.adapters.roster.all())

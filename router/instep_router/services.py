@@ -1,11 +1,13 @@
 """Opens what the HTTP and gRPC frontends share beside the routers themselves."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from contextlib import AsyncExitStack, closing
 from functools import partial
 from typing import NamedTuple
 
+from instep_core.errors import ConfigError
 from instep_router.catalog import Catalog
 from instep_router.config import RouterConfig
 from instep_router.contexts.redis_backend import RedisBackend
@@ -22,6 +24,8 @@ from instep_router.responses.redis_table import RedisResponseTable
 from instep_router.responses.store import ResponseStore
 from instep_router.responses.table import ResponseTable
 from instep_router.router import Router
+
+logger = logging.getLogger(__name__)
 
 SharedRegistries = Callable[[RouterConfig], TableCall]
 """Gives the table of each model's registry."""
@@ -57,7 +61,14 @@ async def open_services(
         backend = RedisBackend(redis, config, in_redis.make_room)
         shared_registries = partial(RedisRegistryTable, redis)
     for router in catalog.routers:
-        await open_registry(router, cleanup, shared_registries and shared_registries(router.config))
+        table = shared_registries(router.config) if shared_registries else None
+        try:
+            await open_registry(router, cleanup, table)
+        except ConfigError as error:
+            if len(catalog.routers) == 1:
+                raise
+            logger.error("The model %r is not served. %s", router.config.model_name, error)
+            await catalog.give_up(router)
     contexts = await open_contexts(catalog, cleanup, backend)
     infills = {router: await asyncio.to_thread(Infill, router) for router in catalog.routers}
     if tracer := await asyncio.to_thread(open_tracer):

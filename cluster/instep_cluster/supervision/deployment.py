@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Sequence
 
 from instep_cluster.actors.membership import Membership
 from instep_cluster.actors.weights_order import OrderBoard
@@ -39,16 +39,20 @@ class Deployment:
     def ready_workers(self) -> list[str]:
         return self.fleet.ready() if self.fleet else []
 
-    async def run(self, others_remain: Callable[[], bool]) -> None:
+    async def run(self, others: Sequence["Deployment"]) -> None:
         """Raises InstepError if the first workers cannot start, unless other models remain."""
         if self.config.role == "router":
             self.started.set()
             self.settled.set()
             await self.membership.discover()
+
+        async def neighbours(node: str) -> int:
+            return sum([await other._workers_on(node) for other in others])
+
         for attempt in itertools.count():
             # No worker gets the id of one that has ended.
             name = f"{self._fleet_name}-try{attempt + 1}" if attempt else self._fleet_name
-            self.fleet = fleet = Fleet(self.config, self._home, self.membership, name)
+            self.fleet = fleet = Fleet(self.config, self._home, self.membership, name, neighbours)
             try:
                 await adopt_last_order(fleet, self._orders)
                 following = follow_orders(fleet, self._orders, self._home)
@@ -56,7 +60,7 @@ class Deployment:
             except InstepError as failure:
                 self.fleet = None
                 self.settled.set()
-                if not others_remain():
+                if not any(other.fleet or not other.settled.is_set() for other in others):
                     raise
                 if isinstance(failure, ConfigError):
                     logger.error("The model %r is not served. %s", self.name, failure)
@@ -90,6 +94,11 @@ class Deployment:
             await self.fleet.stop()
         if self.config.role == "all":  # No other process follows its orders.
             self._orders.clear()
+
+    async def _workers_on(self, node: str) -> int:
+        if self.fleet:
+            await first_of(self.fleet.until_placed(), self.settled.wait())
+        return self.fleet.workers_on(node) if self.fleet else 0
 
     async def _note_start(self, fleet: Fleet) -> None:
         await fleet.until_started()

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import NoReturn
 
@@ -34,7 +35,16 @@ class Fleet:
     Those of `--prefill-workers` are placed, replaced and drained like the rest, and never scaled.
     """
 
-    def __init__(self, config: ClusterConfig, home: str, membership: Membership, name: str) -> None:
+    def __init__(
+        self,
+        config: ClusterConfig,
+        home: str,
+        membership: Membership,
+        name: str,
+        neighbours: Callable[[str], Awaitable[int]] | None = None,
+    ) -> None:
+        """`neighbours` counts the workers that other models have on a node."""
+        self._neighbours = neighbours
         self._config = config
         self._home = home
         self._membership = membership
@@ -79,6 +89,12 @@ class Fleet:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
+
+    def workers_on(self, node: str) -> int:
+        return sum(slot.replica.placement.node == node for slot in self._slots if slot.replica)
+
+    async def until_placed(self) -> None:
+        await self._placed.wait()
 
     async def until_started(self) -> None:
         await self._started.wait()
@@ -246,7 +262,9 @@ class Fleet:
         node = replica.placement.node
         kind = node, slot.config.prefill_only
         later = self._started.is_set() and kind in self._engines
-        engine = self._engines[kind] if later else self._first_engine(slot.config.engine, node)
+        engine = (
+            self._engines[kind] if later else await self._first_engine(slot.config.engine, node)
+        )
         if slot.cache_tokens:
             engine = replace(engine, cache_tokens=slot.cache_tokens)
 
@@ -290,12 +308,11 @@ class Fleet:
             replica.drain(slot.drain)
             await asyncio.Event().wait()
 
-    def _first_engine(self, engine: EngineConfig, node: str) -> EngineConfig:
+    async def _first_engine(self, engine: EngineConfig, node: str) -> EngineConfig:
         if self._config.workers_are_local:
             return engine
-        placements = (slot.replica.placement for slot in self._slots if slot.replica)
-        sharing = sum(placement.node == node for placement in placements)
-        return replace(engine, host_workers=sharing)
+        others = await self._neighbours(node) if self._neighbours else 0
+        return replace(engine, host_workers=self.workers_on(node) + others)
 
 
 def replacement_config(config: EngineConfig, first: WorkerInfo) -> EngineConfig:

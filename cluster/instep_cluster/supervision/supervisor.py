@@ -61,12 +61,11 @@ class Supervisor:
 
         Raises InstepError if a router cannot start the first time, or no model's workers can.
         """
-        coroutines = [each.run(self._any_model_remains) for each in self._deployments]
+        coroutines = [
+            each.run([d for d in self._deployments if d is not each]) for each in self._deployments
+        ]
         coroutines += [self._routers.run()] if self._routers else []
         await first_of(*coroutines, self._serve_until(stop))
-
-    def _any_model_remains(self) -> bool:
-        return any(each.fleet or not each.settled.is_set() for each in self._deployments)
 
     async def _serve_until(self, stop: asyncio.Event) -> None:
         await first_of(stop.wait(), self._announce(), *map(_autoscale, self._deployments))
