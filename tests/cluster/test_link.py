@@ -2,12 +2,23 @@ import asyncio
 import threading
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from ray.exceptions import ActorUnavailableError, RayTaskError
 
+from instep_cluster.actors.adapter_pieces import PIECE_BYTES, Assembly
 from instep_cluster.actors.worker_link import RayWorkerLink
 from instep_core.errors import EngineError
-from instep_core.messages import Cancel, ImageSpan, Job, LinkClosedError, Load, Probe, Report
+from instep_core.messages import (
+    AdapterContent,
+    Cancel,
+    ImageSpan,
+    Job,
+    LinkClosedError,
+    Load,
+    Probe,
+    Report,
+)
 from instep_core.sampling import Sampling
 from instep_router.dispatch.link import WorkerLostError
 
@@ -93,6 +104,31 @@ def test_a_full_object_store_stops_neither_the_loop_nor_the_order(large):
 
     asyncio.run(scenario())
     assert sent == [([large], True), ([Cancel("a")], True)]
+
+
+def test_an_adapter_goes_in_pieces_and_holds_up_no_command():
+    snapshot = np.random.default_rng(0).integers(0, 256, 2 * PIECE_BYTES + 1, np.uint8)
+    commands_came, assembly, arrived = threading.Event(), Assembly(), []
+
+    def send(link, batch):
+        commands_came.set()
+        return asyncio.sleep(0)
+
+    def send_adapter(link, piece):
+        arrived.append((commands_came.wait(30), assembly.add(link, piece)))
+        return asyncio.sleep(0)
+
+    async def scenario():
+        calls = {call.__name__: SimpleNamespace(remote=call) for call in (send, send_adapter)}
+        link = RayWorkerLink(SimpleNamespace(**calls), LINK, 4)
+        link.send([AdapterContent("digest", snapshot), Cancel("a")])
+        while len(arrived) < 3:  # noqa: ASYNC110
+            await asyncio.sleep(0.001)
+
+    asyncio.run(scenario())
+    assert arrived[:2] == [(True, None)] * 2
+    assert arrived[2][1].snapshot.tobytes() == snapshot.tobytes()
+    assert not assembly
 
 
 def test_a_report_costs_one_call(actor):

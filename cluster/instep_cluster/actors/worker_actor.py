@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import ray
 
+from instep_cluster.actors.adapter_pieces import Assembly, Piece
 from instep_cluster.actors.peers import RayPeers
 from instep_cluster.config import MAX_ROUTERS, NEVER_MS
 from instep_cluster.process.activity import Activity
@@ -113,6 +114,7 @@ class WorkerActor:
         self._weights = ""
         self._last_poll: dict[int, float] = {}
         """When each link last polled."""
+        self._arriving = Assembly()
 
     async def greet(self, protocol: str) -> None:
         """The supervisor's first call. Its name and argument never change between versions."""
@@ -155,6 +157,8 @@ class WorkerActor:
             await _is_set_within(self._draining, wait)
         oldest = self._clock() - self._stall_timeout
         self._last_poll = {link: at for link, at in self._last_poll.items() if at >= oldest}
+        for link in self._arriving.keys() - self._last_poll.keys():
+            del self._arriving[link]
         load = self._worker.load() if self._loaded.is_set() else None
         wants_successor, self._wants_successor = self._wants_successor, False
         return Heartbeat(
@@ -210,6 +214,10 @@ class WorkerActor:
 
     async def send(self, link: int, commands: Sequence[Command]) -> None:
         self._worker.send(link, commands)
+
+    async def send_adapter(self, link: int, piece: Piece) -> None:
+        if whole := self._arriving.add(link, piece):
+            self._worker.send(link, [whole])
 
     async def receive(self, link: int, wait: float) -> Report:
         """A long poll for the link's next report."""

@@ -1,13 +1,15 @@
 """A router's connection to one worker actor."""
 
 import asyncio
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from ray.actor import ActorHandle
 from ray.exceptions import RayError, RayTaskError
 
+from instep_cluster.actors.adapter_pieces import Piece, pieces
 from instep_cluster.process.threads import off_loop
 from instep_core.messages import AdapterContent, Command, Job, LinkClosedError, Probe, Report
 from instep_router.dispatch.link import WorkerLostError
@@ -30,12 +32,21 @@ class RayWorkerLink:
         # Bounded by the router's admission: at most a job and its cancellation for each choice.
         self._unsent: list[Command] = []
         self._sender: asyncio.Task[None] | None = None
+        # Adapters go beside the commands, so that no job waits for another's.
+        self._adapters: deque[Iterator[Piece]] = deque()
+        self._adapter_sender: asyncio.Task[None] | None = None
         self._send_failure: RayError | None = None
 
     def send(self, commands: Sequence[Command]) -> None:
-        self._unsent.extend(commands)
-        if self._sender is None:
+        for command in commands:
+            if isinstance(command, AdapterContent) and command.snapshot is not None:
+                self._adapters.append(pieces(command.adapter, command.snapshot))
+            else:
+                self._unsent.append(command)
+        if self._unsent and self._sender is None:
             self._sender = asyncio.create_task(self._send_batches())
+        if self._adapters and self._adapter_sender is None:
+            self._adapter_sender = asyncio.create_task(self._send_adapters())
 
     async def receive(self) -> Report:
         # A worker that may have missed a command is of no use over this link.
@@ -49,8 +60,8 @@ class RayWorkerLink:
 
     def disconnect(self) -> None:
         self.closed.set()
-        if self._sender:
-            self._sender.cancel()
+        for sender in filter(None, (self._sender, self._adapter_sender)):
+            sender.cancel()
         # If this never arrives, the worker closes the link when the polls stop.
         self._actor.disconnect.remote(self._link)
 
@@ -58,10 +69,7 @@ class RayWorkerLink:
         # Ray keeps no order among the calls to an async actor, so only one is ever in flight.
         try:
             while self._unsent:
-                # Adapters go one at a time, since the object store is small.
-                adapters = (i for i, c in enumerate(self._unsent) if isinstance(c, AdapterContent))
-                end = next(adapters, len(self._unsent)) + 1
-                batch, self._unsent = self._unsent[:end], self._unsent[end:]
+                batch, self._unsent = self._unsent, []
                 send: Any = self._actor.send
                 submit = partial(send.remote, self._link, batch)
                 inline = sum(map(_pickled_bytes, batch)) <= INLINE_BYTES
@@ -71,11 +79,20 @@ class RayWorkerLink:
         else:
             self._sender = None
 
+    async def _send_adapters(self) -> None:
+        send: Any = self._actor.send_adapter
+        try:
+            while self._adapters:
+                for piece in self._adapters.popleft():
+                    await (await off_loop(partial(send.remote, self._link, piece)))
+        except RayError as error:
+            self._send_failure = error
+        else:
+            self._adapter_sender = None
+
 
 def _pickled_bytes(command: Command) -> int:
     """A generous estimate, which costs the same however long the prompt is."""
-    if isinstance(command, AdapterContent) and command.snapshot is not None:
-        return 1000 + len(command.snapshot)
     if not isinstance(command, Job | Probe):
         return 100
     size = 1000 + 5 * len(command.prompt) + 4 * len(command.cache_salt)
