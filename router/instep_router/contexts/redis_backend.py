@@ -1,6 +1,7 @@
 """Keeps contexts in Redis or Valkey, where they outlive the whole cluster."""
 
 import math
+import secrets
 from collections.abc import Awaitable, Callable
 from typing import Any, cast
 
@@ -8,14 +9,20 @@ from redis import exceptions
 from redis.exceptions import RedisError
 
 from instep_router.config import RouterConfig
-from instep_router.contexts.redis_link import EVEN_IF_FULL, UNLESS_FULL, RedisLink, evicting_policy
+from instep_router.contexts.redis_link import (
+    EVEN_IF_FULL,
+    OUTAGE_SECONDS,
+    UNLESS_FULL,
+    RedisLink,
+    evicting_policy,
+)
 from instep_router.contexts.store import Loss
 from instep_router.contexts.table import WriteOutcome
 
 # Each script may run twice, because a broken connection is retried. A write checks the lease in
 # the same step, so a router that stalled until its lease ran out cannot overwrite the next writer.
 _PRELUDE = """
-local context, lease, index = KEYS[1], KEYS[2], KEYS[3]
+local context, lease, index, receipt = unpack(KEYS)
 local owner, idle_ms = ARGV[1], ARGV[2]
 local holder = redis.call('GET', lease)
 local time = redis.call('TIME')
@@ -41,26 +48,33 @@ redis.call('SET', lease, owner, 'PX', ARGV[3])
 touch()
 return 1
 """
-_RELEASE = "if holder == owner then redis.call('DEL', lease) end"
+_RELEASE = "redis.call('DEL', receipt) if holder == owner then redis.call('DEL', lease) end"
 _LOAD = "touch() return redis.call('GET', context)"
-_SAVE = """
+# A write whose reply was lost may come again after its lease ran out, and finds its own receipt.
+_WRITE = f"""
+local function done()
+  redis.call('SET', receipt, ARGV[#ARGV], 'EX', {2 * OUTAGE_SECONDS:.0f})
+  return 'done'
+end
+if redis.call('GET', receipt) == ARGV[#ARGV] then return 'done' end
 if holder ~= owner then return 'lease lost' end
+"""
+_SAVE = """
 if redis.call('EXISTS', context) == 0 then
   redis.call('ZREMRANGEBYSCORE', index, '-inf', now)
   if redis.call('ZCARD', index) >= tonumber(ARGV[3]) then return 'too many' end
 end
 redis.call('SET', context, ARGV[4])
 touch()
-return 'done'
+return done()
 """
 _REFUSE_GROWTH = """
-if holder == owner and #ARGV[4] > redis.call('STRLEN', context) then return 'no memory' end
+if #ARGV[4] > redis.call('STRLEN', context) then return 'no memory' end
 """
 _DELETE = """
-if holder ~= owner then return 'lease lost' end
 redis.call('DEL', context)
 redis.call('ZREM', index, context)
-return 'done'
+return done()
 """
 
 
@@ -92,18 +106,19 @@ class RedisBackend:
         return data
 
     async def save(self, name: str, owner: str, data: bytes) -> WriteOutcome:
-        arguments = (name, owner, self._config.max_contexts, data)
+        arguments = (name, owner, self._config.max_contexts, data, secrets.token_hex(8))
         outcome = None
         while outcome is None:
             try:
-                outcome = await self._run(_SAVE, *arguments, flags=UNLESS_FULL)
+                outcome = await self._run(_WRITE + _SAVE, *arguments, flags=UNLESS_FULL)
             except exceptions.OutOfMemoryError:
                 if not await self._make_room(len(data)):
-                    outcome = await self._run(_REFUSE_GROWTH + _SAVE, *arguments)
+                    outcome = await self._run(_WRITE + _REFUSE_GROWTH + _SAVE, *arguments)
         return cast(WriteOutcome, outcome.decode())
 
     async def delete(self, name: str, owner: str) -> WriteOutcome:
-        return cast(WriteOutcome, (await self._run(_DELETE, name, owner)).decode())
+        outcome = await self._run(_WRITE + _DELETE, name, owner, secrets.token_hex(8))
+        return cast(WriteOutcome, outcome.decode())
 
     async def recent_loss(self) -> Loss | None:
         try:
@@ -126,7 +141,12 @@ class RedisBackend:
         *arguments: str | int | bytes,
         flags: str = EVEN_IF_FULL,
     ) -> Any:
-        keys = (f"instep:context:{name}", f"instep:lease:{name}", "instep:contexts")
+        keys = (
+            f"instep:context:{name}",
+            f"instep:lease:{name}",
+            "instep:contexts",
+            f"instep:receipt:{owner}",
+        )
         idle = _milliseconds(self._config.context_idle_timeout)
         return await self._link.run(flags, _PRELUDE + script, keys, (owner, idle, *arguments))
 

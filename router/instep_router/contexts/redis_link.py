@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import math
 import re
+import time
 from collections.abc import Sequence
 from typing import Any
 from urllib.parse import urlsplit
@@ -17,6 +19,10 @@ from instep_core.errors import ConfigError, UnavailableError
 
 logger = logging.getLogger(__name__)
 
+OUTAGE_SECONDS = 60.0
+"""Calls wait for a Redis that restarts or fails over, until it has been away this long."""
+
+_RETRY_SECONDS = 0.25
 _TIMEOUT_SECONDS = 5.0
 _MAX_CONNECTIONS = 32
 
@@ -30,6 +36,7 @@ class RedisLink:
 
     def __init__(self, url: str) -> None:
         self._checked = False
+        self._outage_began = self._last_failure = -math.inf
         try:
             parts = urlsplit(url)
             if "@" in parts.path + parts.query + parts.fragment:
@@ -78,25 +85,42 @@ class RedisLink:
     async def run(
         self, flags: str, script: str, keys: Sequence[str], arguments: Sequence[Any]
     ) -> Any:
-        """Raises `UnavailableError`, or `OutOfMemoryError` under the flags `UNLESS_FULL`."""
-        try:
-            if not self._checked:
-                await self._check()
-            return await self._redis.eval(flags + script, len(keys), *keys, *arguments)
-        except ConfigError as error:
-            raise UnavailableError(str(error)) from None
-        except (RedisError, OSError) as error:
-            if isinstance(error, exceptions.OutOfMemoryError) and flags == UNLESS_FULL:
-                raise
-            if isinstance(error, exceptions.ReadOnlyError):
-                # After a failover, only a new connection finds the new primary.
-                await self._redis.connection_pool.disconnect(inuse_connections=False)
-            # The Redis that answers next may have another eviction policy.
-            self._checked = False
-            raise UnavailableError(
-                f"The context store failed: {_reason(error)}. Try again shortly, and read the "
-                "context first."
-            ) from None
+        """Raises `UnavailableError`, or `OutOfMemoryError` under the flags `UNLESS_FULL`.
+
+        The script may run more than once.
+        """
+        while True:
+            try:
+                if not self._checked:
+                    await self._check()
+                reply = await self._redis.eval(flags + script, len(keys), *keys, *arguments)
+            except ConfigError as error:
+                raise UnavailableError(str(error)) from None
+            except (RedisError, OSError) as error:
+                if isinstance(error, exceptions.OutOfMemoryError) and flags == UNLESS_FULL:
+                    raise
+                if isinstance(error, exceptions.ReadOnlyError):
+                    # After a failover, only a new connection finds the new primary.
+                    await self._redis.connection_pool.disconnect(inuse_connections=False)
+                # The Redis that answers next may have another eviction policy.
+                self._checked = False
+                if not (_is_outage(error) and self._outage_age() < OUTAGE_SECONDS):
+                    raise UnavailableError(
+                        f"The context store failed: {_reason(error)}. Try again shortly, and read "
+                        "the context first."
+                    ) from None
+                await asyncio.sleep(_RETRY_SECONDS)
+            else:
+                self._last_failure = -math.inf
+                return reply
+
+    def _outage_age(self) -> float:
+        """Notes a failure. One that follows a success, or a long silence, begins a new outage."""
+        now = time.monotonic()
+        if now - self._last_failure > OUTAGE_SECONDS + 2 * _TIMEOUT_SECONDS:
+            self._outage_began = now
+        self._last_failure = now
+        return now - self._outage_began
 
     async def _check(self) -> None:
         if policy := evicting_policy(await self.info()):

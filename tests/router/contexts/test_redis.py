@@ -9,10 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from redis import exceptions
+from redis.asyncio import Redis
 
 from instep_core.errors import ConfigError
 from instep_router.access.config import read_access
-from instep_router.contexts import service
+from instep_router.contexts import redis_link, service
 from instep_router.contexts import store as leases
 from instep_router.contexts.redis_backend import RedisBackend
 from tests.support.contexts import CONTEXTS, ContextClient, ok, refusal
@@ -151,7 +153,42 @@ def test_what_cannot_be_read_is_refused_and_left_alone(router, store, tmp_path):
         ok(client.delete(f"{CONTEXTS}/{name}"))
 
 
-def test_an_outage_is_a_503_until_redis_is_back(router, store):
+def test_a_stream_outlasts_a_restart_of_redis_and_its_tokens_are_kept(router, store, monkeypatch):
+    naps, age = [], redis_link.RedisLink._outage_age
+    monkeypatch.setattr(redis_link.RedisLink, "_outage_age", lambda s: naps.append(s) or age(s))
+    with router(worker := FakeWorker()) as client, ThreadPoolExecutor() as pool:
+        name = client.create(tokens=[7])
+        worker.hold_after = 1
+        running = pool.submit(client.do, name, "generate", max_tokens=3)
+        wait_until(lambda: any(job.sampling.max_tokens for job in worker.jobs))
+        store.stop()
+        worker.hold_after = None
+        wait_until(lambda: len(naps) > 3)
+        store.start()
+        assert running.result()["length"] == 4
+        assert client.tokens(name) == [7, 100, 101, 102]
+
+
+def test_a_write_whose_reply_and_lease_were_lost_counts_once(router, store, monkeypatch):
+    run, lost = Redis.eval, []
+
+    async def lose_one_reply(self, *arguments):
+        reply = await run(self, *arguments)
+        if reply == b"done" and not lost:
+            lost.append(store.client.delete(f"instep:lease:{name}"))
+            raise exceptions.ConnectionError
+        return reply
+
+    with router() as client:
+        name = client.create(tokens=[7])
+        monkeypatch.setattr(Redis, "eval", lose_one_reply)
+        assert client.do(name, "append", tokens=[8])["length"] == 2
+        assert (lost, client.tokens(name)) == ([1], [7, 8])
+        wait_until(lambda: not store.client.keys("instep:receipt:*"))
+
+
+def test_a_long_outage_is_a_503_until_redis_is_back(router, store, monkeypatch):
+    monkeypatch.setattr(redis_link, "OUTAGE_SECONDS", 0.5)
     with router() as client:
         name = client.create(tokens=[7])
         wait_until(lambda: not store.client.exists(f"instep:lease:{name}"))
@@ -180,7 +217,10 @@ def test_a_wrong_url_is_one_line_without_the_password(store, url, words):
     assert "\n" not in str(raised.value)
 
 
-def test_a_router_starts_while_redis_is_down_and_only_contexts_fail(router, store, caplog):
+def test_a_router_starts_while_redis_is_down_and_only_contexts_fail(
+    router, store, caplog, monkeypatch
+):
+    monkeypatch.setattr(redis_link, "OUTAGE_SECONDS", 0)
     with router() as client:
         name = client.create(tokens=[7])
     store.stop()
@@ -282,7 +322,7 @@ def test_contexts_that_version_0_1_stored_open_whole(router, store, tmp_path):
     with router(worker, model=str(model), access=read_access(api_key="ann")) as client:
         client.headers["Authorization"] = "Bearer ann"
         for name, then in old["contexts"].items():
-            assert client.read(name) == then["read"]
+            assert client.read(name) == then["read"] | {"model": str(model)}
             client.do(name, "append", **then["append"])
             client.do(name, "generate", max_tokens=1)
             job = next(job for job in reversed(worker.jobs) if job.sampling.max_tokens)
