@@ -19,6 +19,7 @@ _PLANNED = (
     "max_context",
     "cache_tokens",
     "snapshot_memory",
+    "lora_memory",
     "mmproj",
     "draft",
     "draft_layers",

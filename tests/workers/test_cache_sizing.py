@@ -39,7 +39,7 @@ def test_running_states_get_the_memory_that_pages_would_leave_idle():
     size = size_of(NEMOTRON_NANO, 10 * GIB)
     assert 2 * size.max_running * NEMOTRON_NANO.slot_bytes > 6 * GIB
     assert size.tokens >= 4096 * size.max_running and size.max_context == CONTEXT
-    assert 0.99 < taken(NEMOTRON_NANO, size) / (10 * GIB) <= 1
+    assert 0.99 < (taken(NEMOTRON_NANO, size) + size.adapter_bytes) / (10 * GIB) <= 1
     assert size_of(NEMOTRON_NANO, 10 * GIB, cache_tokens=8192).max_running > size.max_running
 
 
@@ -74,3 +74,25 @@ def test_every_running_sequence_has_its_slots_within_the_memory(free_mib, **sett
     fixed = SNAPSHOTS_PER_STEP + size.max_drafts
     each = 3 if settings["overlaps"] else 2
     assert size.slots >= fixed + max(each * size.max_running, size.max_snapshots)
+
+
+def test_adapters_share_a_gpu_with_the_cache_and_by_default_never_crowd_it_out():
+    whole, usual = size_of(LLAMA_8B, 10 * GIB, lora_memory=0), size_of(LLAMA_8B, 10 * GIB)
+    asked = size_of(LLAMA_8B, 10 * GIB, lora_memory=3 * GIB)
+    assert [x.adapter_bytes for x in (whole, usual, asked)] == [0, GIB // 2, 3 * GIB]
+    for size in (whole, usual, asked):
+        assert 0.99 < (taken(LLAMA_8B, size) + size.adapter_bytes) / (10 * GIB) <= 1
+    for limit in ("cache_tokens", "max_context"):
+        size = size_of(LLAMA_8B, 10 * GIB, 2**20, **{limit: whole.tokens})
+        assert (size.max_context, size.adapter_bytes) == (whole.tokens, 0)
+    with pytest.raises(ConfigError, match="--lora-memory is 11264 MiB"):
+        size_of(LLAMA_8B, 10 * GIB, lora_memory=11 * GIB)
+
+
+def test_on_a_cpu_adapters_take_nothing_from_the_cache_unless_their_memory_is_set():
+    def size(**settings):
+        config = EngineConfig(model="any", host_workers=2, **settings)
+        return size_cache(LLAMA_8B, config, CONTEXT, 16 * GIB)
+
+    assert (size().adapter_bytes, size().tokens) == (GIB, size(lora_memory=0).tokens)
+    assert size(lora_memory=4 * GIB).tokens < 0.51 * size().tokens

@@ -2,7 +2,8 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from instep_core.config import DEFAULT_MAX_RUNNING, MAX_DRAFT_TOKENS, EngineConfig
 from instep_core.errors import ConfigError
@@ -18,6 +19,8 @@ _ADAPTER_SHARE, _DEDICATED_ADAPTER_SHARE, _MOST_ADAPTER_BYTES = 1 / 8, 1 / 20, 4
 # The length of request at which a hybrid model runs out of pages and of states together.
 _USUAL_TOKENS = 4096
 _SNAPSHOTS_PER_SEQUENCE = 32
+# Without --max-context, a cache is large enough if it holds a request of this many tokens.
+USEFUL_CONTEXT = 4096
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,6 +51,12 @@ def context_limit(config: EngineConfig, model_context: int) -> int:
     return config.max_context or model_context
 
 
+def least_context(config: EngineConfig, model_context: int) -> int:
+    """The context that a cache must hold for the model to count as fitting."""
+    context = context_limit(config, model_context)
+    return min(config.max_context or USEFUL_CONTEXT, config.cache_tokens or context, context)
+
+
 def size_cache(
     layout: CacheLayout,
     config: EngineConfig,
@@ -58,14 +67,43 @@ def size_cache(
 ) -> CacheSize:
     """`dedicated` memory, as on a GPU, is all for this cache. `overlaps` is the back end's."""
     context = context_limit(config, model_context)
-    share = 1.0 if dedicated else _SHARE_OF_FREE_MEMORY
     free_bytes //= 1 if dedicated else config.host_workers
     if not dedicated and config.memory_share is not None:
         free_bytes = min(free_bytes, config.memory_share // config.ranks)
-    adapter_bytes = _adapter_bytes(config, free_bytes, dedicated)
-    # The default share yields to a cache whose size was asked for.
-    yielding = adapter_bytes if dedicated and config.lora_memory is None else 0
-    free_bytes -= yielding or config.lora_memory or 0
+
+    def beside(adapter_bytes: int) -> CacheSize:
+        size = _size_within(
+            layout, config, context, free_bytes - adapter_bytes, dedicated, overlaps
+        )
+        return replace(size, adapter_bytes=adapter_bytes)
+
+    if config.lora_memory and config.lora_memory > free_bytes:
+        raise ConfigError(
+            f"--lora-memory is {config.lora_memory // _MIB} MiB, but {free_bytes // _MIB} MiB are "
+            "free for each worker's adapters and cache. Lower it."
+        )
+    if config.lora_memory is not None:
+        return beside(config.lora_memory)
+    share = _DEDICATED_ADAPTER_SHARE if dedicated else _ADAPTER_SHARE
+    usual = min(int(max(free_bytes, 0) * share), _MOST_ADAPTER_BYTES)
+    if not dedicated:
+        return replace(beside(0), adapter_bytes=usual)
+    # A share that nobody asked for never decides whether a model fits, or how it is split.
+    with suppress(ConfigError):
+        if (size := beside(usual)).max_context >= least_context(config, model_context):
+            return size
+    return beside(0)
+
+
+def _size_within(
+    layout: CacheLayout,
+    config: EngineConfig,
+    context: int,
+    free_bytes: int,
+    dedicated: bool,
+    overlaps: bool,
+) -> CacheSize:
+    share = 1.0 if dedicated else _SHARE_OF_FREE_MEMORY
     budget = int(free_bytes * share)
 
     max_running, max_snapshots, slots = config.max_running, 0, 0
@@ -111,9 +149,9 @@ def size_cache(
     # One more page for each group, so that a sequence that fills the cache can copy its last one.
     pages = groups * (pages_for(tokens) + 1)
     needed = pages * layout.page_bytes + slot_bytes
-    if needed > (most := free_bytes + yielding):
+    if needed > free_bytes:
         raise ConfigError(
-            f"A cache of {tokens} tokens needs {needed // _MIB} MiB, but {most // _MIB} MiB "
+            f"A cache of {tokens} tokens needs {needed // _MIB} MiB, but {free_bytes // _MIB} MiB "
             f"are free for each worker. Lower --cache-tokens"
             f"{', --lora-memory' if config.lora_memory else ''}"
             f"{', --snapshot-memory' if slots else ''}{'' if dedicated else ' or --workers'}, "
@@ -133,20 +171,7 @@ def size_cache(
         max_drafts=max_drafts,
         slots=slots,
         max_snapshots=max_snapshots,
-        adapter_bytes=min(adapter_bytes, most - needed) if yielding else adapter_bytes,
     )
-
-
-def _adapter_bytes(config: EngineConfig, free_bytes: int, dedicated: bool) -> int:
-    if config.lora_memory is None:
-        share = _DEDICATED_ADAPTER_SHARE if dedicated else _ADAPTER_SHARE
-        return min(int(max(free_bytes, 0) * share), _MOST_ADAPTER_BYTES)
-    if config.lora_memory > max(free_bytes, 0):
-        raise ConfigError(
-            f"--lora-memory is {config.lora_memory // _MIB} MiB, but {free_bytes // _MIB} MiB are "
-            "free for each worker's adapters and cache. Lower it."
-        )
-    return config.lora_memory
 
 
 def _sequences_in(

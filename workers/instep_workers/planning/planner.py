@@ -18,7 +18,13 @@ from instep_workers.kv_cache.layout import (
     split_layout,
     spread_layout,
 )
-from instep_workers.kv_cache.sizing import CacheSize, common_size, context_limit, size_cache
+from instep_workers.kv_cache.sizing import (
+    USEFUL_CONTEXT,
+    CacheSize,
+    common_size,
+    least_context,
+    size_cache,
+)
 from instep_workers.layers.weight_loader import LoadState
 from instep_workers.loading.footprint import loaded_bytes
 from instep_workers.models.registry import check_supported
@@ -33,8 +39,6 @@ from instep_workers.speculation.drafter import target_share
 _CUDA_BYTES = 2**30
 _NCCL_BYTES = 2**30
 _GPUS_PER_MACHINE = 8
-# Without --max-context, a layout fits if its cache holds a request of this many tokens.
-_USEFUL_CONTEXT = 4096
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -62,6 +66,8 @@ class Plan:
     overhead_bytes: int
     free_bytes: int
     """What those seven leave for the cache. Negative if they are too much."""
+    adapter_bytes: int
+    """The part of `free_bytes` that LoRA adapters get."""
     exchanged_bytes: int
     decode_launches: int
     cache_tokens: int
@@ -165,7 +171,7 @@ class Planner:
         # A split is far slower, so nobody gets one unasked just for a longer context.
         if weights <= self._usable // 2:
             return True
-        return self.plan(1).fits or self.plan(1).max_context >= _USEFUL_CONTEXT
+        return self.plan(1).fits or self.plan(1).max_context >= USEFUL_CONTEXT
 
     def _most_layers(self) -> int | None:
         """A search that starts where equal layers would fill the GPU, since each try is a trace."""
@@ -226,7 +232,6 @@ class Planner:
             leader.model.max_context,
             leader.drafter.taps if leader.drafter else (),
         )
-        context = context_limit(config, model_context)
         cached = [layer for rank in ranks for layer in rank.cache_layers]
         kv_dtype = kv_dtype_for(config)
         whole = (
@@ -258,16 +263,16 @@ class Planner:
             size = common_size(sizes)
             host_cache_bytes = size.pages * layout.page_bytes + size.slots * layout.slot_bytes
         size = common_size(sizes)
-        wanted = min(config.max_context or _USEFUL_CONTEXT, config.cache_tokens or context, context)
         return Plan(
             tensor_parallel=config.tensor_parallel,
             pipeline_parallel=config.pipeline_parallel,
             layers=len(leader.model.layers),
             gpu_layers=split,
             even_heads=not self._splits_unevenly(config.tensor_parallel),
-            fits=size.max_context >= wanted,
+            fits=size.max_context >= least_context(config, model_context),
             usable_bytes=self._usable,
             overhead_bytes=overhead,
+            adapter_bytes=size.adapter_bytes,
             cache_tokens=size.tokens,
             max_context=size.max_context,
             max_running=size.max_running,

@@ -31,6 +31,7 @@ def as_text(config: EngineConfig, gpu: GpuSpec, plan: Plan, smallest: Plan | Non
         **({"Spare transfer buffer": plan.spare_bytes} if plan.spare_bytes else {}),
         "Allowance for CUDA" + (" and NCCL" if config.ranks > 1 else ""): plan.overhead_bytes,
         "Left for the cache" if plan.free_bytes >= 0 else "Missing": abs(plan.free_bytes),
+        **({"  of which for adapters": plan.adapter_bytes} if plan.adapter_bytes else {}),
     }
     verdict = "fits" if plan.fits else "does not fit"
     where = "On the fullest GPU:" if config.ranks > 1 else "On the GPU:"
