@@ -10,9 +10,9 @@ from transformers import AutoTokenizer
 
 from instep_core.errors import InvalidRequestError
 from instep_workers.check.models.adapters import USUAL_MODULES, write_adapter
-from tests.support.adapters import convert_adapter, converter_layout, snapshot, with_peft
 from tests.support.engines import forget_models, fresh_engine, random_prompt
 from tests.support.gguf_files import TOKENS, convert
+from tests.support.lora_files import convert_adapter, converter_layout, snapshot, with_peft
 from tests.support.models import REAL_MODEL, save_random_model
 from tests.support.oracle import load_oracle, oracle_logprobs
 

@@ -10,8 +10,8 @@ from instep_kernels.cpu.backend import CpuBackend
 from instep_workers.check import adapters
 from instep_workers.check.models.adapters import write_adapter
 from instep_workers.kv_stores.host import HostStore
-from tests.support.adapters import random_adapter, snapshot
 from tests.support.engines import GREEDY, SAMPLED, fresh_engine, random_prompt, score_bits
+from tests.support.lora_files import random_adapter, snapshot
 from tests.support.vision import image_prompt
 
 

@@ -10,8 +10,8 @@ from instep_core.config import EngineConfig
 from instep_core.messages import Ack, AdapterContent, Job, LoadAdapter
 from instep_workers.engine import adapter_memory
 from instep_workers.worker import Worker
-from tests.support.adapters import random_adapter
 from tests.support.engines import SAMPLED, fresh_engine, random_prompt, score_bits
+from tests.support.lora_files import random_adapter
 
 
 def test_streams_go_on_while_an_adapter_is_fetched_and_loaded(text_model, tmp_path, monkeypatch):

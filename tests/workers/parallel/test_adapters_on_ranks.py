@@ -8,8 +8,8 @@ import pytest
 from instep_workers.check.adapters import mixed_requests
 from instep_workers.check.exactness import one_by_one, together
 from instep_workers.check.models.pairs import PAIRS
-from tests.support.adapters import random_adapter
 from tests.support.engines import fresh_engine
+from tests.support.lora_files import random_adapter
 from tests.support.ranks import LAYOUTS
 
 
