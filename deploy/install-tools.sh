@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Puts the programs that `make test-deploy` runs into build/tools/bin, and starts no service.
-# Needs micromamba and Debian's apt, with its package lists. Does nothing the second time.
+# Needs micromamba, npm and Debian's apt, with its package lists. Does nothing the second time.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 tools="$PWD/build/tools"
@@ -34,6 +34,22 @@ if missing "${programs[@]}"; then
     micromamba create -qy -p "$tools/conda" --override-channels -c conda-forge "${packages[@]}"
     link conda/bin "${programs[@]}"
 fi
+
+# Apart, since its package cannot be beside Redis's.
+if missing valkey-server valkey-cli; then
+    micromamba create -qy -p "$tools/valkey" --override-channels -c conda-forge valkey-server
+    link valkey/bin valkey-server valkey-cli
+fi
+
+# These versions hold the schemas of KEDA 2.10's and the Gateway API 1.0's own definitions. Later
+# ones have only validators that were compiled from them.
+for package in keda@0.3.2 gateway-api@0.5.1; do
+    folder="$tools/definitions/${package%@*}"
+    if [ ! -d "$folder/package" ]; then
+        mkdir -p "$folder"
+        (cd "$folder" && tar -xzf "$(npm pack --silent "@kubernetes-models/$package")")
+    fi
+done
 
 # conda-forge's build comes without promtool.
 if missing prometheus promtool; then

@@ -24,6 +24,27 @@ draft:
   # A fixed depth. It adapts if empty.
   tokens: null
 
+# LoRA adapters, as NAME: SOURCE. A source is a name on the hub, or a path in a volume.
+adapters: {}
+
+# More models behind the same routers, each with pods of its own. The key names those pods.
+#   coder:
+#     model: {name: Qwen/Qwen3-Coder-30B-A3B-Instruct}
+#     worker: {replicas: 2, tensorParallel: 2}
+# An entry may have model, draft, adapters, prefill, worker and extraArgs. Of the top-level
+# values it inherits worker, key by key, and extraArgs.
+extraModels: {}
+
+# Another version beside the one above, with a router and workers of its own. What is empty is as above.
+canary:
+  # Its worker pods. With 0 there is no canary.
+  replicas: 0
+  # Its share of the requests.
+  share: 0.1
+  image: {tag: ""}
+  model: {name: "", revision: "", dtype: "", quantize: ""}
+  extraArgs: []
+
 # The volume at /models (HF_HOME) in router and worker pods, such as
 # `persistentVolumeClaim: {claimName: models}`. If empty, each pod downloads into an emptyDir.
 modelCache: {}
@@ -50,12 +71,14 @@ secrets:
   tls: {name: ""}
   # Generated at the first install if it has no name.
   rayToken: {name: "", key: auth_token}
-  # A redis:// URL. Without it, contexts are in the memory of Ray's head, and end with it.
+  # The password of the chart's Valkey, of letters and digits. Generated if it has no name.
+  valkey: {name: "", key: password}
+  # A redis:// URL for contexts and stored responses, in place of the chart's Valkey.
   contextStore: {name: "", key: url}
-  # A redis:// URL for the state of Ray's head, so that streams survive its restart.
+  # A redis:// URL for the state of Ray's head, in place of the chart's Valkey.
   headRedis: {name: "", key: url}
 
-# Host names at which clients call, beside the Service's own and ingress.host: that of a load
+# Host names at which clients call, beside those of the Service and the routes: that of a load
 # balancer, say, or *.svc.my.domain. With secrets.apiKeys and an empty list, any name is answered.
 allowedHosts: []
 # Origins of the web pages that may call, such as https://app.example.com.
@@ -71,14 +94,45 @@ extraEnv: []
 extraVolumes: []
 extraVolumeMounts: []
 
+# One pod that keeps the state of Ray's head, and contexts, so that no pod's loss is their end.
+valkey:
+  enabled: true
+  image: docker.io/valkey/valkey:9.1.0
+  # For contexts and stored responses together. The head's state has room apart from it.
+  contextMemory: 1Gi
+  persistence:
+    # If false, the data is in an emptyDir, and losing this pod is an outage.
+    enabled: true
+    size: 8Gi
+    # The cluster's default if empty.
+    storageClass: ""
+  # Of the server for contexts, and of that for the head.
+  resources:
+    requests: {cpu: 100m, memory: 1536Mi}
+  headResources:
+    requests: {cpu: 50m, memory: 128Mi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  podAnnotations: {}
+  podLabels: {}
+  priorityClassName: ""
+  initContainers: []
+  sidecars: []
+
 head:
   resources:
-    # It also holds contexts and stored responses, up to --context-memory and --response-memory.
+    # With no Valkey or Redis, it also holds contexts and stored responses.
     requests: {cpu: 250m, memory: 2Gi}
   nodeSelector: {}
   tolerations: []
   affinity: {}
   podAnnotations: {}
+  podLabels: {}
+  priorityClassName: ""
+  topologySpreadConstraints: []
+  initContainers: []
+  sidecars: []
 
 router:
   # With KubeRay there is one router pod, whatever this says.
@@ -89,19 +143,40 @@ router:
   tolerations: []
   affinity: {}
   podAnnotations: {}
+  podLabels: {}
+  priorityClassName: ""
+  # One with no labelSelector spreads the role's own pods.
+  topologySpreadConstraints:
+    - {topologyKey: kubernetes.io/hostname, maxSkew: 1, whenUnsatisfiable: ScheduleAnyway}
+  initContainers: []
+  sidecars: []
 
 worker:
-  # Copies of the model, one to a pod. With KubeRay, the fewest.
+  # Copies of the model. With autoscaling or KubeRay, the fewest.
   replicas: 1
+  # With autoscaling: the most copies, and the requests, running or waiting, that call for one.
+  maxReplicas: 4
+  targetRequests: 32
+  # The pods, each with an equal share of the GPUs, that hold one copy. More than 1 needs the
+  # LeaderWorkerSet operator, and adds a pod with no GPU and these resources to supervise them.
+  nodes: 1
+  leaderResources:
+    requests: {cpu: 250m, memory: 1Gi}
   tensorParallel: 1
   pipelineParallel: 1
   gpu:
-    # A pod gets tensorParallel x pipelineParallel GPUs. If false, it runs on the CPU.
+    # A copy gets tensorParallel x pipelineParallel GPUs. If false, it runs on the CPU.
     enabled: true
     resource: nvidia.com/gpu
     # How many layers are on the GPU, or auto; the rest run on the pod's CPUs. If empty: all, or auto
     # where they do not fit. Add what `instep plan` shows in host memory to the memory request.
     layers: null
+  rdma:
+    # The device plugin's name for InfiniBand or RoCE cards, such as rdma/hca, and how many a pod gets.
+    resource: ""
+    count: 1
+    # Adds IPC_LOCK, for runtimes that limit locked memory. It needs root, and a privileged namespace.
+    ipcLock: false
   # The size of /dev/shm, through which ranks talk. What is used counts as the pod's memory.
   sharedMemory: 2Gi
   # Seconds to download and load the model, after which the pod is restarted.
@@ -116,6 +191,11 @@ worker:
   tolerations: []
   affinity: {}
   podAnnotations: {}
+  podLabels: {}
+  priorityClassName: ""
+  topologySpreadConstraints: []
+  initContainers: []
+  sidecars: []
 
 # Pods that read long prompts and hand the pages to the workers. They are worker pods in all but
 # what is set here: each key that is not empty replaces the whole of worker's.
@@ -123,6 +203,11 @@ prefill:
   replicas: 0
   # A prompt goes to them if more of its tokens than this are not cached. 1024 if empty.
   threshold: null
+  maxReplicas: null
+  # With autoscaling: the prompts, being read or waiting, that call for one copy.
+  targetRequests: 2
+  nodes: null
+  rdma: {}
   tensorParallel: null
   pipelineParallel: null
   sharedMemory: null
@@ -131,6 +216,27 @@ prefill:
   tolerations: []
   affinity: {}
   podAnnotations: {}
+  podLabels: {}
+  priorityClassName: ""
+  topologySpreadConstraints: []
+  initContainers: []
+  sidecars: []
+
+# Scales each pool from its replicas to its maxReplicas. Needs KEDA, and Prometheus.
+autoscaling:
+  enabled: false
+  # Workers are also added to keep the share of their KV caches that requests hold below this.
+  targetCacheUsage: 0.8
+  # Seconds for which load must stay high, or low.
+  scaleUpDelay: 30
+  scaleDownDelay: 300
+  prometheus:
+    # If empty: the Operator's Service in this namespace, and the release gets a ServiceMonitor.
+    address: ""
+    namespace: monitoring
+    # For KEDA's Prometheus trigger: more metadata, such as authModes, and its credentials.
+    metadata: {}
+    authenticationRef: {}
 
 # Needs the KubeRay operator, which then runs the head and the workers.
 kuberay:
@@ -174,6 +280,16 @@ ingress:
   host: ""
   className: ""
   tlsSecretName: ""
+  annotations: {}
+
+# Routes of the Gateway API.
+gateway:
+  enabled: false
+  # The Gateways, such as [{name: public, namespace: gateways}].
+  parentRefs: []
+  hostnames: []
+  # With any, there is a GRPCRoute too. They must differ from hostnames.
+  grpcHostnames: []
   annotations: {}
 
 # Both need the Prometheus Operator. Their labels are for its selectors.

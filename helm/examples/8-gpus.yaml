@@ -1,4 +1,4 @@
-# Four copies of a 32B model on two 80 GB GPUs each, with keys, Redis and monitoring.
+# Four copies of a 32B model on two 80 GB GPUs each, with keys, your own Redis and monitoring.
 # Use the image built with DEVICE=cuda. The claim and the Secrets must exist.
 model:
   name: Qwen/Qwen3-32B

@@ -3,6 +3,13 @@
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 
+# It needs no storage class.
+valkey:
+  persistence: {enabled: false}
+  contextMemory: 128Mi
+  resources:
+    requests: {cpu: 50m, memory: 192Mi}
+
 head:
   resources:
     requests: {cpu: 100m, memory: 512Mi}

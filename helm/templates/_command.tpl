@@ -20,17 +20,18 @@
 - --log-format={{ .Values.logFormat }}
 {{- end }}
 
-{{- define "instep.serveFlags" -}}
-{{- $model := .Values.model -}}
+{{- define "instep.joinFlags" -}}
 {{ include "instep.nodeFlags" . }}
 - --ray-address={{ include "instep.name" . }}-head:6379
 - --join-timeout=300
+{{- end }}
+
+{{- define "instep.serveFlags" -}}
+{{ include "instep.joinFlags" . }}
 - --drain-timeout={{ int64 .Values.drainTimeout }}
-{{- include "instep.flags" (dict
-  "revision" $model.revision
-  "served-model-name" $model.servedName
-  "max-context" $model.maxContext
-) }}
+{{- if eq (.Variant | default "") "canary" }}
+- --track=canary
+{{- end }}
 {{- end }}
 
 {{/* Takes (list $ role). */}}
@@ -75,6 +76,9 @@
 {{- $qualified := printf "%s.%s" $name .Release.Namespace }}
 {{- $hosts = list $name $qualified (printf "%s.svc" $qualified) (printf "%s.svc.cluster.local" $qualified) }}
 {{- if .Values.ingress.enabled }}{{ $hosts = append $hosts .Values.ingress.host }}{{ end }}
+{{- if (.Values.gateway).enabled }}
+{{- $hosts = concat $hosts (.Values.gateway.hostnames | default list) (.Values.gateway.grpcHostnames | default list) }}
+{{- end }}
 {{- $hosts = concat $hosts (.Values.allowedHosts | default list) }}
 {{- end }}
 {{- include "instep.flags" (dict
@@ -83,10 +87,21 @@
 ) }}
 {{- end }}
 
-{{- define "instep.lastArguments" -}}
-{{- range .Values.extraArgs -}}
+{{- define "instep.extraArgs" -}}
+{{- range .Values.extraArgs }}
 - {{ include "instep.literal" . }}
-{{ end -}}
+{{- end }}
+{{- end }}
+
+{{/* The last arguments of a pod that has one model. */}}
+{{- define "instep.modelArguments" -}}
+{{- $model := .Values.model }}
+{{- include "instep.flags" (dict
+  "revision" $model.revision
+  "served-model-name" $model.servedName
+  "max-context" $model.maxContext
+) }}
+{{- include "instep.extraArgs" . }}
 - "--"
 - {{ include "instep.literal" .Values.model.name }}
 {{- end }}
@@ -119,7 +134,7 @@
 
 {{- define "instep.routerEnv" -}}
 {{- include "instep.secretEnv" (list "INSTEP_ADMIN_KEY" .Values.secrets.adminKey) }}
-{{- include "instep.secretEnv" (list "INSTEP_CONTEXT_STORE" .Values.secrets.contextStore) }}
+{{- include "instep.redisEnv" (list . "INSTEP_CONTEXT_STORE" "contexts" .Values.secrets.contextStore) }}
 {{- end }}
 
 {{- define "instep.modelEnv" -}}

@@ -16,7 +16,35 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{/* Takes (list $ role). Pods carry no version label, so a new chart alone restarts none. */}}
 {{- define "instep.roleSelector" -}}
 {{ include "instep.selector" (first .) }}
-app.kubernetes.io/component: {{ last . }}
+app.kubernetes.io/component: {{ include "instep.component" . }}
+{{- end }}
+
+{{/* Takes (list $ role): the role, after the name of the variant if there is one. */}}
+{{- define "instep.component" -}}
+{{ with (first .).Variant }}{{ . }}-{{ end }}{{ last . }}
+{{- end }}
+
+{{/* Takes (list $ component...), and selects the pods of any of them. */}}
+{{- define "instep.componentsSelector" -}}
+matchLabels: {{- include "instep.selector" (first .) | nindent 2 }}
+matchExpressions:
+  - {key: app.kubernetes.io/component, operator: In, values: {{ toJson (rest .) }}}
+{{- end }}
+
+{{/* Takes (list $ role). Kubernetes makes labels of it, and a LeaderWorkerSet adds to it first. */}}
+{{- define "instep.poolName" -}}
+{{- $name := printf "%s-%s" (include "instep.name" (first .)) (include "instep.component" .) }}
+{{- $longest := gt (include "instep.nodes" . | int) 1 | ternary 47 63 }}
+{{- if gt (len $name) $longest }}
+{{- $name = printf "%s-%s" (trunc (sub $longest 7 | int) $name) (sha256sum $name | trunc 6) }}
+{{- end }}
+{{- $name }}
+{{- end }}
+
+{{/* Takes (list $ role). */}}
+{{- define "instep.poolMetadata" -}}
+{{- $metadata := include "instep.metadata" (list (first .) "") | fromYaml }}
+{{- set $metadata "name" (include "instep.poolName" .) | toYaml }}
 {{- end }}
 
 {{/* Takes (list $ suffix). It ends inside the labels, so that more may follow. */}}
@@ -33,6 +61,11 @@ labels:
 
 {{- define "instep.image" -}}
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- end }}
+
+{{/* The routes that an Ingress or a Gateway carries. Not /metrics, which asks for no key. */}}
+{{- define "instep.publicPaths" -}}
+/v1 /health /infill /completion /tokenize /detokenize /tokenizer_info /version
 {{- end }}
 
 {{- define "instep.scheme" -}}

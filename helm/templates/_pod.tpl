@@ -13,8 +13,11 @@ imagePullSecrets:
 
 {{/* Takes (list $ role). */}}
 {{- define "instep.podMetadata" -}}
-labels: {{- include "instep.roleSelector" . | nindent 2 }}
-{{- with (include "instep.roleValues" . | fromJson).podAnnotations }}
+{{- $role := include "instep.roleValues" . | fromJson -}}
+labels:
+  {{- include "instep.roleSelector" . | nindent 2 }}
+  {{- with $role.podLabels }}{{ toYaml . | nindent 2 }}{{ end }}
+{{- with $role.podAnnotations }}
 annotations: {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- end }}
@@ -30,6 +33,33 @@ runtimeClassName: {{ quote . }}
 {{- end }}
 {{- end }}
 
+{{/* Takes (list $ role): the placement, and what else the role's values add to its pods. */}}
+{{- define "instep.rolePod" -}}
+{{- $role := include "instep.roleValues" . | fromJson -}}
+{{ include "instep.placement" . }}
+{{- with $role.priorityClassName }}
+priorityClassName: {{ quote . }}
+{{- end }}
+{{- $component := include "instep.component" . }}
+{{- $peers := include "instep.componentsSelector" (list (first .) $component (printf "%s-node" $component)) | fromYaml }}
+{{- with $role.topologySpreadConstraints }}
+topologySpreadConstraints:
+  {{- range . }}
+  - {{ hasKey . "labelSelector" | ternary . (merge (dict "labelSelector" $peers) .) | toJson }}
+  {{- end }}
+{{- end }}
+{{- /* As init containers that keep running, sidecars start first and outlast the drain. */}}
+{{- $containers := list }}
+{{- range $role.sidecars }}{{ $containers = append $containers (set . "restartPolicy" "Always") }}{{ end }}
+{{- $security := include "instep.containerSecurity" . | fromYaml }}
+{{- with concat $containers ($role.initContainers | default list) }}
+initContainers:
+  {{- range . }}
+  - {{ hasKey . "securityContext" | ternary . (merge (dict "securityContext" $security) .) | toJson }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
 {{- define "instep.noApiAccess" -}}
 automountServiceAccountToken: false
 {{- with .Values.serviceAccountName }}
@@ -41,7 +71,6 @@ serviceAccountName: {{ quote . }}
 image: {{ include "instep.image" . | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
-securityContext: {{- include "instep.containerSecurity" . | nindent 2 }}
 {{- end }}
 
 {{- define "instep.containerSecurity" -}}

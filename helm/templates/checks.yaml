@@ -6,49 +6,52 @@
 {{- fail "image.repository is empty; expected the name of an image that you built from the project's Dockerfile." }}
 {{- end }}
 
-{{- if not (trim .Values.model.name) }}
-{{- fail "model.name is empty; expected a name on the hub, or a path in a volume." }}
-{{- end }}
-
-{{- if and .Values.model.revision (hasPrefix "/" .Values.model.name) }}
-{{- fail "model.revision is set, but model.name is a path, which has none. Leave it out." }}
-{{- end }}
-
-{{- if and $worker.gpu.layers (not $worker.gpu.enabled) }}
-{{- fail "worker.gpu.layers is set, but worker.gpu.enabled is false. Leave it out." }}
-{{- end }}
-
-{{- if and .Values.draft.tokens (not .Values.draft.source) }}
-{{- fail "draft.tokens is set, but there is no drafter. Set draft.source too." }}
-{{- end }}
-
-{{- range $role, $pool := dict "worker" $worker "prefill" $prefill }}
-{{- range $kind := list "requests" "limits" }}
-{{- if hasKey (get ($pool.resources | default dict) $kind | default dict) $worker.gpu.resource }}
-{{- fail (printf "%s.resources.%s names %s. Leave it out: a pod gets %s.tensorParallel x %s.pipelineParallel GPUs if worker.gpu.enabled is true." $role $kind $worker.gpu.resource $role $role) }}
-{{- end }}
-{{- end }}
-{{- if and $worker.gpu.layers (gt (include "instep.ranks" (list $ $role) | int) 1) }}
-{{- fail (printf "worker.gpu.layers splits a model between the CPU and one GPU, so %s.tensorParallel and %s.pipelineParallel must be 1." $role $role) }}
-{{- end }}
-{{- if and $pool.sharedMemory (lt (include "instep.amount" $pool.sharedMemory | float64) (include "instep.amount" "256Mi" | float64)) }}
-{{- fail (printf "%s.sharedMemory is %v; expected at least 256Mi, for Ray's object store." $role $pool.sharedMemory) }}
+{{- range $key, $used := dict "autoscaling.enabled" (.Values.autoscaling).enabled "extraModels" .Values.extraModels "canary.replicas" (.Values.canary).replicas }}
+{{- if and $used $.Values.kuberay.enabled }}
+{{- fail (printf "%s is set, and so is kuberay.enabled, with which one router pod runs and scales one model. Choose one." $key) }}
 {{- end }}
 {{- end }}
 
-{{- range $role := list "head" "router" "worker" "prefill" }}
-{{- $resources := (get $.Values $role | default dict).resources | default dict }}
-{{- range $kind, $amounts := $resources }}
-{{- $bytes := include "instep.amount" ($amounts.memory | default 0) | float64 }}
-{{- if and (gt $bytes 0.0) (lt $bytes 1e6) }}
-{{- fail (printf "%s.resources.%s.memory is %v, less than a megabyte. Write it with Mi or Gi." $role $kind $amounts.memory) }}
+{{- if and (.Values.canary).replicas .Values.extraModels }}
+{{- fail "canary.replicas is set, and so is extraModels; a canary takes a release with one model." }}
+{{- end }}
+
+{{- $_ := include "instep.eachVariant" (list . "instep.checkModel") }}
+
+{{- $names := dict }}
+{{- $sources := dict }}
+{{- range include "instep.variants" . | fromJsonArray }}
+{{- if ne .name "canary" }}
+{{- $at := .name | empty | ternary "" (printf "extraModels.%s." .name) }}
+{{- $model := .values.model }}
+{{- $source := printf "%s@%s" $model.name ($model.revision | default "") }}
+{{- with get $sources $source }}
+{{- fail (printf "%s and %smodel.name are the same, with the same revision, so routers could not tell their workers apart." . $at) }}
+{{- end }}
+{{- $_ := set $sources $source (print $at "model.name") }}
+{{- $served := dict (print $at "model.servedName") ($model.servedName | default $model.name) }}
+{{- range $name, $_ := .values.adapters }}{{ $_ := set $served (print $at "adapters." $name) $name }}{{ end }}
+{{- range $key, $name := $served }}
+{{- with get $names $name }}
+{{- fail (printf "%s and %s both serve as %s. Rename one." . $key $name) }}
+{{- end }}
+{{- $_ := set $names $name $key }}
 {{- end }}
 {{- end }}
-{{- range $resource, $limit := $resources.limits }}
-{{- $request := get ($resources.requests | default dict) $resource }}
-{{- if and $request $limit (gt (include "instep.amount" $request | float64) (include "instep.amount" $limit | float64)) }}
-{{- fail (printf "%s.resources.requests.%s is %v, more than its limit of %v. Lower the request too." $role $resource $request $limit) }}
 {{- end }}
+
+{{- if hasKey (include "instep.valkeyServers" . | fromJson) "contexts" }}
+{{- $valkey := .Values.valkey }}
+{{- $contexts := include "instep.amount" $valkey.contextMemory | float64 }}
+{{- $limit := (($valkey.resources).limits).memory }}
+{{- if lt $contexts 8e6 }}
+{{- fail (printf "valkey.contextMemory is %v; expected at least 8Mi." $valkey.contextMemory) }}
+{{- end }}
+{{- if and $limit (lt (include "instep.amount" $limit | float64) (mulf $contexts 2)) }}
+{{- fail (printf "valkey.resources.limits.memory is %v; expected at least twice valkey.contextMemory, which is %v, since Valkey forks to compact its log." $limit $valkey.contextMemory) }}
+{{- end }}
+{{- if and $valkey.persistence.enabled (lt (include "instep.amount" $valkey.persistence.size | float64) (mulf $contexts 5)) }}
+{{- fail (printf "valkey.persistence.size is %v; expected at least five times valkey.contextMemory, which is %v, or the log of contexts could leave the head no room." $valkey.persistence.size $valkey.contextMemory) }}
 {{- end }}
 {{- end }}
 
@@ -60,22 +63,11 @@
 {{- end }}
 {{- end }}
 
-{{- range $role, $pool := dict "worker" $worker "prefill" $prefill }}
-{{- $limit := (($pool.resources).limits).memory }}
-{{- if and $hostMemory $limit (ge (include "instep.amount" $hostMemory | float64) (include "instep.amount" $limit | float64)) }}
-{{- fail (printf "kvCache.hostMemory is %v, which leaves nothing of %s.resources.limits.memory, %v. Lower the one or raise the other." $hostMemory $role $limit) }}
-{{- end }}
-{{- end }}
-
 {{- $claim := ((($disk.volume).ephemeral).volumeClaimTemplate).spec }}
 {{- range $key, $room := dict "emptyDir.sizeLimit" (($disk.volume).emptyDir).sizeLimit "ephemeral.volumeClaimTemplate.spec.resources.requests.storage" ((($claim).resources).requests).storage }}
 {{- if and $room $disk.size (ge (include "instep.amount" $disk.size | float64) (include "instep.amount" $room | float64)) }}
 {{- fail (printf "kvCache.disk.size is %v; expected less than kvCache.disk.volume.%s, which is %v." $disk.size $key $room) }}
 {{- end }}
-{{- end }}
-
-{{- if not (or $worker.rollingUpdate.maxSurge $worker.rollingUpdate.maxUnavailable) }}
-{{- fail "worker.rollingUpdate.maxSurge and maxUnavailable are both 0, so no upgrade could start. Set one of them to 1." }}
 {{- end }}
 
 {{- if .Values.kuberay.enabled }}
@@ -110,8 +102,23 @@
 {{- fail "ingress.host is empty; expected the name at which clients reach the Ingress." }}
 {{- end }}
 
-{{- if and .Values.serviceMonitor.enabled .Values.secrets.tls.name (not .Values.serviceMonitor.tlsConfig) }}
-{{- fail "serviceMonitor.tlsConfig is empty, but the routers speak TLS. Give it the certificate's serverName, and its ca if that is private." }}
+{{- $gateway := .Values.gateway | default dict }}
+{{- if $gateway.enabled }}
+{{- if not $gateway.parentRefs }}
+{{- fail "gateway.enabled is true, but gateway.parentRefs is empty; expected the Gateway, such as [{name: public}]." }}
+{{- end }}
+{{- if not (or $gateway.hostnames .Values.allowedHosts .Values.secrets.apiKeys.name) }}
+{{- fail "gateway.hostnames is empty, and without secrets.apiKeys routers answer only to names that they know. List them there, or in allowedHosts." }}
+{{- end }}
+{{- range $gateway.grpcHostnames }}
+{{- if or (not $gateway.hostnames) (has . $gateway.hostnames) }}
+{{- fail (printf "gateway.grpcHostnames has %s, which gateway.hostnames covers too. A Gateway may refuse an HTTPRoute and a GRPCRoute with one name." .) }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- if and (include "instep.hasServiceMonitor" .) .Values.secrets.tls.name (not .Values.serviceMonitor.tlsConfig) }}
+{{- fail "serviceMonitor.tlsConfig is empty, but with secrets.tls the routers speak TLS. Give it the certificate's serverName, and its ca if that is private." }}
 {{- end }}
 
 {{- if and .Values.serviceMonitor.enabled .Values.prometheusRule.enabled }}
@@ -119,14 +126,6 @@
 {{- $unit := trunc -1 $interval }}
 {{- if gt (mul (trimSuffix $unit $interval) (get (dict "s" 1 "m" 60 "h" 3600) $unit)) 120 }}
 {{- fail (printf "serviceMonitor.interval is %s; expected at most 2m. The alerts need two scrapes in 5 minutes." $interval) }}
-{{- end }}
-{{- end }}
-
-{{- $free := regexFindAll "--[a-z0-9-]+" (.Files.Get "extra-flags.txt") -1 }}
-{{- range .Values.extraArgs }}
-{{- $flag := splitList "=" (toString .) | first }}
-{{- if not (has $flag $free) }}
-{{- fail (printf "extraArgs has %s, which is unknown or set from the chart's own values. Expected one of %s." $flag (join ", " $free)) }}
 {{- end }}
 {{- end }}
 
@@ -142,13 +141,14 @@
 
 {{- $volumes := list }}
 {{- range .Values.extraVolumes }}
-{{- if has .name (concat $volumes (list "tmp" "shm" "models" "kv-cache" "api-keys" "tls")) }}
+{{- if has .name (concat $volumes (list "tmp" "shm" "models" "kv-cache" "api-keys" "tls" "config")) }}
 {{- fail (printf "extraVolumes has a volume named %s, and so has the pod already. Rename it." .name) }}
 {{- end }}
 {{- $volumes = append $volumes .name }}
 {{- end }}
 {{- $paths := list "/tmp" "/dev/shm" "/models" }}
 {{- if $disk.volume }}{{ $paths = append $paths "/kv-cache" }}{{ end }}
+{{- if .Values.extraModels }}{{ $paths = append $paths "/config" }}{{ end }}
 {{- range .Values.extraVolumeMounts }}
 {{- if has (clean .mountPath) $paths }}
 {{- fail (printf "extraVolumeMounts has %s, where the pod has a volume already. For /models, use modelCache." .mountPath) }}

@@ -1,9 +1,11 @@
-{{- if .Values.disruptionBudget.enabled }}
-{{- range $role := prepend (include "instep.pools" . | splitList " ") "router" }}
+{{/* Takes (list $ role). */}}
+{{- define "instep.disruptionBudget" -}}
+{{- $ := first . }}
+{{- $role := last . }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
-metadata: {{- include "instep.metadata" (list $ (printf "-%s" $role)) | nindent 2 }}
+metadata: {{- include "instep.poolMetadata" . | nindent 2 }}
 spec:
   {{- if and $.Values.kuberay.enabled (eq $role "worker") }}
   {{- /* Kubernetes cannot read a RayCluster's size, which maxUnavailable needs. */}}
@@ -13,6 +15,15 @@ spec:
   {{- end }}
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
-    matchLabels: {{- include "instep.roleSelector" (list $ $role) | nindent 6 }}
+    {{- if gt (include "instep.nodes" . | int) 1 }}
+    {{- $component := include "instep.component" . }}
+    {{- include "instep.componentsSelector" (list $ $component (printf "%s-node" $component)) | nindent 4 }}
+    {{- else }}
+    matchLabels: {{- include "instep.roleSelector" . | nindent 6 }}
+    {{- end }}
 {{- end }}
+
+{{- if .Values.disruptionBudget.enabled }}
+{{- include "instep.disruptionBudget" (list . "router") }}
+{{- include "instep.eachPool" (list . "instep.disruptionBudget") }}
 {{- end }}

@@ -1,8 +1,10 @@
 {{- if not .Values.kuberay.enabled }}
 {{- /* Not a Deployment: a ReplicaSet replaces a lost pod, but leaves it alone in an upgrade. */}}
+{{- /* Its name changes as it takes up the chart's Valkey or leaves it, which does replace the pod. */}}
+{{- $inValkey := hasKey (include "instep.valkeyServers" . | fromJson) "head" }}
 apiVersion: apps/v1
 kind: ReplicaSet
-metadata: {{- include "instep.metadata" (list . "-head") | nindent 2 }}
+metadata: {{- include "instep.metadata" (list . ($inValkey | ternary "-head-valkey" "-head")) | nindent 2 }}
 spec:
   replicas: 1
   selector:
@@ -11,19 +13,21 @@ spec:
     metadata: {{- include "instep.podMetadata" (list . "head") | nindent 6 }}
     spec:
       {{- include "instep.pod" . | nindent 6 }}
-      {{- include "instep.placement" (list . "head") | nindent 6 }}
+      {{- include "instep.rolePod" (list . "head") | nindent 6 }}
       automountServiceAccountToken: false
       containers:
         - name: head
           {{- include "instep.container" . | nindent 10 }}
+          securityContext: {{- include "instep.containerSecurity" . | nindent 12 }}
           command: [instep, node]
           args:
             - --head
             - --port=6379
+            - --join-timeout=240
             {{- include "instep.nodeFlags" . | nindent 12 }}
           env:
             {{- include "instep.rayEnv" . | nindent 12 }}
-            {{- include "instep.secretEnv" (list "INSTEP_RAY_REDIS" .Values.secrets.headRedis) | indent 12 }}
+            {{- include "instep.redisEnv" (list . "INSTEP_RAY_REDIS" "head" .Values.secrets.headRedis) | indent 12 }}
             {{- /* So that releases can share one Redis. */}}
             - name: RAY_external_storage_namespace
               value: {{ printf "%s.%s" .Release.Namespace .Release.Name | quote }}

@@ -19,10 +19,9 @@ spec:
     - host: {{ quote $ingress.host }}
       http:
         paths:
-          {{- /* Not /metrics, which asks for no key. */}}
-          {{- range list "/v1" "/health" "/infill" "/completion" "/tokenize" "/detokenize" "/tokenizer_info" "/version" }}
+          {{- range include "instep.publicPaths" . | splitList " " }}
           - path: {{ . }}
-            pathType: Prefix
+            pathType: {{ eq . "/" | ternary "Exact" "Prefix" }}
             backend:
               service:
                 name: {{ include "instep.name" $ }}

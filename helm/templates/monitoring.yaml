@@ -1,4 +1,10 @@
-{{- if .Values.serviceMonitor.enabled }}
+{{/* Autoscaling on the Operator's Prometheus needs it too. */}}
+{{- define "instep.hasServiceMonitor" -}}
+{{- $autoscaling := .Values.autoscaling | default dict }}
+{{- if or .Values.serviceMonitor.enabled (and $autoscaling.enabled (not $autoscaling.prometheus.address)) }}true{{ end }}
+{{- end }}
+
+{{- if include "instep.hasServiceMonitor" . }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor

@@ -1,43 +1,53 @@
-{{- if not .Values.kuberay.enabled }}
-{{- range $role := include "instep.pools" . | splitList " " }}
-{{- $pool := include "instep.roleValues" (list $ $role) | fromJson }}
----
+{{/* Takes (list $ role). One copy of the model to a pod. */}}
+{{- define "instep.workerDeployment" -}}
+{{- $ := first . }}
+{{- $pool := include "instep.roleValues" . | fromJson -}}
 apiVersion: apps/v1
 kind: Deployment
-metadata: {{- include "instep.metadata" (list $ (printf "-%s" $role)) | nindent 2 }}
+metadata: {{- include "instep.poolMetadata" . | nindent 2 }}
 spec:
-  replicas: {{ int $pool.replicas }}
+  {{- include "instep.poolReplicas" . | nindent 2 }}
   strategy:
     rollingUpdate: {{- toYaml $pool.rollingUpdate | nindent 6 }}
   {{- /* Time for new routers to find a new worker and take over, before an old one drains. */}}
   minReadySeconds: 15
   progressDeadlineSeconds: {{ add $pool.startupTimeout 600 }}
   selector:
-    matchLabels: {{- include "instep.roleSelector" (list $ $role) | nindent 6 }}
+    matchLabels: {{- include "instep.roleSelector" . | nindent 6 }}
   template:
-    metadata: {{- include "instep.podMetadata" (list $ $role) | nindent 6 }}
+    metadata: {{- include "instep.podMetadata" . | nindent 6 }}
     spec:
-      {{- include "instep.pod" $ | nindent 6 }}
-      {{- include "instep.placement" (list $ $role) | nindent 6 }}
-      {{- include "instep.noApiAccess" $ | nindent 6 }}
-      terminationGracePeriodSeconds: {{ add $.Values.drainTimeout 30 }}
+      {{- include "instep.workerPod" . | nindent 6 }}
+      terminationGracePeriodSeconds: {{ include "instep.workerGrace" $ }}
       containers:
         - name: worker
           {{- include "instep.container" $ | nindent 10 }}
+          securityContext: {{- include "instep.workerSecurity" . | nindent 12 }}
           command: [instep, serve]
           args:
-            - --role={{ $role }}
+            - --role={{ last . }}
             {{- include "instep.serveFlags" $ | nindent 12 }}
-            {{- include "instep.workerFlags" (list $ $role) | nindent 12 }}
-            {{- include "instep.lastArguments" $ | nindent 12 }}
+            {{- include "instep.workerFlags" . | nindent 12 }}
+            {{- include "instep.modelArguments" $ | indent 12 }}
           env:
             {{- include "instep.rayEnv" $ | nindent 12 }}
             {{- include "instep.modelEnv" $ | nindent 12 }}
           ports:
             - {name: probe, containerPort: 8081}
           {{- include "instep.probes" (list "/readyz" $pool.startupTimeout) | nindent 10 }}
-          resources: {{- include "instep.workerResources" (list $ $role) | nindent 12 }}
+          resources: {{- include "instep.workerResources" . | nindent 12 }}
           volumeMounts: {{- include "instep.workerMounts" $ | nindent 12 }}
-      volumes: {{- include "instep.workerVolumes" (list $ $role) | nindent 8 }}
 {{- end }}
+
+{{- define "instep.workload" -}}
+---
+{{- if gt (include "instep.nodes" . | int) 1 }}
+{{ include "instep.workerGroups" . }}
+{{- else }}
+{{ include "instep.workerDeployment" . }}
+{{- end }}
+{{- end }}
+
+{{- if not .Values.kuberay.enabled }}
+{{- include "instep.eachPool" (list . "instep.workload") }}
 {{- end }}

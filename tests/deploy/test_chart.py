@@ -46,6 +46,25 @@ NOT_FOR_PODS = {
 }
 # vLLM's spellings of flags that the chart sets. It passes --port too, but to `instep node`.
 ALIASES_OF_VALUES = {"--max-model-len", "--tensor-parallel-size", "--pipeline-parallel-size"}
+SECOND = {
+    "extraModels": {
+        "small": {
+            "model": {
+                "name": "owner/small",
+                "servedName": 'a "small" one',
+                "maxContext": 1_000_000,
+            },
+            "adapters": {"sql": "owner/adapter"},
+            "worker": {
+                "nodes": 1,
+                "tensorParallel": 1,
+                "pipelineParallel": 1,
+                "gpu": {"enabled": False},
+            },
+            "extraArgs": ["--max-running=7"],
+        }
+    }
+}
 KUBERAY = {"kuberay": {"enabled": True}, "secrets": {"headRedis": {"name": ""}}}
 
 
@@ -78,7 +97,10 @@ def test_values_reach_their_flags(everything):
         assert flags["node_ip"] == "10.0.0.7"
     assert (worker["tensor_parallel"], worker["pipeline_parallel"]) == (2, 3)
     assert (worker["draft"], worker["draft_tokens"], worker["device"]) == ("ngram", 3, "cuda")
-    assert everything.container("worker")["resources"]["limits"] == {"nvidia.com/gpu": 6}
+    assert everything.container("worker")["resources"]["limits"] == {
+        "nvidia.com/gpu": 6,
+        "rdma/hca": 1,
+    }
     assert parsed(everything, "head")["port"] == 6379
 
     scaling = parsed(Release(EVERYTHING, KUBERAY), "router")
@@ -123,7 +145,8 @@ def test_with_kuberay_the_router_starts_prefill_workers_in_worker_pods():
     flags = parsed(release, "router")
     assert (flags["prefill_workers"], flags["prefill_tensor_parallel"]) == (2, 3)
     (group,) = release.one("RayCluster")["spec"]["workerGroupSpecs"]
-    assert (group["minReplicas"], group["maxReplicas"]) == (3, 12)
+    # In an upgrade, a new router pod starts its workers beside the old one's.
+    assert group["maxReplicas"] >= 4 * MAX_WORKERS
     assert group["rayStartParams"]["object-store-memory"] == str(512 * 2**20)
     assert "prefill" not in release.pods
 
@@ -140,11 +163,15 @@ def test_workers_get_the_tiers_and_only_they_mount_the_disk(mode):
     assert mount not in release.container("router")["volumeMounts"]
 
 
-def test_tiers_and_prefill_are_off_by_default_and_for_values_that_lack_their_tables():
-    release = Release({"secrets": {"rayToken": {"name": "ray"}}})
+def test_additions_are_off_by_default_and_for_values_that_lack_their_tables():
+    release = Release({"secrets": {"rayToken": {"name": "ray"}}, "valkey": {"enabled": False}})
     assert "prefill" not in release.pods
     assert parsed(release, "worker")["kv_disk"] is None
-    older = {"secrets": {"rayToken": {"name": "ray"}}, "kvCache": None, "prefill": None}
+    tables = "kvCache prefill valkey autoscaling gateway canary adapters extraModels"
+    older = dict.fromkeys(tables.split()) | {
+        "secrets": {"rayToken": {"name": "ray"}, "valkey": None},
+        "worker": dict.fromkeys(["nodes", "rdma", "maxReplicas", "podLabels", "sidecars"]),
+    }
     assert Release(older).objects == release.objects
 
 
@@ -171,8 +198,9 @@ def test_routers_without_keys_answer_only_to_the_releases_names(mode):
 
 def test_routers_with_keys_check_names_once_some_are_listed(everything):
     assert answers_to(Release({"secrets": {"apiKeys": {"name": "keys"}}}), "example.org")
-    names = ("example.org", "a.corp.test", "llm.test", "instep-llm")
-    assert [answers_to(everything, host) for host in names] == [False, True, True, True]
+    assert not answers_to(everything, "example.org")
+    for host in ("a.corp.test", "llm.test", "gate.test", "instep-llm"):
+        assert answers_to(everything, host), host
     origins = words(parsed(everything, "router")["allowed_origins"])
     assert list(origins) == EVERYTHING["allowedOrigins"]
 
@@ -229,8 +257,8 @@ def test_values_saved_on_windows_read_like_clean_ones(tmp_path):
 
 @pytest.mark.parametrize("mode", [{}, KUBERAY], ids=["plain", "kuberay"])
 def test_every_pod_is_locked_down(mode):
-    release = Release(EVERYTHING, mode)
-    assert release.pods.keys() == {"head", "router", "worker", "test"}
+    release = Release(EVERYTHING, mode, {"secrets": {"contextStore": {"name": ""}}})
+    assert release.pods.keys() == {"head", "valkey", "router", "worker", "test"}
     for role, pod in release.pods.items():
         assert pod["spec"]["enableServiceLinks"] is False
         assert release.container(role)["securityContext"]["readOnlyRootFilesystem"] is True
@@ -239,7 +267,10 @@ def test_every_pod_is_locked_down(mode):
             assert pod["spec"]["automountServiceAccountToken"] is False
 
 
-def test_only_the_releases_own_pods_reach_ray(everything):
+def test_only_the_releases_own_pods_reach_ray_and_valkey():
+    everything = Release(
+        EXAMPLES["two-nodes"], SECOND, {"networkPolicy": EVERYTHING["networkPolicy"]}
+    )
     labels = {role: pod["metadata"]["labels"] for role, pod in everything.pods.items()}
     labels["stranger"] = Release(name="other").pods["worker"]["metadata"]["labels"]
 
@@ -254,11 +285,14 @@ def test_only_the_releases_own_pods_reach_ray(everything):
             for peers in [[peer for peer in rule["from"] if "podSelector" in peer]]
         )
 
-    ray = ("head", "router", "worker")
+    ray = labels.keys() - {"test", "valkey", "stranger"}
+    assert {"worker-node", "small-worker"} < ray
     for target in ray:
         assert [source for source in labels if reaches(source, target, 6379)] == [
             source for source in labels if source in ray
         ]
+    assert [source for source in labels if reaches(source, "valkey", 6379)] == ["head"]
+    assert [source for source in labels if reaches(source, "valkey", 6380)] == ["router"]
     assert reaches("test", "router", 8000)
     assert not reaches("stranger", "router", 8000)
 
@@ -269,6 +303,113 @@ def test_the_grace_period_outlasts_the_drain():
         hook = release.container(role).get("lifecycle", {}).get("preStop", {"sleep": {}})
         busy = hook["sleep"].get("seconds", 0) + parsed(release, role)["drain_timeout"]
         assert release.pods[role]["spec"]["terminationGracePeriodSeconds"] > busy >= 600
+
+
+def test_a_worker_on_two_nodes_is_a_leader_and_two_pods_with_half_of_the_gpus():
+    release = Release(EXAMPLES["two-nodes"], {"autoscaling": {"enabled": True}})
+    group = release.one("LeaderWorkerSet")
+    leader, node = parsed(release, "worker"), parsed(release, "worker-node")
+    assert group["spec"]["leaderWorkerTemplate"]["size"] == 3
+    assert leader["node_group"] == node["node_group"] == "a-group"
+    assert (leader["tensor_parallel"], node["cpus"], node["gpus"]) == (8, 8, 8)
+    assert "limits" not in release.container("worker")["resources"]
+    limits = release.container("worker-node")["resources"]["limits"]
+    assert limits == {"nvidia.com/gpu": 8, "rdma/hca": 1}
+    target = release.one("ScaledObject")["spec"]["scaleTargetRef"]
+    assert target == {
+        key: (group | group["metadata"])[key] for key in ("apiVersion", "kind", "name")
+    }
+    budget = release.one("PodDisruptionBudget", "-worker")["spec"]["selector"]
+    covered = {
+        role for role, pod in release.pods.items() if selects(budget, pod["metadata"]["labels"])
+    }
+    assert covered == {"worker", "worker-node"}
+
+
+def test_each_pool_has_a_scaler_that_avoids_kedas_defaults():
+    release = Release(EXAMPLES["disaggregated"], SECOND, {"autoscaling": {"enabled": True}})
+    scalers = {s["spec"]["scaleTargetRef"]["name"]: s["spec"] for s in release.all("ScaledObject")}
+    pools = {d["metadata"]["name"]: d["spec"] for d in release.all("Deployment")}
+    assert scalers.keys() == pools.keys() - {"instep-llm-router"}
+    assert [spec["minReplicaCount"] for spec in scalers.values()] == [2, 1, 2]
+    for name, spec in scalers.items():
+        assert "replicas" not in pools[name]
+        for trigger in spec["triggers"]:
+            metadata = trigger["metadata"]
+            assert metadata["serverAddress"] == "http://prometheus-operated.monitoring.svc:9090"
+            assert metadata["ignoreNullValues"] == "false"
+            model = r'"a \"small\" one"' if "small" in name else '"Qwen/Qwen3-32B"'
+            assert f"model={model}" in metadata["query"]
+    assert release.one("ServiceMonitor")
+    own = {"autoscaling": {"enabled": True, "prometheus": {"address": "https://metrics.test"}}}
+    assert Release(own).all("ServiceMonitor") == []
+
+
+def test_each_model_has_its_own_workers_and_the_routers_know_all():
+    release = Release(EXAMPLES["8-gpus"], SECOND, {"extraArgs": ["--max-running=9"]})
+    first, second = parsed(release, "worker"), parsed(release, "small-worker")
+    assert (first["draft"], first["device"], first["max_running"]) == ("ngram", "cuda", 9)
+    assert (second["draft"], second["device"], second["max_running"]) == (None, "cpu", 7)
+    assert release.container("small-worker")["resources"] == {
+        "requests": {"cpu": 8, "memory": "96Gi"}
+    }
+    labels = release.pods["small-worker"]["metadata"]["labels"]
+    assert not selects(release.one("Deployment", "llm-worker")["spec"]["selector"], labels)
+    assert yaml.safe_load(release.pods["router"]["metadata"]["annotations"]["instep/models"]) == {
+        "models": [
+            {"model": "Qwen/Qwen3-32B"},
+            {
+                "model": "owner/small",
+                "served-model-name": 'a "small" one',
+                "max-context": 1_000_000,
+                "lora": ["sql=owner/adapter"],
+                "max-running": "7",
+            },
+        ]
+    }
+
+
+def test_a_canary_has_its_own_pods_under_the_stable_name():
+    canary = {
+        "replicas": 2,
+        "share": 0.25,
+        "image": {"tag": "next"},
+        "model": {"name": "owner/new"},
+    }
+    release = Release({"canary": canary, "model": {"revision": "old"}})
+    router, worker = parsed(release, "canary-router"), parsed(release, "canary-worker")
+    for flags in (router, worker):
+        assert (flags["track"], flags["revision"]) == ("canary", None)
+        assert flags["served_model_name"] == ["owner/model"]
+    assert (router["canary_share"], router["release"]) == (
+        0.25,
+        parsed(release, "router")["release"],
+    )
+    assert release.container("canary-worker")["image"].endswith(":next")
+    assert release.one("Deployment", "-canary-worker")["spec"]["replicas"] == 2
+    labels = release.pods["canary-router"]["metadata"]["labels"].items()
+    reached = [s for s in release.all("Service") if s["spec"]["selector"].items() <= labels]
+    assert [service["metadata"]["name"] for service in reached] == ["instep-llm-canary"]
+
+
+@pytest.mark.parametrize("mode", [{}, KUBERAY], ids=["plain", "kuberay"])
+def test_the_usual_pod_settings_reach_their_pods(mode):
+    release = Release(EVERYTHING, mode, {"worker": {"priorityClassName": "serving"}})
+    labels, spec = release.pods["worker"]["metadata"]["labels"], release.pods["worker"]["spec"]
+    assert (labels["team"], spec["priorityClassName"]) == ("a", "serving")
+    started = [(each["name"], each.get("restartPolicy")) for each in spec["initContainers"]]
+    assert started == [("logs", "Always"), ("fetch", None)]
+    (spread,) = spec["topologySpreadConstraints"]
+    assert selects(spread["labelSelector"], labels)
+    assert not selects(spread["labelSelector"], release.pods["router"]["metadata"]["labels"])
+
+
+def test_the_gateway_carries_what_the_ingress_does_with_no_timeout(everything):
+    (rule,) = everything.one("Ingress")["spec"]["rules"]
+    rules = everything.one("HTTPRoute")["spec"]["rules"]
+    paths = [match["path"]["value"] for each in rules for match in each["matches"]]
+    assert paths == [path["path"] for path in rule["http"]["paths"]]
+    assert {each["timeouts"]["request"] for each in rules} == {"0s"}
 
 
 def test_the_ingress_has_every_route_but_the_internal_ones(everything):

@@ -1,8 +1,6 @@
 """A real Prometheus scrapes a real cluster under load, and is asked what Grafana would ask."""
 
-import contextlib
 import json
-import math
 import os
 import re
 import signal
@@ -10,12 +8,11 @@ import subprocess
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import pytest
-import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from deploy.dashboards.pages import files
+from tests.support.deploy.prometheus import evaluate, prometheus
 from tests.support.models import save_random_model
 from tests.support.programs import ROOT, program
 from tests.support.server import eventually, serve
@@ -37,7 +34,7 @@ def test_every_query_has_data_after_a_load_and_a_crash(tmp_path):
     flags += ("--kv-host-memory=8MiB",)
     with (
         serve(save_random_model(tmp_path / "model"), *flags, "--draft-tokens=3") as server,
-        prometheus(server.url, tmp_path) as api,
+        prometheus([server.url.removeprefix("http://")], tmp_path) as api,
     ):
         eventually(lambda: [w["state"] for w in server.workers()] == ["ready"] * 2, 240)
         eventually(lambda: values(api, "instep_workers_ready"))
@@ -125,36 +122,7 @@ def crash_under_a_stream(server):
         next(lines)
 
 
-@contextlib.contextmanager
-def prometheus(url, folder):
-    target = {"targets": [url.removeprefix("http://")], "labels": {"namespace": "n"}}
-    job = {"job_name": "instep", "scrape_interval": "2s", "static_configs": [target]}
-    (config := folder / "prometheus.yaml").write_text(yaml.dump({"scrape_configs": [job]}))
-    flags = (f"--config.file={config}", f"--storage.tsdb.path={folder / 'data'}")
-    with (log := folder / "prometheus.log").open("w") as stderr:
-        command = [program("prometheus"), *flags, "--web.listen-address=127.0.0.1:0"]
-        process = subprocess.Popen(command, stderr=stderr)
-
-    def address():
-        said = log.read_text()
-        assert process.poll() is None, said
-        return "ready to receive" in said and re.search(r'Listening on" .*address=(\S+)', said)
-
-    try:
-        with httpx.Client(base_url=f"http://{eventually(address)[1]}", trust_env=False) as api:
-            api.timeout = 60
-            yield api
-    finally:
-        process.kill()
-        process.wait()
-
-
 def values(api, query):
-    """Without NaN, which a panel shows as no data."""
     for variable, value in VARIABLES.items():
         query = query.replace(variable, value)
-    reply = api.get("/api/v1/query", params={"query": query}).json()
-    assert reply["status"] == "success", (query, reply)
-    result = reply["data"]["result"]
-    pairs = [result] if reply["data"]["resultType"] == "scalar" else [r["value"] for r in result]
-    return [float(value) for _, value in pairs if math.isfinite(float(value))]
+    return evaluate(api, query)

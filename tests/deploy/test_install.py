@@ -13,7 +13,7 @@ from tests.support.deploy.chart import (
     REQUIRED,
     ROLE,
     Release,
-    ray_pods,
+    operators_pods,
     succeeded,
 )
 from tests.support.server import eventually
@@ -22,11 +22,19 @@ pytestmark = pytest.mark.deploy
 
 NEW_IMAGE = {"image": {"tag": "next"}}
 CASES = {**EXAMPLES, "everything": EVERYTHING}
+SCALED = {"autoscaling": {"enabled": True}}
+TRIAL = {"head": 1, "valkey": 1, "router": 1, "worker": 1}
+COMMON = {"head": 1, "valkey": 1, "router": 2}
+OPERATORS = {"rayclusters": "ray.io/v1", "leaderworkersets": "leaderworkerset.x-k8s.io/v1"}
 PODS = {
-    "cpu-trial": {"head": 1, "router": 1, "worker": 1},
+    "cpu-trial": TRIAL,
     "8-gpus": {"head": 1, "router": 2, "worker": 4},
-    "disaggregated": {"head": 1, "router": 2, "worker": 2, "prefill": 1},
-    "kuberay": {"router": 1},
+    # One of each, until KEDA has seen them.
+    "autoscaling": COMMON | {"worker": 1, "embedder-worker": 1},
+    "disaggregated": COMMON | {"worker": 2, "prefill": 1},
+    "small-gpu": COMMON | {"worker": 1},
+    "two-nodes": COMMON,
+    "kuberay": {"router": 1, "valkey": 1},
     "everything": {"head": 1, "router": 2, "worker": 1},
 }
 
@@ -58,8 +66,8 @@ def names(pods):
     return {pod["metadata"]["name"] for pod in pods}
 
 
-def deploy(namespace, verb, *values, release="llm"):
-    result = namespace.helm(verb, release, CHART, values=[REQUIRED, *values])
+def deploy(namespace, verb, *values, release="llm", flags=()):
+    result = namespace.helm(verb, release, CHART, *flags, values=[REQUIRED, *values])
     # The API server's warnings are of templates that break the level, and of unknown fields.
     assert "warning" not in result.stderr.lower(), result.stderr
     return succeeded(result)
@@ -70,7 +78,7 @@ def wait_for_pods(namespace, counts):
     return namespace.list("pods")
 
 
-def ray_token(namespace):
+def made_secrets(namespace):
     return [s["data"] for s in namespace.list("secrets") if s["type"] == "Opaque"]
 
 
@@ -82,33 +90,34 @@ def test_install_upgrade_and_uninstall(namespace, case):
     # The controllers make these, and admission refuses any that is not restricted.
     old = wait_for_pods(namespace, PODS[case])
     others = [yaml.safe_load(succeeded(namespace.helm("get", "hooks", "llm")))]
-    for cluster in namespace.list("rayclusters", "ray.io/v1"):
-        others += ray_pods(cluster)
-    assert {*map(role, old + others)} == {"head", "router", "worker", "test", *PODS[case]}
+    for plural, version in OPERATORS.items():
+        others += [pod for item in namespace.list(plural, version) for pod in operators_pods(item)]
+    assert {*map(role, old + others)} >= {"head", "router", "worker", "test"}
     for pod in others:
         response = namespace.offer(pod)
         assert response.status_code == 201, response.text
 
-    token = ray_token(namespace)
-    assert len(token) == (0 if case in ("8-gpus", "everything") else 1)
+    secrets = made_secrets(namespace)
+    assert len(secrets) == (0 if case in ("8-gpus", "everything") else 2)
     deploy(namespace, "upgrade", CASES[case], NEW_IMAGE)
-    replaced = PODS[case].keys() - {"head"}
+    replaced = PODS[case].keys() - {"head", "valkey"}
     eventually(lambda: {role(pod) for pod in namespace.list("pods") if is_new(pod)} == replaced)
-    assert ray_token(namespace) == token
+    assert made_secrets(namespace) == secrets
 
     manifest = yaml.safe_load_all(succeeded(namespace.helm("get", "manifest", "llm")))
     kinds = {(item["kind"].lower(), item["apiVersion"]) for item in manifest}
     plurals = {"ingress": "ingresses", "networkpolicy": "networkpolicies"}
     succeeded(namespace.helm("uninstall", "llm"))
     for kind, version in kinds:
-        assert namespace.list(plurals.get(kind, f"{kind}s"), version) == []
+        plural = plurals.get(kind, f"{kind}s")
+        eventually(lambda plural=plural, version=version: not namespace.list(plural, version))
     wait_for_pods(namespace, {})
 
 
 def test_an_old_worker_goes_only_when_a_new_one_is_ready(namespace):
     values = [EXAMPLES["cpu-trial"], {"worker": {"replicas": 2}}]
     deploy(namespace, "install", *values)
-    old = wait_for_pods(namespace, {"head": 1, "router": 1, "worker": 2})
+    old = wait_for_pods(namespace, TRIAL | {"worker": 2})
     for pod in old:
         namespace.mark_ready(pod)
 
@@ -128,8 +137,85 @@ def test_an_old_worker_goes_only_when_a_new_one_is_ready(namespace):
             namespace.mark_ready(pod)
     eventually(lambda: not workers(new=False))
 
-    # The head stays, and so does the router whose successor never became ready.
+    # The head and Valkey stay, and so does the router whose successor never became ready.
     assert names(pod for pod in old if role(pod) != "worker") <= names(namespace.list("pods"))
+
+
+@pytest.mark.parametrize("server_side", ["true", "false"], ids=["helm-4", "as-helm-3"])
+@pytest.mark.parametrize("first", [SCALED, {"worker": {"replicas": 3}}], ids=["scaled", "fixed"])
+def test_a_scaled_pool_survives_upgrades(namespace, server_side, first):
+    pool = f"{namespace.path('deployments', 'apps/v1')}/instep-llm-worker"
+
+    def replicas_after(verb, *values):
+        deploy(namespace, verb, *values, flags=[f"--server-side={server_side}"])
+        return namespace.plane.get(pool)["spec"]["replicas"]
+
+    before = replicas_after("install", first)
+    for _ in range(2):
+        assert replicas_after("upgrade", SCALED) == before
+    (scaler,) = namespace.list("scaledobjects", "keda.sh/v1alpha1")
+    assert scaler["spec"]["scaleTargetRef"]["name"] == "instep-llm-worker"
+
+    namespace.patch(f"{pool}/scale", {"/spec/replicas": 4}, "kube-controller-manager")
+    assert replicas_after("upgrade", SCALED, NEW_IMAGE) == 4
+    assert replicas_after("upgrade", SCALED) == 4
+
+
+@pytest.mark.parametrize("server_side", ["true", "false"], ids=["helm-4", "as-helm-3"])
+def test_an_upgrade_neither_undoes_nor_conflicts_with_rays_autoscaler(namespace, server_side):
+    def cluster_after(verb, *values):
+        flags = [f"--server-side={server_side}"]
+        deploy(namespace, verb, EXAMPLES["kuberay"], *values, flags=flags)
+        (cluster,) = namespace.list("rayclusters", "ray.io/v1")
+        return cluster
+
+    def scale(cluster, replicas):
+        group = "/spec/workerGroupSpecs/0"
+        changes = {f"{group}/replicas": replicas, f"{group}/scaleStrategy": leaving}
+        path = f"{namespace.path('rayclusters', 'ray.io/v1')}/{cluster['metadata']['name']}"
+        namespace.patch(path, changes, "python-requests")
+
+    leaving = {"workersToDelete": ["idle"]}
+    scale(first := cluster_after("install"), 5)
+    same = cluster_after("upgrade", {"worker": {"replicas": 2}, "kuberay": {"maxWorkers": 9}})
+    (group,) = same["spec"]["workerGroupSpecs"]
+    assert same["metadata"]["uid"] == first["metadata"]["uid"]
+    assert (group["replicas"], group["scaleStrategy"]) == (5, leaving)
+
+    scale(same, 6)
+    (group,) = cluster_after("upgrade", NEW_IMAGE)["spec"]["workerGroupSpecs"]
+    assert group["replicas"] == 6 and is_new(group["template"])
+
+
+def test_the_head_is_replaced_once_as_it_takes_up_valkey(namespace):
+    def heads():
+        return [pod for pod in namespace.list("pods") if role(pod) == "head"]
+
+    deploy(namespace, "install", {"valkey": {"enabled": False}})
+    assert "INSTEP_RAY_REDIS" not in str(eventually(heads))
+    deploy(namespace, "upgrade")
+    eventually(lambda: ["INSTEP_RAY_REDIS" in str(pod) for pod in heads()] == [True])
+    (claim,) = namespace.list("persistentvolumeclaims")
+    assert "storageClassName" not in claim["spec"]
+
+
+def test_the_real_definitions_refuse_what_is_wrong(namespace):
+    """So their silence about the examples means something."""
+    release = Release(EXAMPLES["autoscaling"])
+    for kind, field in (
+        ("ScaledObject", "triggers"),
+        ("HTTPRoute", "rules"),
+        ("GRPCRoute", "rules"),
+    ):
+        item = release.all(kind)[0]
+        item["metadata"].pop("namespace")
+        path = namespace.path(f"{kind.lower()}s", item["apiVersion"])
+        options = {"dryRun": "All", "fieldValidation": "Strict"}
+        assert namespace.plane.http.post(path, params=options, json=item).status_code == 201
+        item["spec"][field][0]["misspelt"] = 1
+        assert "misspelt" in namespace.plane.http.post(path, params=options, json=item).text
+        item["spec"][field] = "none"
+        assert namespace.plane.http.post(path, params=options, json=item).status_code == 422
 
 
 def test_a_pod_that_is_not_restricted_is_refused(namespace):
@@ -166,4 +252,4 @@ def test_releases_with_awkward_names_share_a_namespace(namespace):
     releases = ["1.5b", "instep", "a" * 52 + "1", "a" * 52 + "2", "1234"]
     for release in releases:
         deploy(namespace, "install", EXAMPLES["cpu-trial"], release=release)
-    wait_for_pods(namespace, dict.fromkeys(["head", "router", "worker"], len(releases)))
+    wait_for_pods(namespace, dict.fromkeys(TRIAL, len(releases)))

@@ -57,13 +57,13 @@ def helm_test(local):
     return pod.wait(240), pod.log()
 
 
-def test_the_trial_serves_and_comes_back_after_losing_its_head(tmp_path, claims):
+def test_the_trial_serves_and_comes_back_after_losing_its_heads_state(tmp_path, claims):
     with run_locally(Release(EXAMPLES["cpu-trial"], VALUES), tmp_path, {}, claims) as local:
         status, log = helm_test(local)
         assert status == 1 and "did not answer" in log
 
         # Kubernetes starts pods in any order. A router with no worker is alive, but not ready.
-        router, head = local.start("router"), local.start("head")
+        router, head, valkey = map(local.start, ("router", "head", "valkey"))
         local.wait_until_ready(head)
         eventually(lambda: router.passes("livenessProbe"))
         assert not router.passes("readinessProbe")
@@ -75,15 +75,16 @@ def test_the_trial_serves_and_comes_back_after_losing_its_head(tmp_path, claims)
         status, log = helm_test(local)
         assert status == 0 and log.startswith(f"{MODEL} answered")
 
-        head.kill()
-        head = local.start("head")
+        # The trial's Valkey has no claim.
+        valkey.kill()
+        valkey = local.start("valkey")
         eventually(lambda: router.exits and worker.exits, 240)
         local.wait_until_ready(head, router, worker, restarts=1)
         assert client.chat() == answer
 
-        for pod in (router, worker, head):
+        for pod in (router, worker, head, valkey):
             pod.delete()
-        assert [pod.wait() for pod in (router, worker, head)] == [0, 0, 0]
+        assert [pod.wait() for pod in (router, worker, head, valkey)] == [0, 0, 0, 0]
 
 
 def test_streams_outlast_the_head_an_upgrade_and_a_drain(tmp_path, claims):
@@ -105,6 +106,7 @@ def test_streams_outlast_the_head_an_upgrade_and_a_drain(tmp_path, claims):
     }
     values = {"secrets": {use: {"name": name} for use, name in names.items()}, "drainTimeout": 240}
     release = Release(EXAMPLES["cpu-trial"], VALUES, values)
+    assert "valkey" not in release.pods
     with run_locally(release, tmp_path, secrets, claims) as local, redis_server(tmp_path):
         head, router, worker = map(local.start, ("head", "router", "worker"))
         local.wait_until_ready(head, router, worker)
@@ -155,7 +157,7 @@ def test_kuberays_router_serves_once_a_worker_pod_arrives(tmp_path, claims):
     release.container("worker").update(stand_in, args=joining)
 
     with run_locally(release, tmp_path, {}, claims) as local:
-        head, router = local.start("head"), local.start("router")
+        head, router, _ = map(local.start, ("head", "router", "valkey"))
         local.wait_until_ready(head)
         assert not router.passes("readinessProbe")
         local.wait_until_ready(local.start("worker"), router)

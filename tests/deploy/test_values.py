@@ -12,8 +12,13 @@ pytestmark = pytest.mark.deploy
 
 DEFAULTS = yaml.safe_load((CHART / "values.yaml").read_text())
 # Their keys are the user's own.
-OPEN = re.compile(r"nodeSelector|[aA]nnotations|labels|tlsConfig|gcsFaultToleranceOptions|seccomp")
+OPEN = re.compile(
+    r"nodeSelector|[aA]nnotations|labels|tlsConfig|gcsFaultToleranceOptions|seccomp"
+    r"|podLabels|metadata|adapters|extraModels"
+)
 ALERTS = "prometheusRule.enabled=true,serviceMonitor.enabled=true"
+SECOND = "extraModels.b.model.name=owner/b"
+GATEWAY = "gateway.enabled=true,gateway.parentRefs[0].name=a"
 VOLUME = "extraVolumes[0].name=a,extraVolumeMounts[0].name=a"
 
 
@@ -67,6 +72,14 @@ def test_each_value_outside_the_schema_is_named():
         "ingress.host=https://llm.test",
         "serviceMonitor.interval=15",
         "extraArgs={--threads}",
+        "worker.nodes=0",
+        "worker.podLabels.a=b c",
+        "canary.share=1.5",
+        "autoscaling.targetCacheUsage=80",
+        "autoscaling.prometheus.address=prometheus:9090",
+        "gateway.hostnames[0]=https://llm.test",
+        "valkey.contextMemory=1GB",
+        "extraModels.b.worker.replicas=-1",
     ]
     # Helm 3 parts a path with dots, and Helm 4 with slashes.
     error = refusal(*(f"--set={setting}" for setting in settings)).replace("/", ".")
@@ -142,9 +155,56 @@ def test_an_impossible_value_is_named(settings, key):
         (r"prefill.resources.limits.nvidia\.com/gpu=2", ["prefill.resources.limits"]),
         ("prefill.sharedMemory=64Mi", ["prefill.sharedMemory"]),
         ("extraArgs={--kv-disk=/tmp}", ["extraArgs"]),
+        (
+            "autoscaling.enabled=true,kuberay.enabled=true",
+            ["autoscaling.enabled", "kuberay.enabled"],
+        ),
+        ("autoscaling.enabled=true,worker.replicas=0", ["worker.replicas", "autoscaling.enabled"]),
+        (
+            "autoscaling.enabled=true,prefill.replicas=5",
+            ["prefill.replicas", "prefill.maxReplicas"],
+        ),
+        (
+            "autoscaling.enabled=true,secrets.tls.name=a",
+            ["serviceMonitor.tlsConfig", "secrets.tls"],
+        ),
+        ("worker.nodes=2,worker.tensorParallel=16", ["worker.nodes", "worker.pipelineParallel"]),
+        (
+            "worker.nodes=2,worker.pipelineParallel=2,kuberay.enabled=true",
+            ["worker.nodes", "kuberay.enabled"],
+        ),
+        ("worker.rdma.ipcLock=true", ["worker.rdma.ipcLock", "podSecurityContext.runAsUser"]),
+        (
+            "worker.rdma.resource=rdma/hca,worker.resources.limits.rdma/hca=1",
+            ["worker.rdma.resource", "worker.resources.limits"],
+        ),
+        (r"router.podLabels.app\.kubernetes\.io/name=a", ["router.podLabels"]),
+        ("worker.sidecars[0].name=worker,worker.sidecars[0].image=a", ["worker.sidecars"]),
+        ("valkey.contextMemory=2Gi", ["valkey.contextMemory", "valkey.persistence.size"]),
+        (
+            "valkey.resources.limits.memory=1800Mi",
+            ["valkey.contextMemory", "valkey.resources.limits.memory"],
+        ),
+        ("extraArgs={--context-memory=1GiB}", ["extraArgs", "valkey.contextMemory"]),
+        ("gateway.enabled=true", ["gateway.enabled", "gateway.parentRefs"]),
+        (GATEWAY, ["gateway.hostnames", "secrets.apiKeys"]),
+        (
+            f"{GATEWAY},gateway.hostnames[0]=a.test,gateway.grpcHostnames[0]=a.test",
+            ["gateway.hostnames", "gateway.grpcHostnames"],
+        ),
+        (f"{SECOND},kuberay.enabled=true", ["extraModels", "kuberay.enabled"]),
+        (
+            f"{SECOND},extraModels.b.draft.tokens=2",
+            ["extraModels.b", "draft.tokens", "draft.source"],
+        ),
+        (f"{SECOND},model.servedName=owner/b", [" model.servedName", "extraModels.b.model.served"]),
+        (f"{SECOND},model.name=owner/b", [" model.name", "extraModels.b.model.name"]),
+        (f"{SECOND},adapters.a=a,extraModels.b.adapters.a=b", [" adapters.a", "b.adapters.a"]),
+        (f"{SECOND},canary.replicas=1", ["extraModels", "canary.replicas"]),
+        ("canary.replicas=1,kuberay.enabled=true", ["canary.replicas", "kuberay.enabled"]),
     ],
 )
-def test_tiers_and_prefill_pods_that_cannot_work_name_their_keys(settings, keys):
+def test_values_that_cannot_go_together_name_their_keys(settings, keys):
     error = refusal(f"--set={settings}")
     assert [key for key in keys if key not in error] == []
 

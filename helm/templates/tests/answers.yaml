@@ -15,6 +15,7 @@ spec:
   containers:
     - name: test
       {{- include "instep.container" . | nindent 6 }}
+      securityContext: {{- include "instep.containerSecurity" . | nindent 8 }}
       command: [python, -c]
       args:
         - {{ include "instep.literal" (.Files.Get "smoke_test.py") }}

@@ -11,16 +11,13 @@ import subprocess
 import httpx
 
 from tests.support.deploy.chart import helm
+from tests.support.deploy.definitions import definitions
 from tests.support.programs import program
 from tests.support.server import eventually
 
-CONTROLLERS = "deployment,replicaset,serviceaccount,garbagecollector,disruption"
-# Stand-ins for the operators' own definitions: they check nothing inside `spec`.
-CUSTOM_KINDS = {
-    "RayCluster": "ray.io",
-    "ServiceMonitor": "monitoring.coreos.com",
-    "PrometheusRule": "monitoring.coreos.com",
-}
+CONTROLLERS = (
+    "deployment,replicaset,statefulset,serviceaccount,garbagecollector,disruption,pvc-protection"
+)
 
 
 def free_ports(count):
@@ -84,8 +81,8 @@ class ControlPlane:
             timeout=60,
         )
         eventually(self._ready, 180)
-        for kind, group in CUSTOM_KINDS.items():
-            self._define(kind, group)
+        for definition in definitions():
+            self._define(definition)
         self._run(
             "kube-controller-manager",
             kubeconfig=self.kubeconfig,
@@ -147,19 +144,11 @@ class ControlPlane:
         self.kubeconfig.touch(0o600)
         self.kubeconfig.write_text(json.dumps(config))
 
-    def _define(self, kind, group):
-        plural = f"{kind.lower()}s"
-        schema = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
-        version = {"name": "v1", "served": True, "storage": True}
-        spec = {
-            "group": group,
-            "scope": "Namespaced",
-            "names": {"kind": kind, "plural": plural},
-            "versions": [version | {"schema": {"openAPIV3Schema": schema}}],
-        }
-        definition = {"metadata": {"name": f"{plural}.{group}"}, "spec": spec}
+    def _define(self, definition):
         self.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
-        eventually(lambda: self.http.get(f"/apis/{group}/v1/{plural}").is_success)
+        spec = definition["spec"]
+        path = f"/apis/{spec['group']}/{spec['versions'][0]['name']}/{spec['names']['plural']}"
+        eventually(lambda: self.http.get(path).is_success)
 
 
 class Namespace:
@@ -176,6 +165,15 @@ class Namespace:
 
     def list(self, plural, version="v1"):
         return self.plane.get(self.path(plural, version))["items"]
+
+    def patch(self, path, changes, manager):
+        """A JSON patch, as another controller would send it."""
+        self.plane.http.patch(
+            path,
+            params={"fieldManager": manager},
+            headers={"Content-Type": "application/json-patch+json"},
+            content=json.dumps([{"op": "add", "path": p, "value": v} for p, v in changes.items()]),
+        ).raise_for_status()
 
     def offer(self, pod):
         """Asks whether the pod would be admitted, and stores nothing."""

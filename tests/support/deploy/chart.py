@@ -16,6 +16,8 @@ CHART = ROOT / "helm"
 EXAMPLES = {path.stem: path for path in sorted((CHART / "examples").glob("*.yaml"))}
 REQUIRED = {"image": {"repository": "registry.test/instep"}, "model": {"name": "owner/model"}}
 ROLE = "app.kubernetes.io/component"
+# The LeaderWorkerSet operator gives each group's pods a value of their own.
+GROUP_KEY = "metadata.labels['leaderworkerset.sigs.k8s.io/group-key']"
 
 # Every value that adds to a pod or to the release, but KubeRay.
 EVERYTHING = {
@@ -49,7 +51,16 @@ EVERYTHING = {
         "pipelineParallel": 3,
         "podAnnotations": {"a": "b"},
         "nodeSelector": {"pool": "gpu"},
+        "podLabels": {"team": "a"},
+        "rdma": {"resource": "rdma/hca"},
+        "topologySpreadConstraints": [
+            {"topologyKey": "zone", "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule"}
+        ],
+        "initContainers": [{"name": "fetch", "image": "registry.test/fetch"}],
+        "sidecars": [{"name": "logs", "image": "registry.test/logs"}],
     },
+    "adapters": {"sql": "owner/adapter"},
+    "gateway": {"enabled": True, "parentRefs": [{"name": "a"}], "hostnames": ["gate.test"]},
     "networkPolicy": {"clients": [{"namespaceSelector": {"matchLabels": {"team": "a"}}}]},
     "ingress": {"enabled": True, "host": "llm.test", "className": "a", "tlsSecretName": "tls"},
     "serviceMonitor": {"enabled": True, "labels": {"a": "b"}, "tlsConfig": {"serverName": "a"}},
@@ -97,10 +108,10 @@ class Release:
     def pods(self):
         """Each pod or pod template, by its role."""
         found = self.all("Pod")
-        found += [item["spec"]["template"] for item in self.all("Deployment")]
-        found += [item["spec"]["template"] for item in self.all("ReplicaSet")]
-        for cluster in self.all("RayCluster"):
-            found += ray_pods(cluster)
+        for kind in ("Deployment", "ReplicaSet", "StatefulSet"):
+            found += [item["spec"]["template"] for item in self.all(kind)]
+        for item in self.objects:
+            found += operators_pods(item)
         return {pod["metadata"]["labels"][ROLE]: pod for pod in found}
 
     def container(self, role):
@@ -116,9 +127,14 @@ class Release:
         }
 
 
-def ray_pods(cluster):
-    groups = [cluster["spec"]["headGroupSpec"], *cluster["spec"]["workerGroupSpecs"]]
-    return [group["template"] for group in groups]
+def operators_pods(item):
+    """The templates of the pods that an operator would make for this object."""
+    match item:
+        case {"kind": "RayCluster", "spec": spec}:
+            return [g["template"] for g in (spec["headGroupSpec"], *spec["workerGroupSpecs"])]
+        case {"kind": "LeaderWorkerSet", "spec": {"leaderWorkerTemplate": group}}:
+            return [group["leaderTemplate"], group["workerTemplate"]]
+    return []
 
 
 def expand(text, variables):
@@ -130,7 +146,7 @@ def expand(text, variables):
     )
 
 
-def command_and_environment(container, address, secrets):
+def command_and_environment(container, address, secrets, group="a-group"):
     variables = {}
     for entry in container.get("env", []):
         match entry:
@@ -138,6 +154,8 @@ def command_and_environment(container, address, secrets):
                 variables[entry["name"]] = expand(value, variables)
             case {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}:
                 variables[entry["name"]] = address
+            case {"valueFrom": {"fieldRef": {"fieldPath": path}}} if path == GROUP_KEY:
+                variables[entry["name"]] = group
             case {"valueFrom": {"secretKeyRef": {"name": name, "key": key}}}:
                 variables[entry["name"]] = secrets[name][key]
             case _:

@@ -51,11 +51,11 @@ class Client:
         )
 
     @contextlib.contextmanager
-    def streaming(self):
+    def streaming(self, tokens=TOKENS):
         """Enters at the stream's first text, and gives the future of its whole text."""
         begun = threading.Event()
         with ThreadPoolExecutor(1) as pool:
-            text = pool.submit(self._stream, begun)
+            text = pool.submit(self.stream, begun, tokens)
             eventually(lambda: begun.is_set() or text.done())
             yield text
 
@@ -66,7 +66,7 @@ class Client:
 
         def keep_streaming(begun):
             while not enough.is_set():
-                texts.append(self._stream(begun))
+                texts.append(self.stream(begun))
 
         with ThreadPoolExecutor(STREAMS) as pool:
             begun = threading.Event()
@@ -79,8 +79,8 @@ class Client:
                 for loop in loops:
                     loop.result()
 
-    def _stream(self, begun):
-        body = self._chat | {"max_tokens": TOKENS, "stream": True}
+    def stream(self, begun=None, tokens=TOKENS):
+        body = self._chat | {"max_tokens": tokens, "stream": True}
         text = ""
         with self.http.stream("POST", "/v1/chat/completions", json=body) as reply:
             for line in reply.raise_for_status().iter_lines():
@@ -88,6 +88,6 @@ class Client:
                     event = json.loads(line[6:])
                     assert "error" not in event, line
                     text += event["choices"][0]["delta"].get("content") or ""
-                    if text:
+                    if text and begun:
                         begun.set()
         return text

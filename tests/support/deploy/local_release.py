@@ -5,7 +5,7 @@ import functools
 import itertools
 
 from tests.support.deploy.network import ServicePort, private_network
-from tests.support.deploy.pods import Pod
+from tests.support.deploy.pods import Pod, Surroundings
 from tests.support.server import eventually
 
 
@@ -16,7 +16,13 @@ class LocalRelease:
         self.hosts = {}
         self._cleanup = cleanup
         self._numbers = itertools.count()
-        self._surroundings = (folder, self.hosts, release.secrets() | secrets, claims)
+        own = {
+            c["metadata"]["name"]: folder / "claim" for c in release.all("PersistentVolumeClaim")
+        }
+        for path in own.values():
+            path.mkdir()
+        self.secrets = release.secrets() | secrets
+        self._surroundings = Surroundings(folder, self.hosts, self.secrets, claims, own)
         services = [s for s in release.all("Service") if s["spec"].get("clusterIP") != "None"]
         for number, service in enumerate(services, 1):
             address = self.hosts[service["metadata"]["name"]] = f"10.96.0.{number}"
@@ -24,8 +30,10 @@ class LocalRelease:
                 endpoints = functools.partial(self._endpoints, service["spec"]["selector"], port)
                 cleanup.callback(ServicePort(address, port["port"], endpoints).close)
 
-    def start(self, role):
-        pod = Pod(self.release.pods[role], next(self._numbers), *self._surroundings)
+    def start(self, role, release=None, group="a-group"):
+        """`release` is another version of this one, and `group` a LeaderWorkerSet's."""
+        template = (release or self.release).pods[role]
+        pod = Pod(template, next(self._numbers), self._surroundings, group)
         self._cleanup.callback(pod.kill)
         self.pods.append(pod)
         return pod
