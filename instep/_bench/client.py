@@ -90,8 +90,10 @@ class BenchClient:
 async def only_model(endpoint: Endpoint) -> str:
     listing = await endpoint.send("models")
     try:
-        names = [str(model["id"]) for model in orjson.loads(listing.body)["data"]]
-    except (ValueError, LookupError, TypeError):
+        listed_models = orjson.loads(listing.body)["data"]
+        # One with a parent is an adapter.
+        names = [str(model["id"]) for model in listed_models if not model.get("parent")]
+    except (ValueError, LookupError, TypeError, AttributeError):
         raise RequestError("bad_reply", f"{endpoint.url}/models is not a list of models.") from None
     if len(names) != 1:
         listed = "".join(f" {name!r}" for name in names[:_LISTED_MODELS])

@@ -13,6 +13,7 @@ _REFUSALS = {
     "INVALID_REQUEST": errors.InvalidRequestError,
     "CONTEXT_LENGTH_EXCEEDED": errors.ContextLengthError,
     "REQUEST_TOO_LARGE": errors.RequestTooLargeError,
+    "MODEL_NOT_FOUND": errors.ModelNotFoundError,
     "NOT_FOUND": errors.NotFoundError,
     "CONFLICT": errors.ConflictError,
 }

@@ -42,7 +42,14 @@ def sky(client):
 def test_every_example_is_run_here_and_listed():
     names = {path.stem for path in EXAMPLES.glob("*.py")}
     # tests/clients runs `retrieval`, since only that environment has LangChain.
-    assert names == {*PRINTED, "images", "grpc_client", "openai_client", "retrieval"}
+    assert names == {
+        *PRINTED,
+        "images",
+        "training_loop",
+        "grpc_client",
+        "openai_client",
+        "retrieval",
+    }
     assert set(re.findall(r"examples/(\w+)\.py", (EXAMPLES / "README.md").read_text())) == names
 
 
@@ -55,6 +62,13 @@ def test_the_image_example_reads_its_image(run, vision_model, tmp_path):
     for seed in (0, 1):
         noise(seed=seed).save(tmp_path / f"{seed}.png")
     assert len({run("images", tmp_path / f"{seed}.png", vision_model) for seed in (0, 1)}) == 2
+
+
+def test_the_training_loop_scores_what_it_sampled_with_each_new_adapter(run, model):
+    pattern = r"Step \d: (fp_\w+), reward .+, scores equal the samples' bits: True, .+ within (.+)"
+    steps = [re.fullmatch(pattern, line) for line in run("training_loop", model).splitlines()]
+    assert len({step[1] for step in steps}) == 4
+    assert max(float(step[2]) for step in steps) < 1e-3
 
 
 def test_the_clients_print_the_same_answer(run, served, sky):

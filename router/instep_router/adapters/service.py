@@ -166,6 +166,11 @@ class Adapters:
 
     @contextlib.asynccontextmanager
     async def _read(self, name: str, source: str, *, declared: bool) -> AsyncIterator[Adapter]:
+        if self._files.pooling:
+            raise ConfigError(
+                f"{self._config.model_name!r} embeds or reranks, and takes no adapters. Merge the "
+                "adapter into it."
+            )
         snapshot = await asyncio.to_thread(read_adapter, source, self._files)
         digest, size, limit = snapshot.digest, len(snapshot.data), self._config.lora_store_size
         if size > limit:
