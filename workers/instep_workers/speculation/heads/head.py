@@ -75,6 +75,8 @@ class _HeadDrafter(Drafter):
 
     def propose(self, sequences: list[Sequence]) -> list[DraftToken | None]:
         batch = build_batch(tuple(map(self._head.span_of, sequences)))
+        # A head takes no adapter, and on a GPU a batch that names any would need other graphs.
+        batch = replace(batch, adapter_slots=batch.adapter_slots[:0])
         if sequences[0].table.drafted:
             own = torch.stack([self._features[sequence] for sequence in sequences])
             scores, features = self._later(
