@@ -86,6 +86,8 @@ CASES = {
 _LONG = 600
 _LATENT = KvLayer(1, 576, latent=512)
 
+_GPT_OSS_GATE = ClampedSwiglu(slope=1.702, limit=7.0)
+
 LARGE_CASES = {
     "llama-8b/qkv": dense.matmul("bfloat16", (4096, 1024, 1024), 4096, _LONG),
     "llama-8b/up": dense.gated_matmul("bfloat16", 14336, 4096, _LONG),
@@ -127,6 +129,9 @@ LARGE_CASES = {
     ),
     "qwen3-moe/experts": mixers.experts("bfloat16", "separate", "silu", (32, 2048, 768), 8, _LONG),
     "qwen3-moe/act-order": mixers.experts(_ACT_ORDER, "separate", "silu", (8, 2048, 768), 2, _LONG),
+    "gpt-oss/experts": mixers.experts(
+        "MXFP4", "separate", _GPT_OSS_GATE, (4, 2880, 2880), 2, _LONG, bias=True
+    ),
     "qwen3-moe/Q4_K": mixers.experts("Q4_K", "separate", "silu", (32, 2048, 768), 8, _LONG),
 }
 """At real models' widths, where the pieces and the whole take different tiles. For a GPU."""
