@@ -144,7 +144,7 @@ class Router:
             longest = min(longest, self.pooling.max_length)
         return ServedModel(
             name=name,
-            created=adapter.created if adapter else self._created,
+            created=int(adapter.created) if adapter else self._created,
             max_context=longest,
             task=self.pooling.task if self.pooling else "generate",
             fingerprint=self._fingerprints.of(workers[0], digest) if workers else None,

@@ -14,7 +14,7 @@ class Adapter(NamedTuple):
     name: str
     digest: str
     size: int
-    created: int
+    created: float
     declared: bool
     """Whether it came from `--lora`, and so goes when no router has that flag any more."""
 
@@ -26,8 +26,10 @@ class Roster:
     So a router that replaces another undoes no load or unload, and a changed flag takes effect.
     """
 
-    def __init__(self, section: Section) -> None:
+    def __init__(self, section: Section, beside: Collection[Adapter] = ()) -> None:
         self._rows: dict[str, list[Any]] = section.value.get("adapters", {})
+        if beside:
+            self._rows = {adapter.name: list(adapter[1:]) for adapter in beside} | self._rows
         self._launches: dict[str, dict[str, str]] = section.value.get("launches", {})
 
     def get(self, name: str) -> Adapter | None:
@@ -37,7 +39,7 @@ class Roster:
     def all(self) -> list[Adapter]:
         return [Adapter(name, *row) for name, row in self._rows.items()]
 
-    def declared_by(self, launch: str) -> Collection[str]:
+    def declared_by(self, launch: str) -> dict[str, str]:
         return self._launches.get(launch, {})
 
     def is_news(self, flag: Adapter) -> bool:
@@ -83,6 +85,9 @@ class Roster:
             self.check_room(adapter.name)
             rows = rows | {adapter.name: list(adapter[1:])}
         return _section(rows, self._launches | {launch: {adapter.name: adapter.digest} | own})
+
+    def remembering(self, launch: str, flags: dict[str, str]) -> Section:
+        return _section(self._rows, self._launches | {launch: flags | self.declared_by(launch)})
 
     def forgetting_ended(self, live_launches: Collection[str]) -> Section:
         launches = {k: dict(found) for k, found in self._launches.items() if k in live_launches}

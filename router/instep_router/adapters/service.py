@@ -20,6 +20,7 @@ from instep_core.errors import (
 )
 from instep_router.adapters.checking import check_on_worker
 from instep_router.adapters.names import declared_sources
+from instep_router.adapters.recovery import Recovery
 from instep_router.adapters.roster import SECTION, Adapter, Roster
 from instep_router.adapters.snapshots import Snapshots
 from instep_router.config import RouterConfig
@@ -64,12 +65,13 @@ class Adapters:
         self.snapshots = Snapshots(config.lora_store_size, lambda: registry[SECTION].blobs)
         pool.dispatcher.adapter_content = self.snapshots.content
         registry.on_change.append(self.snapshots.sweep)
-        registry.after_poll.append(self._follow_flags)
+        self._recovery = Recovery(registry, self.snapshots, config.lora_store_size)
+        registry.after_poll += (self._recovery.restore, self._follow_flags)
 
     @property
     def roster(self) -> Roster:
         """This router's copy. `refresh` brings it up to date."""
-        return Roster(self._registry[SECTION])
+        return Roster(self._registry[SECTION], self._recovery.pending.values())
 
     def __contains__(self, name: str) -> bool:
         return self.roster.get(name) is not None
@@ -142,6 +144,7 @@ class Adapters:
         return adapter
 
     async def unload(self, name: str) -> None:
+        await self._recovery.restore()
         await self._registry.update(SECTION, lambda old: Roster(old).unloading(name))
         self._changes.labels("unloaded").inc()
         logger.info("Unloaded an adapter", extra={"adapter": name})
@@ -178,7 +181,7 @@ class Adapters:
         await self.snapshots.acquire(digest, size, partial(_whole, snapshot.data))
         del snapshot
         try:
-            yield Adapter(name, digest, size, int(time.time()), declared)
+            yield Adapter(name, digest, size, time.time(), declared)
         finally:
             self.snapshots.release(digest)
 

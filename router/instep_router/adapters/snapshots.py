@@ -40,6 +40,9 @@ class Snapshots:
         self.bytes = 0
         """Those of copies that are being made too."""
 
+    def __contains__(self, digest: str) -> bool:
+        return digest in self._copies
+
     def __getitem__(self, digest: str) -> BlockData:
         return self._copies[digest]
 

@@ -57,9 +57,13 @@ class Registry:
         self.launches: frozenset[str] = frozenset()
         """Those with a live router, as of the last read."""
         self.on_change: list[Callable[[], None]] = []
+        self.on_loss: list[Callable[[], None]] = []
+        """Called when the store has lost the document, while this router still has its copy."""
         self.after_poll: list[Callable[[], Awaitable[None]]] = []
         self._table: Table | None = None
         self._version = ""
+        """An id that stays until the store loses its data, a colon, and an id of the write."""
+        self._lost = asyncio.Event()
         self._sections: dict[str, Section] = {}
         self._turn = asyncio.Lock()
         self._read_began = -math.inf
@@ -140,11 +144,10 @@ class Registry:
         )
         self._read_began, self._away, self.launches = began, False, frozenset(launches)
         if version != self._version:
-            if not version:
-                logger.warning(
-                    "The shared store has restarted, and has lost what was loaded while serving. "
-                    "Load it again."
-                )
+            if self._version and _epoch(version) != _epoch(self._version):
+                for notify in self.on_loss:
+                    notify()
+                self._lost.set()
             sections = orjson.loads(document or b"{}")
             self._adopt(version, {name: Section(*parts) for name, parts in sections.items()})
 
@@ -154,7 +157,7 @@ class Registry:
         old, new = _blobs(self._sections), _blobs(sections)
         added = [(blob, size) for blob, size in new.items() if blob not in old]
         removed = [blob for blob in old if blob not in new]
-        version = uuid.uuid4().hex
+        version = f"{_epoch(self._version) or uuid.uuid4().hex}:{uuid.uuid4().hex}"
         document = orjson.dumps(sections, default=tuple) if sections else b""
         outcome = await self._call(
             "write", self._version, version, document, added, removed, KEEP_SECONDS
@@ -172,7 +175,10 @@ class Registry:
 
     async def _poll(self) -> None:
         while True:
-            await asyncio.sleep(POLL_SECONDS)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(POLL_SECONDS):
+                    await self._lost.wait()
+            self._lost.clear()
             try:
                 await self.read()
                 for tend in self.after_poll:
@@ -197,6 +203,10 @@ class Registry:
         if self._sections and not self._away:
             logger.warning("Adapters stay as they are until the shared store answers. %s", cause)
         self._away = True
+
+
+def _epoch(version: str) -> str:
+    return version.partition(":")[0]
 
 
 def _blobs(sections: Mapping[str, Section]) -> dict[str, int]:
