@@ -18,12 +18,15 @@ from instep_core.checkpoint.adapter_files import read_adapter
 from instep_core.checkpoint.model_files import resolve_model
 from instep_kernels.quantization.blocks import GGUF_KINDS
 from instep_workers.check.models.adapters import USUAL_MODULES, write_adapter
+from instep_workers.check.models.pooling import POOLING_MODELS, save_pooling_model
 from instep_workers.check.models.text import SMALL_VOCAB, save_model
 from instep_workers.check.models.vision import SIGLIP_FAMILIES, save_vision_weights
+from instep_workers.check.pooling import pack_job, run_jobs
 from tests.support.engines import GREEDY, fresh_engine
 from tests.support.gguf_files import TOKENS, convert
 from tests.support.models import FAMILIES
 from tests.support.packed import awq, gptq, save_packed
+from tests.support.pooling import pooling_engine
 from tests.support.vision import SMALL_IMAGE_TOKEN, VISION_FAMILIES, image_span
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 64}
@@ -105,6 +108,13 @@ def _vision(family, folder, engine):
     pixels = named_bytes("image", shape[0] * shape[1] * 3).reshape(*shape, 3)
     prompt = (*_prompt(9), *[SMALL_IMAGE_TOKEN] * length, *_prompt(9))
     return _digest(engine(model), prompt, (image_span(pixels, 9, length),))
+
+
+def _pooling(name, folder, _, **settings):
+    for path in save_pooling_model(folder, name).rglob("model.safetensors"):
+        fill(path.parent)
+    job = pack_job("job", [_prompt(length) for length in (290, 7)], pairs=True)
+    return hashlib.sha256(run_jobs(pooling_engine(folder, **settings), [job])).hexdigest()[:16]
 
 
 def _fp8(folder, engine):
@@ -210,6 +220,9 @@ CASES = {
     "deepseek_v3/kv-q8_0": partial(_text, "deepseek_v3", kv_dtype="q8_0"),
     "long-context/kv-q8_0": partial(_text, "llama", length=1019, kv_dtype="q8_0"),
     **{f"llama/gguf-{kind}": partial(_gguf, kind) for kind in GGUF_KINDS},
+    **{f"pooling/{name}": partial(_pooling, name) for name in POOLING_MODELS},
+    "pooling/bert/bfloat16": partial(_pooling, "bert", dtype="bfloat16"),
+    "pooling/bert/q8_0": partial(_pooling, "bert", quantize="q8_0"),
     "llama/lora": _adapted,
     "llama/lora-q8_0": partial(_adapted, quantize="q8_0", dtype=torch.bfloat16),
     "llama/dora": partial(_adapted, dora=True),
@@ -217,7 +230,7 @@ CASES = {
 
 
 def bits(case, folder, engine=fresh_engine):
-    """A digest of the case's tokens and log-probabilities."""
+    """A digest of the case's tokens and log-probabilities, or of its vectors."""
     return CASES[case](folder, engine)
 
 
