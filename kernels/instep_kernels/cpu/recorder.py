@@ -26,8 +26,8 @@ class Recorder(MixerRecorder):
         self._cache = cache
         self.tables: set[CpuAdapters] = set()
         """Those that the program reads, and so must keep alive."""
-        self._rounded: Tensor | None = None
-        """What the latest `project` left quantised in the device's scratch memory."""
+        self._handover = _native.Handover()
+        """That of the latest `project`."""
 
     def input(self, index: int, width: int) -> Tensor:
         return self._program.input(index, width)
@@ -39,9 +39,8 @@ class Recorder(MixerRecorder):
         return self._program.look_up(table, indices)
 
     def project(self, x: Tensor, *weights: Weight) -> Sequence[Tensor]:
-        leaves = any(w.quantized for w in weights) and not any(w.permuted for w in weights)
-        self._rounded = x if leaves else None
-        return self._program.project(x, weights)
+        self._handover = _native.Handover()
+        return self._program.project(x, weights, self._handover)
 
     def add_low_rank(
         self,
@@ -57,7 +56,7 @@ class Recorder(MixerRecorder):
             self._program.add_low_rank_lookup(table.native, site.index, site.first_token or 0, rows)
         else:
             indices = [site.index for site in sites]
-            self._program.add_low_rank(table.native, x, self._rounded is x, indices, results)
+            self._program.add_low_rank(table.native, x, self._handover, indices, results)
         return results
 
     def project_heads(self, x: Tensor, weights: Sequence[Weight]) -> Tensor:

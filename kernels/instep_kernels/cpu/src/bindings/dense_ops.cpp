@@ -1,3 +1,5 @@
+#include <nanobind/stl/shared_ptr.h>
+
 #include "bindings/bindings.h"
 #include "ops/attention.h"
 #include "ops/headwise.h"
@@ -45,6 +47,7 @@ void place_row_layer(RowLayer* self, Bytes pages, size_t offset, int group, int 
 }  // namespace
 
 void bind_dense_ops(nb::module_& module, nb::class_<Program>& program) {
+  nb::class_<Handover>(module, "Handover").def(nb::init<>());
   nb::enum_<KvFormat>(module, "KvFormat")
       .value("float32", KvFormat::float32)
       .value("float16", KvFormat::float16)
@@ -69,7 +72,7 @@ void bind_dense_ops(nb::module_& module, nb::class_<Program>& program) {
 
   program.def("input", &input)
       .def("embed", &embed, "table"_a, "first"_a.none() = nb::none())
-      .def("project", &project)
+      .def("project", &project, "x"_a, "weights"_a, "handover"_a = nb::none())
       .def("project_heads", &project_heads)
       .def(
           "rms_norm",

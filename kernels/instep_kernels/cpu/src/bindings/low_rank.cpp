@@ -40,7 +40,7 @@ void bind_low_rank(nb::module_& module, nb::class_<Program>& program) {
   nb::class_<AdapterTable>(module, "AdapterTable")
       .def(nb::init<int, int>(), "sites"_a, "slots"_a)
       .def("put", &put, "slot"_a, "updates"_a);
-  program.def("add_low_rank", &add_low_rank, "table"_a, "x"_a, "has_blocks"_a, "sites"_a,
+  program.def("add_low_rank", &add_low_rank, "table"_a, "x"_a, "handover"_a, "sites"_a,
               "results"_a);
   program.def("add_low_rank_lookup", &add_low_rank_lookup, "table"_a, "site"_a, "first_token"_a,
               "result"_a);

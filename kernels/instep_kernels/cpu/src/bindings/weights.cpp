@@ -64,7 +64,6 @@ void bind_weights(nb::module_& module) {
       .def("__init__", &describe, "format"_a, "outputs"_a, "inputs"_a, "group"_a = kBlock,
            "scale"_a = 1.0f)
       .def_prop_ro("quantized", &Weight::quantized)
-      .def_prop_ro("permuted", [](const Weight& weight) { return weight.order != nullptr; })
       .def_prop_ro("bytes", &Weight::bytes)
       .def("pack", &pack_into, "device"_a, "memory"_a.noconvert(), "rows"_a, "source"_a,
            "bias"_a.none(), "order"_a.noconvert() = nb::none());

@@ -17,7 +17,8 @@ struct FloatTile {
     const float* rows = x.floats.row(first_row);
     const size_t stride = x.floats.stride;
     const int width = x.floats.width;
-    for (int column = 0; column < kPanel; column += kVectors * kLanes, ahead.bytes_per_block = 0) {
+    for (int column = 0; column < kPanel;
+         column += kVectors * kLanes, ahead.bytes_per_block = ahead.upcoming_per_block = 0) {
       const Element* weights = reinterpret_cast<const Element*>(panel) + column;
       F32 sums[Rows][kVectors];
       INSTEP_UNROLL

@@ -3,6 +3,24 @@
 #include "kernels/panel_matmul.h"
 
 namespace instep::INSTEP_ISA {
+namespace {
+
+// More than this would have left the caches again before it is read.
+constexpr size_t kMostUpcomingPerPanel = 64 << 10;
+
+// The panels share the extents out in order, so a thread fetches about those that it will read.
+Activations with_upcoming(Activations x, const Linear& op, int panel, int panels) {
+  if (op.upcoming_count == 0) return x;
+  const int index = int(int64_t(panel) * op.upcoming_count / panels);
+  const auto first_of = [&](int i) { return ceil_div(i * panels, op.upcoming_count); };
+  const Extent& extent = op.upcoming[index];
+  const size_t share = extent.bytes / (first_of(index + 1) - first_of(index));
+  x.upcoming_bytes = int(std::min(share, kMostUpcomingPerPanel));
+  x.upcoming = extent.data + size_t(panel - first_of(index)) * x.upcoming_bytes;
+  return x;
+}
+
+}  // namespace
 
 void run(const Linear& op, const Context& context) {
   ThreadPool& pool = context.device.pool;
@@ -25,12 +43,13 @@ void run(const Linear& op, const Context& context) {
   }
 
   pool.for_ranges(panels, [&](int begin, int end) {
+    int first = 0;
     for (const auto& [weight, out] : op.projections) {
-      for (int panel = std::max(begin, 0); panel < std::min(end, weight.panels()); ++panel) {
-        multiply_panel(x, weight, panel, context[out], context.device.fetching);
+      for (int at = std::max(begin, first); at < std::min(end, first + weight.panels()); ++at) {
+        multiply_panel(with_upcoming(x, op, at, panels), weight, at - first, context[out],
+                       context.device.fetching);
       }
-      begin -= weight.panels();
-      end -= weight.panels();
+      first += weight.panels();
     }
   });
 }

@@ -27,6 +27,9 @@ void quantize_row(const float* row, int width, QuantizedBlock* blocks,
 struct Activations {
   Matrix floats;
   const QuantizedBlock* blocks;  // The same rows, if a weight needs them quantised.
+  // Memory that the next op reads. A matmul of many rows has the bandwidth to fetch it meanwhile.
+  const uint8_t* upcoming = nullptr;
+  int upcoming_bytes = 0;
 };
 
 void multiply_floats(const Activations& x, const Weight& weight, int panel, const Matrix& out,

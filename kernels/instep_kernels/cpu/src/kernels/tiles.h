@@ -13,10 +13,19 @@ struct ReadAhead {
   int bytes_per_block, stride;
   bool read_once;
   int owed = 0;
+  // The same for `Activations::upcoming`.
+  const uint8_t* upcoming = nullptr;
+  int upcoming_per_block = 0, upcoming_owed = 0;
 
   INSTEP_INLINE void advance() {
     for (owed += bytes_per_block; owed > 0; owed -= stride, next += stride) {
       read_once ? __builtin_prefetch(next, 0, 0) : __builtin_prefetch(next, 0, 2);
+    }
+    if (upcoming_per_block == 0) [[likely]]
+      return;
+    for (upcoming_owed += upcoming_per_block; upcoming_owed > 0; upcoming_owed -= kCacheLine) {
+      __builtin_prefetch(upcoming, 0, 2);
+      upcoming += kCacheLine;
     }
   }
 };
@@ -59,6 +68,8 @@ void multiply_tiles(const Activations& x, const Weight& weight, int panel, const
   const int stride = out.rows == 1 && fetching == Fetching::sparse ? 2 * kCacheLine : kCacheLine;
   ReadAhead ahead{weights + (tiles == 1 ? kStreamDistance : bytes), ceil_div(bytes, blocks * tiles),
                   stride, tiles == 1 && fetching == Fetching::once};
+  ahead.upcoming = x.upcoming;
+  ahead.upcoming_per_block = ceil_div(x.upcoming_bytes, blocks * tiles);
   for (int tile = 0, row = 0; tile < tiles; ++tile) {
     const int rows = ceil_div(out.rows - row, tiles - tile);
     fetch_places(out, row, rows, panel);
@@ -69,6 +80,7 @@ void multiply_tiles(const Activations& x, const Weight& weight, int panel, const
     store_tile(sums, rows, weight, panel, out, row);
     row += rows;
     ahead.next += ahead.bytes_per_block * blocks;
+    ahead.upcoming += ahead.upcoming_per_block * blocks;
   }
 }
 

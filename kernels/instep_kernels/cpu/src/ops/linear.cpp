@@ -4,7 +4,8 @@
 
 namespace instep {
 
-std::vector<Tensor> project(Program& program, Tensor x, const std::vector<Weight>& weights) {
+std::vector<Tensor> project(Program& program, Tensor x, const std::vector<Weight>& weights,
+                            std::shared_ptr<Handover> handover) {
   std::vector<Linear> ops;  // One for each order of the inputs.
   std::vector<Tensor> outs;
   for (const Weight& weight : weights) {
@@ -18,7 +19,20 @@ std::vector<Tensor> project(Program& program, Tensor x, const std::vector<Weight
     std::vector<Tensor> touched;
     for (const Projection& projection : op.projections) touched.push_back(projection.out);
     touched.push_back(x);
-    program.append(touched, op);
+    if (!handover || &op != &ops.back()) {
+      program.append(touched, op);
+      continue;
+    }
+    const auto quantizes = [](const Projection& each) { return each.weight.quantized(); };
+    if (!op.order && std::ranges::any_of(op.projections, quantizes)) handover->quantized = x;
+    program.append_call(touched, [op = op, handover,
+                                  reads = std::vector<Extent>()](const Context& context) mutable {
+      reads.clear();
+      if (handover->list_reads) handover->list_reads(*context.step, reads);
+      op.upcoming = reads.data();
+      op.upcoming_count = int(reads.size());
+      dispatch(context.device.isa, op, context);
+    });
   }
   return outs;
 }

@@ -49,6 +49,31 @@ bool has_adapters(const Step& step) {
   return !step.adapter_slots.empty();
 }
 
+int slot_of(const Step& step, RowSet rows, int row) {
+  return step.adapter_slots[rows == RowSet::tokens ? row : step.outputs[row]];
+}
+
+// The factors for each run of rows with one adapter. Those that lie together are one extent.
+void list_reads(const AdapterTable& table, const std::vector<int>& sites, const Step& step,
+                RowSet rows, std::vector<Extent>& reads) {
+  constexpr size_t kAlignment = 64;
+  const int count = rows == RowSet::tokens ? step.rows() : int(step.outputs.size());
+  for (int row = 0; row < count; ++row) {
+    const int slot = slot_of(step, rows, row);
+    if (slot == kNoSlot || (row > 0 && slot == slot_of(step, rows, row - 1))) continue;
+    for (int site : sites) {
+      const LowRank& update = table.at(slot, site);
+      if (!update.rank()) continue;
+      const uint8_t* end = update.up.data + update.up.panels() * update.up.panel_bytes();
+      const auto gap = [&](Extent last) {
+        return uintptr_t(update.down.data) - uintptr_t(last.data + last.bytes);
+      };
+      if (reads.empty() || gap(reads.back()) >= kAlignment) reads.push_back({update.down.data, 0});
+      reads.back().bytes = uintptr_t(end) - uintptr_t(reads.back().data);
+    }
+  }
+}
+
 }  // namespace
 
 void AdapterTable::put(int slot, std::vector<LowRank> updates) {
@@ -63,24 +88,28 @@ const LowRank& AdapterTable::at(int slot, int site) const {
   return slots_[slot][site];
 }
 
-void add_low_rank(Program& program, const AdapterTable& table, Tensor x, bool has_blocks,
+void add_low_rank(Program& program, const AdapterTable& table, Tensor x, Handover& handover,
                   const std::vector<int>& sites, const std::vector<Tensor>& results) {
   require(sites.size() == results.size(), "each site needs a result");
   for (int site : sites) require(site >= 0 && site < table.sites(), "a site is out of range");
   for (Tensor result : results) require(result.rows == x.rows, "a result has other rows");
+  const auto& rounded = handover.quantized;
+  const bool has_blocks = rounded && rounded->value == x.value && rounded->offset == x.offset &&
+                          rounded->width == x.width;
+  handover.list_reads = [=, &table](const Step& step, std::vector<Extent>& reads) {
+    if (has_adapters(step)) list_reads(table, sites, step, x.rows, reads);
+  };
   std::vector<Tensor> touched = results;
   touched.push_back(x);
   program.append_call(touched, [=, &table](const Context& context) {
     const Step& step = *context.step;
     if (!has_adapters(step)) return;
-    const auto slot_of = [&](int row) {
-      return step.adapter_slots[x.rows == RowSet::tokens ? row : step.outputs[row]];
-    };
     const Matrix inputs = context[x];
     Tiles tiles(inputs, has_blocks);
     for (int row = 0, count; row < inputs.rows; row += count) {
-      const int slot = slot_of(row), most = std::min(inputs.rows - row, LowRankTile::kRows);
-      for (count = 1; count < most && slot_of(row + count) == slot;) ++count;
+      const int slot = slot_of(step, x.rows, row),
+                most = std::min(inputs.rows - row, LowRankTile::kRows);
+      for (count = 1; count < most && slot_of(step, x.rows, row + count) == slot;) ++count;
       for (size_t i = 0; slot != kNoSlot && i < sites.size(); ++i) {
         if (const LowRank& update = table.at(slot, sites[i]); update.rank()) {
           tiles.add(update, context[results[i]], row, count);

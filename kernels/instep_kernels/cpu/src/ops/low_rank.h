@@ -1,8 +1,7 @@
 // Low-rank updates (LoRA) of matmuls and lookups, by the adapter that each row names.
 #pragma once
 
-#include "program.h"
-#include "weights.h"
+#include "ops/linear.h"
 
 namespace instep {
 
@@ -74,9 +73,9 @@ struct AddLowRank {
 };
 INSTEP_KERNEL(AddLowRank)
 
-// Both change the results in place. The table must outlive the program. `has_blocks` says that
-// the op before is a `Linear` that quantised `x` in its own order, which is then not done again.
-void add_low_rank(Program& program, const AdapterTable& table, Tensor x, bool has_blocks,
+// Both change the results in place. The table must outlive the program. `handover` is that of
+// the `project` that computed them, which must be the op before.
+void add_low_rank(Program& program, const AdapterTable& table, Tensor x, Handover& handover,
                   const std::vector<int>& sites, const std::vector<Tensor>& results);
 void add_low_rank_lookup(Program& program, const AdapterTable& table, int site, int first_token,
                          Tensor result);
