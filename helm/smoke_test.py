@@ -1,4 +1,4 @@
-"""What `helm test` runs in a pod: asks the Service for a few tokens, twice, and compares them."""
+"""What `helm test` runs in a pod: asks each model the same twice, and compares the answers."""
 
 import json
 import os
@@ -9,6 +9,8 @@ import urllib.request
 from typing import Any
 
 from instep_core.keys import read_keys
+
+TEXT = "Once upon a time"
 
 
 def trusting(certificate: str) -> ssl.SSLContext:
@@ -36,16 +38,29 @@ def ask(route: str, body: dict[str, Any] | None = None) -> Any:
         sys.exit(f"{url} did not answer: {error}")
 
 
+def answer(model: str, task: str) -> tuple[Any, str]:
+    """The model's answer to one fixed request, and its fingerprint."""
+    if task == "embed":
+        reply = ask("/v1/embeddings", {"model": model, "input": TEXT})
+        result = reply["data"][0]["embedding"]
+    elif task == "rerank":
+        reply = ask("/v1/rerank", {"model": model, "query": TEXT, "documents": ["There was"]})
+        result = [reply["results"][0]["relevance_score"]]
+    else:
+        reply = ask("/v1/completions", {"model": model, "prompt": TEXT, "max_tokens": 8, "seed": 1})
+        if not reply["usage"]["completion_tokens"]:
+            sys.exit(f"{model} gave no tokens.")
+        result = reply["choices"][0]["text"]
+    return result, reply["system_fingerprint"]
+
+
 def main() -> None:
-    model = ask("/v1/models")["data"][0]["id"]
-    request = {"model": model, "prompt": "Once upon a time", "max_tokens": 8, "seed": 1}
-    first, second = ask("/v1/completions", request), ask("/v1/completions", request)
-    texts = [reply["choices"][0]["text"] for reply in (first, second)]
-    if not first["usage"]["completion_tokens"]:
-        sys.exit(f"{model} gave no tokens.")
-    if first["system_fingerprint"] == second["system_fingerprint"] and texts[0] != texts[1]:
-        sys.exit(f"{model} gave two answers to one request and seed: {texts}")
-    print(f"{model} answered {texts[0]!r}")
+    models = [each for each in ask("/v1/models")["data"] if not each["parent"]]
+    for model, task in ((each["id"], each["task"]) for each in models):
+        (first, fingerprint), (second, then) = answer(model, task), answer(model, task)
+        if fingerprint == then and first != second:
+            sys.exit(f"{model} gave two answers to one request and seed: {[first, second]}")
+        print(f"{model} answered {first!r:.80}")
 
 
 if __name__ == "__main__":

@@ -65,7 +65,7 @@ labels:
 
 {{/* The routes that an Ingress or a Gateway carries. Not /metrics, which asks for no key. */}}
 {{- define "instep.publicPaths" -}}
-/v1 /health /infill /completion /tokenize /detokenize /tokenizer_info /version
+/v1 /v2 /health /infill /completion /rerank /tokenize /detokenize /tokenizer_info /version
 {{- end }}
 
 {{- define "instep.scheme" -}}

@@ -79,7 +79,7 @@
 {{- if ne (include "instep.ranks" (list . "prefill")) $ranks }}
 {{- fail (printf "prefill.tensorParallel x prefill.pipelineParallel must be %s, as for worker: with kuberay.enabled, both run in pods of one size." $ranks) }}
 {{- end }}
-{{- range $key, $value := omit $prefill "replicas" "threshold" "tensorParallel" "pipelineParallel" }}
+{{- range $key, $value := omit $prefill "replicas" "threshold" "targetRequests" "tensorParallel" "pipelineParallel" }}
 {{- if $value }}
 {{- fail (printf "prefill.%s is set, but with kuberay.enabled prefill workers run in worker pods. Set worker.%s instead." $key $key) }}
 {{- end }}

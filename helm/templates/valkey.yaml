@@ -62,7 +62,6 @@ spec:
               "save" ""
               "appendonly" "yes"
               "appendfsync" "always"
-              "appenddirname" $server
               "maxmemory-policy" "noeviction"
             }}
             {{- if eq $server "contexts" }}
@@ -90,7 +89,7 @@ spec:
             failureThreshold: 6
           resources: {{- eq $server "head" | ternary $valkey.headResources $valkey.resources | toYaml | nindent 12 }}
           volumeMounts:
-            - {name: data, mountPath: /data}
+            - {name: data, mountPath: /data, subPath: {{ $server }}}
         {{- end }}
       volumes:
         - name: data

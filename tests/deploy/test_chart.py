@@ -35,7 +35,7 @@ pytestmark = pytest.mark.deploy
 SECRETS = collections.defaultdict(lambda: collections.defaultdict(lambda: "secret"))
 COMMANDS = typer.main.get_command(app).commands
 SCHEMA = json.loads((CHART / "values.schema.json").read_text())
-# Secrets, which pods get from the environment or from files, and counts, which are of pods.
+# Secrets, which pods get from the environment or from files, and what the choice of pods decides.
 NOT_FOR_PODS = {
     "--api-key",
     "--admin-key",
@@ -43,9 +43,15 @@ NOT_FOR_PODS = {
     "--context-store",
     "--workers",
     "--routers",
+    "--only",
 }
 # vLLM's spellings of flags that the chart sets. It passes --port too, but to `instep node`.
-ALIASES_OF_VALUES = {"--max-model-len", "--tensor-parallel-size", "--pipeline-parallel-size"}
+ALIASES_OF_VALUES = {
+    "--lora-modules",
+    "--max-model-len",
+    "--tensor-parallel-size",
+    "--pipeline-parallel-size",
+}
 SECOND = {
     "extraModels": {
         "small": {
@@ -245,7 +251,7 @@ def test_a_name_stays_one_argument(text):
     release = Release({"model": {"name": text, "servedName": text}, "draft": {"source": text}})
     for role in ("router", "worker"):
         flags = parsed(release, role)
-        assert [flags["model"]] == flags["served_model_name"] == [text]
+        assert list(flags["models"]) == flags["served_model_name"] == [text]
     assert flags["draft"] == text
 
 

@@ -18,7 +18,13 @@ from tests.support.programs import ROOT, program
 from tests.support.server import eventually, serve
 
 DASHBOARDS = {path.name: path.read_text() for path in (ROOT / "helm/files/dashboards").iterdir()}
-VARIABLES = {"$namespace": "n", "$job": ".*", "$__rate_interval": "10m", "$__range": "1h"}
+VARIABLES = {
+    "$namespace": "n",
+    "$job": ".*",
+    "$model": ".*",
+    "$__rate_interval": "10m",
+    "$__range": "1h",
+}
 CHOSEN = "chosen-by-a-caller"
 
 
@@ -77,6 +83,7 @@ def check_that_labels_are_bounded(exposed):
     assert CHOSEN not in exposed.lower()
     assert labels.keys() == {
         "le",
+        "model",
         "outcome",
         "reason",
         "source",

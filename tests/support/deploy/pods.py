@@ -238,7 +238,10 @@ class Container:
         words += ["--uid", user["runAsUser"], "--gid", user["runAsGroup"], "--hostname", pod.name]
         words += ["--proc", "/proc", "--dev", "/dev"]
         for mount in self.spec.get("volumeMounts") or []:
-            words += [*pod.volumes[mount["name"]], mount["mountPath"]]
+            *option, source = pod.volumes[mount["name"]]
+            if "subPath" in mount:
+                (source := source / mount["subPath"]).mkdir(exist_ok=True)
+            words += [*option, source, mount["mountPath"]]
         for path in self._image:
             words += ["--ro-bind-try", path, path]
         words += ["--ro-bind", pod.folder / "hosts", "/etc/hosts"]
