@@ -1,6 +1,7 @@
 """Links a router to a worker in the same process."""
 
 import contextlib
+import weakref
 from collections.abc import Sequence
 
 from instep._api.threads import ThreadedReader
@@ -17,6 +18,8 @@ class LocalLink:
 
     def __init__(self, worker: Worker) -> None:
         self.info = worker.info
+        self.worker = weakref.ref(worker)
+        """Dead once its weights can be freed."""
         self._worker = worker
         self._link = link = worker.connect()
         self._reader = ThreadedReader(

@@ -16,6 +16,8 @@ from instep_router.router import Router
 from instep_workers.hardware import devices, host
 from instep_workers.worker import Worker
 
+_TRIES_TO_FREE = 20
+
 
 def start_worker(engine: EngineConfig) -> LocalLink:
     return LocalLink(Worker(engine, lease_seconds=math.inf))
@@ -105,9 +107,14 @@ class LocalWorker:
 
     async def _retire(self, worker_id: str) -> None:
         await self._router.pool.drain(worker_id, math.inf, successor_within=math.inf)
+        worker = self._links[worker_id].worker
         await asyncio.to_thread(self._links.pop(worker_id).close)
-        await asyncio.sleep(0)  # The pool's cancelled reader holds the link until it has run.
-        _free_memory()
+        # Its threads, and the task that read its reports, hold it for a moment more.
+        for _ in range(_TRIES_TO_FREE):
+            await asyncio.sleep(0.02)
+            _free_memory()
+            if worker() is None:
+                break
 
 
 def _free_memory() -> None:

@@ -222,7 +222,8 @@ class Fleet:
                 if isinstance(failure, NoRoomError) and slot.optional and not slot.tried.is_set():
                     slot.refusal = failure
                     return
-                if slot.on_trial:
+                # Ray may be slow to free the room of the worker before, which is no failed load.
+                if slot.on_trial and not isinstance(failure, NoRoomError):
                     slot.failure = failure
                     return
                 if not (self._started.is_set() or isinstance(failure, HungLoadError)):
