@@ -28,7 +28,7 @@ from instep._api.requests import (
 )
 from instep._api.results import Chunk, Embeddings, ModelInfo, Ranking, Reply
 from instep._api.transport import Transport
-from instep_core.errors import NotFoundError
+from instep_core.errors import ModelNotFoundError
 from instep_proto.v1 import cluster_pb2, contexts_pb2, infill_pb2
 from instep_proto.v1 import inference_pb2 as pb
 
@@ -235,7 +235,9 @@ class Calls:
             if not model or each.name == model:
                 return each
         names = " or ".join(repr(each.name) for each in models)
-        raise NotFoundError(f"The model {model!r} is not served here. Ask for {names}.", "model")
+        raise ModelNotFoundError(
+            f"The model {model!r} is not served here. Ask for {names}.", "model"
+        )
 
     async def models(self) -> list[ModelInfo]:
         """All that a call may name as its `model`, adapters included."""

@@ -96,7 +96,9 @@ def test_every_option_of_the_protocol_is_offered():
         *generation_pb2.Options.DESCRIPTOR.fields,
         *generation_pb2.Structure.DESCRIPTOR.fields,
     ]
-    assert {field.name for field in fields} - {"structure"} == set(instep.Options.__annotations__)
+    assert {field.name for field in fields} - {"structure"} == set(
+        instep.Options.__annotations__
+    ) - {"model"}
 
 
 @pytest.mark.parametrize(

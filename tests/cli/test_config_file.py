@@ -71,7 +71,7 @@ def test_a_models_settings_override_flags_and_those_the_top_level(read, encoding
         ),
         ("models:\n- model: a\n  workers: [1, 2]", "has 2 values"),
         ("models:\n- model: a\n  workers:", "workers has no value"),
-        ("models:\n- model: a\n  draft: {a: b}", "draft is a mapping"),
+        ("models:\n- model: a\n  draft: {a: b}", "draft is a list or a mapping"),
         ("models:\n- model: a\n  dtype: half", "'half' is not one of auto, float32"),
         ("models:\n- model: a\n  stall-timeout: nan", "not a number of seconds"),
         ("models:\n- model: a\n  port: 1", "port is for the whole server"),

@@ -1,5 +1,6 @@
 """Several models behind one pair of ports, with a scripted worker for each."""
 
+import asyncio
 from dataclasses import replace
 
 import grpc
@@ -70,7 +71,7 @@ def test_the_python_client_takes_a_model(served, workers):
             assert context.generate(max_tokens=1).choices[0].token_ids == (200,)
             assert context.read().model == client.info(model="b").name == "b"
         for call in (client.info, client.reset, lambda model: client.tokenize("x", model=model)):
-            with pytest.raises(instep.NotFoundError, match="'a' or 'b'"):
+            with pytest.raises(instep.InvalidRequestError, match="'a' or 'b'"):
                 call(model="c")
 
 
@@ -151,16 +152,20 @@ def test_top_shows_each_model_apart(served, client):
 
 
 @pytest.mark.parametrize("fault", ["files", "adapter"])
-async def test_a_model_that_cannot_open_leaves_the_others_served(tmp_path, fault):
+def test_a_model_that_cannot_open_leaves_the_others_served(tmp_path, fault):
     good = RouterConfig(model=MODEL, http_port=0, grpc_port=0)
     changes = {"model": str(tmp_path)} if fault == "files" else {"lora": (f"x={tmp_path}",)}
     server = RouterServer(replace(good, served_model_name="bad", **changes), others=[good])
-    await server.start()
-    try:
-        assert [model.name for model in await server.catalog.models()] == [MODEL]
-        # Another model never answers in the place of the first.
-        for name in ("bad", ""):
-            with pytest.raises(instep.UnavailableError, match="'bad' could not start"):
-                await server.catalog.find(name)
-    finally:
-        await server.stop()
+
+    async def check():
+        await server.start()
+        try:
+            assert [model.name for model in await server.catalog.models()] == [MODEL]
+            # Another model never answers in the place of the first.
+            for name in ("bad", ""):
+                with pytest.raises(instep.UnavailableError, match="'bad' could not start"):
+                    await server.catalog.find(name)
+        finally:
+            await server.stop()
+
+    asyncio.run(check())

@@ -138,7 +138,9 @@ class _Reader:
 
     def _text(self, what: str, node: yaml.Node) -> str:
         if not isinstance(node, yaml.ScalarNode):
-            raise self._error(node, f"{what} is a {node.id}; expected a value as its flag takes")
+            raise self._error(
+                node, f"{what} is a list or a mapping; expected a value as its flag takes"
+            )
         if not node.value.strip() or (node.value in _NO_VALUE and not node.style):
             raise self._error(node, f"{what} has no value")
         return str(node.value)

@@ -1,5 +1,6 @@
 """The stored format."""
 
+import asyncio
 from pathlib import Path
 
 import pytest
@@ -48,11 +49,11 @@ def test_a_newer_version_is_refused():
         format.load("next", GOLDEN.replace(b"context/1", b"context/2"))
 
 
-async def test_another_tokenizer_is_refused():
+def test_another_tokenizer_is_refused():
     models = ContextModels(Catalog(Router(RouterConfig(model=MODEL), resolve_model(MODEL))))
-    assert await models.load("own", GOLDEN) == SAMPLE
+    assert asyncio.run(models.load("own", GOLDEN)) == SAMPLE
     with pytest.raises(ConflictError, match="another model's tokenizer"):
-        await models.load("foreign", format.dump(SAMPLE, "0" * 64))
+        asyncio.run(models.load("foreign", format.dump(SAMPLE, "0" * 64)))
 
 
 def test_cut_or_padded_data_is_refused():
