@@ -270,7 +270,7 @@ def _with_text_settings(
     for name in ("query_length", "document_length", "query_expansion"):
         if transformer.values.get(name) is not None:
             raise transformer.wrong(name, "null")
-    processing = transformer.get("processing_kwargs", dict, {})
+    processing: dict[str, Any] = transformer.get("processing_kwargs", dict, {})
     variables = processing.get("chat_template") or {}
     if not isinstance(variables, dict) or any(
         v for k, v in processing.items() if k != "chat_template"

@@ -42,8 +42,8 @@ class TextEncoder:
                 if token != unknown:
                     spelled = (self._pipeline.model.tokenize(character) for character in text)
                     self._replacements[token] = [piece.id for pieces in spelled for piece in pieces]
-        self.single = self._frame("a")
-        self.pair = self._frame("a", "a")
+        self.single = self._frame(pair=False)
+        self.pair = self._frame(pair=True)
 
     def trusted(self, text: str) -> str:
         """For text from the model's own files, whose special tokens are meant as such."""
@@ -77,15 +77,15 @@ class TextEncoder:
             else:
                 yield [new for token in ids for new in replacements.get(token, (token,))]
 
-    def _frame(self, *texts: str) -> Frame:
-        probe = self._pipeline.encode(*texts)
+    def _frame(self, *, pair: bool) -> Frame:
+        probe = self._pipeline.encode("a", "a" if pair else None)
         gaps: list[list[int]] = [[], [], []]
         gap, second = 0, None
         for at, (token, text) in enumerate(zip(probe.ids, probe.sequence_ids, strict=True)):
             if text is None:
                 gaps[gap].append(token)
                 continue
-            gap = 2 if text == len(texts) - 1 else 1
+            gap = 1 if pair and text == 0 else 2
             if text == 1 and second is None:
                 second = at
         before, between, after = map(tuple, gaps)

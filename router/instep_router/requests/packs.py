@@ -26,6 +26,8 @@ MAX_CHARACTERS = 2**24
 # Large enough that a job's messages cost little beside its work. Small enough that a request
 # spreads over the workers, and that a lost or cancelled job wastes little.
 PACK_TOKENS = 2048
+# So that the queue's limit on jobs also bounds the vectors that wait to be read.
+PACK_TEXTS = 128
 
 _LARGEST_INTEGER = 2**31 - 1
 _DOES = {
@@ -47,13 +49,13 @@ def check_task(name: str, model: PoolingModel | None, asked: str) -> None:
 
 
 class PackState(ChoiceState):
-    """A job of several texts. It has no tokens, and ends with a row of `vectors` for each text."""
+    """A job of several texts. It has no tokens, and ends with a row of floats for each text."""
 
     def __init__(
         self, index: int, job: Job, processor: OutputProcessor, size: int, truncated: int
     ) -> None:
         super().__init__(index, job, processor, None)
-        self.vectors = b""
+        self._vectors = b""
         self.truncated = truncated
         """How many of its texts were cut."""
         self._size = size
@@ -65,7 +67,11 @@ class PackState(ChoiceState):
                 f"A worker sent {len(progress.vectors)} bytes of vectors; expected {self._size}. "
                 "Check that routers and workers have the same copy of the model."
             )
-        self.vectors = progress.vectors
+        self._vectors = progress.vectors
+
+    def take(self) -> bytes:
+        vectors, self._vectors = self._vectors, b""
+        return vectors
 
 
 class PackBuilder:
@@ -151,7 +157,7 @@ def _groups(field: str, texts: Iterable[Tokenized], unpooled: int) -> Iterator[l
             name = f"{field}[{index}]"
             raise InvalidRequestError(f"{name} is empty; expected at least 1 token.", name)
         _check_size(field, total := total + length, MAX_TOKENS, "tokens or more")
-        if group and size + length > PACK_TOKENS:
+        if group and (size + length > PACK_TOKENS or len(group) == PACK_TEXTS):
             yield group
             group, size = [], 0
         group.append(text)

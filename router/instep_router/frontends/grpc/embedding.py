@@ -38,12 +38,11 @@ class EmbeddingService(EmbeddingServiceServicer):
             normalize=request.normalize or None,
         )
         router = await self._catalog.find(request.model)
-        receipt, vectors = await pooling.embed(
-            router, request.model, asked, _options(request.options)
-        )
-        return pb.EmbedResponse(
-            **_fields(receipt), dimensions=vectors.shape[1], vectors=vectors.tobytes()
-        )
+        options = _options(request.options)
+        async with pooling.embed(router, request.model, asked, options) as (receipt, vectors):
+            return pb.EmbedResponse(
+                **_fields(receipt), dimensions=vectors.shape[1], vectors=vectors.tobytes()
+            )
 
     async def Rerank(self, request: pb.RerankRequest, context: object) -> pb.RerankResponse:
         check_count("documents", len(request.documents), MAX_TEXTS, "texts")
@@ -55,11 +54,12 @@ class EmbeddingService(EmbeddingServiceServicer):
             sigmoid=_optional(request, "sigmoid"),
         )
         router = await self._catalog.find(request.model)
-        receipt, ranked = await pooling.rerank(
-            router, request.model, asked, _options(request.options)
-        )
-        results = [pb.RankedDocument(index=index, relevance_score=score) for index, score in ranked]
-        return pb.RerankResponse(**_fields(receipt), results=results)
+        options = _options(request.options)
+        async with pooling.rerank(router, request.model, asked, options) as (receipt, ranked):
+            results = [
+                pb.RankedDocument(index=index, relevance_score=score) for index, score in ranked
+            ]
+            return pb.RerankResponse(**_fields(receipt), results=results)
 
 
 def _optional(message: Any, name: str) -> Any:

@@ -32,16 +32,16 @@ def pooling_routes(catalog: Catalog) -> APIRouter:
     async def embeddings(request: Request) -> Response:
         body = await read_body(request, EmbeddingsBody, max_bytes)
         router = await catalog.find(body.model)
+        asked, options = body.to_request(), body.options()
 
         async def answer(send: Send) -> None:
-            asked = body.to_request()
-            receipt, vectors = await pooling.embed(router, body.model, asked, body.options())
-            data = (
-                {"object": "embedding", "index": index, "embedding": vector}
-                for index, vector in enumerate(_encoded(vectors, body.encoding_format))
-            )
-            listed = {"object": "list", "data": LazyArray(data, _BATCH)}
-            await send_json(send, _envelope("embd", receipt) | listed)
+            async with pooling.embed(router, body.model, asked, options) as (receipt, vectors):
+                data = (
+                    {"object": "embedding", "index": index, "embedding": vector}
+                    for index, vector in enumerate(_encoded(vectors, body.encoding_format))
+                )
+                listed = {"object": "list", "data": LazyArray(data, _BATCH)}
+                await send_json(send, _envelope("embd", receipt) | listed)
 
         return CancellableResponse(answer)
 
@@ -50,22 +50,22 @@ def pooling_routes(catalog: Catalog) -> APIRouter:
     async def cohere_embed(request: Request) -> Response:
         body = await read_body(request, CohereEmbedBody, max_bytes)
         router = await catalog.find(body.model)
+        asked, options = body.to_request(), body.options()
         by_type = body.embedding_types or request.scope["path"].startswith("/v2")
 
         async def answer(send: Send) -> None:
-            asked = body.to_request()
-            receipt, vectors = await pooling.embed(router, body.model, asked, body.options())
-            encoded = {
-                encoding: LazyArray(_encoded(vectors, encoding), _BATCH)
-                for encoding in body.embedding_types or ["float"]
-            }
-            reply = {
-                "response_type": "embeddings_by_type" if by_type else "embeddings_floats",
-                "embeddings": encoded if by_type else encoded["float"],
-                "texts": LazyArray(body.texts, _BATCH),
-                "meta": {"billed_units": {"input_tokens": receipt.prompt_tokens}},
-            }
-            await send_json(send, _envelope("embd", receipt) | reply)
+            async with pooling.embed(router, body.model, asked, options) as (receipt, vectors):
+                encoded = {
+                    encoding: LazyArray(_encoded(vectors, encoding), _BATCH)
+                    for encoding in body.embedding_types or ["float"]
+                }
+                reply = {
+                    "response_type": "embeddings_by_type" if by_type else "embeddings_floats",
+                    "embeddings": encoded if by_type else encoded["float"],
+                    "texts": LazyArray(body.texts, _BATCH),
+                    "meta": {"billed_units": {"input_tokens": receipt.prompt_tokens}},
+                }
+                await send_json(send, _envelope("embd", receipt) | reply)
 
         return CancellableResponse(answer)
 
@@ -75,16 +75,16 @@ def pooling_routes(catalog: Catalog) -> APIRouter:
     async def rerank(request: Request) -> Response:
         body = await read_body(request, RerankBody, max_bytes)
         router = await catalog.find(body.model)
+        asked, options = body.to_request(), body.options()
 
         def result(index: int, score: float) -> Json:
             shown = {"document": {"text": body.documents[index]}} if body.return_documents else {}
             return {"index": index, "relevance_score": score, **shown}
 
         async def answer(send: Send) -> None:
-            asked = body.to_request()
-            receipt, ranked = await pooling.rerank(router, body.model, asked, body.options())
-            results = LazyArray((result(*each) for each in ranked), _BATCH)
-            await send_json(send, _envelope("rerank", receipt) | {"results": results})
+            async with pooling.rerank(router, body.model, asked, options) as (receipt, ranked):
+                results = LazyArray((result(*each) for each in ranked), _BATCH)
+                await send_json(send, _envelope("rerank", receipt) | {"results": results})
 
         return CancellableResponse(answer)
 
