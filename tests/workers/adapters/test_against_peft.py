@@ -27,7 +27,7 @@ KINDS = {
         "rank_pattern": {"layers.3.self_attn.q_proj": 2, "q_proj": 20, r"^model\.layers\.1\..*": 5},
         "alpha_pattern": {"down_proj": 3, "proj": 1000, r"layers\.2\d\.mlp\.up_proj": 40},
     },
-    "dora": EVERY | {"use_dora": True, "layers_to_transform": [0, 7, 15, 29]},
+    "dora": EVERY | {"use_dora": True, "target_modules": r".*\.(0|7|15|29)\..*_proj"},
     "embeddings": EVERY | {"target_modules": ["embed_tokens", "lm_head", "v_proj"]},
 }
 

@@ -161,8 +161,8 @@ def check_real_widths(
     prompts = [random_prompt(length, seed) for seed, length in enumerate(lengths)]
     sampling = replace(GREEDY, max_tokens=8, temperature=1.0, top_p=0.95)
     expected = [driver.generate(prompt, sampling).bits for prompt in prompts]
-    for way, salt in (("from the cache", {}), ("in a batch", {"cache_salt": "cold"})):
-        ids = [driver.submit(prompt, sampling, **salt) for prompt in reversed(prompts)]
+    for way, salt in (("from the cache", ""), ("in a batch", "cold")):
+        ids = [driver.submit(prompt, sampling, cache_salt=salt) for prompt in reversed(prompts)]
         driver.finish()
         answers = [driver.answers[job_id] for job_id in reversed(ids)]
         require([answer.bits for answer in answers] == expected, f"answers had other bits {way}")

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field, replace
 from itertools import count, islice
 from typing import Protocol
 
-import numpy as np
-
 from instep_core.errors import ConfigError, EngineError, InstepError, InvalidRequestError
 from instep_core.messages import Ack, AdapterContent, Load
 from instep_core.peers import BlockData
@@ -190,7 +188,11 @@ class AdapterStore:
             return True
         # Its size once it is packed is known only then, and until then is taken to be the file's.
         snapshot = wanted.snapshot
-        size = wanted.prepared.result() if wanted.prepared else int(np.size(snapshot))
+        if wanted.prepared:
+            size = wanted.prepared.result()
+        else:
+            assert snapshot is not None, "only an adapter that has arrived gets its turn"
+            size = len(snapshot)
         if size > self.budget:
             advice = f"and --lora-memory allows {self.budget:,} for all together. Raise that."
             self._refuse(digest, ConfigError(f"It takes {size:,} bytes, {advice}"))

@@ -27,7 +27,9 @@ def adapter_weights(digest: str, snapshot: BlockData, files: ModelFiles) -> dict
     adapter = unpack(snapshot)
     _check_base(adapter, files)
     weights = {
-        name: LoraWeights(_tensor(x.a), _tensor(x.b), x.scale, x.magnitude and _tensor(x.magnitude))
+        name: LoraWeights(
+            _tensor(x.a), _tensor(x.b), x.scale, _tensor(x.magnitude) if x.magnitude else None
+        )
         for name, x in adapter.modules.items()
     }
     if not (adapter.gguf_architecture or files.gguf):

@@ -84,7 +84,7 @@ class GroupAdapters(AdapterMemory):
 
     def _collect(self) -> int:
         """Waits for every rank's answer before it raises, so that none is left for the next."""
-        results = []
+        results: list[int | InstepError] = []
         while len(results) < len(self._others):
             self._leader.check()
             try:

@@ -37,11 +37,11 @@ def write_adapter(
     strength: float = 0.5,
 ) -> Path:
     """For the matrices of a safetensors model whose names match `modules`."""
-    shapes = {}
+    shapes: dict[str, list[int]] = {}
     for path in Path(model).glob("*.safetensors"):
         with safe_open(path, "pt") as file:
             shapes |= {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for name, shape in shapes.items():
         module = name.removesuffix(".weight")
         if module == name or len(shape) != 2 or not re.fullmatch(modules, module):
