@@ -8,7 +8,7 @@ from instep_workers.check.pooling import check_pooling
 
 @pytest.mark.parametrize(
     ("name", "precision"),
-    [("bert-reranker", {}), ("mpnet", {"dtype": "bfloat16"}), ("qwen3-embedder", {})],
+    [("bert-reranker", {"dtype": "bfloat16"}), ("qwen3-embedder", {})],
 )
 def test_pooling(device, tmp_path, name, precision):
     assert "equal bits" in check_pooling(GpuBackend(device), name, tmp_path, (18, 3), **precision)

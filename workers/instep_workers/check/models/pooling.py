@@ -21,7 +21,7 @@ from instep_workers.check.models.families import FAMILIES, Settings
 from instep_workers.check.models.text import SMALL_VOCAB, randomize
 
 _SPECIAL = {"cls": "[CLS]", "pad": "[PAD]", "sep": "[SEP]", "unk": "[UNK]"}
-_SHARED = {"vocab_size": SMALL_VOCAB, "max_position_embeddings": 322, "pad_token_id": 1}
+_SHARED: Settings = {"vocab_size": SMALL_VOCAB, "max_position_embeddings": 322, "pad_token_id": 1}
 _ENCODER = {
     "hidden_size": 72,
     "num_attention_heads": 3,
@@ -74,7 +74,7 @@ def save_pooling_model(
     body, own = POOLING_MODELS[name]
     modules = own if modules is None else modules
     kinds = [kind for kind, _ in modules]
-    settings = _SHARED | _BODIES[body] | overrides
+    settings: Settings = _SHARED | _BODIES[body] | overrides
     kind: Any = AutoModelForCausalLM if "LogitScore" in kinds else AutoModel
     if not modules:
         kind, settings = AutoModelForSequenceClassification, {"num_labels": 1, **settings}
