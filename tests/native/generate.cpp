@@ -11,6 +11,7 @@
 #include "ops/experts.h"
 #include "ops/headwise.h"
 #include "ops/linear.h"
+#include "ops/low_rank.h"
 #include "ops/recurrent.h"
 #include "ops/rowwise.h"
 #include "ops/sampling.h"
@@ -192,8 +193,34 @@ class RandomModel {
     return experts(program, x, routes, gates, ups, downs, Activation::gelu_tanh);
   }
 
+  Factor factor(Format format, int outputs, int inputs) {
+    Factor result{format, outputs, inputs};
+    const size_t bytes = result.panels() * result.panel_bytes();
+    uint8_t* data = memory_.emplace_back().reserve<uint8_t>(bytes);
+    result.data = data;
+    if (format == Format::float32) {
+      std::memcpy(data, floats(int(bytes / sizeof(float))).data(), bytes);
+      return result;
+    }
+    // Any byte is a code, and any two of these are a small scale.
+    for (size_t i = 0; i < bytes; ++i) data[i] = i % 2 ? 0x3b : uint8_t(random_());
+    return result;
+  }
+
+  // A matmul with a low-rank update in slot 0.
+  Tensor adapted(Tensor x) {
+    const Weight weight = matrix(kWidth, x.width);
+    const Format format = weight.quantized() ? Format::q8_0 : Format::float32;
+    adapters_.put(0, {{factor(format, 21, x.width), factor(format, kWidth, 21), 0.05f,
+                       floats(2 * kWidth, 0.5f).data()}});
+    const auto handover = std::make_shared<Handover>();
+    const std::vector<Tensor> results = project(program, x, {weight}, handover);
+    add_low_rank(program, adapters_, x, *handover, {0}, results);
+    return results[0];
+  }
+
   Tensor mlp(Tensor x) {
-    const Tensor up = activate(program, linear(x, kWidth), Activation::relu2);
+    const Tensor up = activate(program, adapted(x), Activation::relu2);
     return linear(gate(program, linear(x, kWidth), up, Activation::silu), kWidth);
   }
 
@@ -202,6 +229,7 @@ class RandomModel {
   std::mt19937 random_{1};
   std::deque<std::vector<float>> floats_;
   std::deque<Buffer> memory_;
+  AdapterTable adapters_{1, 1};
   int attention_layers_ = 0;
 };
 
@@ -222,6 +250,8 @@ void generate(Device& device, const Source& source) {
     step.positions = std::span(positions).subspan(done, rows);
     step.span_starts = starts, step.outputs = first, step.pages = pages, step.page_starts = tables;
     step.state_reads = reads, step.state_writes = writes;
+    const std::vector<int32_t> slots(rows, 0);
+    step.adapter_slots = slots;
 
     SampleRequest request;
     request.noise_key = turn, request.temperature = turn % 2 ? 0.9 : 0, request.top_p = 0.95;

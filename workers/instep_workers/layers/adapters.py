@@ -67,7 +67,7 @@ class StageAdapters:
         self.sites = Sites(sites, backend.adapter_table(sites))
 
     def pack(self, weights: Mapping[str, LoraWeights]) -> PackedAdapter:
-        updates = {}
+        updates: dict[Site, LowRank] = {}
         for name, lora in weights.items():
             if pieces := self._pieces[name]:
                 whole = _update_of(name, self.modules[name], lora)
