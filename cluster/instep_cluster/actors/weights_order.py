@@ -71,7 +71,8 @@ class OrderBoard:
 
         def take() -> PlacementGroup | None:
             with contextlib.suppress(RaySystemError):  # The name is taken.
-                return placement_group([{home: 1}], name=self._turn_name)
+                lock: PlacementGroup = placement_group([{home: 1}], name=self._turn_name)
+                return lock
             return None
 
         group = await off_loop(take)

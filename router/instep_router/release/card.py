@@ -29,4 +29,5 @@ class RouterCard:
     def from_json(cls, text: str | bytes) -> Self:
         given = json.loads(text)
         known = {field.name: given[field.name] for field in fields(cls) if field.name in given}
-        return cls(**known | {"workers": tuple(known.get("workers", ()))})
+        known["workers"] = tuple(known.get("workers", ()))
+        return cls(**known)

@@ -18,7 +18,7 @@ T = TypeVar("T")
 NOT_HERE = frozenset({401, 404, 409})
 """HTTP statuses by which a revision says that the key, model or fingerprint is another's."""
 NOT_NOW = frozenset({429, 503})
-_STATUSES = {
+_STATUSES: dict[type[errors.InstepError], int] = {
     errors.ModelNotFoundError: 404,
     errors.NotFoundError: 404,
     errors.ConflictError: 409,
@@ -123,7 +123,7 @@ class Release:
                 if card and card.id not in self._peers:
                     continue
                 try:
-                    return await attempt(card and self._peers[card.id])
+                    return await attempt(self._peers[card.id] if card else None)
                 except DeclinedError as refusal:
                     declined.append(refusal)
                     if refusal.status != 503:

@@ -85,7 +85,8 @@ async def _relay(
     }
     metadata |= {FORWARDED: "1", REQUEST_ID_HEADER: current_request().request_id}
     # On the wire, a unary call is a stream of one.
-    call: Any = channel.unary_stream(f"/{route}")(request, metadata=tuple(metadata.items()))
+    method: Any = channel.unary_stream(f"/{route}")
+    call = method(request, metadata=tuple(metadata.items()))
     begun = False
     try:
         async for response in call:
