@@ -1,6 +1,7 @@
 """What is read from sentence-transformers' files, and what is refused."""
 
 import json
+import shutil
 
 import pytest
 
@@ -46,6 +47,12 @@ def test_older_flags_concatenate_in_the_librarys_order(read):
     flags = {"pooling_mode_mean_tokens": True, "pooling_mode_max_tokens": True}
     model = read(modules("Pooling", "Normalize") | {POOLING: flags})
     assert (model.modes, model.width, model.normalized) == (("max", "mean"), 16, True)
+
+
+def test_the_same_modules_in_another_folder_are_equal(read, tmp_path, tmp_path_factory):
+    model = read(dense())
+    copy = shutil.copytree(tmp_path, tmp_path_factory.mktemp("new") / "copy")
+    assert read_pooling(copy, BERT, weights=False) == model != read(dense(bias=False))
 
 
 def test_a_rerankers_activation_is_found_in_each_place(read):

@@ -50,8 +50,8 @@ _NO_LIMIT = 2**31
 class Dense:
     """A linear layer over the pooled vector."""
 
-    weights: Path
-    """A safetensors file with `linear.weight`, and perhaps `linear.bias`."""
+    weights: Path = field(compare=False)
+    """A safetensors file with `linear.weight` and any `linear.bias`. New weights may replace it."""
     inputs: int
     outputs: int
     bias: bool
