@@ -24,7 +24,7 @@ kind: HTTPRoute
     {{- range include "instep.publicPaths" . | splitList " " | chunk 8 }}
     - matches:
         {{- range . }}
-        - path: {type: {{ eq . "/" | ternary "Exact" "PathPrefix" }}, value: {{ . }}}
+        - path: {type: PathPrefix, value: {{ . }}}
         {{- end }}
       {{- /* None: Envoy's default would cut every answer after 15 s. */}}
       timeouts: {request: 0s}

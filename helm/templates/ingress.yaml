@@ -21,7 +21,7 @@ spec:
         paths:
           {{- range include "instep.publicPaths" . | splitList " " }}
           - path: {{ . }}
-            pathType: {{ eq . "/" | ternary "Exact" "Prefix" }}
+            pathType: Prefix
             backend:
               service:
                 name: {{ include "instep.name" $ }}

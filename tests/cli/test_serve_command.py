@@ -410,6 +410,8 @@ def test_prefill_workers_have_a_layout_of_their_own_and_a_share_of_the_machine(r
         (("--workers", 1, "--min-workers", 2, "--max-workers", 3), "--workers: 1 is less than"),
         (("--role", "router", "--workers", 2, *JOIN), "--workers"),
         (("--role", "worker", "--routers", 2, *JOIN), "--routers"),
+        (("--role", "router", "--node-group", "a", *JOIN), "--node-group"),
+        (("--node-group", "a"), "--node-group: it needs --ray-address"),
         (("--role", "router", "--prefill-workers", 1, *JOIN), "--role router runs none"),
         (("--role", "prefill", "--prefill-workers", 1, *JOIN), "--workers gives their number"),
         (("--prefill-tensor-parallel", 2), "it needs --prefill-workers"),

@@ -98,6 +98,9 @@ async def test_only_a_long_uncached_prompt_goes_to_a_prefill_worker(files):
     assert [job.peer for job in decoder.jobs[3:]] == [Peer("p", computing=True)] * 3
     assert len(router.pool.ready()) == total([router], "workers_ready") == 1
     assert total([router], "prefill_workers_ready") == 1
+    prefiller.load = replace(prefiller.load, running=1, waiting=2)
+    await prefiller.report()
+    assert (total([router], "prefill_requests"), total([router], "requests_running")) == (3, 0)
 
 
 @simulated
