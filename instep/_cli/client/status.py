@@ -31,6 +31,8 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print /v1/cluster as it is.")] = False,
 ) -> None:
     """Show the workers of a running server."""
+    from instep._cli.client.gpu_table import GPU_HEADINGS, GpuStats, gpu_rows
+
     with connect(url, api_key or os.environ.get("INSTEP_ADMIN_KEY"), tls_ca) as client:
         cluster = raise_for_error(
             client.get("/v1/cluster", params={"model": model} if model else None)
@@ -40,11 +42,21 @@ def status(
         rows = [
             [_cell(worker, field) for field in columns.values()] for worker in cluster["workers"]
         ]
+        gpus = [
+            row
+            for worker in cluster["workers"]
+            for row in gpu_rows(
+                _cell(worker, "id"), map(GpuStats.model_validate, worker.get("gpus", ()))
+            )
+        ]
         down = [printable(each["id"]) for each in models if not each["serving"]]
     if as_json:
         print(json.dumps(cluster, indent=2))
     else:
         _print_table(list(columns), rows)
+        if gpus:
+            print()
+            _print_table(list(GPU_HEADINGS), gpus)
         for name in down if len(models) > 1 else ():
             print(f"{name} is not serving.")
 

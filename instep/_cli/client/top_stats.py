@@ -11,6 +11,7 @@ from prometheus_client.samples import Sample
 from pydantic import BaseModel
 
 from instep._cli.client.connection import raise_for_error
+from instep._cli.client.gpu_table import GpuStats
 
 
 class WorkerStats(BaseModel):
@@ -27,6 +28,7 @@ class WorkerStats(BaseModel):
     preemptions_total: int = 0
     proposed_drafts_total: list[int] = []
     accepted_drafts_total: list[int] = []
+    gpus: list[GpuStats] = []
 
 
 class ModelStats(BaseModel):

@@ -6,6 +6,7 @@ from rich.console import Group
 from rich.table import Column, Table
 from rich.text import Text
 
+from instep._cli.client.gpu_table import GPU_HEADINGS, gpu_rows
 from instep._cli.client.top_stats import ServerStats, WorkerStats
 from instep._cli.terminal import printable
 from instep_core.kv_messages import BlockSource
@@ -44,7 +45,15 @@ def _model(before: ServerStats, now: ServerStats) -> Group:
     earlier = {(worker.id, worker.pid): worker for worker in before.cluster.workers}
     for worker in cluster.workers:
         table.add_row(*_row(earlier.get((worker.id, worker.pid)), worker, seconds))
-    return Group(title, *_traffic(before, now), "", table, "")
+    return Group(title, *_traffic(before, now), "", table, "", *_gpus(cluster.workers))
+
+
+def _gpus(workers: list[WorkerStats]) -> list[Table | str]:
+    table = Table(*GPU_HEADINGS, box=None, pad_edge=False, collapse_padding=True)
+    for worker in workers:
+        for row in gpu_rows(worker.id, worker.gpus):
+            table.add_row(*(Text(cell, overflow="fold") for cell in row))
+    return [table, ""] if table.rows else []
 
 
 def _traffic(before: ServerStats, now: ServerStats) -> list[str]:

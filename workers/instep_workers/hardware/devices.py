@@ -109,6 +109,13 @@ def on_gpu(backend: "Backend") -> "TypeGuard[GpuBackend]":
     return backend.kind.startswith("cuda")
 
 
+def cuda_ordinal(backend: "Backend") -> int | None:
+    """CUDA's number for the back end's GPU. None on a CPU, and under Triton's interpreter."""
+    if on_gpu(backend) and backend.gpu.device.type == "cuda":
+        return backend.gpu.device.index
+    return None
+
+
 def free_gpu_bytes(backend: "GpuBackend", config: EngineConfig) -> int:
     """What is left of the share of the GPU that `--gpu-memory-fraction` allows."""
     free, total = backend.gpu.memory()

@@ -26,6 +26,7 @@ from instep_workers.engine.split_runner import SplitRunner
 from instep_workers.fingerprint import engine_id, source_digest
 from instep_workers.hardware import devices
 from instep_workers.hardware import host as machine
+from instep_workers.hardware.gpu_monitor import GpuReadings
 from instep_workers.kv_cache.layout import kv_dtype_for
 from instep_workers.kv_cache.sizing import CacheSize
 from instep_workers.kv_stores.opening import check_stores, open_stores
@@ -39,6 +40,7 @@ from instep_workers.loading.load import (
     load_split,
 )
 from instep_workers.parallel.adapters import AdapterServer, GroupAdapters, SetAdapter
+from instep_workers.parallel.gpu_readings import receive_readings, sending_readings
 from instep_workers.parallel.group import ClosedError, Follower, Leader
 from instep_workers.parallel.rendezvous import LOOPBACK, Rendezvous
 from instep_workers.parallel.rows import RowServer, Settle
@@ -64,16 +66,21 @@ def start_engine(
     rendezvous: Rendezvous | None = None,
     on_lost: Callable[[DeviceFaultError], None] | None = None,
     peers: Peers | None = None,
+    gpus: GpuReadings | None = None,
 ) -> tuple[Engine, WorkerInfo]:
     """As rank 0. Without a rendezvous, it starts any other ranks itself.
 
-    `on_lost` is called from another thread when a rank is lost, even between steps.
+    `on_lost` is called from another thread when a rank is lost, even between steps. `gpus` gets
+    the readings of every rank's GPU.
     """
     check_stores(config)
     if config.ranks == 1:
         if rendezvous:
             rendezvous.close()
-        return _start(config, backend or _open_backend(config, ALONE), ALONE, peers)
+        backend = backend or _open_backend(config, ALONE)
+        if gpus:
+            gpus.watch(devices.cuda_ordinal(backend))
+        return _start(config, backend, ALONE, peers)
     spawn = rendezvous is None
     if spawn:
         config = _for_this_machine(config)
@@ -82,7 +89,10 @@ def start_engine(
         with closing(rendezvous or Rendezvous()) as rendezvous:
             leader.gather(rendezvous, spawn=_RANK_MAIN if spawn else None)
         backend = backend or _open_backend(config, leader)
+        receive_readings(leader, gpus or GpuReadings())
         leader.connect(_gpu_of(backend), rendezvous.step_timeout)
+        if gpus:
+            gpus.watch(devices.cuda_ordinal(backend))
         return _start(config, backend, leader, peers)
     except BaseException as error:
         leader.close(error)
@@ -105,7 +115,8 @@ def follow(
         follower.join(address, host)
         backend = backend or _open_backend(config, follower)
         follower.connect(_gpu_of(backend))
-        _serve(config, backend, follower)
+        with sending_readings(follower, devices.cuda_ordinal(backend)):
+            _serve(config, backend, follower)
     except ClosedError:
         follower.close()
     except BaseException as error:

@@ -15,6 +15,7 @@ from instep_core.messages import WorkerInfo
 from instep_kernels.ops import Backend
 from instep_workers.fingerprint import engine_id, source_digest
 from instep_workers.hardware import devices, host
+from instep_workers.hardware.gpu_monitor import GpuReadings
 from instep_workers.kv_cache.layout import kv_dtype_for
 from instep_workers.loading.load import find_model, load_whole
 from instep_workers.loading.source import ModelSource
@@ -41,13 +42,15 @@ def is_pooling_model(config: EngineConfig) -> bool:
 
 
 def start_pooling_engine(
-    config: EngineConfig, backend: Backend | None = None
+    config: EngineConfig, backend: Backend | None = None, gpus: GpuReadings | None = None
 ) -> tuple[PoolingEngine, WorkerInfo]:
     _check_settings(config)
     files = find_model(config)
     assert files.pooling is not None
     threads = config.threads or max(1, host.usable_cores() // config.host_workers)
     backend = backend or devices.open_backend(config, threads)
+    if gpus:
+        gpus.watch(devices.cuda_ordinal(backend))
     # One layer's keys take little room, so by default they are rounded only if the weights are.
     kinds = {tensor.kind for tensor in ModelSource(files, config).tensors}
     if config.dtype == "auto" and not config.quantize and kinds == {"F32"}:
