@@ -83,6 +83,8 @@ secrets:
 allowedHosts: []
 # Origins of the web pages that may call, such as https://app.example.com.
 allowedOrigins: []
+# The page at /: a chat, and a live view of the workers.
+ui: true
 
 # Seconds that running requests get to finish when a pod is told to stop.
 drainTimeout: 30
