@@ -12,14 +12,14 @@ from instep_router.frontends.http.shared.sending import json_response
 _MAX_BODY_BYTES = 32_768
 
 
-class _LoadBody(JsonObject):
+class LoadAdapterBody(JsonObject):
     lora_name: str
     lora_path: str
     load_inplace: bool = False
     model: str = ""
 
 
-class _UnloadBody(JsonObject):
+class UnloadAdapterBody(JsonObject):
     harmless = frozenset({"lora_int_id"})
 
     lora_name: str
@@ -31,7 +31,7 @@ def adapter_routes(catalog: Catalog) -> APIRouter:
     @routes.post("/v1/load_lora_adapter")
     async def load(request: Request) -> Response:
         administration = Administration(catalog)
-        body = await read_body(request, _LoadBody, _MAX_BODY_BYTES)
+        body = await read_body(request, LoadAdapterBody, _MAX_BODY_BYTES)
         loaded = await administration.load_adapter(
             body.lora_name, body.lora_path, in_place=body.load_inplace, model=body.model
         )
@@ -40,7 +40,7 @@ def adapter_routes(catalog: Catalog) -> APIRouter:
     @routes.post("/v1/unload_lora_adapter")
     async def unload(request: Request) -> Response:
         administration = Administration(catalog)
-        body = await read_body(request, _UnloadBody, _MAX_BODY_BYTES)
+        body = await read_body(request, UnloadAdapterBody, _MAX_BODY_BYTES)
         await administration.unload_adapter(body.lora_name)
         return json_response({"id": body.lora_name, "object": "model", "deleted": True})
 

@@ -13,25 +13,25 @@ from instep_router.frontends.http.shared.sending import json_response
 from instep_router.types.events import WorkerStatus
 
 _MAX_BODY_BYTES = 4096
-_FOR_THE_SUPERVISOR = ("fixed_bytes", "cache_bytes")
+FOR_THE_SUPERVISOR = ("fixed_bytes", "cache_bytes")
 
 
-class _DrainBody(JsonObject):
+class DrainBody(JsonObject):
     worker: str
 
 
-class _ScaleBody(JsonObject):
+class ScaleBody(JsonObject):
     workers: int
     model: str = ""
 
 
-class _WeightsBody(JsonObject):
+class WeightsBody(JsonObject):
     source: str
     model: str = ""
     adapter: str = ""
 
 
-class _ResetBody(JsonObject):
+class ResetBody(JsonObject):
     model: str = ""
 
 
@@ -57,21 +57,21 @@ def cluster_routes(catalog: Catalog) -> APIRouter:
     @routes.post("/v1/cluster/drain")
     async def drain(request: Request) -> Response:
         administration = Administration(catalog)
-        body = await read_body(request, _DrainBody, _MAX_BODY_BYTES)
+        body = await read_body(request, DrainBody, _MAX_BODY_BYTES)
         await administration.drain(body.worker)
         return json_response({"worker": body.worker})
 
     @routes.post("/v1/cluster/scale")
     async def scale(request: Request) -> Response:
         administration = Administration(catalog)
-        body = await read_body(request, _ScaleBody, _MAX_BODY_BYTES)
+        body = await read_body(request, ScaleBody, _MAX_BODY_BYTES)
         await administration.scale(body.workers, body.model)
         return json_response({"workers": body.workers})
 
     @routes.post("/v1/cluster/weights")
     async def load_weights(request: Request) -> Response:
         administration = Administration(catalog)
-        body = await read_body(request, _WeightsBody, _MAX_BODY_BYTES)
+        body = await read_body(request, WeightsBody, _MAX_BODY_BYTES)
         served = await administration.load_weights(
             body.source, model=body.model, adapter=body.adapter
         )
@@ -80,7 +80,7 @@ def cluster_routes(catalog: Catalog) -> APIRouter:
     @routes.post("/v1/cache/reset")
     async def reset_cache(request: Request) -> Response:
         administration = Administration(catalog)
-        body = await read_body(with_optional_body(request), _ResetBody, _MAX_BODY_BYTES)
+        body = await read_body(with_optional_body(request), ResetBody, _MAX_BODY_BYTES)
         model = body.model or request.query_params.get("model", "")
         return json_response({"workers": await administration.reset_cache(model)})
 
@@ -89,7 +89,7 @@ def cluster_routes(catalog: Catalog) -> APIRouter:
 
 def _worker(status: WorkerStatus) -> Json:
     info = asdict(status.info) if status.info else {"pid": None}
-    info = {name: value for name, value in info.items() if name not in _FOR_THE_SUPERVISOR}
+    info = {name: value for name, value in info.items() if name not in FOR_THE_SUPERVISOR}
     load = asdict(status.load)
     load["missed_tokens_total"] = dict(load["missed_tokens_total"])
     load["sources"] = {

@@ -19,7 +19,7 @@ class _Image(JsonObject):
     url: str
 
 
-class _WithContents(JsonObject):
+class WithContents(JsonObject):
     text: str = ""
     tokens: Array[int] = Field(default_factory=list)
     messages: Array[ChatMessage] = Field(default_factory=list, max_length=MAX_MESSAGES)
@@ -54,7 +54,7 @@ class _WithContents(JsonObject):
         )
 
 
-class CreateBody(_WithContents):
+class CreateBody(WithContents):
     id: str | None = None
     model: str = ""
     cache_salt: str = ""
@@ -64,7 +64,7 @@ class ChangeBody(JsonObject):
     expected_length: int | None = None
 
 
-class AppendBody(ChangeBody, _WithContents):
+class AppendBody(ChangeBody, WithContents):
     pass
 
 

@@ -15,7 +15,7 @@ from instep_router.frontends.http.shared.body import FieldError
 from instep_router.frontends.http.shared.objects import Array, Json, OpenObject
 from instep_router.frontends.http.shared.packed_text import unpack_text
 
-_HOSTED_ITEMS = frozenset(
+HOSTED = frozenset(
     {
         *("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call"),
         *("mcp_call", "mcp_list_tools", "tool_search_call", "tool_search_output"),
@@ -128,7 +128,7 @@ class ItemReference(Item):
     id: str
 
 
-_KINDS: dict[str, type[Item]] = {
+KINDS: dict[str, type[Item]] = {
     "message": MessageItem,
     "reasoning": ReasoningItem,
     "function_call": FunctionCallItem,
@@ -150,9 +150,9 @@ def read_item(given: Any) -> Item:
     if not isinstance(given, dict):
         raise FieldError(f"is {quote(given)}; expected an object.")
     kind = given.get("type") or ("item_reference" if given.keys() == {"id"} else "message")
-    if not isinstance(kind, str) or not (kind in _KINDS or kind in _HOSTED_ITEMS):
-        raise FieldError(f"is {quote(kind)}; expected one of {', '.join(_KINDS)}.", "type")
-    return _KINDS.get(kind, Item).model_validate(given)
+    if not isinstance(kind, str) or not (kind in KINDS or kind in HOSTED):
+        raise FieldError(f"is {quote(kind)}; expected one of {', '.join(KINDS)}.", "type")
+    return KINDS.get(kind, Item).model_validate(given)
 
 
 AnyItem = Annotated[SerializeAsAny[Item], PlainValidator(read_item)]

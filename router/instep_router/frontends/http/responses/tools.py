@@ -18,7 +18,7 @@ from instep_router.types.output_spec import MAX_TOOLS, ToolUse
 _INPUT = "input"
 """The one parameter that carries a custom tool's text."""
 # The beginnings of the types whose meaning is built into OpenAI's models or servers.
-_HOSTED = (
+HOSTED = (
     *("web_search", "file_search", "code_interpreter", "image_generation", "mcp", "computer"),
     *("local_shell", "shell", "apply_patch", "tool_search", "programmatic_tool_calling"),
 )
@@ -54,11 +54,11 @@ def _read_tool(given: Any) -> ToolEntry:
     match given:
         case {"type": "function", "function": dict(function)}:  # As a chat spells it.
             return _Function.model_validate(function | {"type": "function"})
-        case {"type": str(kind)} if kind in _KINDS or kind.startswith(_HOSTED):
-            return _KINDS.get(kind, ToolEntry).model_validate(given)
+        case {"type": str(kind)} if kind in KINDS or kind.startswith(HOSTED):
+            return KINDS.get(kind, ToolEntry).model_validate(given)
         case dict():
             found = quote(given.get("type"))
-            raise FieldError(f"is {found}; expected one of {', '.join(_KINDS)}.", "type")
+            raise FieldError(f"is {found}; expected one of {', '.join(KINDS)}.", "type")
     raise FieldError(f"is {quote(given)}; expected an object.")
 
 
@@ -70,7 +70,7 @@ class _Namespace(_Named):
     tools: Array[AnyTool] = Field(default_factory=list)
 
 
-_KINDS: dict[str, type[ToolEntry]] = {
+KINDS: dict[str, type[ToolEntry]] = {
     "function": _Function,
     "custom": _Custom,
     "namespace": _Namespace,
@@ -131,7 +131,7 @@ class Toolbox:
                 return inner if len(inner) == 1 else [name]
             case {"type": "namespace", "name": str(name)}:
                 return [flat for flat, one in self._by_name.items() if one.namespace == name]
-            case {"type": str(kind)} if kind.startswith(_HOSTED):
+            case {"type": str(kind)} if kind.startswith(HOSTED):
                 return []
         raise _bad_choice(choice)
 
