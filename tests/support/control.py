@@ -16,3 +16,6 @@ class RecordedControl:
 
     async def scale(self, workers):
         self.calls.append(("scale", workers))
+
+    async def load_weights(self, source):
+        self.calls.append(("load_weights", source))

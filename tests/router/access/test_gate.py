@@ -55,7 +55,7 @@ def test_every_route_but_the_probes_needs_a_key(guarded, who):
 def test_every_call_but_health_needs_a_key(guarded, who):
     names = ProtoReflectionDescriptorDatabase(guarded.channel).get_services()
     services = [Default().FindServiceByName(n) for n in names if not n.startswith("grpc.")]
-    assert len(services) == 4
+    assert len(services) == 5
     for service in services:
         for method in service.methods:
             call = guarded.channel.unary_stream(f"/{service.full_name}/{method.name}")
@@ -86,12 +86,26 @@ def test_only_the_administration_key_changes_the_cluster(guarded):
     assert len(guarded.worker.questions) == 2
 
 
+def test_only_the_administration_key_loads_weights(guarded):
+    path, body = "/v1/cluster/weights", {"source": guarded.served.server.router.config.model_name}
+    assert "administration key" in refusal(guarded.http("ann", "POST", path, body), 403)
+    assert administer(guarded, "ann", "LoadWeights", body).code() == StatusCode.PERMISSION_DENIED
+    assert guarded.control.calls == []
+    reply = ok(guarded.http("admin", "POST", path, body))
+    assert reply["system_fingerprint"] == guarded.served.fingerprint()
+    assert administer(guarded, "admin", "LoadWeights", body).code() == StatusCode.OK
+    assert guarded.control.calls == [("load_weights", "")] * 2
+
+
 @pytest.mark.parametrize(
     ("action", "body", "status", "message"),
     [
         ("drain", {"worker": "w9"}, 404, "w9"),
         ("drain", {"worker": ""}, 400, "worker is empty"),
         ("drain", {}, 400, "worker"),
+        ("weights", {}, 400, "source"),
+        ("weights", {"source": "/no/such/folder"}, 400, "not a folder"),
+        ("weights", {"source": "/", "model": "other"}, 404, "other"),
         ("scale", {"workers": 0}, 400, "at least 1"),
         ("scale", {"workers": 10**12}, 400, "out of range"),
         ("scale", {"workers": "two"}, 400, "workers"),
