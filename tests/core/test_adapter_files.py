@@ -1,6 +1,7 @@
 """Reading adapters into snapshots, and refusing those that would give wrong answers."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -53,6 +54,52 @@ def test_the_digest_follows_what_decides_an_answer_and_nothing_else(tmp_path):
     changed = files(TENSORS | {f"{Q}.lora_A.weight": A + 1})
     others = [changed, files(lora_alpha=7), files(use_rslora=True)]
     assert len({first, *map(digest, others)}) == 4
+
+
+def from_hub(name, file=""):
+    folder = Path(f"/cache/models--{name.replace('/', '--')}/snapshots/0123") / file
+    return replace(MODEL, name=str(folder), folder=folder)
+
+
+@pytest.mark.parametrize(
+    ("base", "model"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M"),
+        ("meta-llama/Llama-3.1-8B", "meta-llama/Meta-Llama-3-8B"),
+        ("Qwen/Qwen2.5-Coder-7B", "Qwen/Qwen2.5-7B"),
+        ("/hub/models--google--gemma-3-4b-pt/snapshots/4567", "unsloth/gemma-3-4b-it-GGUF"),
+    ],
+)
+def test_an_adapter_for_another_model_of_the_same_shape_is_refused(base, model, tmp_path):
+    source = write(tmp_path, files(base_model_name_or_path=base))
+    with pytest.raises(ConfigError, match=f"another base model.*and this is '{model}'"):
+        read_adapter(source, from_hub(model), ["chat"])
+    assert read_adapter(source, from_hub(model), ["chat", base]).rank == 2
+
+
+@pytest.mark.parametrize(
+    ("base", "model"),
+    [
+        ("unsloth/meta-llama-3.1-8b-instruct-unsloth-bnb-4bit", "meta-llama/Llama-3.1-8B-Instruct"),
+        ("meta-llama/Llama-3.1-8B", "RedHatAI/Meta-Llama-3.1-8B-quantized.w4a16"),
+        ("meta-llama/Llama-3.1-8B", "RedHatAI/Meta-Llama-3.1-8B-FP8-dynamic"),
+        ("Qwen/Qwen3-8B", "bartowski/Qwen_Qwen3-8B-GGUF"),
+        ("Qwen/Qwen3-8B", "someone/Qwen3-8B-Q4_K_M-GGUF"),
+        ("Qwen/Qwen2.5-7B-Instruct", "Qwen/Qwen2.5-7B-Instruct-GPTQ-Int4"),
+        ("/data/Qwen3-8B/", "Qwen/Qwen3-8B-AWQ"),
+    ],
+)
+def test_a_quantised_copy_of_the_base_is_the_base(base, model, tmp_path, caplog):
+    read_adapter(write(tmp_path, files(base_model_name_or_path=base)), from_hub(model))
+    assert not caplog.records
+
+
+def test_a_folder_may_hold_any_model_and_so_only_warns(tmp_path, caplog):
+    local = replace(MODEL, name="models/chat", folder=Path("models/chat"))
+    for base, model in (("owner/base", local), ("/data/merged", from_hub("owner/base"))):
+        read_adapter(write(tmp_path, files(base_model_name_or_path=base)), model)
+        assert f"trained on '{base}'" in caplog.text
 
 
 def test_a_snapshot_keeps_types_and_values(tmp_path):

@@ -1,11 +1,12 @@
 """Turns the name of a LoRA adapter into a checked snapshot of its content."""
 
-import logging
+from collections.abc import Collection
 from pathlib import Path
 
 from instep_core.checkpoint import model_hub
 from instep_core.checkpoint.adapters import peft
 from instep_core.checkpoint.adapters.base import differences
+from instep_core.checkpoint.adapters.base_name import check_base_name
 from instep_core.checkpoint.adapters.gguf import read_gguf_adapter
 from instep_core.checkpoint.adapters.snapshot import Adapter, pack
 from instep_core.checkpoint.adapters.snapshot import AdapterSnapshot as AdapterSnapshot
@@ -13,10 +14,10 @@ from instep_core.checkpoint.model_files import ModelFiles, find_gguf, local_path
 from instep_core.checkpoint.model_folder import list_files, one_line, read_json
 from instep_core.errors import ConfigError, quote
 
-_log = logging.getLogger(__name__)
 
-
-def read_adapter(source: str, model: ModelFiles) -> AdapterSnapshot:
+def read_adapter(
+    source: str, model: ModelFiles, served_names: Collection[str] = ()
+) -> AdapterSnapshot:
     """Takes a PEFT folder, a GGUF file, `owner/name` or `owner/name:TYPE` for a GGUF on the hub.
 
     A hub name may end in `@REVISION`. It blocks, and raises ConfigError.
@@ -28,15 +29,10 @@ def read_adapter(source: str, model: ModelFiles) -> AdapterSnapshot:
         if difference := next(differences(adapter, model), None):
             trained = f", {quote(base, 200)}" if base else ""
             raise ConfigError(f"It is for another base model{trained}: {difference}.")
-        snapshot = pack(adapter)
+        check_base_name(base, model, served_names)
+        return pack(adapter)
     except ConfigError as error:
         raise ConfigError(f"The adapter {quote(source, 300)} is refused. {error}") from error
-    # Quantised and local copies of one model have other names, so this cannot be a refusal.
-    if base and Path(base).name.lower() not in model.name.lower():
-        _log.warning(
-            "The adapter %r was trained on %r, and is applied to %r", source, base, model.name
-        )
-    return snapshot
 
 
 def _locate(source: str) -> Path:
@@ -103,7 +99,7 @@ def _read_unchanged(path: Path) -> tuple[Adapter, str]:
             config = read_json(path / peft.CONFIG)
             read = peft.read_peft(path, config), str(config.get("base_model_name_or_path") or "")
         else:
-            read = read_gguf_adapter(path), ""
+            read = read_gguf_adapter(path)
         if versions() == before:
             return read
     except (OSError, ValueError) as error:

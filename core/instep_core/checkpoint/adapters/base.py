@@ -1,6 +1,6 @@
 """Tells from a model's configuration that an adapter is for another one.
 
-A worker checks every module against the model itself, but only once the adapter is used.
+A worker checks every module against the model itself, but may not have loaded yet.
 """
 
 import re

@@ -22,7 +22,8 @@ from instep_core.errors import ConfigError, quote
 _PART = re.compile(r"(.+)\.weight\.lora_([ab])")
 
 
-def read_gguf_adapter(path: Path) -> Adapter:
+def read_gguf_adapter(path: Path) -> tuple[Adapter, str]:
+    """With the address of its base, which the converter takes from the model card."""
     file = read_header(path)
     kind = file.get("general.type", str, "model"), file.get("adapter.type", str, "")
     if kind != ("adapter", "lora"):
@@ -44,7 +45,7 @@ def read_gguf_adapter(path: Path) -> Adapter:
     for name, own in parts.items():
         a, b = factors(name, own)
         modules[name] = LowRank(a, b, alpha / a.shape[0] if alpha else 1.0)
-    return Adapter(modules, file.architecture)
+    return Adapter(modules, file.architecture), file.get("general.base_model.0.repo_url", str, "")
 
 
 def _read(name: str, stored: StoredTensor) -> Floats:
