@@ -94,6 +94,12 @@ class Catalog:
         return [model.config.model_name for model in self._models]
 
     @property
+    def generating(self) -> list[str]:
+        """Those of `names` that are not known to embed or rerank."""
+        pooling = {router.config.model_name for router in self.routers if router.pooling}
+        return [name for name in self.names if name not in pooling]
+
+    @property
     def serving(self) -> bool:
         """Whether any model is: one that is down must not take the others out of a balancer."""
         return any(router.serving for router in self.routers)

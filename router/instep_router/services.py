@@ -85,4 +85,4 @@ async def open_registry(
     """Loads the adapters of `--lora` too. Without a `table`, it is kept in this process."""
     table = table or own_table(cleanup.enter_context(closing(RegistryTable())))
     await cleanup.enter_async_context(router.registry.kept_in(table))
-    await router.adapters.start()
+    await router.adapters.flags.require()

@@ -192,14 +192,15 @@ def serve(
 ):
     """A real server on free ports and its own thread, with workers named w0, w1 and so on.
 
-    `others` are the served names of further models with the same settings.
+    `others` are further models: each a served name, or the settings in which it differs.
     """
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
     defaults = {"model": MODEL, "http_port": 0, "grpc_port": 0}
     first = RouterConfig(**defaults | config)
-    further = [replace(first, served_model_name=name) for name in others]
+    changes = (each if isinstance(each, dict) else {"served_model_name": each} for each in others)
+    further = [replace(first, **each) for each in changes]
     server = RouterServer(first, shared_table, shared_responses, shared_registries, others=further)
     try:
         ports = asyncio.run_coroutine_threadsafe(server.start(), loop).result(120)

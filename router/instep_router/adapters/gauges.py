@@ -49,7 +49,9 @@ class AdapterGauges(Collector):
             ),
         ):
             yield GaugeMetricFamily(f"instep_{name}", meaning, value)
-        yield self._for_gateway()
+        # The picker reads only the newest series, which must not be an embedder's.
+        if self._adapters.supported:
+            yield self._for_gateway()
 
     def _for_gateway(self) -> GaugeMetricFamily:
         """vLLM's gauge, as the model server protocol of the Gateway API's picker describes it."""

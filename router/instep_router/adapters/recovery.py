@@ -2,18 +2,24 @@
 
 import asyncio
 import logging
+from collections import deque
 from functools import partial
 
 from instep_core.errors import InvalidRequestError
 from instep_router.adapters.roster import SECTION, Adapter, Roster
 from instep_router.adapters.snapshots import Snapshots
+from instep_router.config import MAX_ADAPTERS
 from instep_router.registry.registry import Registry, Section
 
 logger = logging.getLogger(__name__)
 
 
 class Recovery:
-    """Every router restores what it can. Of two weights for one name, the later load wins."""
+    """Every router restores what it can. Of two weights for one name, the later load wins.
+
+    One that had not heard of an unload puts that adapter back. So the router that took the call
+    remembers it, and removes it again.
+    """
 
     def __init__(self, registry: Registry, snapshots: Snapshots, max_bytes: int) -> None:
         self.pending: dict[str, Adapter] = {}
@@ -22,8 +28,20 @@ class Recovery:
         self._snapshots = snapshots
         self._max_bytes = max_bytes
         self._flags: dict[str, str] = {}
+        self._unloaded: deque[Adapter] = deque(maxlen=MAX_ADAPTERS)
         self._turn = asyncio.Lock()
         registry.on_loss.append(self._note_loss)
+
+    async def unload(self, name: str) -> None:
+        await self.restore()
+        found: list[Adapter] = []
+
+        def unloading(old: Section) -> Section:
+            found[:] = filter(None, [Roster(old).get(name)])
+            return Roster(old).unloading(name)
+
+        await self._registry.update(SECTION, unloading)
+        self._unloaded += found
 
     async def restore(self) -> None:
         """Raises `UnavailableError` if the store is away again. A later call goes on."""
@@ -43,6 +61,9 @@ class Recovery:
                     logger.error("The adapter %r is lost. %s", name, error)
                 del self.pending[name]
                 self._snapshots.release(adapter.digest)
+            roster = Roster(registry[SECTION])
+            for adapter in [each for each in self._unloaded if roster.get(each.name) == each]:
+                await registry.update(SECTION, partial(_removing, adapter))
 
     def _note_loss(self) -> None:
         lost = Roster(self._registry[SECTION])
@@ -63,6 +84,12 @@ class Recovery:
                 len(self.pending),
                 missing,
             )
+
+
+def _removing(adapter: Adapter, old: Section) -> Section:
+    """A later load of the same weights has another time, and stays."""
+    roster = Roster(old)
+    return roster.unloading(adapter.name) if roster.get(adapter.name) == adapter else old
 
 
 def _restoring(adapter: Adapter, old: Section) -> Section:

@@ -15,10 +15,10 @@ from instep_core.errors import (
     InvalidRequestError,
     ModelNotFoundError,
     OverloadedError,
-    RetryableError,
     quote,
 )
 from instep_router.adapters.checking import check_on_worker
+from instep_router.adapters.flags import Flags
 from instep_router.adapters.names import declared_sources
 from instep_router.adapters.recovery import Recovery
 from instep_router.adapters.roster import SECTION, Adapter, Roster
@@ -54,19 +54,18 @@ class Adapters:
     ) -> None:
         self._config = config
         self._files = files
+        self.supported = not files.pooling
         self._registry = registry
         self._pool = pool
         self._changes = metrics.adapter_changes
-        self._sources = declared_sources(config)
-        self._unreadable: set[str] = set()
-        self._declaring = asyncio.Lock()
         self._turns = asyncio.Semaphore(_LOADS_AT_ONCE)
         self._loads = 0
         self.snapshots = Snapshots(config.lora_store_size, lambda: registry[SECTION].blobs)
         pool.dispatcher.adapter_content = self.snapshots.content
         registry.on_change.append(self.snapshots.sweep)
         self._recovery = Recovery(registry, self.snapshots, config.lora_store_size)
-        registry.after_poll += (self._recovery.restore, self._follow_flags)
+        self.flags = Flags(declared_sources(config), registry, pool, self)
+        registry.after_poll += (self._recovery.restore, self.flags.follow)
 
     @property
     def roster(self) -> Roster:
@@ -78,15 +77,6 @@ class Adapters:
 
     async def refresh(self) -> None:
         await self._registry.refresh()
-
-    async def start(self) -> None:
-        """Loads those of `--lora`, or raises `ConfigError`. An absent store gets them later."""
-        if self._sources:
-            try:
-                await self._registry.read()
-                await self._follow_flags(starting=True)
-            except RetryableError as error:
-                logger.warning("--lora waits for the shared store. %s", error)
 
     async def find(self, name: str) -> Adapter | None:
         """What the name stands for now, whichever router loaded it."""
@@ -122,13 +112,13 @@ class Adapters:
             raise OverloadedError(f"{MAX_LOADS} adapters are being loaded, which is the limit.")
         self._loads += 1
         try:
-            async with self._turns, self._read(name, source, declared=False) as adapter:
+            async with self._turns, self.read(name, source, declared=False) as adapter:
                 await self._registry.read()
                 self.roster.check_room(name)
                 if not in_place:
                     self.roster.check_free(name, adapter.digest)
-                await check_on_worker(self._pool, adapter.digest, self._config.command_timeout)
-                async with self._stored(adapter):
+                await self.check(adapter.digest)
+                async with self.stored(adapter):
                     await self._registry.update(
                         SECTION, lambda old: Roster(old).loading(adapter, in_place=in_place)
                     )
@@ -144,10 +134,37 @@ class Adapters:
         return adapter
 
     async def unload(self, name: str) -> None:
-        await self._recovery.restore()
-        await self._registry.update(SECTION, lambda old: Roster(old).unloading(name))
+        await self._recovery.unload(name)
         self._changes.labels("unloaded").inc()
         logger.info("Unloaded an adapter", extra={"adapter": name})
+
+    @contextlib.asynccontextmanager
+    async def read(self, name: str, source: str, *, declared: bool) -> AsyncIterator[Adapter]:
+        """Its snapshot is at hand inside the block."""
+        if not self.supported:
+            raise ConfigError(
+                f"{self._config.model_name!r} embeds or reranks, and takes no adapters. Merge the "
+                "adapter into it."
+            )
+        snapshot = await asyncio.to_thread(
+            read_adapter, source, self._files, self._config.model_names
+        )
+        digest, size, limit = snapshot.digest, len(snapshot.data), self._config.lora_store_size
+        if size > limit:
+            raise ConfigError(f"The adapter takes {size} bytes, and --lora-store-size is {limit}.")
+        await self.snapshots.acquire(digest, size, partial(_whole, snapshot.data))
+        del snapshot
+        try:
+            yield Adapter(name, digest, size, time.time(), declared)
+        finally:
+            self.snapshots.release(digest)
+
+    async def check(self, digest: str) -> None:
+        await check_on_worker(self._pool, digest, self._config.command_timeout)
+
+    def stored(self, adapter: Adapter) -> contextlib.AbstractAsyncContextManager[None]:
+        data = self.snapshots[adapter.digest].data
+        return self._registry.uploaded(adapter.digest, data, self._config.lora_store_size)
 
     def _is_base(self, name: str) -> bool:
         return not name or name in self._config.model_names
@@ -166,60 +183,6 @@ class Adapters:
             else:
                 return adapter.digest
         raise ModelNotFoundError(f"The adapter {quote(name)} has been unloaded.", "model")
-
-    @contextlib.asynccontextmanager
-    async def _read(self, name: str, source: str, *, declared: bool) -> AsyncIterator[Adapter]:
-        if self._files.pooling:
-            raise ConfigError(
-                f"{self._config.model_name!r} embeds or reranks, and takes no adapters. Merge the "
-                "adapter into it."
-            )
-        snapshot = await asyncio.to_thread(read_adapter, source, self._files)
-        digest, size, limit = snapshot.digest, len(snapshot.data), self._config.lora_store_size
-        if size > limit:
-            raise ConfigError(f"The adapter takes {size} bytes, and --lora-store-size is {limit}.")
-        await self.snapshots.acquire(digest, size, partial(_whole, snapshot.data))
-        del snapshot
-        try:
-            yield Adapter(name, digest, size, time.time(), declared)
-        finally:
-            self.snapshots.release(digest)
-
-    def _stored(self, adapter: Adapter) -> contextlib.AbstractAsyncContextManager[None]:
-        data = self.snapshots[adapter.digest].data
-        return self._registry.uploaded(adapter.digest, data, self._config.lora_store_size)
-
-    async def _follow_flags(self, *, starting: bool = False) -> None:
-        """Drops the flags of servers that have ended, and adds those of ours that are missing."""
-        registry = self._registry
-        async with self._declaring:
-            if self.roster.has_ended(registry.launches):
-                await registry.update(
-                    SECTION, lambda old: Roster(old).forgetting_ended(registry.launches)
-                )
-            for name, source in self._sources.items():
-                if name in self.roster.declared_by(registry.launch):
-                    continue
-                try:
-                    await self._declare(name, source)
-                except (ConfigError, InvalidRequestError) as error:
-                    if starting:
-                        raise ConfigError(f"--lora {name}: {error}") from None
-                    if name not in self._unreadable:
-                        logger.error("--lora %s cannot be loaded again: %s", name, error)
-                    self._unreadable.add(name)
-
-    async def _declare(self, name: str, source: str) -> None:
-        launch = self._registry.launch
-        async with self._read(name, source, declared=True) as adapter:
-            # A server's workers are often still loading. Then they check it at its first use.
-            if name == next(iter(self._sources)) and self._pool.ready():
-                await check_on_worker(self._pool, adapter.digest, self._config.command_timeout)
-            news = self.roster.is_news(adapter)
-            async with self._stored(adapter) if news else contextlib.nullcontext():
-                await self._registry.update(
-                    SECTION, lambda old: Roster(old).declaring(adapter, launch)
-                )
 
 
 async def _whole(data: bytes) -> AsyncIterator[bytes]:

@@ -1,6 +1,7 @@
 """Which of the served models a context belongs to."""
 
 import asyncio
+from dataclasses import replace
 
 from instep_core.errors import ConflictError
 from instep_router.catalog import Catalog
@@ -27,7 +28,9 @@ class ContextModels:
 
     async def load(self, name: str, data: bytes) -> StoredContext:
         written_for, context = format.load(name, data)
-        if written_for != await self._vocabulary(context):
+        if not context.model:  # From a server that had only one.
+            context = replace(context, model=await self._first_with(written_for))
+        if written_for != await self._vocabulary(await self.router(context)):
             raise ConflictError(
                 f"The stored context {name!r} holds the tokens of another model's tokenizer. "
                 "Serve that model, or delete the context. In Redis, give each server a database "
@@ -36,11 +39,16 @@ class ContextModels:
         return context
 
     async def dump(self, context: StoredContext) -> bytes:
-        return format.dump(context, await self._vocabulary(context))
+        return format.dump(context, await self._vocabulary(await self.router(context)))
 
-    async def _vocabulary(self, context: StoredContext) -> str:
+    async def _first_with(self, vocabulary: str) -> str:
+        for router in self._catalog.routers:
+            if not router.pooling and await self._vocabulary(router) == vocabulary:
+                return router.config.model_name
+        return ""
+
+    async def _vocabulary(self, router: Router) -> str:
         """Worked out at first use, so that it does not slow the start."""
-        router = await self.router(context)
         if router not in self._digests:
             work = asyncio.to_thread(format.vocabulary_digest, router.tokenizer)
             self._digests[router] = asyncio.create_task(work)

@@ -12,6 +12,7 @@ from instep_core.errors import (
     ConflictError,
     InstepError,
     InvalidRequestError,
+    ModelNotFoundError,
     NotFoundError,
     RequestTooLargeError,
     quote,
@@ -134,6 +135,12 @@ class Contexts:
             options = replace(options, cache_salt=context.cache_salt)
             router = await self._models.router(context)
             model = request.model or context.adapter
+            if model and not request.model and not await router.adapters.find(model):
+                raise ModelNotFoundError(
+                    f"The context {name!r} was created for the adapter {model!r}, which has been "
+                    f"unloaded. Load it again, or set model to {router.config.model_name!r}.",
+                    "model",
+                )
             if model and await self._catalog.find(model) is not router:
                 raise InvalidRequestError(
                     f"model is {quote(model)}, but the context {name!r} belongs to "

@@ -36,14 +36,16 @@ class Administration:
     async def load_adapter(
         self, name: str, source: str, *, in_place: bool = False, model: str = ""
     ) -> ServedModel:
-        """`model` is the base. It may be left out for a name that is loaded, or a lone model."""
+        """`model` is the base. It may be left out for a loaded name, or if only one generates."""
         check_name(name, self._catalog.all_names)
         owner = await self._catalog.base_of(name)
-        if not (model or owner) and len(names := self._catalog.names) > 1:
-            raise InvalidRequestError(
-                f"model is missing; expected the adapter's base: {' or '.join(map(repr, names))}.",
-                "model",
-            )
+        if not (model or owner) and (bases := self._catalog.generating):
+            if len(bases) > 1:
+                choices = " or ".join(map(repr, bases))
+                raise InvalidRequestError(
+                    f"model is missing; expected the adapter's base: {choices}.", "model"
+                )
+            [model] = bases
         router = owner if owner and not model else await self._catalog.find(model)
         if owner and owner is not router:
             raise InvalidRequestError(

@@ -1,5 +1,6 @@
 """Adapters on every API, with a real worker."""
 
+import asyncio
 import json
 import shutil
 
@@ -8,8 +9,13 @@ from typer.testing import CliRunner
 
 import instep
 from instep._cli import app
+from instep_core.errors import ConfigError
 from instep_router.access.config import read_access
+from instep_router.contexts import format
+from instep_router.contexts.context import StoredContext
+from instep_router.contexts.models import ContextModels
 from instep_workers.check.models.adapters import write_adapter
+from instep_workers.check.models.pooling import save_pooling_model
 from tests.support.adapters import PullingWorker, listed, load, unload
 from tests.support.contexts import CONTEXTS, ContextClient, ok, refusal
 from tests.support.fake_worker import serve
@@ -89,6 +95,14 @@ def test_a_context_keeps_its_adapter_and_a_call_may_name_another(http):
     assert generate() == answer(http, "sql")[0]
     assert ok(http.get(f"{CONTEXTS}/{name}"))["cached_tokens"] >= 32
     assert generate(model="base") == answer(http, "base")[0]
+
+
+def test_a_context_says_that_its_adapter_is_gone(http, sources):
+    ok(load(http, "brief", sources[1]))
+    name = http.create(tokens=PROMPT, model="brief")
+    ok(unload(http, "brief"))
+    assert "set model to 'base'" in refusal(http.call(name, "generate"), 404)
+    http.do(name, "generate", model="base", max_tokens=1)
 
 
 def test_caches_and_fingerprints_go_by_content_and_never_by_name(http, sources):
@@ -198,3 +212,26 @@ def test_an_adapter_belongs_to_one_of_several_models(model, sources):
         ok(http.complete(model="sql"))
         assert len(second.jobs) == 1
         ok(unload(http, "sql"))
+
+
+def test_an_embedder_takes_no_adapters_and_no_contexts_from_the_model_beside_it(
+    model, sources, tmp_path
+):
+    embedder = str(save_pooling_model(tmp_path, "bert"))
+    with (
+        pytest.raises(ConfigError, match=r"--lora sql: .* takes no adapters"),
+        serve(model=embedder, lora=(f"sql={sources[0]}",)),
+    ):
+        pass
+
+    chat = {"served_model_name": "chat", "model": str(model)}
+    with serve(model=embedder, others=[chat]) as served, RouterClient(served) as http:
+        catalog, worker = served.server.catalog, PullingWorker()
+        served.call(catalog.routers[1].pool.attach, "w", worker.info, worker)
+        assert ok(load(http, "sql", sources[0]))["parent"] == "chat"
+        assert http.get("/metrics").text.count("instep_lora_requests_info{") == 1
+
+        # As a server with one model stored it, before contexts named theirs.
+        data = format.dump(StoredContext(), format.vocabulary_digest(catalog.routers[1].tokenizer))
+        loading = ContextModels(catalog).load("old", data)
+        assert asyncio.run_coroutine_threadsafe(loading, served.loop).result(60).model == "chat"

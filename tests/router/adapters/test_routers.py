@@ -1,5 +1,6 @@
 """Routers that share a registry, with scripted workers."""
 
+import asyncio
 import contextlib
 import hashlib
 import shutil
@@ -189,6 +190,59 @@ def test_after_a_loss_the_later_weights_win_and_a_flag_is_read_again(
     store.table = RegistryTable()
     assert listed(stale) == {"policy": old}
     wait_until(lambda: listed(trainer) == listed(stale) == before)
+
+
+def test_an_unloaded_adapter_does_not_stay_back_after_a_loss(start, store, sources, monkeypatch):
+    monkeypatch.setattr(registry, "POLL_SECONDS", 3600)
+    admin, stale = start(), start()
+    for name, source in zip(("gone", "kept"), sources, strict=False):
+        ok(load(admin, name, source))
+    for name in listed(stale):
+        fingerprint(stale, name)
+    ok(unload(admin, "gone"))
+
+    store.table = RegistryTable()
+    assert listed(stale).keys() == {"gone", "kept"}
+    newcomer = start()
+    wait_until(lambda: listed(newcomer).keys() == {"gone", "kept"})
+    listed(admin)  # It learns of the loss, as it would at its next poll.
+    wait_until(lambda: listed(stale).keys() == {"kept"})
+
+    ok(load(admin, "gone", sources[0]))
+    store.table = RegistryTable()
+    refusal(unload(admin, "other"), 404)
+    refusal(unload(admin, "other"), 404)  # The first finds the loss, and this waits for its repair.
+    assert "gone" in listed(admin)
+
+
+def check_flags(client):
+    """As the supervisor does before its ready line."""
+    flags = client.served.server.router.adapters.flags
+    asyncio.run_coroutine_threadsafe(flags.require(), client.served.loop).result(60)
+
+
+def test_a_worker_checks_every_flag_before_the_server_is_ready(start, sources, snapshots):
+    worker = PullingWorker()
+    config = {"lora": (f"a={sources[0]}", f"b={sources[1]}")}
+    check_flags(start(worker, **config))
+    assert list(worker.received) == [snapshot.digest for snapshot in snapshots[:2]]
+
+    worker = PullingWorker()
+    worker.refusal = ConfigError("It adapts a module that the model lacks.")
+    with pytest.raises(ConfigError, match=r"--lora a: .*model lacks"):
+        check_flags(start(worker, **config))
+
+
+def test_a_flag_replaces_weights_only_once_a_worker_has_accepted_it(start, sources):
+    serving = start(lora=(f"sql={sources[0]}",))
+    before, worker = listed(serving), PullingWorker()
+    worker.refusal = ConfigError("It adapts a module that the model lacks.")
+    with pytest.raises(ConfigError, match="model lacks"):
+        check_flags(start(worker, lora=(f"sql={sources[1]}",)))
+    assert listed(serving) == before
+
+    check_flags(start(lora=(f"sql={sources[2]}",)))
+    assert listed(serving).keys() == before.keys() and listed(serving) != before
 
 
 def test_a_replaced_router_does_not_read_its_flags_again(start, sources, tmp_path):
