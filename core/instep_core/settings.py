@@ -90,6 +90,13 @@ class Text:
 
 
 @dataclass(frozen=True)
+class Switch:
+    """A flag that takes no value. Its default is False."""
+
+    metavar: None = None
+
+
+@dataclass(frozen=True)
 class IpAddress:
     metavar: str = "IP"
 
@@ -120,6 +127,7 @@ Kind = (
     | Size
     | OneOf
     | Text
+    | Switch
     | IpAddress
     | ListOf
     | Repeated

@@ -81,9 +81,20 @@
 {{- end }}
 {{- $hosts = concat $hosts (.Values.allowedHosts | default list) }}
 {{- end }}
+{{- $origins := .Values.allowedOrigins | default list }}
+{{- if not (include "instep.hasUi" .) }}
+- --no-ui
+{{- else if not $hosts }}
+{{- /* Only a listed host is its own origin, so here the page's origins are listed instead. */}}
+{{- $public := ternary (list .Values.ingress.host) list .Values.ingress.enabled }}
+{{- if (.Values.gateway).enabled }}{{ $public = concat $public (.Values.gateway.hostnames | default list) }}{{ end }}
+{{- range uniq $public }}
+{{- if not (hasPrefix "*" .) }}{{ $origins = concat $origins (list (print "https://" .) (print "http://" .)) }}{{ end }}
+{{- end }}
+{{- end }}
 {{- include "instep.flags" (dict
   "allowed-hosts" (join "," $hosts)
-  "allowed-origins" (join "," .Values.allowedOrigins)
+  "allowed-origins" (join "," $origins)
 ) }}
 {{- end }}
 

@@ -68,6 +68,16 @@ labels:
 /v1 /v2 /health /infill /completion /rerank /tokenize /detokenize /tokenizer_info /version
 {{- end }}
 
+{{/* An upgrade that reuses older values has no ui, and gets the default. */}}
+{{- define "instep.hasUi" -}}
+{{ if ne (toString .Values.ui) "false" }}true{{ end }}
+{{- end }}
+
+{{/* Carried too, but not what lies under them. */}}
+{{- define "instep.exactPaths" -}}
+/openapi.json{{ if include "instep.hasUi" . }} /{{ end }}
+{{- end }}
+
 {{- define "instep.scheme" -}}
 {{ if .Values.secrets.tls.name }}https{{ else }}http{{ end }}
 {{- end }}

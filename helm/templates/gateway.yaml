@@ -21,10 +21,11 @@ kind: HTTPRoute
 {{ include "instep.routeHead" (list . $gateway.hostnames) }}
   rules:
     {{- /* Older definitions take eight matches in a rule. */}}
-    {{- range include "instep.publicPaths" . | splitList " " | chunk 8 }}
+    {{- $exact := include "instep.exactPaths" . | splitList " " }}
+    {{- range concat (include "instep.publicPaths" . | splitList " ") $exact | chunk 8 }}
     - matches:
         {{- range . }}
-        - path: {type: PathPrefix, value: {{ . }}}
+        - path: {type: {{ has . $exact | ternary "Exact" "PathPrefix" }}, value: {{ . }}}
         {{- end }}
       {{- /* None: Envoy's default would cut every answer after 15 s. */}}
       timeouts: {request: 0s}

@@ -19,9 +19,11 @@ spec:
     - host: {{ quote $ingress.host }}
       http:
         paths:
-          {{- range include "instep.publicPaths" . | splitList " " }}
+          {{- $exact := include "instep.exactPaths" . | splitList " " }}
+          {{- range concat (include "instep.publicPaths" . | splitList " ") $exact }}
           - path: {{ . }}
-            pathType: Prefix
+            {{- /* Some versions of ingress-nginx refuse a dot in the other types. */}}
+            pathType: {{ contains "." . | ternary "ImplementationSpecific" (has . $exact | ternary "Exact" "Prefix") }}
             backend:
               service:
                 name: {{ include "instep.name" $ }}

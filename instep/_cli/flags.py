@@ -25,6 +25,7 @@ from instep_core.settings import (
     Seconds,
     Setting,
     Size,
+    Switch,
     Text,
 )
 
@@ -60,7 +61,7 @@ def with_settings(command: Subcommand) -> Subcommand:
 
 def default_text(setting: Setting) -> str | None:
     """The default as a user would write it, or in words."""
-    if setting.unset or setting.default in (None, ()):
+    if setting.unset or setting.default in (None, ()) or isinstance(setting.kind, Switch):
         return setting.unset
     if isinstance(setting.kind, Size) and setting.default % 2**30 == 0:
         return f"{setting.default // 2**30}GiB"
@@ -80,6 +81,8 @@ def _parameter(setting: Setting) -> inspect.Parameter:
             annotation, bounds = float, {"min": kind.min}
         case Fraction():
             annotation = float
+        case Switch():
+            annotation = bool
         case OneOf():
             annotation = kind.literal
         case ListOf() | Repeated():
@@ -144,6 +147,10 @@ def parse_texts(kind: Kind, texts: Sequence[str]) -> Any:
             if isinstance(kind, Seconds) and number < kind.min:
                 raise typer.BadParameter(f"{text} is less than {kind.min:g}.")
             return _parse(kind, number)
+        case Switch():
+            if text.lower() not in ("true", "false"):
+                raise typer.BadParameter(f"{text!r} is neither true nor false.")
+            return text.lower() == "true"
         case OneOf(literal) if text not in get_args(literal):
             raise typer.BadParameter(f"{text!r} is not one of {', '.join(get_args(literal))}.")
     return _parse(kind, text)

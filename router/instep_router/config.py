@@ -17,6 +17,7 @@ from instep_core.settings import (
     Repeated,
     Seconds,
     Size,
+    Switch,
     Text,
     setting,
 )
@@ -102,6 +103,7 @@ class RouterConfig:
         50051,
         "0 picks a free port, which the ready line shows.",
     )
+    no_ui: bool = setting(FRONTENDS, Switch(), False, "Turns off [the page](ui.md) at `/`.")
     max_body_bytes: int = 32 * 1024 * 1024
     """The largest HTTP body, gRPC message or fetched image."""
     image_hosts: tuple[str, ...] = setting(

@@ -40,7 +40,7 @@ def test_llm_takes_every_flag_but_those_of_a_server():
     assert keywords <= flags
     assert flags - keywords == {
         *("--host", "--http-port", "--port", "--grpc-port"),
-        *("--client-timeout", "--max-queued-requests"),
+        *("--client-timeout", "--max-queued-requests", "--no-ui"),
         *("--response-memory", "--response-idle-timeout"),
     }
 

@@ -420,9 +420,28 @@ def test_the_gateway_carries_what_the_ingress_does_with_no_timeout(everything):
 
 def test_the_ingress_has_every_route_but_the_internal_ones(everything):
     source = "".join(path.read_text() for path in (ROOT / "router").rglob("*.py"))
-    routes = re.findall(r'@(?:app|routes)\.\w+\("(/\w+)', source)
+    routes = re.findall(r'@(?:app|routes)\.\w+\("(/[\w.]+)', source)
     (rule,) = everything.one("Ingress")["spec"]["rules"]
-    assert {path["path"] for path in rule["http"]["paths"]} == {*routes} - {"/metrics", "/live"}
+    types = {path["path"]: path["pathType"] for path in rule["http"]["paths"]}
+    assert types.keys() == {*routes, "/"} - {"/metrics", "/live"}
+    # As a prefix, it would carry the internal ones too.
+    assert types["/"] == "Exact"
+    rules = everything.one("HTTPRoute")["spec"]["rules"]
+    assert {"path": {"type": "Exact", "value": "/"}} in rules[-1]["matches"]
+
+
+def test_the_page_may_call_from_the_releases_own_host_unless_it_is_off():
+    keys = {"secrets": {"apiKeys": {"name": "keys"}}}
+    exposed = {"ingress": {"enabled": True, "host": "llm.test"}}
+    router = parsed(Release(keys, exposed), "router")
+    assert words(router["allowed_origins"]) == ("https://llm.test", "http://llm.test")
+    assert not router["no_ui"]
+
+    release = Release(keys, exposed, {"ui": False})
+    assert parsed(release, "router")["no_ui"]
+    assert not parsed(release, "router")["allowed_origins"]
+    (rule,) = release.one("Ingress")["spec"]["rules"]
+    assert "/" not in [path["path"] for path in rule["http"]["paths"]]
 
 
 def test_each_router_is_scraped_once(everything):

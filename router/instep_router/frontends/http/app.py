@@ -18,13 +18,15 @@ from instep_router.frontends.http.completions.routes import completion_routes
 from instep_router.frontends.http.contexts.routes import context_routes
 from instep_router.frontends.http.forwarding import Forwarding
 from instep_router.frontends.http.llama.routes import infill_routes
-from instep_router.frontends.http.middleware import RequestMiddleware
+from instep_router.frontends.http.middleware import RequestMiddleware, keyless_paths
+from instep_router.frontends.http.openapi.routes import openapi_routes
 from instep_router.frontends.http.pooling.routes import pooling_routes
 from instep_router.frontends.http.refusals import refusal_object
 from instep_router.frontends.http.responses.routes import response_routes
 from instep_router.frontends.http.shared.sending import (
     json_response,
 )
+from instep_router.frontends.http.ui.routes import ui_routes
 from instep_router.infill.service import Infills
 from instep_router.limits.validation import suggest
 from instep_router.observability.access_log import AccessLog
@@ -38,7 +40,7 @@ def create_app(
     access_log: AccessLog,
     responses: ResponseStore,
 ) -> FastAPI:
-    # Bodies are read by hand, within limits, so a generated schema would describe nothing.
+    # Bodies are read by hand, within limits, so FastAPI's own document would describe nothing.
     app = FastAPI(openapi_url=None)
 
     @app.api_route("/health", methods=["GET", "HEAD"])
@@ -70,6 +72,8 @@ def create_app(
         adapter_routes(catalog),
         context_routes(catalog.config, contexts),
         infill_routes(catalog, infills),
+        openapi_routes(app.routes, catalog.config.access, keyless_paths(catalog.config)),
+        *([] if catalog.config.no_ui else [ui_routes()]),
     ):
         # `include_router` would hide their paths from the hint for an unknown route.
         app.router.routes.extend(routes.routes)

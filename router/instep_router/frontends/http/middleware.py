@@ -15,9 +15,15 @@ from instep_router.frontends.error_table import describe
 from instep_router.frontends.http.anthropic.errors import speaks_anthropic
 from instep_router.frontends.http.refusals import refusal_object
 from instep_router.frontends.http.shared.sending import json_response
+from instep_router.frontends.http.ui.routes import PAGE_PATH
 from instep_router.observability.access_log import AccessLog
 
 _PROBES = frozenset({"/health", "/live", "/metrics"})
+
+
+def keyless_paths(config: RouterConfig) -> frozenset[str]:
+    """The page holds nothing of the server's, and has to load before it can ask for a key."""
+    return _PROBES if config.no_ui else _PROBES | {PAGE_PATH}
 
 
 class RequestMiddleware:
@@ -27,6 +33,7 @@ class RequestMiddleware:
         self._app = app
         self._access = config.access
         self._own_names = own_names(config.host)
+        self._keyless = keyless_paths(config)
         self._access_log = access_log
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -53,7 +60,7 @@ class RequestMiddleware:
                 if not probe:
                     check_host(self._access, headers.get("host"), self._own_names)
                 check_origin(self._access, headers)
-                if not probe:
+                if scope["path"] not in self._keyless:
                     request_context.caller = self._identify(scope, headers)
                 await self._app(scope, receive, pass_on)
             except Exception as error:
