@@ -32,4 +32,6 @@ def test_a_wheel_serves_from_a_new_environment(tiny_model, tmp_path):
     options = {"command": [scripts / "instep"], "cwd": tmp_path, "env": {"PYTHONPATH": ""}}
     with serve(tiny_model, "--cache-tokens", 1024, **options) as server:
         assert complete(server, "Hello", 8).completion_tokens == 8
+        assert "class Answer" in server.http.get("/").text
+        assert "/v1/completions" in server.http.get("/openapi.json").json()["paths"]
         assert server.workers()[0]["kernels"].startswith("cpu/")

@@ -21,7 +21,7 @@ from tests.support.contexts import CONTEXTS, ok, refusal
 from tests.support.fake_worker import wait_until
 from tests.support.router_client import COMPLETIONS
 
-OPEN = ("/health", "/live", "/metrics")
+OPEN = ("/", "/health", "/live", "/metrics")
 ADMINISTRATION = [
     ("/v1/cache/reset", "ResetCache", {}),
     ("/v1/cluster/drain", "DrainWorker", {"worker": "w0"}),
@@ -36,7 +36,7 @@ def administer(guarded, who, method, fields):
 
 
 @pytest.mark.parametrize("who", [None, "wrong"])
-def test_every_route_but_the_probes_needs_a_key(guarded, who):
+def test_every_route_but_the_probes_and_the_page_needs_a_key(guarded, who):
     app = create_app(guarded.served.server.catalog, None, None, None, None)
     paths = {re.sub("{.*}", "x", route.path) for route in app.routes if hasattr(route, "path")}
     assert paths > {*OPEN, COMPLETIONS}
@@ -48,7 +48,7 @@ def test_every_route_but_the_probes_needs_a_key(guarded, who):
             error = response.json()["error"]
             assert error["type"] == "authentication_error"
             assert path.startswith("/v1/messages") or error["code"] == "unauthenticated"
-    assert [guarded.http(who, "GET", path).status_code for path in OPEN] == [200] * 3
+    assert [guarded.http(who, "GET", path).status_code for path in OPEN] == [200] * 4
 
 
 @pytest.mark.parametrize("who", [None, "wrong"])
