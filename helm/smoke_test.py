@@ -8,7 +8,7 @@ import urllib.error
 import urllib.request
 from typing import Any
 
-from instep_core.keys import read_keys
+from instep_core.keys import key_lines
 
 TEXT = "Once upon a time"
 
@@ -25,7 +25,7 @@ def ask(route: str, body: dict[str, Any] | None = None) -> Any:
     url = os.environ["URL"] + route
     headers = {"Content-Type": "application/json"}
     if folder := os.environ.get("API_KEYS"):
-        headers["Authorization"] = f"Bearer {read_keys('api-key', None, folder)[0]}"
+        headers["Authorization"] = f"Bearer {key_lines('API_KEYS', folder)[0].keys[0]}"
     certificate = os.environ.get("CERTIFICATE")
     context = trusting(certificate) if certificate else None
     request = urllib.request.Request(url, json.dumps(body).encode() if body else None, headers)

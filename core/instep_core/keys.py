@@ -4,6 +4,7 @@ import json
 import os
 import re
 import ssl
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from instep_core.errors import ConfigError
@@ -16,24 +17,46 @@ _KEY = re.compile(rf"[!-~]{{1,{MAX_KEY_CHARACTERS}}}")
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]*-----END CERTIFICATE-----")
 
 
-def read_keys(flag: str, text: str | None, path: str | None) -> list[str]:
-    """The keys of `--FLAG` and `--FLAG-file`. An empty one must not leave a server open."""
-    keys: list[str] = []
-    for name, value in ((flag, text), (f"{flag}-file", path)):
-        variable = "INSTEP_" + name.upper().replace("-", "_")
-        if not value and (value is not None or variable in os.environ):
-            raise ConfigError(f"--{name} ({variable}) is set but empty. Fill it in, or unset it.")
-    if text:
-        keys += split_keys(f"--{flag}", text)
-    if path:
-        source = f"--{flag}-file"
-        files = _files_in(source, Path(path).expanduser())
-        lines = (line for file in files for line in read_small_file(source, file).splitlines())
-        kept = "\n".join(line for line in lines if not line.lstrip().startswith("#"))
-        keys += split_keys(f"{source} {path!r}", kept)
-    if len(keys) > MAX_KEYS:
-        raise ConfigError(f"--{flag} has {len(keys)} keys; the limit is {MAX_KEYS}.")
-    return list(dict.fromkeys(keys))
+@dataclass(frozen=True, slots=True, repr=False)
+class KeyLine:
+    """A line of a key file: its keys, and the words after them."""
+
+    where: str
+    keys: list[str]
+    options: list[str]
+    file_name: str
+    """Set if the file is in a folder, and holds one key."""
+    may_be_cut: bool
+    """Whether it has no newline, in a file that may be written in place."""
+
+
+def check_not_empty(flag: str, value: str | None) -> None:
+    """An empty flag or variable must not leave a server open."""
+    variable = "INSTEP_" + flag.upper().replace("-", "_")
+    if not value and (value is not None or variable in os.environ):
+        raise ConfigError(f"--{flag} ({variable}) is set but empty. Fill it in, or unset it.")
+
+
+def key_lines(source: str, path: str) -> list[KeyLine]:
+    """At least one, from a file or from each file of a folder."""
+    found, root = [], Path(path).expanduser()
+    for file in _files_in(source, root):
+        lines, own = _read_text(source, file).splitlines(keepends=True), []
+        for number, line in enumerate(lines, 1):
+            if not line.replace(",", "").strip() or line.lstrip().startswith("#"):
+                continue
+            where = f"Line {number} of {source} {os.fspath(file)!r}"
+            # Spaces may stand around the commas between keys.
+            keys, *options = ",".join(part.strip() for part in line.split(",")).split()
+            # Kubernetes swaps a link to whole files, and their entries seldom end in a newline.
+            may_be_cut = not (line.endswith(("\n", "\r")) or file.is_symlink())
+            own.append(KeyLine(where, split_keys(where, keys), options, "", may_be_cut))
+        if file != root and sum(len(line.keys) for line in own) == 1:
+            own = [replace(own[0], file_name=file.name)]
+        found += own
+    if not found:
+        raise ConfigError(f"{source} {path!r} holds no key; expected at least one.")
+    return found
 
 
 def split_keys(source: str, text: str) -> list[str]:
@@ -76,6 +99,10 @@ def read_certificates(source: str, path: str | os.PathLike[str]) -> str:
 
 def read_small_file(source: str, path: str | os.PathLike[str]) -> str:
     """Text with any line ends, in UTF-8 or in the UTF-16 that PowerShell writes."""
+    return "\n".join(_read_text(source, path).splitlines())
+
+
+def _read_text(source: str, path: str | os.PathLike[str]) -> str:
     try:
         with Path(path).expanduser().open("rb") as file:
             data = file.read(_MAX_FILE_BYTES + 1)
@@ -83,7 +110,7 @@ def read_small_file(source: str, path: str | os.PathLike[str]) -> str:
         raise _unreadable(source, error) from None
     if len(data) > _MAX_FILE_BYTES:
         raise ConfigError(f"{source} {os.fspath(path)!r} has more than {_MAX_FILE_BYTES} bytes.")
-    return "\n".join(data.decode(json.detect_encoding(data), "replace").splitlines())
+    return data.decode(json.detect_encoding(data), "replace")
 
 
 def _files_in(source: str, path: Path) -> list[Path]:

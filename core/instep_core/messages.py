@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from instep_core.errors import InstepError
 from instep_core.kv_messages import Peer, SourceLoad, TierEvents
 from instep_core.sampling import Sampling
+from instep_core.tenants import Holding, Tenant
 
 FinishReason = Literal["stop", "length"]
 MissReason = Literal["new", "no_snapshot", "evicted", "inside_image"]
@@ -66,7 +67,8 @@ class Job:
     cache_salt: str = ""
     """Jobs share cached prefixes only if their salts are equal."""
     priority: int = 0
-    """Lower runs sooner. It never changes an answer."""
+    """Lower runs sooner, among its tenant's jobs. It never changes an answer."""
+    tenant: Tenant = field(default_factory=Tenant)
     request_id: str = ""
     """For logs."""
     age: float = 0.0
@@ -259,6 +261,8 @@ class Report:
     other_jobs: int = 0
     """Those of other routers."""
     other_charge: int = 0
+    other_holdings: tuple[Holding, ...] = ()
+    """The same by tenant."""
     counted: bool = True
     """Whether this is the one router whose metrics show the worker's load."""
     counted_before: Load | None = None

@@ -39,6 +39,7 @@ from instep_router.requests.builder import ChoiceBuilder
 from instep_router.requests.choice import ChoiceState
 from instep_router.requests.fingerprint import Fingerprints
 from instep_router.requests.generation import Generation
+from instep_router.requests.meter import Meter
 from instep_router.requests.packs import PackBuilder, check_task
 from instep_router.requests.sampling import check_priority, check_salt, model_defaults
 from instep_router.requests.unread_logprobs import UnreadLogprobs
@@ -207,11 +208,14 @@ class Router:
         self.model(request.model)
         self.require_task(request.pooling.task if request.pooling else "generate")
         check_priority(request.options.priority)
+        caller, meter = context.caller, Meter(context.caller, self.metrics)
+        priority = caller.terms.priority(request.options.priority)
         try:
             id_ = uuid.uuid4().hex
             workers = await self._await_workers()
             # `_admit` checks again. Checking before tokenizing makes a refusal cheap.
-            self._admission.check(request.options.priority, self.pool.admitting())
+            meter.check()
+            self._admission.check(caller.tenant, priority, self.pool.admitting())
             async with self.adapters.holding(request.model) as digest:
                 pinned = self._pinned_workers(request, workers, digest)
                 choices = await self._builder.build(
@@ -221,9 +225,9 @@ class Router:
                 pinned = self._pinned_workers(request, await self._await_workers(), digest)
                 worker = pinned[0] if pinned else self.pool.dispatcher.choose_engine(choices[0].job)
                 n, name = request.options.n or 1, request.model if digest else ""
-                return self._admit(id_, choices, n, arrived, worker, context, name)
-        except OverloadedError:
-            self.metrics.rejected.labels("overloaded").inc()
+                return self._admit(id_, choices, n, arrived, worker, context, meter, name)
+        except OverloadedError as error:
+            meter.refused(error)
             raise
         except UnavailableError:
             self.metrics.rejected.labels("unavailable").inc()
@@ -284,6 +288,7 @@ class Router:
         arrived: float,
         worker: WorkerInfo,
         context: RequestContext,
+        meter: Meter,
         adapter_name: str = "",
     ) -> Generation:
         jobs = [choice.job for choice in choices]
@@ -291,6 +296,7 @@ class Router:
         unread_logprobs = self._unread_logprobs if context.request_id else None
         if unread_logprobs:
             unread_logprobs.check(jobs)
+        meter.check()
         self._admission.admit(jobs, self.pool.admitting())
         context.generation = generation = Generation(
             id=id_,
@@ -300,6 +306,7 @@ class Router:
             n=n,
             arrived=arrived,
             metrics=self.metrics,
+            meter=meter,
             on_exit=self._release,
             unread_logprobs=unread_logprobs,
         )

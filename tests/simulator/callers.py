@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from instep_core.errors import InstepError, RetryableError
 from instep_core.messages import ImageSpan
+from instep_router.access.request_context import Caller, RequestContext, serving
 from instep_router.requests.generation import Generation
 from instep_router.types.output_spec import Structure
 from instep_router.types.request import Encoded, Request, RequestOptions
@@ -47,6 +48,7 @@ class Call:
     error: Exception | None = None
     refusals: int = 0
     cancelled: bool = False
+    caller: Caller = field(default_factory=Caller)
 
     @property
     def poisonous(self):
@@ -57,7 +59,8 @@ class Call:
         while self.generation is None:
             self.router = pick_router()
             try:
-                self.generation = await self.router.generate(self.request)
+                with serving(RequestContext(request_id="", caller=self.caller)):
+                    self.generation = await self.router.generate(self.request)
             except RetryableError as error:
                 self.refusals += 1
                 await asyncio.sleep(error.retry_after)

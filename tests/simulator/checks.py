@@ -87,6 +87,7 @@ def _check_leaks(cluster):
             assert not handle.draining
             assert not (handle.tickets or handle.prefill or handle.prefills or handle.borrowers)
             assert not (handle.queries or handle.other_jobs or handle.other_charge)
+            assert not handle.other_holdings
 
 
 def _check_transfers(cluster):

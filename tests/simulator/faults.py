@@ -109,7 +109,7 @@ class FaultyCluster(Cluster):
         """As other traffic would, it takes a running sequence's pages."""
         scheduler = worker.engine.scheduler
         if scheduler.running and not worker.engine.in_flight:
-            scheduler._preempt(next(reversed(scheduler.running.values())))
+            scheduler.preempt(next(reversed(scheduler.running.values())))
             await self._evict(worker)
 
     async def _reset(self, _):

@@ -4,6 +4,8 @@ import asyncio
 import logging
 import random
 
+from instep_core.tenants import Tenant
+from instep_router.access.request_context import Caller
 from tests.simulator import clock
 from tests.simulator.callers import Call, random_request
 from tests.simulator.checks import check_all
@@ -46,6 +48,7 @@ _SMALL = Size(
     faults=(0, 0, 1),
     aimed_faults=(1, 2, 3),
 )
+_TENANTS = (*[Tenant("main")] * 4, Tenant("heavy", 3), Tenant("light", 0.5))
 _TRAFFIC_SECONDS = 1.0
 _LONGEST_RUN_SECONDS = 500
 
@@ -89,7 +92,9 @@ async def _caller(cluster, stems, size):
 async def _call(cluster, stems, size):
     chance = cluster.chance
     await asyncio.sleep(chance.random() * _TRAFFIC_SECONDS * chance.choice((0.1, 0.1, 1, 1, 5)))
-    call = await Call(random_request(chance, stems, size)).make(
+    request = random_request(chance, stems, size)
+    caller = Caller(tenant=_TENANTS[request.options.seed % len(_TENANTS)])
+    call = await Call(request, caller=caller).make(
         lambda: chance.choice(cluster.routers),
         pause=chance.choice((0, 0, 0, 0, 3)),
         patience=chance.random() * chance.choice((0.1, 1)) if chance.random() < 0.15 else None,

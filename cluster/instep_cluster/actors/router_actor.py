@@ -17,6 +17,7 @@ from instep_core.errors import InstepError, OverloadedError
 from instep_core.runtime.logs import LogFormat, set_up_logging
 
 if TYPE_CHECKING:
+    from instep_router.access.keyring import Keys
     from instep_router.server import RouterServer
 
 MAX_SCALE_REQUESTS = 16
@@ -77,6 +78,9 @@ class RouterActor:
         """Takes a model's whole membership, so that a new router needs nothing else."""
         if control := self._controls.get(model):
             control.sync(workers, exits, counts)
+
+    async def set_keys(self, keys: "Keys") -> None:
+        self._server.catalog.config.access.keyring.replace(keys)
 
     async def heartbeat(self, wait: float) -> RouterHeartbeat:
         await asyncio.sleep(wait)

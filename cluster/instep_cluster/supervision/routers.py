@@ -23,6 +23,7 @@ from instep_cluster.supervision.backoff import Backoff
 from instep_cluster.supervision.deployment import Deployment
 from instep_core.errors import InstepError
 from instep_core.runtime.timers import awake_timeout
+from instep_router.access.key_files import KeyWatcher
 
 HEARTBEAT_SECONDS = 0.5
 # What a router gets, after the drain, to close its connections.
@@ -51,7 +52,7 @@ class Routers:
 
     async def run(self) -> None:
         """Raises InstepError if a router cannot start the first time."""
-        await first_of(*map(self._keep_running, range(self._config.routers)))
+        await first_of(*map(self._keep_running, range(self._config.routers)), self._follow_keys())
 
     def models(self) -> set[str]:
         """Those whose files some router could read."""
@@ -79,6 +80,14 @@ class Routers:
         with contextlib.suppress(TimeoutError):
             async with awake_timeout(timeout + CLOSE_SECONDS):
                 await asyncio.gather(*stopping, return_exceptions=True)
+
+    async def _follow_keys(self) -> None:
+        """Here and not in the routers, so that one that is replaced gets the last good keys."""
+        access = self._config.router.access
+        async for keys in KeyWatcher(access.key_sources, access.keyring.keys).changes():
+            access.keyring.replace(keys)
+            for actor in self._running.values():
+                actor.set_keys.remote(keys)
 
     async def _keep_running(self, index: int) -> NoReturn:
         backoff = Backoff()
@@ -114,6 +123,7 @@ class Routers:
             models = replace(self._config, router=config).models
             self._ports[index] = await actor.start.remote(models)
             self._running[router_id] = actor
+            actor.set_keys.remote(config.access.keyring.keys)  # They may have changed meanwhile.
             self._elect()
             await first_of(
                 self._watch(router_id, name, actor, oom),

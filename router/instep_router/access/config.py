@@ -1,13 +1,14 @@
 """Who may call a server: its keys, the hosts and origins that it allows, and its certificate."""
 
-import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from instep_core.errors import ConfigError
-from instep_core.keys import MAX_KEYS, read_keys, split_keys
+from instep_core.keys import check_not_empty, split_keys
 from instep_core.settings import ACCESS, ListOf, Repeated, Text, setting
+from instep_router.access.key_files import Entry, KeySources, can_reread, read_entries, resolve
+from instep_router.access.keyring import Keyring, Terms, key_digest
 from instep_router.access.sites import Sites
 from instep_router.access.tls import TlsFiles
 
@@ -28,7 +29,11 @@ class AccessSettings:
         in_chart=False,
     )
     api_key_file: Values = setting(
-        ACCESS, Repeated("PATH"), None, "A file or a folder of such keys."
+        ACCESS,
+        Repeated("PATH"),
+        None,
+        "A file or a folder of such keys, with their [names, weights and limits](shares.md). "
+        "It is reloaded when it changes.",
     )
     admin_key: Values = setting(
         ACCESS,
@@ -69,52 +74,56 @@ class Access:
     By default no key is needed, no web page may call, and connections are plain.
     """
 
-    api_keys: tuple[bytes, ...] = field(default=(), repr=False)
-    """Digests, as are `admin_keys`."""
-    admin_keys: tuple[bytes, ...] = field(default=(), repr=False)
+    keyring: Keyring = field(default_factory=Keyring, hash=False)
+    key_sources: KeySources = field(default=KeySources(), compare=False)
     sites: Sites = field(default_factory=Sites)
     tls: TlsFiles | None = None
 
+    @property
+    def api_keys(self) -> Mapping[bytes, Terms]:
+        """By digest, as are `admin_keys`."""
+        return self.keyring.keys.api
 
-def key_digest(key: bytes) -> bytes:
-    return hashlib.sha256(b"instep-key:" + key).digest()
+    @property
+    def admin_keys(self) -> Mapping[bytes, Terms]:
+        return self.keyring.keys.admin
 
 
 def read_access(**settings: Any) -> Access:
     """From the fields of `AccessSettings`. Each router reads the TLS files on its own machine."""
     given = AccessSettings(**settings)
     tls_cert, tls_key = given.tls_cert, given.tls_key
-    api_keys = _read_all("api-key", given.api_key, given.api_key_file)
-    admin_keys = _read_all("admin-key", given.admin_key, given.admin_key_file)
-    if set(api_keys) & set(admin_keys):
-        raise ConfigError(
-            "An administration key is also an API key, so every holder of it could drain the "
-            "cluster. Give --admin-key a key of its own."
-        )
+    sources = _key_sources(given)
+    keys = resolve(sources.read())
     if bool(tls_cert) != bool(tls_key):
         present, missing = ("cert", "key") if tls_cert else ("key", "cert")
         raise ConfigError(f"--tls-{present} is set without --tls-{missing}. Set both, or neither.")
     return Access(
-        api_keys=tuple(key_digest(key.encode()) for key in api_keys),
-        admin_keys=tuple(key_digest(key.encode()) for key in admin_keys),
+        keyring=Keyring(keys),
+        key_sources=sources,
         sites=Sites.read(given.allowed_hosts, given.allowed_origins),
         tls=TlsFiles.at(tls_cert, tls_key) if tls_cert and tls_key else None,
     )
 
 
-def _read_all(flag: str, texts: Values, paths: Values) -> list[str]:
-    """A file may be a pipe, so each is read once."""
-    first_text, *more_texts = _listed(texts)
-    first_path, *more_paths = _listed(paths)
-    keys = read_keys(flag, first_text, first_path)
-    for text in more_texts:
-        keys += split_keys(f"--{flag}", text or "")
-    for path in more_paths:
-        keys += read_keys(flag, first_text, path)
-    keys = list(dict.fromkeys(keys))
-    if len(keys) > MAX_KEYS:
-        raise ConfigError(f"--{flag} has {len(keys)} keys; the limit is {MAX_KEYS}.")
-    return keys
+def _key_sources(given: AccessSettings) -> KeySources:
+    fixed: list[Entry] = []
+    files: list[tuple[str, bool]] = []
+    for flag, texts, paths, admin in (
+        ("api-key", given.api_key, given.api_key_file, False),
+        ("admin-key", given.admin_key, given.admin_key_file, True),
+    ):
+        for text in _listed(texts):
+            check_not_empty(flag, text)
+            keys = split_keys(f"--{flag}", text) if text else ()
+            fixed += (Entry(key_digest(key.encode()), admin, f"--{flag}") for key in keys)
+        for path in _listed(paths):
+            check_not_empty(f"{flag}-file", path)
+            if path and can_reread(path):
+                files.append((path, admin))
+            elif path:
+                fixed += read_entries(path, admin)
+    return KeySources(tuple(fixed), tuple(files))
 
 
 def _listed(values: Values) -> Sequence[str | None]:

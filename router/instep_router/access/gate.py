@@ -4,7 +4,8 @@ import hmac
 from collections.abc import Collection, Mapping
 
 from instep_core.errors import AuthenticationError, InstepError, PermissionDeniedError, quote
-from instep_router.access.config import Access, key_digest
+from instep_router.access.config import Access
+from instep_router.access.keyring import key_digest
 from instep_router.access.request_context import Caller, current_request
 from instep_router.access.sites import Authority, is_loopback
 
@@ -72,7 +73,10 @@ def identify(access: Access, authorization: str | None, *, local: bool = False) 
     if not access.api_keys:
         return Caller(admin=admin if access.admin_keys else local)
     if _among(digest, access.api_keys) or admin:
-        return Caller(digest.hex()[:32], admin)
+        terms = (access.admin_keys if admin else access.api_keys)[digest]
+        tenant = terms.tenant(digest)
+        rates = access.keyring.rates_of(tenant, terms)
+        return Caller(digest.hex()[:32], admin, terms, tenant, rates)
     if authorization is None:
         raise AuthenticationError(f"This server needs an API key, and the request has none. {_HOW}")
     raise AuthenticationError(f"The request's API key is not one of this server's. {_HOW}")
@@ -104,6 +108,6 @@ def require_caller(access: Access, caller: Caller) -> None:
         raise InstepError("This server has API keys, and the request has no known caller.")
 
 
-def _among(digest: bytes, known: tuple[bytes, ...]) -> bool:
+def _among(digest: bytes, known: Collection[bytes]) -> bool:
     """Takes the same time whichever key matches, and however much of one."""
     return sum(hmac.compare_digest(digest, one) for one in known) > 0

@@ -11,6 +11,9 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from instep_core.runtime.logs import current_request_id
+from instep_core.tenants import Tenant
+from instep_router.access.keyring import Terms
+from instep_router.access.rates import Rates
 from instep_router.types.events import Usage
 from instep_router.types.timeline import Timeline
 
@@ -25,6 +28,9 @@ class Caller:
     owner: str = ""
     """A digest of the caller's API key. Empty on a server that asks for none."""
     admin: bool = False
+    terms: Terms = field(default_factory=Terms)
+    tenant: Tenant = field(default_factory=Tenant)
+    rates: Rates = field(default_factory=Rates, compare=False)
 
     def private_salt(self, cache_salt: str) -> str:
         """Keeps each key's cached prefixes apart, since a hit reveals an earlier prompt."""

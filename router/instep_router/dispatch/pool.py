@@ -193,6 +193,7 @@ class WorkerPool:
             self._metrics.observe_load(report.counted_before or worker.load, report.load)
         worker.load, worker.counted, worker.silent_ticks = report.load, report.counted, 0
         worker.other_jobs, worker.other_charge = report.other_jobs, report.other_charge
+        worker.other_holdings = report.other_holdings
         for ack in report.replies:
             worker.resolve_query(ack.id, ack)
             if self._owed.get(worker.id) == ResetCache(ack.id):

@@ -9,6 +9,7 @@ from typing import Literal
 from instep_core.kv_messages import Peer
 from instep_core.messages import Ack, Command, Job, Load, WorkerInfo
 from instep_core.runtime.timers import Countdown
+from instep_core.tenants import Holding
 from instep_router.dispatch.link import WorkerLink, WorkerLostError
 from instep_router.requests.choice import ChoiceState
 from instep_router.requests.generation import Generation
@@ -95,6 +96,7 @@ class WorkerHandle:
         self.other_jobs = 0
         self.other_charge = 0
         """Like `other_jobs`, what other routers have sent it."""
+        self.other_holdings: Sequence[Holding] = ()
         self.counted = False
         """Whether this router's metrics show it."""
         self.draining = False

@@ -69,6 +69,8 @@ class AccessLog:
             "key_id": context.caller.owner[:8],
             "seconds": round(now - context.began, 4),
         }
+        if name := context.caller.terms.name:
+            fields["key"] = name
         if model:
             fields["model"] = model
         if context.error_param and _FIELD_NAME.fullmatch(context.error_param):

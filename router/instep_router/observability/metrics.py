@@ -10,6 +10,7 @@ from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from instep_core.messages import Load, MissReason, Started
+from instep_router.observability.key_metrics import KeyMetrics
 from instep_router.observability.tier_metrics import TierMetrics
 
 _WAIT_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
@@ -58,12 +59,16 @@ class Metrics:
             "requests_finished_total", "Admitted requests that have ended.", "outcome"
         )
         self.rejected = self._counter(
-            "requests_rejected_total", "Requests that found no room or no worker.", "reason"
+            "requests_rejected_total",
+            "Requests that found no room or no worker, or met a limit.",
+            "reason",
         )
         for outcome in ("completed", "cancelled", "failed"):
             self.finished.labels(outcome)
-        for reason in ("overloaded", "unavailable"):
+        for reason in ("overloaded", "rate_limited", "unavailable"):
             self.rejected.labels(reason)
+        self.keys = KeyMetrics()
+        self.registry.register(self.keys)
         self.generated_tokens = self._counter("generated_tokens_total", "Tokens in answers.")
         self.pooled_texts = self._counter("pooled_texts_total", "Texts embedded or reranked.")
         self.truncated_texts = self._counter(

@@ -108,7 +108,8 @@ class ChoiceBuilder:
                     message_ends=ready.message_ends,
                     images=ready.images,
                     cache_salt=cache_salt,
-                    priority=options.priority,
+                    priority=context.caller.terms.priority(options.priority),
+                    tenant=context.caller.tenant,
                     request_id=context.request_id,
                     adapter=adapter,
                 )

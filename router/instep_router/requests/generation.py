@@ -11,6 +11,7 @@ from instep_core.messages import Job, Progress, Started
 from instep_router.limits.pacing import ENDINGS
 from instep_router.observability.metrics import Metrics
 from instep_router.requests.choice import ChoiceState
+from instep_router.requests.meter import Meter
 from instep_router.requests.unread_logprobs import UnreadLogprobs
 from instep_router.types.events import Delta, Usage
 from instep_router.types.timeline import Timeline
@@ -36,6 +37,7 @@ class Generation:
         n: int,
         arrived: float,
         metrics: Metrics,
+        meter: Meter,
         on_exit: Callable[["Generation"], None],
         unread_logprobs: "UnreadLogprobs[Generation] | None" = None,
     ) -> None:
@@ -52,6 +54,8 @@ class Generation:
         self.timeline = Timeline(time.monotonic())
         self._arrived = arrived
         self._metrics = metrics
+        self._meter = meter
+        meter.admitted(sum(map(len, self.prompts)))
         self._on_exit = on_exit
         sampling = choices[0].job.sampling
         scored = sampling.logprobs is not None or sampling.score_prompt
@@ -185,6 +189,7 @@ class Generation:
         self.timeline.ended = time.monotonic()
         self._ended.set()
         self._readable.set()
+        self._meter.ended()
         self._metrics.finished.labels(outcome).inc()
         if outcome == "completed":
             self._metrics.request_seconds.observe(time.monotonic() - self._arrived)
@@ -193,14 +198,18 @@ class Generation:
         if self.timeline.first_progress is None:
             self.timeline.first_progress = time.monotonic()
             self.timeline.queue_seconds = started.queue_seconds
+        if not choice.job.choice:
+            self._meter.cached(min(started.cached_tokens, len(choice.job.prompt)))
         if not choice.resumed:
             self._metrics.observe_start(len(choice.job.prompt), started)
 
     def _observe_tokens(self, index: int, count: int) -> None:
         now = time.monotonic()
         self._metrics.generated_tokens.inc(count)
+        self._meter.generated(count)
         if not self._last_token_times and not any(choice.resumed for choice in self.choices):
             self._metrics.first_token_seconds.observe(now - self._arrived)
+            self._meter.first_token(now - self._arrived)
         if (last := self._last_token_times.get(index)) is not None:
             self._metrics.between_tokens_seconds.observe(now - last, count)
         self._last_token_times[index] = now

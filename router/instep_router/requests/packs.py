@@ -106,7 +106,8 @@ class PackBuilder:
             id=id_,
             prompt=(),
             sampling=Sampling(seed=0, max_tokens=0),
-            priority=request.options.priority,
+            priority=context.caller.terms.priority(request.options.priority),
+            tenant=context.caller.tenant,
             request_id=context.request_id,
             adapter=adapter,
         )

@@ -20,7 +20,9 @@ def test_a_key_file_reads_the_same_however_it_was_saved(tmp_path, encoding, end)
 def test_a_mounted_secret_gives_a_key_for_each_entry(tmp_path):
     for name, text in {"ann": "one", "bob": "two\n", "..data": "hidden"}.items():
         (tmp_path / name).write_text(text)
-    assert read_access(api_key_file=str(tmp_path)) == read_access(api_key="one,two")
+    keys = read_access(api_key_file=str(tmp_path)).api_keys
+    assert list(keys) == list(read_access(api_key="one,two").api_keys)
+    assert [terms.name for terms in keys.values()] == ["ann", "bob"]
 
 
 @pytest.mark.parametrize(

@@ -169,7 +169,7 @@ class Engine:
         if self.speculator:
             self.speculator.finish_steps(len(self.in_flight))
         rows = self._totals.computed_tokens - computed
-        self.scheduler.step_size.record(rows, self._clock() - began)
+        self.scheduler.record(rows, self._clock() - began)
         if self.transfer:
             self.transfer.dispatch()
         loading = self.transfer and self.transfer.loader.loads

@@ -2,18 +2,21 @@
 
 There is no prefill phase and no decode phase: a step gives each sequence, in order, some of its
 uncomputed items. Chunked prefill, cache hits, preemption and failover are all this one case.
+Where several tenants have sequences, `Shares` gives each a part of the step to plan in this way.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from itertools import count
 
 from instep_core.messages import MissReason
 from instep_kernels.cache_layers import PAGE_TOKENS
 from instep_workers.engine.chunks import Budget, next_chunk, snapshots_in
+from instep_workers.engine.pace import Pace
 from instep_workers.engine.plan import Span, StepPlan, scheduled_span
 from instep_workers.engine.score_cache import ScoreCache, is_being_scored
 from instep_workers.engine.sequence import Sequence
+from instep_workers.engine.shares import Lane, Shares
 from instep_workers.engine.step_size import StepSize
 from instep_workers.engine.transfer_hooks import PageLoader
 from instep_workers.kv_cache.prefix_cache import PrefixCache
@@ -46,6 +49,11 @@ class Scheduler:
         self._short_of_room = False
         """Whether planning ahead ran out of room, and must wait until it may preempt."""
         self.step_size = StepSize(step_tokens)
+        self._tenants: Counter[str] = Counter()
+        """How many sequences each has."""
+        self._pace = Pace(clock)
+        self._shares = Shares(self, max_running, max(storage.pages.size, 1), self._pace)
+        self._plans = 0
         self.loader: PageLoader | None = None
         self.preemptions = 0
         self.missed_tokens: Counter[MissReason] = Counter()
@@ -60,6 +68,9 @@ class Scheduler:
         """Frees a sequence's pages, however it ended. `keep` leaves them in the prefix cache."""
         sequence = self.running.pop(job_id, None) or self.waiting.pop(job_id, None)
         if sequence:
+            self._tenants[tenant := sequence.job.tenant.id] -= 1
+            if not self._tenants[tenant]:
+                del self._tenants[tenant]
             if self.loader and sequence.loading:
                 self.loader.forget(sequence)
             sequence.table.abort()
@@ -81,28 +92,85 @@ class Scheduler:
             self.running, self._admitted = _sorted(self.running), False
         running = list(self.running.values())
         size = self.step_size.tokens(sequence.started for sequence in running)
+        size = self._pace.step_rows(size, len(self._tenants))
         budget = Budget(size, may_preempt=not ahead)
+        if len(self._tenants) > 1:
+            return self._plan_shares(budget, stages)
+        self._shares.forget()
+        return tuple(self._plan(running, self.waiting.values(), budget, stages, self.preemptions))
+
+    def record(self, rows: int, seconds: float) -> None:
+        """Follows each step."""
+        self.step_size.record(rows, seconds)
+        self._pace.record(rows, seconds)
+
+    def _plan_shares(self, budget: Budget, stages: int) -> StepPlan:
+        self._shares.group(self.running.values(), self.waiting.values())
+        if not self._shares.make_room(budget.tokens, may_preempt=budget.may_preempt):
+            self._short_of_room = True
+            return ()
         spans: list[Span] = []
         preemptions = self.preemptions
+        self._plans += 1
+
+        def schedule(lane: Lane, rows: int) -> int:
+            budget.tokens, running = rows, list(lane.running)
+            if len(running) > rows // 2:  # They take turns, so that no stream stops.
+                running.sort(key=lambda sequence: sequence.last_plan)
+            for span in self._plan(running, list(lane.cleared), budget, stages, preemptions):
+                spans.append(span)
+                if sequence := self.running.get(span.seq):
+                    sequence.last_plan = self._plans
+            return rows - budget.tokens
+
+        self._shares.divide(budget.tokens, schedule)
+        # A sequence may have been preempted after it was given a span.
+        return tuple(span for span in spans if span.seq in self.running)
+
+    def _plan(
+        self,
+        running: list[Sequence],
+        waiting: Collection[Sequence],
+        budget: Budget,
+        stages: int,
+        preemptions: int,
+    ) -> list[Span]:
+        """One tenant's spans. `preemptions` is their count when the step began."""
+        spans: list[Span] = []
+        half = budget.tokens // 2
         for index, sequence in enumerate(running):
             if stages > 1 and len(spans) * stages >= len(running):
                 break
+            if sequence.job.id not in self.running:
+                continue  # An earlier sequence has just preempted it.
             if budget.tokens > 0 and sequence.is_decoding:
                 start = sequence.table.scheduled
                 span = self._schedule(sequence, budget, start, 1, range(start, start + 1))
-            elif sequence.job.id in self.running:
-                half = size // 2
-                is_long = _is_long(sequence.table, half)
-                reserved = self._wanted_by_short(running[index + 1 :], half) if is_long else 0
-                span = self._schedule_chunk(sequence, budget, reserved)
             else:
-                continue  # An earlier sequence has just preempted it.
+                reserved = 0
+                if budget.tokens > 0 and _is_long(sequence.table, half):
+                    reserved = self._wanted_by_short(running[index + 1 :], waiting, half)
+                span = self._schedule_chunk(sequence, budget, reserved)
             if span:
                 spans.append(span)
         # Whatever was just preempted would only be preempted again.
-        if self.waiting and self.preemptions == preemptions and not self._short_of_room:
-            spans += self._admit(budget)
-        return tuple(spans)
+        if waiting and self.preemptions == preemptions and not self._short_of_room:
+            spans += self._admit(list(waiting), budget)
+        return spans
+
+    def free_room(self) -> tuple[int, int]:
+        slots = self._max_running - len(self.running) - (self.loader.loads if self.loader else 0)
+        return slots, self._storage.pages.available - self._promised_pages()
+
+    def pages_to_start(self, sequence: Sequence) -> int:
+        table, available = sequence.table, self._storage.pages.available
+        table.start_from(self.cache.match(table, sequence.reusable).prefix)
+        pages = self._pages_to_come(sequence) + available - self._storage.pages.available
+        table.release()
+        return pages
+
+    def peak_pages(self, sequence: Sequence) -> int:
+        return peak_pages(self._storage.windows, len(sequence.table), self._step_tokens)
 
     def abort(self) -> None:
         """Takes back every step that is scheduled."""
@@ -112,7 +180,7 @@ class Scheduler:
     def shrink(self, plan: StepPlan) -> bool:
         """Makes the next steps smaller than this aborted one. False if they cannot be."""
         if len(plan) > 1:
-            self._preempt(max((self.running[span.seq] for span in plan), key=lambda s: s.order))
+            self.preempt(max((self.running[span.seq] for span in plan), key=lambda s: s.order))
         return self.step_size.halve(sum(len(span.items) for span in plan)) or len(plan) > 1
 
     def commit(self, sequence: Sequence) -> None:
@@ -127,20 +195,23 @@ class Scheduler:
         sequence.lookup_due = self.loader is not None and self.loader.has_sources(sequence)
         last = next(reversed(self.waiting.values()), sequence)
         self.waiting[sequence.job.id] = sequence
+        self._tenants[sequence.job.tenant.id] += 1
         if sequence.order < last.order:
             self.waiting = _sorted(self.waiting)
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def preempt(self, sequence: Sequence) -> None:
         self.remove(sequence.job.id)
         self._queue(sequence)
         self.preemptions += 1
 
-    def _wanted_by_short(self, younger: list[Sequence], half: int) -> int:
+    def _wanted_by_short(
+        self, younger: list[Sequence], waiting: Iterable[Sequence], half: int
+    ) -> int:
         """The tokens that a long prompt leaves to short ones, so they need not wait for its end."""
         wanted = sum(
             other.table.unscheduled for other in younger if not _is_long(other.table, half)
         )
-        for other in self.waiting.values():
+        for other in waiting:
             if other.held_back:
                 continue
             cached = self.cache.match(other.table, other.reusable).prefix.length
@@ -176,18 +247,23 @@ class Scheduler:
             if not budget.may_preempt:
                 self._short_of_room = True
                 return None
-            self._preempt(last := next(reversed(self.running.values())))
+            if len(self._tenants) > 1:
+                last = self._shares.preempt_largest()
+            else:
+                self.preempt(last := next(reversed(self.running.values())))
             if last is sequence:
                 return None
         budget.tokens -= count
         return scheduled_span(sequence, outputs, start)
 
-    def _admit(self, budget: Budget) -> list[Span]:
-        spans = []
+    def _promised_pages(self) -> int:
         promised = sum(self._pages_to_come(sequence) for sequence in self.running.values())
-        loader = self.loader
-        promised += loader.pages_to_come if loader else 0
-        for sequence in list(self.waiting.values()):
+        return promised + (self.loader.pages_to_come if self.loader else 0)
+
+    def _admit(self, waiting: list[Sequence], budget: Budget) -> list[Span]:
+        spans = []
+        promised, loader = self._promised_pages(), self.loader
+        for sequence in waiting:
             if sequence.held_back:
                 continue
             if len(self.running) + (loader.loads if loader else 0) >= self._max_running:
@@ -224,8 +300,12 @@ class Scheduler:
             if self._storage.max_snapshots:
                 last = len(sequence.job.prompt) - 1
                 sequence.snapshot_lengths = sorted({*sequence.job.message_ends, last, match.seen})
+            self._shares.started(sequence)
+            preemptions = self.preemptions
             if span := self._schedule_chunk(sequence, budget):
                 spans.append(span)
+            if self.preemptions > preemptions:
+                break
             promised += self._pages_to_come(sequence)
         return spans
 
@@ -238,7 +318,7 @@ class Scheduler:
             pages_for(table.scheduled) - first_live_page(table.committed, window)
             for window in windows
         )
-        most = peak_pages(windows, len(table), self._step_tokens) - held + len(windows)
+        most = self.peak_pages(sequence) - held + len(windows)
         return min(table.pages_wanted(table.unscheduled), most)
 
     def _is_being_computed(self, sequence: Sequence, cached: int) -> bool:

@@ -34,6 +34,8 @@ class Sequence:
     constraint: Constraint | None = None
     order: tuple[float, int] = (0.0, 0)
     """Arrival time moved by priority, then a serial number. The lowest is scheduled first."""
+    last_plan: int = 0
+    """The number of the last step that it shared with another tenant."""
     snapshot_lengths: list[int] = field(default_factory=list)
     """Where later requests are likely to branch off, in order."""
     cached_tokens: int = 0

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -20,9 +21,11 @@ from instep_core.errors import (
 from instep_core.kv_messages import Tier
 from instep_core.messages import Job, Load, Probe, Progress, Started
 from instep_workers.engine.load import Totals
+from instep_workers.engine.pace import Pace
 from instep_workers.engine.scheduler import SECONDS_PER_PRIORITY
 from instep_workers.engine.sequence import Constraint
 from instep_workers.pooling.runner import PoolingRunner, Text
+from instep_workers.pooling.shares import FairQueue
 
 _log = logging.getLogger(__name__)
 
@@ -58,6 +61,10 @@ class _QueuedJob:
 _Share = tuple[_QueuedJob, Text]
 
 
+def _remaining(jobs: list[_QueuedJob]) -> Iterator[_Share]:
+    return ((queued, text) for queued in jobs for text in queued.texts[len(queued.results) :])
+
+
 class PoolingEngine:
     """Answers each job with one `Progress`. It keeps nothing between texts. Not thread-safe."""
 
@@ -69,6 +76,8 @@ class PoolingEngine:
         self._jobs: dict[str, _QueuedJob] = {}
         self._progress: list[Progress] = []
         self._totals = Totals()
+        self._pace = Pace(clock)
+        self._fair = FairQueue[_Share](lambda s: len(s[1].tokens) / s[0].job.tenant.weight)
 
     @property
     def has_jobs(self) -> bool:
@@ -96,7 +105,9 @@ class PoolingEngine:
     def step(self) -> list[Progress]:
         """Raises only DeviceFaultError."""
         if shares := list(self._schedule()):
+            began = self._clock()
             self._run(shares)
+            self._pace.record(sum(len(text.tokens) for _, text in shares), self._clock() - began)
         progress, self._progress = self._progress, []
         return progress
 
@@ -155,14 +166,23 @@ class PoolingEngine:
 
     def _schedule(self) -> Iterator[_Share]:
         limits, tokens, texts = self.runner.limits, 0, 0
+        tenants: defaultdict[str, list[_QueuedJob]] = defaultdict(list)
         for queued in sorted(self._jobs.values(), key=lambda each: each.turn):
-            for text in queued.texts[len(queued.results) :]:
-                tokens, texts = tokens + len(text.tokens), texts + 1
-                if texts > 1 and (tokens > limits.tokens or texts > limits.texts):
-                    return
-                if queued.started_at is None:
-                    queued.started_at = self._clock()
-                yield queued, text
+            tenants[queued.job.tenant.id].append(queued)
+        size = limit = self._pace.step_rows(limits.tokens, len(tenants))
+        queues = {tenant: _remaining(jobs) for tenant, jobs in tenants.items()}
+        taken, done = dict.fromkeys(tenants, 0), 0
+        for (queued, text), is_last in self._fair.merge(queues):
+            tokens, texts = tokens + len(text.tokens), texts + 1
+            if texts > 1 and (tokens > limit or texts > limits.texts):
+                return
+            if queued.started_at is None:
+                queued.started_at = self._clock()
+            yield queued, text
+            taken[tenant := queued.job.tenant.id] += len(text.tokens)
+            if is_last:  # Its tenant now waits only for the step's end.
+                done += taken[tenant]
+                limit = min(size, done + self._pace.rows_beside(done, 1))
 
     def _run(self, shares: Sequence[_Share]) -> None:
         """A step that fails is bisected, until only the job that caused it fails."""

@@ -6,6 +6,7 @@ from itertools import chain
 
 from instep_core.kv_messages import Tier
 from instep_core.messages import Ack, Progress
+from instep_core.tenants import Holdings
 
 # A report costs Ray and the router about 2 ms of the cores that the kernels need, so tokens of
 # short steps travel together. First tokens and endings never wait.
@@ -29,6 +30,7 @@ class ReportBuffer:
         self.jobs = 0
         """How many jobs this link owns. `charge` is the sum of their `Job.charge`."""
         self.charge = 0
+        self.holdings = Holdings()
         self._progress: dict[str, list[Progress]] = {}
         self._replies: list[Ack] = []
         self._wanted: dict[str, None] = {}

@@ -18,6 +18,7 @@ from instep_core.messages import (
     Release,
     Report,
 )
+from instep_core.tenants import Holding, Holdings, Tenant
 from instep_workers.service.command_queue import StepOutput
 from instep_workers.service.report_buffer import LOAD_SECONDS, Listing, ReportBuffer
 
@@ -51,8 +52,8 @@ class RouterLinks:
         self._numbers = count()
         self.buffers: dict[int, ReportBuffer] = {}
         self._commands: list[tuple[int, Command]] = []
-        self._owners: dict[str, tuple[int, int]] = {}
-        """Each job's link and charge."""
+        self._owners: dict[str, tuple[int, int, Tenant]] = {}
+        """Each job's link, charge and tenant."""
         self._isolated: set[str] = set()
         """Isolated jobs keep their owner after they end, until it releases them."""
         self._charge = 0
@@ -131,6 +132,7 @@ class RouterLinks:
             *_events(changes, None),
             other_jobs=len(self._owners) - buffer.jobs,
             other_charge=self._charge - buffer.charge,
+            other_holdings=self._holdings_beside(buffer),
             counted=self._metrics_link == link,
             counted_before=counted_before,
             wanted=buffer.take_wanted(),
@@ -145,7 +147,7 @@ class RouterLinks:
         self._close_silent_links()
         taken: list[Command] = []
         if self._has_orphans:
-            orphans = [id_ for id_, (link, _) in self._owners.items() if link not in self.buffers]
+            orphans = [id_ for id_, (link, *_) in self._owners.items() if link not in self.buffers]
             taken += map(Cancel, orphans)
             for job_id in orphans:
                 self._disown(job_id)
@@ -219,7 +221,9 @@ class RouterLinks:
             self._isolated.discard(command.id)
         else:
             charge = command.charge if isinstance(command, Job) else 0
-            self._owners[command.id] = link, charge
+            tenant = command.tenant if isinstance(command, Job) else Tenant()
+            self._owners[command.id] = link, charge, tenant
+            buffer.holdings.add(tenant, 1, charge)
             self._charge += charge
             buffer.jobs += 1
             buffer.charge += charge
@@ -227,11 +231,19 @@ class RouterLinks:
 
     def _disown(self, job_id: str) -> None:
         if owner := self._owners.pop(job_id, None):
-            link, charge = owner
+            link, charge, tenant = owner
             self._charge -= charge
             if buffer := self.buffers.get(link):
                 buffer.jobs -= 1
                 buffer.charge -= charge
+                buffer.holdings.add(tenant, -1, -charge)
+
+    def _holdings_beside(self, own: ReportBuffer) -> tuple[Holding, ...]:
+        others = Holdings()
+        for buffer in self.buffers.values():
+            for holding in buffer.holdings if buffer is not own else ():
+                others.add(*holding)
+        return tuple(others)
 
     def _buffer(self, link: int) -> ReportBuffer:
         if link not in self.buffers:
