@@ -134,7 +134,8 @@ class EngineConfig:
         Text("SOURCE", path=True),
         None,
         "A drafter for [speculative decoding](speculation.md): "
-        "`ngram`, `mtp`, a hub name, a folder or a GGUF file.",
+        "`none`, `ngram`, `mtp`, a hub name, a folder or a GGUF file.",
+        unset="`ngram` on a CPU without `--pipeline-parallel`, or else `none`",
     )
     draft_tokens: int | None = setting(
         MODEL,
@@ -224,6 +225,9 @@ class EngineConfig:
     )
 
     def __post_init__(self) -> None:
+        if self.draft == "none" and (self.draft_tokens or self.draft_layers):
+            flag = "--draft-tokens" if self.draft_tokens else "--draft-layers"
+            raise ConfigError(f"{flag} is for a drafter, and --draft is none. Leave it out.")
         if self.gpu_layers is not None and self.ranks > 1:
             raise ConfigError(
                 f"--gpu-layers splits a model between the CPU and one GPU, but a worker has "
@@ -234,6 +238,11 @@ class EngineConfig:
                 f"--gpu-layers {self.gpu_layers} needs a GPU, and this worker runs on the CPU. "
                 "Leave it out, or use --device cuda."
             )
+
+    @property
+    def named_draft(self) -> str | None:
+        """The drafter that was asked for. The default one needs no files and no memory."""
+        return None if self.draft == "none" else self.draft
 
     @property
     def largest_step(self) -> int:

@@ -66,6 +66,8 @@ class Job:
     """In the prompt's order."""
     cache_salt: str = ""
     """Jobs share cached prefixes only if their salts are equal."""
+    shares_answers: bool = False
+    """Whether its caller chose the salt, so that such jobs may draft from each other's answers."""
     priority: int = 0
     """Lower runs sooner, among its tenant's jobs. It never changes an answer."""
     tenant: Tenant = field(default_factory=Tenant)

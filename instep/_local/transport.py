@@ -36,9 +36,9 @@ def start_router(loop: Loop, engine: EngineConfig, config: RouterConfig) -> Rout
     declared_sources(config)  # A mistyped value should not wait for a download.
     check_before_download(engine, engine.ranks)
     files = resolve_model(engine.model, engine.revision, check_supported, engine.mmproj)
-    draft = (
-        engine.draft and resolve_draft(engine.draft, check=check_supported, target=files).location
-    )
+    draft = engine.draft
+    if engine.named_draft:
+        draft = resolve_draft(engine.named_draft, check=check_supported, target=files).location
     engine = replace(engine, model=files.location, revision=None, mmproj=files.mmproj, draft=draft)
     # No other worker will come if this one fails, so nothing should wait for one, and
     # neither side should give the other up for being slow.

@@ -22,8 +22,8 @@ from instep_workers.engine.admission import Limits
 from instep_workers.engine.engine import Engine
 from instep_workers.service.command_queue import CommandQueue
 from instep_workers.service.router_links import RouterLinks
-from instep_workers.speculation.ngram import NgramDrafter
 from instep_workers.speculation.speculator import Speculator
+from instep_workers.speculation.suffix import SuffixDrafter
 from tests.simulator.model import VOCAB_SIZE, NoRepeats
 
 STALL_SECONDS = 4.0
@@ -121,7 +121,7 @@ class SimWorker:
         speculator = None
         if drafts:
             speculator = Speculator(
-                NgramDrafter(), fixed_depth=drafts, drafts_per_step=8, clock=clock
+                SuffixDrafter(), fixed_depth=drafts, drafts_per_step=8, clock=clock
             )
         self.engine = Engine(model, model.storage, limits, speculator, clock)
         self.intake = CommandQueue(self.engine, self._compile, clock)

@@ -15,6 +15,8 @@ from instep_core.protocol import PROTOCOL_ID
 from instep_core.settings import MAX_PORT, build_config, flag_of, settings_of
 from instep_router.access.config import AccessSettings, read_access
 
+_DRAFT_WORDS = ("none", "ngram", "mtp")
+
 
 def cluster_config(model: str, given: Mapping[str, Any]) -> ClusterConfig:
     engine, router = model_configs(model, given)
@@ -134,7 +136,7 @@ def with_files(config: ClusterConfig) -> ClusterConfig:
             model=engine.model if on_hub else files.location,
             revision=commit_of(Path(files.location)) if on_hub else None,
             mmproj=_absolute(engine.mmproj),
-            draft=engine.draft if engine.draft in ("ngram", "mtp") else _absolute(engine.draft),
+            draft=engine.draft if engine.draft in _DRAFT_WORDS else _absolute(engine.draft),
         )
         return replace(config, router=router, engine=engine)
 
@@ -143,11 +145,10 @@ def with_files(config: ClusterConfig) -> ClusterConfig:
         from instep_workers.loading.load import check_workers_fit
 
         check_workers_fit(files, engine)
+    draft = engine.draft
     try:
-        draft = (
-            engine.draft
-            and resolve_draft(engine.draft, check=check_supported, target=files).location
-        )
+        if engine.named_draft:
+            draft = resolve_draft(engine.named_draft, check=check_supported, target=files).location
     except ConfigError as error:
         raise ConfigError(f"--draft: {error}") from None
     engine = replace(engine, model=files.location, revision=None, mmproj=files.mmproj, draft=draft)

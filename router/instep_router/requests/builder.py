@@ -108,6 +108,7 @@ class ChoiceBuilder:
                     message_ends=ready.message_ends,
                     images=ready.images,
                     cache_salt=cache_salt,
+                    shares_answers=bool(options.cache_salt),
                     priority=context.caller.terms.priority(options.priority),
                     tenant=context.caller.tenant,
                     request_id=context.request_id,

@@ -1,5 +1,6 @@
 """Depth, failures and counts, with drafters whose guesses are known."""
 
+import random
 from dataclasses import replace
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from instep_core.errors import ConfigError
 from instep_workers.check.models.text import save_blurred_copy, save_target
 from instep_workers.engine.engine import Engine
+from instep_workers.speculation.cost_model import Acceptance, CostCurve
 from instep_workers.speculation.drafter import Drafter, DraftToken
 from instep_workers.speculation.speculator import Speculator
 from tests.support.engines import GREEDY, SAMPLED, SMALL_VOCAB, Driver, fresh_engine, random_prompt
@@ -40,7 +42,21 @@ class Knowing(Drafter):
         return guesses
 
 
-def run(model, streams, right=None, depth=None):
+class Looking(Knowing):
+    """A cheap drafter, which is sure where it is right."""
+
+    cheap = True
+
+    def propose(self, sequences):
+        guesses = []
+        for sequence in sequences:
+            job_id, at = sequence.job.id, len(sequence.table)
+            sure = self.right(job_id, at)
+            guesses.append(DraftToken(self.texts[job_id][at] ^ (not sure), 0.98 if sure else 0.05))
+        return guesses
+
+
+def run(model, streams, right=None, depth=None, beside=None):
     """The answers, the simulated time, and the engine's load."""
     prompts = [random_prompt(4, seed) for seed in range(streams)]
     expected = fresh_engine(model, cache_tokens=8192).generate_all(prompts, LONG)
@@ -48,7 +64,11 @@ def run(model, streams, right=None, depth=None):
     if right:
         texts = {f"job{i}": (*prompts[i], *answer.tokens) for i, answer in enumerate(expected)}
         speculator = Speculator(
-            Knowing(texts, right, clock), fixed_depth=depth, drafts_per_step=256, clock=clock
+            Knowing(texts, right, clock),
+            beside=beside and Looking(texts, beside, clock),
+            fixed_depth=depth,
+            drafts_per_step=256,
+            clock=clock,
         )
         built = driver.engine
         driver = Driver(Engine(built.runner, built.storage, built.limits, speculator))
@@ -75,7 +95,7 @@ def test_a_fixed_depth_and_the_counts_by_position(llama):
 
 def test_depth_grows_while_drafts_hold(llama):
     _, seconds, load = run(llama, 1, lambda *_: True)
-    assert load.accepted_drafts_total[5] > 5
+    assert load.accepted_drafts_total[20] > 1
     assert seconds < run(llama, 1)[1] / 2.5
 
 
@@ -107,6 +127,46 @@ def test_a_crowd_does_not_pay_for_a_drafter_that_never_catches_up(llama, monkeyp
 )
 def test_depth_falls_to_zero_where_drafts_do_not_pay(llama, streams, right):
     assert run(llama, streams)[1] / run(llama, streams, right)[1] > 0.95
+
+
+def test_a_crowd_seldom_tries_a_drafter_that_does_not_pay(llama, monkeypatch):
+    guess, chance = Knowing.propose, random.Random(0)
+
+    def like_a_head(self, sequences):
+        self.clock.now += 0.2 * len(sequences)
+        return [DraftToken(token, chance.random()) for token, _ in guess(self, sequences)]
+
+    monkeypatch.setattr(Knowing, "propose", like_a_head)
+    assert run(llama, 16)[1] / run(llama, 16, lambda *_: chance.random() < 0.5)[1] > 0.98
+
+
+def test_one_lucky_draft_promises_no_surplus_in_a_crowd():
+    overall = Acceptance(256)
+    for index in range(1000):
+        overall.record(0.5, hit=index % 5 < 2)
+    own = Acceptance(32, overall)
+    own.record(0.5, hit=True)
+    assert own.chance(0.5) < 0.75 and own.expected_surplus(1.0, 0.75) == 0
+
+
+def test_a_slow_spell_does_not_rule_a_size_out_for_good():
+    curve = CostCurve()
+    for rows, seconds in [(1, 10.0), *[(2, 90.0)] * 20, (1, 10.0)]:
+        curve.record(rows, seconds)
+    assert curve.estimate(1) == (10.0, 10.0)
+    for _ in range(150):
+        curve.record(1, 10.0)
+    assert curve.estimate(1)[1] < 2
+
+
+def test_each_step_takes_the_likelier_of_two_drafters(llama):
+    def early(_, at):
+        return at < 100
+
+    _, alone, _ = run(llama, 1, lambda _, at: at >= 100)
+    (answer,), both, load = run(llama, 1, lambda _, at: at >= 100, beside=early)
+    assert answer.accepted > 150 and both < alone / 2
+    assert load.accepted_drafts_total[20] > 0, "a sure drafter gets long chains"
 
 
 def test_depth_is_each_sequences_own(llama):

@@ -118,6 +118,8 @@ class Engine:
     def reset_cache(self) -> None:
         self.scheduler.cache.clear()
         self.scheduler.scores.clear()
+        if self.speculator:
+            self.speculator.forget_answers()
         if self.transfer:
             self.transfer.clear()
 
@@ -300,7 +302,15 @@ class Engine:
             self.speculator.forget(job_id)
         if self.adapters:
             self.adapters.forget(job_id)
-        return self.scheduler.remove(job_id, keep=keep)
+        sequence = self.scheduler.remove(job_id, keep=keep)
+        if (
+            self.speculator
+            and sequence
+            and keep
+            and self.scheduler.cache.is_current(sequence.table)
+        ):
+            self.speculator.keep_answer(sequence)
+        return sequence
 
     def _fail(self, job_id: str, error: InstepError) -> None:
         sequence = self._remove(job_id, keep=False)

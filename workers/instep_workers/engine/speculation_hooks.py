@@ -13,7 +13,9 @@ class SpeculationHooks(Protocol):
     proposed: list[int]
     """Draft tokens verified so far, by depth. `accepted` counts those that were kept."""
     accepted: list[int]
-    failures: int
+
+    @property
+    def failures(self) -> int: ...
 
     def add_drafts(self, plan: StepPlan, running: Mapping[str, Sequence]) -> StepPlan:
         """The plan, with draft tokens appended to the spans that are decoding.
@@ -28,3 +30,8 @@ class SpeculationHooks(Protocol):
         """Of the steps given to `add_drafts`, all but the last `in_flight` have ended."""
 
     def forget(self, job_id: str) -> None: ...
+
+    def keep_answer(self, sequence: Sequence) -> None:
+        """The sequence has ended without a fault, and no reset of the cache has overtaken it."""
+
+    def forget_answers(self) -> None: ...

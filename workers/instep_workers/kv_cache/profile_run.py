@@ -67,5 +67,5 @@ def profiled_outputs(config: EngineConfig) -> int:
     So it gets room for the most, if drafts or a large batch can ask for more.
     """
     # The other half is for the prompts that a step scores.
-    may_want_more = config.draft or config.max_running > USUAL_OUTPUTS // 2
+    may_want_more = config.named_draft or config.max_running > USUAL_OUTPUTS // 2
     return config.largest_step if config.tensor_parallel > 1 and may_want_more else USUAL_OUTPUTS

@@ -32,7 +32,7 @@ class CacheSize:
     max_context: int
     max_running: int
     max_drafts: int
-    """In one step, over all sequences."""
+    """In one step, over all sequences. Zero without a named drafter."""
     slots: int = 0
     max_snapshots: int = 0
     cache_bytes: int = 0
@@ -40,6 +40,11 @@ class CacheSize:
     state_bytes: int = 0
     adapter_bytes: int = 0
     """What LoRA adapters may take beside the cache."""
+
+    def drafts_per_step(self, step_tokens: int) -> int:
+        """The default drafter has no slots set aside, and borrows a few that no sequence holds."""
+        spare = min(self.slots // 8, MAX_DRAFT_TOKENS) if self.slots else step_tokens
+        return self.max_drafts or spare
 
 
 def context_limit(config: EngineConfig, model_context: int) -> int:
@@ -107,7 +112,7 @@ def _size_within(
     budget = int(free_bytes * share)
 
     max_running, max_snapshots, slots = config.max_running, 0, 0
-    max_drafts = config.largest_step if config.draft else 0
+    max_drafts = config.largest_step if config.named_draft else 0
     if layout.slot_bytes:
         if (asked := config.snapshot_memory) is not None:
             # What the operator asks for comes first, and the rest is shared as usual.

@@ -51,7 +51,7 @@ def check_fits(
         copies = ""
         if workers > 1:
             copies, advice = f" for {workers} workers", f"lower --workers, or {advice}"
-        drafter = " and its drafter" if config.draft not in (None, "ngram") else ""
+        drafter = " and its drafter" if config.named_draft not in (None, "ngram") else ""
         what = what or f"The weights of {config.model}{drafter}"
         raise ConfigError(
             f"{what} need {math.ceil(needed / _MIB)} MiB{copies}, "

@@ -56,9 +56,8 @@ class ModelSource:
         if not (files.gguf or files.config["model_type"] in ENCODERS):
             entries = with_upright_experts(with_usual_names(entries))
         self._entries = entries | _module_entries(files)
-        self._draft = (
-            resolve_draft(config.draft, check_supported, target=files) if config.draft else None
-        )
+        draft = config.named_draft
+        self._draft = resolve_draft(draft, check_supported, target=files) if draft else None
         self.tensors = _needed(self._entries)
 
     def build(

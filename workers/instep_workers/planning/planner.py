@@ -104,9 +104,8 @@ class Planner:
         self._files, self._config, self._gpu = files, replace(config, device="cuda"), gpu
         self._usable = int(gpu.memory * config.gpu_memory_fraction)
         self._plans: dict[tuple[int, int, int | None], Plan] = {}
-        self._draft = (
-            resolve_draft(config.draft, check_supported, target=files) if config.draft else None
-        )
+        draft = config.named_draft
+        self._draft = resolve_draft(draft, check_supported, target=files) if draft else None
 
     def plan(
         self, tensor_parallel: int, pipeline_parallel: int = 1, gpu_layers: int | None = None

@@ -34,6 +34,9 @@ class DraftToken(NamedTuple):
 class Drafter(Protocol):
     """Proposes draft tokens for one engine, one token for each sequence in each round."""
 
+    cheap: bool = False
+    """Whether a round costs next to nothing, so that only the rows of its drafts need weighing."""
+
     def propose(self, sequences: list[Sequence]) -> list[DraftToken | None]:
         """The token after each table's last item, or None if it has no proposal.
 
@@ -47,6 +50,14 @@ class Drafter(Protocol):
         return
 
     def forget(self, job_id: str) -> None:
+        return
+
+    def keep_answer(self, sequence: Sequence) -> None:
+        """The sequence has ended, and later ones of its cache namespace may draw on it."""
+        return
+
+    def forget_answers(self) -> None:
+        """The cache was reset."""
         return
 
 

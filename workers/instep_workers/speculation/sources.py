@@ -17,7 +17,7 @@ from instep_workers.speculation.drafter import DraftSource
 from instep_workers.speculation.heads.assistant import load_assistant
 from instep_workers.speculation.heads.eagle3 import Eagle3, load_eagle3
 from instep_workers.speculation.heads.mtp import load_mtp
-from instep_workers.speculation.ngram import NgramSource
+from instep_workers.speculation.suffix import SuffixSource
 
 _log = logging.getLogger(__name__)
 
@@ -29,9 +29,9 @@ def load_draft_source(
         _check_same_tokenizer(config, draft_config)
         return load_model(draft_config, backend)
 
-    if config.draft is None:
+    if not config.named_draft:
         return None
-    draft = resolve_draft(config.draft, check_supported, target=target.files)
+    draft = resolve_draft(config.named_draft, check_supported, target=target.files)
     source = build_draft_source(draft, config, target, backend, load_draft_model)
     # Engines read a head's layer ids in different ways, and a wrong reading only costs speed.
     if isinstance(source, Eagle3) and target.model.shard.leads:
@@ -40,6 +40,15 @@ def load_draft_source(
             ", ".join(map(str, source.layers)),
         )
     return source
+
+
+def default_draft_source(config: EngineConfig) -> DraftSource | None:
+    """For a worker whose device is resolved. It changes neither its engine id nor its cache.
+
+    Drafts would cost a pipeline its steps in flight, and a GPU some of its overlapped ones.
+    """
+    suits = config.draft is None and config.device == "cpu" and config.pipeline_parallel == 1
+    return SuffixSource() if suits else None
 
 
 def build_draft_source(
@@ -59,7 +68,7 @@ def build_draft_source(
         )
     match draft.kind, draft.files:
         case "ngram", _:
-            return NgramSource()
+            return SuffixSource()
         case "mtp", files:
             return load_mtp(files or target.files, config, target, backend)
         case "eagle3", ModelFiles() as files:

@@ -1,69 +1,44 @@
-"""Speculative decoding: decides how many draft tokens each decoding sequence gets."""
+"""Speculative decoding: decides how many draft tokens each decoding sequence gets, and whose."""
 
-import logging
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from instep_core.config import MAX_DRAFT_TOKENS
-from instep_core.errors import DeviceFaultError, InstepError
+from instep_core.errors import InstepError
 from instep_workers.engine.plan import Span, StepPlan, scheduled_span
 from instep_workers.engine.sequence import Sequence
-from instep_workers.speculation.cost_model import Acceptance, CostCurve
-from instep_workers.speculation.drafter import Drafter, DraftToken
+from instep_workers.speculation.cost_model import CostCurve
+from instep_workers.speculation.drafter import Drafter
+from instep_workers.speculation.proposer import Chain, Prices, Proposer
 
-_log = logging.getLogger(__name__)
-
-# How many drafts an acceptance rate averages over.
-_SEQUENCE_MEMORY = 32
-_OVERALL_MEMORY = 256
-_LARGE_BATCH = 8
-# How fast the share of sequences that get a draft follows a round, and recovers without one.
-_OFFER_SMOOTHING, _OFFER_RECOVERY = 0.25, 0.01
-
-
-@dataclass(slots=True, eq=False)
-class _Chain:
-    """One sequence's draft tokens in this step."""
-
-    sequence: Sequence
-    acceptance: Acceptance
-    start: int
-    """The position of the first draft."""
-    drafts: list[DraftToken] = field(default_factory=list)
-    """All are verified by the step, but perhaps the last, which then only trains the cost model."""
-    verified: int = 0
-    probability: float = 1.0
-    """The probability that every verified draft is accepted."""
-
-
-@dataclass(slots=True)
-class _Forecast:
-    """What the step is expected to compute and to yield, with the drafts so far."""
-
-    rows: int
-    tokens: float
-    drafts_left: int
-    drafting_seconds: float = 0.0
-    rounds: int = 0
+LONGEST_CHAIN = 48
 
 
 @dataclass(slots=True)
 class _Step:
     """A step that is planned and has not ended."""
 
-    chains: list[_Chain]
-    timed_rows: int
-    """Zero for a step that says nothing about the cost of decoding."""
-    began: float
-    asked_drafter: bool
+    decoding: list[Sequence]
+    plain_rows: int
+    """Without drafts."""
+    timed: bool
+    """False for a step that says nothing about the cost of decoding."""
+    chains: list[Chain] = field(default_factory=list)
+    """All that a drafter was asked for. At most one of a sequence's is verified."""
+    drafts: int = 0
+    expected_drafts: float = 0.0
+    """How many of them are expected to be accepted."""
+    drafting_seconds: float = 0.0
+    began: float = 0.0
 
 
 class Speculator:
     """Appends a drafter's tokens to a step, one round at a time.
 
     Without a fixed depth, it stops once the cost model expects a round to lose more than it gains.
+    With a cheap drafter `beside` the main one, each sequence follows the likelier first draft.
+
     Drafts need the last step's tokens on the host. So if the runner `overlaps` steps, the time that
     the device would wait counts as a cost too, and steps that are not worth drafts overlap.
     """
@@ -72,201 +47,177 @@ class Speculator:
         self,
         drafter: Drafter,
         *,
+        beside: Drafter | None = None,
         fixed_depth: int | None,
         drafts_per_step: int,
         overlaps: bool = False,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.drafter = drafter
+        self._proposers = [Proposer(each, clock) for each in (beside, drafter) if each]
         self._fixed_depth = fixed_depth
         self._drafts_per_step = drafts_per_step
         self._overlaps, self._clock = overlaps, clock
-        self._step_cost, self._round_cost = CostCurve(), CostCurve()
+        self._step_cost = CostCurve()
         self._wait_cost = CostCurve()
         """From a step's end to the next one's plan, when that had to wait for it."""
-        self._offered = 1.0
-        """The share of sequences for which the drafter has lately had a draft."""
-        self._overall = Acceptance(_OVERALL_MEMORY)
-        self._acceptances: dict[str, Acceptance] = {}
-        self._switched_off: set[str] = set()
         self._steps: deque[_Step] = deque()
         self._last_ended = 0.0
-        self._asked_last_step: set[Sequence] = set()
-        self._drafted_last_step: set[Sequence] = set()
-        self.proposed = [0] * MAX_DRAFT_TOKENS
-        self.accepted = [0] * MAX_DRAFT_TOKENS
-        self.failures = 0
+        self._asked_last_step: set[str] = set()
+        self.proposed = [0] * LONGEST_CHAIN
+        self.accepted = [0] * LONGEST_CHAIN
+
+    @property
+    def failures(self) -> int:
+        return sum(proposer.failures for proposer in self._proposers)
 
     def add_drafts(self, plan: StepPlan, running: Mapping[str, Sequence]) -> StepPlan:
         """Drafts use only spare room, so they never preempt or delay another sequence."""
         if not plan:
             return plan
-        chains = [
-            _Chain(sequence, self._acceptance_of(span.seq), span.end)
-            for span in plan
-            if _is_decoding(span, sequence := running[span.seq])
-            and span.seq not in self._switched_off
-        ]
-        if self._overlaps and any(chain.sequence in self._asked_last_step for chain in chains):
+        decoding = [each for span in plan if _is_decoding(span, each := running[span.seq])]
+        if self._overlaps and any(each.job.id in self._asked_last_step for each in decoding):
             self._wait_cost.record(len(plan), self._clock() - self._last_ended)
         rows = sum(len(span.items) for span in plan)
-        forecast = _Forecast(rows, rows, self._drafts_per_step)
-        if not self._steps and (not self._overlaps or self._worth_waiting(chains, forecast)):
-            growing = chains
-            for _ in range(MAX_DRAFT_TOKENS if self._fixed_depth is None else self._fixed_depth):
-                if not (growing := self._grow(growing, forecast)):
-                    break
         # A step with part of a prompt has fewer logits than rows, and would bend the curve.
-        timed_rows = forecast.rows if rows == len(plan) else 0
-        self._steps.append(_Step(chains, timed_rows, self._clock(), bool(forecast.rounds)))
+        step = _Step(decoding, rows, timed=rows == len(plan))
+        if not self._steps and (not self._overlaps or self._worth_waiting(step)):
+            self._draft(step)
+        step.began = self._clock()
+        self._steps.append(step)
+        if not step.drafts:
+            return plan
         drafted = {
             chain.sequence.job.id: scheduled_span(
                 chain.sequence,
                 range(chain.start - 1, chain.start + chain.verified),
                 chain.start - 1,
             )
-            for chain in chains
+            for chain in step.chains
             if chain.verified
         }
         return tuple(drafted.get(span.seq, span) for span in plan)
 
     def wants_tokens(self, running: Mapping[str, Sequence]) -> bool:
-        if self._steps[-1].asked_drafter:
+        if self._steps[-1].chains:
             return True
         # As they will be once the running step has given each of them a token.
-        chains = [
-            _Chain(sequence, self._acceptance_of(job_id), 0)
-            for job_id, sequence in running.items()
+        decoding = [
+            sequence
+            for sequence in running.values()
             if sequence.table.unscheduled <= 1
             and sequence.tokens_left + sequence.table.unscheduled > 2
-            and job_id not in self._switched_off
         ]
-        rows = len(running)
-        return self._worth_waiting(chains, _Forecast(rows, rows, self._drafts_per_step))
+        return self._worth_waiting(_Step(decoding, len(running), timed=False))
 
     def finish_steps(self, in_flight: int) -> None:
         while len(self._steps) > in_flight:
             self._finish(self._steps.popleft())
 
     def forget(self, job_id: str) -> None:
-        self._acceptances.pop(job_id, None)
-        self._switched_off.discard(job_id)
-        self.drafter.forget(job_id)
+        for proposer in self._proposers:
+            proposer.forget(job_id)
+
+    def keep_answer(self, sequence: Sequence) -> None:
+        for proposer in self._proposers:
+            proposer.drafter.keep_answer(sequence)
+
+    def forget_answers(self) -> None:
+        for proposer in self._proposers:
+            proposer.drafter.forget_answers()
 
     def _finish(self, step: _Step) -> None:
-        chains, now = step.chains, self._clock()
-        if step.timed_rows:
-            self._step_cost.record(step.timed_rows, now - max(step.began, self._last_ended))
+        now = self._clock()
+        if step.timed:
+            seconds = now - max(step.began, self._last_ended)
+            self._step_cost.record(step.plain_rows + step.drafts, seconds)
         self._last_ended = now
-        for chain in chains:
-            self._learn(chain)
-        if chains and not any(chain.drafts for chain in chains):
-            self._overall.fade()
-            self._round_cost.fade()
-        if not step.asked_drafter:
-            self._offered += _OFFER_RECOVERY * (1 - self._offered)
+        prices = self._prices(_Step([], step.plain_rows, timed=False))
+        for proposer in self._proposers:
+            own = [chain for chain in step.chains if chain.proposer is proposer]
+            proposer.finish_step(step.decoding, own, step.plain_rows, prices)
+        for chain in step.chains:
+            for depth in range(chain.verified):
+                self.proposed[depth] += 1
+                self.accepted[depth] += depth < chain.accepted
+        if not step.chains:
             self._wait_cost.fade()
-        self._asked_last_step = {chain.sequence for chain in chains if step.asked_drafter}
-        self._drafted_last_step = {chain.sequence for chain in chains if chain.drafts}
-        self.drafter.finish_step()
+        self._asked_last_step = {chain.sequence.job.id for chain in step.chains}
 
-    def _acceptance_of(self, job_id: str) -> Acceptance:
-        if job_id not in self._acceptances:
-            self._acceptances[job_id] = Acceptance(_SEQUENCE_MEMORY, self._overall)
-        return self._acceptances[job_id]
+    def _draft(self, step: _Step) -> None:
+        growing = self._verify(self._first_round(step), step)
+        for _ in range((self._fixed_depth or LONGEST_CHAIN) - 1):
+            if not growing:
+                break
+            asked = []
+            for proposer in self._proposers:
+                own = [c for c in growing if c.proposer is proposer and _has_room(c.sequence)]
+                asked += self._ask(proposer, own, step)
+            growing = self._verify(asked, step)
 
-    def _grow(self, chains: list[_Chain], forecast: _Forecast) -> list[_Chain]:
-        """One round of drafts. Returns the chains that got longer."""
-        chains = [chain for chain in chains if _has_room(chain.sequence)][: forecast.drafts_left]
-        if self._fixed_depth is None:
-            chains = self._worth_drafting(chains, forecast)
-        if not chains:
-            return []
-        began = self._clock()
-        drafts = self._propose([chain.sequence for chain in chains])
-        seconds = self._clock() - began
-        if not forecast.rounds:
-            offered = sum(draft is not None for draft in drafts) / len(drafts)
-            self._offered += _OFFER_SMOOTHING * (offered - self._offered)
-        forecast.rounds += 1
-        # After a pause a drafter may have a whole prompt to catch up on, which is no round's cost.
-        # A large batch pauses it so often that catching up is most of what drafting costs.
-        if len(chains) >= _LARGE_BATCH or all(
-            chain.drafts or chain.sequence in self._drafted_last_step for chain in chains
-        ):
-            self._round_cost.record(len(chains), seconds)
-        forecast.drafting_seconds += min(seconds, self._round_cost.estimate(len(chains))[0])
+    def _first_round(self, step: _Step) -> list[Chain]:
+        """For each sequence, the chain whose first draft is likeliest."""
+        best: dict[Sequence, Chain] = {}
+        for proposer in self._proposers:
+            due = self._due(proposer, step)
+            chains = [
+                chain
+                for chain in proposer.chains_for([each for each in due if _has_room(each)])
+                # A drafter is spared where its usual draft is less likely than one at hand.
+                if not (rival := best.get(chain.sequence))
+                or rival.next_probability < chain.acceptance.expected_surplus(1.0, 0.0)
+            ]
+            for chain in self._ask(proposer, chains, step):
+                step.chains.append(chain)
+                rival = best.get(chain.sequence)
+                if not rival or chain.next_probability > rival.next_probability:
+                    best[chain.sequence] = chain
+        return list(best.values())
 
-        price = self._prices(forecast)[1] if self._fixed_depth is None else 0.0
+    def _due(self, proposer: Proposer, step: _Step) -> list[Sequence]:
+        return step.decoding if self._fixed_depth else proposer.due(step.decoding, step.plain_rows)
+
+    def _ask(self, proposer: Proposer, chains: list[Chain], step: _Step) -> list[Chain]:
+        """One round of one drafter. Returns the chains that it was worth asking for."""
+        chains = chains[: self._drafts_per_step - step.drafts]
+        if chains and not self._fixed_depth:
+            chains = proposer.worth_asking(chains, self._prices(step))
+        if chains:
+            step.drafting_seconds += proposer.ask(chains)
+        return chains
+
+    def _verify(self, chains: list[Chain], step: _Step) -> list[Chain]:
+        """Adds to the step each new draft that pays for its row. Returns the chains that grew."""
+        price = self._prices(step).row if chains and not self._fixed_depth else 0.0
         grown = []
-        for chain, draft in zip(chains, drafts, strict=True):
-            if draft is None:
-                continue
-            chain.drafts.append(draft)
-            probability = chain.probability * chain.acceptance.chance(draft.confidence)
-            if probability >= price and _try_to_add(chain.sequence, draft.token):
-                chain.probability, chain.verified = probability, chain.verified + 1
-                forecast.rows += 1
-                forecast.tokens += probability
-                forecast.drafts_left -= 1
+        for chain in chains:
+            if (
+                len(chain.drafts) > chain.verified
+                and chain.next_probability >= price
+                and step.drafts < self._drafts_per_step
+                and _try_to_add(chain.sequence, chain.drafts[-1].token)
+            ):
+                chain.probability, chain.verified = chain.next_probability, chain.verified + 1
+                step.drafts += 1
+                step.expected_drafts += chain.probability
                 grown.append(chain)
         return grown
 
-    def _prices(self, forecast: _Forecast) -> tuple[float, float]:
-        """What a second, and one more row, cost in tokens at the step's expected throughput."""
-        seconds, row_seconds = self._step_cost.estimate(forecast.rows)
+    def _prices(self, step: _Step) -> Prices:
+        seconds, row_seconds = self._step_cost.estimate(step.plain_rows + step.drafts)
         if not seconds:
             # Nothing is drafted until a plain step has been timed.
-            return 0.0, 1.0
-        tokens_per_second = forecast.tokens / (seconds + forecast.drafting_seconds)
-        return tokens_per_second, tokens_per_second * row_seconds
+            return Prices(0.0, 1.0)
+        rate = (step.plain_rows + step.expected_drafts) / (seconds + step.drafting_seconds)
+        return Prices(rate, rate * row_seconds)
 
-    def _worth_drafting(self, chains: list[_Chain], forecast: _Forecast) -> list[_Chain]:
-        tokens_per_second, price = self._prices(forecast)
-        surplus = {
-            chain: chain.acceptance.expected_surplus(chain.probability, price) for chain in chains
-        }
-        profitable = [chain for chain in chains if surplus[chain] > 0]
-        cost = tokens_per_second * self._round_cost.estimate(len(profitable))[0]
-        return profitable if sum(surplus.values()) > cost else []
-
-    def _worth_waiting(self, chains: list[_Chain], forecast: _Forecast) -> bool:
+    def _worth_waiting(self, step: _Step) -> bool:
         """Whether drafts would gain more than the device loses while the host plans their step."""
-        if self._fixed_depth is not None:
-            return bool(chains and self._fixed_depth)
-        tokens_per_second, price = self._prices(forecast)
-        surplus = sum(chain.acceptance.expected_surplus(1.0, price) for chain in chains)
-        seconds = self._wait_cost.estimate(forecast.rows)[0]
-        seconds += self._round_cost.estimate(len(chains))[0]
-        return self._offered * surplus > tokens_per_second * seconds
-
-    def _propose(self, sequences: list[Sequence]) -> list[DraftToken | None]:
-        try:
-            return self.drafter.propose(sequences)
-        except DeviceFaultError:
-            raise
-        except Exception:
-            if len(sequences) > 1:
-                return [self._propose([sequence])[0] for sequence in sequences]
-            job_id, fields = sequences[0].job.id, {"request_id": sequences[0].job.request_id}
-            _log.exception(
-                "The drafter failed, and is switched off for job %r", job_id, extra=fields
-            )
-            self.drafter.forget(job_id)
-            self._switched_off.add(job_id)
-            self.failures += 1
-            return [None]
-
-    def _learn(self, chain: _Chain) -> None:
-        if not chain.drafts:
-            chain.acceptance.fade()
-        for depth in range(chain.verified):
-            self.proposed[depth] += 1
-        outcome = chain.sequence.table.items[chain.start :]
-        for depth, (draft, token) in enumerate(zip(chain.drafts, outcome, strict=False)):
-            chain.acceptance.record(draft.confidence, hit=draft.token == token)
-            if draft.token == token and depth < chain.verified:
-                self.accepted[depth] += 1
+        if self._fixed_depth:
+            return bool(step.decoding)
+        prices = self._prices(step)
+        gain = max(each.expected_gain(self._due(each, step), prices) for each in self._proposers)
+        return gain > prices.second * self._wait_cost.estimate(step.plain_rows)[0]
 
 
 def _is_decoding(span: Span, sequence: Sequence) -> bool:

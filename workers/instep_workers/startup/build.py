@@ -49,8 +49,9 @@ from instep_workers.parallel.stage import CopyPage, RunStep, StepStarted
 from instep_workers.planning.preflight import check_before_download
 from instep_workers.sharding.ranks import ALONE, Ranks
 from instep_workers.speculation.drafter import DraftSource
-from instep_workers.speculation.sources import load_draft_source
+from instep_workers.speculation.sources import default_draft_source, load_draft_source
 from instep_workers.speculation.speculator import Speculator
+from instep_workers.speculation.suffix import SuffixDrafter
 from instep_workers.startup.offload import with_gpu_layers
 from instep_workers.startup.preparation import prepare
 
@@ -157,10 +158,12 @@ def build_engine(
         runner = ModelRunner(backend, ready.stage.program, encoder)
     speculator = None
     if draft:
+        drafter = draft.start(target_cache)
         speculator = Speculator(
-            draft.start(target_cache),
+            drafter,
+            beside=None if drafter.cheap or config.draft_tokens else SuffixDrafter(),
             fixed_depth=config.draft_tokens,
-            drafts_per_step=size.max_drafts,
+            drafts_per_step=size.drafts_per_step(config.largest_step),
             overlaps=runner.feeds_sampled,
         )
     limits = Limits(
@@ -216,7 +219,7 @@ def _start(
         loaded = load_split(config, cpu, backend, config.gpu_layers)
     else:
         loaded = load_model(config, backend, ranks)
-    draft = load_draft_source(config, loaded, backend)
+    draft = load_draft_source(config, loaded, backend) or default_draft_source(config)
     engine, size, blocks = build_engine(loaded, backend, config, draft, ranks)
     # Neither the drafter nor the layout of ranks can change an answer.
     settings = {

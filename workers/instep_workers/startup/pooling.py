@@ -96,7 +96,7 @@ def _check_settings(config: EngineConfig) -> None:
         "--tensor-parallel": config.tensor_parallel > 1,
         "--pipeline-parallel": config.pipeline_parallel > 1,
         "--gpu-layers": isinstance(config.gpu_layers, int),
-        "--draft": config.draft,
+        "--draft": config.named_draft,
         "--kv-host-memory": config.kv_host_memory,
         "--kv-disk": config.kv_disk,
     }
