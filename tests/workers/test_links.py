@@ -10,13 +10,14 @@ from functools import partial
 import pytest
 
 from instep_core.config import EngineConfig
-from instep_core.messages import Job, LinkClosedError
+from instep_core.messages import Job, LinkClosedError, Load, Progress
 from instep_core.runtime.timers import AwakeClock
 from instep_core.sampling import Sampling
 from instep_workers import worker as worker_module
 from instep_workers.engine.admission import Limits
 from instep_workers.engine.engine import Engine
 from instep_workers.service import report_buffer, router_links
+from instep_workers.service.command_queue import StepOutput
 from instep_workers.worker import Worker
 from tests.simulator.model import VOCAB_SIZE, Layout, ToyModel, save_model_files
 
@@ -103,7 +104,7 @@ def test_a_stuck_step_shows_in_the_reports_and_idleness_does_not(worker, model):
 
 
 def test_a_first_token_waits_for_no_timer(worker, model, monkeypatch):
-    monkeypatch.setattr(report_buffer, "JOIN_SECONDS", 3600)
+    monkeypatch.setattr(worker._links, "_join_seconds", 3600)
     monkeypatch.setattr(router_links, "LOAD_SECONDS", 3600)
     link, freed = worker.connect(), threading.Event()
     model.on_plan = lambda plan: plan[0].start == 0 or freed.wait()
@@ -115,6 +116,30 @@ def test_a_first_token_waits_for_no_timer(worker, model, monkeypatch):
     finally:
         freed.set()
     assert [len(progress.tokens) for progress in report.progress] == [1]
+
+
+@pytest.mark.parametrize(
+    ("step_seconds", "join_seconds", "together"),
+    [
+        (0.03, report_buffer.JOIN_SECONDS, 1),
+        (0.012, report_buffer.JOIN_SECONDS, 4),
+        (0.003, report_buffer.BRIEF_JOIN_SECONDS, 1),
+    ],
+)
+def test_a_token_waits_only_for_others_that_will_join_it(step_seconds, join_seconds, together):
+    now, sizes = 0.0, []
+    links = router_links.RouterLinks(Load(), 3600, lambda: now, join_seconds=join_seconds)
+    link = links.connect()
+    links.post(link, [job("a", 99)])
+    links.take_commands()
+    links.take_report(link)
+    for position in range(12):
+        now += step_seconds
+        progress = Progress(id="a", position=position, tokens=(7,))
+        links.publish(StepOutput([progress], [], Load(), {}, busy=True))
+        if links.due(link) <= now:
+            sizes += [len(each.tokens) for each in links.take_report(link).progress]
+    assert sizes == [together] * (12 // together)
 
 
 @pytest.fixture

@@ -22,10 +22,12 @@ from instep_workers.engine.engine import Engine
 from instep_workers.engine.grammar import GrammarCompiler
 from instep_workers.engine.masks import TokenRules
 from instep_workers.engine.sequence import Constraint
-from instep_workers.hardware.host import resident_memory
+from instep_workers.hardware.devices import resolve_device
+from instep_workers.hardware.host import resident_memory, usable_cores
 from instep_workers.kv_transfer.exchange import Exchange
 from instep_workers.pooling.engine import PoolingEngine
 from instep_workers.service.command_queue import CommandQueue
+from instep_workers.service.report_buffer import BRIEF_JOIN_SECONDS, JOIN_SECONDS
 from instep_workers.service.router_links import RouterLinks
 from instep_workers.startup.build import start_engine
 from instep_workers.startup.pooling import is_pooling_model, start_pooling_engine
@@ -46,7 +48,7 @@ class Worker:
     Every method is safe from any thread. Once the engine has stopped, reads raise EngineError.
 
     A link that fetches no report for `lease_seconds` is closed and its jobs are cancelled. Using it
-    then raises LinkClosedError.
+    then raises LinkClosedError. `remote` says that its routers are other processes.
     """
 
     def __init__(
@@ -55,6 +57,8 @@ class Worker:
         rendezvous: "Rendezvous | None" = None,
         lease_seconds: float = 30.0,
         peers: Peers | None = None,
+        *,
+        remote: bool = False,
     ) -> None:
         lock = threading.RLock()
         self._has_commands = threading.Condition(lock)
@@ -83,8 +87,10 @@ class Worker:
         self._queue = CommandQueue(self._engine, self._constrain)
         # Routers poll at least four times in a lease, and each poll reads the clock.
         self._clock = AwakeClock(lease_seconds / 4)
+        costly = remote and _takes_every_core(config, self.info.threads)
+        join_seconds = JOIN_SECONDS if costly else BRIEF_JOIN_SECONDS
         self._links = RouterLinks(
-            self._engine.load(), lease_seconds, self._clock, self._engine.ops_run
+            self._engine.load(), lease_seconds, self._clock, self._engine.ops_run, join_seconds
         )
         self._thread = threading.Thread(target=self._serve, name="instep-engine", daemon=True)
         self._thread.start()
@@ -216,3 +222,9 @@ class Worker:
         if (now := time.monotonic()) >= self._memory[0]:
             self._memory = now + _MEMORY_SECONDS, resident_memory()
         return self._memory[1]
+
+
+def _takes_every_core(config: EngineConfig, threads: int) -> bool:
+    """Whether this machine's kernels stop for whatever else runs, such as a report."""
+    busy = threads * config.ranks * config.host_workers
+    return busy >= usable_cores() and resolve_device(config.device) == "cpu"

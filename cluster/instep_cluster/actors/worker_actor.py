@@ -139,7 +139,11 @@ class WorkerActor:
 
         with contextlib.redirect_stderr(BarAsLines(LinesAsLog(logger))):
             worker = Worker(
-                config, self._rendezvous, lease_seconds=self._stall_timeout, peers=self._peers
+                config,
+                self._rendezvous,
+                lease_seconds=self._stall_timeout,
+                peers=self._peers,
+                remote=True,
             )
         settle()
         return worker

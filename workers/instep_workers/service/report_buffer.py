@@ -11,6 +11,8 @@ from instep_core.tenants import Holdings
 # A report costs Ray and the router about 2 ms of the cores that the kernels need, so tokens of
 # short steps travel together. First tokens and endings never wait.
 JOIN_SECONDS = 0.05
+BRIEF_JOIN_SECONDS = 0.005
+"""Where a report skips Ray, or finds a core to spare, and only holds up the engine's Python."""
 LOAD_SECONDS = 0.25
 """Between reports to a router that has no tokens coming."""
 
@@ -36,11 +38,11 @@ class ReportBuffer:
         self._wanted: dict[str, None] = {}
         self._changes = dict.fromkeys(listed, True)
 
-    def add_progress(self, progress: Progress) -> None:
+    def add_progress(self, progress: Progress, join_seconds: float) -> None:
         self._progress.setdefault(progress.id, []).append(progress)
         self.unread += 1
         self.due_within(
-            0.0 if progress.started or progress.finish or progress.error else JOIN_SECONDS
+            0.0 if progress.started or progress.finish or progress.error else join_seconds
         )
 
     def add_reply(self, reply: Ack) -> None:

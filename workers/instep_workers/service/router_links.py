@@ -20,7 +20,7 @@ from instep_core.messages import (
 )
 from instep_core.tenants import Holding, Holdings, Tenant
 from instep_workers.service.command_queue import StepOutput
-from instep_workers.service.report_buffer import LOAD_SECONDS, Listing, ReportBuffer
+from instep_workers.service.report_buffer import JOIN_SECONDS, LOAD_SECONDS, Listing, ReportBuffer
 
 _log = logging.getLogger(__name__)
 
@@ -45,7 +45,10 @@ class RouterLinks:
         lease_seconds: float,
         clock: Callable[[], float] = time.monotonic,
         ops_run: Callable[[], int] = lambda: 0,
+        join_seconds: float = JOIN_SECONDS,
     ) -> None:
+        self._join_seconds = join_seconds
+        self._published = clock()
         self._load = load
         self._lease_seconds = lease_seconds
         self._clock = clock
@@ -171,10 +174,14 @@ class RouterLinks:
         else:
             self._empty_steps += 1
         self._load = output.load
+        now, began = self._clock(), self._published
+        self._published, next_step_ends = now, now + (now - began)
         for progress in output.progress:
             if owner := self._owners.get(progress.id):
                 if buffer := self.buffers.get(owner[0]):
-                    buffer.add_progress(progress)
+                    # Waiting saves a report only if the next step's tokens can join these.
+                    joins = next_step_ends < buffer.last_taken + self._join_seconds
+                    buffer.add_progress(progress, self._join_seconds if joins else 0.0)
                 if (progress.finish or progress.error) and progress.id not in self._isolated:
                     self._disown(progress.id)
         for reply in output.replies:
