@@ -51,6 +51,8 @@ def instep_server(model: str, quantize: str | None, threads: int | None, more: s
     if threads:
         flags += ["--threads", str(threads)]
     environment, extra = _split(more)
+    # Peers draft only when asked to, and a drafter would flatter text that repeats itself.
+    extra = ["--draft", "none", *extra]
     return Server(
         name=INSTEP,
         settings=" ".join([*flags, more]).strip() or "defaults",

@@ -6,6 +6,7 @@ Keep them out of any file that a drafter is trained on.
 import colorsys
 import fnmatch
 import inspect
+import json
 import statistics
 
 _EDITS = (
@@ -19,6 +20,35 @@ REWRITES = tuple(
     f"{edit} in this function, and change nothing else. Reply with the whole function.\n\n"
     f"```python\n{inspect.getsource(function)}```"
     for function, edit in _EDITS
+)
+
+
+def _call(tool: str, path: str, **more: object) -> str:
+    arguments = {"repository": "acme/storefront", "branch": "main", "path": path, **more}
+    return json.dumps({"name": tool, "arguments": arguments})
+
+
+# The calls are plain JSON, since the smallest models' templates have no tools.
+AGENT_START = (
+    (
+        "system",
+        "You are a coding agent. Reply to each order with one tool call in JSON, and nothing "
+        "else. The tools are read_file and run_tests.",
+    ),
+    ("user", "Read lines 1 to 40 of src/shop/cart.py."),
+    ("assistant", _call("read_file", "src/shop/cart.py", first_line=1, last_line=40)),
+    ("user", "Run the tests in tests/test_cart.py, for at most 60 seconds."),
+    ("assistant", _call("run_tests", "tests/test_cart.py", timeout_seconds=60)),
+)
+AGENT_ORDERS = (
+    "Read lines 10 to 85 of src/shop/checkout.py.",
+    "Read lines 200 to 260 of src/billing/invoice.py.",
+    "Run the tests in tests/test_invoice.py, for at most 120 seconds.",
+    "Read lines 5 to 30 of src/billing/tax_rates.py.",
+    "Run the tests in tests/test_checkout.py, for at most 45 seconds.",
+    "Read lines 70 to 140 of src/accounts/session.py.",
+    "Read lines 1 to 25 of docs/refunds.md.",
+    "Run the tests in tests/test_refunds.py, for at most 300 seconds.",
 )
 
 CHATS = (
