@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -34,6 +35,7 @@ VALUES = {
     "worker": {"gpu": {"enabled": False}},
     "extraArgs": ["--cache-tokens=8192", "--threads=1"],
 }
+RAYS_PATIENCE = 60
 GENERATE = {"max_tokens": 200, "seed": 7, "temperature": 1, "ignore_eos": True, "stream": True}
 
 
@@ -134,6 +136,17 @@ def test_streams_and_contexts_outlast(running, role):
             eventually(lambda: "Starting again" in running.pods["head"].log())
         running.replace(role)
         running.local.wait_until_ready(running.pods["head"])
+
+
+def test_pods_outlast_a_head_that_is_away_for_longer_than_ray_would_wait(running):
+    running.pods["valkey"].kill()
+    eventually(lambda: not running.pods["head"].passes("readinessProbe"))
+    time.sleep(RAYS_PATIENCE + 10)
+    assert running.client.chat(TOKENS) == running.answer
+    running.replace("valkey")
+    running.local.wait_until_ready(*running.pods.values())
+    with running.load():
+        pass
 
 
 def test_a_killed_router_takes_only_its_own_streams(running):

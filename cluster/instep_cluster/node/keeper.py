@@ -46,9 +46,6 @@ SYSTEM_CONFIG: dict[str, Any] = {
     "automatic_object_spilling_enabled": False,
     # There are no tasks, so an idle Python process would never be used.
     "num_workers_soft_limit": 0,
-    # Streams need no head, so its absence should not end them within Ray's default minute. Moving
-    # its Redis's volume off a lost machine alone takes Kubernetes over ten.
-    "gcs_rpc_server_reconnect_timeout_s": 86_400,
     # A server would drop the calls of a caller that is paused for 20 s, which then takes every
     # actor for dead. Lost nodes are found by the head's health checks.
     "grpc_keepalive_timeout_ms": NEVER_MS,

@@ -20,6 +20,8 @@ from instep_cluster.process.threads import in_background, off_loop
 from instep_core.errors import ConfigError, InstepError
 
 LEAVE_SECONDS = 5.0
+# Moving a Redis's volume off a lost machine alone takes Kubernetes over ten minutes.
+HEAD_AWAY_SECONDS = 86_400
 
 
 class RayNode:
@@ -149,6 +151,9 @@ def _set_environment(private: bool) -> None:
             RAY_subscriber_timeout_ms=str(NEVER_MS),
         )
     os.environ.setdefault("RAY_AUTH_MODE", "token")
+    # Streams need no head, so its absence should not end them within Ray's default minute. The
+    # head's own settings would come too late: a process reads this before it asks for them.
+    os.environ.setdefault("RAY_gcs_rpc_server_reconnect_timeout_s", str(HEAD_AWAY_SECONDS))
     os.environ.update(
         # Despite the name, this stops Ray from replacing loopback with an address of its choice.
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
