@@ -29,7 +29,7 @@ def hub():
 @pytest.fixture(scope="module")
 def running_server(hub):
     resolve_model(MODEL)
-    env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}"}
+    env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}", "INSTEP_DRAFT": ""}
     with serve(MODEL, "--workers", 2, "--threads", 1, "--cache-tokens", 8192, env=env) as server:
         yield server
 

@@ -24,7 +24,7 @@ OPTIONS = SAMPLED | {"seed": 5, "ignore_eos": True}
 def site(tmp_path_factory):
     """Two routers share both workers. The `lone` router knows only the decode worker."""
     model = str(save_vision_model(tmp_path_factory.mktemp("gemma4"), "gemma4", tokenizer=True))
-    config = EngineConfig(model=model, threads=1, cache_tokens=2048, step_tokens=32)
+    config = EngineConfig(model=model, threads=1, cache_tokens=2048, step_tokens=32, draft="none")
     peers = WorkerPeers()
     with contextlib.ExitStack() as stack:
 

@@ -50,7 +50,7 @@ def test_a_stop_string_among_accepted_drafts_ends_the_reply():
         return answers
 
     small = {"quantize": "q8_0", "cache_tokens": 256}
-    plain = replies(REAL_MODEL, ask, **small)
+    plain = replies(REAL_MODEL, ask, **small, draft="none")
     drafted = replies(REAL_MODEL, ask, **small, draft="ngram", draft_tokens=6)
     for stop, length in cases:
         reply = drafted[stop, length]
@@ -91,7 +91,7 @@ def vision(tmp_path_factory):
         ok(client.post("/v1/cache/reset"))
         return stop, two_turns(client, stop=stop)
 
-    return model, *replies(model, ask)
+    return model, *replies(model, ask, draft="none")
 
 
 @pytest.mark.parametrize(

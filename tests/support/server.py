@@ -47,10 +47,12 @@ class Server:
         self.temp = folder / "t"
         self.temp.mkdir()
         self._stdout, self._stderr = folder / "stdout", folder / "stderr"
+        # Random models repeat themselves, and drafts would end streams that tests mean to cut.
+        env = {"TMPDIR": str(self.temp), "INSTEP_DRAFT": "none", **(env or {})}
         with self._stdout.open("w") as stdout, self._stderr.open("w") as stderr:
             self.process = subprocess.Popen(
                 [*command, verb, *map(str, arguments)],
-                env=environment({"TMPDIR": str(self.temp), **(env or {})}),
+                env=environment(env),
                 cwd=cwd,
                 stdin=subprocess.DEVNULL,
                 stdout=stdout,

@@ -35,7 +35,12 @@ class Site:
         self.workers = {}
         self._links = []
         self._config = EngineConfig(
-            model=model, threads=1, cache_tokens=1024, step_tokens=32, kv_load="always"
+            model=model,
+            threads=1,
+            cache_tokens=1024,
+            step_tokens=32,
+            kv_load="always",
+            draft="none",
         )
 
     def offer_blocks(self, address, query, timeout):

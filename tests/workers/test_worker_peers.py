@@ -24,7 +24,9 @@ def answer(worker, link):
 
 def test_disaggregated_then_from_disk_then_reset(tmp_path):
     model = save_random_model(tmp_path / "model")
-    config = EngineConfig(model=str(model), cache_tokens=512, threads=1, kv_load="always")
+    config = EngineConfig(
+        model=str(model), cache_tokens=512, threads=1, kv_load="always", draft="none"
+    )
     with_disk, peers = replace(config, kv_disk=str(tmp_path / "kv")), WorkerPeers()
     with ExitStack() as stack:
         prefill = peers["prefill"] = stack.enter_context(

@@ -143,6 +143,15 @@ def test_a_context_is_visible_only_to_the_key_that_made_it(guarded):
     assert kept.tokens == [5, 6, 100]
 
 
+def test_a_key_alone_lets_no_request_draft_from_anothers_answer(guarded):
+    for who, salt in (("ann", ""), ("ann", "x"), ("bob", "x")):
+        body = {"prompt": "Hi", "max_tokens": 1, "cache_salt": salt}
+        ok(guarded.http(who, "POST", COMPLETIONS, body))
+    unsalted, anns, bobs = guarded.worker.jobs[-3:]
+    assert unsalted.cache_salt and not unsalted.shares_answers
+    assert anns.shares_answers and bobs.shares_answers and anns.cache_salt != bobs.cache_salt
+
+
 def test_keys_share_no_cached_prefix(guarded):
     def salt_of(who, **body):
         ok(guarded.http(who, "POST", COMPLETIONS, {"prompt": "Hi", "max_tokens": 1, **body}))

@@ -80,7 +80,7 @@ def test_a_context_equals_a_stateless_request(tmp_path, family, draft):
     # With tied embeddings, a random Gemma only ever repeats its last token.
     untied = {"tie_word_embeddings": False} if family == "gemma4" else {}
     model = save_random_model(tmp_path / "model", family, **untied)
-    engine = {}
+    engine = {"draft": "none"}
     if draft:
         engine = {"draft": str(save_drafter(draft, tmp_path / "draft", model)), "draft_tokens": 3}
     # Few different tokens, so that n-grams recur.
@@ -113,7 +113,7 @@ def test_a_context_equals_a_stateless_request(tmp_path, family, draft):
 
     details = [reply["usage"]["completion_tokens_details"] for _, _, reply in checked]
     assert any(counts["accepted_prediction_tokens"] for counts in details) == bool(draft)
-    with serve_local(model) as served, ContextClient(served) as plain:
+    with serve_local(model, engine={"draft": "none"}) as served, ContextClient(served) as plain:
         for prompt, seed, reply in checked:
             assert bits(reply) == bits(cold(plain, prompt, seed=seed, **options))
         streamed = [score for chunk in chunks for score in bits(chunk)[1]["token_logprobs"]]
