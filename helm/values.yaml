@@ -304,6 +304,9 @@ serviceMonitor:
 prometheusRule:
   enabled: false
   labels: {}
+  # An alert fires when the 95th percentile stays above one of these for 10 minutes.
+  firstTokenSeconds: 10
+  betweenTokensSeconds: 0.25
 
 # ConfigMaps for Grafana's sidecar. One release's dashboards show every release.
 dashboards:

@@ -5,6 +5,7 @@ import json
 from grafana_foundation_sdk.builders.dashboard import Dashboard
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 
+from deploy.dashboards.gpus import gpu_panels
 from deploy.dashboards.queries import in_range, largest, percentiles, rate, recent, series, total
 from deploy.dashboards.widgets import Panel, graph, number, page
 
@@ -277,4 +278,5 @@ def workers() -> Dashboard:
                 "router {{instance}}": f"max by (instance) ({series('router_memory_bytes')})",
             },
         ),
+        *gpu_panels(),
     )

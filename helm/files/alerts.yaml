@@ -88,3 +88,73 @@ groups:
         annotations:
           summary: The drafter keeps failing. Answers are right, but slower.
           runbook: docs/runbook.md#instepdrafterfailing
+
+      # The chart replaces the number that ends each of the next two expressions.
+      - alert: InstepSlowFirstToken
+        expr: |
+          histogram_quantile(0.95, sum by (namespace, job, model, le) (rate(instep_time_to_first_token_seconds_bucket{job=~".*instep.*"}[5m])))
+          > 10
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: One request in 20 waits over {{ $value | humanizeDuration }} for its first token.
+          runbook: docs/runbook.md#instepslowfirsttoken
+
+      - alert: InstepSlowTokens
+        expr: |
+          histogram_quantile(0.95, sum by (namespace, job, model, le) (rate(instep_time_between_tokens_seconds_bucket{job=~".*instep.*"}[5m])))
+          > 0.25
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: One token in 20 comes over {{ $value | humanizeDuration }} after the one before.
+          runbook: docs/runbook.md#instepslowtokens
+
+      - alert: InstepMixedFingerprints
+        # An upgrade may take hours. It is under way while some fingerprint is losing workers.
+        expr: |
+          count by (namespace, job, model) (count by (namespace, job, model, fingerprint) (instep_fingerprint_workers{job=~".*instep.*"})) > 1
+          unless on (namespace, job, model) (
+            max_over_time(sum by (namespace, job, model, fingerprint) (instep_fingerprint_workers{job=~".*instep.*"})[15m:1m])
+            < max_over_time(sum by (namespace, job, model, fingerprint) (instep_fingerprint_workers{job=~".*instep.*"})[15m:1m] offset 15m)
+          )
+        for: 45m
+        labels: {severity: warning}
+        annotations:
+          summary: Workers of {{ $labels.model }} have {{ $value }} fingerprints, so a request's answer depends on its worker.
+          runbook: docs/runbook.md#instepmixedfingerprints
+
+      - alert: InstepGpuErrors
+        # `increase` misses what a series holds when it is first scraped, so the second term has that.
+        expr: |
+          max by (namespace, job, model, gpu) (
+            increase(instep_gpu_errors_total{job=~".*instep.*", kind=~"xid|ecc_uncorrected"}[1h])
+            > 0 or (
+              instep_gpu_errors_total{job=~".*instep.*", kind=~"xid|ecc_uncorrected"} > 0
+              unless last_over_time(instep_gpu_errors_total{job=~".*instep.*"}[1h] offset 1h)
+            )
+            or instep_gpu_uncorrected_ecc_errors{job=~".*instep.*"} > 0
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.gpu }} had an Xid error, or a memory error that ECC could not correct."
+          runbook: docs/runbook.md#instepgpuerrors
+
+      - alert: InstepGpuNotResponding
+        expr: max by (namespace, job, model, host, gpu) (instep_gpu_responding{job=~".*instep.*"}) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A GPU on {{ $labels.host }} does not answer NVML.
+          runbook: docs/runbook.md#instepgpunotresponding
+
+      - alert: InstepGpuThrottled
+        # Throttling comes and goes within seconds.
+        expr: |
+          max by (namespace, job, model, host, gpu) (avg_over_time(instep_gpu_throttled{job=~".*instep.*", reason!="power_cap"}[5m]))
+          > 0.25
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A GPU on {{ $labels.host }} is slowed by heat or by its power supply.
+          runbook: docs/runbook.md#instepgputhrottled

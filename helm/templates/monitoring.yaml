@@ -27,13 +27,28 @@ spec:
 {{- if .Values.prometheusRule.enabled }}
 {{- /* Narrowed to this release, or each release's rules would fire for all of them. */}}
 {{- $release := printf "namespace=%q, job=%q" .Release.Namespace (include "instep.name" .) }}
+{{- /* A canary is a job of its own. Its loss is no outage, so only the warnings cover it. */}}
+{{- $withCanary := printf `namespace=%q, job=~"%s(-canary)?"` .Release.Namespace (include "instep.name" .) }}
+{{- $thresholds := dict
+  "InstepSlowFirstToken" .Values.prometheusRule.firstTokenSeconds
+  "InstepSlowTokens" .Values.prometheusRule.betweenTokensSeconds
+}}
+{{- $alerts := .Files.Get "files/alerts.yaml" | fromYaml }}
+{{- range $rule := (first $alerts.groups).rules }}
+{{- $scope := and ($.Values.canary).replicas (eq $rule.labels.severity "warning") | empty | ternary $release $withCanary }}
+{{- $expr := replace `job=~".*instep.*"` $scope $rule.expr }}
+{{- with get $thresholds $rule.alert }}
+{{- $expr = regexReplaceAll `[0-9.]+\s*$` $expr (toString .) }}
+{{- end }}
+{{- $_ := set $rule "expr" $expr }}
+{{- end }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
   {{- include "instep.metadata" (list . "") | nindent 2 }}
     {{- with .Values.prometheusRule.labels }}{{ toYaml . | nindent 4 }}{{ end }}
-spec: {{- .Files.Get "files/alerts.yaml" | replace `job=~".*instep.*"` $release | nindent 2 }}
+spec: {{- toYaml $alerts | nindent 2 }}
 {{- end }}
 
 {{- if .Values.dashboards.enabled }}

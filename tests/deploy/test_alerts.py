@@ -17,6 +17,11 @@ COMPLETED = 'instep_requests_finished_total{outcome="completed"}'
 FAILED = 'instep_requests_finished_total{outcome="failed"}'
 OVERLOADED = 'instep_requests_rejected_total{reason="overloaded"}'
 RESTARTS = 'instep_worker_restarts_total{reason="crash"}'
+FIRST_TOKEN = 'instep_time_to_first_token_seconds_bucket{le="%s"}'
+LATER_TOKENS = 'instep_time_between_tokens_seconds_bucket{le="%s"}'
+GPU_ERRORS = 'instep_gpu_errors_total{gpu="GPU-1", kind="%s"}'
+THROTTLED = 'instep_gpu_throttled{gpu="GPU-1", reason="%s"}'
+OLD, NEW = (f'instep_fingerprint_workers{{fingerprint="{name}"}}' for name in ("old", "new"))
 
 # One value a minute for 30 minutes. Each is just short of its alert, or too brief for it.
 HEALTHY = {
@@ -31,6 +36,21 @@ HEALTHY = {
     "instep_position_violations_total{}": "0x30",
     "instep_isolated_requests_total{}": "0x30",
     "instep_drafter_failures_total{}": "0x10 1x20",
+    FIRST_TOKEN % "10.0": "0+96x30",
+    FIRST_TOKEN % "25.0": "0+100x30",
+    FIRST_TOKEN % "+Inf": "0+100x30",
+    LATER_TOKENS % "0.25": "0+96x30",
+    LATER_TOKENS % "0.5": "0+100x30",
+    LATER_TOKENS % "+Inf": "0+100x30",
+    OLD: "2x30",
+    NEW: "1x30",
+    GPU_ERRORS % "xid": "0x30",
+    GPU_ERRORS % "xid_application": "0x10 1x20",
+    GPU_ERRORS % "ecc_corrected": "0+1x30",
+    "instep_gpu_uncorrected_ecc_errors{}": "0x30",
+    "instep_gpu_responding{}": "1x20 0 0 1x8",
+    THROTTLED % "power_cap": "1x30",
+    THROTTLED % "thermal": "0x10 1x5 0x14",
 }
 TROUBLES = {
     "InstepDown": {"up{}": "1x20 0x10"},
@@ -43,17 +63,28 @@ TROUBLES = {
     "InstepWorkersRestarting": {RESTARTS: "0x10 1x4 2x4 3x10"},
     "InstepRequestCrashesWorkers": {"instep_isolated_requests_total{}": "0x10 1x20"},
     "InstepDrafterFailing": {"instep_drafter_failures_total{}": "0+1x30"},
+    "InstepSlowFirstToken": {FIRST_TOKEN % "10.0": "0+94x30"},
+    "InstepSlowTokens": {LATER_TOKENS % "0.25": "0+94x30"},
+    "InstepGpuErrors": {GPU_ERRORS % "xid": "0x10 1x20"},
+    "InstepGpuNotResponding": {"instep_gpu_responding{}": "1x20 0x10"},
+    "InstepGpuThrottled": {THROTTLED % "thermal": "1 0 " * 15},
 }
 
 
 def case(name, changes, firing):
-    series = [
-        {"series": name.replace("{", '{namespace="n", job="my-instep", '), "values": values}
-        for name, values in (HEALTHY | changes).items()
-    ]
+    return story(name, HEALTHY | changes, firing, minutes=30)
+
+
+def story(name, values, firing, minutes, among=".*", job="my-instep", namespace="n"):
+    """Of the alerts that match `among`, just those in `firing` fire at some time."""
+    series = []
+    for selector, each in values.items():
+        scope = f'namespace="{namespace}", ' + ("" if "job=" in selector else f'job="{job}", ')
+        series.append({"series": selector.replace("{", "{" + scope), "values": each})
+    alerts = f'ALERTS{{alertstate="firing", alertname=~"{among}"}}'
     check = {
-        "expr": 'count by (alertname) (max_over_time(ALERTS{alertstate="firing"}[30m]))',
-        "eval_time": "30m",
+        "expr": f"count by (alertname) (max_over_time({alerts}[{minutes}m]))",
+        "eval_time": f"{minutes}m",
         "exp_samples": [{"labels": f'{{alertname="{alert}"}}', "value": 1} for alert in firing],
     }
     return {"name": name, "interval": "1m", "input_series": series, "promql_expr_test": [check]}
@@ -68,8 +99,69 @@ def check_rules(rules, cases, folder):
 
 @pytest.mark.deploy
 def test_each_alert_fires_for_its_own_trouble_alone(tmp_path):
-    cases = [case("healthy", {}, []), *(case(name, TROUBLES[name], [name]) for name in RULES)]
+    assert RULES.keys() - TROUBLES.keys() == {"InstepMixedFingerprints"}  # It takes longer.
+    cases = [case("healthy", {}, []), *(case(name, TROUBLES[name], [name]) for name in TROUBLES)]
     check_rules(RULES_FILE, cases, tmp_path)
+
+
+@pytest.mark.deploy
+def test_mixed_fingerprints_fire_unless_an_upgrade_or_a_canary_explains_them(tmp_path):
+    def labelled(selector, label):
+        return selector.replace("{", f"{{{label}, ")
+
+    quiet = {
+        "a slow upgrade": {OLD: "4x40 3x54 2x54 1x54 stale", NEW: "_x40 1x55 2x54 3x54 4x30"},
+        "a canary": {OLD: "4x240", labelled(NEW, 'job="my-instep-canary"'): "1x240"},
+        "two models": {labelled(OLD, 'model="a"'): "4x240", labelled(NEW, 'model="b"'): "1x240"},
+        "two routers": {labelled(OLD, f'instance="{name}"'): "2x240" for name in "ab"},
+    }
+    loud = {
+        "two kinds of GPU": {OLD: "4x240", NEW: "4x240"},
+        "with restarts": {OLD: "4x17 3 3 " * 12, NEW: "4x240"},
+        "a stopped upgrade": {OLD: "4x40 3x30 2x170", NEW: "_x40 1x31 2x170"},
+    }
+    alert = "InstepMixedFingerprints"
+    cases = [
+        story(name, values, [alert] * (name in loud), 240, alert)
+        for name, values in (quiet | loud).items()
+    ]
+    check_rules(RULES_FILE, cases, tmp_path)
+
+
+@pytest.mark.deploy
+def test_a_gpus_error_fires_if_it_came_before_the_first_scrape_and_then_ends(tmp_path):
+    alert = "InstepGpuErrors"
+    first = story("first", {GPU_ERRORS % "xid": "_x10 1x120"}, [alert], 130, alert)
+    later = {"expr": f'ALERTS{{alertname="{alert}"}}', "eval_time": "75m", "exp_samples": []}
+    first["promql_expr_test"].append(later)
+    old = story("old", {"instep_gpu_uncorrected_ecc_errors{}": "2x10"}, [alert], 10, alert)
+    check_rules(RULES_FILE, [first, old], tmp_path)
+
+
+@pytest.mark.deploy
+def test_the_chart_sets_the_thresholds_and_warns_about_its_canary(tmp_path):
+    thresholds = {"enabled": True, "firstTokenSeconds": 2.5, "betweenTokensSeconds": 1}
+    canary = {"replicas": 1, "image": {"tag": "new"}}
+    release = Release({"prometheusRule": thresholds, "canary": canary})
+    (rules := tmp_path / "rules.yaml").write_text(yaml.dump(release.one("PrometheusRule")["spec"]))
+    values = HEALTHY | TROUBLES["InstepSlowTokens"] | TROUBLES["InstepNoWorkers"]
+    cases = [
+        story(job, values, firing, 30, "InstepSlow.*|InstepNoWorkers", job, "team")
+        for job, firing in {
+            "instep-llm": ["InstepSlowFirstToken", "InstepNoWorkers"],
+            "instep-llm-canary": ["InstepSlowFirstToken"],
+            "instep-other": [],
+        }.items()
+    ]
+    check_rules(rules, cases, tmp_path)
+
+
+@pytest.mark.deploy
+def test_the_charts_default_thresholds_are_the_files():
+    spec = Release({"prometheusRule": {"enabled": True}}).one("PrometheusRule")["spec"]
+    ends = {rule["alert"]: rule["expr"].split()[-1] for rule in spec["groups"][0]["rules"]}
+    for name in ("InstepSlowFirstToken", "InstepSlowTokens"):
+        assert ends[name] == RULES[name]["expr"].split()[-1]
 
 
 @pytest.mark.deploy
