@@ -210,6 +210,27 @@ def test_a_scale_that_cannot_fit_in_memory_is_refused(world, monkeypatch):
     play(world, 1, scenario, role="worker")
 
 
+def test_scaling_leaves_other_models_the_memory_that_their_caches_will_take(world, monkeypatch):
+    mib = 2**20
+    world.info = replace(INFO, cache_tokens=4000, fixed_bytes=1000 * mib, cache_bytes=4000 * mib)
+    monkeypatch.setattr("instep_workers.hardware.host.free_memory", lambda: 10_500 * mib)
+
+    async def scenario(other):
+        workers = fleet.Fleet(other._config, "home", world.membership, "x", others=lambda: [other])
+
+        async def scale():
+            await workers.until_started()
+            with pytest.raises(NoRoomError, match="500 MiB are free"):
+                await workers.scale(2)
+            world.replicas["w-0"].load = Load(memory_bytes=5000 * mib)  # No longer among the free.
+            await workers.scale(2)
+            await until(lambda: len(workers.ready()) == 2)
+
+        await first_of(workers.run(), scale())
+
+    play(world, 1, scenario, role="worker")
+
+
 def test_five_rounds_of_scaling_give_all_room_back(world):
     async def scenario(workers):
         for turn in range(5):

@@ -49,10 +49,15 @@ class Deployment:
         async def neighbours(node: str) -> int:
             return sum([await other._workers_on(node) for other in others])
 
+        def fleets() -> list[Fleet]:
+            return [other.fleet for other in others if other.fleet]
+
         for attempt in itertools.count():
             # No worker gets the id of one that has ended.
             name = f"{self._fleet_name}-try{attempt + 1}" if attempt else self._fleet_name
-            self.fleet = fleet = Fleet(self.config, self._home, self.membership, name, neighbours)
+            self.fleet = fleet = Fleet(
+                self.config, self._home, self.membership, name, neighbours, fleets
+            )
             try:
                 await adopt_last_order(fleet, self._orders)
                 following = follow_orders(fleet, self._orders, self._home)

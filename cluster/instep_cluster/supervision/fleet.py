@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 from typing import NoReturn
 
@@ -18,7 +18,12 @@ from instep_cluster.process.failures import StallError, one_line
 from instep_cluster.process.threads import first_of
 from instep_cluster.supervision.backoff import Backoff
 from instep_cluster.supervision.replica import HungLoadError, Replica
-from instep_cluster.supervision.room import LocalWorker, cache_for_new_workers, successor_fits
+from instep_cluster.supervision.room import (
+    LocalWorker,
+    cache_for_new_workers,
+    still_to_take,
+    successor_fits,
+)
 from instep_cluster.supervision.slot import Slot
 from instep_cluster.supervision.succession import Succession
 from instep_core.config import EngineConfig
@@ -42,8 +47,10 @@ class Fleet:
         membership: Membership,
         name: str,
         neighbours: Callable[[str], Awaitable[int]] | None = None,
+        others: Callable[[], Iterable["Fleet"]] = tuple,
     ) -> None:
-        """`neighbours` counts the workers that other models have on a node."""
+        """`neighbours` counts the workers that other models have on a node. `others` are theirs."""
+        self._others = others
         self._neighbours = neighbours
         self._config = config
         self._home = home
@@ -92,6 +99,14 @@ class Fleet:
 
     def workers_on(self, node: str) -> int:
         return sum(slot.replica.placement.node == node for slot in self._slots if slot.replica)
+
+    def unfilled_bytes(self) -> int:
+        """The host memory that its workers have yet to take, as their caches fill."""
+        return sum(map(self._unfilled, self._slots))
+
+    def gpus(self) -> int:
+        engines = (slot.config.engine for slot in self._slots)
+        return sum(engine.ranks for engine in engines if engine.device == "cuda")
 
     async def until_placed(self) -> None:
         await self._placed.wait()
@@ -161,24 +176,28 @@ class Fleet:
         if not config.workers_are_local:
             return True
         if engine.device == "cuda":
-            used = sum(slot.config.engine.ranks for slot in self._slots)
+            used = sum(fleet.gpus() for fleet in (self, *self._others()))
             return used + engine.ranks <= config.local_gpus
         assert self._first and old.replica and old.replica.info
         others, free = self._memory(without=old)
         return successor_fits(old.replica.info, self._first, others, engine, free)
 
     def _memory(self, without: Slot | None = None) -> tuple[list[LocalWorker], int]:
-        """The workers that scale, and the free bytes that prefill workers will leave them."""
+        """The workers that scale, and what prefill workers and other models leave them free."""
         assert self._first is not None
         scaled = [slot for slot in self._scaled() if slot is not without]
-        free = host.free_memory()
-        for slot in self._staying():
-            if slot not in scaled and slot is not without:
-                info = (slot.replica and slot.replica.info) or self._first
-                most = info.fixed_bytes + info.cache_bytes
-                resident = slot.load.memory_bytes if slot.load else 0
-                free -= slot.config.engine.ranks * max(most - resident, 0)
+        rest = (slot for slot in self._staying() if slot not in scaled and slot is not without)
+        free = host.free_memory() - sum(map(self._unfilled, rest))
+        free -= sum(fleet.unfilled_bytes() for fleet in self._others())
         return [LocalWorker(slot.cache_tokens, slot.load) for slot in scaled], free
+
+    def _unfilled(self, slot: Slot) -> int:
+        engine = slot.config.engine
+        if engine.device != "cpu" or slot.leaving.is_set():
+            return 0
+        if (info := (slot.replica and slot.replica.info) or self._first) is None:
+            return engine.memory_share or 0  # Its model is still loading.
+        return int(still_to_take(LocalWorker(None, slot.load), info, engine))
 
     async def _add(self, configs: list[ClusterConfig], cache_tokens: int | None = None) -> None:
         slots = [

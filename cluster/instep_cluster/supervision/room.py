@@ -67,6 +67,11 @@ def successor_fits(
     return _most_bytes(old, config, None) <= _room(first, others, config, free_bytes)
 
 
+def still_to_take(worker: LocalWorker, like: WorkerInfo, config: EngineConfig) -> float:
+    resident = config.ranks * worker.load.memory_bytes if worker.load else 0
+    return max(_most_bytes(like, config, worker.cache_tokens) - resident, 0)
+
+
 def _most_bytes(info: WorkerInfo, config: EngineConfig, cache_tokens: int | None) -> float:
     cache_bytes = (cache_tokens or info.cache_tokens) * info.cache_bytes / info.cache_tokens
     return config.ranks * (info.fixed_bytes + cache_bytes) + (config.kv_host_memory or 0)
@@ -76,9 +81,4 @@ def _room(
     first: WorkerInfo, existing: Sequence[LocalWorker], config: EngineConfig, free_bytes: int
 ) -> float:
     """What is free once the caches of `existing` are full."""
-
-    def still_to_take(worker: LocalWorker) -> float:
-        resident = config.ranks * worker.load.memory_bytes if worker.load else 0
-        return max(_most_bytes(first, config, worker.cache_tokens) - resident, 0)
-
-    return max(free_bytes - sum(map(still_to_take, existing)), 0)
+    return max(free_bytes - sum(still_to_take(each, first, config) for each in existing), 0)
