@@ -34,6 +34,10 @@ def convert(*conversions):
     _check([sys.executable, script, folder("LLAMA_CPP_SOURCE"), listed])
 
 
+def convert_adapter(*arguments):
+    _check([sys.executable, folder("LLAMA_CPP_SOURCE") / "convert_lora_to_gguf.py", *arguments])
+
+
 def quantized(repo, kind):
     cache, name = folder("INSTEP_GGUF_CACHE"), repo.split("/")[1]
     floats, path = cache / f"{name}-bf16.gguf", cache / f"{name}-{kind}.gguf"
