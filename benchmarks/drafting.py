@@ -10,6 +10,7 @@ import argparse
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Unpack
 
 import instep
 from benchmarks import tasks
@@ -30,12 +31,7 @@ class _Side:
     reading_seconds: float = 0.0
     """Until the first tokens, which no drafter hastens. Measured for lone requests."""
 
-    def ask(self, chats: list[Messages], max_tokens: int, salt: str) -> list[str]:
-        options: instep.ChatOptions = {
-            "max_tokens": max_tokens,
-            "temperature": 0,
-            "cache_salt": salt,
-        }
+    def ask(self, chats: list[Messages], options: instep.ChatOptions) -> list[str]:
         began = time.perf_counter()
         if len(chats) > 1:
             replies = self.llm.chat_batch(chats, **options)
@@ -59,10 +55,11 @@ class _Pair:
     drafting: _Side
     _turns: int = field(default=0, init=False)
 
-    def ask(self, chats: list[Messages], max_tokens: int, salt: str = "") -> list[str]:
+    def ask(self, chats: list[Messages], **options: Unpack[instep.ChatOptions]) -> list[str]:
+        options = {"temperature": 0, "seed": 1, **options}
         self._turns += 1
         sides = [self.plain, self.drafting][:: 1 if self._turns % 2 else -1]
-        first, second = (side.ask(chats, max_tokens, salt) for side in sides)
+        first, second = (side.ask(chats, options) for side in sides)
         if first != second:
             raise SystemExit(f"Drafting changed an answer: {first!r} against {second!r}.")
         return first
@@ -72,10 +69,12 @@ def _chats(questions: tuple[str, ...]) -> Iterator[Messages]:
     return ([{"role": "user", "content": question}] for question in questions)
 
 
-def _in_turn(questions: tuple[str, ...], max_tokens: int) -> Callable[[_Pair], None]:
+def _in_turn(
+    questions: tuple[str, ...], **options: Unpack[instep.ChatOptions]
+) -> Callable[[_Pair], None]:
     def run(pair: _Pair) -> None:
         for chat in _chats(questions):
-            pair.ask([chat], max_tokens)
+            pair.ask([chat], **options)
 
     return run
 
@@ -84,21 +83,22 @@ def _agent(pair: _Pair) -> None:
     chat = [{"role": role, "content": content} for role, content in tasks.AGENT_START]
     for order in tasks.AGENT_ORDERS:
         chat.append({"role": "user", "content": order})
-        [call] = pair.ask([chat], 96, salt="agent")
+        [call] = pair.ask([chat], max_tokens=96, cache_salt="agent")
         chat.append({"role": "assistant", "content": call})
 
 
 def _crowd(pair: _Pair) -> None:
     for manner in ("", " Answer for a child."):
-        pair.ask(list(_chats(tuple(question + manner for question in tasks.CROWD))), 64)
+        pair.ask(list(_chats(tuple(question + manner for question in tasks.CROWD))), max_tokens=64)
 
 
 _WORKLOADS = {
-    "rewrite": ("Rewriting code", _in_turn(tasks.REWRITES, 256)),
+    "rewrite": ("Rewriting code", _in_turn(tasks.REWRITES, max_tokens=256)),
     "agent": ("An agent's tool calls", _agent),
-    "misses": ("Unpredictable text", _in_turn(tasks.SURPRISES, 32)),
+    # A small model's greedy answers soon loop, whatever it is asked.
+    "misses": ("Unpredictable text", _in_turn(tasks.SURPRISES, max_tokens=32, temperature=1.5)),
     "crowd": ("16 streams", _crowd),
-    "chat": ("Chat", _in_turn(tasks.CHATS, 64)),
+    "chat": ("Chat", _in_turn(tasks.CHATS, max_tokens=64)),
 }
 
 
@@ -135,7 +135,7 @@ def main() -> None:
 
     rows = []
     with start("none") as plain, start(arguments.draft) as drafting:
-        _in_turn(("Count from one to ten.",), 16)(_Pair(_Side(plain), _Side(drafting)))
+        _in_turn(("Count from one to ten.",), max_tokens=16)(_Pair(_Side(plain), _Side(drafting)))
         for name in dict.fromkeys(arguments.workload or [*_WORKLOADS][:4]):
             (title, run), pair = _WORKLOADS[name], _Pair(_Side(plain), _Side(drafting))
             run(pair)

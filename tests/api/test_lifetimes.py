@@ -21,7 +21,8 @@ from tests.support.fake_worker import FakeWorker, serve, wait_until
 from tests.support.models import save_random_model, save_small_tokenizer
 
 OPTIONS = {"seed": 1, "max_tokens": 8, "logprobs": 1}
-ENDLESS = {"max_tokens": 8000, "ignore_eos": True, "temperature": 0}
+# Sampled, since drafts would soon finish a greedy loop.
+ENDLESS = {"max_tokens": 8000, "ignore_eos": True, "temperature": 2, "seed": 1}
 
 
 def small(model, **settings):

@@ -12,7 +12,7 @@ from instep_workers.speculation.drafter import Drafter, DraftSource, DraftToken,
 _MATCH_LENGTHS = (1, 2, 3, 4, 6, 10, 16, 32)
 _MOST_PLACES = 8
 # A lone match of this many tokens is right about half of the time.
-_EVEN_LENGTH = 3
+_EVEN_LENGTH = 2
 # An edit interrupts a long match, which is then looked for again just after where it broke off.
 _LONG_MATCH, _LONGEST_EDIT, _RESUMED_LENGTH = 8, 8, 6
 # Earlier answers take 8 bytes a token. A search reads all of one namespace's.
