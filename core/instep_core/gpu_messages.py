@@ -1,6 +1,6 @@
 """What a worker reports about its GPUs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 GpuError = Literal["ecc_corrected", "ecc_uncorrected", "xid", "xid_application"]
@@ -27,4 +27,4 @@ class GpuLoad:
     uncorrected_ecc_errors: int | None = None
     """Since the driver was loaded or the GPU reset, so also from before this worker."""
     last_xid: int | None = None
-    errors_total: tuple[tuple[GpuError, int], ...] = ()
+    errors_total: dict[GpuError, int] = field(default_factory=dict)

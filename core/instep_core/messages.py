@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from instep_core.errors import InstepError
+from instep_core.gpu_messages import GpuLoad
 from instep_core.kv_messages import Peer, SourceLoad, TierEvents
 from instep_core.sampling import Sampling
 from instep_core.tenants import Holding, Tenant
@@ -247,6 +248,8 @@ class Load:
     """How many of the waiting jobs wait for an adapter, or for room for one."""
     adapter_loads_total: int = 0
     adapter_evictions_total: int = 0
+    gpus: tuple[GpuLoad, ...] = ()
+    """Empty on CPUs, and without NVML."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ import hashlib
 import inspect
 from collections.abc import Iterator
 
-from instep_core import config, errors, kv_messages, messages, sampling, tenants
+from instep_core import config, errors, gpu_messages, kv_messages, messages, sampling, tenants
 from instep_core.errors import ConfigError
 
 # Raise this when a message changes its meaning but not its fields, or an actor's calls change.
@@ -26,7 +26,7 @@ def _describe(kind: type) -> Iterator[str]:
 
 def protocol_id() -> str:
     lines = [str(_REVISION)]
-    for module in (config, errors, kv_messages, messages, sampling, tenants):
+    for module in (config, errors, gpu_messages, kv_messages, messages, sampling, tenants):
         for _, kind in inspect.getmembers(module, inspect.isclass):
             if kind.__module__ == module.__name__:
                 lines += _describe(kind)

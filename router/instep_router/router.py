@@ -28,6 +28,7 @@ from instep_router.dispatch.control import Control
 from instep_router.dispatch.gauges import Gauges
 from instep_router.dispatch.pool import WorkerPool
 from instep_router.limits.validation import check_token_ids
+from instep_router.observability.fingerprint_gauge import FingerprintGauge
 from instep_router.observability.metrics import Metrics
 from instep_router.outputs.planner import OutputPlanner
 from instep_router.prompts.chat.chat import ChatTemplate
@@ -80,6 +81,7 @@ class Router:
         )
         self._unread_logprobs = UnreadLogprobs[Generation]()
         self.metrics.registry.register(Gauges(self.pool, self._admission, lambda: self.serving))
+        self.metrics.registry.register(FingerprintGauge(self.cluster))
         self._open: dict[Generation, None] = {}
         self.registry = Registry(config.launch)
         self.adapters = Adapters(config, files, self.registry, self.pool, self.metrics)

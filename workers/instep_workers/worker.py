@@ -23,6 +23,7 @@ from instep_workers.engine.grammar import GrammarCompiler
 from instep_workers.engine.masks import TokenRules
 from instep_workers.engine.sequence import Constraint
 from instep_workers.hardware.devices import resolve_device
+from instep_workers.hardware.gpu_monitor import GpuReadings
 from instep_workers.hardware.host import resident_memory, usable_cores
 from instep_workers.kv_transfer.exchange import Exchange
 from instep_workers.pooling.engine import PoolingEngine
@@ -67,14 +68,21 @@ class Worker:
         self._failure: EngineError | None = None
         self._memory = time.monotonic(), 0
         self._engine: Engine | PoolingEngine
-        if is_pooling_model(config):
-            if rendezvous:
-                rendezvous.close()
-            self._engine, self.info = start_pooling_engine(config)
-        else:
-            self._engine, self.info = start_engine(
-                config, rendezvous=rendezvous, on_lost=self._fail, peers=peers
-            )
+        self._gpus = GpuReadings()
+        self._told_of_xid: set[int] = set()
+        """The links that have had a report since the engine stopped."""
+        try:
+            if is_pooling_model(config):
+                if rendezvous:
+                    rendezvous.close()
+                self._engine, self.info = start_pooling_engine(config, gpus=self._gpus)
+            else:
+                self._engine, self.info = start_engine(
+                    config, rendezvous=rendezvous, on_lost=self._fail, peers=peers, gpus=self._gpus
+                )
+        except BaseException:
+            self._gpus.close()
+            raise
         transfer = self._engine.transfer
         self._exchange = transfer if isinstance(transfer, Exchange) else None
         if self._exchange:
@@ -120,18 +128,22 @@ class Worker:
             while not self._failure:
                 left = min(deadline - time.monotonic(), self._links.due(link) - self._clock())
                 if left <= 0:
-                    report = self._links.take_report(link, self._memory_bytes())
+                    report = self._take_report(link)
                     if self._links.has_commands:  # Another link may just have been closed.
                         self._has_commands.notify()
                     return report
                 self._has_output.wait(left)
+            # The error that stopped the engine should still reach the metrics.
+            if link not in self._told_of_xid and any(gpu.last_xid for gpu in self._gpus.current()):
+                self._told_of_xid.add(link)
+                return self._take_report(link)
             raise self._failure
 
     def load(self) -> Load:
         with self._has_output:
             if self._failure:
                 raise self._failure
-            return self._links.load(self._memory_bytes())
+            return self._links.load(self._memory_bytes(), self._gpus.current())
 
     def offer_blocks(self, query: BlockQuery) -> BlockOffer:
         """Tells a peer which of a sequence's KV blocks are here. It waits for the running step."""
@@ -150,6 +162,7 @@ class Worker:
         with self._has_commands:
             self._closed = True
             self._has_commands.notify()
+        self._gpus.close()
         self._thread.join()
         self._grammar_thread.shutdown(wait=False, cancel_futures=True)
         self._engine.close()
@@ -217,6 +230,9 @@ class Worker:
         with self._has_output:
             if self._links.publish(output):
                 self._has_output.notify_all()
+
+    def _take_report(self, link: int) -> Report:
+        return self._links.take_report(link, self._memory_bytes(), self._gpus.current())
 
     def _memory_bytes(self) -> int:
         if (now := time.monotonic()) >= self._memory[0]:

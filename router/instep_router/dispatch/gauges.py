@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 from instep_core.messages import Load
 from instep_router.dispatch.admission import Admission
 from instep_router.dispatch.pool import WorkerPool
+from instep_router.observability.gpu_metrics import gpu_gauges
 from instep_router.types.events import WorkerState
 
 _LOAD_SUMS = {
@@ -103,6 +104,7 @@ class Gauges(Collector):
             {id_: load.running + load.waiting for id_, load in loads.items()},
         )
         yield from _tier_gauges(loads)
+        yield from gpu_gauges(loads)
 
 
 def _tier_gauges(loads: dict[str, Load]) -> Iterator[GaugeMetricFamily]:

@@ -40,8 +40,8 @@ class GpuErrors:
         for gpu in now:
             if gpu.uuid:
                 self._touch(gpu.uuid)
-                was = dict(earlier.get(gpu.rank, ()))
-                for kind, total in gpu.errors_total:
+                was = earlier.get(gpu.rank, {})
+                for kind, total in gpu.errors_total.items():
                     if (gain := total - was.get(kind, 0)) > 0:
                         self._counter.labels(gpu.uuid, kind).inc(gain)
 

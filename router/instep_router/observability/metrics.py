@@ -10,6 +10,7 @@ from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from instep_core.messages import Load, MissReason, Started
+from instep_router.observability.gpu_metrics import GpuErrors
 from instep_router.observability.key_metrics import KeyMetrics
 from instep_router.observability.tier_metrics import TierMetrics
 
@@ -119,6 +120,9 @@ class Metrics:
         for reason in get_args(MissReason):
             self._missed_tokens.labels(reason)
         self._tiers = TierMetrics(self._counter)
+        self._gpu_errors = GpuErrors(
+            self._counter("gpu_errors_total", "Errors that a GPU reported.", "gpu", "kind")
+        )
         self.adapter_changes = self._counter(
             "adapter_changes_total", "Calls that load or unload an adapter.", "outcome"
         )
@@ -167,6 +171,7 @@ class Metrics:
         ):
             if gain > 0:
                 counter.inc(gain)
+        self._gpu_errors.observe(before.gpus, now.gpus)
         if now.sources:
             self._tiers.observe(before.sources, now.sources)
         missed_before = dict(before.missed_tokens_total)

@@ -94,7 +94,7 @@ class NvmlGpu:
             throttled_by=None if reasons is None else _throttles(reasons),
             uncorrected_ecc_errors=self._ecc.get("ecc_uncorrected"),
             last_xid=self._last_xid,
-            errors_total=tuple(self._errors.items()),
+            errors_total=dict(self._errors),
         )
 
     def await_xid(self, seconds: float) -> bool:
@@ -120,7 +120,7 @@ class NvmlGpu:
 
     def with_xids(self, reading: GpuLoad) -> GpuLoad:
         """An earlier reading, with the errors that have come since. It does not call NVML."""
-        return replace(reading, last_xid=self._last_xid, errors_total=tuple(self._errors.items()))
+        return replace(reading, last_xid=self._last_xid, errors_total=dict(self._errors))
 
     def close(self) -> None:
         if self._events is not None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import count
 
+from instep_core.gpu_messages import GpuLoad
 from instep_core.kv_messages import Tier, TierEvents
 from instep_core.messages import (
     AdapterContent,
@@ -85,13 +86,13 @@ class RouterLinks:
     def holds_jobs(self) -> bool:
         return bool(self._owners or self._awaiting_ack or self._isolated or self._charge)
 
-    def load(self, memory_bytes: int = 0) -> Load:
+    def load(self, memory_bytes: int = 0, gpus: tuple[GpuLoad, ...] = ()) -> Load:
         now, ops_before, self._ops_seen = self._clock(), self._ops_seen, self._ops_run()
         computing = self._ops_seen > ops_before and self._empty_steps < MAX_EMPTY_STEPS
         if computing and self._stalled_since is not None:
             self._stalled_since = now
         stalled = 0.0 if self._stalled_since is None else now - self._stalled_since
-        return replace(self._load, stalled_seconds=stalled, memory_bytes=memory_bytes)
+        return replace(self._load, stalled_seconds=stalled, memory_bytes=memory_bytes, gpus=gpus)
 
     def connect(self) -> int:
         link = next(self._numbers)
@@ -116,8 +117,10 @@ class RouterLinks:
         """When the link's next report should leave. Infinite if there is nothing to report."""
         return self._buffer(link).due
 
-    def take_report(self, link: int, memory_bytes: int = 0) -> Report:
-        buffer, now, load = self._buffer(link), self._clock(), self.load(memory_bytes)
+    def take_report(
+        self, link: int, memory_bytes: int = 0, gpus: tuple[GpuLoad, ...] = ()
+    ) -> Report:
+        buffer, now, load = self._buffer(link), self._clock(), self.load(memory_bytes, gpus)
         progress, replies, changes = buffer.take(now)
         self._close_silent_links()
         counted_before = None
