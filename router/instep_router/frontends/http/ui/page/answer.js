@@ -7,7 +7,8 @@ const ENDINGS = { length: "It reached the limit on tokens." };
 
 function pause(seconds, signal) {
   return new Promise((resolve) => {
-    AbortSignal.any([signal, AbortSignal.timeout(1000 * seconds)]).onabort = resolve;
+    setTimeout(resolve, 1000 * seconds);
+    signal.onabort = resolve;
   });
 }
 

@@ -39,6 +39,13 @@ function* workerRows(worker) {
     const share = sum(worker.accepted_drafts_total) / proposed;
     yield gauge("Drafts kept", `${percent(share)} of ${count(proposed)}`, share);
   }
+  for (const gpu of worker.gpus ?? []) {
+    const { memory_used_bytes: used, memory_capacity_bytes: capacity, utilization_ratio } = gpu;
+    const busy = utilization_ratio === null ? "" : `${percent(utilization_ratio)} busy, `;
+    const label = `GPU ${gpu.rank}`;
+    if (!gpu.responding) yield fact(label, "not responding");
+    else if (capacity) yield gauge(label, `${busy}${size(used)} of ${size(capacity)}`, used / capacity);
+  }
   if (worker.adapters.length) {
     yield fact("Adapters", `${worker.adapters.length}, ${size(worker.adapter_bytes)}`);
   }

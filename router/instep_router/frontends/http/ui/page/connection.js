@@ -7,6 +7,8 @@ const connection = {
   polls: 0,
   timer: 0,
   listed: "",
+  /** While the key is refused, nothing is asked until the user gives another. */
+  locked: false,
   /** The base model of each name that a request may use. */
   bases: new Map(),
 
@@ -24,7 +26,8 @@ const connection = {
     }
     if (turn !== this.polls) return;
     byId("cluster").classList.toggle("stale", Boolean(failure));
-    if (failure?.status === 401) return this.askForKey();
+    this.locked = failure?.status === 401;
+    if (this.locked) return this.askForKey();
     // A hidden tab stops asking, and starts again when it is shown.
     if (!document.hidden) {
       this.timer = setTimeout(() => this.poll({ relist: Boolean(failure) }), POLL_MILLISECONDS);
@@ -84,7 +87,9 @@ const connection = {
   },
 };
 
-byId("model").addEventListener("focus", () => connection.poll({ relist: true }));
+byId("model").addEventListener("focus", () => {
+  if (!connection.locked) connection.poll({ relist: true });
+});
 byId("change-key").addEventListener("click", () => connection.openKeyDialog());
 byId("key-form").addEventListener("submit", (event) => {
   event.preventDefault();
@@ -94,7 +99,7 @@ byId("key-form").addEventListener("submit", (event) => {
 });
 byId("key-dialog").addEventListener("close", () => {
   byId("key").value = "";
-  if (byId("state").textContent !== "Locked") connection.poll();
+  if (!connection.locked) connection.poll();
 });
 document.addEventListener("visibilitychange", () => {
   if (!document.hidden && !byId("key-dialog").open) connection.poll({ relist: true });
