@@ -42,7 +42,7 @@ class Server:
     environment: Mapping[str, str] = field(default_factory=dict)
     slots: int | None = None
     """The most requests that it runs at once, if its settings limit that."""
-    first_request: tuple[str, Mapping[str, object]] | None = None
+    first_request: tuple[str, Mapping[str, object] | None] | None = None
     """A route and a body, for a model that cannot be asked for a token."""
 
 
