@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from deploy.dashboards.pages import files
 from tests.support.deploy.prometheus import evaluate, prometheus
 from tests.support.models import save_random_model
+from tests.support.nvml import stand_in_environment
 from tests.support.programs import ROOT, program
 from tests.support.server import eventually, serve
 
@@ -37,9 +38,10 @@ def test_the_committed_dashboards_are_what_the_generator_writes():
 def test_every_query_has_data_after_a_load_and_a_crash(tmp_path):
     """One test, since each would need a cluster of its own when tests run side by side."""
     flags = ("--workers=2", "--threads=1", "--cache-tokens=8192", "--draft=ngram")
-    flags += ("--kv-host-memory=8MiB",)
+    flags += ("--kv-host-memory=8MiB", "--draft-tokens=3")
+    gpus = stand_in_environment(tmp_path)
     with (
-        serve(save_random_model(tmp_path / "model"), *flags, "--draft-tokens=3") as server,
+        serve(save_random_model(tmp_path / "model"), *flags, env=gpus) as server,
         prometheus([server.url.removeprefix("http://")], tmp_path) as api,
     ):
         eventually(lambda: [w["state"] for w in server.workers()] == ["ready"] * 2, 240)
@@ -93,6 +95,11 @@ def check_that_labels_are_bounded(exposed):
         "code",
         "position",
         "worker",
+        "fingerprint",
+        "rank",
+        "host",
+        "gpu",
+        "kind",
     }
     assert labels["position"] == {"1", "2", "3"}
     assert len(labels["worker"]) <= 2
