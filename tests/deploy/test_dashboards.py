@@ -100,6 +100,7 @@ def check_that_labels_are_bounded(exposed):
         "host",
         "gpu",
         "kind",
+        "key",
     }
     assert labels["position"] == {"1", "2", "3"}
     assert len(labels["worker"]) <= 2
