@@ -27,6 +27,9 @@ def service() -> Dashboard:
     finished = rate("requests_finished_total")
     failed = rate("requests_finished_total", where='outcome="failed"')
     first_token = percentiles("time_to_first_token_seconds")
+    waited, waits = (
+        rate(f"key_time_to_first_token_seconds_{part}", by="key") for part in ("sum", "count")
+    )
     return page(
         "service",
         number("Requests", "Admitted requests that ended.", "reqps", finished),
@@ -86,6 +89,31 @@ def service() -> Dashboard:
             "How full the fullest router's queue is. At 100% it turns requests away.",
             "percentunit",
             {"used": largest("admission_usage_ratio")},
+        ),
+        graph(
+            "Tokens by key",
+            "Of prompts and answers, each second.",
+            "short",
+            {
+                "{{key}}: prompt": rate("key_prompt_tokens_total", by="key"),
+                "{{key}}: output": rate("key_generated_tokens_total", by="key"),
+            },
+            stacked=True,
+        ),
+        graph(
+            "Requests by key",
+            "Admitted ones, and those that met a full queue or the key's own limit.",
+            "reqps",
+            {
+                "{{key}}": rate("key_requests_total", by="key"),
+                "{{key}}: {{reason}}": rate("key_requests_rejected_total", by="key, reason"),
+            },
+        ),
+        graph(
+            "First token by key",
+            "The mean. One key's flood should raise only its own.",
+            "s",
+            {"{{key}}": f"{waited} / {waits}"},
         ),
     )
 
