@@ -101,6 +101,10 @@ def check_that_labels_are_bounded(exposed):
         "gpu",
         "kind",
         "key",
+        "track",
+        "max_lora",
+        "running_lora_adapters",
+        "waiting_lora_adapters",
     }
     assert labels["position"] == {"1", "2", "3"}
     assert len(labels["worker"]) <= 2
