@@ -20,7 +20,10 @@ include_directories(${SRC})
 file(GLOB COMMON_SOURCES CONFIGURE_DEPENDS ${SRC}/*.cpp ${SRC}/ops/*.cpp)
 file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS ${SRC}/kernels/*.cpp)
 
-add_library(instep_cpu STATIC ${COMMON_SOURCES})
+set(UNITS ${SRC}/matrix_units)
+
+add_library(instep_cpu STATIC ${COMMON_SOURCES}
+            ${UNITS}/unit.cpp ${UNITS}/self_check.cpp ${UNITS}/scalar_tiles.cpp)
 target_include_directories(instep_cpu PUBLIC ${SRC})
 target_link_libraries(instep_cpu PUBLIC Threads::Threads)
 
@@ -33,13 +36,19 @@ function(add_instruction_set name)
   target_sources(instep_cpu PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
 endfunction()
 
+# A matrix unit is one more file in the instruction set that it extends.
 add_instruction_set(portable)
+target_sources(kernels_portable PRIVATE ${UNITS}/scalar_amx.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx2 -mavx2 -mfma -mf16c)
   add_instruction_set(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512vl -mavx512vnni)
+  target_sources(kernels_avx512 PRIVATE ${UNITS}/amx.cpp ${UNITS}/scalar_amx.cpp)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_instruction_set(neon)
   add_instruction_set(neon_dot -march=armv8.2-a+dotprod)
+  target_sources(kernels_neon_dot PRIVATE ${UNITS}/i8mm.cpp)
+  set_source_files_properties(${UNITS}/i8mm.cpp PROPERTIES
+                              COMPILE_OPTIONS -march=armv8.2-a+dotprod+i8mm)
 endif()
 
 if(INSTEP_PYTHON)

@@ -15,6 +15,7 @@ from instep_kernels.cache_layers import CacheMemory
 from instep_kernels.cpu import _native
 from instep_kernels.cpu.host_memory import Arena, untouched_bytes
 from instep_kernels.cpu.low_rank import CpuAdapters
+from instep_kernels.cpu.matrix_unit import kernels_name, start_matrix_unit
 from instep_kernels.cpu.recorder import Recorder
 from instep_kernels.cpu.tuner import PrefetchTuners
 from instep_kernels.low_rank import Site
@@ -63,7 +64,8 @@ class CpuBackend(Backend):
 
     kind = "cpu"
 
-    def __init__(self, threads: int = 1, isa: str | None = None) -> None:
+    def __init__(self, threads: int = 1, isa: str | None = None, matrix_unit: bool = True) -> None:
+        """Without `matrix_unit`, AMX or i8mm is turned off for the whole process."""
         supported = supported_isas()
         isa = isa or supported[0]
         if isa not in supported:
@@ -71,7 +73,11 @@ class CpuBackend(Backend):
                 f"This CPU does not run the instruction set {isa!r}; "
                 f"choose one of {', '.join(supported)}."
             )
-        self.name = f"cpu/{isa}"
+        if matrix_unit:
+            start_matrix_unit()
+        else:
+            _native.stop_matrix_unit()
+        self.name = kernels_name(isa)
         self._device = _native.Device(isa, threads)
         self._arena = Arena()
         self._orders: dict[bytes, NDArray[np.int32]] = {}

@@ -36,5 +36,6 @@ void bind_span_ops(nb::module_& module, nb::class_<Program>& program);
 void bind_low_rank(nb::module_& module, nb::class_<Program>& program);
 void bind_weights(nb::module_& module);
 void bind_sampling(nb::module_& module);
+void bind_matrix_units(nb::module_& module);
 
 }  // namespace instep

@@ -92,4 +92,5 @@ NB_MODULE(_native, module) {
   bind_span_ops(module, program);
   bind_low_rank(module, program);
   bind_sampling(module);
+  bind_matrix_units(module);
 }

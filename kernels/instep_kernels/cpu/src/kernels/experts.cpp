@@ -3,7 +3,7 @@
 #include "ops/experts.h"
 
 #include "kernels/activations.h"
-#include "kernels/panel_matmul.h"
+#include "kernels/unit_matmul.h"
 
 namespace instep::INSTEP_ISA {
 namespace {
@@ -77,14 +77,19 @@ void multiply_all(const Context& context, const Experts& op, const Rows& in,
       in.permute(expert, task % matrices, weight_of(expert, task % matrices));
     });
   }
+  const int inputs_each = in.permuted ? matrices : 1;
+  const TiledInputs tiled(context.device, int(op.busy.size()) * inputs_each, [&](int input) {
+    return in.of(op.busy[input / inputs_each], input % inputs_each);
+  });
   context.device.pool.for_ranges(int(op.busy.size()) * matrices * panels, [&](int begin, int end) {
+    PanelMultiplier multiply(tiled, context.device.fetching);
     for (int task = begin; task < end; ++task) {
       const BusyExpert& expert = op.busy[task / panels / matrices];
       const int matrix = task / panels % matrices;
-      multiply_panel(
-          in.of(expert, matrix), weight_of(expert, matrix), task % panels,
-          {out.row(expert.first_visit) + matrix * outputs, expert.visits, outputs, out.stride},
-          context.device.fetching);
+      multiply(
+          task / panels / matrices * inputs_each + matrix % inputs_each, in.of(expert, matrix),
+          weight_of(expert, matrix), task % panels,
+          {out.row(expert.first_visit) + matrix * outputs, expert.visits, outputs, out.stride});
     }
   });
 }

@@ -1,5 +1,5 @@
 // A block-diagonal matmul: a weight for each head.
-#include "kernels/panel_matmul.h"
+#include "kernels/unit_matmul.h"
 #include "ops/headwise.h"
 
 namespace instep::INSTEP_ISA {
@@ -23,13 +23,17 @@ void run(const HeadLinear& op, const Context& context) {
                 (size - first.inputs) * sizeof(float));
   });
 
+  const auto input_of = [&](int head) {
+    return Activations{{x.data + head * size, x.rows, first.inputs, x.stride},
+                       per_row ? blocks + head * per_row * x.rows : nullptr};
+  };
+  const TiledInputs tiled(context.device, heads, input_of);
   pool.for_ranges(heads * panels, [&](int begin, int end) {
+    PanelMultiplier multiply(tiled, context.device.fetching);
     for (int task = begin; task < end; ++task) {
       const int head = task / panels;
-      const Activations own{{x.data + head * size, x.rows, first.inputs, x.stride},
-                            blocks + head * per_row * x.rows};
       const Matrix place{out.data + head * out_size, out.rows, first.outputs, out.stride};
-      multiply_panel(own, op.weights[head], task % panels, place, context.device.fetching);
+      multiply(head, input_of(head), op.weights[head], task % panels, place);
     }
   });
 }

@@ -1,6 +1,6 @@
 #include "ops/linear.h"
 
-#include "kernels/panel_matmul.h"
+#include "kernels/unit_matmul.h"
 
 namespace instep::INSTEP_ISA {
 namespace {
@@ -42,12 +42,13 @@ void run(const Linear& op, const Context& context) {
     x.blocks = blocks;
   }
 
+  const TiledInputs tiled(context.device, 1, [&](int) { return x; });
   pool.for_ranges(panels, [&](int begin, int end) {
+    PanelMultiplier multiply(tiled, context.device.fetching);
     int first = 0;
     for (const auto& [weight, out] : op.projections) {
       for (int at = std::max(begin, first); at < std::min(end, first + weight.panels()); ++at) {
-        multiply_panel(with_upcoming(x, op, at, panels), weight, at - first, context[out],
-                       context.device.fetching);
+        multiply(0, with_upcoming(x, op, at, panels), weight, at - first, context[out]);
       }
       first += weight.panels();
     }

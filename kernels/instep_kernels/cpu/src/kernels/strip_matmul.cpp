@@ -1,21 +1,10 @@
 // Matmul with a quantised panel: exact integer sums for as long as the scales stay the
 // same, added up as floats in the order of the inputs.
+#include "kernels/strip_reading.h"
 #include "kernels/tiles.h"
 
 namespace instep::INSTEP_ISA {
 namespace {
-
-template <int Quad, int Index = 0, class Block>
-INSTEP_INLINE Quads load_codes(const Block& block, int column) {
-  constexpr Piece kPiece = piece_of(Block::kBits, Quad, Index);
-  const Quads piece =
-      bit_field<kPiece.shift, kPiece.mask>(load_quads(block.plane(kPiece.plane) + column));
-  if constexpr (Index < 2 && piece_of(Block::kBits, Quad, (Index + 1) % 3).mask != 0) {
-    return piece | load_codes<Quad, Index + 1>(block, column);
-  } else {
-    return piece;
-  }
-}
 
 // One block of `Rows` rows times `Vectors` vectors of columns. Element i of each array of sums
 // belongs to row i / Vectors and vector i % Vectors.
@@ -23,8 +12,6 @@ template <class Strip, int Rows, int Vectors>
 struct BlockMatmul {
   static constexpr int kBits = Strip::kDotBits, kSums = Rows * Vectors;
   static constexpr int kGroupQuads = kQuads / Strip::kScalesPerBlock;
-  // Five bits fit a run only if they count from their middle, and then the min moves with them.
-  static constexpr int kCenter = kBits == 5 ? 16 : Strip::kZero;
 
   const Strip& strip;
   int block, column;
@@ -38,10 +25,7 @@ struct BlockMatmul {
   INSTEP_INLINE void add_quads(Sum (&sums)[kSums]) const {
     Quads codes[Vectors];
     INSTEP_UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      codes[v] = load_codes<Quad>(strip.blocks[block], column_of(v));
-      if constexpr (Strip::kHasLevels) codes[v] = look_up(codes[v], Strip::kLevels);
-    }
+    for (int v = 0; v < Vectors; ++v) codes[v] = load_codes<Quad>(strip, block, column_of(v));
     INSTEP_UNROLL
     for (int i = 0; i < kSums; ++i) {
       if constexpr (kBits == 8) {
@@ -54,7 +38,7 @@ struct BlockMatmul {
   }
 
   INSTEP_INLINE int32_t start_of(int i, int group) const {
-    if (kCenter == 0) return 0;
+    if (kCenterOf<Strip> == 0) return 0;
     if (kBits == 4) return row_of(i).start_4_bits;
     if (kBits == 5) return row_of(i).start_5_bits;
     return kBits == 6 ? row_of(i).start_6_bits[group] : row_of(i).start_8_bits;
@@ -67,26 +51,16 @@ struct BlockMatmul {
     for (int i = 0; i < kSums; ++i) dots[i] = {splat_integer(start_of(i, Group))};
     add_quads<Group * kGroupQuads, (Group + 1) * kGroupQuads>(dots);
 
-    constexpr bool kHasMins = Strip::kMinsPerBlock > 0;
     F32 scales[Vectors], mins[Vectors];
     INSTEP_UNROLL
     for (int v = 0; v < Vectors; ++v) {
-      scales[v] = load(Strip::scales_of(strip, block, Group) + column_of(v));
-      if constexpr (kHasMins) mins[v] = load(strip.mins + column_of(v));
-      if constexpr (Strip::kHasMultiples) {
-        scales[v] = scales[v] * load(Strip::multiples_of(strip, block, Group) + column_of(v));
-        if constexpr (kHasMins) {
-          mins[v] = mins[v] * load(strip.blocks[block].min_multiples[Group] + column_of(v));
-        }
-      }
-      if constexpr (Strip::kHasZeroPoints) mins[v] = scales[v] * load(strip.offsets + column_of(v));
-      if constexpr (kCenter != Strip::kZero) mins[v] = fma(scales[v], splat(kCenter), mins[v]);
+      load_scales<Group>(strip, block, column_of(v), scales[v], mins[v]);
     }
     INSTEP_UNROLL
     for (int i = 0; i < kSums; ++i) {
       float* place = sums[i / Vectors] + column_of(i);
       F32 sum = load(place);
-      if constexpr (kHasMins || Strip::kHasZeroPoints) {
+      if constexpr (kAddsMins<Strip>) {
         const float total =
             Group + 1 < Strip::kMinsPerBlock ? row_of(i).first_half_total : row_of(i).total;
         sum = fma(mins[i % Vectors], splat(total), sum);
