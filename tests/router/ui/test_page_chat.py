@@ -127,7 +127,7 @@ def test_a_refused_message_comes_back_with_its_image(scripted, visit, tmp_path):
 
     tab = visit(scripted.served.url)
     ask_about_it(tab)
-    expect(tab.refusal).to_contain_text("images")
+    expect(tab.refusal).to_contain_text("reads only text")
     expect(tab.prompt).to_have_value("What is it?")
     expect(tab.button("Remove a.png")).to_be_visible()
 

@@ -130,7 +130,9 @@ class Ranking(_Pooled):
 def _shape_of(name: str, *dataclasses: Any, without: tuple[str, ...], **changed: Any) -> Any:
     """A shape with the dataclasses' fields, all optional, since a starting worker lacks some."""
     kinds = {f.name: get_type_hints(each)[f.name] for each in dataclasses for f in fields(each)}
-    optional = {key: (kind | None, None) for key, kind in kinds.items() if key not in without}
+    optional: dict[str, Any] = {
+        key: (kind | None, None) for key, kind in kinds.items() if key not in without
+    }
     return create_model(name, __base__=Shape, **(optional | changed))
 
 
