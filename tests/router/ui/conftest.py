@@ -3,7 +3,7 @@ import pytest
 from tests.support.scripted import serve_scripted
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def browser():
     from tests.support.browser import chromium
 
