@@ -13,6 +13,7 @@ from instep_core.settings import (
     ListOf,
     OneOf,
     Size,
+    Switch,
     Text,
     setting,
 )
@@ -66,6 +67,9 @@ class EngineConfig:
         None,
         "Threads for each worker, or for each of its ranks.",
         unset="a share of the cores",
+    )
+    no_matrix_unit: bool = setting(
+        WORKER, Switch(), False, "Turns off [AMX or i8mm](matrix-units.md). No answer changes."
     )
     cache_tokens: int | None = setting(
         WORKER, Integer(2), None, "Tokens in each worker's KV cache.", unset="from free memory"

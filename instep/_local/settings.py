@@ -23,6 +23,7 @@ class Settings(TypedDict, total=False):
     lora_modules: Mapping[str, str | os.PathLike[str]] | Sequence[str] | None
     lora_store_size: int | None
     threads: int | None
+    no_matrix_unit: str | None
     cache_tokens: int | None
     snapshot_memory: int | None
     kv_host_memory: int | None

@@ -90,10 +90,10 @@ def open_backend(config: EngineConfig, threads: int) -> "Backend":
             f"--attention {config.attention} needs a GPU, and this worker runs on the CPU. "
             "Leave it out, or use --device cuda."
         )
-    return open_cpu(threads, "use --device cuda on a machine with a GPU")
+    return open_cpu(threads, "use --device cuda on a machine with a GPU", not config.no_matrix_unit)
 
 
-def open_cpu(threads: int, alternative: str) -> "Backend":
+def open_cpu(threads: int, alternative: str, matrix_unit: bool = True) -> "Backend":
     """`alternative` is the advice where its kernels are not built."""
     try:
         from instep_kernels.cpu.backend import CpuBackend
@@ -102,7 +102,7 @@ def open_cpu(threads: int, alternative: str) -> "Backend":
             f"The kernels for the CPU are not built ({error}). Run `pip install .` in the "
             f"checkout, or {alternative}."
         ) from error
-    return CpuBackend(threads)
+    return CpuBackend(threads, matrix_unit=matrix_unit)
 
 
 def on_gpu(backend: "Backend") -> "TypeGuard[GpuBackend]":

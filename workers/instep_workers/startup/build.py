@@ -215,7 +215,11 @@ def _start(
     check_before_download(config, ranks.on_host)
     config = with_gpu_layers(config, backend)
     if isinstance(config.gpu_layers, int):
-        cpu = devices.open_cpu(_threads(config, ranks), "use a model that fits the GPU whole")
+        cpu = devices.open_cpu(
+            _threads(config, ranks),
+            "use a model that fits the GPU whole",
+            not config.no_matrix_unit,
+        )
         loaded = load_split(config, cpu, backend, config.gpu_layers)
     else:
         loaded = load_model(config, backend, ranks)
