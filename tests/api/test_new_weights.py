@@ -11,6 +11,8 @@ import instep
 from instep._local import worker
 from instep_workers.check.models.adapters import write_adapter
 from tests.support.models import save_random_model
+from tests.support.pictures import asking, noise
+from tests.support.vision import save_vision_model
 from tests.support.weights import unloadable, weights_alone
 
 SMALL = {"threads": 1, "cache_tokens": 2048}
@@ -106,6 +108,21 @@ def test_an_adapters_name_loads_or_replaces_that_adapter(llm, old, tmp_path):
     assert len(seen - {base[0]}) == 2 and bits(llm) == base
     with pytest.raises(instep.InvalidRequestError, match="Give it as adapter"):
         llm.load_weights(old, model="tuned")
+
+
+def test_weights_alone_keep_the_first_models_settings_for_images(tmp_path):
+    model = save_vision_model(tmp_path / "first", "gemma4", tokenizer=True)
+    colours = {"do_normalize": True, "image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.4, 0.5]}
+    edit(model, "preprocessor_config.json", lambda settings: settings.update(colours))
+    with instep.LLM(model, **SMALL) as llm:
+
+        def seen():
+            reply = llm.chat([asking(noise())], max_tokens=4, **OPTIONS)
+            return reply.choices[0].logprobs, reply.system_fingerprint
+
+        before = seen()
+        llm.load_weights(weights_alone(model, tmp_path / "step-1"))
+        assert seen() == before
 
 
 def edit(folder, name, change):

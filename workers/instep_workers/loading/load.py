@@ -61,7 +61,12 @@ class LoadedModel:
 
 
 def find_model(config: EngineConfig) -> ModelFiles:
-    return resolve_model(config.model, config.revision, check=check_supported, mmproj=config.mmproj)
+    files = resolve_model(config.model, config.revision, check_supported, config.mmproj)
+    if config.first_model is None or files.gguf:
+        return files
+    # Routers go on preparing images by the first model's settings, which new weights may lack.
+    first = resolve_model(*config.first_model, weights=False)
+    return replace(files, preprocessor_config=first.preprocessor_config)
 
 
 def load_model(config: EngineConfig, backend: Backend, ranks: Ranks = ALONE) -> LoadedModel:
