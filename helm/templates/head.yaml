@@ -1,10 +1,17 @@
 {{- if not .Values.kuberay.enabled }}
 {{- /* Not a Deployment: a ReplicaSet replaces a lost pod, but leaves it alone in an upgrade. */}}
 {{- /* Its name changes as it takes up the chart's Valkey or leaves it, which does replace the pod. */}}
-{{- $inValkey := hasKey (include "instep.valkeyServers" . | fromJson) "head" }}
+{{- $suffix := "-head" }}
+{{- if hasKey (include "instep.valkeyServers" . | fromJson) "head" }}
+{{- $suffix = "-head-valkey" }}
+{{- /* So it does with the Secret, or the pod would be left with a password that Valkey refuses. */}}
+{{- with $secret := .Values.secrets.valkey }}
+{{- if .name }}{{ $suffix = printf "%s-%s" $suffix (toJson $secret | sha256sum | trunc 4) }}{{ end }}
+{{- end }}
+{{- end }}
 apiVersion: apps/v1
 kind: ReplicaSet
-metadata: {{- include "instep.metadata" (list . ($inValkey | ternary "-head-valkey" "-head")) | nindent 2 }}
+metadata: {{- include "instep.metadata" (list . $suffix) | nindent 2 }}
 spec:
   replicas: 1
   selector:

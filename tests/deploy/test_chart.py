@@ -466,3 +466,9 @@ def test_dashboards_are_shipped_unchanged(everything):
     files = list((CHART / "files/dashboards").glob("*.json"))
     assert files
     assert shipped == {f"instep-{path.name}": path.read_text() for path in files}
+
+
+def test_the_head_is_replaced_when_valkeys_password_comes_from_another_secret():
+    secrets = [{}, {"name": "a"}, {"name": "b"}, {"name": "b", "key": "other"}]
+    heads = [Release({"secrets": {"valkey": each}}).one("ReplicaSet") for each in secrets]
+    assert len({head["metadata"]["name"] for head in heads}) == len(secrets)
