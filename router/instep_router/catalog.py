@@ -108,18 +108,24 @@ class Catalog:
         if not self.serving:
             self.routers[0].require_serving()
 
+    @property
+    def in_service(self) -> bool:
+        """What health checks say. In a release, it also depends on the other routers."""
+        return self.release.in_service(self.serving)
+
     async def watch_health(self) -> AsyncGenerator[bool, None]:
-        """Yields `serving` now, and again whenever it changes."""
+        """Yields `in_service` now, and again whenever it changes."""
         last = None
         while True:
-            while self.serving == last:
+            while (now := self.in_service) == last:
                 waits = [asyncio.create_task(_flip(r, r.serving)) for r in self.routers]
+                waits.append(asyncio.create_task(self.release.until_flipped(self.serving, now)))
                 try:
                     await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
                 finally:
                     for wait in waits:
                         wait.cancel()
-            last = self.serving
+            last = now
             yield last
 
     def _list(self, models: Sequence[Router | FailedModel]) -> None:

@@ -6,11 +6,17 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import grpc
 import httpx
 import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 import instep
+from instep_core.errors import UnavailableError
 from instep_router.access.config import read_access
+from instep_router.contexts.table import ContextTable
+from instep_router.contexts.table_backend import own_table
 from instep_router.release.card import RouterCard
 from instep_router.release.split import Split, shares
 from tests.support.fake_worker import FakeWorker, serve, wait_until
@@ -93,12 +99,30 @@ def member(revision, client=None, **config):
             yield joined
 
 
+class SharedTable:
+    """Of contexts. With `silent`, it saves and its answer is lost."""
+
+    def __init__(self):
+        self.silent = False
+        self._call = own_table(ContextTable())
+
+    async def __call__(self, method, *arguments):
+        result = await self._call(method, *arguments)
+        if self.silent and method == "save":
+            self.silent = False
+            raise UnavailableError("The context store did not answer.")
+        return result
+
+
 @pytest.fixture(scope="module")
-def pair():
-    with (
-        member("old", max_jobs_per_worker=1) as old,
-        member("new", model_aliases=("n",), max_jobs_per_worker=1) as new,
-    ):
+def table():
+    return SharedTable()
+
+
+@pytest.fixture(scope="module")
+def pair(table):
+    common = {"max_jobs_per_worker": 1, "shared_table": table}
+    with member("old", **common) as old, member("new", model_aliases=("n",), **common) as new:
         yield old, new
 
 
@@ -227,8 +251,8 @@ def test_with_keys_and_tls_a_router_takes_over_last_and_drains_through_the_next(
         old.sees(new.card, workers=0)
         new.sees(replace(old.card, in_service=True, workers=()))
         assert old.http.get("/health").is_success and new.http.get("/health").is_success
-        with instep.Client(old.served.grpc_target, api_key="sk-1", tls_ca=files.ca) as grpc:
-            assert grpc.generate("Hi", max_tokens=1).system_fingerprint == new.fingerprint
+        with instep.Client(old.served.grpc_target, api_key="sk-1", tls_ca=files.ca) as caller:
+            assert caller.generate("Hi", max_tokens=1).system_fingerprint == new.fingerprint
         wrong = old.http.post("/v1/completions", json=BODY, headers={"authorization": "Bearer x"})
         assert wrong.status_code == 401
 
@@ -247,3 +271,79 @@ def test_with_keys_and_tls_a_router_takes_over_last_and_drains_through_the_next(
             new.worker.hold_after = None
         assert running.result().is_success
         drained.result(30)
+
+
+def test_streams_end_when_their_routers_machine_has_vanished(pair, monkeypatch):
+    """Its connections stay open and silent, and only its card goes."""
+    monkeypatch.setattr("instep_router.release.release._LINGER_SECONDS", 0)
+    old, new = pair
+    old.sees(new.card, workers=0)
+    monkeypatch.setattr(new.worker, "hold_after", 1)
+    with old.http.stream("POST", "/v1/completions", json=BODY | {"stream": True}) as reply:
+        next(lines := reply.iter_lines())
+        old.sees()
+        with pytest.raises(httpx.RemoteProtocolError):
+            list(lines)
+    wait_until(lambda: new.served.server.router.idle)
+
+    old.sees(new.card, workers=0)
+    with instep.Client(old.served.grpc_target, resume_timeout=0, timeout=30) as client:
+        next(chunks := client.stream_generate("Hi", max_tokens=3))
+        old.sees()
+        with pytest.raises(instep.UnavailableError, match="is gone"):
+            list(chunks)
+    wait_until(lambda: new.served.server.router.idle)
+
+
+def test_a_change_that_a_context_may_have_got_is_not_made_again(pair, table):
+    old, new = pair
+    old.sees(new.card)
+    with instep.Client(old.served.grpc_target) as client:
+        context = client.create_context()
+        for _ in range(2):  # Once on each side.
+            table.silent = True
+            reply = old.http.post(f"/v1/contexts/{context.id}/append", json={"tokens": [7]})
+            assert reply.status_code == 503
+        for _ in range(2):
+            table.silent = True
+            with pytest.raises(instep.UnavailableError, match="did not answer"):
+                context.append(tokens=[8])
+        assert list(context.read().tokens) == [7, 7, 8, 8]
+
+
+def test_a_canary_creates_only_the_contexts_that_name_its_model(pair):
+    old, new = pair
+    old.sees(replace(new.card, canary_share=0.9))
+
+    def forwarded():
+        counter = "instep_forwarded_requests_total", {"track": "canary"}
+        return old.served.server.catalog.registry.get_sample_value(*counter)
+
+    before = forwarded()
+    with instep.Client(old.served.grpc_target) as client:
+        for _ in range(2):
+            client.create_context()
+            old.http.post("/v1/contexts", json={}).raise_for_status()
+        assert forwarded() == before
+        client.create_context(model="n")
+        assert forwarded() == before + 1
+
+
+def test_grpc_health_follows_the_release_as_http_health_does(pair):
+    """Our own client leaves out a router that says it does not serve."""
+    _, new = pair
+    with member("alone") as old, grpc.insecure_channel(old.served.grpc_target) as channel:
+        health, request = HealthStub(channel), HealthCheckRequest()
+        changes = health.Watch(request, timeout=30)
+
+        def says(status):
+            assert next(changes).status == health.Check(request).status == status
+            assert old.http.get("/health").is_success == (status == HealthCheckResponse.SERVING)
+
+        says(HealthCheckResponse.SERVING)
+        old.served.call(old.served.server.router.pool.detach, "w0", False)
+        says(HealthCheckResponse.NOT_SERVING)
+        old.sees(new.card, workers=0)
+        says(HealthCheckResponse.SERVING)
+        old.sees(workers=0)
+        says(HealthCheckResponse.NOT_SERVING)

@@ -66,6 +66,8 @@ class RequestContext:
     """Whether errors name fields as the .proto files do, rather than as HTTP and Python do."""
     forwarded: bool = False
     """Whether another router answered, which then logs and counts the request."""
+    wrote: bool = False
+    """Whether it may have changed a context, even if it then failed."""
     error_code: str | None = None
     error_param: str | None = None
 

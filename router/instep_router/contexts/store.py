@@ -144,6 +144,7 @@ class Store:
 
     async def _write(self, name: str, write: Callable[[str], Awaitable[WriteOutcome]]) -> None:
         lease = self._leases[name]
+        current_request().wrote = True
         outcome = await write(lease.owner)
         # A pause lets the lease run out, which does no harm if nobody wrote meanwhile.
         if outcome == "lease lost" and await self._backend.renew(

@@ -3,14 +3,18 @@
 import asyncio
 import contextlib
 import ssl
+from collections.abc import AsyncIterator
 
 import aiohttp
 import grpc
+from yarl import URL
 
 from instep_router.release.card import RouterCard
 
 FORWARDED = "x-forwarded-by-instep"
 """Marks a request that its receiver must answer itself. Like any proxy's, it is not local."""
+WROTE = "x-instep-wrote"
+"""Marks the failure of a request that may have changed a context, and must not be repeated."""
 CONNECT_SECONDS = 2.0
 
 
@@ -22,9 +26,41 @@ class Peer:
         self._host = f"[{card.host}]" if ":" in card.host else card.host
         self.url = f"{'https' if card.certificate else 'http'}://{self._host}:{card.http_port}"
         self._session: aiohttp.ClientSession | None = None
+        self._replies: set[aiohttp.ClientResponse] = set()
         self._channel: grpc.aio.Channel | None = None
 
-    def session(self) -> aiohttp.ClientSession:
+    @contextlib.asynccontextmanager
+    async def request(
+        self, method: str, url: URL, headers: list[tuple[str, str]], body: bytes
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        async with self._opened_session().request(
+            method, url, headers=headers, data=body, allow_redirects=False
+        ) as reply:
+            self._replies.add(reply)
+            try:
+                yield reply
+            finally:
+                self._replies.discard(reply)
+
+    async def channel(self) -> grpc.aio.Channel:
+        """Connected. Raises OSError if it cannot be."""
+        async with asyncio.timeout(CONNECT_SECONDS):
+            if self._channel is None:
+                name = await self._certified_name() if self.card.certificate else ""
+                self._channel = self._channel or self._open_channel(name)
+            await self._channel.channel_ready()
+        return self._channel
+
+    async def close(self) -> None:
+        # Closing their session alone would leave their readers waiting.
+        for reply in self._replies:
+            reply.close()
+        if self._session:
+            await self._session.close()
+        if self._channel:
+            await self._channel.close()
+
+    def _opened_session(self) -> aiohttp.ClientSession:
         if self._session is None:
             self._session = aiohttp.ClientSession(
                 # On a connection that was kept, a failure might come before or after the request.
@@ -37,21 +73,6 @@ class Peer:
                 skip_auto_headers=("Content-Type", "Accept", "Accept-Encoding"),
             )
         return self._session
-
-    async def channel(self) -> grpc.aio.Channel:
-        """Connected. Raises OSError if it cannot be."""
-        async with asyncio.timeout(CONNECT_SECONDS):
-            if self._channel is None:
-                name = await self._certified_name() if self.card.certificate else ""
-                self._channel = self._channel or self._open_channel(name)
-            await self._channel.channel_ready()
-        return self._channel
-
-    async def close(self) -> None:
-        if self._session:
-            await self._session.close()
-        if self._channel:
-            await self._channel.close()
 
     def _trust(self) -> ssl.SSLContext | None:
         if not self.card.certificate:

@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, Counter
 
 from instep_core import errors
 from instep_core.runtime.timers import awake_timeout
+from instep_router.access.request_context import current_request
 from instep_router.release.card import RouterCard
 from instep_router.release.peer import Peer
 from instep_router.release.split import Split, strands_workers
@@ -39,11 +40,11 @@ class DeclinedError(Exception):
 
 @contextlib.contextmanager
 def declining(begun: Callable[[], bool] = lambda: False) -> Iterator[None]:
-    """Turns this router's refusals into `DeclinedError`, unless its answer has begun."""
+    """Turns this router's refusals into `DeclinedError`, unless it has answered or written."""
     try:
         yield
     except tuple(_STATUSES) as error:
-        if begun():
+        if begun() or current_request().wrote:
             raise
         status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
         raise DeclinedError(status, error) from None
@@ -65,6 +66,7 @@ class Release:
         self._split = Split()
         self._open = 0
         self._idle = asyncio.Event()
+        self._changed = asyncio.Event()
         forwarded = Counter(
             "instep_forwarded_requests",
             "Requests that another router of the release answered, by that router's track.",
@@ -76,6 +78,7 @@ class Release:
     def join(self) -> None:
         """Keeps the router out of service until it has seen the others."""
         self._held = True
+        self._announce()
 
     def update(self, own: RouterCard, others: Sequence[RouterCard]) -> None:
         self._own = own
@@ -89,6 +92,7 @@ class Release:
             task.add_done_callback(self._closing.discard)
         for card in others:
             self._peers.setdefault(card.id, Peer(card)).card = card
+        self._announce()
 
     def in_service(self, serving: bool) -> bool:
         """Whether to take traffic. `serving` says whether this router has a worker of its own."""
@@ -96,6 +100,11 @@ class Release:
             return False
         cards = (peer.card for peer in self._peers.values())
         return serving or (self.splits and any(c.workers and not c.canary_share for c in cards))
+
+    async def until_flipped(self, serving: bool, was: bool) -> None:
+        """Returns once `in_service(serving)` is no longer `was`."""
+        while self.in_service(serving) == was:
+            await self._changed.wait()
 
     @property
     def splits(self) -> bool:
@@ -107,14 +116,17 @@ class Release:
     def has_peers(self) -> bool:
         return bool(self._peers)
 
-    async def answer(self, attempt: Callable[[Peer | None], Awaitable[T]]) -> T:
+    async def answer(
+        self, attempt: Callable[[Peer | None], Awaitable[T]], *, lasting: bool = False
+    ) -> T:
         """Offers a request to the revision whose turn it is, and to the others if it declines.
 
         `attempt` gets None for this router. If all decline, the most telling error is raised.
+        `lasting` is for a new context, which a canary's tokenizer would tie to the canary.
         """
         assert self._own
         declined: list[DeclinedError] = []
-        for revision in self._split.next():
+        for revision in self._split.lasting() if lasting else self._split.next():
             here = revision == self._own.revision and not self.draining
             for card in [None] if here else self._split.routers_of(revision):
                 # A canary takes only its share, however busy the others are.
@@ -149,6 +161,7 @@ class Release:
 
     async def drain(self, seconds: float) -> None:
         self.draining = True
+        self._announce()
         if self._open:
             with contextlib.suppress(TimeoutError):
                 async with awake_timeout(seconds):
@@ -159,6 +172,10 @@ class Release:
             task.cancel()
         closing = [peer.close() for peer in self._peers.values()]
         await asyncio.gather(*closing, *self._closing, return_exceptions=True)
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed.clear()
 
 
 async def _close_later(peer: Peer) -> None:

@@ -62,6 +62,14 @@ class Split:
         self._credits[chosen] -= 1
         return sorted(self._shares, key=lambda r: (r != chosen, -self._shares[r]))
 
+    def lasting(self) -> list[str]:
+        """Stable revisions, largest first, and then canaries. It takes no turn."""
+
+        def is_canary(revision: str) -> bool:
+            return any(card.canary_share for card in self._routers.get(revision, []))
+
+        return sorted(self._shares, key=lambda r: (is_canary(r), -self._shares[r]))
+
     def routers_of(self, revision: str) -> list[RouterCard]:
         """Other routers that serve it, beginning with a different one each time."""
         cards, turn = self._routers.get(revision, []), next(self._turns)

@@ -1,5 +1,6 @@
 """Passes a share of the gRPC calls to the release's other routers, and their answers back."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any
@@ -9,7 +10,7 @@ from google.protobuf.message import Message
 
 from instep_router.access.request_context import REQUEST_ID_HEADER, current_request
 from instep_router.frontends.grpc.packing import PackedResponse
-from instep_router.release.peer import FORWARDED, Peer
+from instep_router.release.peer import FORWARDED, WROTE, Peer
 from instep_router.release.release import DeclinedError, Release, declining, unreachable
 
 Responses = AsyncGenerator[Message | PackedResponse, None]
@@ -56,7 +57,7 @@ async def shared_responses(
         return await anext(responses, None), responses
 
     with release.tracking():
-        first, rest = await release.answer(begin)
+        first, rest = await release.answer(begin, lasting=route == f"{_CONTEXTS}CreateContext")
         async with contextlib.aclosing(rest):
             if first is not None:
                 yield first
@@ -95,13 +96,19 @@ async def _relay(
                 release.count(peer)
             yield PackedResponse(response)
     except grpc.aio.AioRpcError as error:
-        if REQUEST_ID_HEADER in (error.trailing_metadata() or ()):
-            if not begun and error.code() in _DECLINED:
+        if REQUEST_ID_HEADER in (trailers := error.trailing_metadata() or ()):
+            if not begun and error.code() in _DECLINED and WROTE not in trailers:
                 raise DeclinedError(_DECLINED[error.code()], error) from None
             raise
-        # The connection broke. A change to a context may have been made, and must not be twice.
-        if begun or route.startswith(_CONTEXTS):
-            raise unreachable() from None
-        raise DeclinedError(503, unreachable()) from None
+    except asyncio.CancelledError:
+        # gRPC also raises this when the channel is closed, and would then send our caller nothing.
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+    else:
+        return
     finally:
         call.cancel()
+    # The connection broke. A change to a context may have been made, and must not be twice.
+    if begun or route.startswith(_CONTEXTS):
+        raise unreachable()
+    raise DeclinedError(503, unreachable())

@@ -28,10 +28,10 @@ class HealthService:
                 grpc.StatusCode.NOT_FOUND,
                 f"Unknown service; expected one of {sorted(self._services)}.",
             )
-        return _status(self._catalog.serving)
+        return _status(self._catalog.in_service)
 
     async def List(self, request: object, context: object) -> HealthListResponse:
-        status = _status(self._catalog.serving)
+        status = _status(self._catalog.in_service)
         return HealthListResponse(statuses=dict.fromkeys(self._services, status))
 
     async def Watch(

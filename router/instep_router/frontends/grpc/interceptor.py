@@ -27,6 +27,7 @@ from instep_router.frontends.grpc.parsing import parse_in_turn
 from instep_router.frontends.grpc.status import set_failure
 from instep_router.frontends.stalls import reader_stalled, upload_stalled
 from instep_router.observability.access_log import AccessLog
+from instep_router.release.peer import WROTE
 from instep_router.release.release import Release
 
 _Context = grpc.aio.ServicerContext[Any, Any]
@@ -106,7 +107,8 @@ class RequestInterceptor(grpc.aio.ServerInterceptor):
             except grpc.aio.AioRpcError as error:
                 pass_on_status(context, error)
             except Exception as error:
-                set_failure(context, error, request, named)
+                wrote = ((WROTE, "1"),) if request_context.wrote else ()
+                set_failure(context, error, request, named + wrote)
             finally:
                 self._access_log.record(request_context, "grpc", route, answered=answered)
 

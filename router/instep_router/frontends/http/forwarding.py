@@ -12,7 +12,7 @@ from yarl import URL
 from instep_router.access.request_context import REQUEST_ID_HEADER, current_request
 from instep_router.frontends.http.shared.body import CLAIM, read_bytes
 from instep_router.frontends.http.shared.sending import CancellableResponse
-from instep_router.release.peer import FORWARDED, Peer
+from instep_router.release.peer import FORWARDED, WROTE, Peer
 from instep_router.release.release import (
     NOT_HERE,
     NOT_NOW,
@@ -76,7 +76,7 @@ class Forwarding:
             request = Request(scope, receive)
             body = bytes(await read_bytes(request, self._max_body_bytes, scope.get(CLAIM)))
             try:
-                await release.answer(attempt)
+                await release.answer(attempt, lasting=path == _CONTEXTS)
             except _RefusalError as refusal:
                 self._note(refusal.peer)
                 await refusal.response(scope, receive, send)
@@ -103,7 +103,7 @@ class Forwarding:
                 headers = [h for h in reply.raw_headers if not _is_own(h[0].decode("latin-1"))]
                 if self._release.draining:
                     headers.append((b"connection", b"close"))  # So that the caller moves on.
-                if reply.status in NOT_HERE | NOT_NOW:
+                if reply.status in NOT_HERE | NOT_NOW and WROTE not in reply.headers:
                     refusal = Response(await reply.read(), reply.status)
                     refusal.raw_headers = headers
                     raise DeclinedError(reply.status, _RefusalError(refusal, peer))
@@ -136,9 +136,7 @@ def _send(
     headers += [(FORWARDED, "1"), (REQUEST_ID_HEADER, current_request().request_id)]
     url = URL(peer.url).with_path(scope["raw_path"].decode("latin-1"), encoded=True)
     url = URL(f"{url}?{scope['query_string'].decode('latin-1')}", encoded=True)
-    return peer.session().request(
-        scope["method"], url, headers=headers, data=body, allow_redirects=False
-    )
+    return peer.request(scope["method"], url, headers, body)
 
 
 def _is_own(header: str) -> bool:

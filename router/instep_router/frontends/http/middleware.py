@@ -17,6 +17,7 @@ from instep_router.frontends.http.refusals import refusal_object
 from instep_router.frontends.http.shared.sending import json_response
 from instep_router.frontends.http.ui.routes import PAGE_PATH
 from instep_router.observability.access_log import AccessLog
+from instep_router.release.peer import WROTE
 
 _PROBES = frozenset({"/health", "/live", "/metrics"})
 
@@ -65,6 +66,8 @@ class RequestMiddleware:
                 await self._app(scope, receive, pass_on)
             except Exception as error:
                 response = _refusal(scope, error)
+                if request_context.wrote:
+                    response.headers[WROTE] = "1"
                 if not started:
                     await response(scope, receive, pass_on)
             finally:
