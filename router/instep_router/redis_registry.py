@@ -6,6 +6,7 @@ from typing import Any
 import orjson
 from redis.exceptions import OutOfMemoryError
 
+from instep_router.adapters.names import registry_name
 from instep_router.config import RouterConfig
 from instep_router.contexts.redis_link import EVEN_IF_FULL, UNLESS_FULL, RedisLink
 from instep_router.registry.table import CALLS_VERSION, UPLOAD_SECONDS
@@ -83,7 +84,7 @@ class RedisRegistryTable:
     def __init__(self, link: RedisLink, config: RouterConfig) -> None:
         self._link = link
         self._keys = [
-            f"instep:registry:{CALLS_VERSION}:{config.model_name!a}:{part}"
+            f"instep:registry:{CALLS_VERSION}:{registry_name(config)}:{part}"
             for part in ("records", "uploads", "leases")
         ]
 

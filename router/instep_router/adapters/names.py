@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
+from instep_core.checkpoint.adapters.base_name import hub_identity
 from instep_core.errors import ConfigError, InvalidRequestError, quote
 from instep_router.config import MAX_ADAPTERS, RouterConfig
 
@@ -22,6 +23,11 @@ def check_name(name: str, model_names: Collection[str]) -> None:
         raise InvalidRequestError(
             f"The adapter's name {name!r} is that of a model. Choose another.", "lora_name"
         )
+
+
+def registry_name(config: RouterConfig) -> str:
+    """An upgrade or a canary may serve another base under one name, and gets its own adapters."""
+    return f"{config.model_name!a}:{hub_identity(config.model)}"
 
 
 def declared_sources(config: RouterConfig) -> dict[str, str]:

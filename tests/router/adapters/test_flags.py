@@ -3,7 +3,7 @@
 import pytest
 
 from instep_core.errors import ConfigError, InvalidRequestError
-from instep_router.adapters.names import declared_sources
+from instep_router.adapters.names import declared_sources, registry_name
 from instep_router.adapters.roster import Adapter, Roster
 from instep_router.config import MAX_ADAPTERS, RouterConfig
 from instep_router.registry.registry import Section
@@ -63,6 +63,16 @@ def test_a_rollback_brings_the_old_weights_back():
     assert cluster.served() == {"a": "a2"}  # Until the old routers have read theirs again.
     cluster.launch("old", a="a1")
     assert cluster.served() == {"a": "a1"}
+
+
+def test_another_base_under_the_same_name_has_adapters_of_its_own():
+    def name(model):
+        return registry_name(RouterConfig(model=model, served_model_name="chat"))
+
+    first = name("/a/models--Qwen--Qwen3-8B/snapshots/01")
+    assert first == name("/b/models--unsloth--Qwen3-8B-GGUF/snapshots/23/Qwen3-8B-Q4_K_M.gguf")
+    assert first != name("/a/models--Qwen--Qwen3-8B-Base/snapshots/01")
+    assert name("/models/monday") == name("/models/tuesday")
 
 
 def test_the_number_of_adapters_is_bounded():

@@ -33,6 +33,11 @@ def check_base_name(base: str, model: ModelFiles, served_names: Collection[str])
     _log.warning("An adapter that was trained on %r is applied to %r", base, own or model.name)
 
 
+def hub_identity(model: str) -> str:
+    """Equal for all revisions and formats of a model on the hub. Empty for a folder."""
+    return "-".join(_words(model)) if _on_hub(model) else ""
+
+
 def _on_hub(name: str) -> str | None:
     if cached := _IN_HUB_CACHE.search(name):
         return "/".join(cached.groups())
