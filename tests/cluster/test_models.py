@@ -5,10 +5,13 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import numpy as np
 import psutil
 import pytest
 import yaml
+from safetensors.numpy import save_file
 
+from tests.support.contexts import ok
 from tests.support.models import save_random_model
 from tests.support.server import FREE_PORTS, INSTEP, environment, eventually, launch
 from tests.support.shared_ray import shared_ray
@@ -48,7 +51,17 @@ def other_model(tmp_path_factory):
     return save_random_model(tmp_path_factory.mktemp("other"), num_hidden_layers=1)
 
 
-def test_one_models_trouble_leaves_the_other_alone(dense_model, other_model, tmp_path):
+@pytest.fixture(scope="module")
+def misfit(tmp_path_factory):
+    """A `--lora` that only a worker can tell from a good one."""
+    folder = tmp_path_factory.mktemp("misfit")
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2}))
+    tensors = {f"model.layers.0.other.lora_{x}.weight": np.ones((2, 2), "f4") for x in "AB"}
+    save_file(tensors, folder / "adapter_model.safetensors")
+    return f"sql={folder}"
+
+
+def test_one_models_trouble_leaves_the_other_alone(dense_model, other_model, misfit, tmp_path):
     file = write_config(
         tmp_path,
         {"model": str(other_model), "served-model-name": "calm"},
@@ -56,6 +69,7 @@ def test_one_models_trouble_leaves_the_other_alone(dense_model, other_model, tmp
         {"model": str(tmp_path / "missing"), "served-model-name": "absent"},
         # Only its worker finds out that the model's context is shorter.
         {"model": str(dense_model), "served-model-name": "refused", "max-context": 10**6},
+        {"model": str(other_model), "served-model-name": "adapted", "lora": misfit},
     )
     with launch("--config", file, *FREE_PORTS) as server:
         server.wait_until_ready()
@@ -63,7 +77,7 @@ def test_one_models_trouble_leaves_the_other_alone(dense_model, other_model, tmp
         calm, busy = answer(server, "calm"), answer(server, "busy")
         assert calm[0] != busy[0]
         assert answer(server, "") == calm
-        for name in ("absent", "refused"):
+        for name in ("absent", "refused", "adapted"):
             assert ask(server, name).status_code == 503
             assert f"The model '{name}' is not served." in server.stderr()
 
@@ -99,7 +113,9 @@ def test_one_models_trouble_leaves_the_other_alone(dense_model, other_model, tmp
         assert [each["model"] for each in shown["workers"]] == ["busy"]
 
 
-def test_a_router_finds_each_models_workers_in_other_processes(dense_model, other_model, tmp_path):
+def test_a_router_finds_each_models_workers_in_other_processes(
+    dense_model, other_model, misfit, tmp_path
+):
     file = write_config(
         tmp_path,
         {"model": str(dense_model), "served-model-name": "first", "workers": 1},
@@ -118,3 +134,12 @@ def test_a_router_finds_each_models_workers_in_other_processes(dense_model, othe
             assert answer(router, "first")[0] != second[0]
         eventually(lambda: not ready(router, "first"))
         assert answer(router, "second") == second
+
+        # What was stored under the first model's name is found without that model.
+        ok(router.http.post("/v1/contexts", json={"id": "kept", "model": "second", "tokens": [5]}))
+        alone = (other_model, "--role", "router", "--served-model-name", "second")
+        with ray.launch(*alone) as later, ray.launch(*alone, "--lora", misfit) as refused:
+            later.wait_until_ready()
+            assert ok(later.http.get("/v1/contexts/kept"))["tokens"] == [5]
+            assert refused.wait_for_exit(240) != 0 and "Ready" not in refused.stdout()
+            assert "--lora sql: The adapter is refused" in refused.stderr()

@@ -1,19 +1,25 @@
 """A router's clients of the actors that keep contexts, stored responses and registries."""
 
 import asyncio
+import contextlib
+import json
+import logging
 import math
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import ray
 from ray import cloudpickle
 from ray.exceptions import ActorDiedError, ActorUnavailableError, RayError
+from ray.experimental import internal_kv
 
 from instep_cluster.actors import context_actor
 from instep_cluster.process.failures import one_line
 from instep_cluster.process.threads import off_loop
 from instep_core.errors import UnavailableError
 from instep_core.runtime.timers import awake_timeout
+from instep_router.adapters.names import registry_name
 from instep_router.config import RouterConfig
 from instep_router.contexts import table
 from instep_router.contexts.store import LARGE_BYTES
@@ -28,6 +34,11 @@ TIMEOUT_SECONDS = 30.0
 RETRY_SECONDS = 0.2
 MIN_LINGER_SECONDS = 10.0
 
+Models = Callable[[], Sequence[str]]
+"""Gives the models that generate. An embedder in common must not join two servers' stores."""
+
+logger = logging.getLogger(__name__)
+
 
 class TableLink:
     """A `TableCall` to a table's actor. The first call starts the actor, and Ray restarts it.
@@ -37,6 +48,7 @@ class TableLink:
 
     def __init__(self, actor_class: type, kind: str, config: RouterConfig) -> None:
         self._actor_class = actor_class
+        self._kind = kind
         # The served name, since the path to the files differs between machines and revisions.
         self._name = f"{kind}/{config.model_name!a}"
         # An empty actor stays this long, to report a restart until the lost contexts would expire.
@@ -88,11 +100,14 @@ class TableLink:
         return result
 
     def _find(self) -> Any:
+        return self._get_or_start(self._name)
+
+    def _get_or_start(self, name: str) -> Any:
         # An upgrade leaves the head running, with an older instep that may lack these modules.
         for module in (context_actor, table, response_table, registry_table):
             cloudpickle.register_pickle_by_value(module)  # type: ignore[no-untyped-call]
         actor: Any = ray.remote(self._actor_class).options(
-            name=self._name,
+            name=name,
             namespace=NAMESPACE,
             get_if_exists=True,
             lifetime="detached",
@@ -109,6 +124,7 @@ class RegistryLink(TableLink):
     def __init__(self, config: RouterConfig) -> None:
         kind = f"registry/{registry_table.CALLS_VERSION}"
         super().__init__(context_actor.RegistryActor, kind, config)
+        self._name = f"{kind}/{registry_name(config)}"
 
     async def _call(self, arguments: tuple[object, ...]) -> Any:
         _, method, *_ = arguments
@@ -120,10 +136,61 @@ class RegistryLink(TableLink):
         return await super()._call(arguments)
 
 
-def table_links(config: RouterConfig) -> tuple[TableLink, TableLink, type[RegistryLink]]:
+class ServerLink(TableLink):
+    """To a table that holds records of all of a server's models.
+
+    Its actor has the name of one, and Ray's head notes it for the others. So any of them finds
+    it, whichever are later added, dropped or put first.
+    """
+
+    def __init__(self, actor_class: type, kind: str, config: RouterConfig, models: Models) -> None:
+        super().__init__(actor_class, kind, config)
+        self._models = models
+
+    def _find(self) -> Any:
+        # Sorted, so that routers which list them in another order choose alike.
+        names = sorted(f"{self._kind}/{model!a}" for model in self._models()) or [self._name]
+        found = {name: _table_of(name) for name in names}
+        home, *hidden = sorted({each for each in found.values() if each}) or names[:1]
+        if hidden:
+            logger.warning(
+                "These models were served apart. The store %s is used, and not %s.", home, hidden
+            )
+        actor = self._get_or_start(home)
+        note = json.dumps([home, _id(actor)])
+        for name in names:
+            if name != home and not found[name]:
+                internal_kv._internal_kv_put(name, note, namespace=NAMESPACE)
+        return actor
+
+
+def _table_of(name: str) -> str | None:
+    """The name of the live actor that has this one's records."""
+    with contextlib.suppress(ValueError):
+        ray.get_actor(name, NAMESPACE)
+        return name
+    if note := internal_kv._internal_kv_get(name, namespace=NAMESPACE):
+        home, actor_id = json.loads(note)
+        with contextlib.suppress(ValueError):
+            # A later actor of that name may be another server's.
+            return home if _id(ray.get_actor(home, NAMESPACE)) == actor_id else None
+    return None
+
+
+def _id(actor: Any) -> str:
+    return str(actor._actor_id.hex())
+
+
+def table_links(
+    config: RouterConfig, models: Models
+) -> tuple[TableLink, TableLink, type[RegistryLink]]:
     """To contexts, responses and each model's registry. Apart, none waits for another's calls."""
+    contexts, responses = (
+        f"contexts/{table.CALLS_VERSION}",
+        f"responses/{response_table.CALLS_VERSION}",
+    )
     return (
-        TableLink(context_actor.ContextActor, f"contexts/{table.CALLS_VERSION}", config),
-        TableLink(context_actor.ResponseActor, f"responses/{response_table.CALLS_VERSION}", config),
+        ServerLink(context_actor.ContextActor, contexts, config, models),
+        ServerLink(context_actor.ResponseActor, responses, config, models),
         RegistryLink,
     )

@@ -13,7 +13,7 @@ from instep_cluster.actors.model_control import ModelControl
 from instep_cluster.actors.release_link import exchange_cards, first_card
 from instep_cluster.config import ClusterConfig
 from instep_cluster.process.gc_freeze import importing, settle
-from instep_core.errors import InstepError, OverloadedError
+from instep_core.errors import ConfigError, InstepError, OverloadedError
 from instep_core.runtime.logs import LogFormat, set_up_logging
 
 if TYPE_CHECKING:
@@ -55,7 +55,8 @@ class RouterActor:
 
         config, *others = (model.router for model in models)
         failed = [model.router.model_name for model in models if model.failed]
-        self._server = RouterServer(config, *table_links(config), others=others, failed=failed)
+        tables = table_links(config, lambda: self._server.catalog.generating)
+        self._server = RouterServer(config, *tables, others=others, failed=failed)
         addresses = await self._server.start()
         settle()
         catalog, configs = self._server.catalog, {m.router.model_name: m for m in models}
@@ -81,6 +82,19 @@ class RouterActor:
 
     async def set_keys(self, keys: "Keys") -> None:
         self._server.catalog.config.access.keyring.replace(keys)
+
+    async def refused_adapters(self) -> dict[str, ConfigError]:
+        """Has ready workers check `--lora`, and gives up each model that has one refused."""
+        refusals = {}
+        for name, control in list(self._controls.items()):
+            try:
+                await control.router.adapters.flags.require()
+            except ConfigError as refusal:
+                refusals[name] = refusal
+                if len(self._controls) > 1:  # Otherwise the server ends.
+                    await self._controls.pop(name).stop(0)
+                    await self._server.catalog.give_up(control.router)
+        return refusals
 
     async def heartbeat(self, wait: float) -> RouterHeartbeat:
         await asyncio.sleep(wait)

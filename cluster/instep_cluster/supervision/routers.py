@@ -21,7 +21,7 @@ from instep_cluster.process.machine import OomWatch, full_disks
 from instep_cluster.process.threads import first_of, in_background, off_loop
 from instep_cluster.supervision.backoff import Backoff
 from instep_cluster.supervision.deployment import Deployment
-from instep_core.errors import InstepError
+from instep_core.errors import ConfigError, InstepError
 from instep_core.runtime.timers import awake_timeout
 from instep_router.access.key_files import KeyWatcher
 
@@ -72,6 +72,14 @@ class Routers:
         ):
             await asyncio.sleep(0.05)
         return [ports for _, ports in sorted(self._ports.items())]
+
+    async def refused_adapters(self) -> dict[str, ConfigError]:
+        """Why each model's `--lora` does not fit it. Call it once the routers have workers."""
+        refusals: dict[str, ConfigError] = {}
+        for actor in list(self._running.values()):
+            with contextlib.suppress(RayError):  # Requests for the adapter will say so.
+                refusals |= await actor.refused_adapters.remote()
+        return refusals
 
     async def stop(self) -> None:
         self._stopping = True

@@ -83,6 +83,12 @@ class Supervisor:
             await deployment.settled.wait()
         ports = await self._routers.until_serving() if self._routers else []
         routed = self._routers.models() if self._routers else {e.name for e in self._deployments}
+        if self._routers and any(model.router.lora for model in self._config.models):
+            for name, refusal in (await self._routers.refused_adapters()).items():
+                routed.discard(name)
+                if not any(e.name in routed and e.started.is_set() for e in self._deployments):
+                    raise refusal
+                logger.error("The model %r is not served. %s", name, refusal)
         served = [e.name for e in self._deployments if e.started.is_set() and e.name in routed]
         if served:
             self._on_ready(ports, served)
