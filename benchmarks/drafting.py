@@ -124,10 +124,10 @@ def main() -> None:
     arguments = parser.parse_args()
 
     def start(draft: str | None) -> instep.LLM:
-        quantize = None if is_gguf(arguments.model) else "q8_0"
+
         return instep.LLM(
             arguments.model,
-            quantize=quantize,
+            quantize=None if is_gguf(arguments.model) else "q8_0",
             threads=arguments.threads,
             cache_tokens=8192,
             draft=draft,

@@ -69,6 +69,13 @@ def test_forced_text_is_spelled_exactly_by_every_kind_of_tokenizer(tmp_path, sty
     assert end in tokenizer.end_token_ids and not tokenizer.special_ids.intersection(tokens)
 
 
+def test_going_back_over_tokens_that_are_named_by_id(compiler):
+    tokens = list(range(1000, 1040))
+    constraint = compiler.constraint("start: " + " ".join(f"<[{token}]>" for token in tokens))
+    for length in [*range(40), *range(3, 40), *range(20)]:
+        assert list(allowed(constraint, tokens[:length])) == [tokens[length]]
+
+
 def test_padding_is_never_allowed_and_every_end_token_is(tmp_path):
     plain = load_tokenizer(save_tokenizer(tmp_path, "qwen3"))
     tokenizer = Tokenizer(

@@ -1,5 +1,6 @@
 """Token masks from llguidance grammars."""
 
+import re
 from functools import lru_cache
 
 import numpy as np
@@ -13,13 +14,16 @@ from instep_workers.engine.masks import shared_length, token_mask
 _MASKS_KEPT = 16
 _GRAMMARS_KEPT = 8
 _LONGEST_REASON = 300
+_TOKEN_IDS = re.compile(r"<\[([^\]<]*)\]>")
 
 
 class GrammarConstraint:
     """One job's token masks. Each depends only on the grammar and the answer so far."""
 
-    def __init__(self, start: LLMatcher, end_tokens: frozenset[int], vocab_size: int) -> None:
-        self._start = start
+    def __init__(
+        self, start: LLMatcher, end_tokens: frozenset[int], vocab_size: int, *, rolls_back: bool
+    ) -> None:
+        self._start, self._rolls_back = start, rolls_back
         self._matcher = start.deep_copy()
         self._consumed: list[int] = []
         self._masks: dict[int, NDArray[np.int32]] = {}  # by the length of a prefix of `_consumed`
@@ -56,7 +60,8 @@ class GrammarConstraint:
             return
         del self._consumed[length:]
         self._masks = {at: mask for at, mask in self._masks.items() if at <= length}
-        if not self._matcher.rollback(surplus):  # Some features of Lark cannot be undone.
+        # Some features of Lark cannot be undone.
+        if not (self._rolls_back and self._matcher.rollback(surplus)):
             self._matcher = self._start.deep_copy()
             self._matcher.consume_tokens(self._consumed)
 
@@ -77,6 +82,7 @@ class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._vocab_size = vocab_size
         self._vocabulary: LLTokenizer | None = None
+        self._special_ids = frozenset(map(str, tokenizer.special_ids))
         if any(token < min(tokenizer.size, vocab_size) for token in tokenizer.end_token_ids):
             source = _Vocabulary(tokenizer, vocab_size)
             self._vocabulary = LLTokenizer(TokenizerWrapper(source), eos_token=source.end_tokens)
@@ -85,7 +91,9 @@ class GrammarCompiler:
     def constraint(self, grammar: str) -> GrammarConstraint:
         """Raises InvalidRequestError for a grammar that cannot be used with this model."""
         start, end_tokens = self._start_of(grammar)
-        constraint = GrammarConstraint(start, end_tokens, self._vocab_size)
+        # llguidance miscounts the bytes to undo for an ordinary token that is named by its id.
+        rolls_back = self._special_ids.issuperset(_TOKEN_IDS.findall(grammar))
+        constraint = GrammarConstraint(start, end_tokens, self._vocab_size, rolls_back=rolls_back)
         constraint.allowed_after([])  # The first mask is kept, and is often the slowest.
         return constraint
 
