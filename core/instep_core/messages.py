@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Literal
 
 from instep_core.errors import InstepError
 from instep_core.gpu_messages import GpuLoad
 from instep_core.kv_messages import Peer, SourceLoad, TierEvents
 from instep_core.sampling import Sampling
 from instep_core.tenants import Holding, Tenant
+
+# A program that only calls a server imports this module, and should not wait for numpy.
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 FinishReason = Literal["stop", "length"]
 MissReason = Literal["new", "no_snapshot", "evicted", "inside_image"]
@@ -146,7 +148,7 @@ class AdapterContent:
     """A router's answer to a digest in `Report.wanted`."""
 
     adapter: str
-    snapshot: NDArray[np.uint8] | None = field(default=None, repr=False)
+    snapshot: "NDArray[np.uint8] | None" = field(default=None, repr=False)
     """An array, since Ray passes that without copying it."""
     error: InstepError | None = None
     """Why there is no snapshot. This router's jobs that wait for it fail with that."""

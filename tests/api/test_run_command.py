@@ -91,7 +91,7 @@ def test_bad_lines_are_reported_by_number_and_the_rest_come_in_order(run, tmp_pa
     bad = {
         3: ('{"prompt": "a"', "not valid JSON at column 15"),
         40: ('{"prompt": "a", "temprature": 1}', "Did you mean 'temperature'"),
-        41: ('{"custom_id": "x", "url": "/v1/embeddings", "body": {}}', "'/v1/embeddings'"),
+        41: ('{"custom_id": "x", "url": "/v1/moderations", "body": {}}', "'/v1/moderations'"),
         99: (json.dumps({"prompt": [5] * 300}), "300 tokens"),
         150: ('{"prompt": "\\ud800", "custom_id": "\\ud800"}', "surrogate"),
     }
