@@ -5,6 +5,7 @@ import json
 from grafana_foundation_sdk.builders.dashboard import Dashboard
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 
+from deploy.dashboards.adapters import adapters
 from deploy.dashboards.gpus import gpu_panels
 from deploy.dashboards.queries import in_range, largest, percentiles, rate, recent, series, total
 from deploy.dashboards.widgets import Panel, graph, number, page
@@ -19,7 +20,7 @@ def files() -> dict[str, str]:
     """Each dashboard's JSON, by the name of its file."""
     return {
         f"{make.__name__}.json": json.dumps(make().build(), cls=JSONEncoder, indent=1) + "\n"
-        for make in (service, cache, speculation, workers)
+        for make in (service, cache, adapters, speculation, workers)
     }
 
 
