@@ -2,11 +2,17 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from instep_workers.check.models.adapters import write_adapter
 from tests.e2e.api import complete, is_idle, random_prompt
+from tests.support.adapters import load
+from tests.support.contexts import ok
+from tests.support.local import serve_local
+from tests.support.router_client import RouterClient
 from tests.support.server import eventually, serve
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(900)]
@@ -15,7 +21,7 @@ FLAGS = ("--prefill-workers", 1, "--threads", 1, "--cache-tokens", 2048, "--step
 PROMPT = random_prompt(0, 1200)
 
 
-def test_a_prefill_worker_that_dies_in_mid_transfer_costs_only_time(dense_model):
+def test_a_prefill_worker_that_dies_in_mid_transfer_costs_only_time(dense_model, tmp_path):
     with serve(dense_model, *FLAGS) as server, ThreadPoolExecutor(1) as pool:
 
         def loaded():
@@ -48,5 +54,13 @@ def test_a_prefill_worker_that_dies_in_mid_transfer_costs_only_time(dense_model)
         whole = complete(server, PROMPT, 16)
         assert whole.cached_tokens == len(PROMPT) - 1
         assert whole == interrupted
+
+        # Both workers fetch an adapter, and the base's pages for this prompt serve neither.
+        ok(load(server.http, "sql", write_adapter(dense_model, tmp_path)))
+        adapted = complete(server, PROMPT, 16, model="sql")
+        assert adapted.cached_tokens == len(PROMPT) - 1 and adapted.logprobs != whole.logprobs
+        with serve_local(dense_model, lora=(f"sql={tmp_path}",)) as one, RouterClient(one) as http:
+            alone = complete(SimpleNamespace(http=http), PROMPT, 16, model="sql")
+        assert (alone.cached_tokens, alone.logprobs) == (0, adapted.logprobs)
         eventually(lambda: is_idle(server))
         assert "Traceback" not in server.output()
