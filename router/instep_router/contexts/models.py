@@ -28,7 +28,7 @@ class ContextModels:
 
     async def load(self, name: str, data: bytes) -> StoredContext:
         written_for, context = format.load(name, data)
-        if not context.model:  # From a server that had only one.
+        if not context.model and len(self._catalog.names) > 1:  # From a server that had one.
             context = replace(context, model=await self._first_with(written_for))
         if written_for != await self._vocabulary(await self.router(context)):
             raise ConflictError(
