@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Self
 
+from instep_core.tokenization.tokenizer import Tokenizer
 from instep_router.contexts.context import StoredContext
 from instep_router.requests.generation import Generation
 from instep_router.types.events import Delta
@@ -18,10 +19,12 @@ class ContextGeneration:
     def __init__(
         self,
         generation: Generation,
+        tokenizer: Tokenizer,
         context: StoredContext,
         save: Callable[[StoredContext], Awaitable[None]],
     ) -> None:
         self.generation = generation
+        self.tokenizer = tokenizer
         self.context = context
         """The context as it was last stored."""
         self._save = save
