@@ -7,6 +7,7 @@
 #include <numeric>
 #include <random>
 
+#include "matrix_units/unit.h"
 #include "ops/attention.h"
 #include "ops/experts.h"
 #include "ops/headwise.h"
@@ -268,12 +269,16 @@ void generate(Device& device, const Source& source) {
   }
 }
 
+// Arguments: an instruction set, and perhaps a matrix unit. With none, lists those of this CPU.
 int main(int count, char** arguments) {
   if (count < 2) {
     for (const std::string& isa : supported_isas()) std::puts(isa.c_str());
+    if (const auto unit = detect_matrix_unit()) std::puts(unit->first.c_str());
     return 0;
   }
   Device device(arguments[1], 2);
+  const bool with_unit = count > 2;
+  if (with_unit) start_matrix_unit(arguments[2], arguments[1]);
   const Source sources[] = {
       {"float32", Format::float32, 1, {0}, 0.1f},   {"float16", Format::float16, 1, {0}, 0.1f},
       {"bfloat16", Format::bfloat16, 1, {0}, 0.1f}, {"q8_0", Format::q8_0, 32, {0}, 1e-3f},
@@ -287,5 +292,10 @@ int main(int count, char** arguments) {
       {"i4z", Format::i4z, 128, {0, 4}, 0.015f},    {"i8", Format::i8, 128, {0}, 1e-3f},
       {"i8z", Format::i8z, 64, {0, 4}, 6e-4f},
   };
-  for (const Source& source : sources) generate(device, source);
+  for (const Source& source : sources) {
+    const int64_t before = unit_panels;
+    generate(device, source);
+    require((unit_panels > before) == (with_unit && source.format >= Format::q8_0),
+            "a matrix unit must multiply the quantised formats, and no others");
+  }
 }

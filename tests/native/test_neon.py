@@ -1,4 +1,7 @@
-"""Arm's kernels, under an emulator, give the tokens and log-probabilities of this machine's."""
+"""Arm's kernels, under an emulator, give the tokens and log-probabilities of this machine's.
+
+AMX's machine code is emulated here too, since that needs the same build for this machine.
+"""
 
 import os
 import platform
@@ -35,8 +38,12 @@ def build(name, options=()):
 
 
 @pytest.fixture(scope="module")
-def expected():
-    program = build(platform.machine())
+def program():
+    return build(platform.machine())
+
+
+@pytest.fixture(scope="module")
+def expected(program):
     lines = run(program, run(program)[0])
     tokens = [int(line.split()[1]) for line in lines]
     assert len(lines) == 21 * 6 and min(tokens) >= 0 and len(set(tokens)) > 20
@@ -48,8 +55,26 @@ def arm_program():
     return build("emulated-aarch64", FOR_ARM)
 
 
-@pytest.mark.parametrize(("processor", "isa"), [("cortex-a53", "neon"), ("max", "neon_dot")])
-def test_the_same_bits(expected, arm_program, processor, isa):
+@pytest.mark.parametrize(
+    ("processor", "offered"),
+    [
+        ("cortex-a53", ["neon", "portable"]),
+        ("neoverse-n1", ["neon_dot", "neon", "portable"]),
+        ("max", ["neon_dot", "neon", "portable", "i8mm"]),
+    ],
+)
+def test_the_same_bits(expected, arm_program, processor, offered):
+    """Each processor runs the best that it has, and would trap on the next one's instructions."""
     emulator = ("qemu-aarch64", "-cpu", processor, arm_program)
-    assert run(*emulator)[0] == isa, "the best instruction set was not chosen"
-    assert run(*emulator, isa) == expected
+    assert run(*emulator) == offered
+    unit = offered[offered.index("portable") + 1 :]
+    assert run(*emulator, offered[0], *unit) == expected
+
+
+def test_amx_machine_code_with_each_tile_instruction_trapped(program):
+    offered = run(program)
+    if "avx512" not in offered or "amx" in offered:
+        pytest.skip("needs AVX-512 without AMX")
+    # Two tiles of rows and two of columns, in 24 blocks. Four of 18 formats have half-blocks.
+    products = 2 * 2 * 24 * (18 + 4)
+    assert run(program.with_name("trapped_amx")) == [f"the same bits from {products} products"]

@@ -9,10 +9,12 @@ constexpr int kRun = 8;   // The inputs that one instruction sums.
 constexpr int kRows = 4;  // Their integer sums for 16 columns fill half of the registers.
 
 INSTEP_INLINE int32x4_t first_row(int32x4_t left, int32x4_t right) {
-  return vcombine_s32(vget_low_s32(left), vget_low_s32(right));
+  return vreinterpretq_s32_s64(
+      vzip1q_s64(vreinterpretq_s64_s32(left), vreinterpretq_s64_s32(right)));
 }
 INSTEP_INLINE int32x4_t second_row(int32x4_t left, int32x4_t right) {
-  return vcombine_s32(vget_high_s32(left), vget_high_s32(right));
+  return vreinterpretq_s32_s64(
+      vzip2q_s64(vreinterpretq_s64_s32(left), vreinterpretq_s64_s32(right)));
 }
 
 // The integer sums of `kRows` rows and 16 columns, over `Runs` runs of inputs.
@@ -21,6 +23,8 @@ INSTEP_INLINE void multiply_term(const int8_t* values, const int8_t* codes, I32 
   int32x4_t squares[kRows / 2][kLanes / 2] = {};
   INSTEP_UNROLL
   for (int run = 0; run < Runs; ++run) {
+    // Or GCC loads all of the codes at once, and spills them.
+    asm volatile("" ::: "memory");
     INSTEP_UNROLL
     for (int c = 0; c < kLanes / 2; ++c) {
       const int8x16_t columns = vld1q_s8(codes + (run * kLanes + 2 * c) * kRun);
@@ -47,10 +51,9 @@ INSTEP_INLINE void add_term(const Chunk& chunk, int tile, int term, int column) 
   const FloatStep<AddsMins> add(chunk.terms, rows, Halved, term, column);
   const int8_t* values = add.tile.values + (Halved ? term % 2 * kBlock : 0);
   float (*sums)[kPanel] = chunk.sums + tile * kTileRows;
+  const int count = chunk.rows_in(tile);
 #pragma GCC unroll 1
-  for (int first = 0; first < chunk.rows_in(tile); first += kRows) {
-    // Or GCC loads all of the codes before this loop, and spills them.
-    asm volatile("" ::: "memory");
+  for (int first = 0; first < count; first += kRows) {
     I32 dots[kRows];
     multiply_term<(kBlock >> Halved) / kRun>(values + first * kBlock,
                                              chunk.terms[term].codes[column / kLanes], dots);
