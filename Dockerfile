@@ -36,8 +36,9 @@ ENV EXTRAS=gpu,otel \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
 FROM ${DEVICE}
-RUN --mount=from=wheel,source=/wheels,target=/wheels \
-    pip install --no-cache-dir -c /opt/instep/constraints.txt "$(echo /wheels/*.whl)[${EXTRAS}]" \
+# Copied, since buildah 1.28 finds nothing in a mount of a stage that came from its cache.
+COPY --from=wheel /wheels /opt/instep/
+RUN pip install --no-cache-dir -c /opt/instep/constraints.txt "$(echo /opt/instep/*.whl)[${EXTRAS}]" \
     # The base image has no bytecode, and on a read-only root every start would compile it again.
     && python -m compileall -q -x 'site-packages|/tests?/' /usr/local/lib \
     && useradd --uid 65532 --user-group --no-create-home --home-dir /tmp instep \
