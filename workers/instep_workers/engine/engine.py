@@ -223,7 +223,7 @@ class Engine:
         plan = self.scheduler.plan(ahead=bool(self.in_flight), stages=stages)
         running = self.scheduler.running
         if self.speculator:
-            plan = self.speculator.add_drafts(plan, running)
+            plan = self.speculator.add_drafts(plan, running, self.scheduler.draft_rows)
         if violations := check_plan(plan, running, self.storage, self.limits.vocab_size):
             self._totals.violations += len(violations)
             for job_id, error in violations.items():

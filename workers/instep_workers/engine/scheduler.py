@@ -6,7 +6,7 @@ Where several tenants have sequences, `Shares` gives each a part of the step to 
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import count
 
 from instep_core.messages import MissReason
@@ -96,8 +96,14 @@ class Scheduler:
         budget = Budget(size, may_preempt=not ahead)
         if len(self._tenants) > 1:
             return self._plan_shares(budget, stages)
-        self._shares.forget()
-        return tuple(self._plan(running, self.waiting.values(), budget, stages, self.preemptions))
+        self._shares.begin_alone(self._tenants)
+        spans = self._plan(running, self.waiting.values(), budget, stages, self.preemptions)
+        self._shares.end_alone(size - budget.tokens)
+        return tuple(spans)
+
+    @property
+    def draft_rows(self) -> Mapping[str, int] | None:
+        return self._shares.draft_rows
 
     def record(self, rows: int, seconds: float) -> None:
         """Follows each step."""

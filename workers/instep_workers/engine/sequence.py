@@ -36,6 +36,8 @@ class Sequence:
     """Arrival time moved by priority, then a serial number. The lowest is scheduled first."""
     last_plan: int = 0
     """The number of the last step that it shared with another tenant."""
+    computed_before: int = 0
+    """How many items it had computed when it was last preempted for another tenant."""
     snapshot_lengths: list[int] = field(default_factory=list)
     """Where later requests are likely to branch off, in order."""
     cached_tokens: int = 0

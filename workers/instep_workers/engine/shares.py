@@ -5,6 +5,7 @@ over its weight. Rows go by weighted max-min fairness. A priority orders only a 
 """
 
 import heapq
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -48,6 +49,8 @@ class Lane:
     """Its share of the rows that others computed while it had no room, less those it got since."""
     passed_over: int = 0
     """For how many steps in a row no rows were left for it."""
+    unused: int = 0
+    """The rows that it was offered in this step, and did not take."""
 
     @property
     def demand(self) -> int:
@@ -68,6 +71,8 @@ class Shares:
         self._slots, self._pages = slots, pages
         self._pace = pace
         self._lanes: dict[str, Lane] = {}
+        self.draft_rows: dict[str, int] | None = None
+        """How many drafts each tenant may add to the step. None while one is alone."""
 
     def group(self, running: Iterable[Sequence], waiting: Iterable[Sequence]) -> None:
         """Begins a step."""
@@ -89,12 +94,24 @@ class Shares:
             if not sequence.held_back:
                 lane_of(sequence).waiting.append(sequence)
 
-    def forget(self) -> None:
-        self._lanes = {}
+    def begin_alone(self, tenants: Iterable[str]) -> None:
+        """Begins a step of one tenant. What it is owed outlasts the others, who may come back."""
+        owed = {id_: lane.owed for id_ in tenants if (lane := self._lanes.get(id_)) and lane.owed}
+        self._lanes = {id_: Lane(owed=rows) for id_, rows in owed.items()}
+        self.draft_rows = None
+
+    def end_alone(self, rows: int) -> None:
+        for lane in self._lanes.values():
+            lane.owed = max(lane.owed - rows, 0)
 
     def started(self, sequence: Sequence) -> None:
         """Follows the admission of a sequence, which was cleared if there are several tenants."""
-        if lane := self._lanes.get(sequence.job.tenant.id):
+        if (lane := self._lanes.get(sequence.job.tenant.id)) is None:
+            return
+        if lane.owed and not lane.running:
+            # Computing evicted items again is no progress, so it must not use up the turn.
+            lane.owed += max(sequence.computed_before - sequence.table.committed, 0)
+        if lane.cleared:
             lane.cleared.remove(sequence)
             lane.running.append(sequence)
 
@@ -161,6 +178,7 @@ class Shares:
             content = lane.demand <= offer
             taken = schedule(lane, offer)
             lane.owed, lane.passed_over = max(lane.owed - taken, 0), 0
+            lane.unused = max(offer - taken, 0)
             used += taken
             served_weight += lane.weight if taken else 0
             all_content = all_content and (content or taken < offer)
@@ -172,6 +190,12 @@ class Shares:
         for lane in self._lanes.values():
             if used and not (lane.running or lane.cleared):
                 lane.owed += used * lane.weight / served_weight
+        # Drafts stay within a tenant's offer, and together slow the step no more than a flood may.
+        each = self._pace.rows_beside(used, 1) / served_weight if used else 0.0
+        self.draft_rows = {
+            id_: min(lane.unused, math.ceil(each * lane.weight))
+            for id_, lane in self._lanes.items()
+        }
 
     def _usage(self, lane: Lane, more: Sequence | None = None) -> float:
         slots = len(lane.running) + len(lane.cleared) + (more is not None)
@@ -196,6 +220,7 @@ class Shares:
         """Takes the last in its tenant's order."""
         sequence = lane.running.pop()
         lane.pages -= self._room.peak_pages(sequence)
+        sequence.computed_before = sequence.table.committed
         self._room.preempt(sequence)
         return sequence
 

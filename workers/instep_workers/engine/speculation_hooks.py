@@ -17,10 +17,13 @@ class SpeculationHooks(Protocol):
     @property
     def failures(self) -> int: ...
 
-    def add_drafts(self, plan: StepPlan, running: Mapping[str, Sequence]) -> StepPlan:
+    def add_drafts(
+        self, plan: StepPlan, running: Mapping[str, Sequence], shares: Mapping[str, int] | None
+    ) -> StepPlan:
         """The plan, with draft tokens appended to the spans that are decoding.
 
-        A step that is planned while another runs gets none.
+        `shares` has the most for each tenant, where there are several. A step that is planned
+        while another runs gets none.
         """
 
     def wants_tokens(self, running: Mapping[str, Sequence]) -> bool:

@@ -31,6 +31,15 @@ class _Step:
     """How many of them are expected to be accepted."""
     drafting_seconds: float = 0.0
     began: float = 0.0
+    rows_left: dict[str, int] | None = None
+    """For each tenant's drafts, where several share the step."""
+
+    def has_room(self, sequence: Sequence) -> bool:
+        """Whether its tenant has a row left, and its answer can go on past one more token."""
+        if self.rows_left is not None and not self.rows_left[sequence.job.tenant.id]:
+            return False
+        last = sequence.table.items[-1]
+        return sequence.tokens_left > 1 and last not in sequence.job.sampling.stop_token_ids
 
 
 class Speculator:
@@ -71,7 +80,9 @@ class Speculator:
     def failures(self) -> int:
         return sum(proposer.failures for proposer in self._proposers)
 
-    def add_drafts(self, plan: StepPlan, running: Mapping[str, Sequence]) -> StepPlan:
+    def add_drafts(
+        self, plan: StepPlan, running: Mapping[str, Sequence], shares: Mapping[str, int] | None
+    ) -> StepPlan:
         """Drafts use only spare room, so they never preempt or delay another sequence."""
         if not plan:
             return plan
@@ -81,6 +92,7 @@ class Speculator:
         rows = sum(len(span.items) for span in plan)
         # A step with part of a prompt has fewer logits than rows, and would bend the curve.
         step = _Step(decoding, rows, timed=rows == len(plan))
+        step.rows_left = None if shares is None else dict(shares)
         if not self._steps and (not self._overlaps or self._worth_waiting(step)):
             self._draft(step)
         step.began = self._clock()
@@ -151,7 +163,7 @@ class Speculator:
                 break
             asked = []
             for proposer in self._proposers:
-                own = [c for c in growing if c.proposer is proposer and _has_room(c.sequence)]
+                own = [c for c in growing if c.proposer is proposer and step.has_room(c.sequence)]
                 asked += self._ask(proposer, own, step)
             growing = self._verify(asked, step)
 
@@ -162,7 +174,7 @@ class Speculator:
             due = self._due(proposer, step)
             chains = [
                 chain
-                for chain in proposer.chains_for([each for each in due if _has_room(each)])
+                for chain in proposer.chains_for([each for each in due if step.has_room(each)])
                 # A drafter is spared where its usual draft is less likely than one at hand.
                 if not (rival := best.get(chain.sequence))
                 or rival.next_probability < chain.acceptance.expected_surplus(1.0, 0.0)
@@ -195,10 +207,13 @@ class Speculator:
                 len(chain.drafts) > chain.verified
                 and chain.next_probability >= price
                 and step.drafts < self._drafts_per_step
+                and step.has_room(chain.sequence)
                 and _try_to_add(chain.sequence, chain.drafts[-1].token)
             ):
                 chain.probability, chain.verified = chain.next_probability, chain.verified + 1
                 step.drafts += 1
+                if step.rows_left:
+                    step.rows_left[chain.sequence.job.tenant.id] -= 1
                 step.expected_drafts += chain.probability
                 grown.append(chain)
         return grown
@@ -223,12 +238,6 @@ class Speculator:
 def _is_decoding(span: Span, sequence: Sequence) -> bool:
     """Whether the span is only the answer's last token, so that all before it is computed."""
     return len(span.items) == 1 and len(sequence.job.prompt) < span.end == len(sequence.table)
-
-
-def _has_room(sequence: Sequence) -> bool:
-    """Whether the answer can go on past one more token."""
-    last = sequence.table.items[-1]
-    return sequence.tokens_left > 1 and last not in sequence.job.sampling.stop_token_ids
 
 
 def _try_to_add(sequence: Sequence, token: int) -> bool:
