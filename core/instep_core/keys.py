@@ -14,6 +14,8 @@ MAX_KEY_CHARACTERS = 1024
 _MAX_FILE_BYTES = 2 * 2**20
 
 _KEY = re.compile(rf"[!-~]{{1,{MAX_KEY_CHARACTERS}}}")
+# Hidden files, and editors' backups, in which a key that was withdrawn would live on.
+_IGNORED_FILE = re.compile(r"\..*|.*~|#.*#")
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]*-----END CERTIFICATE-----")
 
 
@@ -118,7 +120,9 @@ def _files_in(source: str, path: Path) -> list[Path]:
     try:
         if not path.is_dir():
             return [path]
-        return sorted(p for p in path.iterdir() if p.is_file() and not p.name.startswith("."))
+        return sorted(
+            p for p in path.iterdir() if p.is_file() and not _IGNORED_FILE.fullmatch(p.name)
+        )
     except OSError as error:
         raise _unreadable(source, error) from None
 

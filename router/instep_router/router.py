@@ -210,7 +210,7 @@ class Router:
         self.model(request.model)
         self.require_task(request.pooling.task if request.pooling else "generate")
         check_priority(request.options.priority)
-        caller, meter = context.caller, Meter(context.caller, self.metrics)
+        caller, meter = context.caller, Meter(context.caller, self.metrics, request.likely_cached)
         priority = caller.terms.priority(request.options.priority)
         try:
             id_ = uuid.uuid4().hex

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from dataclasses import replace
 from itertools import count
 
 import pytest
@@ -10,8 +11,12 @@ from instep_core.errors import OverloadedError
 from instep_router.access.config import read_access
 from instep_router.access.gate import identify
 from instep_router.access.request_context import Caller, RequestContext, serving
+from instep_router.types.request import Resume
+from instep_workers.speculation.drafter import Drafter, DraftToken
+from instep_workers.speculation.speculator import Speculator
 from tests.simulator.callers import Call
 from tests.simulator.machines import make_router, total
+from tests.simulator.model import Layout
 from tests.simulator.stage import add_worker, now, request, simulated
 
 KEYS = """
@@ -38,9 +43,10 @@ def add_timed_worker(*routers, **options):
     def seconds(rows):
         return 0.02 + 0.001 * rows
 
-    scheduler = add_worker("only", *routers, step_seconds=seconds, **options).engine.scheduler
-    record = scheduler.record
-    scheduler.record = lambda rows, _: record(rows, seconds(rows))
+    engine = add_worker("only", *routers, step_seconds=seconds, **options).engine
+    record = engine.scheduler.record
+    engine.scheduler.record = lambda rows, _: record(rows, seconds(rows))
+    return engine
 
 
 def prompt(number, length):
@@ -232,9 +238,83 @@ async def test_a_limit_on_tokens_counts_prompts_and_answers_but_not_cache_hits(f
 
 
 @simulated
+async def test_a_limit_on_tokens_counts_those_that_a_resumed_stream_brings(files, keys):
+    router = make_router(files)
+    add_worker("only", router, step_seconds=lambda tokens: 1e-4)
+    first = (await Call(request(max_tokens=1)).make(lambda: router)).generation
+    resume = Resume(fingerprint=first.fingerprint, choices=((0, (1,) * 800),))
+    await Call(replace(request(max_tokens=801), resume=resume), caller=keys["thrifty"]).make(
+        lambda: router
+    )
+    with pytest.raises(OverloadedError, match="600 tokens a minute"):
+        await generate(router, keys["thrifty"], request())
+
+
+@simulated
+async def test_a_lower_limit_does_not_turn_what_was_spent_into_debt(tmp_path):
+    def with_limit(limit):
+        (tmp_path / "keys").write_text(f"k tokens_per_minute={limit}\n")
+        return read_access(api_key_file=str(tmp_path / "keys"))
+
+    access = with_limit(60_000)
+    identify(access, "Bearer k").rates.tokens.spend(60_000)
+    access.keyring.replace(with_limit(60).keyring.keys)
+    with pytest.raises(OverloadedError) as refusal:
+        identify(access, "Bearer k").rates.check()
+    assert refusal.value.retry_after == pytest.approx(1)
+
+
+@simulated
 async def test_a_priority_is_held_to_the_keys_limit(files, keys):
     router = make_router(files, max_jobs_per_worker=8)
     add_worker("only", router)
     assert (await generate(router, keys["modest"], request(priority=-5))).priority == 1
     assert (await generate(router, keys["modest"], request(priority=7))).priority == 7
     assert await admitted_of(router, keys["modest"], priority=-5) == 4
+
+
+@pytest.mark.parametrize(
+    ("windows", "pages", "length"),
+    [((None,), 64, 500), ((None, 32), 76, 280), ((None, 32), 76, 550)],
+)
+@simulated
+async def test_a_long_prompt_ends_beside_a_key_that_keeps_coming_back(
+    files, keys, windows, pages, length
+):
+    """Each short request evicts more of the long one than the pause after it can compute again."""
+    router = make_router(files)
+    add_timed_worker(router, layout=Layout(windows), pages=pages, max_context=1000, step_tokens=128)
+
+    async def come_back():
+        for number in count():
+            await Call(request(prompt(number, length), 4), caller=keys["flood"]).make(
+                lambda: router
+            )
+            await asyncio.sleep(0.1)
+
+    short = asyncio.create_task(come_back())
+    async with asyncio.timeout(30):
+        call = await Call(request([7] * 950, 20), caller=keys["quiet"]).make(lambda: router)
+    short.cancel()
+    assert call.answers[0].finish == "length"
+
+
+class Eager(Drafter):
+    def propose(self, sequences):
+        return [DraftToken(1, 1.0) for _ in sequences]
+
+
+@simulated
+async def test_one_keys_drafts_do_not_lengthen_anothers_steps(files, keys):
+    router = make_router(files)
+    engine = add_timed_worker(router, max_running=16, step_tokens=128)
+    engine.speculator = Speculator(Eager(), fixed_depth=12, drafts_per_step=128)
+    usual, usual_seconds = await timed_calls(router, keys["quiet"], 20, 1000)
+    await router.reset_cache()
+    flood = Flood([router], keys["flood"], 10, 10, 200)
+    await asyncio.sleep(2)
+    calls, seconds = await timed_calls(router, keys["quiet"], 20, 1000)
+    flood.stop()
+    assert [call.answers for call in calls] == [call.answers for call in usual]
+    assert max(seconds) < 2 * min(usual_seconds)
+    assert all(call.generation.usage.rejected_drafts for call in calls)

@@ -7,8 +7,15 @@ from typing import Any
 from instep_core.errors import ConfigError
 from instep_core.keys import check_not_empty, split_keys
 from instep_core.settings import ACCESS, ListOf, Repeated, Text, setting
-from instep_router.access.key_files import Entry, KeySources, can_reread, read_entries, resolve
-from instep_router.access.keyring import Keyring, Terms, key_digest
+from instep_router.access.key_files import (
+    Entry,
+    KeySources,
+    can_reread,
+    digest_of,
+    read_entries,
+    resolve,
+)
+from instep_router.access.keyring import Keyring, Terms
 from instep_router.access.sites import Sites
 from instep_router.access.tls import TlsFiles
 
@@ -116,7 +123,7 @@ def _key_sources(given: AccessSettings) -> KeySources:
         for text in _listed(texts):
             check_not_empty(flag, text)
             keys = split_keys(f"--{flag}", text) if text else ()
-            fixed += (Entry(key_digest(key.encode()), admin, f"--{flag}") for key in keys)
+            fixed += (Entry(digest_of(key, f"--{flag}"), admin, f"--{flag}") for key in keys)
         for path in _listed(paths):
             check_not_empty(f"{flag}-file", path)
             if path and can_reread(path):

@@ -26,6 +26,8 @@ _NUMBERS: dict[str, tuple[type, float, float]] = {
     "min_priority": (int, -100, 100),
 }
 
+_OPTION = re.compile(rf"(name|{'|'.join(_NUMBERS)})=.", re.IGNORECASE)
+
 logger = logging.getLogger(__name__)
 
 
@@ -137,6 +139,16 @@ class KeyWatcher:
         return keys
 
 
+def digest_of(key: str, where: str) -> bytes:
+    """Refuses `weight=3` and its like, which anyone could guess."""
+    if _OPTION.match(key):
+        raise ConfigError(
+            f"{where} has a word such as name= or weight= where a key is expected. Such words "
+            "follow their key in a key file, after a space and no comma."
+        )
+    return key_digest(key.encode())
+
+
 def can_reread(path: str) -> bool:
     """A pipe can be read only once."""
     whole = os.path.expanduser(path)  # noqa: PTH111
@@ -147,7 +159,7 @@ def _entries_of(line: KeyLine, admin: bool) -> Iterator[Entry]:
     options = tuple(_option(word, line) for word in line.options)
     name = line.file_name if _is_name(line.file_name, line) else ""
     for key in line.keys:
-        yield Entry(key_digest(key.encode()), admin, line.where, options, name, line.may_be_cut)
+        yield Entry(digest_of(key, line.where), admin, line.where, options, name, line.may_be_cut)
 
 
 def _option(word: str, line: KeyLine) -> tuple[str, Any]:

@@ -54,6 +54,6 @@ class Keyring:
 
     def rates_of(self, tenant: Tenant, terms: Terms) -> Rates:
         rates = self._rates.get(tenant.id) or self._rates.setdefault(tenant.id, Rates())
-        rates.requests.per_minute = terms.requests_per_minute
-        rates.tokens.per_minute = terms.tokens_per_minute
+        rates.requests.resize(terms.requests_per_minute)
+        rates.tokens.resize(terms.tokens_per_minute)
         return rates

@@ -19,6 +19,12 @@ class _Bucket:
     _spent: float = 0.0
     _updated: float = 0.0
 
+    def resize(self, per_minute: int | None) -> None:
+        """A lower limit keeps the part that is spent, since the amount could be hours of debt."""
+        if per_minute and self.per_minute and per_minute < self.per_minute:
+            self._spent *= per_minute / self.per_minute
+        self.per_minute = per_minute
+
     def spend(self, amount: int) -> None:
         if self.per_minute:
             now = asyncio.get_running_loop().time()

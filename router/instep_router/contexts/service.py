@@ -111,7 +111,7 @@ class Contexts:
             router = await self._models.router(context)
             longer = await append_contents(router, context, contents)
             await self._save(name, longer)
-            self._warmer.warm(stored_name(name), router, longer)
+            self._warmer.warm(stored_name(name), router, longer, len(context.tokens))
         return ContextSummary(name, longer.length)
 
     @asynccontextmanager

@@ -24,12 +24,24 @@ class Warmer:
         self._slots = asyncio.Semaphore(MAX_RUNNING)
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
-    def warm(self, name: str, router: Router, context: StoredContext) -> None:
+    def warm(self, name: str, router: Router, context: StoredContext, earlier: int = 0) -> None:
+        """`earlier` tokens were there before the append.
+
+        The next call often cancels this work before a worker has told of its cache hit, and the
+        key must not pay for the whole context each time.
+        """
         self.stop(name)
         if context.tokens and len(self._tasks) < MAX_PENDING:
+            options = RequestOptions(max_tokens=0, cache_salt=context.cache_salt)
+            request = Request(
+                prompts=(context.prompt(),),
+                options=options,
+                model=context.adapter,
+                likely_cached=min(earlier, len(context.tokens)),
+            )
             # A copy of the request context, so that the access log does not count this work.
             with serving(replace(current_request())):
-                self._tasks[name] = asyncio.create_task(self._compute(name, router, context))
+                self._tasks[name] = asyncio.create_task(self._compute(name, router, request))
 
     def stop(self, name: str) -> None:
         """What has been computed so far stays in the cache."""
@@ -42,9 +54,7 @@ class Warmer:
             self.stop(name)
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _compute(self, name: str, router: Router, context: StoredContext) -> None:
-        options = RequestOptions(max_tokens=0, cache_salt=context.cache_salt)
-        request = Request(prompts=(context.prompt(),), options=options, model=context.adapter)
+    async def _compute(self, name: str, router: Router, request: Request) -> None:
         try:
             async with self._slots:
                 with (

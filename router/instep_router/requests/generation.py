@@ -55,7 +55,8 @@ class Generation:
         self._arrived = arrived
         self._metrics = metrics
         self._meter = meter
-        meter.admitted(sum(map(len, self.prompts)))
+        resumed = sum(len(choice.tokens) for choice in choices if not choice.finish)
+        meter.admitted(sum(map(len, self.prompts)), resumed)
         self._on_exit = on_exit
         sampling = choices[0].job.sampling
         scored = sampling.logprobs is not None or sampling.score_prompt

@@ -7,9 +7,10 @@ from instep_router.observability.metrics import Metrics
 
 
 class Meter:
-    def __init__(self, caller: Caller, metrics: Metrics) -> None:
+    def __init__(self, caller: Caller, metrics: Metrics, likely_cached: int) -> None:
         self._rates, self._metrics = caller.rates, metrics
         self._usage = metrics.keys.of(caller.terms.name)
+        self._deferred = likely_cached
 
     def check(self) -> None:
         self._rates.check()
@@ -20,16 +21,18 @@ class Meter:
         self._usage.rate_limited += limited
         self._usage.overloaded += not limited
 
-    def admitted(self, prompt_tokens: int) -> None:
+    def admitted(self, prompt_tokens: int, resumed_tokens: int) -> None:
+        """A worker reads the tokens of a stream that is resumed as it reads a prompt."""
         self._rates.requests.spend(1)
-        self._rates.tokens.spend(prompt_tokens)
+        self._rates.tokens.spend(prompt_tokens + resumed_tokens - self._deferred)
         self._usage.requests += 1
         self._usage.open_requests += 1
         self._usage.prompt_tokens += prompt_tokens
 
     def cached(self, tokens: int) -> None:
         """Gives back what the prefix cache had, so that a conversation pays for each turn once."""
-        self._rates.tokens.spend(-tokens)
+        self._rates.tokens.spend(self._deferred - tokens)
+        self._deferred = 0
 
     def first_token(self, seconds: float) -> None:
         self._usage.first_tokens += 1

@@ -122,3 +122,5 @@ class Request:
     resume: Resume | None = None
     pooling: Embed | Rerank | None = None
     """In place of `prompts`, for an embedder or a reranker."""
+    likely_cached: int = 0
+    """Tokens of the prompt that count against a key's limit only once the cache has missed them."""

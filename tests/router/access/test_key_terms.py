@@ -12,7 +12,7 @@ from instep_router.access.gate import identify
 from instep_router.access.key_files import KeyWatcher
 from instep_router.access.keyring import Terms, key_digest
 from instep_router.observability.key_metrics import MAX_NAMES, KeyMetrics
-from tests.support.fake_worker import FakeWorker, serve
+from tests.support.fake_worker import FakeWorker, serve, wait_until
 
 
 def read(path, text):
@@ -56,6 +56,9 @@ def test_keys_of_one_name_are_one_tenant_with_separate_caches(tmp_path):
         ("hush-hush name=my-hush-hush", "bad name"),
         ('k name=a"b', "bad name"),
         ("k name=other", "bad name"),
+        (" weight=3", "where a key is expected"),
+        ("hush, name=chat", "where a key is expected"),
+        ("hush,Weight=3,min_priority=1", "where a key is expected"),
         ("k name=a weight=2", "another weight"),
     ],
 )
@@ -102,6 +105,20 @@ def test_a_secret_is_followed_when_kubernetes_swaps_its_link(tmp_path):
     }
 
 
+def test_a_flag_does_not_take_a_term_for_a_key():
+    with pytest.raises(ConfigError, match="--api-key has a word such as name="):
+        read_access(api_key="hush,name=chat")
+
+
+def test_an_editors_backup_does_not_keep_a_withdrawn_key(tmp_path):
+    (tmp_path / "ann").write_text("old\n")
+    watcher = watch(read_access(api_key_file=str(tmp_path)))
+    (tmp_path / "ann").rename(tmp_path / "ann~")
+    (tmp_path / "#ann#").write_text("o\n")
+    (tmp_path / "ann").write_text("new name=ann\r\n", encoding="utf-16")
+    assert settled(watcher).api == {key_digest(b"new"): Terms(name="ann")}
+
+
 def test_keys_from_a_pipe_outlast_a_reload(tmp_path):
     reading, writing = os.pipe()
     os.write(writing, b"piped")
@@ -134,6 +151,22 @@ def test_a_limit_is_a_429_that_a_reload_does_not_reset(tmp_path):
         ("unnamed", "1.0"),
         ("ann", "1.0"),
     ]
+
+
+def test_appends_that_overtake_their_warming_pay_for_their_own_tokens(tmp_path):
+    worker = FakeWorker()
+    worker.hold_after = 0
+    with (
+        serve(worker, access=read(tmp_path / "keys", "sk-1 tokens_per_minute=600\n")) as served,
+        httpx.Client(base_url=served.url, trust_env=False, headers={"x-api-key": "sk-1"}) as http,
+    ):
+        http.post("/v1/contexts", json={"id": "a", "tokens": [5] * 400}).raise_for_status()
+        for warmings in range(1, 5):
+            wait_until(lambda warmings=warmings: len(worker.jobs) == warmings)
+            http.post("/v1/contexts/a/append", json={"tokens": [6]}).raise_for_status()
+        wait_until(lambda: len(worker.jobs) == 5)
+        worker.hold_after = None
+        assert http.post("/v1/contexts/a/generate", json={"max_tokens": 1}).status_code == 200
 
 
 def test_labels_are_bounded():
