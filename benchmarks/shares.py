@@ -12,6 +12,8 @@ import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from prometheus_client.parser import text_string_to_metric_families
+
 from benchmarks.programs import instep_server
 from benchmarks.report import table
 from benchmarks.servers import running
@@ -74,6 +76,17 @@ class Key:
         return [name, *counts, f"{first:.2f} s", *times]
 
 
+async def flooders_tokens(endpoint: Endpoint) -> float:
+    """Its streams take turns and so end together, perhaps after a short run is over."""
+    text = (await endpoint.send("/metrics")).body.decode()
+    return sum(
+        sample.value
+        for family in text_string_to_metric_families(text)
+        for sample in family.samples
+        if sample.name == "instep_key_generated_tokens_total" and sample.labels["key"] == "flood"
+    )
+
+
 async def measure(quiet: Key, flooder: Key, load: float, seconds: float) -> str:
     await quiet.one_at_a_time(seconds / 4)
     usual = statistics.median(reply.seconds for reply in quiet.replies)
@@ -93,12 +106,17 @@ async def measure(quiet: Key, flooder: Key, load: float, seconds: float) -> str:
         except TimeoutError:
             raise BenchmarkError("The flood did not fill the queue. Raise --load.") from None
         flooder.reset()
+        before, began = await flooders_tokens(quiet.client.endpoint), time.perf_counter()
         await quiet.one_at_a_time(seconds)
+        tokens = await flooders_tokens(quiet.client.endpoint) - before
+        rate = tokens / (time.perf_counter() - began)
         flood.cancel()
     rows += [quiet.row("Quiet key, in the flood", usual), flooder.row("Flooding key", None)]
     heads = ["Caller", "Answers", "429s", "First token", "Whole answer, median", "Slowest"]
     rates = f"Capacity is {capacity:.1f} requests a second, and the flood {load * capacity:.0f}."
-    return f"{rates}\n\n{table(heads, rows)}"
+    part = rate / (capacity * _ANSWER_TOKENS)
+    kept = f"The flooding key got {rate:.0f} tokens a second, {part:.0%} of its lone rate."
+    return f"{rates} {kept}\n\n{table(heads, rows)}"
 
 
 async def run(model: str, flags: str, load: float, seconds: float) -> str:
