@@ -9,26 +9,34 @@ from typing import Annotated, Literal
 import typer
 
 from benchmarks.machine import usable_cores
+from benchmarks.perplexity import measure_perplexity
 from benchmarks.programs import (
     INSTEP,
     LLAMA_CPP,
     LLAMA_DRAFT_MODEL_SETTINGS,
     LLAMA_NGRAM_SETTINGS,
+    OPENVINO,
+    OPENVINO_SETTINGS,
+    PEERS,
     VLLM,
     VLLM_SETTINGS,
     drafting,
     instep_server,
     is_gguf,
     llama_server,
+    openvino_server,
     split_flags,
     vllm_server,
 )
 from benchmarks.record import Record, open_record, save
 from benchmarks.report import report
+from benchmarks.results import summarize
+from benchmarks.roofline import read_shape
 from benchmarks.rounds import Pin, run_rounds
 from benchmarks.servers import Server
 from benchmarks.workloads import ALL_WORKLOADS, DRAFTING_WORKLOADS, WORKLOADS, Workload
 from instep._bench.errors import BenchmarkError
+from instep_core.errors import ConfigError
 
 # An answer may grow a little when its text is tokenized again for the next turn.
 _SPARE_TOKENS = 128
@@ -78,6 +86,29 @@ def main(
         list[str] | None,
         typer.Option(help="Repeatable. By default --dtype bfloat16 and float32 are tried."),
     ] = None,
+    openvino_python: Annotated[
+        Path | None,
+        typer.Option(
+            envvar="OPENVINO_PYTHON",
+            exists=True,
+            dir_okay=False,
+            help="The Python of an environment that has openvino-genai.",
+        ),
+    ] = None,
+    openvino_model: Annotated[
+        Path | None,
+        typer.Option(
+            envvar="OPENVINO_MODEL",
+            exists=True,
+            file_okay=False,
+            resolve_path=True,
+            help="The same model for OpenVINO, from optimum-cli export openvino.",
+        ),
+    ] = None,
+    openvino_flags: Annotated[
+        list[str] | None,
+        typer.Option(help="Repeatable. For openvino_driver.py. By default several are tried."),
+    ] = None,
     instep_flags: Annotated[
         list[str] | None, typer.Option(help="Repeatable. More flags for instep serve, to tune it.")
     ] = None,
@@ -108,9 +139,12 @@ def main(
     ] = None,
     server: Annotated[
         list[str] | None,
-        typer.Option(help=f"Repeatable. Run only {INSTEP}, {LLAMA_CPP} or {VLLM}."),
+        typer.Option(help=f"Repeatable. Run only these of {INSTEP}, {', '.join(PEERS)}."),
     ] = None,
     rounds: Annotated[int, typer.Option(min=1)] = 3,
+    perplexity: Annotated[
+        bool, typer.Option(help="Afterwards, score one text at each setting that won.")
+    ] = True,
     llama_slots: Annotated[
         list[int] | None, typer.Option(min=1, help="Repeatable. By default 1 and 16 are tried.")
     ] = None,
@@ -150,13 +184,14 @@ def main(
         _WORKLOADS[name] for name in _choose("--workload", workload or usual, [*_WORKLOADS])
     ]
     installed = [INSTEP, *[LLAMA_CPP] * bool(llama_program or gguf), *[VLLM] * bool(vllm_python)]
-    programs = _choose("--server", server or installed, [INSTEP, LLAMA_CPP, VLLM])
+    installed += [OPENVINO] * bool(openvino_python or openvino_model)
+    programs = _choose("--server", server or installed, [INSTEP, *PEERS])
+    precision = None if quantize == "none" else quantize
     context = max(w.context_tokens for w in workloads) + _SPARE_TOKENS
     cores = threads or usable_cores()
 
     servers: list[Server] = []
     if INSTEP in programs:
-        precision = None if quantize == "none" else quantize
         servers += [instep_server(model, precision, threads, more) for more in instep_flags or [""]]
     if LLAMA_CPP in programs:
         weights = Path(model) if is_gguf(model) else gguf
@@ -185,15 +220,25 @@ def main(
             vllm_server(vllm_python, vllm_model or model, flags, context=context, threads=cores)
             for flags in vllm_flags or VLLM_SETTINGS
         ]
+    if OPENVINO in programs:
+        if openvino_python is None or openvino_model is None:
+            raise typer.BadParameter(f"{OPENVINO} needs --openvino-python and --openvino-model.")
+        servers += [
+            openvino_server(openvino_python, openvino_model, flags, threads=cores)
+            for flags in openvino_flags or OPENVINO_SETTINGS
+        ]
     if draft:
         servers += _drafting_servers(servers, draft, llama_draft, llama_drafting, cores)
     pins = [_read_pin(text, servers) for text in pin or ()]
 
     try:
-        record = open_record(model, servers, cores, json, resume=resume)
+        shape = read_shape(model, precision) if INSTEP in programs else None
+        record = open_record(model, servers, cores, json, resume=resume, shape=shape)
         asyncio.run(measure_all(record, servers, workloads, rounds, pins, json))
+        if perplexity:
+            asyncio.run(score_winners(record, servers, json))
         report([record], plot)
-    except (BenchmarkError, OSError, ValueError) as error:
+    except (BenchmarkError, ConfigError, OSError, ValueError) as error:
         sys.exit(f"Error: {error}")
 
 
@@ -242,6 +287,23 @@ async def measure_all(
     async for sample in run_rounds(servers, workloads, rounds, pins, record.samples):
         record.samples.append(sample)
         save(record, json)
+
+
+async def score_winners(record: Record, servers: Sequence[Server], json: Path | None) -> None:
+    """Apart from the rounds, since scoring would add to a server's memory and to its cache."""
+    won = {
+        (name, figure.settings)
+        for result in summarize(record.samples)
+        for name, figure in result.figures.items()
+        if name in (INSTEP, *PEERS)
+    }
+    for server in servers:
+        scores = record.perplexities.setdefault(server.name, {})
+        known = isinstance(scores.get(server.settings), float)
+        if (server.name, server.settings) in won and not known:
+            print(f"Perplexity: {server.name} ({server.settings})", file=sys.stderr)
+            scores[server.settings] = await measure_perplexity(server)
+            save(record, json)
 
 
 def _choose(flag: str, given: list[str] | None, known: list[str]) -> list[str]:

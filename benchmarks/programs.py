@@ -14,6 +14,8 @@ from benchmarks.servers import HOST, Server
 INSTEP = "instep"
 LLAMA_CPP = "llama.cpp"
 VLLM = "vllm"
+OPENVINO = "openvino"
+PEERS = (LLAMA_CPP, VLLM, OPENVINO)
 INSTEP_DRAFTING = "instep, drafting"
 LLAMA_CPP_DRAFTING = "llama.cpp, drafting"
 
@@ -31,6 +33,12 @@ LLAMA_DRAFT_MODEL_SETTINGS = (
     "--spec-type draft-simple --spec-draft-n-max 16 --spec-draft-p-min 0.75",
 )
 VLLM_SETTINGS = ("--dtype bfloat16", "--dtype float32")
+OPENVINO_SETTINGS = (
+    "--max-batched-tokens 256",
+    "--max-batched-tokens 2048",
+    # Its defaults are bfloat16 where the processor has that, and an 8-bit cache.
+    "--property INFERENCE_PRECISION_HINT=f32 --property KV_CACHE_PRECISION=f16",
+)
 
 _VLLM_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -74,7 +82,8 @@ def llama_server(
     threads: int,
     more: str = "",
 ) -> Server:
-    tuned = ("--parallel", str(slots), "--flash-attn", flash_attention, *split_flags(more))
+    arithmetic = ("--flash-attn", flash_attention, *split_flags(more))
+    tuned = ("--parallel", str(slots), *arithmetic)
     return Server(
         name=LLAMA_CPP,
         settings=" ".join(tuned),
@@ -86,6 +95,10 @@ def llama_server(
         ),
         port_flags=("--port",),
         tokenize_body=lambda text: {"content": text, "add_special": False},
+        perplexity_command=(
+            str(program.with_name("llama-perplexity")),
+            *("--model", str(gguf), "--threads", str(threads), *arithmetic),
+        ),
     )
 
 
@@ -108,6 +121,23 @@ def vllm_server(python: Path, model: str, settings: str, *, context: int, thread
         port_flags=("--port",),
         tokenize_body=_tokenize_prompt,
         environment={**_VLLM_ENVIRONMENT, "OMP_NUM_THREADS": str(threads), **environment},
+    )
+
+
+def openvino_server(python: Path, export: Path, settings: str, *, threads: int) -> Server:
+    environment, flags = _split(settings)
+    size = sum(file.stat().st_size for file in export.glob("openvino_model.bin"))
+    return Server(
+        name=OPENVINO,
+        settings=settings or "defaults",
+        weights=f"{export.name} ({size:,} bytes)",
+        command=(
+            *(str(python), "-P", str(Path(__file__).with_name("openvino_driver.py")), str(export)),
+            *("--property", f"INFERENCE_NUM_THREADS={threads}", *flags),
+        ),
+        port_flags=(),
+        tokenize_body=_tokenize_prompt,
+        environment={"OPENVINO_TELEMETRY_OPTOUT": "1", **environment},
     )
 
 

@@ -5,7 +5,7 @@ Usage: python -m benchmarks.report RESULTS.json... [--plot FILE]
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from benchmarks.programs import INSTEP, INSTEP_DRAFTING, LLAMA_CPP, LLAMA_CPP_DRAFTING
@@ -13,33 +13,46 @@ from benchmarks.record import Record, load
 from benchmarks.results import Figure, Result, summarize
 from instep._bench.errors import BenchmarkError
 
+Perplexities = Mapping[str, Mapping[str, float | str]]
+
 
 def report(records: Sequence[Record], picture: Path | None) -> None:
     models = {}
     for record in records:
-        if not (results := summarize(record.samples)):
+        if not (results := summarize(record.samples, record.shape, record.machine)):
             raise BenchmarkError(f"The run of {record.model} has no samples.")
         name = Path(record.model).name
         while name in models:
             name += ", again"
         models[name] = results
         served = "".join(f"- {server}: {weights}\n" for server, weights in record.weights.items())
-        print(f"## {name}\n\n{record.machine}.\n\n{served}\n{markdown(results)}\n")
+        tables = markdown(results, record.perplexities)
+        print(f"## {name}\n\n{record.machine}.\n\n{served}\n{tables}\n")
     if picture:
         from benchmarks.plot import plot
 
         plot(models, picture)
 
 
-def markdown(results: Sequence[Result]) -> str:
+def markdown(results: Sequence[Result], perplexities: Perplexities | None = None) -> str:
     servers = list(dict.fromkeys(server for result in results for server in result.figures))
     speeds = [
         [
             result.title,
             *(_speed(result.figures.get(server)) for server in servers),
             "" if result.ratio is None else f"{result.ratio:.2f}×",
+            *_limit_and_share(result),
         ]
         for result in results
+    ]
+    scores = {server: _scores(server, results, perplexities or {}) for server in servers}
+    if any(scores.values()):
+        speeds.append(["Perplexity", *map(_perplexity, scores.values()), "", "", ""])
+    reasons = [
+        f"No perplexity for {server}: {score}"
+        for server, own in scores.items()
+        for score in own
+        if isinstance(score, str)
     ]
     costs = [
         [
@@ -56,7 +69,8 @@ def markdown(results: Sequence[Result]) -> str:
     return "\n\n".join(
         [
             "Tokens a second: median (lowest–highest). Prefill counts the prompt's tokens.",
-            table(["Workload", *servers, "Over the better peer"], speeds),
+            table(["Workload", *servers, "Over the best peer", "Limit", "instep's share"], speeds),
+            *reasons,
             *_drafting_tables(results),
             _latency_table(results),
             table(
@@ -69,6 +83,27 @@ def markdown(results: Sequence[Result]) -> str:
 
 def _speed(figure: Figure | None) -> str:
     return f"{figure.median:.1f} ({figure.lowest:.1f}–{figure.highest:.1f})" if figure else ""
+
+
+def _limit_and_share(result: Result) -> list[str]:
+    if result.limit is None:
+        return ["", ""]
+    own = result.figures.get(INSTEP)
+    return [f"{result.limit:,.1f}", f"{own.median / result.limit:.0%}" if own else ""]
+
+
+def _scores(
+    server: str, results: Sequence[Result], perplexities: Perplexities
+) -> list[float | str]:
+    """At the settings whose speeds are in the table."""
+    shown = {result.figures[server].settings for result in results if server in result.figures}
+    own = perplexities.get(server, {})
+    return list(dict.fromkeys(score for settings, score in own.items() if settings in shown))
+
+
+def _perplexity(scores: Sequence[float | str]) -> str:
+    figures = sorted(score for score in scores if not isinstance(score, str))
+    return "–".join(dict.fromkeys(f"{figure:.3f}" for figure in figures[:1] + figures[-1:]))
 
 
 def _latency_table(results: Sequence[Result]) -> str:

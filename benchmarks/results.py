@@ -4,7 +4,9 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from benchmarks.programs import INSTEP, LLAMA_CPP, VLLM
+from benchmarks.machine import Machine
+from benchmarks.programs import INSTEP, PEERS
+from benchmarks.roofline import Shape, limit
 from benchmarks.rounds import Sample, best_settings
 from benchmarks.workloads import ALL_WORKLOADS
 
@@ -33,20 +35,30 @@ class Result:
     title: str
     figures: dict[str, Figure]
     ratio: float | None
-    """instep's median over the better peer's, if both ran."""
+    """instep's median over the best peer's, if both ran."""
+    limit: float | None
+    """The speed that the machine allows with instep's weights."""
 
 
-def summarize(samples: Sequence[Sample]) -> list[Result]:
+def summarize(
+    samples: Sequence[Sample], shape: Shape | None = None, machine: Machine | None = None
+) -> list[Result]:
     """One result for each workload that has run. A server that has not run it is left out."""
     results = []
     for workload in ALL_WORKLOADS:
         servers = dict.fromkeys(s.server for s in samples if s.workload == workload.name)
         figures = {server: _figure(samples, server, workload.name) for server in servers}
-        peers = [figures[peer].median for peer in (LLAMA_CPP, VLLM) if peer in figures]
+        peers = [figures[peer].median for peer in PEERS if peer in figures]
         ratio = figures[INSTEP].median / max(peers) if INSTEP in figures and peers else None
         if figures:
             results.append(
-                Result(workload=workload.name, title=workload.title, figures=figures, ratio=ratio)
+                Result(
+                    workload=workload.name,
+                    title=workload.title,
+                    figures=figures,
+                    ratio=ratio,
+                    limit=limit(workload, shape, machine) if shape and machine else None,
+                )
             )
     return results
 

@@ -16,8 +16,9 @@ from itertools import islice
 import orjson
 import psutil
 
+from benchmarks.pipe import PipeEndpoint
 from instep._bench.client import BenchClient
-from instep._bench.endpoint import Endpoint
+from instep._bench.endpoint import MAX_REPLY_BYTES, Endpoint
 from instep._bench.errors import BenchmarkError
 
 HOST = "127.0.0.1"
@@ -37,13 +38,15 @@ class Server:
     """What it serves, for the report."""
     command: tuple[str, ...]
     port_flags: tuple[str, ...]
-    """Each is given a free port. The first is for HTTP."""
+    """Each is given a free port. The first is for HTTP. With none, a pipe is used."""
     tokenize_body: Callable[[str], Mapping[str, object]]
     environment: Mapping[str, str] = field(default_factory=dict)
     slots: int | None = None
     """The most requests that it runs at once, if its settings limit that."""
     first_request: tuple[str, Mapping[str, object] | None] | None = None
     """A route and a body, for a model that cannot be asked for a token."""
+    perplexity_command: tuple[str, ...] = ()
+    """llama.cpp's tool for that, since its server cannot score a prompt."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,17 +87,19 @@ async def running(server: Server) -> AsyncIterator[RunningServer]:
     command = list(server.command)
     for flag, port in zip(server.port_flags, ports, strict=True):
         command += [flag, str(port)]
-    client = BenchClient(Endpoint(f"http://{HOST}:{ports[0]}"), model="")
 
     with tempfile.TemporaryFile() as log:
         start = time.perf_counter()
         process = await asyncio.create_subprocess_exec(
             *command,
             env={**os.environ, **server.environment},
-            stdin=asyncio.subprocess.DEVNULL,
-            stdout=log,
+            stdin=asyncio.subprocess.DEVNULL if ports else asyncio.subprocess.PIPE,
+            stdout=log if ports else asyncio.subprocess.PIPE,
             stderr=log,
+            limit=MAX_REPLY_BYTES,
         )
+        endpoint = Endpoint(f"http://{HOST}:{ports[0]}") if ports else PipeEndpoint(process)
+        client = BenchClient(endpoint, model="")
         try:
             await _until_healthy(client, process)
             if server.first_request:

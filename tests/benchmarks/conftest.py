@@ -26,11 +26,13 @@ def plan(monkeypatch):
         planned[:] = servers, workloads
 
     def plan(*arguments):
-        unset = dict.fromkeys(("LLAMA_SERVER", "LLAMA_GGUF", "VLLM_PYTHON"))
+        peers = "LLAMA_SERVER", "LLAMA_GGUF", "VLLM_PYTHON", "OPENVINO_PYTHON", "OPENVINO_MODEL"
+        unset = dict.fromkeys(peers)
         result = CliRunner().invoke(command_line.app, arguments, env=unset)
         assert result.exit_code == 0, result.output
         return planned
 
     monkeypatch.setattr(command_line, "measure_all", note)
+    monkeypatch.setattr(command_line, "read_shape", lambda model, quantize: None)
     monkeypatch.setattr(command_line, "report", lambda records, picture: None)
     return plan

@@ -6,11 +6,13 @@ from pathlib import Path
 import psutil
 import pytest
 
+from benchmarks.machine import Machine
 from benchmarks.measure import Measurement
-from benchmarks.programs import INSTEP, LLAMA_CPP, VLLM
+from benchmarks.programs import INSTEP, LLAMA_CPP, OPENVINO, VLLM
 from benchmarks.record import open_record, save
 from benchmarks.report import markdown
 from benchmarks.results import summarize
+from benchmarks.roofline import Shape
 from benchmarks.rounds import Pin, Sample, run_rounds
 from benchmarks.servers import Server, running
 from benchmarks.workloads import COST_WORKLOADS, WORKLOADS
@@ -80,9 +82,8 @@ def test_a_server_that_cannot_start_shows_its_log():
         asyncio.run(start())
 
 
-def test_the_table_has_medians_spread_and_the_ratio_to_the_best_settings():
-    speeds = {(INSTEP, "a"): [60, 90, 66], (LLAMA_CPP, "b"): [10], (LLAMA_CPP, "c"): [40, 44, 50]}
-    samples = [
+def samples_of(speeds):
+    return [
         Sample(
             round=number,
             server=server,
@@ -102,9 +103,24 @@ def test_the_table_has_medians_spread_and_the_ratio_to_the_best_settings():
         for (server, settings), rounds in speeds.items()
         for number, speed in enumerate(rounds, 1)
     ]
-    table = markdown(summarize(samples))
+
+
+def test_the_table_has_medians_spread_and_the_ratio_to_the_best_settings():
+    speeds = {(INSTEP, "a"): [60, 90, 66], (LLAMA_CPP, "b"): [10], (LLAMA_CPP, "c"): [40, 44, 50]}
+    table = markdown(summarize(samples_of(speeds)))
     assert "| 1 stream: 16 in, 128 out | 66.0 (60.0–90.0) | 44.0 (40.0–50.0) | 1.50× |" in table
     assert "| single | llama.cpp | `c` | 3 | 2.0 s | 3 MiB |" in table
+
+
+def test_the_table_has_the_limit_and_the_perplexities_of_the_settings_shown():
+    speeds = {(INSTEP, "a"): [60], (VLLM, "b"): [10], (OPENVINO, "c"): [20], (OPENVINO, "d"): [30]}
+    shape = Shape(layer_weights=10, head_weights=0, weight_bytes=10, query_width=0, key_width=0)
+    machine = Machine(processor="", threads=1, bytes_per_second=800, operations_per_second=1e9)
+    scores = {INSTEP: {"a": 8.0}, VLLM: {"b": "it refused."}, OPENVINO: {"c": 7.0, "d": 8.25}}
+    table = markdown(summarize(samples_of(speeds), shape, machine), scores)
+    assert "| 30.0 (30.0–30.0) | 2.00× | 80.0 | 75% |" in table
+    assert "| Perplexity | 8.000 |  | 8.250 |" in table
+    assert "No perplexity for vllm: it refused." in table
 
 
 def test_a_pin_spares_settings_and_a_resumed_run_repeats_nothing():
