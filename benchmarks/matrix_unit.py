@@ -17,7 +17,7 @@ from instep_kernels.cpu.backend import CpuBackend
 
 _OUTPUTS, _INPUTS = 4096, 2048
 _KINDS = ("Q8_0", "Q4_K", "Q6_K")
-_ROWS = (12, 16, 64, 512)
+_ROWS = (16, 64, 128, 512)
 
 
 def _batch(rows: int, random: np.random.Generator) -> Batch:

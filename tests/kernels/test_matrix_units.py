@@ -35,7 +35,7 @@ from tests.kernels.test_linear import (
 
 HARDWARE = _native.detect_matrix_unit()
 SCALAR = [("scalar-amx", isa) for isa in ("avx512", "portable") if isa in supported_isas()]
-FEWEST_ROWS = 12
+FEWEST_ROWS = {"amx": 64, "scalar-amx": 64, "i8mm": 12}
 on_x86_linux = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="AMX needs Linux on x86-64"
 )
@@ -53,7 +53,7 @@ def no_unit_at_first():
 
 class Unit:
     def __init__(self, name, isa):
-        self.name, self.isa = name, isa
+        self.name, self.isa, self.fewest_rows = name, isa, FEWEST_ROWS[name]
         self.backend = CpuBackend(3, isa)
 
     def check(self, compute, *inputs):
@@ -80,8 +80,8 @@ def test_every_format_at_the_edges_of_tiles_and_chunks(unit):
     for width in (32, 64, 96, 256, 544, 576, 1280):
         kinds = [kind for kind in NATIVE_KINDS if width % block_size(kind)[0] == 0]
         matrices = [make_matrix(kind, 37, width) for kind in (*kinds, "rounded", "float16")]
-        x = normal(49, width) * normal(49, 1).exp()
-        steps = [x[:rows] for rows in (FEWEST_ROWS, 16, 17, 49)]
+        x = normal(81, width) * normal(81, 1).exp()
+        steps = [x[:rows] for rows in (unit.fewest_rows, 65, 79, 81)]
 
         panels = unit.check(product(unit.backend, *matrices), *steps)
 
@@ -91,12 +91,12 @@ def test_every_format_at_the_edges_of_tiles_and_chunks(unit):
 
 def test_a_last_block_that_is_not_whole(unit):
     multiply = product(unit.backend, make_matrix("rounded", 5, 517))
-    assert unit.check(multiply, normal(13, 517)) == 1
+    assert unit.check(multiply, normal(65, 517)) == 1
 
 
 def test_few_rows_stay_with_the_vector_kernels(unit):
     multiply = product(unit.backend, *(make_matrix(kind, 8, 256) for kind in KINDS))
-    assert unit.check(multiply, normal(1, 256), normal(FEWEST_ROWS - 1, 256)) == 0
+    assert unit.check(multiply, normal(1, 256), normal(unit.fewest_rows - 1, 256)) == 0
 
 
 def test_the_largest_codes_and_activations(unit):
@@ -105,23 +105,23 @@ def test_the_largest_codes_and_activations(unit):
         for fill in (0x00, 0x77, 0x80, 0xFF):
             one = make_unscaled(kind, 3, fill)
             matrices.append((replace(one, inputs=256, rows=np.tile(one.rows, 256 // one.inputs)),))
-    x = 127 * torch.cat([torch.ones(1, 256), -torch.ones(1, 256), normal(12, 256).sign()])
+    x = 127 * torch.cat([torch.ones(1, 256), -torch.ones(1, 256), normal(64, 256).sign()])
 
     assert unit.check(product(unit.backend, *matrices), x) == len(matrices)
 
 
 def test_a_broken_row_spoils_no_other_in_its_tile_or_a_later_step(unit):
     multiply = product(unit.backend, *(make_matrix(kind, 8, 256) for kind in NATIVE_KINDS))
-    x = normal(20, 256)
-    x[3, 0], x[19, -1] = torch.nan, torch.inf
+    x = normal(68, 256)
+    x[3, 0], x[67, -1] = torch.nan, torch.inf
 
-    assert unit.check(lambda rows: np.delete(multiply(rows)[:19], 3, 0), x, x[:19])
-    assert not np.isfinite(multiply(x)[[3, 19]]).any()
+    assert unit.check(lambda rows: np.delete(multiply(rows)[:67], 3, 0), x, x[:67])
+    assert not np.isfinite(multiply(x)[[3, 67]]).any()
 
 
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_K", "Q6_K", "MXFP4", "act-order"])
 def test_busy_experts_use_it_and_quiet_ones_do_not(unit, kind):
-    backend, width, visits = unit.backend, 256, (33, 3, 0, FEWEST_ROWS)
+    backend, width, visits = unit.backend, 256, (81, 3, 0, unit.fewest_rows)
     stacked = make_blocks(kind.replace("act-order", "I4Z_64"), 12 * width, width)
     blocks = [replace(stacked, rows=rows) for rows in np.split(stacked.rows, 12)]
     if kind == "act-order":
@@ -144,7 +144,7 @@ def test_a_matrix_for_each_head(unit):
     backend = unit.backend
     heads = [backend.matrix(weight, quantize="q8_0") for weight in normal(3, 40, 64)]
     program = backend.compile(lambda ops: [ops.project_heads(ops.input(0, 3 * 72), heads)])
-    batch = batch_of(range(21), normal(21, 3 * 72).numpy())
+    batch = batch_of(range(69), normal(69, 3 * 72).numpy())
 
     assert unit.check(lambda step: program(step)[0].numpy(), batch) == 3 * 2
 
@@ -158,7 +158,7 @@ def start_with(monkeypatch):
         start_matrix_unit.cache_clear()
         backend = [CpuBackend(1, isa) for _ in range(2)][-1]
         before = _native.unit_panels()
-        product(backend, make_matrix("Q8_0", 32, 64))(normal(16, 64))
+        product(backend, make_matrix("Q8_0", 32, 64))(normal(64, 64))
         return backend.name, _native.unit_panels() - before
 
     return start

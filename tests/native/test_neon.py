@@ -75,6 +75,6 @@ def test_amx_machine_code_with_each_tile_instruction_trapped(program):
     offered = run(program)
     if "avx512" not in offered or "amx" in offered:
         pytest.skip("needs AVX-512 without AMX")
-    # Two tiles of rows and two of columns, in 24 blocks. Four of 18 formats have half-blocks.
-    products = 2 * 2 * 24 * (18 + 4)
+    # Five tiles of rows and two of columns, in 24 blocks. Four of 18 formats have half-blocks.
+    products = 5 * 2 * 24 * (18 + 4)
     assert run(program.with_name("trapped_amx")) == [f"the same bits from {products} products"]

@@ -44,8 +44,8 @@ class TiledInputs {
     int rows;
   };
 
-  static int tiles_of(const Activations& x) {
-    return x.blocks && x.floats.rows >= kFewestUnitRows ? ceil_div(x.floats.rows, kTileRows) : 0;
+  int tiles_of(const Activations& x) const {
+    return x.blocks && x.floats.rows >= unit->fewest_rows ? ceil_div(x.floats.rows, kTileRows) : 0;
   }
 
   void arrange(Source source, size_t per_row, RowTile* tiles) const {

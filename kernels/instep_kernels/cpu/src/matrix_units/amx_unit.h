@@ -153,7 +153,10 @@ struct AmxUnit {
 
 template <class Tiles>
 constexpr MatrixUnit amx_unit(const char* name) {
-  return {name, Isa::INSTEP_ISA, false, multiply_chunks<AmxUnit<Tiles>>, Tiles::release};
+  // On Emerald Rapids, AVX-512 alone is faster up to 32 rows.
+  constexpr int kFewestRows = 64;
+  return {name,          Isa::INSTEP_ISA, kFewestRows, false, multiply_chunks<AmxUnit<Tiles>>,
+          Tiles::release};
 }
 
 }  // namespace

@@ -105,7 +105,10 @@ struct I8mmUnit {
 
 }  // namespace
 
-extern constexpr MatrixUnit kI8mm{"i8mm", Isa::INSTEP_ISA, true, multiply_chunks<I8mmUnit>,
-                                  nullptr};
+// From a count of instructions, not from a measurement.
+constexpr int kFewestRows = 12;
+
+extern constexpr MatrixUnit kI8mm{"i8mm", Isa::INSTEP_ISA,           kFewestRows,
+                                  true,   multiply_chunks<I8mmUnit>, nullptr};
 
 }  // namespace instep::INSTEP_ISA

@@ -9,8 +9,8 @@
 namespace instep {
 namespace {
 
-// A whole tile of rows and a part of one, and more inputs than a unit unpacks at once.
-constexpr int kRows = kTileRows + 3, kInputs = 768;
+// Enough rows for any unit, ending in a part of a tile, and more inputs than it unpacks at once.
+constexpr int kRows = 4 * kTileRows + 3, kInputs = 768;
 
 // Any byte is a code. Each odd byte is such that a scale of any type is finite and near one.
 void fill_panel(const Weight& weight, std::minstd_rand& random) {

@@ -13,8 +13,6 @@
 namespace instep {
 
 constexpr int kTileRows = 16;
-// With fewer rows, unpacking the weights takes more instructions than a unit saves.
-constexpr int kFewestUnitRows = 12;
 
 // The `QuantizedBlock`s of 16 rows at one place. Rows past the end of a matrix are zeros.
 struct alignas(64) RowTile {
@@ -35,6 +33,8 @@ struct UnitMatmul {
 struct MatrixUnit {
   const char* name;
   Isa isa;
+  // With fewer rows, unpacking the weights takes longer than the unit saves.
+  int fewest_rows;
   // Whether two rows' values alternate, eight at a time. Otherwise each row's lie together.
   bool pairs_rows;
   // `depth` is how many inputs the thread's tiles are configured for: 0 before the first call.
