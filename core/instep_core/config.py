@@ -208,6 +208,8 @@ class EngineConfig:
     """How many workers share this machine's cores and memory."""
     memory_share: int | None = None
     """The free bytes that a CPU worker may count on, where other models share its machine."""
+    usual_lora_memory: int | None = None
+    """What adapters get without `--lora-memory`, in place of a share of what is free now."""
     has_peers: bool = False
     """Whether the cluster may have other workers to fetch pages from."""
     step_tokens: int | None = setting(

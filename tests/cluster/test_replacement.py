@@ -23,6 +23,7 @@ def test_a_replacement_gets_the_same_cache_once_the_others_are_full(cache_tokens
         cache_tokens=size.tokens,
         threads=3,
         kernels="",
+        adapter_memory=size.adapter_bytes,
     )
     later = replacement_config(config, first)
     assert later.threads == 3

@@ -341,7 +341,13 @@ def replacement_config(config: EngineConfig, first: WorkerInfo) -> EngineConfig:
         return config  # Each rank has a GPU to itself.
     # A model with only sliding layers may serve more than its cache, which a fixed size would end.
     cache_tokens = first.cache_tokens if first.max_context <= first.cache_tokens else None
-    return replace(config, host_workers=1, threads=first.threads, cache_tokens=cache_tokens)
+    return replace(
+        config,
+        host_workers=1,
+        threads=first.threads,
+        cache_tokens=cache_tokens,
+        usual_lora_memory=first.adapter_memory,
+    )
 
 
 def _prefill_name(name: str) -> str:

@@ -92,7 +92,7 @@ def size_cache(
     share = _DEDICATED_ADAPTER_SHARE if dedicated else _ADAPTER_SHARE
     usual = min(int(max(free_bytes, 0) * share), _MOST_ADAPTER_BYTES)
     if not dedicated:
-        return replace(beside(0), adapter_bytes=usual)
+        return replace(beside(0), adapter_bytes=config.usual_lora_memory or usual)
     # A share that nobody asked for never decides whether a model fits, or how it is split.
     with suppress(ConfigError):
         if (size := beside(usual)).max_context >= least_context(config, model_context):
