@@ -20,6 +20,7 @@ class Answer:
     completion_tokens: int
     fingerprint: str
     cached_tokens: int = field(compare=False)
+    rejected_drafts: int = field(compare=False)
 
 
 def random_prompt(seed, length):
@@ -69,6 +70,7 @@ def join(chunks):
         completion_tokens=usage["completion_tokens"],
         fingerprint=chunks[0]["system_fingerprint"],
         cached_tokens=usage["prompt_tokens_details"]["cached_tokens"],
+        rejected_drafts=usage["completion_tokens_details"]["rejected_prediction_tokens"],
     )
 
 

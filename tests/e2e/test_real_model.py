@@ -134,7 +134,8 @@ def test_either_worker_a_cache_hit_and_a_crowd_give_the_same_bits(server, first_
         eventually(lambda: server.metrics()["instep_requests_running"] == 1)
         assert computed_by_worker(server)[idle_worker] == at_start[idle_worker]
         elsewhere = ask()
-    assert computed_by_worker(server)[idle_worker] == at_start[idle_worker] + len(prompt) + 11
+    computed = computed_by_worker(server)[idle_worker] - at_start[idle_worker]
+    assert computed == len(prompt) + 11 + elsewhere.rejected_drafts
     assert elsewhere.cached_tokens == 0
     assert elsewhere == alone
 

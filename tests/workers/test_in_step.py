@@ -25,18 +25,20 @@ def test_a_long_prompt_is_wholly_cached(llama):
 def test_memory_is_level_over_a_thousand_prompts(llama):
     driver = fresh_engine(llama, cache_tokens=1024)
 
-    def memory_after(seeds):
+    def generate(seeds):
         for seed in seeds:
             driver.generate(random_prompt(5 + seed % 30, seed), replace(SAMPLED, max_tokens=3))
             driver.forget_answers()
         gc.collect()
-        # Read first: the list of all objects is itself megabytes, which the allocator may keep.
-        resident = psutil.Process().memory_info().rss
-        return len(gc.get_objects()), resident
 
-    memory_after(range(100))
-    objects, resident = memory_after(range(100, 200))
-    later_objects, later_resident = memory_after(range(200, 1200))
+    generate(range(200))
+    # The list of all objects is itself megabytes, which the allocator may keep. So none is made
+    # between the two readings of memory.
+    objects = len(gc.get_objects())
+    resident = psutil.Process().memory_info().rss
+    generate(range(200, 1200))
+    later_resident = psutil.Process().memory_info().rss
+    later_objects = len(gc.get_objects())
     assert driver.engine.load().pages_cached > 50
     assert later_objects - objects < 200
     assert later_resident - resident < 2 << 20

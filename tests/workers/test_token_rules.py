@@ -64,7 +64,7 @@ def test_drafts_batches_preemption_and_moving_change_no_bit(text_model, tokenize
     assert all(holds(answer.tokens) for answer in expected)
     assert not holds(lone.generate(prompts[0], sampling).tokens)
 
-    tight = fresh_engine(text_model, cache_tokens=256, draft="ngram", draft_tokens=4)
+    tight = fresh_engine(text_model, cache_tokens=192, draft="ngram", draft_tokens=4)
     ids = [tight.submit(prompt, sampling, rules(sampling)) for prompt in prompts]
     tight.finish()
     answers = [tight.answers[job_id] for job_id in ids]

@@ -165,8 +165,12 @@ def test_appends_that_overtake_their_warming_pay_for_their_own_tokens(tmp_path):
             wait_until(lambda warmings=warmings: len(worker.jobs) == warmings)
             http.post("/v1/contexts/a/append", json={"tokens": [6]}).raise_for_status()
         wait_until(lambda: len(worker.jobs) == 5)
+        # The last one must end too, or the worker would report a miss, which the key does pay for.
+        http.delete("/v1/contexts/a").raise_for_status()
+        wait_until(lambda: len(worker.cancelled) == 5)
         worker.hold_after = None
-        assert http.post("/v1/contexts/a/generate", json={"max_tokens": 1}).status_code == 200
+        body = {"prompt": [5], "max_tokens": 1}
+        assert http.post("/v1/completions", json=body).status_code == 200
 
 
 def test_labels_are_bounded():

@@ -11,6 +11,7 @@ import pytest
 from instep_cluster.actors import context_actor
 from instep_router.contexts import service, table
 from instep_router.contexts.table import ContextTable, digest
+from instep_router.registry import table as registry_table
 from instep_router.responses import table as response_table
 from tests.support.contexts import CONTEXTS, ContextClient, refusal
 from tests.support.fake_worker import FakeWorker, serve, wait_until
@@ -85,7 +86,7 @@ def test_the_leases_of_dead_routers_are_forgotten(contexts, clock):
     assert contexts.expire() == 0
 
 
-@pytest.mark.parametrize("module", [table, response_table, context_actor])
+@pytest.mark.parametrize("module", [table, response_table, registry_table, context_actor])
 def test_what_is_sent_to_the_head_needs_no_instep_there(module):
     imported = set()
     for node in ast.walk(ast.parse(Path(module.__file__).read_text())):
@@ -94,7 +95,7 @@ def test_what_is_sent_to_the_head_needs_no_instep_there(module):
         elif isinstance(node, ast.ImportFrom):
             imported.add(node.module)
     others = {name for name in imported if name.partition(".")[0] not in sys.stdlib_module_names}
-    assert others <= {"ray", table.__name__, response_table.__name__}
+    assert others <= {"ray", table.__name__, response_table.__name__, registry_table.__name__}
 
 
 @pytest.fixture(scope="module")

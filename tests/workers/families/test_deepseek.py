@@ -179,5 +179,6 @@ def test_a_plan_gives_every_rank_the_whole_latent_cache(kv_dtype, value_bytes):
     dense = KIMI_K2 | {"num_hidden_layers": 3, "first_k_dense_replace": 3, "vocab_size": 1024}
     for ranks in (1, 4):
         plan = planner(dense, "l4", kv_dtype=kv_dtype).plan(ranks)
-        padding = plan.free_bytes / plan.cache_tokens - 3 * (512 + 64) * value_bytes
+        cache_bytes = plan.free_bytes - plan.adapter_bytes
+        padding = cache_bytes / plan.cache_tokens - 3 * (512 + 64) * value_bytes
         assert 0 <= padding < 2 * 4096 / PAGE_TOKENS

@@ -25,7 +25,9 @@ def relay(groups, model, layouts, **settings):
     def fetch(driver):
         answer = driver.generate(PROMPT, SAMPLING, peer=Peer("last"))
         assert driver.loaded_tokens() == {"peer": len(PROMPT) - 1}
-        assert (answer.bits, answer.accepted) == (expected.bits, expected.accepted)
+        assert answer.bits == expected.bits
+        if "draft_tokens" in settings:  # Otherwise the depth follows the time that steps take.
+            assert answer.accepted == expected.accepted
         return DriverPeers(last=driver)
 
     first = Driver(start_engine(config)[0])
