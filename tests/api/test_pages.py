@@ -87,7 +87,7 @@ def test_everything_that_the_migration_page_promises_exists():
     named = set(re.findall(r"--[a-z][a-z-]+", ours + PYTHON))
     assert len(named) > 15
     assert named <= flags
-    assert set(re.findall(r"(\w+)=", cells)) <= arguments
+    assert set(re.findall(r"\b([a-z_]+)=", cells)) <= arguments
     assert set(re.findall(r"\b(?:llm|context)\.(\w+)", cells)) <= methods
 
 
