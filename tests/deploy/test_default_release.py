@@ -204,7 +204,8 @@ def test_a_second_model_spans_nodes_joins_past_full_contexts_and_drains(running)
         store.config_set("maxmemory", 2**30)
 
     client = client_of(router, "other")
-    eventually(lambda: router.passes("livenessProbe") and serves(client), 240, pause=0.5)
+    # Until it is ready it gets no traffic, and passes what does come to the older routers.
+    eventually(lambda: router.passes("readinessProbe") and serves(client), 240, pause=0.5)
     answer = client.chat(TOKENS)
     assert client_of(router).chat(TOKENS) == running.answer != answer
     stranger.terminate()

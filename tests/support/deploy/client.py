@@ -2,11 +2,11 @@
 
 import contextlib
 import json
-import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.server import eventually
 
@@ -46,9 +46,13 @@ class Client:
     def crashes(self):
         """Streams that moved because their worker died."""
         text = self.http.get("/metrics").raise_for_status().text
-        return float(
-            re.search(r'instep_failovers_total{model="[^"]*",reason="crash"} (.+)', text)[1]
+        [crashes] = (
+            sample.value
+            for family in text_string_to_metric_families(text)
+            for sample in family.samples
+            if sample.name == "instep_failovers_total" and sample.labels["reason"] == "crash"
         )
+        return crashes
 
     @contextlib.contextmanager
     def streaming(self, tokens=TOKENS):
