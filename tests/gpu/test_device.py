@@ -74,8 +74,10 @@ def test_the_cache_takes_what_the_fraction_and_the_measured_step_leave(llama, fr
     gpu = BlindGpu(free=15 * MIB, total=20 * MIB, step_bytes=step)
     settings = {"gpu_memory_fraction": fraction, "max_running": 64, "max_context": None}
     with no_kernels():
-        driver, _ = start_on(blind_backend(gpu), llama, step_tokens=2, **settings)
+        driver, info = start_on(blind_backend(gpu), llama, step_tokens=2, **settings)
     page_bytes, room = 4096, 20 * MIB * fraction - 5 * MIB - step
+    assert info.adapter_memory <= room / 20
+    room -= info.adapter_memory
     assert room - 2 * page_bytes < driver.engine.load().pages_total * page_bytes <= room + 1
 
 
