@@ -27,7 +27,7 @@ def test_a_wheel_serves_from_a_new_environment(tiny_model, tmp_path):
     scripts = tmp_path / "venv" / "bin"
     run(sys.executable, "-m", "venv", scripts.parent)
     # Without the development extras, so that a missing dependency shows.
-    run(scripts / "pip", "install", "--constraint", ROOT / "constraints.txt", wheel)
+    run(scripts / "pip", "install", "--no-compile", "--constraint", ROOT / "constraints.txt", wheel)
 
     options = {"command": [scripts / "instep"], "cwd": tmp_path, "env": {"PYTHONPATH": ""}}
     with serve(tiny_model, "--cache-tokens", 1024, **options) as server:
