@@ -18,6 +18,8 @@ from benchmarks.programs import is_gguf
 from benchmarks.report import table
 
 Messages = list[dict[str, str]]
+# One batch's time varies by more than the few percent that are looked for.
+_ROUNDS = 16
 
 
 @dataclass(slots=True)
@@ -87,16 +89,26 @@ def _agent(pair: _Pair) -> None:
         chat.append({"role": "assistant", "content": call})
 
 
+def _numbered(questions: tuple[str, ...], number: int) -> tuple[str, ...]:
+    return tuple(f"Question {number}: {question}" for question in questions)
+
+
+def _surprises(pair: _Pair) -> None:
+    for number in range(_ROUNDS // 2):
+        # A small model's greedy answers soon loop, whatever it is asked.
+        options: instep.ChatOptions = {"max_tokens": 32, "temperature": 1.5, "seed": number}
+        _in_turn(_numbered(tasks.SURPRISES, number), **options)(pair)
+
+
 def _crowd(pair: _Pair) -> None:
-    for manner in ("", " Answer for a child."):
-        pair.ask(list(_chats(tuple(question + manner for question in tasks.CROWD))), max_tokens=64)
+    for number in range(_ROUNDS):
+        pair.ask(list(_chats(_numbered(tasks.CROWD, number))), max_tokens=64)
 
 
 _WORKLOADS = {
     "rewrite": ("Rewriting code", _in_turn(tasks.REWRITES, max_tokens=256)),
     "agent": ("An agent's tool calls", _agent),
-    # A small model's greedy answers soon loop, whatever it is asked.
-    "misses": ("Unpredictable text", _in_turn(tasks.SURPRISES, max_tokens=32, temperature=1.5)),
+    "misses": ("Unpredictable text", _surprises),
     "crowd": ("16 streams", _crowd),
     "chat": ("Chat", _in_turn(tasks.CHATS, max_tokens=64)),
 }
@@ -124,7 +136,6 @@ def main() -> None:
     arguments = parser.parse_args()
 
     def start(draft: str | None) -> instep.LLM:
-
         return instep.LLM(
             arguments.model,
             quantize=None if is_gguf(arguments.model) else "q8_0",
