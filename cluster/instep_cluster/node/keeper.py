@@ -31,6 +31,7 @@ from instep_core.errors import ConfigError, InstepError
 
 HOME_SLOTS = 100_000
 WATCH_SECONDS = 1.0
+REGISTER_SECONDS = 3.0
 PR_SET_CHILD_SUBREAPER = 36
 
 SYSTEM_CONFIG: dict[str, Any] = {
@@ -68,6 +69,10 @@ def start_node(folder: str, config: NodeConfig) -> Any:
         def start_api_server(self, **_: Any) -> None:
             pass
 
+        def start_ray_processes(self) -> None:
+            super().start_ray_processes()  # type: ignore[no-untyped-call]
+            wait_until_registered(self)
+
     try:
         ensure_token_if_auth_enabled(create_token_if_missing=False)
     except AuthenticationError:
@@ -99,6 +104,17 @@ def start_node(folder: str, config: NodeConfig) -> Any:
         raise ConfigError(
             f"The Ray cluster at {config.head} did not accept this node's token. {TOKEN_ADVICE}"
         ) from None
+
+
+def wait_until_registered(node: Any) -> None:
+    """Ray's own wait follows, and explains any failure, but it looks only once a second."""
+    from ray import NodeID
+    from ray.exceptions import RpcError
+
+    deadline, ids = time.monotonic() + REGISTER_SECONDS, [NodeID.from_hex(node.node_id)]
+    with contextlib.suppress(RpcError, TimeoutError):
+        while time.monotonic() < deadline and not node.get_gcs_client().check_alive(ids, 1)[0]:
+            time.sleep(0.02)
 
 
 def _join_params(head: str, config: NodeConfig) -> dict[str, Any]:
