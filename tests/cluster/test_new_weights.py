@@ -132,6 +132,11 @@ def test_without_room_requests_wait_and_a_stream_keeps_its_weights(
             assert instep(server, "drain", successor["id"]).returncode == 0
             server.settled(1, without=[successor["id"]])
         assert seen == {old, new} and "no room for a second worker" in server.output()
-    usage = {"completion_tokens": 0, "prompt_tokens_details": {"cached_tokens": 0}}
+    # The stream was closed before its usage came.
+    usage = {
+        "completion_tokens": 0,
+        "prompt_tokens_details": {"cached_tokens": 0},
+        "completion_tokens_details": {"rejected_prediction_tokens": 0},
+    }
     streamed = join([*read, {"choices": [], "usage": usage}])
     assert bits(streamed) == lone(dense_model, len(streamed.tokens))
