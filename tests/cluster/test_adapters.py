@@ -52,7 +52,8 @@ def test_a_mixed_batch_outlives_its_worker_and_its_weights(dense_model, tmp_path
             ok(load(trainer.http, name, tmp_path / name, load_inplace=True))
 
     with shared_ray() as ray, contextlib.ExitStack() as stack:
-        worker = ("--role", "worker", "--threads", 1, "--cache-tokens", 16_384)
+        # Without drafts, a step gives a stream one token at most.
+        worker = ("--role", "worker", "--threads", 1, "--cache-tokens", 16_384, "--draft", "none")
         stack.enter_context(ray.launch(dense_model, *worker))
         trainer, router = (
             stack.enter_context(ray.launch(dense_model, "--role", "router", *flags))

@@ -51,8 +51,8 @@ class Groups:
     def engine(
         self, model, *, isa=None, draft=None, host="127.0.0.1", backend=None, peers=None, **settings
     ):
-        """Like `fresh_engine`. `backend` makes one for each rank."""
-        settings = {"threads": 1, "cache_tokens": 4096, "draft": draft and str(draft), **settings}
+        """Like `fresh_engine`, which drafts only if asked. `backend` makes one for each rank."""
+        settings = {"threads": 1, "cache_tokens": 4096, "draft": str(draft or "none"), **settings}
         config, rendezvous = EngineConfig(model=str(model), **settings), Rendezvous(host)
         backend = backend or partial(CpuBackend, config.threads, isa)
         for rank in range(1, config.ranks):

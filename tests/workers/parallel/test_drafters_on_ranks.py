@@ -15,6 +15,7 @@ SAMPLED = replace(test_matrix.SAMPLED, max_tokens=40)
 CASES = [
     *((name, layout) for name in HEADS for layout in ("tensor", "pipeline")),
     *((name, "both") for name in ("eagle3-hybrid", "mtp-hybrid", "ngram-hybrid")),
+    ("ngram-dense", "tensor"),
     ("model-hybrid", "tensor"),
     ("model-vision", "pipeline"),
 ]
