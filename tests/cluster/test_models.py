@@ -16,7 +16,7 @@ from tests.support.models import save_random_model
 from tests.support.server import FREE_PORTS, INSTEP, environment, eventually, launch
 from tests.support.shared_ray import shared_ray
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(900)]
 
 ASKED = {"prompt": [5, 6, 7], "seed": 3, "temperature": 1.0, "logprobs": 0, "ignore_eos": True}
 

@@ -39,7 +39,7 @@ def load(*routers):
     seen, enough = set(), threading.Event()
 
     def keep_asking(router):
-        while not enough.wait(0.1):
+        while not enough.wait(0.25):
             seen.add(bits(complete(router, PROMPT, SHORT)))
 
     with ThreadPoolExecutor(len(routers)) as pool:

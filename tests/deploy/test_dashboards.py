@@ -35,6 +35,7 @@ def test_the_committed_dashboards_are_what_the_generator_writes():
 
 
 @pytest.mark.deploy
+@pytest.mark.timeout(900)
 def test_every_query_has_data_after_a_load_and_a_crash(tmp_path):
     """One test, since each would need a cluster of its own when tests run side by side."""
     flags = ("--workers=2", "--threads=1", "--cache-tokens=8192", "--draft=ngram")

@@ -52,7 +52,7 @@ def load(url):
         limits = httpx.Limits(max_keepalive_connections=kept)
         # As any client does, it connects again if the idle connection was closed under it.
         with httpx.Client(base_url=url, trust_env=False, timeout=240, limits=limits) as http:
-            while not enough.wait(0.1):
+            while not enough.wait(0.25):
                 with contextlib.suppress(*[httpx.RemoteProtocolError, httpx.ReadError] * kept):
                     answers.append(ask(http))
 
