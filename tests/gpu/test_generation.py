@@ -28,6 +28,7 @@ MODELS = {
     "q8_0-cache": ("llama", {"num_hidden_layers": 1}, "q8_0"),
     "sinks": ("gpt_oss", {"num_hidden_layers": 1, "sliding_window": 9}, "auto"),
     "latent": ("deepseek_v3", {"num_hidden_layers": 1, "first_k_dense_replace": 0}, "auto"),
+    "glm": ("glm4_moe", {"num_hidden_layers": 1, "first_k_dense_replace": 0}, "auto"),
     "hybrid": ("nemotron_h", {"hybrid_override_pattern": "M*E"}, "auto"),
 }
 

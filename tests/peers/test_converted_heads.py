@@ -44,12 +44,10 @@ def test_mtp(tmp_path):
     assert_same_guesses((target, head), (target, "mtp"))
 
 
-@pytest.mark.parametrize(
-    ("family", "model_type"), [("glm4_moe", "glm4_moe"), ("deepseek_v3", "glm4_moe_lite")]
-)
-def test_glms_mtp(tmp_path, family, model_type):
+@pytest.mark.parametrize("family", ["glm4_moe", "glm4_moe_lite"])
+def test_glms_mtp(tmp_path, family):
     """The converter drops DeepSeek's own layer."""
-    target = add_numbered_mtp(save_random_model(tmp_path / "target", family, model_type=model_type))
+    target = add_numbered_mtp(save_random_model(tmp_path / "target", family))
     assert_same_guesses((convert(target), "mtp"), (target, "mtp"))
     head = convert(target, "--mtp").rename(tmp_path / "mtp-target.gguf")
     assert_same_guesses((target, head), (target, "mtp"))

@@ -65,7 +65,7 @@ CASES = {name: (name, {}) for name in FAMILIES} | {
     ),
     "granite_hybrid_dense": ("granite_hybrid", {"num_local_experts": 0, "num_experts_per_tok": 0}),
     "granite_hybrid_without_mamba": ("granite_hybrid", _NO_MAMBA),
-    "glm4_moe_lite": ("deepseek_v3", {"model_type": "glm4_moe_lite", "q_lora_rank": None}),
+    "glm4_moe_lite": ("glm4_moe_lite", {"q_lora_rank": None}),
     "llama3": ("llama", {"rope_parameters": _LLAMA3, "attention_bias": True}),
     "yarn": ("qwen3", {"rope_parameters": _YARN | {"original_max_position_embeddings": 2048}}),
     "wide": ("llama", {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4}),

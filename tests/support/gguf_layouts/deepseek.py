@@ -78,3 +78,7 @@ class DeepseekV3(Glm4Moe, model_type="deepseek_v3"):
             ".attention.key_length_mla": config.qk_head_dim,
             ".attention.value_length_mla": config.v_head_dim,
         }
+
+
+class Glm4MoeLite(DeepseekV3, model_type="glm4_moe_lite"):
+    """Its files are DeepSeek's."""

@@ -59,7 +59,7 @@ def test_dropping_a_feature_fails(small_model, tmp_path, family, settings, tenso
         ("deepseek_v3", {"q_lora_rank": None, "rope_parameters": YARN | {"mscale": 1.2}}),
         ("deepseek_v3", {"attention_bias": True, "rope_parameters": None, "rms_norm_eps": 0.1}),
         ("deepseek_v3", {"rope_parameters": YARN | {"beta_fast": 1.0, "beta_slow": 1.0}}),
-        ("deepseek_v3", {"model_type": "glm4_moe_lite", "mlp_layer_types": ["sparse", "dense"]}),
+        ("glm4_moe_lite", {"mlp_layer_types": ["sparse", "dense"]}),
         ("glm4_moe", {"use_qk_norm": False}),
     ],
     ids=["plain-queries", "no-yarn", "kimi-yarn", "glm-flash", "glm-air"],

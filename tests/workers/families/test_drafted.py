@@ -24,6 +24,7 @@ LAYERS = (1, 0, 1)
         "gpt_oss",
         "deepseek_v3",
         "glm4_moe",
+        "glm4_moe_lite",
     ],
 )
 def test_eagle3(small_model, tmp_path, family):

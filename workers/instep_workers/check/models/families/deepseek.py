@@ -46,4 +46,5 @@ FAMILIES: dict[str, Settings] = {
         "attention_bias": True,
         "use_qk_norm": True,
     },
+    "glm4_moe_lite": {"model_type": "glm4_moe_lite", **LATENT},
 }
