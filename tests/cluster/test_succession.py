@@ -4,6 +4,7 @@
 
 import asyncio
 import contextlib
+import mmap
 from dataclasses import replace
 
 import pytest
@@ -154,6 +155,9 @@ def test_a_load_hangs_only_once_no_rank_has_moved_data_for_the_timeout():
 
 
 def test_filling_memory_counts_as_activity():
-    before = moved_bytes()[0]
-    filled = b"x" * (4 * STEP_BYTES)
-    assert moved_bytes()[0] - before > len(filled) // 2
+    data = b"x" * (4 * STEP_BYTES)
+    # Fresh pages: the allocator may hand out some that are resident already.
+    with mmap.mmap(-1, len(data), flags=mmap.MAP_PRIVATE) as pages:
+        before = moved_bytes()[0]
+        pages.write(data)
+        assert moved_bytes()[0] - before > len(data) // 2
