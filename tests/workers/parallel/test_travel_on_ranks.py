@@ -19,15 +19,14 @@ SAMPLING = replace(SAMPLED, max_tokens=8)
 
 def relay(groups, model, layouts, **settings):
     """Each layout loads the prompt from the one before it, starting and ending with one rank."""
-    settings |= {"kv_load": "always", "cache_tokens": 512, "threads": 1}
+    # The default drafter's depth follows the time that steps take.
+    settings = {"draft": "none", "kv_load": "always", "cache_tokens": 512, "threads": 1} | settings
     config = EngineConfig(model=str(model), **settings)
 
     def fetch(driver):
         answer = driver.generate(PROMPT, SAMPLING, peer=Peer("last"))
         assert driver.loaded_tokens() == {"peer": len(PROMPT) - 1}
-        assert answer.bits == expected.bits
-        if "draft_tokens" in settings:  # Otherwise the depth follows the time that steps take.
-            assert answer.accepted == expected.accepted
+        assert (answer.bits, answer.accepted) == (expected.bits, expected.accepted)
         return DriverPeers(last=driver)
 
     first = Driver(start_engine(config)[0])
