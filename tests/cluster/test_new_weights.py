@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import instep as api
-from tests.e2e.api import complete, join, random_prompt, stream
+from tests.e2e.api import complete, random_prompt, stream
 from tests.support.models import save_random_model
 from tests.support.server import eventually
 from tests.support.shared_ray import instep, shared_ray
+from tests.support.streams import scored_tokens
 from tests.support.weights import unloadable, weights_alone
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(900)]
@@ -132,11 +133,5 @@ def test_without_room_requests_wait_and_a_stream_keeps_its_weights(
             assert instep(server, "drain", successor["id"]).returncode == 0
             server.settled(1, without=[successor["id"]])
         assert seen == {old, new} and "no room for a second worker" in server.output()
-    # The stream was closed before its usage came.
-    usage = {
-        "completion_tokens": 0,
-        "prompt_tokens_details": {"cached_tokens": 0},
-        "completion_tokens_details": {"rejected_prediction_tokens": 0},
-    }
-    streamed = join([*read, {"choices": [], "usage": usage}])
-    assert bits(streamed) == lone(dense_model, len(streamed.tokens))
+    tokens, logprobs = scored_tokens(read)
+    assert (read[0]["system_fingerprint"], tokens, logprobs) == lone(dense_model, len(tokens))

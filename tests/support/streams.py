@@ -24,6 +24,13 @@ def undisturbed(server, count, tokens):
     return at_once(answer, range(count))
 
 
+def scored_tokens(chunks):
+    """The tokens and log-probabilities of a stream that has not ended."""
+    choices = [choice for chunk in chunks for choice in chunk["choices"]]
+    tokens = tuple(token for choice in choices for token in choice["token_ids"])
+    return tokens, tuple(v for choice in choices for v in choice["logprobs"]["token_logprobs"])
+
+
 class Streams:
     def __init__(self, server, count, tokens, pool):
         self._server = server
@@ -66,10 +73,7 @@ class Streams:
         seen = []
         for reader, chunks in zip(self._readers, self._chunks, strict=True):
             reader.result()
-            choices = [choice for chunk in chunks for choice in chunk["choices"]]
-            tokens = tuple(token for choice in choices for token in choice["token_ids"])
-            scores = tuple(v for choice in choices for v in choice["logprobs"]["token_logprobs"])
-            seen.append((tokens, scores))
+            seen.append(scored_tokens(chunks))
         references = undisturbed(self._server, len(seen), max(len(tokens) for tokens, _ in seen))
         for (tokens, scores), reference in zip(seen, references, strict=True):
             assert tokens == reference.tokens[: len(tokens)]
