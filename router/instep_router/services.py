@@ -10,17 +10,13 @@ from typing import NamedTuple
 from instep_core.errors import ConfigError
 from instep_router.catalog import Catalog
 from instep_router.config import RouterConfig
-from instep_router.contexts.redis_backend import RedisBackend
-from instep_router.contexts.redis_link import RedisLink
 from instep_router.contexts.service import Contexts, open_contexts
 from instep_router.contexts.store import StoreBackend
 from instep_router.contexts.table_backend import TableBackend, TableCall, own_table
 from instep_router.infill.service import Infill, Infills
 from instep_router.observability.access_log import AccessLog
 from instep_router.observability.traces import open_tracer
-from instep_router.redis_registry import RedisRegistryTable
 from instep_router.registry.table import RegistryTable
-from instep_router.responses.redis_table import RedisResponseTable
 from instep_router.responses.store import ResponseStore
 from instep_router.responses.table import ResponseTable
 from instep_router.router import Router
@@ -54,6 +50,12 @@ async def open_services(
     backend: StoreBackend | None = TableBackend(shared_table, config) if shared_table else None
     responses = shared_responses or own_table(ResponseTable())
     if config.context_store is not None:
+        # Redis's client takes 8 MiB and a tenth of a second to import.
+        from instep_router.contexts.redis_backend import RedisBackend
+        from instep_router.contexts.redis_link import RedisLink
+        from instep_router.redis_registry import RedisRegistryTable
+        from instep_router.responses.redis_table import RedisResponseTable
+
         redis = RedisLink(config.context_store)
         cleanup.push_async_callback(redis.close)
         await redis.start()

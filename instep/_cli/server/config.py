@@ -101,18 +101,22 @@ def with_files(config: ClusterConfig) -> ClusterConfig:
     from instep_core.checkpoint.model_files import local_path, resolve_model
     from instep_core.checkpoint.model_hub import commit_of
     from instep_router.adapters.names import declared_sources
-    from instep_router.prompts.chat.jinja import read_template_file
-    from instep_router.prompts.images.urls import parse_hosts
     from instep_workers.kv_stores.opening import check_stores
     from instep_workers.models.registry import check_supported
     from instep_workers.planning.preflight import check_before_download
 
     router, engine, local = config.router, config.engine, config.workers_are_local
     # The router would refuse these too, but only after the downloads and Ray's start.
-    parse_hosts(router.image_hosts)
+    # Imported only where needed, since httpx and jinja2 would stay in this process for nothing.
+    if router.image_hosts:
+        from instep_router.prompts.images.urls import parse_hosts
+
+        parse_hosts(router.image_hosts)
     adapters = declared_sources(router).items()
     router = replace(router, lora=tuple(f"{name}={source}" for name, source in adapters))
     if router.chat_template:
+        from instep_router.prompts.chat.jinja import read_template_file
+
         read_template_file(Path(router.chat_template))
     if router.access.tls:
         router.access.tls.load()

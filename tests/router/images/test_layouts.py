@@ -119,8 +119,8 @@ def test_unusable_settings_stop_start_up(models):
         layout(models["idefics3"], {"size": {"shortest_edge": 3}})
 
 
-def test_the_router_imports_neither_torch_nor_transformers():
+def test_the_router_imports_no_torch_transformers_or_redis():
     command = [sys.executable, "-c", "import sys, instep_router.server; print(*sys.modules)"]
     modules = subprocess.check_output(command, text=True).split()
     assert "instep_router.prompts.images.layouts" in modules
-    assert {"torch", "transformers"}.isdisjoint(modules)
+    assert {"torch", "transformers", "redis"}.isdisjoint(modules)
