@@ -8,7 +8,8 @@ import torch  # noqa: F401  With it and transformers imported, a build needs no 
 import transformers  # noqa: F401
 from huggingface_hub import constants
 
-from instep_core.tokenization import tokenizer_build, tokenizer_cache, tokenizer_files
+from instep_core.checkpoint.builds import BuildCache
+from instep_core.tokenization import tokenizer_build, tokenizer_files
 from instep_core.tokenization.tokenizer import load_tokenizer
 from tests.support.tokenizer_styles import save_tokenizer
 
@@ -97,8 +98,8 @@ def test_a_cache_that_cannot_be_written_is_passed_over(files, builds, tmp_path, 
     assert load_tokenizer(files).digest == digest
 
 
-def test_the_least_recently_used_entry_makes_room(cache, monkeypatch):
-    monkeypatch.setattr(tokenizer_cache, "MAX_BYTES", 250)
+def test_the_least_recently_used_entry_makes_room(cache):
+    tokenizer_cache = BuildCache("tokenizers", 250)
     for age, key in enumerate("ab"):
         tokenizer_cache.write(key, bytes(100))
         os.utime(cache / key, (age, age))

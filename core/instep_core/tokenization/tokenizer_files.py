@@ -2,9 +2,6 @@
 
 import hashlib
 import json
-import os
-import subprocess
-import sys
 import tempfile
 from collections.abc import Mapping
 from importlib.metadata import version
@@ -13,6 +10,7 @@ from typing import NamedTuple
 
 import tokenizers
 
+from instep_core.checkpoint.builds import BuildCache, has_transformers, run_builder
 from instep_core.checkpoint.model_files import ModelFiles
 from instep_core.checkpoint.model_folder import (
     CONFIG,
@@ -27,8 +25,9 @@ from instep_core.checkpoint.model_folder import (
     tokenizer_names,
 )
 from instep_core.errors import ConfigError
-from instep_core.tokenization import tiktoken_file, tokenizer_build, tokenizer_cache
+from instep_core.tokenization import tiktoken_file, tokenizer_build
 
+_CACHE = BuildCache("tokenizers", 512 * 2**20)
 # All that AutoTokenizer takes from config.json. The rest is the worker's to judge.
 _CONFIG_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_version")
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
@@ -50,9 +49,9 @@ def read_pipeline(
     sources = _read_sources(files)
     key = _key(sources)
     # A fresh build is read from its saved form too, so that it cannot differ from a cached one.
-    if (built := tokenizer_cache.read(key)) is None:
+    if (built := _CACHE.read(key)) is None:
         built = _from_ranks(files, sources) if _has_ranks(sources) else _build(files, sources)
-        tokenizer_cache.write(key, built)
+        _CACHE.write(key, built)
     line, _, saved = built.partition(b"\n")
     header = json.loads(line)
     summary = PipelineSummary(header["size"], hashlib.sha256(saved).hexdigest())
@@ -111,10 +110,10 @@ def _build(files: ModelFiles, sources: Mapping[str, bytes]) -> bytes:
             folder = Path(temporary)
             for name, data in sources.items():
                 (folder / name).write_bytes(data)
-            if {"torch", "transformers"} <= sys.modules.keys():
+            if has_transformers():
                 tokenizer_build.build(folder)
             else:
-                _build_in_child(files, folder)
+                run_builder(f"the tokenizer of {files.name!r}", tokenizer_build.__file__, folder)
             built = (folder / tokenizer_build.RESULT).read_bytes()
     except OSError as error:
         raise ConfigError(
@@ -128,21 +127,3 @@ def _build(files: ModelFiles, sources: Mapping[str, bytes]) -> bytes:
                 read_json(files.folder / name)
         raise _unloadable(files, cause)
     return built
-
-
-def _build_in_child(files: ModelFiles, folder: Path) -> None:
-    """Keeps transformers, and the torch that it would import, out of a router."""
-    child = subprocess.run(
-        [sys.executable, "-P", tokenizer_build.__file__, folder],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        check=False,
-    )
-    if child.returncode:
-        last_words = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        cause = last_words if child.returncode > 0 else "it may have run out of memory"
-        raise ConfigError(
-            f"The process that builds the tokenizer of {files.name!r} ended with status "
-            f"{child.returncode}: {cause.rstrip('.')}."
-        )

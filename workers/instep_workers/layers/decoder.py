@@ -19,7 +19,7 @@ from instep_workers.layers.weight_loader import WeightLoader
 from instep_workers.sharding.shard import Shard
 
 ModelConfig: TypeAlias = Any
-"""One of transformers' configuration objects."""
+"""What `read_config` returns: the attributes of one of transformers' configuration objects."""
 
 
 class ForwardContext:

@@ -88,7 +88,7 @@ def reconcile(model: str, config: ModelConfig, names: Iterable[str]) -> None:
     stray = [r"lm_head\.bias"]
     for setting, module in (("attention_bias", "self_attn"), ("mlp_bias", "mlp")):
         # Only a field of the class counts: Mistral has no biases, whatever config.json says.
-        if not (hasattr(type(text), setting) and getattr(text, setting)):
+        if not (text.declares(setting) and getattr(text, setting)):
             matrices = _WITHOUT_BIAS.get((text.model_type, module), r"\w+")
             stray.append(rf"{_TEXT_LAYER}\.{module}\.{matrices}\.bias")
     is_stray = re.compile("|".join(stray)).fullmatch

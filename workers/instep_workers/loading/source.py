@@ -1,14 +1,11 @@
 """Builds a model, or one rank's shard of it, from its files."""
 
-import json
 import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
-
-from transformers import AutoConfig
 
 from instep_core.checkpoint.draft_files import PICKLED_WEIGHTS, resolve_draft
 from instep_core.checkpoint.gguf.file import StoredTensor
@@ -31,6 +28,7 @@ from instep_workers.loading.hf_compat import (
     with_upright_experts,
     with_usual_names,
 )
+from instep_workers.loading.model_config import complete, invalid_config
 from instep_workers.models.registry import builder_for, check_supported
 from instep_workers.sharding.shard import Shard
 
@@ -179,25 +177,11 @@ def read_config(model: str, saved: Mapping[str, Any]) -> ModelConfig:
     """Fills in defaults and older spellings. It uses transformers' own classes only."""
     for field in ("num_attention_heads", "num_key_value_heads", "hidden_size"):
         if isinstance(value := text_config(saved).get(field), int) and value < 1:
-            raise ConfigError(
-                f"The configuration of {model} is not valid: {field} is {value}; "
-                "expected 1 or more."
-            )
+            raise invalid_config(model, f"{field} is {value}; expected 1 or more.")
     if (model_type := saved.get("model_type")) in _SAME_AS:
         saved = {**saved, "model_type": _SAME_AS[model_type]}
-    try:
-        return AutoConfig.for_model(**json.loads(json.dumps(saved), object_hook=_special_float))
-    except Exception as error:
-        raise bad_config(model, error) from error
-
-
-def _special_float(value: dict[str, Any]) -> object:
-    """JSON has no infinity, so transformers saves it as {"__float__": "Infinity"}."""
-    return float(value["__float__"]) if value.keys() == {"__float__"} else value
+    return complete(model, saved)
 
 
 def bad_config(model: str, error: Exception) -> ConfigError:
-    cause = " ".join(str(error).split())
-    return ConfigError(
-        f"The configuration of {model} is not valid: {type(error).__name__}: {cause}"
-    )
+    return invalid_config(model, f"{type(error).__name__}: {error}")

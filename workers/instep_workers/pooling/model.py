@@ -66,7 +66,7 @@ def _on_decoder(pooling: PoolingModel, config: ModelConfig, loader: WeightLoader
         # Such a checkpoint has no LM head, even if the model that it was tuned from had its own.
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = True
         loader["lm_head"].ignore()
-    decoder = builder_for(config.to_dict())(config, loader)
+    decoder = builder_for({"model_type": config.model_type})(config, loader)
     if pooling.score_tokens:
         layers = [decoder.head, _logit_score(*pooling.score_tokens, decoder.vocab_size)]
     elif pooling.head:
