@@ -165,6 +165,9 @@ def test_only_the_two_frontends_leave_loopback_and_rays_api_server_never_runs(ti
         logs = {log.name for log in server.temp.glob("instep-*/ray/session/logs/*")}
         assert "raylet.out" in logs
         assert "dashboard.log" not in logs
+        # The keeper forwards the actors' logs, with no process for that.
+        eventually(lambda: "worker-0: Loading weights" in server.stderr())
+        assert find_process(server, "log_monitor") is None
 
 
 def test_a_failed_first_load_is_one_line(tiny_model, tmp_path):

@@ -12,6 +12,7 @@ server asks cloud metadata addresses which cloud it is on.
 import contextlib
 import ctypes
 import json
+import logging
 import os
 import shutil
 import signal
@@ -95,6 +96,7 @@ def start_node(folder: str, config: NodeConfig) -> Any:
         plasma_store_socket_name=f"{folder}/plasma",
         raylet_socket_name=f"{folder}/raylet",
         include_dashboard=False,
+        include_log_monitor=False,  # type: ignore[arg-type]  # See forward_logs.
         no_monitor=True,
         **(_join_params(config.head, config) if config.head else _head_params(config)),
     )
@@ -104,6 +106,24 @@ def start_node(folder: str, config: NodeConfig) -> Any:
         raise ConfigError(
             f"The Ray cluster at {config.head} did not accept this node's token. {TOKEN_ADVICE}"
         ) from None
+
+
+def forward_logs(node: Any) -> None:
+    """Sends the actors' output to their drivers. As Ray's own process, this would take 45 MiB."""
+    from ray._private import log_monitor, ray_constants
+    from ray._private.utils import publish_error_to_driver
+    from ray._raylet import GcsClient  # type: ignore[attr-defined]
+
+    # Our last line is quoted as the cause of our end, and must not be one of its notes.
+    logging.getLogger(log_monitor.__name__).disabled = True
+    head = GcsClient(address=node.gcs_address)
+    try:
+        folder = node.get_logs_dir_path()
+        monitor = log_monitor.LogMonitor(node.node_ip_address, folder, head, psutil.pid_exists)
+        monitor.run()  # type: ignore[no-untyped-call]
+    except Exception as error:
+        message = f"Logs from {node.node_ip_address} are no longer forwarded: {error!r}"
+        publish_error_to_driver(ray_constants.LOG_MONITOR_DIED_ERROR, message, head)
 
 
 def wait_until_registered(node: Any) -> None:
@@ -205,6 +225,7 @@ def main(folder: str) -> NoReturn:
         try:
             node = start_node(ray_folder(folder), config)
             print(json.dumps({"address": node.address, "ip": node.node_ip_address}), file=answers)
+            in_background(partial(forward_logs, node))
             # On a thread, since a call to an absent head would hold up the signal's handler.
             in_background(partial(watch, node)).result()
         except Exception as error:
