@@ -116,6 +116,11 @@ class RowSampler {
     if (logits.data() != adjusted_.data()) adjusted_.assign(logits.begin(), logits.end());
     for (size_t first = 0; first < logits.size(); first += 32) {
       const uint32_t word = first / 32 < request.allowed.size() ? request.allowed[first / 32] : 0;
+      // Most words of a grammar's mask are empty or nearly full.
+      if (word == 0 && first + 32 <= logits.size()) {
+        std::fill_n(&adjusted_[first], 32, -INFINITY);
+        continue;
+      }
       for (uint32_t barred = ~word; barred; barred &= barred - 1) {
         const size_t token = first + std::countr_zero(barred);
         if (token < logits.size()) adjusted_[token] = -INFINITY;
