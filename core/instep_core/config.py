@@ -20,7 +20,7 @@ from instep_core.settings import (
 
 DType = Literal["auto", "float32", "float16", "bfloat16"]
 Quantization = Literal["q8_0"]
-KvDType = Literal["auto", "float32", "float16", "q8_0"]
+KvDType = Literal["auto", "float32", "float16", "int16", "q8_0"]
 Device = Literal["auto", "cpu", "cuda"]
 Numerics = Literal["exact", "fast"]
 KvLoad = Literal["auto", "always"]
@@ -58,8 +58,8 @@ class EngineConfig:
         MODEL,
         OneOf(KvDType),
         "auto",
-        "Precision of the KV cache. `auto` is float32 with `--dtype float32`, and float16 "
-        "otherwise. `q8_0` takes about half of float16's memory.",
+        "Precision of the KV cache. `auto` is float32 with `--dtype float32`, and otherwise "
+        "int16 on a CPU and float16 on a GPU. `q8_0` takes about half of float16's memory.",
     )
     threads: int | None = setting(
         WORKER,

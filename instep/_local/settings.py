@@ -11,7 +11,7 @@ class Settings(TypedDict, total=False):
     revision: str | None
     dtype: Literal["auto", "float32", "float16", "bfloat16"] | None
     quantize: Literal["q8_0"] | None
-    kv_dtype: Literal["auto", "float32", "float16", "q8_0"] | None
+    kv_dtype: Literal["auto", "float32", "float16", "int16", "q8_0"] | None
     max_context: int | None
     max_model_len: int | None
     mmproj: str | os.PathLike[str] | None

@@ -17,6 +17,13 @@ Q8_BLOCK = 32
 Q8_LARGEST = 127 * 512.0
 """Larger values saturate, so that a code times its scale is always a finite float16."""
 
+INT16 = torch.int16
+"""As a cache's type: 16-bit codes, with a bfloat16 scale for a token's head. No GPU reads it."""
+INT16_LENGTH = 32000.0
+"""Of a head's codes as a vector, so that a dot product of two fits 32 bits."""
+INT16_LARGEST = 1e12
+"""Larger values saturate, so that their squares are finite."""
+
 
 @dataclass(frozen=True, slots=True)
 class Share:
@@ -87,9 +94,13 @@ class KvLayer:
         """Heads are padded to whole vectors."""
         return -(-self.head_size // 16) * 16
 
+    def scales(self, dtype: torch.dtype) -> int:
+        """How many two-byte scales one head's key or value has."""
+        return {Q8_0: -(-self.head_size // Q8_BLOCK), INT16: 1}.get(dtype, 0)
+
     def head_bytes(self, dtype: torch.dtype) -> int:
-        scales = 2 * -(-self.head_size // Q8_BLOCK) if dtype == Q8_0 else 0
-        return self.sides * PAGE_TOKENS * (self.padded_size * dtype.itemsize + scales)
+        vector = self.padded_size * dtype.itemsize + 2 * self.scales(dtype)
+        return self.sides * PAGE_TOKENS * vector
 
     def page_bytes(self, dtype: torch.dtype) -> int:
         return self.heads * self.head_bytes(dtype)
@@ -152,7 +163,7 @@ class CacheMemory:
     pages: torch.Tensor
     """uint8, one row for each page."""
     kv_dtype: torch.dtype
-    """float32, float16 or `Q8_0`."""
+    """float32, float16, `INT16` or `Q8_0`."""
     kv_places: Mapping[PagedLayer, KvPlace]
     states: torch.Tensor
     """uint8, one row for each recurrent slot."""
@@ -163,20 +174,22 @@ class CacheMemory:
 def kv_share(cache: CacheMemory, layer: KvLayer) -> torch.Tensor:
     """A layer's floats or codes as [page, token, side, head, padded dimension].
 
-    This is how a GPU and the reference arrange them. Floats lie in that order. With `Q8_0` each
+    This is how a GPU and the reference arrange them. Floats lie in that order. With codes each
     head has bytes of its own: its codes as [token][side][dimension], then their scales alike.
     """
-    if cache.kv_dtype == Q8_0:
-        return _by_token(_heads(cache, layer)[..., : _code_bytes(layer)].view(Q8_0), layer)
+    if not cache.kv_dtype.is_floating_point:
+        codes = _heads(cache, layer)[..., : _code_bytes(cache, layer)]
+        return _by_token(codes.view(cache.kv_dtype), layer)
     floats = _heads(cache, layer).flatten(1).view(cache.kv_dtype)
     return torch.unflatten(floats, 1, (PAGE_TOKENS, layer.sides, layer.heads, -1))
 
 
 def kv_scales(cache: CacheMemory, layer: KvLayer) -> torch.Tensor | None:
     """The scales of `kv_share`'s codes as [page, token, side, head, block]. None for floats."""
-    if cache.kv_dtype != Q8_0:
+    if cache.kv_dtype.is_floating_point:
         return None
-    return _by_token(_heads(cache, layer)[..., _code_bytes(layer) :].view(torch.float16), layer)
+    dtype = torch.float16 if cache.kv_dtype == Q8_0 else torch.bfloat16
+    return _by_token(_heads(cache, layer)[..., _code_bytes(cache, layer) :].view(dtype), layer)
 
 
 def _heads(cache: CacheMemory, layer: KvLayer) -> torch.Tensor:
@@ -185,8 +198,8 @@ def _heads(cache: CacheMemory, layer: KvLayer) -> torch.Tensor:
     return torch.unflatten(share, 1, (layer.heads, -1))
 
 
-def _code_bytes(layer: KvLayer) -> int:
-    return PAGE_TOKENS * layer.sides * layer.padded_size
+def _code_bytes(cache: CacheMemory, layer: KvLayer) -> int:
+    return PAGE_TOKENS * layer.sides * layer.padded_size * cache.kv_dtype.itemsize
 
 
 def _by_token(heads: torch.Tensor, layer: KvLayer) -> torch.Tensor:

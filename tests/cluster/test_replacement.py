@@ -13,7 +13,7 @@ GIB = 2**30
 @pytest.mark.parametrize("cache_tokens", [None, 1_000_000])
 def test_a_replacement_gets_the_same_cache_once_the_others_are_full(cache_tokens):
     config = EngineConfig(model="any", host_workers=2, cache_tokens=cache_tokens)
-    layout = plan_layout([KvLayer(8, 128)], kv_dtype_for(config))
+    layout = plan_layout([KvLayer(8, 128)], kv_dtype_for(config, on_gpu=True))
     size = size_cache(layout, config, 8192, 10 * GIB)
     first = WorkerInfo(
         pid=1,

@@ -56,7 +56,8 @@ def test_the_engine_id_names_the_arithmetic_and_nothing_else(tmp_path, monkeypat
     others = {"threads": 2, "cache_tokens": 1024, "step_tokens": 17, "draft": "ngram"}
     assert named_engine_id(tmp_path, **others) == recorded
     assert named_engine_id(tmp_path, dtype="float16") != recorded
-    assert named_engine_id(tmp_path, kv_dtype="float16") == recorded
+    assert named_engine_id(tmp_path, kv_dtype="int16") == recorded
+    assert named_engine_id(tmp_path, kv_dtype="float16") != recorded
     assert named_engine_id(tmp_path, kv_dtype="q8_0") != recorded
     monkeypatch.setattr(fingerprint, "NUMERICS_VERSION", 0)
     assert named_engine_id(tmp_path) != recorded

@@ -159,7 +159,7 @@ def deaf_rank(config, **sizes):
     ranks.shard = replace(shard, tp_group=communicator)
     with no_kernels():
         loaded = load_model(config, backend, ranks)
-    layout = plan_layout(loaded.cache_layers, kv_dtype_for(config))
+    layout = plan_layout(loaded.cache_layers, kv_dtype_for(config, on_gpu=True))
     run = ProfileRun(forward=loaded.model.forward, layout=layout, **sizes)
     return backend, communicator, GpuLockstep(backend, communicator, shard), run
 

@@ -10,6 +10,7 @@ import torch
 
 from instep_kernels.batch import NO_SLOT, Batch
 from instep_kernels.cache_layers import (
+    INT16,
     PAGE_TOKENS,
     Q8_0,
     CacheMemory,
@@ -47,10 +48,13 @@ LONG_SHAPES = {
     "full-sinks": (KvLayer(1, 16), 2),
     "full-latent": (KvLayer(1, 40, latent=32), 2),
 }
+# Beside 16-bit codes, queries and weights are rounded too, and the reference leaves them as floats.
+TOLERANCES = {INT16: 3e-3}
 each_kind = pytest.mark.parametrize(
     ("shape", "dtype", "bidirectional"),
     [
-        *product(SHAPES, [torch.float32, torch.float16], [False, True]),
+        *product(SHAPES, [torch.float32, torch.float16, INT16], [False, True]),
+        *product(VARIANTS, [INT16], [False]),
         *product(["grouped", "ragged-head", "one-key-head", *VARIANTS], [Q8_0], [False]),
         ("short-window", Q8_0, True),
         ("sinks", torch.float16, True),
@@ -137,7 +141,7 @@ def test_matches_the_reference(shape, dtype, bidirectional):
         Bench(backend, shape, dtype, bidirectional).run()
         for backend in (CpuBackend(), ReferenceBackend())
     )
-    np.testing.assert_allclose(ours, expected, rtol=0, atol=2e-5)
+    np.testing.assert_allclose(ours, expected, rtol=0, atol=TOLERANCES.get(dtype, 2e-5))
 
 
 @each_kind
@@ -158,7 +162,7 @@ def test_bits_depend_on_the_sequence_alone(shape, dtype, bidirectional):
 @pytest.mark.parametrize("shape", ["grouped", "ragged-head", "one-key-head"])
 @pytest.mark.parametrize("isa", supported_isas())
 @pytest.mark.parametrize("shared", [(256, 256), (272, 128), (128, 256), (112, 144), (0, 256)])
-@pytest.mark.parametrize(("threads", "dtype"), [(1, torch.float32), (2, torch.float16)], ids=str)
+@pytest.mark.parametrize(("threads", "dtype"), [(1, torch.float32), (2, INT16)], ids=str)
 def test_sequences_that_share_pages_get_the_bits_of_lone_ones(shape, isa, shared, threads, dtype):
     """`shared` says how many of sequence 0's tokens each of the other two starts with."""
     bench = Bench(CpuBackend(threads, isa), shape, dtype)
@@ -178,26 +182,28 @@ def test_sequences_that_share_pages_get_the_bits_of_lone_ones(shape, isa, shared
 
 
 @pytest.mark.parametrize("shape", ["grouped", "latent"])
-def test_sequences_share_q8_0_pages_too(shape):
+@pytest.mark.parametrize("dtype", [torch.float16, INT16, Q8_0], ids=str)
+def test_sequences_share_pages_of_every_type(shape, dtype):
     isa = supported_isas()[0]
-    test_sequences_that_share_pages_get_the_bits_of_lone_ones(shape, isa, (272, 128), 1, Q8_0)
+    test_sequences_that_share_pages_get_the_bits_of_lone_ones(shape, isa, (272, 128), 1, dtype)
 
 
 @pytest.mark.parametrize(
     ("shape", "bidirectional"),
     [*product(LONG_SHAPES, [False]), ("full", True), ("window-over-runs", True)],
 )
-def test_threads_that_share_a_long_context_give_the_bits_of_one(shape, bidirectional):
+@pytest.mark.parametrize("dtype", [torch.float32, INT16], ids=str)
+def test_threads_that_share_a_long_context_give_the_bits_of_one(shape, bidirectional, dtype):
     whole = [[(0, 0, LONG)]]
-    expected = Bench(CpuBackend(1), shape, bidirectional=bidirectional).run(whole)
-    reference = Bench(ReferenceBackend(), shape, bidirectional=bidirectional).run(whole)
-    np.testing.assert_allclose(expected, reference, rtol=0, atol=2e-5)
+    expected = Bench(CpuBackend(1), shape, dtype, bidirectional).run(whole)
+    reference = Bench(ReferenceBackend(), shape, dtype, bidirectional).run(whole)
+    np.testing.assert_allclose(expected, reference, rtol=0, atol=TOLERANCES.get(dtype, 2e-5))
 
     # Single rows on both sides of a run's start, an image and drafts across one, and the end.
     cuts = [0, RUN - 1, RUN, RUN + 1, 2 * RUN - 6, 2 * RUN + 5, 3 * RUN - 2, 3 * RUN + 11]
     steps = [[(0, a, b)] for a, b in pairwise([*cuts, LONG - 1, LONG])]
     for isa in supported_isas():
-        bench = Bench(CpuBackend(3, isa), shape, bidirectional=bidirectional)
+        bench = Bench(CpuBackend(3, isa), shape, dtype, bidirectional)
         found, before = bench.run(steps[:-1]), bench.program.device.split_teams
         found = np.concatenate([found, bench.run(steps[-1:])])
         assert bench.program.device.split_teams == before + 1 > 3
@@ -249,9 +255,9 @@ def test_float16_saturates():
     assert results[0][0, 0] == results[1][0, 0] == -65504
 
 
-def stored_values(backend, values):
-    """What a q8_0 cache gives back for some values, each of which only its own query sees."""
-    bench = Bench(backend, "window-of-one", Q8_0)
+def stored_values(backend, values, dtype=Q8_0):
+    """What a cache gives back for some values, each of which only its own query sees."""
+    bench = Bench(backend, "window-of-one", dtype)
     bench.inputs[2][0, : len(values)] = values
     return bench.program(bench.batch([(0, 0, len(values))]))[0].numpy()[:, :16]
 
@@ -277,15 +283,71 @@ def test_q8_0_saturates_keeps_zeros_and_does_not_hide_nan(isa):
     assert np.isnan(found[4]).all()
 
 
-def test_each_head_of_a_q8_0_page_has_bytes_of_its_own():
+@pytest.mark.parametrize("isa", supported_isas())
+def test_int16_saturates_keeps_zeros_and_does_not_hide_nan(isa):
+    values = np.zeros((6, 16), np.float32)
+    values[1:, 3] = 1e-22, 1e-12, -np.inf, 1e6, np.nan
+    found = stored_values(CpuBackend(1, isa), values, INT16)
+    np.testing.assert_allclose(found[:5, 3], [0, 0, 1e-12, -1e12, 1e6], rtol=2e-5)
+    assert np.count_nonzero(found[:5]) == 3 and np.isnan(found[5]).all()
+
+
+@pytest.mark.parametrize("side", [0, 1], ids=["query", "key"])
+def test_int16_does_not_hide_nan_in_a_score(side):
+    for isa in supported_isas():
+        bench = Bench(CpuBackend(1, isa), "window-of-one", INT16)
+        bench.inputs[side][0, 4, 0] = np.nan
+        found = bench.program(bench.batch([(0, 0, 9)]))[0].numpy()
+        assert np.flatnonzero(np.isnan(found[:, 0])).tolist() == [4], isa
+
+
+@pytest.mark.parametrize("shape", ["grouped", "head-of-512", "latent"])
+@pytest.mark.parametrize("spread", ["one dimension", "all"])
+def test_int16_sums_do_not_overflow_when_all_vectors_point_one_way(shape, spread):
+    """Such vectors have the largest sums. Every score is high, and later ones are higher."""
+
+    def attended(dtype):
+        bench = Bench(CpuBackend(), shape, dtype)
+        size = bench.layer.head_size
+        direction = np.eye(size)[0] if spread == "one dimension" else np.full(size, size**-0.5)
+        for values in bench.inputs:
+            lengths = np.linspace(5, 10, LENGTH)[:, None]
+            values[:] = lengths * np.tile(direction, values.shape[-1] // size)
+        return bench.run()
+
+    np.testing.assert_allclose(attended(INT16), attended(torch.float32), rtol=2e-3)
+
+
+def with_outliers(bench):
+    """As trained models have them: keys with a few large dimensions, and a first token that takes
+    most of the attention and gives little."""
+    queries, keys, values = bench.inputs
+    keys[..., :: bench.layer.head_size] += 40
+    queries[..., 1 :: bench.layer.head_size] += 4
+    keys[:, 0, 1 :: bench.layer.head_size] += 12
+    values[:, 0] /= 100
+    return bench
+
+
+@pytest.mark.parametrize("prepare", [lambda bench: bench, with_outliers], ids=["plain", "outliers"])
+def test_int16_is_as_close_to_float32_as_float16_is(prepare):
+    exact, halves, codes = (
+        prepare(Bench(CpuBackend(), dtype=dtype)).run()
+        for dtype in (torch.float32, torch.float16, INT16)
+    )
+    assert np.linalg.norm(codes - exact) < np.linalg.norm(halves - exact)
+
+
+@pytest.mark.parametrize("dtype", [INT16, Q8_0], ids=str)
+def test_each_head_of_a_page_of_codes_has_bytes_of_its_own(dtype):
     """So pages can be cut by head, for another number of ranks."""
     for backend in (CpuBackend, ReferenceBackend):
-        same, changed = (Bench(backend(), "ragged-head", Q8_0) for _ in range(2))
+        same, changed = (Bench(backend(), "ragged-head", dtype) for _ in range(2))
         for values in changed.inputs[1:]:
             values[..., 20:40] *= -3
         same.run(), changed.run()
         differing = (same.pages != changed.pages).any(0).nonzero() - 64
-        assert (differing // same.layer.head_bytes(Q8_0)).unique().tolist() == [1]
+        assert (differing // same.layer.head_bytes(dtype)).unique().tolist() == [1]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
 from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
 
 from instep_kernels.batch import Batch
-from instep_kernels.cache_layers import Q8_0, CacheMemory, KvLayer, KvPlace
+from instep_kernels.cache_layers import INT16, Q8_0, CacheMemory, KvLayer, KvPlace
 from instep_kernels.comparisons import CASES
 from instep_kernels.comparisons.case import Weights
 from instep_kernels.comparisons.runner import CaseRunner
@@ -99,7 +99,7 @@ def test_latent_attention_matches_deepseek_v3(backend, published):
     torch.testing.assert_close(found, published.expected, rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, Q8_0], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, INT16, Q8_0], ids=str)
 def test_a_rank_with_some_of_the_latent_heads_has_their_bits(published, dtype):
     whole = latent_attention(CpuBackend(2), published, dtype=dtype)
     for first, end in ((0, 16), (21, 32), (5, 6)):

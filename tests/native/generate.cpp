@@ -124,10 +124,13 @@ class RandomModel {
     return layer;
   }
 
-  // Each layer has another format of cache. The second has a window and sinks.
+  // It changes with the layer, and with the format of the weights.
+  KvFormat kv_format(int layer) const { return KvFormat((int(source_.format) + layer) % 4); }
+
+  // The second layer has a window and sinks.
   Tensor attention(Tensor x) {
     const bool second = attention_layers_ == 1;
-    const KvLayer layer = kv_layer(2, kHead, second ? 37 : 0, KvFormat(attention_layers_++));
+    const KvLayer layer = kv_layer(2, kHead, second ? 37 : 0, kv_format(attention_layers_++));
     const Tensor angles = rotary_angles(program, floats(kHead / 2, 0.5f), 1);
     const Tensor keys = rotate(program, linear(x, 2 * kHead), angles, kHead, 1);
     store_kv(program, keys, linear(x, 2 * kHead), layer);
@@ -135,10 +138,10 @@ class RandomModel {
     return widen(attend(program, queries, layer, 0.3f, false, floats(second ? 6 : 0)));
   }
 
-  // Two heads. The cache's format changes with that of the weights.
+  // Two heads.
   Tensor latent(Tensor x) {
     const int size = kWidth + 8;
-    const KvLayer layer = kv_layer(1, size, 0, KvFormat(int(source_.format) % 3), kWidth);
+    const KvLayer layer = kv_layer(1, size, 0, kv_format(0), kWidth);
     const Tensor angles = rotary_angles(program, floats(4, 0.5f), 1);
     store_latent(program, rotate_pairs(program, linear(x, size), angles, size), layer);
     Tensor heads = rotate_pairs(program, linear(x, 2 * size), angles, size);

@@ -1,4 +1,4 @@
-"""A q8_0 cache costs SmolLM2-360M under 1% of perplexity, on long passages of real prose."""
+"""What each type of cache costs SmolLM2-360M, on long passages of real prose."""
 
 from pydoc_data.topics import topics
 
@@ -14,7 +14,7 @@ MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PASSAGES, TOKENS = ("types", "import", "execmodel", "specialnames"), 1024
 
 
-def test_q8_0_raises_perplexity_by_under_one_percent():
+def test_int16_is_as_close_as_float16_and_q8_0_costs_under_one_percent():
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     texts = [tuple(tokenizer.encode(" ".join(topics[name].split()))[:TOKENS]) for name in PASSAGES]
 
@@ -22,10 +22,11 @@ def test_q8_0_raises_perplexity_by_under_one_percent():
         driver = fresh_engine(MODEL, kv_dtype=kv_dtype)
         return np.concatenate([driver.prompt_logprobs(text) for text in texts])
 
-    plain, quantized = logprobs("float16"), logprobs("q8_0")
+    found = {name: logprobs(name) for name in ("float32", "float16", "int16", "q8_0")}
     forget_models()
-    before, after = np.exp(-plain.mean()), np.exp(-quantized.mean())
-    moved = np.abs(quantized - plain).mean()
-    print(f"{len(plain)} tokens: perplexity {before:.4f} to {after:.4f}; each moved by {moved:.4f}")
-    assert moved > 0, "the cache was not quantised"
-    assert after < 1.01 * before
+    perplexity = {name: np.exp(-each.mean()) for name, each in found.items()}
+    moved = {name: np.abs(each - found["float32"]).mean() for name, each in found.items()}
+    for name, each in found.items():
+        print(f"{name}, {len(each)} tokens: {perplexity[name]:.4f}, moved by {moved[name]:.5f}")
+    assert 0 < moved["int16"] < moved["float16"] < moved["q8_0"]
+    assert perplexity["q8_0"] < 1.01 * perplexity["float32"]

@@ -1,6 +1,7 @@
 """How memory is shared between pages, running states and snapshots."""
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -16,7 +17,7 @@ CONTEXT = 262144
 
 
 def layout_of(*layers):
-    return plan_layout(layers, kv_dtype_for(EngineConfig(model="any")))
+    return plan_layout(layers, kv_dtype_for(EngineConfig(model="any"), on_gpu=True))
 
 
 NEMOTRON_NANO = layout_of(
@@ -96,3 +97,22 @@ def test_on_a_cpu_adapters_take_nothing_from_the_cache_unless_their_memory_is_se
 
     assert (size().adapter_bytes, size().tokens) == (GIB, size(lora_memory=0).tokens)
     assert size(lora_memory=4 * GIB).tokens < 0.51 * size().tokens
+
+
+@pytest.mark.parametrize(
+    ("settings", "on_cpu", "on_gpu"),
+    [
+        ({}, torch.int16, torch.float16),
+        ({"quantize": "q8_0"}, torch.int16, torch.float16),
+        ({"dtype": "float32"}, torch.float32, torch.float32),
+        ({"kv_dtype": "float16"}, torch.float16, torch.float16),
+    ],
+)
+def test_the_type_of_the_cache_follows_the_device(settings, on_cpu, on_gpu):
+    config = EngineConfig(model="any", **settings)
+    assert [kv_dtype_for(config, on_gpu=gpu) for gpu in (False, True)] == [on_cpu, on_gpu]
+
+
+def test_a_gpu_refuses_int16():
+    with pytest.raises(ConfigError, match="int16 is for CPUs"):
+        kv_dtype_for(EngineConfig(model="any", kv_dtype="int16"), on_gpu=True)

@@ -73,7 +73,7 @@ def test_usable_cores(tmp_path, monkeypatch, files, expected):
 
 
 def layout_of(*layers):
-    return plan_layout(layers, kv_dtype_for(CONFIG))
+    return plan_layout(layers, kv_dtype_for(CONFIG, on_gpu=True))
 
 
 @pytest.mark.parametrize("workers", [1, 4])

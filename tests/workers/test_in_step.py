@@ -210,7 +210,7 @@ def test_a_sliding_model_serves_a_context_longer_than_its_cache(small_model, mon
     model, prompt = small_model("mistral"), random_prompt(900)
     expected = fresh_engine(model).generate(prompt).bits
     # Just the pages for a window and a step.
-    monkeypatch.setattr("instep_workers.hardware.host.free_memory", lambda: 2 * 8 * 4096)
+    monkeypatch.setattr("instep_workers.hardware.host.free_memory", lambda: 2 * 8 * 12288)
     driver = fresh_engine(model, cache_tokens=None, step_tokens=48)
     assert driver.engine.load().pages_total == 8
     driver.generate(prompt[:300], replace(GREEDY, max_tokens=1))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from instep_kernels.cache_layers import Q8_0, CacheMemory, KvLayer, Share
+from instep_kernels.cache_layers import INT16, Q8_0, CacheMemory, KvLayer, Share
 from instep_kernels.reference.kv_pages import write_kv
 from instep_kernels.scan_layout import ScanShape
 from instep_workers.kv_cache.layout import plan_layout
@@ -16,12 +16,12 @@ from instep_workers.kv_transfer.tasks import Rows
 from tests.support.engines import saved_blocks
 
 
-@pytest.mark.parametrize("kv_dtype", ["auto", "q8_0"])
+@pytest.mark.parametrize("kv_dtype", ["float16", "int16", "q8_0"])
 def test_on_the_cpu(model, kv_dtype):
     assert saved_blocks(model, 0, kv_dtype=kv_dtype) == saved_blocks(model, 0x3C, kv_dtype=kv_dtype)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, Q8_0], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, INT16, Q8_0], ids=str)
 @pytest.mark.parametrize(
     "layer",
     [KvLayer(3, 40, share=Share.all(3)), KvLayer(2, 64), KvLayer(1, 72, latent=64)],

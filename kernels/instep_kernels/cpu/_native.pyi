@@ -187,6 +187,8 @@ class KvFormat(enum.Enum):
 
     q8_0 = 2
 
+    int16 = 3
+
 class KvLayer:
     def __init__(self, pages: Annotated[NDArray[numpy.uint8], dict(shape=(None, None), order='C', device='cpu')], offset: int, group: int, heads: int, head_size: int, window: int, format: KvFormat, first_position: int = 0, sees_own: bool = True, latent: int = 0) -> None: ...
 

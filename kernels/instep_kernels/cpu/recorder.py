@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from instep_kernels.cache_layers import Q8_0, CacheMemory, KvLayer, RowLayer
+from instep_kernels.cache_layers import INT16, Q8_0, CacheMemory, KvLayer, RowLayer
 from instep_kernels.cpu import _native
 from instep_kernels.cpu._native import Pairing, Tensor, Vector, Weight
 from instep_kernels.cpu.low_rank import CpuAdapters
@@ -15,7 +15,7 @@ from instep_kernels.handles import Activation, Pooling
 from instep_kernels.low_rank import AdapterTable, Site
 from instep_kernels.ops import Collective
 
-_KV_FORMATS = {torch.float32: "float32", torch.float16: "float16", Q8_0: "q8_0"}
+_KV_FORMATS = {torch.float32: "float32", torch.float16: "float16", Q8_0: "q8_0", INT16: "int16"}
 
 
 class Recorder(MixerRecorder):

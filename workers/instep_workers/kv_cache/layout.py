@@ -8,7 +8,9 @@ from dataclasses import dataclass
 import torch
 
 from instep_core.config import EngineConfig
+from instep_core.errors import ConfigError
 from instep_kernels.cache_layers import (
+    INT16,
     PAGE_TOKENS,
     Q8_0,
     CacheLayer,
@@ -21,7 +23,7 @@ from instep_kernels.cache_layers import (
 
 _SYSTEM_PAGE = 4096
 _CACHE_LINE = 64
-_KV_DTYPES = {"float32": torch.float32, "float16": torch.float16, "q8_0": Q8_0}
+_KV_DTYPES = {"float32": torch.float32, "float16": torch.float16, "int16": INT16, "q8_0": Q8_0}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -42,11 +44,19 @@ class CacheLayout:
         return max(len(self.windows), 1) * self.page_bytes // PAGE_TOKENS
 
 
-def kv_dtype_for(config: EngineConfig) -> torch.dtype:
+def kv_dtype_for(config: EngineConfig, *, on_gpu: bool) -> torch.dtype:
+    """`on_gpu` is whether any of the model's layers are."""
+    if on_gpu and config.kv_dtype == "int16":
+        raise ConfigError(
+            "--kv-dtype int16 is for CPUs, and this model runs on a GPU. "
+            "Leave it out, or use float16, which is as large."
+        )
     if config.kv_dtype != "auto":
         return _KV_DTYPES[config.kv_dtype]
+    if config.dtype == "float32":
+        return torch.float32
     # Float16 keeps three more bits than bfloat16, and keys and values stay within its range.
-    return torch.float32 if config.dtype == "float32" else torch.float16
+    return torch.float16 if on_gpu else INT16
 
 
 def plan_layout(layers: Sequence[CacheLayer], kv_dtype: torch.dtype) -> CacheLayout:

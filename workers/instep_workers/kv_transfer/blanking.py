@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from instep_core.peers import BlockData
-from instep_kernels.cache_layers import PAGE_TOKENS, Q8_0, Q8_BLOCK, KvLayer, PagedLayer, RowLayer
+from instep_kernels.cache_layers import INT16, PAGE_TOKENS, KvLayer, PagedLayer, RowLayer
 from instep_kernels.scan_layout import CHUNK_TOKENS
 from instep_workers.kv_transfer.blocks import STATE, BlockFormat
 
@@ -44,14 +44,17 @@ def layer_positions(layer: PagedLayer, dtype: torch.dtype, *, on_cpu: bool) -> P
         rows = _grid(1, layer.width * layer.element(dtype).itemsize)
         return np.pad(rows, (0, layer.page_bytes(dtype) - len(rows)), constant_values=_PADDING)
     head = _cpu_head(layer, dtype) if on_cpu else _gpu_head(layer, dtype)
-    if on_cpu or dtype == Q8_0:
+    if on_cpu or not dtype.is_floating_point:
         return np.tile(head, layer.heads)
     return np.tile(head.reshape(PAGE_TOKENS * layer.sides, -1), layer.heads).ravel()
 
 
 def _cpu_head(layer: KvLayer, dtype: torch.dtype) -> Positions:
-    keys = _grid(layer.padded_size, dtype.itemsize)
+    # 16-bit codes lie in pairs: of dimensions in the keys, and of tokens in the values.
+    pair = 2 if dtype == INT16 else 1
+    keys = _grid(layer.padded_size // pair, pair * dtype.itemsize)
     values = _grid(layer.sides - 1, layer.padded_size * dtype.itemsize)
+    values = values.reshape(-1, pair, layer.padded_size, dtype.itemsize).swapaxes(1, 2).ravel()
     return np.concatenate([keys, values, _grid(_scales(layer, dtype), _SCALE_BYTES)])
 
 
@@ -62,8 +65,8 @@ def _gpu_head(layer: KvLayer, dtype: torch.dtype) -> Positions:
 
 
 def _scales(layer: KvLayer, dtype: torch.dtype) -> int:
-    """How many Q8_0 scales one head has for a token."""
-    return layer.sides * -(-layer.head_size // Q8_BLOCK) if dtype == Q8_0 else 0
+    """How many scales one head has for a token."""
+    return layer.sides * layer.scales(dtype)
 
 
 def _grid(rows: int, width: int) -> Positions:

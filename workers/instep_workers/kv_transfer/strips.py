@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from instep_kernels.cache_layers import (
     PAGE_TOKENS,
-    Q8_0,
     CacheArray,
     CacheLayer,
     KvLayer,
@@ -67,7 +66,7 @@ def placed_arrays(
         place, size = layout.kv_places[layer], layer.page_bytes(layout.kv_dtype)
         rows, share = 1, Share.all(1)
         if isinstance(layer, KvLayer) and layer.share:
-            head_major = backend_kind == "cpu" or layout.kv_dtype == Q8_0
+            head_major = backend_kind == "cpu" or not layout.kv_dtype.is_floating_point
             rows, share = 1 if head_major else PAGE_TOKENS * layer.sides, layer.share
         array = CacheArray(place.offset, rows, size // rows // share.held, share)
         positions = layer_positions(layer, layout.kv_dtype, on_cpu=backend_kind == "cpu")

@@ -232,7 +232,7 @@ class Planner:
             leader.drafter.taps if leader.drafter else (),
         )
         cached = [layer for rank in ranks for layer in rank.cache_layers]
-        kv_dtype = kv_dtype_for(config)
+        kv_dtype = kv_dtype_for(config, on_gpu=True)
         whole = (
             split_layout(cached, host_layers, kv_dtype) if host else plan_layout(cached, kv_dtype)
         )

@@ -17,6 +17,7 @@ from instep_workers.engine.model_runner import build_batch
 from instep_workers.engine.plan import Span, scheduled_span
 from instep_workers.engine.scheduler import Scheduler
 from instep_workers.engine.sequence import Sequence
+from instep_workers.hardware import devices
 from instep_workers.kv_cache.items import is_token
 from instep_workers.kv_cache.layout import CacheLayout, kv_dtype_for, plan_layout
 from instep_workers.kv_cache.profile_run import ProfileRun
@@ -185,7 +186,8 @@ class DraftModelSource(DraftSource):
         self, loaded: LoadedModel, backend: Backend, config: EngineConfig, target_vocab_size: int
     ) -> None:
         self._model, self._backend = loaded.model, backend
-        self._layout: CacheLayout = plan_layout(loaded.cache_layers, kv_dtype_for(config))
+        kv_dtype = kv_dtype_for(config, on_gpu=devices.on_gpu(backend))
+        self._layout: CacheLayout = plan_layout(loaded.cache_layers, kv_dtype)
         self._sample = DraftSampler(backend, target_vocab_size)
         self.own_token_bytes = self._layout.token_bytes
 

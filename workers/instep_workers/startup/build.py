@@ -212,6 +212,7 @@ def _start(
     config: EngineConfig, backend: Backend, ranks: Ranks, peers: Peers | None
 ) -> tuple[Engine, WorkerInfo]:
     config = _for_device(config, backend)
+    kv_dtype = kv_dtype_for(config, on_gpu=devices.on_gpu(backend))
     check_before_download(config, ranks.on_host)
     config = with_gpu_layers(config, backend)
     if isinstance(config.gpu_layers, int):
@@ -228,7 +229,7 @@ def _start(
     # Neither the drafter nor the layout of ranks can change an answer.
     settings = {
         "model": loaded.identity,
-        "cache": kv_dtype_for(config),
+        "cache": kv_dtype,
         "devices": _devices(backend, loaded, ranks),
     }
     if loaded.host:

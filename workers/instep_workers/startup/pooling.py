@@ -55,7 +55,7 @@ def start_pooling_engine(
     kinds = {tensor.kind for tensor in ModelSource(files, config).tensors}
     if config.dtype == "auto" and not config.quantize and kinds == {"F32"}:
         config = replace(config, dtype="float32")
-    kv_dtype = kv_dtype_for(config)
+    kv_dtype = kv_dtype_for(config, on_gpu=devices.on_gpu(backend))
     build = partial(build_pooled, files.pooling, half=kv_dtype != torch.float32)
     model, cache_layers, identity = load_whole(files, config, backend, build)
 

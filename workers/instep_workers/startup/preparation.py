@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
+import torch
+
 from instep_core.config import EngineConfig
 from instep_kernels.cache_layers import Q8_0, CacheLayer, KvLayer
 from instep_kernels.ops import Backend, Compile
@@ -58,7 +60,8 @@ def prepare(
     model = loaded.model
     taps = ranks.all_gather_object(draft.taps if draft else ())[0]
     forward = partial(model.forward, follow=draft.follow if draft else None, taps=taps)
-    layout = _fit_layout(backend, _plan_layout(loaded, config, draft, ranks))
+    kv_dtype = kv_dtype_for(config, on_gpu=devices.on_gpu(backend))
+    layout = _fit_layout(backend, _plan_layout(loaded, kv_dtype, draft, ranks))
     input_width = model.input_width(taps)
 
     own = ProfileRun(
@@ -136,14 +139,14 @@ def _own_layers(loaded: LoadedModel, draft: DraftSource | None) -> list[CacheLay
 
 
 def _plan_layout(
-    loaded: LoadedModel, config: EngineConfig, draft: DraftSource | None, ranks: Ranks
+    loaded: LoadedModel, kv_dtype: torch.dtype, draft: DraftSource | None, ranks: Ranks
 ) -> CacheLayout:
     """One page table serves all ranks, so their groups are those of the whole model."""
     own = _own_layers(loaded, draft)
     if loaded.host:
-        return split_layout(own, loaded.host.cache_layers, kv_dtype_for(config))
+        return split_layout(own, loaded.host.cache_layers, kv_dtype)
     stages = ranks.all_gather_object(own if ranks.shard.tp_rank == 0 else [])
-    whole = plan_layout(list(chain.from_iterable(stages)), kv_dtype_for(config))
+    whole = plan_layout(list(chain.from_iterable(stages)), kv_dtype)
     return whole if len(stages) == 1 else spread_layout(own, whole.kv_dtype, whole.windows)
 
 

@@ -66,7 +66,7 @@ class Teacher:
         self.layer_count = count = len(model.layers)
         self.layers = min(2, count // 4), max(0, min(2 * count // 3, count - 2)), count - 1
 
-        layout = plan_layout(loaded.cache_layers, kv_dtype_for(config))
+        layout = plan_layout(loaded.cache_layers, kv_dtype_for(config, on_gpu=False))
         config = replace(config, cache_tokens=_CACHE_TOKENS, max_running=BATCH_PROMPTS)
         size = size_cache(layout, config, model.max_context, host.free_memory())
         memory, storage = reserve_cache(backend, layout, size)

@@ -51,7 +51,8 @@ void bind_dense_ops(nb::module_& module, nb::class_<Program>& program) {
   nb::enum_<KvFormat>(module, "KvFormat")
       .value("float32", KvFormat::float32)
       .value("float16", KvFormat::float16)
-      .value("q8_0", KvFormat::q8_0);
+      .value("q8_0", KvFormat::q8_0)
+      .value("int16", KvFormat::int16);
   nb::class_<KvLayer>(module, "KvLayer")
       .def("__init__", &place_kv_layer, "pages"_a.noconvert(), "offset"_a, "group"_a, "heads"_a,
            "head_size"_a, "window"_a, "format"_a, "first_position"_a = 0, "sees_own"_a = true,

@@ -1,7 +1,8 @@
 // Each query walks a run of keys in blocks fixed by absolute position, and keeps a running softmax.
 // Its runs are folded in order, whether one thread walked them all or each had its own.
-#include "kernels/attention_block.h"
+#include "kernels/attention_floats.h"
 #include "kernels/attention_fold.h"
+#include "kernels/attention_integers.h"
 #include "ops/attention_tasks.h"
 
 namespace instep::INSTEP_ISA {
@@ -87,21 +88,20 @@ void attend_runs(const Attend& op, const Context& context, const TeamRuns& task,
   float* sums = vectors + count * padded;
   const bool whole = task.partials < 0;
   const Partial totals = whole ? Partial{sums + count * padded, padded} : stored[task.partials];
+  const QueryTile all{queries, vectors, sums};
+  const ReadHead<Element> leader = head_of(team.members[0]);
   for_queries(op, team, kv_head, [&](int q, int row, int query_head) {
     queries[q].first_key = op.layer.first_key(step.positions[row]);
     queries[q].end_key = end_key(op, step, row);
-    const float* query = in.row(row) + query_head * size;
-    for (int d = 0; d < padded; d += kLanes) {
-      store(vectors + q * padded + d, load(query + d, size - d) * splat(op.scale));
-    }
+    load_query(leader, all.from(q, padded), in.row(row) + query_head * size, op.scale);
   });
 
   for (int run = task.first_run; run < task.end_run; ++run) {
     for (int q = 0; q < count; ++q) queries[q].weight_sums = splat(0), queries[q].peak = -kInfinity;
     for (int i = 0; i < count * padded; i += kLanes) store(sums + i, splat(0));
 
-    QueryTile rest{queries, vectors, sums};
-    attend_keys(head_of(team.members[0]), rest, count, 0, team.shared_keys, run);
+    QueryTile rest = all;
+    attend_keys(leader, rest, count, 0, team.shared_keys, run);
     for (SpanPiece piece : team.members) {
       const int own = piece.count * sharing;
       const int first =

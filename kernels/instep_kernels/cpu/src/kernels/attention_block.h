@@ -1,4 +1,4 @@
-// A tile of queries against one block of keys: scores, a running softmax and the sums of values.
+// A tile of queries against one block of keys: what attention in floats and in integers share.
 // Queries that share a tile share loads but no arithmetic, so one query alone gives the same bits.
 #pragma once
 
@@ -18,13 +18,15 @@ constexpr int tile_vectors(int queries) {
 struct Query {
   F32 weight_sums;  // Lane i adds up the keys at positions i modulo 16.
   float peak;
+  float scale;  // Of its codes, beside a cache of 16-bit ones.
   int first_key, end_key;
 };
 
 // Queries that are processed together; their vectors and sums lie `padded` floats apart.
+// Beside a cache of 16-bit codes, a vector's room holds codes too.
 struct QueryTile {
   Query* queries;
-  const float* vectors;
+  float* vectors;
   float* sums;
 
   QueryTile from(int query, int padded) const {
@@ -46,52 +48,36 @@ struct ReadHead : PagedHead<Element> {
 
 using Scores = float[kKeyBlock];
 
-template <int Queries, int Pages, bool Fetch, class Element>
-INSTEP_INLINE void score_pages(const ReadHead<Element>& head, const float* vectors, int page,
-                               Scores* scores) {
-  F32 sums[Queries][Pages];
-  [[maybe_unused]] F32 scales[Pages] = {};
-  const Element* keys[Pages];
-  INSTEP_UNROLL
-  for (int p = 0; p < Pages; ++p) {
-    keys[p] = head.keys(page + p);
-    INSTEP_UNROLL
-    for (int q = 0; q < Queries; ++q) sums[q][p] = splat(0);
-  }
-  const size_t padded = head.padded;
-  for (int d = 0; d < head.size; ++d) {
-    F32 key[Pages];
-    INSTEP_UNROLL
-    for (int p = 0; p < Pages; ++p) {
-      key[p] = load(keys[p] + d * kPageTokens);
-      if constexpr (kScaled<Element>) {
-        if (d % kScaleBlock == 0) scales[p] = load(head.key_scales(page + p, d));
-        key[p] = key[p] * scales[p];
-      }
-      // The page's values are next, and pages lie too far apart for the hardware to prefetch.
-      if (Fetch) __builtin_prefetch(keys[p] + (padded + d) * kPageTokens, 0, 2);
-    }
-    INSTEP_UNROLL
+// The keys of a block that each of a tile's queries sees, that any sees, and that all see.
+template <int Queries>
+struct Visible {
+  INSTEP_INLINE Visible(const Query* queries, int block)
+      : any_first(block + kKeyBlock), any_end(block), all_first(block), all_end(block + kKeyBlock) {
     for (int q = 0; q < Queries; ++q) {
-      const F32 query = splat(vectors[q * padded + d]);
-      INSTEP_UNROLL
-      for (int p = 0; p < Pages; ++p) sums[q][p] = fma(query, key[p], sums[q][p]);
+      first[q] = std::max(queries[q].first_key, block);
+      end[q] = std::min(queries[q].end_key, block + kKeyBlock);
+      any_first = std::min(any_first, first[q]), any_end = std::max(any_end, end[q]);
+      all_first = std::max(all_first, first[q]), all_end = std::min(all_end, end[q]);
     }
   }
-  INSTEP_UNROLL
-  for (int q = 0; q < Queries; ++q) {
-    INSTEP_UNROLL
-    for (int p = 0; p < Pages; ++p) {
-      store(scores[q] + (page + p) * kPageTokens % kKeyBlock, sums[q][p]);
-    }
-  }
+
+  bool whole() const { return all_end - all_first == kKeyBlock; }
+
+  int first[Queries], end[Queries];
+  int any_first, any_end, all_first, all_end;
+};
+
+// Fills the rest of the vectors that the keys at [first, end) of a block lie in.
+INSTEP_INLINE void mask_edges(Scores& row, int first, int end, float fill) {
+  for (int i = first / kLanes * kLanes; i < first; ++i) row[i] = fill;
+  for (int i = end; i < round_up(end, kLanes); ++i) row[i] = fill;
 }
 
-// Turns the queries' scores in the vectors at [from, to) into weights, and rescales what came
+// Raises each query's peak to its scores in the vectors at [from, to), and rescales what came
 // before. Each stage covers all queries, since each is one long chain for a single query.
 template <int Queries>
-INSTEP_INLINE void weigh(Query* queries, Scores* scores, int from, int to, float* sums,
-                         int padded) {
+INSTEP_INLINE void raise_peaks(Query* queries, const Scores* scores, int from, int to, float* sums,
+                               int padded) {
   float peaks[Queries];
   INSTEP_UNROLL
   for (int q = 0; q < Queries; ++q) {
@@ -106,129 +92,6 @@ INSTEP_INLINE void weigh(Query* queries, Scores* scores, int from, int to, float
     for (int d = 0; d < padded; d += kLanes) store(sums + d, load(sums + d) * shrink);
     queries[q].peak = peaks[q];
   }
-  for (int i = from; i < to; i += kLanes) {
-    INSTEP_UNROLL
-    for (int q = 0; q < Queries; ++q) {
-      const F32 weights = exp(load(scores[q] + i) - splat(peaks[q]));
-      store(scores[q] + i, weights);
-      queries[q].weight_sums = queries[q].weight_sums + weights;
-    }
-  }
-}
-
-// For a query that sees only the keys at [first, end) of a block.
-inline void weigh_some(Query* query, Scores* scores, int first, int end, float* sums, int padded) {
-  const int from = first / kLanes * kLanes, to = round_up(end, kLanes);
-  for (int i = from; i < first; ++i) (*scores)[i] = -kInfinity;
-  for (int i = end; i < to; ++i) (*scores)[i] = -kInfinity;
-  weigh<1>(query, scores, from, to, sums, padded);
-}
-
-template <int Queries, int Vectors, bool Fetch, class Element>
-INSTEP_INLINE void add_value_columns(const ReadHead<Element>& head, const Scores* weights,
-                                     int first, int end, int column, int last_page, float* out) {
-  const size_t padded = head.padded, width = head.value_width;
-  F32 sums[Queries][Vectors];
-  INSTEP_UNROLL
-  for (int q = 0; q < Queries; ++q) {
-    INSTEP_UNROLL
-    for (int v = 0; v < Vectors; ++v) sums[q][v] = load(out + q * padded + column + v * kLanes);
-  }
-  for (int key = first; key < end;) {
-    const int page = key / kPageTokens, stop = std::min(end, (page + 1) * kPageTokens);
-    const size_t offset = key % kPageTokens * width + column;
-    const Element* values = head.block_values(page) + offset;
-    const Element* next_keys =
-        head.keys(std::min(page + kKeyBlock / kPageTokens, last_page)) + offset;
-    const float* weight = weights[0] + key % kKeyBlock;
-    [[maybe_unused]] float scales[Vectors][kPageTokens];
-    if constexpr (kScaled<Element>) {
-      INSTEP_UNROLL
-      for (int v = 0; v < Vectors; ++v) {
-        store(scales[v], load(head.value_scales(page, column + v * kLanes)));
-      }
-    }
-    for (; key < stop; ++key, values += width, next_keys += width, ++weight) {
-      F32 value[Vectors];
-      INSTEP_UNROLL
-      for (int v = 0; v < Vectors; ++v) {
-        value[v] = load(values + v * kLanes);
-        if constexpr (kScaled<Element>) value[v] = value[v] * splat(scales[v][key % kPageTokens]);
-        if (Fetch && v * kLanes * sizeof(Element) % kCacheLine == 0)
-          __builtin_prefetch(next_keys + v * kLanes, 0, 2);
-      }
-      INSTEP_UNROLL
-      for (int q = 0; q < Queries; ++q) {
-        const F32 share = splat(weight[q * kKeyBlock]);
-        INSTEP_UNROLL
-        for (int v = 0; v < Vectors; ++v) sums[q][v] = fma(share, value[v], sums[q][v]);
-      }
-    }
-  }
-  INSTEP_UNROLL
-  for (int q = 0; q < Queries; ++q) {
-    INSTEP_UNROLL
-    for (int v = 0; v < Vectors; ++v) store(out + q * padded + column + v * kLanes, sums[q][v]);
-  }
-}
-
-template <int Queries, bool Fetch, class Element>
-__attribute__((noinline)) void add_values(const ReadHead<Element>& head, const Scores* weights,
-                                          int first, int end, int last_page, float* sums) {
-  if (first >= end) return;
-  constexpr int kVectors = tile_vectors(Queries);
-  int column = 0;
-  for (; column + kVectors * kLanes <= head.value_width; column += kVectors * kLanes) {
-    add_value_columns<Queries, kVectors, Fetch>(head, weights, first, end, column, last_page, sums);
-  }
-  for (; column < head.value_width; column += kLanes) {
-    add_value_columns<Queries, 1, Fetch>(head, weights, first, end, column, last_page, sums);
-  }
-}
-
-// Only a block's first tile need `Fetch` ahead. The others find its keys and values in the cache.
-template <int Queries, bool Fetch, class Element>
-__attribute__((noinline)) void attend_block(const ReadHead<Element>& head, QueryTile tile,
-                                            int block, int last_page) {
-  int first[Queries], end[Queries];
-  int any_first = block + kKeyBlock, any_end = block, all_first = block,
-      all_end = block + kKeyBlock;
-  for (int q = 0; q < Queries; ++q) {
-    first[q] = std::max(tile.queries[q].first_key, block);
-    end[q] = std::min(tile.queries[q].end_key, block + kKeyBlock);
-    any_first = std::min(any_first, first[q]), any_end = std::max(any_end, end[q]);
-    all_first = std::max(all_first, first[q]), all_end = std::min(all_end, end[q]);
-  }
-  if (any_first >= any_end) return;
-
-  alignas(kCacheLine) Scores scores[Queries];
-  constexpr int kPages = tile_vectors(Queries);
-  const int end_page = ceil_div(any_end, kPageTokens);
-  int page = any_first / kPageTokens;
-  for (; page + kPages <= end_page; page += kPages)
-    score_pages<Queries, kPages, Fetch>(head, tile.vectors, page, scores);
-  for (; page < end_page; ++page) score_pages<Queries, 1, Fetch>(head, tile.vectors, page, scores);
-
-  if (all_end - all_first == kKeyBlock) {
-    weigh<Queries>(tile.queries, scores, 0, kKeyBlock, tile.sums, head.padded);
-    return add_values<Queries, Fetch>(head, scores, all_first, all_end, last_page, tile.sums);
-  }
-
-  // Keys that only some queries see are added query by query, before and after the common ones.
-  // A weight of zero would not do: a reused page may hold NaN.
-  const auto add_alone = [&](int q, int from, int to) {
-    if (from < to)
-      add_values<1, true>(head, scores + q, from, to, last_page, tile.sums + q * head.padded);
-  };
-  all_end = std::max(all_end, all_first);
-  for (int q = 0; q < Queries; ++q) {
-    if (first[q] >= end[q]) continue;
-    weigh_some(tile.queries + q, scores + q, first[q] - block, end[q] - block,
-               tile.sums + q * head.padded, head.padded);
-    add_alone(q, first[q], std::min(all_first, end[q]));
-  }
-  add_values<Queries, Fetch>(head, scores, all_first, all_end, last_page, tile.sums);
-  for (int q = 0; q < Queries; ++q) add_alone(q, all_end, end[q]);
 }
 
 }  // namespace instep::INSTEP_ISA

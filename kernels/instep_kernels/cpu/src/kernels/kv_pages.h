@@ -8,19 +8,25 @@ namespace instep::INSTEP_ISA {
 
 static_assert(kPageTokens == kLanes, "one vector holds one dimension of a page's keys");
 
-// Whether the cache's elements are codes, which count only with their scales.
+// Whether the cache's elements are Q8_0's codes, which their scales turn into floats.
 template <class Element>
 constexpr bool kScaled = std::is_same_v<Element, int8_t>;
+
+// Whether they are 16-bit codes, which lie in pairs and are multiplied as integers.
+template <class Element>
+constexpr bool kPaired = std::is_same_v<Element, int16_t>;
 
 // One head of one sequence.
 template <class Element>
 struct PagedHead {
+  using Scale = std::conditional_t<kPaired<Element>, BFloat, Half>;
+
   PagedHead(const KvLayer& layer, const int32_t* pages, int head)
       : size(layer.head_size),
         padded(layer.padded_size()),
         value_width(round_up(layer.value_size(), kLanes)),
         elements(layer.sides() * kPageTokens * padded),
-        value_scales_at(layer.latent ? 0 : layer.blocks() * kPageTokens),
+        value_scales_at(layer.latent ? 0 : layer.scales() * kPageTokens),
         table(pages),
         stride(layer.page_stride),
         data(layer.data + (layer.latent ? 0 : head * layer.head_bytes())) {}
@@ -29,10 +35,10 @@ struct PagedHead {
   Element* values(int page) const { return keys(page) + kPageTokens * padded; }
 
   // Of the block that has this dimension, one for each token.
-  Half* key_scales(int page, int dimension) const {
-    return reinterpret_cast<Half*>(keys(page) + elements) + dimension / kScaleBlock * kPageTokens;
+  Scale* key_scales(int page, int dimension = 0) const {
+    return reinterpret_cast<Scale*>(keys(page) + elements) + dimension / kScaleBlock * kPageTokens;
   }
-  Half* value_scales(int page, int dimension) const {
+  Scale* value_scales(int page, int dimension = 0) const {
     return key_scales(page, dimension) + value_scales_at;
   }
 
@@ -47,26 +53,41 @@ void with_cache_element(const KvLayer& layer, const Body& body) {
   if (layer.format == KvFormat::float32) body(float{});
   if (layer.format == KvFormat::float16) body(Half{});
   if (layer.format == KvFormat::q8_0) body(int8_t{});
+  if (layer.format == KvFormat::int16) body(int16_t{});
 }
 
-// Writes the values that a page of latent keys holds, as [token][dimension].
+// Interleaves the two halves of `from`, in units of `Unit` elements. Compilers vectorise it.
+template <int Count, int Unit = 1, class Element>
+INSTEP_INLINE void interleave(const Element* from, Element* to) {
+  constexpr size_t kBytes = Unit * sizeof(Element);
+  for (int i = 0; i < Count / 2; i += Unit) {
+    std::memcpy(to + 2 * i, from + i, kBytes);
+    std::memcpy(to + 2 * i + Unit, from + Count / 2 + i, kBytes);
+  }
+}
+
+// Writes the values that a page of latent keys holds, in the order that values have.
 template <class Element>
 void copy_latent_values(const PagedHead<Element>& head, int page, Element* values) {
-  using Bits = std::conditional_t<std::is_same_v<Element, Half>, uint16_t, Element>;
   constexpr int kSquare = kLanes * kLanes;
   for (int d = 0; d < head.value_width; d += kLanes) {
-    Bits square[kSquare], mixed[kSquare];
+    Element square[kSquare], mixed[kSquare];
     std::memcpy(square, head.keys(page) + d * kPageTokens, sizeof square);
-    // Interleaving the halves four times transposes the square, and compilers vectorise it.
-    const auto interleave = [](const Bits* from, Bits* to) {
-      for (int i = 0; i < kSquare / 2; ++i) {
-        to[2 * i] = from[i], to[2 * i + 1] = from[kSquare / 2 + i];
+    // Each interleaving halves the number of rows, so a few transpose the square.
+    if constexpr (kPaired<Element>) {
+      interleave<kSquare, 2>(square, mixed), interleave<kSquare, 2>(mixed, square);
+      interleave<kSquare, 2>(square, mixed);
+      for (int token = 0; token < kPageTokens; token += 2) {
+        interleave<2 * kLanes>(mixed + token * kLanes, values + token * head.value_width + 2 * d);
       }
-    };
-    for (int twice = 0; twice < 2; ++twice) interleave(square, mixed), interleave(mixed, square);
-    for (int token = 0; token < kPageTokens; ++token) {
-      std::memcpy(values + token * head.value_width + d, square + token * kLanes,
-                  kLanes * sizeof(Bits));
+    } else {
+      for (int twice = 0; twice < 2; ++twice) {
+        interleave<kSquare>(square, mixed), interleave<kSquare>(mixed, square);
+      }
+      for (int token = 0; token < kPageTokens; ++token) {
+        std::memcpy(values + token * head.value_width + d, square + token * kLanes,
+                    kLanes * sizeof(Element));
+      }
     }
   }
 }

@@ -1,4 +1,5 @@
 // Rounds a step's keys and values to the cache's type, and writes them to their pages.
+#include "kernels/int16_codes.h"
 #include "kernels/kv_pages.h"
 #include "ops/attention_tasks.h"
 
@@ -66,6 +67,31 @@ void store_value(const PagedHead<Element>& head, int page, int slot, const float
     }
     if constexpr (kScaled<Element>) head.value_scales(page, d)[slot] = block.scale;
   }
+}
+
+void store_key(const PagedHead<int16_t>& head, int page, int slot, const float* key) {
+  const Int16Codes rounded(key, head.size);
+  int16_t* keys = head.keys(page) + 2 * slot;
+  for (int d = 0; d < head.size; d += kLanes) {
+    int16_t codes[kLanes];
+    rounded.write(d, codes);
+    for (int i = 0; i < kLanes; i += 2) {
+      std::memcpy(keys + (d + i) * kPageTokens, codes + i, 2 * sizeof(int16_t));
+    }
+  }
+  head.key_scales(page)[slot] = rounded.scale;
+}
+
+// One code at a time, since another thread may be storing the other token of the pair.
+void store_value(const PagedHead<int16_t>& head, int page, int slot, const float* value) {
+  const Int16Codes rounded(value, head.size);
+  int16_t* values = head.values(page) + slot / 2 * 2 * head.padded + slot % 2;
+  for (int d = 0; d < head.size; d += kLanes) {
+    int16_t codes[kLanes];
+    rounded.write(d, codes);
+    for (int i = 0; i < kLanes; ++i) values[2 * (d + i)] = codes[i];
+  }
+  head.value_scales(page)[slot] = rounded.scale;
 }
 
 }  // namespace

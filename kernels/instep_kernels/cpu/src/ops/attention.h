@@ -10,12 +10,13 @@ constexpr int kPageTokens = 16;
 
 constexpr int kScaleBlock = 32;  // How many of a head's dimensions share a scale in Q8_0.
 
-enum class KvFormat { float32, float16, q8_0 };
+enum class KvFormat { float32, float16, q8_0, int16 };
 
 // One layer's share of every page. For each head it holds the keys as [dimension][token], so
 // that each lane owns a key, then the values as [token][dimension]. Dimensions are padded to 16.
 // In Q8_0 those are codes, and the float16 scales of each follow as [block][token].
-// A latent layer stores no values.
+// In int16 the keys lie as [dimension pair][token][2] and the values as [token pair][dimension][2],
+// and each key and value has one bfloat16 scale. A latent layer stores no values.
 struct KvLayer {
   uint8_t* data;  // The share in page 0.
   size_t page_stride;
@@ -29,13 +30,14 @@ struct KvLayer {
 
   int sides() const { return latent ? 1 : 2; }
   int value_size() const { return latent ? latent : head_size; }
-  int blocks() const { return ceil_div(head_size, kScaleBlock); }
+  // For each key or value.
+  int scales() const {
+    return format == KvFormat::q8_0 ? ceil_div(head_size, kScaleBlock) : format == KvFormat::int16;
+  }
   int padded_size() const { return round_up(head_size, 16); }
   size_t head_bytes() const {
-    const int token = format == KvFormat::q8_0
-                          ? padded_size() + 2 * blocks()
-                          : padded_size() * (format == KvFormat::float16 ? 2 : 4);
-    return size_t(sides()) * kPageTokens * token;
+    const int element = format == KvFormat::q8_0 ? 1 : format == KvFormat::float32 ? 4 : 2;
+    return size_t(sides()) * kPageTokens * (padded_size() * element + 2 * scales());
   }
   size_t bytes() const { return heads * head_bytes(); }
   int first_key(int position) const {

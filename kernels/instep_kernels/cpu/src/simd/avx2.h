@@ -56,10 +56,14 @@ INSTEP_INLINE F32 shift_to_exponent(F32 a) {
 }
 
 INSTEP_INLINE F32 to_floats(I32 a) { return {_mm256_cvtepi32_ps(a.lo), _mm256_cvtepi32_ps(a.hi)}; }
-INSTEP_INLINE void store(int8_t* p, F32 a) {
+INSTEP_INLINE __m256i to_words(F32 a) {
   // Packing works within 128-bit halves, so the middle quarters come out swapped.
-  const __m256i words = _mm256_permute4x64_epi64(
+  return _mm256_permute4x64_epi64(
       _mm256_packs_epi32(_mm256_cvtps_epi32(a.lo), _mm256_cvtps_epi32(a.hi)), 0xd8);
+}
+INSTEP_INLINE void store(int16_t* p, F32 a) { _mm256_storeu_si256((__m256i*)p, to_words(a)); }
+INSTEP_INLINE void store(int8_t* p, F32 a) {
+  const __m256i words = to_words(a);
   _mm_storeu_si128((__m128i*)p, _mm_packs_epi16(_mm256_castsi256_si128(words),
                                                 _mm256_extracti128_si256(words, 1)));
 }

@@ -48,4 +48,8 @@ INSTEP_INLINE void store(int8_t* p, F32 a) {
   _mm_storeu_si128((__m128i*)p, _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(a.v)));
 }
 
+INSTEP_INLINE void store(int16_t* p, F32 a) {
+  _mm256_storeu_si256((__m256i*)p, _mm512_cvtepi32_epi16(_mm512_cvtps_epi32(a.v)));
+}
+
 }  // namespace instep::INSTEP_ISA

@@ -1,4 +1,5 @@
-// Exact integer dot products of weights' codes with 8-bit activations, a column in each lane.
+// Exact integer dot products, a column in each lane: of weights' codes with 8-bit activations, and
+// of 16-bit codes for attention.
 #pragma once
 
 #include "simd/simd.h"
@@ -6,7 +7,7 @@
 
 namespace instep::INSTEP_ISA {
 
-INSTEP_INLINE int32_t load_four(const int8_t* bytes) {
+INSTEP_INLINE int32_t load_four(const void* bytes) {
   int32_t word;
   std::memcpy(&word, bytes, sizeof word);
   return word;

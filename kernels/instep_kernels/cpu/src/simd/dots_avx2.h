@@ -89,4 +89,14 @@ INSTEP_INLINE I32 dot_bytes(I32 sum, Quads codes, const Factors& x, int quad) {
           add_pairs(sum.hi, _mm256_maddubs_epi16(magnitudes, _mm256_xor_si256(codes.hi, flips)))};
 }
 
+struct Pairs {
+  __m256i lo, hi;
+};
+INSTEP_INLINE Pairs load_pairs(const int16_t* p) { return {load_256(p), load_256(p + kLanes)}; }
+INSTEP_INLINE I32 dot_pairs(I32 sum, Pairs codes, const int16_t* two) {
+  const __m256i factors = _mm256_set1_epi32(load_four(two));
+  return {in_order(_mm256_add_epi32(sum.lo, _mm256_madd_epi16(codes.lo, factors))),
+          in_order(_mm256_add_epi32(sum.hi, _mm256_madd_epi16(codes.hi, factors)))};
+}
+
 }  // namespace instep::INSTEP_ISA

@@ -46,4 +46,13 @@ INSTEP_INLINE I32 dot_bytes(I32 sum, Quads codes, const Factors& x, int quad) {
   return dot(sum, codes, x, quad);
 }
 
+struct Pairs {
+  __m512i v;
+};
+INSTEP_INLINE Pairs load_pairs(const int16_t* p) { return {_mm512_loadu_si512(p)}; }
+INSTEP_INLINE I32 dot_pairs(I32 sum, Pairs codes, const int16_t* two) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum.v) : "v"(codes.v), "v"(_mm512_set1_epi32(load_four(two))));
+  return sum;
+}
+
 }  // namespace instep::INSTEP_ISA

@@ -58,4 +58,22 @@ INSTEP_INLINE I32 dot_bytes(I32 sum, Quads codes, const Factors& x, int quad) {
   return dot(sum, codes, x, quad);
 }
 
+// For each half of the columns, their first codes and then their second.
+struct Pairs {
+  int16x8x2_t halves[2];
+};
+INSTEP_INLINE Pairs load_pairs(const int16_t* p) { return {{vld2q_s16(p), vld2q_s16(p + kLanes)}}; }
+INSTEP_INLINE I32 dot_pairs(I32 sum, Pairs codes, const int16_t* two) {
+  const int16x4_t factors = vreinterpret_s16_s32(vdup_n_s32(load_four(two)));
+  const auto add = [&](int32x4_t to, const int16x8x2_t& half, bool high) {
+    if (high) {
+      to = vmlal_high_lane_s16(to, half.val[0], factors, 0);
+      return vmlal_high_lane_s16(to, half.val[1], factors, 1);
+    }
+    to = vmlal_lane_s16(to, vget_low_s16(half.val[0]), factors, 0);
+    return vmlal_lane_s16(to, vget_low_s16(half.val[1]), factors, 1);
+  };
+  INSTEP_PARTS(add(sum.v[i], codes.halves[i / 2], i % 2));
+}
+
 }  // namespace instep::INSTEP_ISA

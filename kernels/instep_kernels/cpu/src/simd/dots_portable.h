@@ -72,4 +72,23 @@ inline I32 dot_bytes(I32 sum, const Quads& codes, const Factors& x, int quad) {
   return dot(sum, codes, x, quad);
 }
 
+// Two consecutive 16-bit codes for each of 16 columns.
+struct Pairs {
+  int16_t lane[kLanes][2];
+};
+
+inline Pairs load_pairs(const int16_t* p) {
+  Pairs out;
+  std::memcpy(out.lane, p, sizeof out);
+  return out;
+}
+// Adds, for each column, the dot product of its two codes with two factors. Sums wrap around.
+__attribute__((noinline)) inline I32 dot_pairs(I32 sum, const Pairs& codes, const int16_t* two) {
+  for (int i = 0; i < kLanes; ++i) {
+    sum.lane[i] = int32_t(uint32_t(sum.lane[i]) + uint32_t(codes.lane[i][0] * two[0]) +
+                          uint32_t(codes.lane[i][1] * two[1]));
+  }
+  return sum;
+}
+
 }  // namespace instep::INSTEP_ISA

@@ -60,4 +60,8 @@ INSTEP_INLINE void store(int8_t* p, F32 a) {
                           vmovn_s16(vcombine_s16(narrow(2), narrow(3)))));
 }
 
+INSTEP_INLINE void store(int16_t* p, F32 a) {
+  for (int i = 0; i < 4; ++i) vst1_s16(p + 4 * i, vmovn_s32(vcvtnq_s32_f32(a.v[i])));
+}
+
 }  // namespace instep::INSTEP_ISA

@@ -58,4 +58,11 @@ inline void store(int8_t* p, F32 a) {
   }
 }
 
+// The same for lanes in [-32767, 32767].
+inline void store(int16_t* p, F32 a) {
+  for (int i = 0; i < kLanes; ++i) {
+    p[i] = a.lane[i] == a.lane[i] ? int16_t(__builtin_rintf(a.lane[i])) : 0;
+  }
+}
+
 }  // namespace instep::INSTEP_ISA

@@ -62,20 +62,20 @@ INSTEP_INLINE void store(float* p, F32 a, int count) {
 // Joins lane i with lane i + 8, then with i + 4, i + 2 and i + 1.
 template <class Join>
 INSTEP_INLINE float fold_lanes(F32 a, const Join& join) {
-  float x[kLanes];
-  store(x, a);
-  float eight[8], four[4];
-  for (int i = 0; i < 8; ++i) eight[i] = join(x[i], x[i + 8]);
-  for (int i = 0; i < 4; ++i) four[i] = join(eight[i], eight[i + 4]);
-  return join(join(four[0], four[2]), join(four[1], four[3]));
+  using Four = float __attribute__((vector_size(16)));
+  Four parts[4];
+  store(reinterpret_cast<float*>(parts), a);
+  const Four four = join(join(parts[0], parts[2]), join(parts[1], parts[3]));
+  const Four two = join(four, Four{four[2], four[3], four[2], four[3]});
+  return join(two[0], two[1]);
 }
 
 INSTEP_INLINE float sum_lanes(F32 a) {
-  return fold_lanes(a, [](float x, float y) { return x + y; });
+  return fold_lanes(a, [](auto x, auto y) { return x + y; });
 }
 
 INSTEP_INLINE float max_lane(F32 a) {
-  return fold_lanes(a, [](float x, float y) { return x > y ? x : y; });
+  return fold_lanes(a, [](auto x, auto y) { return x > y ? x : y; });
 }
 
 // Keeps NaN.
@@ -101,6 +101,20 @@ INSTEP_INLINE F32 exp(F32 x) {
   series = fma(series, rest, splat(1.0f));
   series = fma(series, rest, splat(1.0f));
   return series * shift_to_exponent(biased);
+}
+
+// For x <= 0 and results that are rounded to 16 bits. Within 1e-5 of `exp`, and the same at 0 and
+// below -88.
+INSTEP_INLINE F32 short_exp(F32 x) {
+  x = max(splat(-88.0f), x);
+  const F32 rounder = splat(0x1.8p23f + 127), log2_e = splat(1.44269504f);
+  const F32 biased = fma(x, log2_e, rounder);
+  const F32 rest = fma(x, log2_e, rounder - biased);
+  // A minimax polynomial for 2^rest.
+  F32 series = fma(splat(0.00958285322f), rest, splat(0.0559064262f));
+  series = fma(series, rest, splat(0.240240986f));
+  series = fma(series, rest, splat(0.693124193f));
+  return fma(series, rest, splat(1.0f)) * shift_to_exponent(biased);
 }
 
 INSTEP_INLINE F32 silu(F32 x) { return x / (splat(1) + exp(splat(0) - x)); }
