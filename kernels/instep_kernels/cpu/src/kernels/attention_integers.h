@@ -72,7 +72,7 @@ INSTEP_INLINE void score_codes(const CodedHead& head, QueryTile tile, int page, 
     const F32 scales = load(head.key_scales(page + p));
     INSTEP_UNROLL
     for (int q = 0; q < Queries; ++q) {
-      store(scores[q] + (page + p) * kPageTokens % kKeyBlock,
+      store(scores[q] + size_t(page + p) * kPageTokens % kKeyBlock,
             to_floats(sums.of[q][p]) * (scales * splat(tile.queries[q].scale)));
     }
   }
@@ -132,16 +132,16 @@ INSTEP_INLINE void add_code_columns(const CodedHead& head, const CodedWeights* w
     const int16_t* values = head.block_values(page) + 2 * column;
     const int16_t* next_keys =
         head.keys(std::min(page + kKeyBlock / kPageTokens, last_page)) + 2 * column;
-    const size_t first = page * kPageTokens % kKeyBlock;
+    const size_t first = size_t(page) * kPageTokens % kKeyBlock;
 #pragma GCC unroll 1
-    for (size_t key = first; key < first + kPageTokens; key += 2) {
+    for (size_t key = 0; key < kPageTokens; key += 2) {
       Pairs value[Vectors];
       INSTEP_UNROLL
       for (int v = 0; v < Vectors; ++v) {
         value[v] = load_pairs(values + 2 * v * kLanes);
         if (Fetch) __builtin_prefetch(next_keys + 2 * v * kLanes, 0, 2);
       }
-      sums.add(value, [&](int q) { return weights[q].codes + key; });
+      sums.add(value, [&](int q) { return weights[q].codes + first + key; });
       values += 2 * width, next_keys += 2 * width;
     }
   }

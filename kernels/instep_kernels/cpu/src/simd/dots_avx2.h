@@ -95,8 +95,10 @@ struct Pairs {
 INSTEP_INLINE Pairs load_pairs(const int16_t* p) { return {load_256(p), load_256(p + kLanes)}; }
 INSTEP_INLINE I32 dot_pairs(I32 sum, Pairs codes, const int16_t* two) {
   const __m256i factors = _mm256_set1_epi32(load_four(two));
-  return {in_order(_mm256_add_epi32(sum.lo, _mm256_madd_epi16(codes.lo, factors))),
-          in_order(_mm256_add_epi32(sum.hi, _mm256_madd_epi16(codes.hi, factors)))};
+  // With the intrinsic, GCC copies every sum back to its register in each turn of a loop.
+  asm volatile("vpaddd %1, %0, %0" : "+x"(sum.lo) : "x"(_mm256_madd_epi16(codes.lo, factors)));
+  asm volatile("vpaddd %1, %0, %0" : "+x"(sum.hi) : "x"(_mm256_madd_epi16(codes.hi, factors)));
+  return sum;
 }
 
 }  // namespace instep::INSTEP_ISA
