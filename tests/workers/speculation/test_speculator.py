@@ -10,6 +10,7 @@ from instep_workers.check.models.text import save_blurred_copy, save_target
 from instep_workers.engine.engine import Engine
 from instep_workers.speculation.cost_model import Acceptance, CostCurve
 from instep_workers.speculation.drafter import Drafter, DraftToken
+from instep_workers.speculation.proposer import Chain, Prices, Proposer
 from instep_workers.speculation.speculator import Speculator
 from tests.support.engines import GREEDY, SAMPLED, SMALL_VOCAB, Driver, fresh_engine, random_prompt
 from tests.support.models import save_small_tokenizer
@@ -138,6 +139,16 @@ def test_a_crowd_seldom_tries_a_drafter_that_does_not_pay(llama, monkeypatch):
 
     monkeypatch.setattr(Knowing, "propose", like_a_head)
     assert run(llama, 16)[1] / run(llama, 16, lambda *_: chance.random() < 0.5)[1] > 0.98
+
+
+@pytest.mark.parametrize(
+    ("streams", "price", "asked"), [(4, 0.65, 4), (16, 0.65, 0), (16, 0.4, 16)]
+)
+def test_a_crowd_asks_for_no_drafts_that_would_barely_break_even(streams, price, asked):
+    """Seven drafts in ten are expected to hold."""
+    proposer = Proposer(Knowing({}, None, Clock()), Clock())
+    chains = [Chain(None, proposer, Acceptance(32), 0) for _ in range(streams)]
+    assert len(proposer.worth_asking(chains, Prices(second=0.0, row=price))) == asked
 
 
 def test_one_lucky_draft_promises_no_surplus_in_a_crowd():

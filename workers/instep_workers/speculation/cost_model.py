@@ -15,7 +15,7 @@ _PRIOR_TRIES = 4
 _LEVEL_EDGES = (0.15, 0.3, 0.45, 0.6, 0.75, 0.85, 0.93)
 _LEVEL_MIDDLES = tuple((low + high) / 2 for low, high in pairwise((0, *_LEVEL_EDGES, 1)))
 # In tokens: what a drafter may lose in a run of bad luck, and for each token that steps make.
-_ALLOWANCE, _ALLOWANCE_SHARE = 8.0, 0.01
+_ALLOWANCE, _ALLOWANCE_SHARE = 8.0, 0.0025
 _LONGEST_DEBT_STEPS = 400
 
 
@@ -137,7 +137,7 @@ class Acceptance:
 class Allowance:
     """What a drafter has really gained or lost, in tokens, at each size of batch.
 
-    Forecasts grow hopeful as measurements fade. This keeps the cost of their tries to a hundredth.
+    Forecasts grow hopeful as measurements fade. This keeps the cost of their tries to 0.25%.
     """
 
     def __init__(self) -> None:

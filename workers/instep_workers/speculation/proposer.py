@@ -16,6 +16,9 @@ _log = logging.getLogger(__name__)
 _SEQUENCE_MEMORY = 32
 _OVERALL_MEMORY = 256
 _LARGE_BATCH = 8
+# In a crowd, drafts that only break even are a loss: they end some answers early, which leaves
+# later steps emptier but no fewer. So a round must pay even if its rows cost this much more.
+_CROWD_MARKUP = 1.25
 # How fast the share of sequences that get a draft follows a round, and recovers without one.
 _OFFER_SMOOTHING, _OFFER_RECOVERY = 0.25, 0.01
 # A cheap drafter looks for new matches in one step of this many: one more for every 4 rows.
@@ -86,9 +89,9 @@ class Proposer:
     def worth_asking(self, chains: list[Chain], prices: Prices) -> list[Chain]:
         if self.drafter.cheap:
             return chains
+        row = prices.row * (_CROWD_MARKUP if len(chains) >= _LARGE_BATCH else 1)
         surplus = {
-            chain: chain.acceptance.expected_surplus(chain.probability, prices.row)
-            for chain in chains
+            chain: chain.acceptance.expected_surplus(chain.probability, row) for chain in chains
         }
         profitable = [chain for chain in chains if surplus[chain] > 0]
         cost = prices.second * self._round_cost.estimate(len(profitable))[0]
