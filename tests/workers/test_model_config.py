@@ -84,3 +84,8 @@ def test_an_llm_imports_neither_transformers_nor_redis(text_model):
     )
     printed = subprocess.check_output([sys.executable, "-c", program, text_model], text=True)
     assert printed == "{'torch'}\n"
+
+
+def test_a_text_config_in_a_family_that_has_none_is_ignored():
+    config = read_config("m", {"model_type": "llama", "text_config": {"foo": 1}})
+    assert config.get_text_config() is config

@@ -114,7 +114,7 @@ def forward_logs(node: Any) -> None:
     from ray._private.utils import publish_error_to_driver
     from ray._raylet import GcsClient  # type: ignore[attr-defined]
 
-    # Our last line is quoted as the cause of our end, and must not be one of its notes.
+    # When the keeper dies, its last line of output is reported as the cause. So keep this quiet.
     logging.getLogger(log_monitor.__name__).disabled = True
     head = GcsClient(address=node.gcs_address)
     try:

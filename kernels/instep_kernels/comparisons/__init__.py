@@ -1,7 +1,7 @@
 """Compares any back end's ops with the reference, and with themselves in other batches."""
 
 from instep_kernels.comparisons.case import Case
-from instep_kernels.comparisons.catalogue import CASES, FAR_CASES, LARGE_CASES
+from instep_kernels.comparisons.catalogue import CASES, CPU_CASES, FAR_CASES, LARGE_CASES
 from instep_kernels.comparisons.runner import (
     Comparison,
     compare,
@@ -11,6 +11,7 @@ from instep_kernels.comparisons.runner import (
 
 __all__ = [
     "CASES",
+    "CPU_CASES",
     "FAR_CASES",
     "LARGE_CASES",
     "Case",

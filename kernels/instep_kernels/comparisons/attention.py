@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import torch
 
-from instep_kernels.cache_layers import Q8_0, KvLayer
+from instep_kernels.cache_layers import INT16, Q8_0, KvLayer
 from instep_kernels.comparisons.case import Case, Compute, Weights
 from instep_kernels.handles import Act
 from instep_kernels.ops import Ops
 
 # In Q8_0, the last bit of a rotated key now and then decides between two codes.
-_TOLERANCES = {torch.float32: 1e-4, torch.float16: 3e-3, Q8_0: 1e-2}
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 3e-3, INT16: 3e-3, Q8_0: 1e-2}
 
 
 def grouped(

@@ -4,7 +4,7 @@ from typing import get_args
 
 import torch
 
-from instep_kernels.cache_layers import Q8_0, KvLayer
+from instep_kernels.cache_layers import INT16, Q8_0, KvLayer
 from instep_kernels.comparisons import attention, dense, low_rank, mixers, spans
 from instep_kernels.comparisons.case import FLOATS, PERMUTED, ROUNDED
 from instep_kernels.handles import Activation
@@ -145,3 +145,12 @@ FAR_CASES = {
     "mamba2": LARGE_CASES["nemotron-h/mamba2"],
 }
 """Every op that addresses the cache, for `equal_far_away`."""
+
+# What no GPU computes.
+CPU_CASES = {
+    "attention/int16": attention.grouped(KvLayer(2, 64), 3, 140, INT16),
+    "attention/int16-ragged": attention.grouped(
+        KvLayer(1, 21, window=37), 2, 75, INT16, sinks=True
+    ),
+    "attention/latent-int16": attention.latent(KvLayer(1, 104, latent=96), 3, 40, INT16),
+}

@@ -8,7 +8,7 @@ import pytest
 from instep_core.errors import ConfigError
 from instep_workers.check.models.text import save_blurred_copy, save_target
 from instep_workers.engine.engine import Engine
-from instep_workers.speculation.cost_model import Acceptance, CostCurve
+from instep_workers.speculation.cost_model import Acceptance, Allowance, CostCurve
 from instep_workers.speculation.drafter import Drafter, DraftToken
 from instep_workers.speculation.proposer import Chain, Prices, Proposer
 from instep_workers.speculation.speculator import Speculator
@@ -148,7 +148,16 @@ def test_a_crowd_asks_for_no_drafts_that_would_barely_break_even(streams, price,
     """Seven drafts in ten are expected to hold."""
     proposer = Proposer(Knowing({}, None, Clock()), Clock())
     chains = [Chain(None, proposer, Acceptance(32), 0) for _ in range(streams)]
-    assert len(proposer.worth_asking(chains, Prices(second=0.0, row=price))) == asked
+    assert len(proposer.worth_asking(chains, Prices(0.0, price, streams))) == asked
+
+
+@pytest.mark.parametrize("lost", [1, 4])
+def test_tries_that_always_fail_cost_a_quarter_of_a_percent(lost):
+    allowance, tries = Allowance(), 0
+    for _ in range(40_000):
+        tries += (allowed := allowance.allows(1))
+        allowance.record(1, -lost * allowed)
+    assert 0.002 < tries * lost / 40_000 < 0.003
 
 
 def test_one_lucky_draft_promises_no_surplus_in_a_crowd():

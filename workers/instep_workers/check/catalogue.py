@@ -5,7 +5,7 @@ from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from instep_kernels.comparisons import CASES, FAR_CASES, LARGE_CASES
+from instep_kernels.comparisons import CASES, CPU_CASES, FAR_CASES, LARGE_CASES
 from instep_kernels.ops import Backend
 from instep_workers.check import adapters, exactness, kernel_speed, kernels, pooling, ranks, speed
 from instep_workers.check.case import GIB, CheckCase, Needs, require
@@ -28,7 +28,7 @@ def cases_for(*, gpu: bool) -> dict[str, CheckCase]:
 
 
 def _kernels(gpu: bool) -> Cases:
-    for name, case in CASES.items():
+    for name, case in (CASES if gpu else CASES | CPU_CASES).items():
         yield name, CheckCase(partial(kernels.check_op, case=case))
     for name, request in kernels.SAMPLE_REQUESTS.items():
         yield f"sampling/{name}", CheckCase(partial(kernels.check_sampling, request=request))

@@ -16,7 +16,7 @@ _CACHE = BuildCache("configs", 16 * 2**20)
 
 
 class Settings:
-    """A copy of one of transformers' configuration objects, with the same attributes."""
+    """A copy of one of transformers' configuration objects: its attributes, as JSON has them."""
 
     def __init__(self, described: Mapping[str, Any]) -> None:
         self._refused: dict[str, str] = described["refused"]
@@ -35,7 +35,8 @@ class Settings:
         return name in self._declared
 
     def get_text_config(self) -> "Settings":
-        return getattr(self, "text_config", None) or self
+        text = getattr(self, "text_config", None)
+        return text if isinstance(text, Settings) else self
 
     @property
     def per_layer_config(self) -> "_PerLayer":

@@ -16,7 +16,7 @@ _LEVEL_EDGES = (0.15, 0.3, 0.45, 0.6, 0.75, 0.85, 0.93)
 _LEVEL_MIDDLES = tuple((low + high) / 2 for low, high in pairwise((0, *_LEVEL_EDGES, 1)))
 # In tokens: what a drafter may lose in a run of bad luck, and for each token that steps make.
 _ALLOWANCE, _ALLOWANCE_SHARE = 8.0, 0.0025
-_LONGEST_DEBT_STEPS = 400
+_LONGEST_DEBT_STEPS = 1600
 
 
 def _size_class(rows: int) -> int:

@@ -30,6 +30,8 @@ class Prices(NamedTuple):
 
     second: float
     row: float
+    plain_rows: int = 1
+    """The step's, without drafts."""
 
 
 @dataclass(slots=True, eq=False)
@@ -89,7 +91,7 @@ class Proposer:
     def worth_asking(self, chains: list[Chain], prices: Prices) -> list[Chain]:
         if self.drafter.cheap:
             return chains
-        row = prices.row * (_CROWD_MARKUP if len(chains) >= _LARGE_BATCH else 1)
+        row = self._asking_price(prices)
         surplus = {
             chain: chain.acceptance.expected_surplus(chain.probability, row) for chain in chains
         }
@@ -100,7 +102,8 @@ class Proposer:
     def expected_gain(self, sequences: list[Sequence], prices: Prices) -> float:
         """The tokens that a first round would gain, less what it would cost."""
         chains = self.chains_for(sequences)
-        surplus = sum(chain.acceptance.expected_surplus(1.0, prices.row) for chain in chains)
+        row = self._asking_price(prices)
+        surplus = sum(chain.acceptance.expected_surplus(1.0, row) for chain in chains)
         return self._offered * surplus - prices.second * self._round_cost.estimate(len(chains))[0]
 
     def ask(self, chains: list[Chain]) -> float:
@@ -155,6 +158,10 @@ class Proposer:
         self._acceptances.pop(job_id, None)
         self._switched_off.discard(job_id)
         self.drafter.forget(job_id)
+
+    def _asking_price(self, prices: Prices) -> float:
+        crowded = prices.plain_rows >= _LARGE_BATCH and not self.drafter.cheap
+        return prices.row * (_CROWD_MARKUP if crowded else 1)
 
     def _acceptance_of(self, job_id: str) -> Acceptance:
         if job_id not in self._acceptances:

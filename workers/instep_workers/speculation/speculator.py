@@ -224,7 +224,7 @@ class Speculator:
             # Nothing is drafted until a plain step has been timed.
             return Prices(0.0, 1.0)
         rate = (step.plain_rows + step.expected_drafts) / (seconds + step.drafting_seconds)
-        return Prices(rate, rate * row_seconds)
+        return Prices(rate, rate * row_seconds, step.plain_rows)
 
     def _worth_waiting(self, step: _Step) -> bool:
         """Whether drafts would gain more than the device loses while the host plans their step."""

@@ -18,12 +18,12 @@ constexpr int tile_vectors(int queries) {
 struct Query {
   F32 weight_sums;  // Lane i adds up the keys at positions i modulo 16.
   float peak;
-  float scale;  // Of its codes, beside a cache of 16-bit ones.
+  float scale;  // With an int16 cache, the scale of its own 16-bit codes.
   int first_key, end_key;
 };
 
 // Queries that are processed together; their vectors and sums lie `padded` floats apart.
-// Beside a cache of 16-bit codes, a vector's room holds codes too.
+// With an int16 cache, each vector is stored as 16-bit codes, in the first half of its floats.
 struct QueryTile {
   Query* queries;
   float* vectors;

@@ -7,8 +7,8 @@
 
 namespace instep::INSTEP_ISA {
 
-// The length of a vector of codes, up to its scale's rounding. So no code passes 16 bits, and by
-// Cauchy and Schwarz no dot product passes 32, whatever the head's size.
+// The length of a vector of codes, up to its scale's rounding. So no code overflows 16 bits, and
+// by Cauchy-Schwarz no dot product overflows 32 bits, whatever the head's size.
 constexpr float kCodeLength = 32000;
 
 struct Int16Codes {
