@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import hashlib
 import os
 import pickle
 import signal
 import subprocess
 import sys
 import threading
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
 from instep_core.errors import (
@@ -23,18 +25,21 @@ MAX_SECONDS = 5.0
 """Of processor time for one grammar, so that a busy machine refuses no more than an idle one."""
 _PROCESSES = 2
 _MAX_WAITING = 256
+_GRAMMARS_KEPT, _LONGEST_KEPT = 64, 128 * 1024
 
 
 class CompilerPool:
     """A pool of child processes that compile grammars under a time limit.
 
-    A process starts when it is first needed, and ends at the latest with this one.
+    A process starts when it is first needed, and ends at the latest with this one. The latest
+    grammars are kept, since clients send one schema again and again.
     """
 
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(_PROCESSES, "instep-grammar")
         self._lock = threading.Lock()
         self._idle: list[_Process] = []
+        self._kept: OrderedDict[bytes, str] = OrderedDict()
         self._closed = False
         self._waiting = 0
 
@@ -58,9 +63,24 @@ class CompilerPool:
                 self._idle.pop().close()
 
     def _compile(self, spec: GrammarSpec) -> str:
+        question = pickle.dumps((spec, MAX_SECONDS))
+        key = hashlib.sha256(question).digest()
+        with self._lock:
+            if key in self._kept:
+                self._kept.move_to_end(key)
+                return self._kept[key]
+        grammar = self._ask(question, spec.field)
+        if len(grammar) <= _LONGEST_KEPT:
+            with self._lock:
+                self._kept[key] = grammar
+                if len(self._kept) > _GRAMMARS_KEPT:
+                    self._kept.popitem(last=False)
+        return grammar
+
+    def _ask(self, question: bytes, field: str) -> str:
         process = self._take()
         try:
-            return process.ask(spec)
+            return process.ask(question, field)
         finally:
             with self._lock:
                 if self._closed:
@@ -92,15 +112,14 @@ class _Process:
     def alive(self) -> bool:
         return self._child.poll() is None
 
-    def ask(self, spec: GrammarSpec) -> str:
+    def ask(self, question: bytes, field: str) -> str:
         assert self._child.stdin and self._child.stdout
-        question = pickle.dumps((spec, MAX_SECONDS))
         try:
             self._child.stdin.write(question)
             self._child.stdin.flush()
             answer: str | InstepError = pickle.load(self._child.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
-            raise _ended(spec.field, self._child.wait()) from None
+            raise _ended(field, self._child.wait()) from None
         if isinstance(answer, InstepError):
             raise answer
         return answer
