@@ -2,6 +2,7 @@ import json
 import random
 import re
 import threading
+import time
 from contextlib import closing
 from dataclasses import replace
 
@@ -205,6 +206,28 @@ def test_jobs_go_on_while_a_grammar_compiles(worker, tokenizer, ending, monkeypa
     reported, load = progress_until_end(worker, "held")
     assert {progress.id for progress in reported} == {"held"} and load.waiting == 0
     assert list(json.loads(tokenizer.decode(t for p in reported for t in p.tokens))) == list("abc")
+
+
+def test_a_quick_grammar_starts_in_the_step_of_the_jobs_that_came_with_it(
+    worker, ending, monkeypatch
+):
+    compile_now, step, submitted = GrammarCompiler.constraint, Engine.step, []
+
+    def late(compiler, grammar):
+        time.sleep(0.05)
+        return compile_now(compiler, grammar)
+
+    def recording(engine):
+        submitted.append(set(engine.scheduler.waiting))
+        return step(engine)
+
+    monkeypatch.setattr("instep_workers.worker._QUICK_GRAMMAR_SECONDS", 60)
+    monkeypatch.setattr(GrammarCompiler, "constraint", late)
+    monkeypatch.setattr(Engine, "step", recording)
+    job = Job(id="quick", prompt=(5, 6), sampling=ending(grammar=THREE_INTEGERS))
+    worker.send(LINK, [job, Job(id="plain", prompt=(7,), sampling=replace(GREEDY, max_tokens=1))])
+    progress_until_end(worker, "quick")
+    assert len(next(filter(None, submitted))) == 2
 
 
 def test_a_bad_grammar_fails_only_its_own_job(worker, ending):

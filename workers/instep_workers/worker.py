@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING
 
 from instep_core.checkpoint.model_files import resolve_model
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
+_QUICK_GRAMMAR_SECONDS = 0.002
 _MEMORY_SECONDS = 1.0
 # An idle worker looks this often for what others have saved to a shared disk, or removed.
 _TIER_SECONDS = 1.0
@@ -91,6 +92,7 @@ class Worker:
             self._engine.adapters.wake = self._wake
         self._tokenizer = load_tokenizer(resolve_model(*config.tokenizer_source, weights=False))
         self._grammars = GrammarCompiler(self._tokenizer, self.info.vocab_size)
+        self._new_grammars: list[Future[Constraint]] = []
         self._grammar_thread = deep_thread("instep-grammar")
         self._queue = CommandQueue(self._engine, self._constrain)
         # Routers poll at least four times in a lease, and each poll reads the clock.
@@ -173,6 +175,7 @@ class Worker:
             while (commands := self._next_commands()) is not None:
                 if commands:
                     self._queue.apply(commands)
+                    self._await_quick_grammars()
                     if self._queue.has_replies:
                         self._publish()
                 self._queue.step()
@@ -197,7 +200,13 @@ class Worker:
         else:
             compiling = self._grammar_thread.submit(self._constraint, sampling)
             compiling.add_done_callback(self._wake)
+            self._new_grammars.append(compiling)
         return compiling
+
+    def _await_quick_grammars(self) -> None:
+        """A cached grammar is ready in microseconds, and its job should not miss a whole step."""
+        wait(self._new_grammars, _QUICK_GRAMMAR_SECONDS)
+        self._new_grammars.clear()
 
     def _constraint(self, sampling: Sampling) -> Constraint:
         grammar = None if sampling.grammar is None else self._grammars.constraint(sampling.grammar)
