@@ -48,7 +48,7 @@ LONG_SHAPES = {
     "full-sinks": (KvLayer(1, 16), 2),
     "full-latent": (KvLayer(1, 40, latent=32), 2),
 }
-# Beside 16-bit codes, queries and weights are rounded too, and the reference leaves them as floats.
+# With an int16 cache, queries and weights are rounded too, and the reference leaves them as floats.
 TOLERANCES = {INT16: 3e-3}
 each_kind = pytest.mark.parametrize(
     ("shape", "dtype", "bidirectional"),
@@ -162,7 +162,9 @@ def test_bits_depend_on_the_sequence_alone(shape, dtype, bidirectional):
 @pytest.mark.parametrize("shape", ["grouped", "ragged-head", "one-key-head"])
 @pytest.mark.parametrize("isa", supported_isas())
 @pytest.mark.parametrize("shared", [(256, 256), (272, 128), (128, 256), (112, 144), (0, 256)])
-@pytest.mark.parametrize(("threads", "dtype"), [(1, torch.float32), (2, INT16)], ids=str)
+@pytest.mark.parametrize(
+    ("threads", "dtype"), [(1, torch.float32), (2, torch.float16), (2, INT16)], ids=str
+)
 def test_sequences_that_share_pages_get_the_bits_of_lone_ones(shape, isa, shared, threads, dtype):
     """`shared` says how many of sequence 0's tokens each of the other two starts with."""
     bench = Bench(CpuBackend(threads, isa), shape, dtype)

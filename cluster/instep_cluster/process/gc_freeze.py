@@ -22,7 +22,7 @@ def importing() -> Iterator[None]:
 
 
 def settle() -> None:
-    """Freezes what start-up left, and returns what it freed. Call it once start-up is over."""
+    """Once start-up is over, freezes its objects and gives freed memory back to the system."""
     gc.collect()
     gc.freeze()
     # glibc keeps freed memory that lies between live blocks, as after parsing a tokenizer.

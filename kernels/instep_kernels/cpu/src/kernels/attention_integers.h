@@ -34,9 +34,9 @@ struct PairSums {
     for (int i = 0; i < Queries * Vectors; ++i) of[i / Vectors][i % Vectors] = splat_integer(0);
   }
 
-  // `factors(q)` is where a query's two lie.
-  template <class Factors>
-  INSTEP_INLINE void add(const Pairs (&codes)[Vectors], const Factors& factors) {
+  // `factors(q)` points to the two codes by which query q multiplies each pair.
+  template <class FactorsOf>
+  INSTEP_INLINE void add(const Pairs (&codes)[Vectors], const FactorsOf& factors) {
     INSTEP_UNROLL
     for (int q = 0; q < Queries; ++q) {
       INSTEP_UNROLL
