@@ -3,11 +3,12 @@
 import asyncio
 import logging
 from collections.abc import Collection, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 
 from instep_core.checkpoint.model_files import resolve_model
 from instep_core.errors import InstepError
+from instep_core.runtime.timers import awake_timeout
 from instep_router.catalog import Catalog, FailedModel
 from instep_router.config import RouterConfig
 from instep_router.contexts.table_backend import TableCall
@@ -35,6 +36,7 @@ class RouterServer:
     """
 
     catalog: Catalog
+    _http: HttpFrontend
 
     def __init__(
         self,
@@ -76,7 +78,7 @@ class RouterServer:
                 catalog, services.contexts, services.infills, services.access_log, tls
             )
             app = create_app(catalog, *services)
-            http = HttpFrontend(app, listener, config.client_timeout, tls)
+            self._http = http = HttpFrontend(app, listener, config.client_timeout, tls)
             started.push_async_callback(grpc.stop)
             started.push_async_callback(http.stop)
             started.push_async_callback(catalog.release.close)
@@ -87,6 +89,15 @@ class RouterServer:
             addresses = Addresses(await http.start(), grpc_port, tls.chain.decode() if tls else "")
             self._running = started.pop_all()
         return addresses
+
+    async def drain(self, seconds: float) -> None:
+        """Waits up to `seconds` for the open requests. `stop` ends those that are left."""
+        routers = (router.drain(seconds) for router in self.catalog.routers)
+        with suppress(TimeoutError):
+            async with awake_timeout(seconds):
+                await asyncio.gather(self.catalog.release.drain(), *routers)
+                # HTTP requests are forwarded meanwhile, and keep coming until the port closes.
+                await self._http.drain()
 
     async def stop(self) -> None:
         await self._running.aclose()

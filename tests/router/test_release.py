@@ -1,6 +1,7 @@
 """Routers of different revisions share traffic. They are real servers, with scripted workers."""
 
 import contextlib
+import socket
 import ssl
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -265,12 +266,87 @@ def test_with_keys_and_tls_a_router_takes_over_last_and_drains_through_the_next(
         with ThreadPoolExecutor(1) as pool:
             running = pool.submit(old.post)
             wait_until(lambda: len(new.worker.jobs) > jobs)
-            drained = old.served.submit(old.release.drain(60))
-            assert old.post(max_tokens=1).headers["connection"] == "close"
-            assert old.http.get("/health").status_code == 503 and not drained.done()
+            # It leaves an idle connection, whose client acknowledges no close.
+            assert old.http.get("/health").is_success
+            drained = old.served.submit(old.served.server.drain(600))
+            wait_until(lambda: not listens(old))
+            assert not drained.done()
             new.worker.hold_after = None
         assert running.result().is_success
+        drained.result(20)
+
+
+def listens(member):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", member.card.http_port)) == 0
+
+
+@contextlib.contextmanager
+def held_stream(asked, answering):
+    """Gives the lines after the first, which wait until `answering` lets its worker go on."""
+    answering.worker.hold_after = 1
+    try:
+        with asked.http.stream("POST", "/v1/completions", json=BODY | {"stream": True}) as reply:
+            next(lines := reply.iter_lines())
+            yield reply, lines
+    finally:
+        answering.worker.hold_after = None
+
+
+def test_a_drain_waits_for_a_request_that_was_forwarded_after_it_began(pair):
+    _, new = pair
+    with member("leaving") as old, held_stream(old, old) as (_, own):
+        old.sees(new.card, workers=0)
+        drained = old.served.submit(old.served.server.drain(600))
+        wait_until(lambda: old.http.get("/health").status_code == 503)
+        with held_stream(old, new) as (reply, forwarded):
+            assert reply.headers["connection"] == "close"
+            assert old.http.get("/health").status_code == 503  # Its connection stays open.
+            old.worker.hold_after = None
+            assert "data: [DONE]" in list(own)
+            wait_until(lambda: not listens(old))
+            with pytest.raises(httpx.TransportError):
+                old.post()
+            assert not drained.done()
+            new.worker.hold_after = None
+            assert "data: [DONE]" in list(forwarded)
         drained.result(30)
+
+
+def test_a_drain_waits_for_a_forwarded_grpc_call(pair):
+    _, new = pair
+    with member("leaving") as old, instep.Client(old.served.grpc_target) as client:
+        old.sees(new.card, workers=0)
+        whole = client.generate("Hi", max_tokens=3).text
+        new.worker.hold_after = 1
+        first = next(chunks := client.stream_generate("Hi", max_tokens=3))
+        drained = old.served.submit(old.served.server.drain(600))
+        wait_until(lambda: old.http.get("/health").status_code == 503)
+        assert not drained.done()
+        new.worker.hold_after = None
+        assert "".join(chunk.text for chunk in (first, *chunks)) == whole
+        drained.result(30)
+
+
+def test_a_forwarded_request_is_ended_at_the_drains_limit(pair):
+    _, new = pair
+    with member("leaving") as old:
+        old.sees(new.card, workers=0)
+        with held_stream(old, new) as (_, lines):
+            old.served.submit(old.served.server.drain(0.1)).result(30)
+            old.served.submit(old.served.server.stop()).result(30)
+            with pytest.raises(httpx.RemoteProtocolError):
+                list(lines)
+            wait_until(lambda: new.served.server.router.idle)
+
+
+def test_a_request_that_comes_as_a_router_closes_is_refused_as_unavailable(pair):
+    _, new = pair
+    with member("leaving") as old:
+        old.sees(new.card, workers=0)
+        assert old.post().is_success
+        old.served.submit(old.release.close()).result(30)
+        assert old.post().status_code == 503
 
 
 def test_streams_end_when_their_routers_machine_has_vanished(pair, monkeypatch):

@@ -52,8 +52,8 @@ class ModelControl:
     def ready_workers(self) -> frozenset[str]:
         return frozenset(each.id for each in self.router.pool.statuses() if each.state == "ready")
 
-    async def stop(self, drain_timeout: float) -> None:
-        await self.router.drain(drain_timeout)
+    async def stop(self) -> None:
+        await self.router.drain(0)
         for connector in self._connectors.values():
             connector.end(None)
 

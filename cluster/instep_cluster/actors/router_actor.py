@@ -92,7 +92,7 @@ class RouterActor:
             except ConfigError as refusal:
                 refusals[name] = refusal
                 if len(self._controls) > 1:  # Otherwise the server ends.
-                    await self._controls.pop(name).stop(0)
+                    await self._controls.pop(name).stop()
                     await self._server.catalog.give_up(control.router)
         return refusals
 
@@ -103,8 +103,8 @@ class RouterActor:
         return RouterHeartbeat(catalog.release.in_service(catalog.serving), ready)
 
     async def stop(self, drain_timeout: float) -> None:
-        models = (each.stop(drain_timeout) for each in self._controls.values())
-        await asyncio.gather(self._server.catalog.release.drain(drain_timeout), *models)
+        await self._server.drain(drain_timeout)
+        await asyncio.gather(*(each.stop() for each in self._controls.values()))
         await self._server.stop()
 
     async def _scale(self, model: str, workers: int) -> None:

@@ -8,7 +8,6 @@ from typing import TypeVar
 from prometheus_client import CollectorRegistry, Counter
 
 from instep_core import errors
-from instep_core.runtime.timers import awake_timeout
 from instep_router.access.request_context import current_request
 from instep_router.release.card import RouterCard
 from instep_router.release.peer import Peer
@@ -146,7 +145,7 @@ class Release:
 
     @contextlib.contextmanager
     def tracking(self) -> Iterator[None]:
-        """Around a request that may be forwarded, so that a drain waits for it."""
+        """Around a gRPC call that may be forwarded, so that a drain waits for it."""
         self._open += 1
         self._idle.clear()
         try:
@@ -159,18 +158,18 @@ class Release:
     def count(self, peer: Peer) -> None:
         self._forwarded[bool(peer.card.canary_share)].inc()
 
-    async def drain(self, seconds: float) -> None:
+    async def drain(self) -> None:
         self.draining = True
         self._announce()
         if self._open:
-            with contextlib.suppress(TimeoutError):
-                async with awake_timeout(seconds):
-                    await self._idle.wait()
+            await self._idle.wait()
 
     async def close(self) -> None:
+        """Ends the forwarded requests. Later ones find no peer, and are refused."""
         for task in self._closing:
             task.cancel()
         closing = [peer.close() for peer in self._peers.values()]
+        self._peers.clear()
         await asyncio.gather(*closing, *self._closing, return_exceptions=True)
 
     def _announce(self) -> None:

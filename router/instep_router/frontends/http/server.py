@@ -87,6 +87,19 @@ class HttpFrontend:
         port: int = self._listener.getsockname()[1]
         return port
 
+    async def drain(self) -> None:
+        """Closes the port and idle connections, and returns once every request has its answer.
+
+        uvicorn's own shutdown would also wait for idle TLS clients to acknowledge the close.
+        """
+        for server in self._server.servers:
+            server.close()
+        state = self._server.server_state
+        for connection in list(state.connections):
+            connection.shutdown()
+        while state.tasks:
+            await asyncio.wait(state.tasks)
+
     async def stop(self) -> None:
         if self._task:
             self._server.should_exit = True
