@@ -91,13 +91,17 @@ class RouterServer:
         return addresses
 
     async def drain(self, seconds: float) -> None:
-        """Waits up to `seconds` for the open requests. `stop` ends those that are left."""
-        routers = (router.drain(seconds) for router in self.catalog.routers)
+        """Waits up to `seconds` for open requests, its own and forwarded. `stop` ends the rest."""
+        release = self.catalog.release
+        release.begin_drain()
         with suppress(TimeoutError):
             async with awake_timeout(seconds):
-                await asyncio.gather(self.catalog.release.drain(), *routers)
-                # HTTP requests are forwarded meanwhile, and keep coming until the port closes.
-                await self._http.drain()
+                await asyncio.gather(*(router.drain(seconds) for router in self.catalog.routers))
+                await release.until_idle()
+                if release.has_peers:
+                    # Requests that have just arrived are yet to be forwarded.
+                    await self._http.drain()
+        await release.close()
 
     async def stop(self) -> None:
         await self._running.aclose()

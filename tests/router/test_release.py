@@ -1,8 +1,10 @@
 """Routers of different revisions share traffic. They are real servers, with scripted workers."""
 
+import asyncio
 import contextlib
 import socket
 import ssl
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -18,6 +20,7 @@ from instep_core.errors import UnavailableError
 from instep_router.access.config import read_access
 from instep_router.contexts.table import ContextTable
 from instep_router.contexts.table_backend import own_table
+from instep_router.limits.pacing import STARTS
 from instep_router.release.card import RouterCard
 from instep_router.release.split import Split, shares
 from tests.support.fake_worker import FakeWorker, serve, wait_until
@@ -266,11 +269,10 @@ def test_with_keys_and_tls_a_router_takes_over_last_and_drains_through_the_next(
         with ThreadPoolExecutor(1) as pool:
             running = pool.submit(old.post)
             wait_until(lambda: len(new.worker.jobs) > jobs)
-            # It leaves an idle connection, whose client acknowledges no close.
-            assert old.http.get("/health").is_success
             drained = old.served.submit(old.served.server.drain(600))
-            wait_until(lambda: not listens(old))
-            assert not drained.done()
+            assert old.post(max_tokens=1).headers["connection"] == "close"
+            # This leaves an idle connection, whose client will acknowledge no close.
+            assert old.http.get("/health").status_code == 503 and not drained.done()
             new.worker.hold_after = None
         assert running.result().is_success
         drained.result(20)
@@ -301,15 +303,37 @@ def test_a_drain_waits_for_a_request_that_was_forwarded_after_it_began(pair):
         wait_until(lambda: old.http.get("/health").status_code == 503)
         with held_stream(old, new) as (reply, forwarded):
             assert reply.headers["connection"] == "close"
-            assert old.http.get("/health").status_code == 503  # Its connection stays open.
             old.worker.hold_after = None
             assert "data: [DONE]" in list(own)
-            wait_until(lambda: not listens(old))
-            with pytest.raises(httpx.TransportError):
-                old.post()
-            assert not drained.done()
+            wait_until(lambda: old.served.server.router.idle)
+            assert old.http.get("/live").is_success and not drained.done()
             new.worker.hold_after = None
             assert "data: [DONE]" in list(forwarded)
+        drained.result(30)
+        with pytest.raises(httpx.ConnectError):
+            old.post()
+
+
+def test_a_request_that_arrives_as_a_drain_ends_is_forwarded(pair, monkeypatch):
+    _, new = pair
+    arrived, turn = threading.Event(), asyncio.Event()
+
+    async def wait():
+        arrived.set()
+        await turn.wait()
+
+    with member("leaving") as old, ThreadPoolExecutor(1) as pool:
+        old.sees(new.card, workers=0)
+        with monkeypatch.context() as patch:
+            patch.setattr(STARTS, "wait", wait)
+            reply = pool.submit(old.post)
+            assert arrived.wait(30)
+        drained = old.served.submit(old.served.server.drain(600))
+        try:
+            wait_until(lambda: not listens(old))
+        finally:
+            old.served.call(turn.set)
+        assert reply.result().raise_for_status().json()["system_fingerprint"] == new.fingerprint
         drained.result(30)
 
 
@@ -334,7 +358,6 @@ def test_a_forwarded_request_is_ended_at_the_drains_limit(pair):
         old.sees(new.card, workers=0)
         with held_stream(old, new) as (_, lines):
             old.served.submit(old.served.server.drain(0.1)).result(30)
-            old.served.submit(old.served.server.stop()).result(30)
             with pytest.raises(httpx.RemoteProtocolError):
                 list(lines)
             wait_until(lambda: new.served.server.router.idle)
@@ -346,6 +369,8 @@ def test_a_request_that_comes_as_a_router_closes_is_refused_as_unavailable(pair)
         old.sees(new.card, workers=0)
         assert old.post().is_success
         old.served.submit(old.release.close()).result(30)
+        assert old.post().status_code == 503
+        old.sees(new.card, workers=0)  # Cards keep coming until the process ends.
         assert old.post().status_code == 503
 
 

@@ -60,6 +60,7 @@ class Release:
         self.draining = False
         self._own: RouterCard | None = None
         self._held = False
+        self._closed = False
         self._peers: dict[str, Peer] = {}
         self._closing: set[asyncio.Task[None]] = set()
         self._split = Split()
@@ -80,6 +81,8 @@ class Release:
         self._announce()
 
     def update(self, own: RouterCard, others: Sequence[RouterCard]) -> None:
+        if self._closed:
+            return
         self._own = own
         self._split.update(own, others)
         # Once in service it stays, or two revisions could each wait for the other.
@@ -145,7 +148,7 @@ class Release:
 
     @contextlib.contextmanager
     def tracking(self) -> Iterator[None]:
-        """Around a gRPC call that may be forwarded, so that a drain waits for it."""
+        """Around a request that may be forwarded, so that a drain waits for it."""
         self._open += 1
         self._idle.clear()
         try:
@@ -158,14 +161,17 @@ class Release:
     def count(self, peer: Peer) -> None:
         self._forwarded[bool(peer.card.canary_share)].inc()
 
-    async def drain(self) -> None:
+    def begin_drain(self) -> None:
         self.draining = True
         self._announce()
-        if self._open:
+
+    async def until_idle(self) -> None:
+        while self._open:
             await self._idle.wait()
 
     async def close(self) -> None:
         """Ends the forwarded requests. Later ones find no peer, and are refused."""
+        self._closed = True
         for task in self._closing:
             task.cancel()
         closing = [peer.close() for peer in self._peers.values()]

@@ -72,13 +72,14 @@ class Forwarding:
                 relay = CancellableResponse(lambda send: self._relay(peer, scope, body, send))
                 await relay(scope, receive, send)
 
-        request = Request(scope, receive)
-        body = bytes(await read_bytes(request, self._max_body_bytes, scope.get(CLAIM)))
-        try:
-            await release.answer(attempt, lasting=path == _CONTEXTS)
-        except _RefusalError as refusal:
-            self._note(refusal.peer)
-            await refusal.response(scope, receive, send)
+        with release.tracking():
+            request = Request(scope, receive)
+            body = bytes(await read_bytes(request, self._max_body_bytes, scope.get(CLAIM)))
+            try:
+                await release.answer(attempt, lasting=path == _CONTEXTS)
+            except _RefusalError as refusal:
+                self._note(refusal.peer)
+                await refusal.response(scope, receive, send)
 
     async def _answer_here(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         unread: list[Message] = [{"type": "http.request", "body": body}]
