@@ -52,7 +52,8 @@ def test_every_query_has_data_after_a_load_and_a_crash(tmp_path):
         crash_under_a_stream(server)
         exposed = server.http.get("/metrics").text
         moment = values(api, "time()")[0]
-        eventually(lambda: values(api, f"timestamp(instep_workers_ready) > {moment}"))
+        # Queries are as of this scrape, since a later one that timed out would leave no data.
+        scraped, *_ = eventually(lambda: values(api, f"timestamp(instep_workers_ready) > {moment}"))
 
         queries = [
             target["expr"]
@@ -61,15 +62,16 @@ def test_every_query_has_data_after_a_load_and_a_crash(tmp_path):
             for target in panel["targets"]
         ]
         assert len(queries) > 50
-        assert [query for query in queries if not values(api, query)] == []
+        assert [query for query in queries if not values(api, query, scraped)] == []
         for text in DASHBOARDS.values():
             for variable in json.loads(text)["templating"]["list"][1:]:
                 among, label = re.fullmatch(
                     r"label_values\((.+), (\w+)\)", variable["query"]
                 ).groups()
-                assert values(api, f"count({among} unless on ({label}) vector(0))")
+                assert values(api, f"count({among} unless on ({label}) vector(0))", scraped)
         alerts = (ROOT / "helm/files/alerts.yaml").read_text()
-        assert [s for s in re.findall(r"instep_\w+\{.*?\}", alerts) if not values(api, s)] == []
+        selectors = re.findall(r"instep_\w+\{.*?\}", alerts)
+        assert [each for each in selectors if not values(api, each, scraped)] == []
 
     check = [program("promtool"), "check", "metrics"]
     done = subprocess.run(check, input=exposed, capture_output=True, text=True)
@@ -142,7 +144,7 @@ def crash_under_a_stream(server):
         next(lines)
 
 
-def values(api, query):
+def values(api, query, time=None):
     for variable, value in VARIABLES.items():
         query = query.replace(variable, value)
-    return evaluate(api, query)
+    return evaluate(api, query, time)

@@ -178,7 +178,7 @@ def test_the_scalers_queries_follow_the_load(running, tmp_path):
         eventually(lambda: [evaluate(api, q) for q in (requests, caches, prompts)] == [[0]] * 3)
         with running.client.traffic():
             eventually(lambda: evaluate(api, requests) == [STREAMS], pause=0.2)
-            eventually(lambda: 0 < evaluate(api, caches)[0] < 1, pause=0.2)
+            eventually(lambda: any(0 < used < 1 for used in evaluate(api, caches)), pause=0.2)
         eventually(lambda: evaluate(api, requests) == evaluate(api, caches) == [0], pause=0.2)
         # With no router to scrape there is no value, rather than a zero.
         assert evaluate(api, requests.replace("instep-llm", "instep-other")) == []

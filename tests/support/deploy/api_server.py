@@ -20,10 +20,14 @@ CONTROLLERS = (
 )
 
 
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        listeners = (socket.create_server(("127.0.0.1", 0)) for _ in range(count))
-        return [stack.enter_context(listener).getsockname()[1] for listener in listeners]
+def reserved_port():
+    """Left in TIME_WAIT. For a minute Linux gives it only to a server that names it."""
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.create_connection(listener.getsockname()),
+    ):
+        listener.accept()[0].close()
+        return listener.getsockname()[1]
 
 
 def make_certificate(folder, names="IP:127.0.0.1"):
@@ -42,7 +46,7 @@ class ControlPlane:
         self.kubeconfig = folder / "kubeconfig"
 
     def start(self):
-        etcd, peer, port = (f"127.0.0.1:{port}" for port in free_ports(3))
+        etcd, peer, port = (f"127.0.0.1:{reserved_port()}" for _ in range(3))
         certificate, key = make_certificate(self._folder)
         token = secrets.token_hex()
         tokens = self._folder / "tokens.csv"

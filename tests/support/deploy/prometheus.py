@@ -37,9 +37,9 @@ def prometheus(targets, folder, job="instep", namespace="n"):
         process.wait()
 
 
-def evaluate(api, query):
+def evaluate(api, query, time=None):
     """Without NaN, which a panel shows as no data."""
-    reply = api.get("/api/v1/query", params={"query": query}).json()
+    reply = api.get("/api/v1/query", params={"query": query, "time": time}).json()
     assert reply["status"] == "success", (query, reply)
     result = reply["data"]["result"]
     pairs = [result] if reply["data"]["resultType"] == "scalar" else [r["value"] for r in result]
