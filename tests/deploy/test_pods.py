@@ -136,11 +136,13 @@ def test_streams_outlast_the_head_an_upgrade_and_a_drain(tmp_path, claims):
             assert router.wait() == 0
         assert set(texts) == {answer}
 
-        with client.streaming() as text:
+        # Seconds long, so that it outlasts the signal and the probe on a busy machine too.
+        long_answer = client.chat(5 * TOKENS)
+        with client.streaming(5 * TOKENS) as text:
             new_router.terminate()
             eventually(lambda: not new_router.passes("readinessProbe"))
             assert not text.done()
-        assert text.result() == answer
+        assert text.result() == long_answer
         assert new_router.wait() == 0
         assert [pod.name for pod in local.pods if pod.exits] == []
 
