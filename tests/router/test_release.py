@@ -131,19 +131,24 @@ def pair(table):
 
 
 @contextlib.contextmanager
+def held_stream(asked, answering, headers=None):
+    """Gives the lines after the first, which wait until `answering` lets its worker go on."""
+    answering.worker.hold_after = 1
+    body = BODY | {"stream": True}
+    try:
+        with asked.http.stream("POST", "/v1/completions", json=body, headers=headers) as reply:
+            next(lines := reply.iter_lines())
+            yield reply, lines
+    finally:
+        answering.worker.hold_after = None
+
+
+@contextlib.contextmanager
 def filled(member):
     """Its queue, of one request."""
-    member.worker.hold_after = 1
-    headers = {"x-forwarded-by-instep": "1"}
-    with member.http.stream(
-        "POST", "/v1/completions", json=BODY | {"stream": True}, headers=headers
-    ) as reply:
-        lines = reply.iter_lines()
-        next(lines)
-        try:
-            yield
-        finally:
-            member.worker.hold_after = None
+    with held_stream(member, member, {"x-forwarded-by-instep": "1"}) as (_, lines):
+        yield
+        member.worker.hold_after = None
         list(lines)
     wait_until(lambda: member.served.server.router.idle)
 
@@ -281,18 +286,6 @@ def test_with_keys_and_tls_a_router_takes_over_last_and_drains_through_the_next(
 def listens(member):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", member.card.http_port)) == 0
-
-
-@contextlib.contextmanager
-def held_stream(asked, answering):
-    """Gives the lines after the first, which wait until `answering` lets its worker go on."""
-    answering.worker.hold_after = 1
-    try:
-        with asked.http.stream("POST", "/v1/completions", json=BODY | {"stream": True}) as reply:
-            next(lines := reply.iter_lines())
-            yield reply, lines
-    finally:
-        answering.worker.hold_after = None
 
 
 def test_a_drain_waits_for_a_request_that_was_forwarded_after_it_began(pair):

@@ -57,7 +57,12 @@ def instep(server, *arguments):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    """Left in TIME_WAIT. For a minute Linux gives it only to a server that names it."""
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.create_connection(listener.getsockname()),
+    ):
+        listener.accept()[0].close()
         return listener.getsockname()[1]
 
 

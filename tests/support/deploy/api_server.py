@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import secrets
-import socket
 import ssl
 import subprocess
 
@@ -14,20 +13,11 @@ from tests.support.deploy.chart import helm
 from tests.support.deploy.definitions import definitions
 from tests.support.programs import program
 from tests.support.server import eventually
+from tests.support.shared_ray import free_port
 
 CONTROLLERS = (
     "deployment,replicaset,statefulset,serviceaccount,garbagecollector,disruption,pvc-protection"
 )
-
-
-def reserved_port():
-    """Left in TIME_WAIT. For a minute Linux gives it only to a server that names it."""
-    with (
-        socket.create_server(("127.0.0.1", 0)) as listener,
-        socket.create_connection(listener.getsockname()),
-    ):
-        listener.accept()[0].close()
-        return listener.getsockname()[1]
 
 
 def make_certificate(folder, names="IP:127.0.0.1"):
@@ -46,7 +36,7 @@ class ControlPlane:
         self.kubeconfig = folder / "kubeconfig"
 
     def start(self):
-        etcd, peer, port = (f"127.0.0.1:{reserved_port()}" for _ in range(3))
+        etcd, peer, port = (f"127.0.0.1:{free_port()}" for _ in range(3))
         certificate, key = make_certificate(self._folder)
         token = secrets.token_hex()
         tokens = self._folder / "tokens.csv"
