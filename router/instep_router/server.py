@@ -91,7 +91,10 @@ class RouterServer:
         return addresses
 
     async def drain(self, seconds: float) -> None:
-        """Waits up to `seconds` for open requests, its own and forwarded. `stop` ends the rest."""
+        """Waits up to `seconds` for open requests, and then ends those that are forwarded.
+
+        `stop` ends the router's own.
+        """
         release = self.catalog.release
         release.begin_drain()
         with suppress(TimeoutError):
@@ -101,6 +104,7 @@ class RouterServer:
                 if release.has_peers:
                     # Requests that have just arrived are yet to be forwarded.
                     await self._http.drain()
+        # At once, or a connection that was still in its handshake could start a stream to be cut.
         await release.close()
 
     async def stop(self) -> None:
