@@ -11,6 +11,7 @@ from instep_kernels.batch import Batch
 from instep_kernels.comparisons.case import random_blocks
 from instep_kernels.cpu import _native
 from instep_kernels.cpu.backend import CpuBackend, supported_isas
+from instep_kernels.cpu.tuner import Tuner
 from instep_kernels.quantization.blocks import BLOCK_KINDS, GGUF_KINDS, INTEGER_KINDS, Blocks
 from instep_kernels.quantization.codes import SCHEMES, read_blocks, to_floats
 from instep_kernels.reference.backend import ReferenceBackend
@@ -153,6 +154,19 @@ def test_bits_depend_on_neither_rows_nor_threads_nor_instruction_set(kind, isa):
         multiply = product(CpuBackend(threads, isa), matrix)
         for rows in (*range(1, 18), 41):
             assert multiply(x[-rows:]).tobytes() == alone[-rows:].tobytes(), (threads, rows)
+
+
+@every_isa
+@pytest.mark.parametrize("kind", ["bfloat16", "Q8_0", "Q4_K"])
+def test_no_way_of_prefetching_changes_a_bit(kind, isa, monkeypatch):
+    matrix, x = make_matrix(kind, 101, 2048), normal(9, 2048)
+    expected = product(CpuBackend(1, "portable"), matrix)(x)
+    multiply = product(CpuBackend(2, isa), matrix)
+
+    for way in _native.Fetching:
+        monkeypatch.setattr(Tuner, "choose", lambda self, rows, way=way: way)
+        for rows in (1, 4, 9):
+            assert multiply(x[:rows]).tobytes() == expected[:rows].tobytes(), (way, rows)
 
 
 @every_isa

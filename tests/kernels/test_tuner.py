@@ -24,6 +24,14 @@ def test_the_fastest_way_soon_gets_nearly_every_step(fastest):
     assert used[50:].count(fastest) > 0.98 * len(used[50:])
 
 
+@pytest.mark.parametrize("order", ["abc", "acb", "cba"])
+def test_a_way_that_doubles_the_time_is_hardly_tried(order):
+    used = serve(Tuner(order), {"a": 1.2, "b": 2, "c": 1}, 3000)
+    assert used[:128].count("b") <= 3
+    assert used.count("b") <= 10
+    assert used[:128].count("c") > 105
+
+
 def test_it_follows_a_change_of_processor():
     tuner = Tuner("abc")
     serve(tuner, {"a": 1, "b": 1.2, "c": 1.2}, 20000)
@@ -37,7 +45,7 @@ def test_unequal_steps_are_not_compared():
 
 @pytest.mark.parametrize(
     ("rows", "fastest", "larger"),
-    [(1, Fetching.sparse, 2), (1, Fetching.sparse, 64), (4, Fetching.dense, 7)],
+    [(1, Fetching.sparse, 2), (1, Fetching.sparse, 64), (4, Fetching.interleaved, 7)],
 )
 def test_larger_steps_do_not_unsettle_the_choice_for_smaller_ones(rows, fastest, larger):
     tuners, equal = PrefetchTuners(), dict.fromkeys(Fetching, 1)

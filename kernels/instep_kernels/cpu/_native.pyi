@@ -15,6 +15,8 @@ class Fetching(enum.Enum):
 
     sparse = 2
 
+    interleaved = 3
+
 class Device:
     def __init__(self, isa: str, threads: int) -> None: ...
 

@@ -1,7 +1,7 @@
 """Finds, while serving, the weight prefetch strategy that is fastest on this processor.
 
-The strategies differ by up to a quarter of the memory bandwidth, and their order changes from one
-generation of processors to the next. All give the same bits.
+One strategy can take twice as long as another, and their order changes from one generation of
+processors to the next. All give the same bits.
 """
 
 from collections.abc import Sequence
@@ -17,6 +17,8 @@ _FEW_ROWS = 8
 _WINS_TO_LEAD = 4
 _EARLY_TRIALS = 24
 _STEPS_BETWEEN_TRIALS = 64
+# For a rival that doubles a step's time, so that trying it costs a thousandth.
+_LONGEST_REST_STEPS = 1000
 
 
 class Tuner(Generic[Strategy]):
@@ -25,13 +27,18 @@ class Tuner(Generic[Strategy]):
     Now and then a rival gets one step, and wins if that is shorter than the step before.
 
     Only wins are counted, so neither a machine's drift nor one disturbed step can mislead it.
+    A rival that loses twice running rests, for a time in proportion to the smaller loss.
     """
 
     def __init__(self, strategies: Sequence[Strategy]) -> None:
         self._best, *rivals = strategies
         self._leads = dict.fromkeys(rivals, 0)
         """Each rival's wins less its losses, with the next to be tried first."""
+        self._losses = dict.fromkeys(strategies, 0.0)
+        """What each one's last trial added to a step's time, as a share of it."""
+        self._rests_until = dict.fromkeys(strategies, 0.0)
         self._rival: Strategy | None = None
+        self._steps = 0
         self._trials = 0
         self._steps_since_trial = 0
         self._rows = 0
@@ -42,20 +49,27 @@ class Tuner(Generic[Strategy]):
         wait = 1 if self._trials < _EARLY_TRIALS else _STEPS_BETWEEN_TRIALS
         is_due = self._steps_since_trial >= wait and rows == self._rows
         self._rows = rows
-        self._rival = next(iter(self._leads)) if is_due else None
+        rested = (rival for rival in self._leads if self._rests_until[rival] <= self._steps)
+        self._rival = next(rested, None) if is_due else None
         return self._best if self._rival is None else self._rival
 
     def record(self, seconds: float) -> None:
         """Follows the step that was last chosen for."""
+        self._steps += 1
         if (rival := self._rival) is None:
             self._steps_since_trial += 1
             self._seconds = seconds
             return
         self._trials += 1
         self._steps_since_trial = 0
-        lead = self._leads.pop(rival) + (1 if seconds < self._seconds else -1)
-        if lead < _WINS_TO_LEAD:
+        loss = seconds / self._seconds - 1
+        rest = _LONGEST_REST_STEPS * min(loss, self._losses[rival], 1)
+        self._losses[rival], self._rests_until[rival] = loss, self._steps + rest
+        lead = self._leads.pop(rival) + (1 if loss < 0 else -1)
+        if loss >= 0:
             self._leads[rival] = max(lead, -_WINS_TO_LEAD)
+        elif lead < _WINS_TO_LEAD:
+            self._leads = {rival: lead} | self._leads
         else:
             self._leads = dict.fromkeys([*self._leads, self._best], 0)
             self._best = rival
@@ -65,10 +79,8 @@ class PrefetchTuners:
     """A tuner for each size of step, since what suits a single row may not suit several."""
 
     def __init__(self) -> None:
-        self._tuners = [
-            Tuner([Fetching.once, Fetching.dense, Fetching.sparse]),
-            *(Tuner([Fetching.once, Fetching.dense]) for _ in range(_FEW_ROWS)),
-        ]
+        usual = [Fetching.dense, Fetching.interleaved, Fetching.once]
+        self._tuners = [Tuner([*usual, Fetching.sparse]), *(Tuner(usual) for _ in range(_FEW_ROWS))]
 
     def for_step(self, rows: int) -> Tuner[Fetching]:
         return self._tuners[min(rows - 1, _FEW_ROWS)]

@@ -58,13 +58,14 @@ enum class Fetching {
   once,    // Every line, as data that the outer caches need not keep.
   dense,   // Every line.
   sparse,  // For a single row every other line, which leaves the rest to the CPU's own prefetcher.
+  interleaved,  // Every line, from several pages in turn.
 };
 
 struct Device {
   Device(const std::string& isa_name, int threads) : isa(isa_named(isa_name)), pool(threads) {}
 
   Isa isa;
-  Fetching fetching = Fetching::once;
+  Fetching fetching = Fetching::dense;
   int64_t shared_reads = 0;  // How often rows read a prefix with others, which no result shows.
   int64_t split_teams = 0;   // How often threads shared the keys of some rows. Nor does this show.
   std::atomic<int64_t> ops_run{0};  // Other threads read it, to tell a long step from a hung one.

@@ -68,7 +68,8 @@ NB_MODULE(_native, module) {
   nb::enum_<Fetching>(module, "Fetching")
       .value("once", Fetching::once)
       .value("dense", Fetching::dense)
-      .value("sparse", Fetching::sparse);
+      .value("sparse", Fetching::sparse)
+      .value("interleaved", Fetching::interleaved);
   nb::class_<Device>(module, "Device")
       .def_rw("fetching", &Device::fetching)
       .def_ro("shared_reads", &Device::shared_reads)

@@ -7,11 +7,23 @@ namespace instep::INSTEP_ISA {
 
 constexpr int kPanelVectors = kPanel / kLanes;
 
+constexpr int kPageBytes = 4096, kInterleavedPages = 8;
+constexpr int kInterleavedBytes = kInterleavedPages * kPageBytes;
+
+// Reorders the lines of each aligned run of pages: every page's first, then every page's second.
+// A CPU's prefetcher follows each page by itself, so this keeps more reads in flight.
+INSTEP_INLINE const void* interleave(const uint8_t* place) {
+  const uintptr_t offset = uintptr_t(place) % kInterleavedBytes, line = offset / kCacheLine;
+  return reinterpret_cast<const void*>(uintptr_t(place) - offset +
+                                       line % kInterleavedPages * kPageBytes +
+                                       line / kInterleavedPages * kCacheLine);
+}
+
 // Asks for weights before they are needed, at the pace at which a tile consumes them.
 struct ReadAhead {
   const uint8_t* next;
   int bytes_per_block, stride;
-  bool read_once;
+  Fetching fetching;
   int owed = 0;
   // The same for `Activations::upcoming`.
   const uint8_t* upcoming = nullptr;
@@ -19,7 +31,13 @@ struct ReadAhead {
 
   INSTEP_INLINE void advance() {
     for (owed += bytes_per_block; owed > 0; owed -= stride, next += stride) {
-      read_once ? __builtin_prefetch(next, 0, 0) : __builtin_prefetch(next, 0, 2);
+      if (fetching == Fetching::interleaved) {
+        __builtin_prefetch(interleave(next), 0, 3);
+      } else if (fetching == Fetching::once) {
+        __builtin_prefetch(next, 0, 0);
+      } else {
+        __builtin_prefetch(next, 0, 2);
+      }
     }
     if (upcoming_per_block == 0) [[likely]]
       return;
@@ -57,7 +75,6 @@ INSTEP_INLINE void store_tile(const float (*sums)[kPanel], int rows, const Weigh
 template <class Tile>
 void multiply_tiles(const Activations& x, const Weight& weight, int panel, const Matrix& out,
                     Fetching fetching) {
-  constexpr int kStreamDistance = 4096;
   if (out.rows == 0) return;
   const int tiles = out.rows <= Tile::kMostRows ? 1 : ceil_div(out.rows, Tile::kBestRows);
   const int blocks = ceil_div(weight.inputs, kBlock);
@@ -66,8 +83,9 @@ void multiply_tiles(const Activations& x, const Weight& weight, int panel, const
   // A lone tile streams its own panel. Several tiles share the fetching of the next one, so that
   // memory stays busy while they reuse this one.
   const int stride = out.rows == 1 && fetching == Fetching::sparse ? 2 * kCacheLine : kCacheLine;
-  ReadAhead ahead{weights + (tiles == 1 ? kStreamDistance : bytes), ceil_div(bytes, blocks * tiles),
-                  stride, tiles == 1 && fetching == Fetching::once};
+  const int distance = fetching == Fetching::interleaved ? kInterleavedBytes : kPageBytes;
+  ReadAhead ahead{weights + (tiles == 1 ? distance : bytes), ceil_div(bytes, blocks * tiles),
+                  stride, tiles == 1 ? fetching : Fetching::dense};
   ahead.upcoming = x.upcoming;
   ahead.upcoming_per_block = ceil_div(x.upcoming_bytes, blocks * tiles);
   for (int tile = 0, row = 0; tile < tiles; ++tile) {

@@ -153,7 +153,8 @@ void multiply_chunks(const UnitMatmul& matmul, int& depth) {
   const int bytes = int(weight.panel_bytes()), per_chunk = std::min(kChunkTerms >> halved, blocks);
   const int steps = tiles * (blocks << halved) * kPanelVectors;
   const uint8_t* panel = weight.data + size_t(matmul.panel) * bytes;
-  ReadAhead ahead{panel + bytes / blocks * per_chunk, ceil_div(bytes, steps), kCacheLine, false};
+  ReadAhead ahead{panel + bytes / blocks * per_chunk, ceil_div(bytes, steps), kCacheLine,
+                  Fetching::dense};
   ahead.upcoming = matmul.upcoming;
   ahead.upcoming_per_block = ceil_div(matmul.upcoming_bytes, steps);
 
