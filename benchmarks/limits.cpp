@@ -48,6 +48,7 @@ Vector dot(Vector sums, Vector a, Vector b) {
 constexpr int kTries = 8;
 constexpr int kChains = 12;
 constexpr int kStreams = 4;
+constexpr size_t kLine = 64, kPage = 4096, kPages = 8;
 constexpr size_t kDots = 10'000'000;
 constexpr size_t kBufferBytes = size_t{1} << 30;
 
@@ -75,11 +76,25 @@ void multiply() {
 }
 
 // Several streams at once keep more reads in flight than one does.
-void read(const Vector* start, size_t count) {
+void read_streams(const Vector* start, size_t count) {
   const size_t stride = count / kStreams;
   Vector seen = {};
   for (size_t index = 0; index < stride; ++index) {
     for (int stream = 0; stream < kStreams; ++stream) seen |= start[stream * stride + index];
+  }
+  hide(seen);
+}
+
+// One stream, which prefetches from its next few pages in turn. Some processors are faster so.
+void read_prefetching(const Vector* start, size_t count) {
+  constexpr size_t kPerRun = kPages * kPage / sizeof(Vector), kPerLine = kLine / sizeof(Vector);
+  Vector seen = {};
+  for (size_t run = 0; run + kPerRun <= count; run += kPerRun) {
+    const char* next = reinterpret_cast<const char*>(start + run + kPerRun);
+    for (size_t line = 0; line < kPerRun / kPerLine; ++line) {
+      __builtin_prefetch(next + line % kPages * kPage + line / kPages * kLine);
+      for (size_t part = 0; part < kPerLine; ++part) seen |= start[run + line * kPerLine + part];
+    }
   }
   hide(seen);
 }
@@ -108,7 +123,10 @@ int main(int argc, char** argv) {
   Vector* buffer = static_cast<Vector*>(std::aligned_alloc(4096, kBufferBytes));
   if (!buffer) return 1;
   std::fill_n(buffer, share * threads, Vector{} + 1);
-  const double reading = best_seconds(threads, [&](int at) { read(buffer + at * share, share); });
+  const auto time_reading = [&](auto way) {
+    return best_seconds(threads, [&](int at) { way(buffer + at * share, share); });
+  };
+  const double reading = std::min(time_reading(read_streams), time_reading(read_prefetching));
   const double multiplying = best_seconds(threads, [](int) { multiply(); });
   std::free(buffer);
   // A product and its addition count as two operations.

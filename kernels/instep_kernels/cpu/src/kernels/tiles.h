@@ -12,7 +12,7 @@ constexpr int kInterleavedBytes = kInterleavedPages * kPageBytes;
 
 // Reorders the lines of each aligned run of pages: every page's first, then every page's second.
 // A CPU's prefetcher follows each page by itself, so this keeps more reads in flight.
-INSTEP_INLINE const void* interleave(const uint8_t* place) {
+INSTEP_INLINE const void* interleaved_line(const uint8_t* place) {
   const uintptr_t offset = uintptr_t(place) % kInterleavedBytes, line = offset / kCacheLine;
   return reinterpret_cast<const void*>(uintptr_t(place) - offset +
                                        line % kInterleavedPages * kPageBytes +
@@ -32,7 +32,7 @@ struct ReadAhead {
   INSTEP_INLINE void advance() {
     for (owed += bytes_per_block; owed > 0; owed -= stride, next += stride) {
       if (fetching == Fetching::interleaved) {
-        __builtin_prefetch(interleave(next), 0, 3);
+        __builtin_prefetch(interleaved_line(next), 0, 3);
       } else if (fetching == Fetching::once) {
         __builtin_prefetch(next, 0, 0);
       } else {
