@@ -2,6 +2,7 @@
 // same, added up as floats in the order of the inputs.
 #include "kernels/strip_reading.h"
 #include "kernels/tiles.h"
+#include "kernels/unpacked_strip.h"
 
 namespace instep::INSTEP_ISA {
 namespace {
@@ -114,11 +115,35 @@ struct StripTile {
   }
 };
 
+// The K-quants take the most work to unpack. The gain is measured for AVX-512 only.
+#if defined(INSTEP_ISA_AVX512)
+template <class Strip>
+constexpr bool kMayUnpack = Strip::kHasMultiples && !std::is_same_v<Strip, LongIq4Strip>;
+#else
+template <class Strip>
+constexpr bool kMayUnpack = false;
+#endif
+
+template <class Strip>
+bool pays_to_unpack(const Weight& weight, int rows) {
+  // A longer panel would not stay in the L2 cache beside the rows.
+  constexpr size_t kMostBytes = 512 << 10;
+  // Q4_K, which gains least, breaks even near here.
+  constexpr int kFewestRows = 128;
+  return rows >= kFewestRows && weight.inputs / kBlock * sizeof(UnpackedStrip<Strip>) <= kMostBytes;
+}
+
 }  // namespace
 
 void multiply_strips(const Activations& x, const Weight& weight, int panel, const Matrix& out,
                      Fetching fetching) {
   with_strip(weight.format, [&]<class Strip>(std::type_identity<Strip>) {
+    if constexpr (kMayUnpack<Strip>) {
+      if (pays_to_unpack<Strip>(weight, out.rows)) {
+        return multiply_tiles<StripTile<UnpackedStrip<Strip>>>(x, weight, panel, out, fetching,
+                                                               unpack_panel<Strip>(weight, panel));
+      }
+    }
     multiply_tiles<StripTile<Strip>>(x, weight, panel, out, fetching);
   });
 }

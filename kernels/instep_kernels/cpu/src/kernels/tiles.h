@@ -72,9 +72,10 @@ INSTEP_INLINE void store_tile(const float (*sums)[kPanel], int rows, const Weigh
 }
 
 // `Tile::multiply<Rows>` reads the whole panel, and advances its `ReadAhead` once for each block.
+// It reads `unpacked` in the panel's place, if there is one.
 template <class Tile>
 void multiply_tiles(const Activations& x, const Weight& weight, int panel, const Matrix& out,
-                    Fetching fetching) {
+                    Fetching fetching, const uint8_t* unpacked = nullptr) {
   if (out.rows == 0) return;
   const int tiles = out.rows <= Tile::kMostRows ? 1 : ceil_div(out.rows, Tile::kBestRows);
   const int blocks = ceil_div(weight.inputs, kBlock);
@@ -93,7 +94,7 @@ void multiply_tiles(const Activations& x, const Weight& weight, int panel, const
     fetch_places(out, row, rows, panel);
     alignas(kCacheLine) float sums[Tile::kMostRows][kPanel];
     with_constant<Tile::kMostRows>(rows, [&](auto count) {
-      Tile::template multiply<count>(x, row, weight, weights, ahead, sums);
+      Tile::template multiply<count>(x, row, weight, unpacked ? unpacked : weights, ahead, sums);
     });
     store_tile(sums, rows, weight, panel, out, row);
     row += rows;
