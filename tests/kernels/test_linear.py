@@ -172,11 +172,11 @@ def test_no_way_of_prefetching_changes_a_bit(kind, isa, monkeypatch):
 @every_isa
 @pytest.mark.parametrize("kind", ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"])
 def test_unpacking_a_panel_for_many_rows_changes_no_bit(kind, isa):
-    matrix, x = make_matrix(kind, 101, 768), normal(131, 768)
+    matrix, x = make_matrix(kind, 101, 768), normal(515, 768)
     expected = product(CpuBackend(1, "portable"), matrix)(x)
     multiply = product(CpuBackend(2, isa), matrix)
 
-    for rows in (127, 128, 131):
+    for rows in (127, 128, 515):
         assert multiply(x[:rows]).tobytes() == expected[:rows].tobytes(), rows
 
 

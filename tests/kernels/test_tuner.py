@@ -1,6 +1,7 @@
 """The choice among ways of fetching weights, on made-up times."""
 
 import random
+from statistics import mean
 
 import pytest
 
@@ -8,9 +9,9 @@ from instep_kernels.cpu._native import Fetching
 from instep_kernels.cpu.tuner import PrefetchTuners, Tuner
 
 
-def serve(tuner, costs, steps, rows=lambda step: 1):
+def serve(tuner, costs, steps, rows=lambda step: 1, seed=0):
     """The ways that were used, on a machine that drifts twofold and is often interrupted."""
-    chance, used = random.Random(0), []
+    chance, used = random.Random(seed), []
     for step in range(steps):
         used.append(tuner.choose(rows(step)))
         drift, interruption = 1 + step % 500 / 500, 5 * (chance.random() < 0.1)
@@ -26,10 +27,19 @@ def test_the_fastest_way_soon_gets_nearly_every_step(fastest):
 
 @pytest.mark.parametrize("order", ["abc", "acb", "cba"])
 def test_a_way_that_doubles_the_time_is_hardly_tried(order):
-    used = serve(Tuner(order), {"a": 1.2, "b": 2, "c": 1}, 3000)
-    assert used[:128].count("b") <= 3
-    assert used.count("b") <= 10
-    assert used[:128].count("c") > 105
+    runs = [serve(Tuner(order), {"a": 1.2, "b": 2, "c": 1}, 3000, seed=seed) for seed in range(20)]
+    assert mean(used[:128].count("b") for used in runs) <= 4
+    assert mean(used.count("b") for used in runs) <= 10
+    assert mean(used[:128].count("c") for used in runs) > 105
+
+
+def test_two_disturbed_trials_do_not_shut_out_the_fastest_way():
+    tuner, costs, used = Tuner("abc"), {"a": 1.25, "b": 1.3, "c": 1}, []
+    for _ in range(200):
+        used.append(way := tuner.choose(1))
+        is_disturbed = way == "c" and used.count("c") <= 2
+        tuner.record(costs[way] * (3 if is_disturbed else 1))
+    assert used[100:].count("c") > 95
 
 
 def test_it_follows_a_change_of_processor():

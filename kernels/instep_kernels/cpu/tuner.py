@@ -19,6 +19,8 @@ _EARLY_TRIALS = 24
 _STEPS_BETWEEN_TRIALS = 64
 # For a rival that doubles a step's time, so that trying it costs a thousandth.
 _LONGEST_REST_STEPS = 1000
+# A few losses may be bad luck, so each one lets a rest be only this many times longer.
+_REST_GROWTH = 8
 
 
 class Tuner(Generic[Strategy]):
@@ -26,8 +28,9 @@ class Tuner(Generic[Strategy]):
 
     Now and then a rival gets one step, and wins if that is shorter than the step before.
 
-    Only wins are counted, so neither a machine's drift nor one disturbed step can mislead it.
-    A rival that loses twice running rests, for a time in proportion to the smaller loss.
+    The choice follows the count of wins, so neither a machine's drift nor one disturbed step can
+    mislead it. A rival that wins is tried again at once. One that loses twice running rests, for a
+    time in proportion to the smaller loss.
     """
 
     def __init__(self, strategies: Sequence[Strategy]) -> None:
@@ -38,6 +41,7 @@ class Tuner(Generic[Strategy]):
         """What each one's last trial added to a step's time, as a share of it."""
         self._rests_until = dict.fromkeys(strategies, 0.0)
         self._rival: Strategy | None = None
+        self._last_trial_won = False
         self._steps = 0
         self._trials = 0
         self._steps_since_trial = 0
@@ -46,7 +50,8 @@ class Tuner(Generic[Strategy]):
 
     def choose(self, rows: int) -> Strategy:
         """Only steps of equal `rows` are compared."""
-        wait = 1 if self._trials < _EARLY_TRIALS else _STEPS_BETWEEN_TRIALS
+        is_urgent = self._trials < _EARLY_TRIALS or self._last_trial_won
+        wait = 1 if is_urgent else _STEPS_BETWEEN_TRIALS
         is_due = self._steps_since_trial >= wait and rows == self._rows
         self._rows = rows
         rested = (rival for rival in self._leads if self._rests_until[rival] <= self._steps)
@@ -63,15 +68,17 @@ class Tuner(Generic[Strategy]):
         self._trials += 1
         self._steps_since_trial = 0
         loss = seconds / self._seconds - 1
-        rest = _LONGEST_REST_STEPS * min(loss, self._losses[rival], 1)
-        self._losses[rival], self._rests_until[rival] = loss, self._steps + rest
+        self._last_trial_won = loss < 0
         lead = self._leads.pop(rival) + (1 if loss < 0 else -1)
+        rest = min(_LONGEST_REST_STEPS * min(loss, self._losses[rival], 1), _REST_GROWTH**-lead)
+        self._losses[rival], self._rests_until[rival] = loss, self._steps + rest
         if loss >= 0:
             self._leads[rival] = max(lead, -_WINS_TO_LEAD)
         elif lead < _WINS_TO_LEAD:
             self._leads = {rival: lead} | self._leads
         else:
-            self._leads = dict.fromkeys([*self._leads, self._best], 0)
+            # What lost to the old best would lose to the new one too, so only wins are forgotten.
+            self._leads = {way: min(lead, 0) for way, lead in self._leads.items()} | {self._best: 0}
             self._best = rival
 
 

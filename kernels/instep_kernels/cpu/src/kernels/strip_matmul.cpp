@@ -115,7 +115,8 @@ struct StripTile {
   }
 };
 
-// The K-quants take the most work to unpack. The gain is measured for AVX-512 only.
+// The K-quants, which take the most work to unpack. IQ4_XS has multiples too, but gains nothing.
+// Other instruction sets have not been measured.
 #if defined(INSTEP_ISA_AVX512)
 template <class Strip>
 constexpr bool kMayUnpack = Strip::kHasMultiples && !std::is_same_v<Strip, LongIq4Strip>;
