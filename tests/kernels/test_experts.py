@@ -171,7 +171,10 @@ def test_fused_and_separate_gates_give_the_same_bits(precision):
 
 @pytest.mark.parametrize("kind", [*NATIVE_KINDS, "act-order"])
 def test_an_expert_in_blocks_gives_the_bits_of_a_dense_mlp(kind):
-    """Its gate is in floats, so that its rows are gathered in both forms."""
+    """Its gate is in floats, so that its rows are gathered in both forms.
+
+    The first expert gets enough rows for a panel of K-quants to be unpacked, and the second few.
+    """
     backend, width = CpuBackend(2), 256
     gates = [backend.matrix(weight) for weight in noise(2, width, width)]
     stacked = make_blocks(kind.replace("act-order", "I4Z_64"), 4 * width, width)
@@ -181,19 +184,20 @@ def test_an_expert_in_blocks_gives_the_bits_of_a_dense_mlp(kind):
         blocks[:3] = [permuted(each, seed) for seed, each in enumerate(blocks[:3])]
     matrices = [backend.matrix(each) for each in blocks]
     weights = ExpertWeights(activation="silu", gate=gates, up=matrices[:2], down=matrices[2:])
-    x, ids = noise(9, width, seed=1), torch.arange(9.0)[:, None] % 2
+    x, ids = noise(140, width, seed=1), (torch.arange(140)[:, None] % 32 == 1).float()
 
     def dense(expert):
         def forward(ops):
             gate, up = ops.project(ops.input(0, width), gates[expert], weights.up[expert])
             return [ops.linear(ops.gate(gate, up, "silu"), weights.down[expert])]
 
-        return run(backend.compile(forward), x)
+        program = backend.compile(forward)
+        return torch.cat([run(program, rows) for rows in x.split(70)])
 
     routed = backend.compile(
         lambda ops: [ops.experts(ops.input(0, width), ops.input(1, 2), weights)]
     )
-    found = run(routed, x, torch.cat([ids, torch.ones(9, 1)], 1))
+    found = run(routed, x, torch.cat([ids, torch.ones_like(ids)], 1))
     assert torch.equal(found, torch.where(ids == 0, dense(0), dense(1)))
 
 
