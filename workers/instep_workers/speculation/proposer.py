@@ -30,7 +30,7 @@ class Prices(NamedTuple):
 
     second: float
     row: float
-    plain_rows: int = 1
+    plain_rows: int
     """The step's, without drafts."""
 
 
@@ -131,10 +131,8 @@ class Proposer:
                 chain.next_probability = chain.probability * chance
         return usual
 
-    def finish_step(
-        self, sequences: list[Sequence], chains: list[Chain], rows: int, prices: Prices
-    ) -> None:
-        """`chains` are those that it was asked for. `rows` and `prices` leave drafts out."""
+    def finish_step(self, sequences: list[Sequence], chains: list[Chain], prices: Prices) -> None:
+        """`chains` are those that it was asked for. `prices` leave drafts out."""
         self._steps += 1
         self._last_step = {chain.sequence.job.id: chain for chain in chains if chain.drafts}
         gained = 0.0
@@ -142,7 +140,7 @@ class Proposer:
             _learn(chain)
             gained += chain.accepted - prices.row * chain.verified - prices.second * chain.seconds
         if sequences:
-            self._allowance.record(rows, gained)
+            self._allowance.record(prices.plain_rows, gained)
             if not self._last_step:
                 self._overall.fade()
                 self._round_cost.fade()

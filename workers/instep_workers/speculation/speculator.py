@@ -147,7 +147,7 @@ class Speculator:
         prices = self._prices(_Step([], step.plain_rows, timed=False))
         for proposer in self._proposers:
             own = [chain for chain in step.chains if chain.proposer is proposer]
-            proposer.finish_step(step.decoding, own, step.plain_rows, prices)
+            proposer.finish_step(step.decoding, own, prices)
         for chain in step.chains:
             for depth in range(chain.verified):
                 self.proposed[depth] += 1
@@ -222,7 +222,7 @@ class Speculator:
         seconds, row_seconds = self._step_cost.estimate(step.plain_rows + step.drafts)
         if not seconds:
             # Nothing is drafted until a plain step has been timed.
-            return Prices(0.0, 1.0)
+            return Prices(0.0, 1.0, step.plain_rows)
         rate = (step.plain_rows + step.expected_drafts) / (seconds + step.drafting_seconds)
         return Prices(rate, rate * row_seconds, step.plain_rows)
 
