@@ -314,6 +314,8 @@ def test_our_rounding_equals_ggufs(backend, kind):
     weight = normal(70, 96) * normal(70, 1).exp()
     weight[0] = 0
     weight[1, :32] = torch.cat([torch.arange(-15.5, 15), torch.tensor([127])])
+    weight[2, :32] = torch.nextafter(weight[1, :32], torch.zeros(1))
+    weight[2, 31] = 127
     weight = weight.to(getattr(torch, kind))
     theirs = gguf.quantize(weight.float().numpy(), gguf.GGMLQuantizationType.Q8_0)
 

@@ -1,6 +1,7 @@
 #include "weights.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 
@@ -11,25 +12,30 @@
 namespace instep {
 namespace {
 
+// NaN if there is one. Magnitudes order as their bits do, and integers let the loop vectorise.
+float largest_magnitude(const float (&values)[kBlock]) {
+  int32_t largest = 0;
+  for (float value : values) largest = std::max(largest, std::bit_cast<int32_t>(value) & INT32_MAX);
+  return std::bit_cast<float>(largest);
+}
+
 template <class Element>
 void round_row(const Element* row, int inputs, CenteredStrip<8>* strips, int column) {
   for (int first = 0; first < inputs; first += kBlock, ++strips) {
     float values[kBlock] = {};
-    float peak = 0, poison = 0;
-    for (int k = 0; k < std::min(kBlock, inputs - first); ++k) {
-      values[k] = to_float(row[first + k]);
-      peak = std::max(peak, std::fabs(values[k]));
-      poison += values[k] * 0;
-    }
-    const float scale = peak / 127;
+    for (int k = 0; k < std::min(kBlock, inputs - first); ++k) values[k] = to_float(row[first + k]);
+    const float peak = largest_magnitude(values), scale = peak / 127;
     // A weight that is not finite makes the scale NaN, so that the damage is not hidden.
-    strips->scales[column] = to_half(scale + poison);
-    const bool usable = poison == 0 && strips->scales[column].bits != 0;
-    const float inverse = usable ? 1 / scale : 0;
+    strips->scales[column] = to_half(std::isfinite(peak) ? scale : NAN);
+    if (!std::isfinite(peak) || strips->scales[column].bits == 0) {
+      put_codes(strips->blocks[0], column, [](int) { return 128; });
+      continue;
+    }
+    const float inverse = 1 / scale;
     put_codes(strips->blocks[0], column, [&](int k) {
-      // Ties go away from zero, as in GGUF's Q8_0.
-      const double scaled = usable ? values[k] * inverse : 0;
-      return 128 + int(scaled + std::copysign(0.5, scaled));
+      // Ties go away from zero, as in GGUF's Q8_0. Adding a whole half would round 0.49999997 up.
+      const float scaled = values[k] * inverse;
+      return 128 + int(scaled + std::copysign(0x1.fffffep-2f, scaled));
     });
   }
 }
