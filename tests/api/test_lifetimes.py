@@ -18,6 +18,7 @@ from instep._api.loop import _LoopThread
 from instep_workers.engine.engine import Engine
 from instep_workers.worker import Worker
 from tests.support.fake_worker import FakeWorker, serve, wait_until
+from tests.support.leaks import live_blocks
 from tests.support.models import save_random_model, save_small_tokenizer
 
 OPTIONS = {"seed": 1, "max_tokens": 8, "logprobs": 1}
@@ -62,7 +63,10 @@ def test_threads_get_the_answers_that_they_get_alone(api):
         assert list(pool.map(ask, prompts)) == [(scores, scores) for scores in expected]
 
 
-def test_after_a_reset_the_answer_is_a_fresh_models_and_memory_is_level(tmp_path):
+def test_after_a_reset_the_answer_is_a_fresh_models_and_memory_is_level(tmp_path, monkeypatch):
+    # asyncio lets 100 cancelled timers gather, each with its request's context variables.
+    monkeypatch.setattr(asyncio.base_events, "_MIN_SCHEDULED_TIMER_HANDLES", 0)
+    monkeypatch.setattr(asyncio.base_events, "_MIN_CANCELLED_TIMER_HANDLES_FRACTION", 0)
     model = save_random_model(tmp_path, "lfm2", vocab_size=1500)
     save_small_tokenizer(model, 1500)
     question, options = list(range(200, 220)), OPTIONS | {"max_tokens": 1}
@@ -70,23 +74,22 @@ def test_after_a_reset_the_answer_is_a_fresh_models_and_memory_is_level(tmp_path
         expected = fresh.generate(question, **options)
 
     def memory():
-        gc.collect()
-        return psutil.Process().memory_info().rss, sys.getallocatedblocks()
+        return live_blocks(), psutil.Process().memory_info().rss
 
     with small(model) as llm, llm.create_context() as context:
         llm.generate(question, **options)
         assert llm.generate([*question, 1], **options).usage.cached_tokens > 0
         for number in range(1100):
             if number == 100:
-                resident, blocks = memory()
+                blocks, resident = memory()
             context.append(tokens=[*question, 300 + number])
             context.generate(**options)
             context.reset()
             llm.reset()
             assert llm.generate(question, **options) == expected  # Nothing was cached, either.
-        resident_now, blocks_now = memory()
+        blocks_now, resident_now = memory()
     assert resident_now - resident < 8 * 2**20
-    assert blocks_now - blocks < 1000  # One object lost in each round would show.
+    assert blocks_now - blocks < 500  # One object lost in each round would show.
 
 
 def test_leaving_a_stream_cancels_it(api, commands):

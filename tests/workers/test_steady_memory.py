@@ -1,14 +1,13 @@
 """Once its cache is full, a worker keeps nothing of the requests that it has served."""
 
-import gc
 import random
-import sys
 from contextlib import closing
 
 from instep_core.config import EngineConfig
 from instep_core.messages import Cancel, Job
 from instep_core.sampling import Sampling
 from instep_workers.worker import Worker
+from tests.support.leaks import live_blocks
 from tests.support.models import save_random_model, save_small_tokenizer
 
 AT_ONCE = 50
@@ -34,8 +33,7 @@ def serve(worker, chance, requests):
                 if progress.finish:
                     waiting.remove(progress.id)
         worker.disconnect(link)
-    gc.collect()
-    return sys.getallocatedblocks()
+    return live_blocks()
 
 
 def test_a_workers_objects_level_off(tmp_path):
