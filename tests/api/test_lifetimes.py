@@ -15,6 +15,7 @@ import pytest
 
 import instep
 from instep._api.loop import _LoopThread
+from instep_router.requests.generation import Generation
 from instep_workers.engine.engine import Engine
 from instep_workers.worker import Worker
 from tests.support.fake_worker import FakeWorker, serve, wait_until
@@ -90,6 +91,20 @@ def test_after_a_reset_the_answer_is_a_fresh_models_and_memory_is_level(tmp_path
         blocks_now, resident_now = memory()
     assert resident_now - resident < 8 * 2**20
     assert blocks_now - blocks < 500  # One object lost in each round would show.
+
+
+def test_a_timer_that_outlives_a_call_does_not_keep_its_answer(llm, monkeypatch):
+    create, generations, timers = Generation.__init__, weakref.WeakSet(), []
+
+    def noting(generation, **fields):
+        create(generation, **fields)
+        generations.add(generation)
+        timers.append(asyncio.get_running_loop().call_later(600, int))
+
+    monkeypatch.setattr(Generation, "__init__", noting)
+    llm.generate("Hi", **OPTIONS)
+    assert len(timers) == 1
+    wait_until(lambda: (gc.collect(), not generations)[1])
 
 
 def test_leaving_a_stream_cancels_it(api, commands):

@@ -95,5 +95,7 @@ def serving(context: RequestContext) -> Iterator[RequestContext]:
     try:
         yield context
     finally:
+        # Timers keep the context of the request that set them, and must not keep its images too.
+        context.generation = None
         current_request_id.reset(logged)
         _current.reset(current)
