@@ -9,7 +9,7 @@ import pytest
 
 from tests.e2e.api import complete, is_idle, join, random_prompt, stream
 from tests.support.models import save_random_model
-from tests.support.server import eventually, serve
+from tests.support.server import eventually, paused, serve
 from tests.support.streams import flowing, undisturbed
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(900)]
@@ -73,10 +73,12 @@ def kill_inside_a_json_document(server):
     prompt = random_prompt(0, 8)
     reference = complete(server, prompt, 4000, **request)
     before = server.metrics()
+    workers = server.worker_processes()
 
     chunks = stream(server, prompt, 4000, **request)
     seen = [next(chunks), next(chunks)]
-    os.kill(busiest(server)["pid"], signal.SIGKILL)
+    with paused(workers):  # Or the document could end while its worker is being looked for.
+        os.kill(busiest(server)["pid"], signal.SIGKILL)
     answer = join([*seen, *chunks])
 
     after = server.metrics()

@@ -1,14 +1,11 @@
 """A real server is paused for longer than any of its timeouts, and loses nothing."""
 
-import contextlib
 import os
-import signal
 import time
 
-import psutil
 import pytest
 
-from tests.support.server import serve
+from tests.support.server import paused, serve
 from tests.support.streams import flowing
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(900)]
@@ -16,20 +13,6 @@ pytestmark = [pytest.mark.cluster, pytest.mark.timeout(900)]
 # Past the supervisor's 30 s for a router, and the 30 s of Ray's keepalive.
 PAUSE_SECONDS = 35
 FLAGS = ("--threads", 1, "--cache-tokens", 65_536, "--stall-timeout", 10, "--client-timeout", 20)
-
-
-@contextlib.contextmanager
-def paused(processes):
-    def send(number):
-        for process in processes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.send_signal(number)
-
-    try:
-        send(signal.SIGSTOP)
-        yield
-    finally:
-        send(signal.SIGCONT)
 
 
 def actors(server):

@@ -11,7 +11,7 @@ import pytest
 
 import instep as api
 from tests.e2e.api import complete, random_prompt
-from tests.support.server import READY, eventually, messages
+from tests.support.server import READY, eventually, messages, paused
 from tests.support.shared_ray import free_port, instep, probe, shared_ray
 from tests.support.streams import flowing
 
@@ -127,10 +127,12 @@ def lose_a_router(server):
 
     with api.Client([f"127.0.0.1:{grpc_port}" for _, grpc_port in ports]) as client:
         before = list(map(generated, urls))
+        workers = server.worker_processes()
         chunks = client.stream_generate(prompt, **options)
         seen = [next(chunks), next(chunks)]
-        (index,) = [i for i, url in enumerate(urls) if generated(url) != before[i]]
-        listener_of(server, int(ports[index][0])).kill()
+        with paused(workers):  # Or the answer could end while its router is being looked for.
+            (index,) = [i for i, url in enumerate(urls) if generated(url) != before[i]]
+            listener_of(server, int(ports[index][0])).kill()
         seen += chunks
 
     tokens = tuple(t for chunk in seen for choice in chunk.choices for t in choice.token_ids)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -27,6 +28,20 @@ def eventually(condition, seconds=60, pause=0.02):
         assert time.monotonic() < deadline, f"The condition did not hold within {seconds} s."
         time.sleep(pause)
     return value
+
+
+@contextlib.contextmanager
+def paused(processes):
+    def send(number):
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    try:
+        send(signal.SIGSTOP)
+        yield
+    finally:
+        send(signal.SIGCONT)
 
 
 def messages(output):
@@ -100,6 +115,9 @@ class Server:
 
     def workers(self):
         return self.http.get("/v1/cluster").raise_for_status().json()["workers"]
+
+    def worker_processes(self):
+        return [psutil.Process(worker["pid"]) for worker in self.workers()]
 
     def settled(self, count, without=()):
         """Waits for exactly `count` workers, all ready and none with an id in `without`."""
