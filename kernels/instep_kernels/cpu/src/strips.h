@@ -5,6 +5,7 @@
 // Members lie in the order in which a matmul reads them, which the CPU's prefetcher can follow.
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 
@@ -15,6 +16,17 @@ namespace instep {
 constexpr int kPanel = 32;
 constexpr int kBlock = 32;  // Inputs whose activations share one scale.
 constexpr int kQuads = kBlock / 4;
+
+// Of one block. Compared as integers, magnitudes keep their order and NaN is the largest of all.
+[[gnu::always_inline]] static inline float largest_magnitude(const float* values) {
+  int32_t peak = 0;
+#pragma GCC unroll 8  // A block in the narrowest vectors.
+  for (int k = 0; k < kBlock; ++k) {
+    const int32_t magnitude = std::bit_cast<int32_t>(values[k]) & 0x7fffffff;
+    peak = magnitude > peak ? magnitude : peak;
+  }
+  return std::bit_cast<float>(peak);
+}
 
 // `(plane >> shift) & mask`, in each byte. A code is the union of up to three pieces.
 struct Piece {

@@ -1,7 +1,6 @@
 #include "weights.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <cstring>
 
@@ -11,13 +10,6 @@
 
 namespace instep {
 namespace {
-
-// NaN if there is one. Magnitudes order as their bits do, and integers let the loop vectorise.
-float largest_magnitude(const float (&values)[kBlock]) {
-  int32_t largest = 0;
-  for (float value : values) largest = std::max(largest, std::bit_cast<int32_t>(value) & INT32_MAX);
-  return std::bit_cast<float>(largest);
-}
 
 template <class Element>
 void round_row(const Element* row, int inputs, CenteredStrip<8>* strips, int column) {

@@ -1,20 +1,7 @@
-#include <bit>
-
 #include "kernels/panel_matmul.h"
 
 namespace instep::INSTEP_ISA {
 namespace {
-
-// Compared as integers, magnitudes keep their order and NaN is the largest of all.
-INSTEP_INLINE float largest_magnitude(const float* values) {
-  int32_t peak = 0;
-#pragma GCC unroll 1
-  for (int k = 0; k < kBlock; ++k) {
-    const int32_t magnitude = std::bit_cast<int32_t>(values[k]) & 0x7fffffff;
-    peak = magnitude > peak ? magnitude : peak;
-  }
-  return std::bit_cast<float>(peak);
-}
 
 INSTEP_INLINE int32_t sum_half(const int8_t* values) {
   int16_t sum = 0;
