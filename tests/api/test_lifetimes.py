@@ -1,7 +1,6 @@
 """Threads, resets, cancelling, closing and exiting."""
 
 import asyncio
-import gc
 import os
 import signal
 import subprocess
@@ -19,7 +18,7 @@ from instep_router.requests.generation import Generation
 from instep_workers.engine.engine import Engine
 from instep_workers.worker import Worker
 from tests.support.fake_worker import FakeWorker, serve, wait_until
-from tests.support.leaks import live_blocks
+from tests.support.leaks import are_freed, live_blocks
 from tests.support.models import save_random_model, save_small_tokenizer
 
 OPTIONS = {"seed": 1, "max_tokens": 8, "logprobs": 1}
@@ -104,7 +103,7 @@ def test_a_timer_that_outlives_a_call_does_not_keep_its_answer(llm, monkeypatch)
     monkeypatch.setattr(Generation, "__init__", noting)
     llm.generate("Hi", **OPTIONS)
     assert len(timers) == 1
-    wait_until(lambda: (gc.collect(), not generations)[1])
+    wait_until(lambda: are_freed(generations))
 
 
 def test_leaving_a_stream_cancels_it(api, commands):
@@ -193,10 +192,6 @@ def test_a_closed_or_dropped_llm_frees_its_model_and_threads(model, closed, monk
         workers.add(worker)
         send(worker, link, commands)
 
-    def freed():
-        gc.collect()
-        return not workers
-
     monkeypatch.setattr(Worker, "send", noting)
     threads = set(threading.enumerate())
     llm = small(model)
@@ -207,7 +202,7 @@ def test_a_closed_or_dropped_llm_frees_its_model_and_threads(model, closed, monk
     else:
         del llm
     wait_until(lambda: set(threading.enumerate()) <= threads, 60)
-    wait_until(freed)
+    wait_until(lambda: are_freed(workers))
 
 
 def test_a_program_exits_cleanly_without_close_and_uses_no_ray_or_port(model):
